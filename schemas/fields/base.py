@@ -1,0 +1,175 @@
+"""`Field`: a construct that tells the compiler, the fuzzer and the docs all they need to know of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar
+
+import construct
+from construct import ConstructError
+
+from .rope import Payload
+from .streams import put, window
+
+T = TypeVar("T")
+
+if TYPE_CHECKING:  # construct's classes are generic in its stubs only
+    Schema: TypeAlias = construct.Construct[Any, Any]
+    Wrapper: TypeAlias = construct.Subconstruct[Any, Any, Any, Any]
+else:
+    Schema = construct.Construct
+    Wrapper = construct.Subconstruct
+
+
+class Malformed(ConstructError):
+    """Why bytes or a value do not fit a field.
+
+    `offset` and `field` (a suffix for the field's path) say where, if a field knows better than "at my start".
+    `kind` is a finding kind of `tensorio.check`, and `missing` the least number of bytes that the data lacks.
+    """
+
+    def __init__(
+        self, cause: str, offset: int | None = None, *, field: str = "", kind: str = "malformed", missing: int = 0
+    ) -> None:
+        super().__init__(cause)
+        self.offset = offset
+        self.field = field
+        self.kind = kind
+        self.missing = missing
+
+
+def short(needed: int, left: int, offset: int | None = None) -> Malformed:
+    """The error for data that ends too early."""
+    cause = f"needs {needed:,} bytes but {left:,} remain ({needed - left:,} short)"
+    return Malformed(cause, offset, kind="truncated", missing=needed - left)
+
+
+def key_step(key: str | int) -> str:
+    """How a field path spells a step to a key or an index: `.shape`, `[2]`, `['conv/kernel']`."""
+    return f".{key}" if isinstance(key, str) and key.isidentifier() else f"[{key!r}]"
+
+
+class Span(NamedTuple):
+    """A run of bytes with one meaning."""
+
+    start: int
+    stop: int
+    path: str
+    """From `Field.spans`, a suffix for the field's own path, such as `.graph.node[2].name`."""
+    value: Any
+    mark: str = ""
+    """What the fuzzer may damage here: count, length, dimension, offset, tag, text or payload."""
+    encode: Callable[[int], bytes] | None = None
+    """For a number: the bytes that would stand here for another number."""
+    covers: tuple[int, int] | None = None
+    """For a length: the range of bytes that it measures."""
+
+
+class Table(NamedTuple):
+    """A table for a format's reference page. Text between backticks is code."""
+
+    title: str
+    text: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+
+class Draw(Protocol):
+    """The choices from which examples are made. Each shrinks towards its first or smallest option."""
+
+    unusual: bool
+    """Whether to include forms that are legal but that a reference implementation refuses."""
+
+    def integer(self, low: int, high: int) -> int:
+        """From `low` to `high` inclusive. Wide ranges favour their edges and small magnitudes."""
+
+    def boolean(self) -> bool: ...
+
+    def choice(self, options: Sequence[T]) -> T: ...
+
+    def count(self, most: int = 4, least: int = 0) -> int:
+        """How many of something to make. It falls to `least` once the example has grown large or deep."""
+
+    def real(self, finite: bool = False) -> float:
+        """A number that float32 holds exactly, edge values included."""
+
+    def binary(self, size: int) -> bytes: ...
+
+    def text(self, alphabet: str | None = None, least: int = 0, most: int = 8) -> str:
+        """The default alphabet has UTF-8 sequences of every length, spaces, quotes and markup."""
+
+    def names(self, count: int, alphabet: str | None = None) -> list[str]:
+        """Distinct, non-empty texts."""
+
+    def shape(self, least_rank: int = 0, most_rank: int = 4, least: int = 0) -> tuple[int, ...]:
+        """A small shape with no dimension below `least`."""
+
+    def array(self, dtype: Any, shape: Sequence[int], finite: bool = False) -> Any:
+        """A numpy array of a dtype or dtype name; `object` gives `bytes` items."""
+
+    def value(self, schema: Schema, overrides: Mapping[str, Any] | None = None, **params: Any) -> Any:
+        """A value that `schema.build(value, **params)` accepts.
+
+        `overrides` maps field paths without indexes (`layers.datasets.shape`; `layers[]` for each item of `layers`)
+        to a constant, or to a function that is called with the field's context each time the field is needed.
+        """
+
+
+class Field(Schema):
+    """A leaf of a schema that works on a buffer instead of a stream.
+
+    `args` are constants or `this` expressions. Their values are passed to `read`, `write`, `draw` and `spans`.
+    The interpreter and compiled code call the same `read` and `write`.
+    """
+
+    mark = ""
+    """As `Span.mark`, for the field as a whole."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__()
+        self.args = args
+
+    def read(self, data: memoryview, start: int, /, *args: Any) -> tuple[Any, int]:
+        """The value at `data[start:]` and the position after it. Raises `Malformed`."""
+        raise NotImplementedError
+
+    def write(self, value: Any, /, *args: Any) -> Payload:
+        """The inverse of `read`."""
+        raise NotImplementedError
+
+    def draw(self, draw: Draw, /, *args: Any) -> Any:
+        """A value that `write` accepts."""
+        raise NotImplementedError
+
+    def describe(self) -> str:
+        """The type in a few words, for the docs. `{0}`, `{1}` stand for `args`."""
+        raise NotImplementedError
+
+    def spans(self, data: memoryview, start: int, /, *args: Any) -> Iterable[Span]:
+        """The parts of the field in file order, if it has any. On bad data, yields what it can and then raises."""
+        return ()
+
+    def tables(self) -> Iterable[Table]:
+        """The field's inner grammar for the docs, if it has one."""
+        return ()
+
+    def arguments(self, context: Any) -> list[Any]:
+        return [arg(context) if callable(arg) else arg for arg in self.args]
+
+    def _parse(self, stream: Any, context: Any, path: str) -> Any:
+        data, base = window(stream)
+        try:
+            value, stop = self.read(data, stream.tell() - base, *self.arguments(context))
+        except Malformed as error:
+            if error.offset is not None:
+                error.offset += base
+            raise
+        stream.seek(base + stop)
+        return value
+
+    def _build(self, obj: Any, stream: Any, context: Any, path: str) -> Any:
+        put(stream, self.write(obj, *self.arguments(context)))
+        return obj
+
+    def _sizeof(self, context: Any, path: str) -> int:
+        raise construct.SizeofError(path=path)

@@ -1,0 +1,246 @@
+"""Binary leaves: payloads that are not copied, and values that stock construct does not rebuild exactly."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property, lru_cache
+from typing import Any, overload
+
+from construct import FormatField, SizeofError
+
+from .base import Draw, Field, Malformed, Schema, Span, short
+from .control import Mapped
+from .expressions import STRICT
+from .rope import Payload, Rope, joined
+
+
+def _payload(value: Any) -> Payload:
+    return value if isinstance(value, bytes | Rope) else memoryview(value).cast("B")
+
+
+class View(Field):
+    """`size` bytes, or all that remain, as a memoryview of the input. Builds from any buffer or a `Rope`."""
+
+    mark = "payload"
+
+    def __init__(self, size: Any = None) -> None:
+        super().__init__(*([] if size is None else [size]))
+
+    def read(self, data: memoryview, start: int, /, *args: Any) -> tuple[Any, int]:
+        left = len(data) - start
+        size = args[0] if args else left
+        if size < 0:
+            raise Malformed(f"has the negative size {size}")
+        if size > left:
+            raise short(size, left)
+        return data[start : start + size], start + size
+
+    def write(self, value: Any, /, *args: Any) -> Payload:
+        payload = _payload(value)
+        if args and len(payload) != args[0]:
+            raise Malformed(f"must be {args[0]:,} bytes, not {len(payload):,}")
+        return payload
+
+    def draw(self, draw: Draw, /, *args: Any) -> Any:
+        return draw.binary(args[0] if args else draw.count(16))
+
+    def describe(self) -> str:
+        return "{0} bytes" if self.args else "bytes to the end"
+
+    def _sizeof(self, context: Any, path: str) -> int:
+        try:
+            return int(self.arguments(context)[0])
+        except LookupError:
+            raise SizeofError(path=path) from None
+
+
+class Filler(View):
+    """`size` bytes that mean nothing and are kept. If none are given, or the size has changed, `pattern` is used."""
+
+    mark = ""
+
+    def __init__(self, size: Any, pattern: bytes = b"\0") -> None:
+        super().__init__(size)
+        self.pattern = pattern
+        self.flagbuildnone = True
+
+    def write(self, value: Any, /, *args: Any) -> Payload:
+        size: int = args[0]
+        return _payload(value) if value is not None and len(value) == size else (self.pattern * size)[:size]
+
+    def draw(self, draw: Draw, /, *args: Any) -> Any:
+        return draw.binary(args[0]) if draw.unusual else self.write(None, *args)
+
+
+class Surplus(Field):
+    """The end of the data. Bytes beyond it are an error, or are kept when parsing with `strict=False`."""
+
+    def __init__(self) -> None:
+        super().__init__(STRICT)
+        self.flagbuildnone = True
+
+    def read(self, data: memoryview, start: int, /, *args: Any) -> tuple[Any, int]:
+        if args[0] and start < len(data):
+            raise Malformed(f"{len(data) - start:,} bytes follow the end of the data", kind="surplus-bytes")
+        return data[start:], len(data)
+
+    def write(self, value: Any, /, *args: Any) -> Payload:
+        return b"" if value is None else _payload(value)
+
+    def draw(self, draw: Draw, /, *args: Any) -> Any:
+        return b""
+
+    def describe(self) -> str:
+        return "end of file"
+
+
+class StringTable(Sequence[bytes]):
+    """Length-prefixed byte strings, split only when one is read."""
+
+    def __init__(self, raw: Payload, length: int, prefix: struct.Struct) -> None:
+        self.raw = raw
+        self.prefix = prefix
+        self._length = length
+
+    @cached_property
+    def _items(self) -> list[bytes]:
+        raw, unpack, width = bytes(self.raw), self.prefix.unpack_from, self.prefix.size
+        stop = 0
+        return [raw[stop + width : (stop := stop + width + unpack(raw, stop)[0])] for _ in range(self._length)]
+
+    def __len__(self) -> int:
+        return self._length
+
+    @overload
+    def __getitem__(self, index: int) -> bytes: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[bytes]: ...
+    def __getitem__(self, index: int | slice) -> bytes | list[bytes]:
+        return self._items[index]
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self._items)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and self._items == list(other)
+
+    def __repr__(self) -> str:
+        return f"<{self._length:,} strings>"
+
+
+class Strings(Field):
+    """`count` byte strings, each after its length, as a `StringTable`. `length` is an unsigned integer field."""
+
+    def __init__(self, count: Any, length: Any) -> None:
+        super().__init__(count)
+        self.prefix = struct.Struct(length.fmtstr)
+
+    def read(self, data: memoryview, start: int, /, *args: Any) -> tuple[Any, int]:
+        count, width, position = args[0], self.prefix.size, start
+        if count * width > len(data) - start:
+            raise short(count * width, len(data) - start)
+        unpack = self._unpack_across if isinstance(data, Rope) else self.prefix.unpack_from
+        try:
+            for _ in range(count):
+                position += unpack(data, position)[0] + width
+        except (struct.error, OverflowError):
+            position += width
+        if position > len(data):
+            raise short(position - start, len(data) - start)
+        return StringTable(data[start:position], count, self.prefix), position
+
+    def _unpack_across(self, data: Any, position: int) -> tuple[Any, ...]:
+        return self.prefix.unpack(joined(data[position : position + self.prefix.size]))
+
+    def write(self, value: Any, /, *args: Any) -> Payload:
+        if len(value) != args[0]:
+            raise Malformed(f"must hold {args[0]:,} strings, not {len(value):,}")
+        if isinstance(value, StringTable) and value.prefix.format == self.prefix.format:
+            return value.raw
+        return b"".join([self.prefix.pack(len(item)) + item for item in value])
+
+    def draw(self, draw: Draw, /, *args: Any) -> Any:
+        return [draw.text().encode() for _ in range(args[0])]
+
+    def describe(self) -> str:
+        order = "big" if self.prefix.format[0] == ">" else "little"
+        return f"{{0}} strings, each a uint{8 * self.prefix.size} ({order}-endian) byte count and then the bytes"
+
+
+class DotNetString(Field):
+    """UTF-8 text after its length in UTF-16 code units, as .NET's `BinaryWriter` writes a count and a `char[]`."""
+
+    def __init__(self, length: Any) -> None:
+        super().__init__()
+        self.prefix = struct.Struct(length.fmtstr)
+
+    def read(self, data: memoryview, start: int, /, *args: Any) -> tuple[Any, int]:
+        first = start + self.prefix.size
+        try:
+            (units,) = self.prefix.unpack_from(data, start)
+        except struct.error:
+            raise short(self.prefix.size, len(data) - start) from None
+        raw = data[first : first + units].tobytes()
+        if len(raw) == units and raw.isascii():
+            return raw.decode(), first + units
+        if units < 0:
+            raise Malformed(f"has the negative length {units}")
+        # A unit is at most three bytes. An invalid byte becomes one lone surrogate, so it counts 1 and survives.
+        text = str(data[first : first + 3 * units + 1], "utf-8", "surrogateescape") if len(raw) == units else ""
+        wide = text.encode("utf-16-le", "surrogatepass")[: 2 * units]
+        if len(wide) < 2 * units:
+            raise short(max(units, len(data) - first + 1), len(data) - first)
+        whole = wide.decode("utf-16-le", "surrogatepass")
+        if not text.startswith(whole):
+            raise Malformed(f"has the length {units}, which ends inside a character")
+        return whole, first + len(whole.encode("utf-8", "surrogateescape"))
+
+    def write(self, value: Any, /, *args: Any) -> Payload:
+        units = len(value) if value.isascii() else len(value.encode("utf-16-le", "surrogatepass")) // 2
+        return self.prefix.pack(units) + str.encode(value, "utf-8", "surrogateescape")
+
+    def draw(self, draw: Draw, /, *args: Any) -> Any:
+        return draw.text()
+
+    def describe(self) -> str:
+        return f"int{8 * self.prefix.size} count of UTF-16 code units, then UTF-8 text"
+
+    def spans(self, data: memoryview, start: int, /, *args: Any) -> Iterable[Span]:
+        text, stop = self.read(data, start)
+        first = start + self.prefix.size
+        yield Span(start, first, ".length", self.prefix.unpack_from(data, start)[0], "length", self.prefix.pack)
+        yield Span(first, stop, "", text, "text")
+
+
+class _NaN(float):
+    """A NaN that remembers its bits, which passing through a double can change."""
+
+    bits = 0
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _NaN) and self.bits == other.bits
+
+    __hash__ = float.__hash__
+
+
+_SINGLE, _WORD = struct.Struct("<f"), struct.Struct("<I")
+
+
+@lru_cache(maxsize=256)
+def _from_bits(bits: int) -> float:
+    value: float = _SINGLE.unpack(_WORD.pack(bits))[0]
+    if value != value:
+        value = _NaN(value)
+        value.bits = bits
+    return value
+
+
+def _to_bits(value: float) -> int:
+    return value.bits if isinstance(value, _NaN) else int.from_bytes(_SINGLE.pack(value), "little")
+
+
+def exact_float32(order: Any) -> Schema:
+    """A float32 in byte order `<` or `>` that rebuilds every NaN bit for bit."""
+    text = f"float32, {'little' if order == '<' else 'big'}-endian"
+    return Mapped(FormatField(order, "L"), _from_bits, _to_bits, text, draw=lambda draw: draw.real())

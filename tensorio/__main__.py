@@ -1,0 +1,5 @@
+import sys
+
+from tensorio.cli import main
+
+sys.exit(main())

@@ -1,0 +1,57 @@
+"""The `tensorio` command. Each subcommand is a module here with `arguments(parser)` and `run(args) -> exit code`.
+
+A module's docstring is its help: a summary line, then examples.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+import tensorio
+
+COMMANDS = {
+    "inspect": "list a model's metadata and tensors",
+    "convert": "write a model in another format, dtype or file layout",
+    "recover": "finish a save that was killed halfway",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit codes: 0 fine, 1 findings or differences, 2 could not do the job."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        "tensorio",
+        description=tensorio.__doc__,
+        epilog="example:\n  tensorio inspect model.onnx\n\n`tensorio COMMAND --help` says more.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"tensorio {tensorio.__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name in [words[0]] if words and words[0] in COMMANDS else COMMANDS:
+        command = commands.add_parser(name, help=COMMANDS[name], formatter_class=parser.formatter_class)
+        if name in words[:1]:
+            module = import_module(f"{__name__}.{name}")
+            command.description, _, command.epilog = (module.__doc__ or "").partition("\n\n")
+            module.arguments(command)
+            command.set_defaults(run=module.run)
+    args = parser.parse_args(words)
+    from tensorio.errors import Error, printable
+
+    if reconfigure := getattr(sys.stdout, "reconfigure", None):
+        reconfigure(errors="backslashreplace")  # a console that lacks a character in a tensor's name
+    try:
+        code: int = args.run(args)
+        sys.stdout.flush()
+        return code
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (Error, OSError) as error:
+        print(f"tensorio: {printable(str(error))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

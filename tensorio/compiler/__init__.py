@@ -1,0 +1,97 @@
+"""Turn any construct schema into straight-line Python that parses and builds it.
+
+construct's interpreter defines the behaviour. Generated code only notices that something is wrong; the interpreter then
+runs to say what and where. A construct with no rule here is handed to the interpreter, for that field alone.
+"""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable
+from functools import cached_property, lru_cache
+from typing import Any
+
+from construct import Container
+
+from tensorio.compiler.parser import Parser
+from tensorio.errors import BuildError
+from tensorio.schemas import fields
+
+
+class Compiled:
+    """A schema's generated parser and builder. Each is generated when first used, and is safe to share by threads."""
+
+    def __init__(self, schema: fields.Schema) -> None:
+        self.schema = schema
+
+    @cached_property
+    def _parser(self) -> tuple[Callable[..., Any], str]:
+        return Parser.generate(self.schema)
+
+    @cached_property
+    def _builder(self) -> tuple[Callable[..., Any], str]:
+        from tensorio.compiler.builder import Builder
+
+        return Builder.generate(self.schema)
+
+    @property
+    def source(self) -> str:
+        """The generated Python."""
+        return f"{self._parser[1]}\n\n{self._builder[1]}"
+
+    def parse(self, buffer: Any, /, **params: Any) -> Any:
+        """What `schema.parse` gives, without copying the buffer. Raises `FormatError` with the field and offset."""
+        data = buffer if isinstance(buffer, fields.Rope) else memoryview(buffer).cast("B")
+        parser = self._parser[0]
+        try:
+            return parser(data, 0, fields.Cursor(data), top_context(params, parsing=True))[0]
+        except Exception:
+            from tensorio.trace import trace
+
+            root = trace(self.schema, data, **params)
+            if root.error:
+                raise root.failure() from root.error
+            return root.value
+
+    def build(self, value: Any, /, **params: Any) -> bytes:
+        """What `schema.build` gives. Raises `BuildError`."""
+        return bytes(self._build(io.BytesIO, value, params).getvalue())
+
+    def stream(self, value: Any, /, **params: Any) -> fields.Rope:
+        """The same bytes as `build`, with payloads left where they are rather than joined."""
+        rope: fields.Rope = self._build(fields.Sink, value, params).rope()
+        return rope
+
+    def _build(self, new_stream: Any, value: Any, params: dict[str, Any]) -> Any:
+        builder = self._builder[0]
+        try:
+            builder(value, stream := new_stream(), top_context(params, parsing=False))
+        except Exception:
+            try:
+                self.schema.build_stream(value, stream := new_stream(), **params)
+            except Exception as error:
+                raise _build_error(error) from error
+        return stream
+
+
+def top_context(params: dict[str, Any], parsing: bool) -> Any:
+    """The outermost context, as construct makes it from the keywords of `parse` or `build`."""
+    context: Any = Container(params, _parsing=parsing, _building=not parsing, _sizing=False)
+    context["_params"] = context
+    return context
+
+
+def _build_error(error: Exception) -> BuildError:
+    path, frame = "", error.__traceback__
+    while frame:  # construct passes the path down its calls, but only some of its errors carry it
+        found = frame.tb_frame.f_locals.get("path")
+        path, frame = found if isinstance(found, str) else path, frame.tb_next
+    names = dict.fromkeys(name for name in path.split(" -> ")[1:] if name != "None")
+    cause = f"{error} is missing" if isinstance(error, KeyError) else str(error).rpartition("\n")[2][:200]
+    return BuildError(f"cannot build {'.'.join(names) or 'the value'}: {cause}")
+
+
+@lru_cache(maxsize=256)
+def compile(schema: fields.Schema) -> Compiled:
+    """The fast parser and builder of a construct schema. The schema must not be changed afterwards."""
+    return Compiled(schema)

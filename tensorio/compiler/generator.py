@@ -1,0 +1,346 @@
+"""What generating a parser and a builder have in common: source text, names, scopes and `this` expressions."""
+
+from __future__ import annotations
+
+import builtins
+import io
+import keyword
+import linecache
+import operator
+import re
+import struct
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, lru_cache
+from itertools import count
+from types import MethodType
+from typing import Any, ClassVar
+
+import construct
+from construct import expr
+
+from tensorio import walk
+from tensorio.schemas import fields
+
+MAX_FIXED = 4096
+"""The longest run of bytes that is merged into a `struct` format."""
+_MAX_INDENT = 14  # CPython allows 20 nested blocks
+_OPERATORS: dict[Any, str] = {op: text for op, text in vars(expr)["opnames"].items() if op is not operator.contains}
+_serial = count(1)
+
+
+class Mismatch(Exception):
+    """Generated code found something wrong or unusual. The interpreter says what."""
+
+
+class _Opaque(Exception):
+    """An expression cannot be resolved to local variables."""
+
+
+class Vectors(dict[int, struct.Struct]):
+    """`struct` formats for any number of values of one numeric field."""
+
+    def __init__(self, field: Any) -> None:
+        self.format = "{}%d{}".format(*field.fmtstr)
+
+    def __missing__(self, length: int) -> struct.Struct:
+        vector = struct.Struct(self.format % length)
+        return self.setdefault(length, vector) if length <= 64 else vector
+
+
+_RUNTIME = {
+    "BytesIO": io.BytesIO,
+    "Container": construct.Container,
+    "Cursor": fields.Cursor,
+    "EnumInteger": construct.core.EnumInteger,
+    "ExplicitError": construct.ExplicitError,
+    "ListContainer": construct.ListContainer,
+    "Mismatch": Mismatch,
+    "as_index": operator.index,
+    "enter": fields.enter,
+    "put": fields.put,
+}
+
+
+class Scope:
+    """The fields that a struct's expressions can see.
+
+    They are local variables. Only if a lambda or the interpreter may look at them is the scope `live`: then it also
+    has a context `Container`, as in the interpreter.
+    """
+
+    def __init__(self, parent: Scope | None, number: int, context: str, live: bool, source: str = "") -> None:
+        self.parent = parent
+        self.number = number
+        self.context = context
+        self.live = live
+        self.source = source
+        """When building: the variable with the values given for this struct."""
+        self.locals: dict[Any, str] = {}
+
+
+class Generator:
+    """Writes one function for a schema.
+
+    It takes two passes. The first notes in `needs` which scopes must be live and which fields are referred to;
+    the second is given that as `known`.
+    """
+
+    verb: ClassVar[str]
+    parameters: ClassVar[str]
+
+    def __init__(self, known: set[Any], nested: bool) -> None:
+        self.known = known
+        self.needs: set[Any] = set()
+        self.nested = nested
+        self.lines: list[str] = []
+        self.indent = 1
+        self.namespace: dict[str, Any] = dict(_RUNTIME)
+        self.scope = Scope(None, 0, "context", 0 in known)
+        self.stream = "stream"
+        self._scopes = count(1)
+        self._constants: dict[Any, str] = {}
+        self._uses = dict.fromkeys([*_RUNTIME, *self.parameters.split(", "), "write"], 1)
+
+    @classmethod
+    def generate(cls, schema: Any, nested: bool = False) -> tuple[Callable[..., Any], str]:
+        """The function and its source, which tracebacks and debuggers can show."""
+        generator = cls(set(), nested)
+        generator.body(schema)
+        if generator.needs:
+            generator = cls(generator.needs, nested)
+            generator.body(schema)
+        source = "\n".join([f"def {cls.verb}({cls.parameters}):", *generator.lines, ""])
+        filename = f"<tensorio: {cls.verb} {schema.name or type(schema).__name__} #{next(_serial)}>"
+        linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+        exec(compile(source, filename, "exec"), generator.namespace)
+        return generator.namespace[cls.verb], source
+
+    def body(self, schema: Any) -> None:
+        raise NotImplementedError
+
+    def settle(self) -> None:
+        """End the current run of merged fields: what follows uses the position, or is a different block."""
+        raise NotImplementedError
+
+    def observe(self, call: str, hint: str) -> str:
+        """Emit a call to foreign code, which may look at the stream. Returns the variable with its result."""
+        raise NotImplementedError
+
+    # Text and names
+
+    def line(self, text: str) -> None:
+        self.lines.append("    " * self.indent + text)
+
+    def step(self, text: str) -> None:
+        """A line that depends on the position."""
+        self.settle()
+        self.line(text)
+
+    @contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        self.step(header + ":")
+        self.indent += 1
+        before = len(self.lines)
+        yield
+        self.settle()
+        if len(self.lines) == before:
+            self.line("pass")
+        self.indent -= 1
+
+    def refuse(self, condition: str) -> None:
+        self.line(f"if {condition}: raise Mismatch")
+
+    def fresh(self, hint: Any) -> str:
+        name = re.sub(r"[^A-Za-z0-9]+", "_", str(hint))[:32].strip("_")
+        if not name[:1].isalpha() or keyword.iskeyword(name) or hasattr(builtins, name):
+            name = f"the_{name or 'value'}"
+        unique = name
+        while unique in self._uses:
+            self._uses[name] += 1
+            unique = f"{name}_{self._uses[name]}"
+        self._uses[unique] = 1
+        return unique
+
+    def assign(self, hint: Any, value: str) -> str:
+        """A variable that holds `value`, which is evaluated here and once."""
+        if value.isidentifier():
+            return value
+        self.line(f"{(name := self.fresh(hint))} = {value}")
+        return name
+
+    def constant(self, value: Any, hint: Any = "constant") -> str:
+        if value is None or (type(value) in (bool, int, str, bytes) and len(repr(value)) < 80):
+            return f"({value})" if type(value) is int and value < 0 else repr(value)
+        key = (id(value.__self__), value.__func__) if isinstance(value, MethodType) else id(value)
+        if key not in self._constants:
+            self._constants[key] = name = self.fresh(hint)
+            self.namespace[name] = value
+        return self._constants[key]
+
+    # Scopes and expressions
+
+    @contextmanager
+    def scoped(self, field: Any, source: str = "") -> Iterator[Scope]:
+        parent, number = self.scope, next(self._scopes)
+        live = number in self.known
+        self.scope = Scope(parent, number, self.fresh("context") if live else "", live, source)
+        if live:
+            subcons = self.constant(vars(field).get("_subcons"), "subcons")
+            self.line(f"{self.scope.context} = enter({parent.context}, {self.stream}, {subcons})")
+        yield self.scope
+        self.scope = parent
+
+    def define(self, name: Any, value: str) -> None:
+        self.scope.locals[name] = value
+        self.publish(name, value)
+
+    def publish(self, name: Any, value: str) -> None:
+        if self.scope.live:
+            self.line(f"{self.scope.context}[{self.constant(name)}] = {value}")
+
+    def context(self) -> str:
+        """The variable with the current context. Asking for it makes this scope and all around it live."""
+        scope: Scope | None = self.scope
+        while scope:
+            self.needs.add(scope.number)
+            scope = scope.parent
+        return self.scope.context or "None"
+
+    def evaluate(self, value: Any, hint: Any) -> str:
+        """A variable for a constant, a `this` expression or a lambda."""
+        try:
+            return self.assign(hint, self._translate(value))
+        except _Opaque:
+            return self.observe(f"{self.constant(value, f'{hint}_of')}({self.context()})", hint)
+
+    def is_last(self, field: Any, item: str, items: str) -> str:
+        """The test that ends a `RepeatUntil`."""
+        predicate = self.constant(field.predicate, "is_last")
+        if isinstance(field.predicate, expr.ExprMixin):  # an expression sees only the item and the list
+            return f"{predicate}({item}, {items}, None)"
+        return self.observe(f"{predicate}({item}, {items}, {self.context()})", "last")
+
+    def _translate(self, node: Any) -> str:
+        kind = type(node)
+        if not callable(node):
+            return self.constant(node)
+        if kind is expr.Path:
+            return self._resolve(walk.path_keys(node))
+        if kind is expr.BinExpr and node.op in _OPERATORS:
+            return f"({self._translate(node.lhs)} {_OPERATORS[node.op]} {self._translate(node.rhs)})"
+        if kind is expr.UniExpr and node.op in _OPERATORS:
+            return f"({_OPERATORS[node.op]} {self._translate(node.operand)})"
+        if kind is expr.FuncPath and (operand := walk.private(node, "operand")) is not None:
+            function, args = walk.private(node, "func"), (operand,)
+        elif kind is fields.Call:
+            function, args = node.function, node.args
+        else:
+            raise _Opaque
+        name = self.constant(function, getattr(function, "__name__", "function"))
+        return f"{name}({', '.join(map(self._translate, args))})"
+
+    def _resolve(self, keys: list[Any]) -> str:
+        scope = self.scope
+        while scope.parent and keys[:1] in (["_"], ["_root"], ["_params"]):
+            if keys[0] == "_root" and not scope.parent.parent and not self.nested:
+                keys = keys[1:]
+            else:
+                scope, keys = scope.parent, keys[keys[0] == "_" :]
+        if scope.parent is None and keys[:1] not in ([], ["_index"], ["_root"]):
+            base = scope.context
+        elif keys and keys[0] in scope.locals and not scope.live:
+            self.needs.add((scope.number, keys[0]))
+            base, keys = scope.locals[keys[0]], keys[1:]
+        elif keys and scope.source and not scope.live and not str(keys[0]).startswith("_"):
+            base = scope.source
+        elif keys and scope.live and not str(keys[0]).startswith("_"):
+            base = scope.context
+        else:
+            raise _Opaque
+        return base + "".join(f"[{self.constant(key)}]" for key in keys)
+
+    # Shared decisions
+
+    @property
+    def too_deep(self) -> bool:
+        return self.indent > _MAX_INDENT
+
+    def subroutine(self, field: Any) -> str:
+        """A call that gives the function for a recursive or deeply nested field, generated when first reached."""
+        bind, generator = vars(field).get("subconfunc", lambda: field), type(self)
+        if isinstance(field, fields.Recursive):
+            self.line(f"{self.constant(field.check_depth, 'check_depth')}({self.context()})")
+        return f"{self.constant(cache(lambda: _nested_function(generator, bind())), f'nested_{self.verb}')}()"
+
+    def branches(self, field: Any) -> Iterator[Any]:
+        """Open one block for each branch of an `IfThenElse` or a `Switch`, and yield the construct that goes in it."""
+        if isinstance(field, construct.IfThenElse):
+            tests, default = [(self.evaluate(field.condfunc, "condition"), field.thensubcon)], field.elsesubcon
+        else:
+            distinct = {id(subcon): subcon for subcon in field.cases.values()}
+            numbers = {identity: number for number, identity in enumerate(distinct)}
+            table = self.constant({key: numbers[id(subcon)] for key, subcon in field.cases.items()}, "cases")
+            case = self.assign("branch", f"{table}.get({self.evaluate(field.keyfunc, 'key')})")
+            tests, default = [(f"{case} == {n}", subcon) for n, subcon in enumerate(distinct.values())], field.default
+        for number, (test, subcon) in enumerate(tests):
+            with self.block(f"{'elif' if number else 'if'} {test}"):
+                yield subcon
+        with self.block("else" if tests else "if True"):
+            yield default
+
+
+@lru_cache(maxsize=256)
+def _nested_function(generator: Any, schema: Any) -> Any:
+    return generator.generate(schema, nested=True)[0]
+
+
+def stops_early(field: Any) -> bool:
+    """Whether a `StopIf` inside this field would end it."""
+    return any(
+        isinstance(child, construct.StopIf)
+        or (not isinstance(child, construct.Struct | construct.Sequence) and stops_early(child))
+        for child in walk.children(field)
+    )
+
+
+def numeric(field: Any) -> Any:
+    """The `FormatField` that a field is, apart from names and marks; else None."""
+    while type(field) in (construct.Renamed, fields.Marked) and field.parsed is None:
+        field = field.subcon
+    return field if type(field) is construct.FormatField and field.parsed is None else None
+
+
+def fixed_size(value: Any) -> bool:
+    return type(value) is int and 0 <= value <= MAX_FIXED
+
+
+def bit_width(field: Any) -> int | None:
+    """The width of a field inside `Bitwise`, if it is made of fixed integers, flags and padding alone."""
+    kind = type(field)
+    if field.parsed is not None:
+        return None
+    if kind is construct.BitsInteger:
+        return field.length if fixed_size(field.length) and field.length and field.swapped is False else None
+    if kind is construct.Padded:
+        plain = field.subcon is construct.Pass and field.pattern == b"\0" and fixed_size(field.length)
+        return field.length if plain else None
+    if kind is construct.Struct:
+        widths = [bit_width(subcon) for subcon in field.subcons]
+        return None if None in widths else sum(filter(None, widths))
+    if kind in (construct.Renamed, construct.Enum, construct.FlagsEnum, construct.Const) or (
+        kind is construct.Default and not callable(field.value)
+    ):
+        return bit_width(field.subcon)
+    return 1 if field is construct.Flag else None
+
+
+def is_plain_bitwise(field: Any) -> bool:
+    size = field.decodeamount
+    return (
+        field.decodefunc is construct.lib.bytes2bits
+        and field.encodefunc is construct.lib.bits2bytes
+        and fixed_size(size)
+        and field.encodeamount == size
+        and bit_width(field.subcon) == 8 * size
+    )

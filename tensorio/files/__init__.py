@@ -1,0 +1,1 @@
+"""Bytes in and out: mapping files, finding companions, and replacing files safely."""

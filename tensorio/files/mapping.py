@@ -1,0 +1,77 @@
+"""A file or a caller's buffer as read-only memory that lives as long as any view of it."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import stat
+import sys
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+_WORTH_MAPPING = 1 << 17
+
+
+def pinned(buffer: Any) -> memoryview:
+    """A flat, read-only view of any buffer.
+
+    numpy arrays that are made from a memoryview hold on to its owner but not to the export, so a closed mmap or a
+    resized bytearray would leave them dangling. An array as the owner does hold the export.
+    """
+    array = np.frombuffer(buffer, np.uint8)
+    array.flags.writeable = False
+    return array.data
+
+
+def map_path(path: str, in_memory: bool = False) -> memoryview:
+    descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+    try:
+        return map_descriptor(descriptor, in_memory)
+    finally:
+        os.close(descriptor)
+
+
+def map_descriptor(descriptor: int, in_memory: bool = False) -> memoryview:
+    """All of an open file. Pipes and small files are read. No descriptor stays open, so shards may be many."""
+    status = os.fstat(descriptor)
+    if in_memory or status.st_size < _WORTH_MAPPING or not stat.S_ISREG(status.st_mode):
+        with open(descriptor, "rb", buffering=0, closefd=False) as file:
+            return memoryview(file.readall())
+    if sys.platform == "win32":
+        return pinned(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))
+    elif sys.version_info >= (3, 13):
+        return pinned(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ, trackfd=False))
+    else:
+        return np.asarray(_Pages(descriptor, status.st_size)).data
+
+
+class _Pages:
+    """A read-only map through the C library. Before Python 3.13, `mmap.mmap` keeps a descriptor open per map."""
+
+    _address = 0
+
+    def __init__(self, descriptor: int, size: int) -> None:
+        self._libc, self._size = _libc(), size
+        address = self._libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+        if address == -1:
+            import ctypes
+
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        self._address = address
+        self.__array_interface__ = {"shape": (size,), "typestr": "|u1", "data": (address, True), "version": 3}
+
+    def __del__(self) -> None:
+        if self._address:
+            self._libc.munmap(self._address, self._size)
+
+
+@cache
+def _libc() -> Any:
+    from ctypes import CDLL, c_int, c_long, c_size_t, c_ssize_t, c_void_p
+
+    libc = CDLL(None, use_errno=True)
+    libc.mmap.restype, libc.mmap.argtypes = c_ssize_t, [c_void_p, c_size_t, c_int, c_int, c_int, c_long]
+    libc.munmap.argtypes = [c_void_p, c_size_t]
+    return libc

@@ -1,0 +1,59 @@
+"""File names that come from inside a model, and so cannot be trusted."""
+
+from __future__ import annotations
+
+import ntpath
+import os
+import posixpath
+
+from tensorio.errors import Error
+
+
+def normal(name: str) -> str:
+    """The one spelling of a relative name: `./w.bin` and `sub/../w.bin` are both `w.bin`."""
+    return posixpath.normpath(name)
+
+
+def stays_inside(name: str) -> bool:
+    """Whether a name, by its spelling alone, is a file below the folder that it is relative to, on any system."""
+    steps = normal(name.replace("\\", "/")).split("/")
+    return "\0" not in name and steps[0] not in ("", ".", "..") and not (os.name == "nt" and ntpath.splitdrive(name)[0])
+
+
+def journal_of(entry_path: str) -> str:
+    """The file that exists while a save is moving the files of a model into place."""
+    folder, name = os.path.split(entry_path)
+    return os.path.join(folder, f".{name}.saving")
+
+
+def is_readable(folder: str, name: str, root: str | None) -> bool:
+    """Whether a model in `folder` may read `name`: links followed, it lies in that folder, its blob store or `root`."""
+    if "\0" in name:
+        return False
+    path, inside = os.path.join(folder, name), stays_inside(name)
+    if inside and os.path.basename(name) == name and not os.path.islink(path):
+        return True
+    allowed = [folder, *_blob_stores(folder)] if inside else []
+    return any(_contains(base, path) for base in (allowed if root is None else [root, *allowed]))
+
+
+def writable_path(folder: str, name: str) -> str:
+    """Where to write `name`. A link in its place is replaced, not followed; a linked subfolder must stay inside."""
+    path = os.path.join(folder, normal(name))
+    if not stays_inside(name) or (os.path.basename(name) != name and not _contains(folder, os.path.dirname(path))):
+        raise Error(f"cannot write {name!r}: the name leaves the folder {folder!r}")
+    return path
+
+
+def _contains(folder: str, path: str) -> bool:
+    return os.path.join(os.path.realpath(path), "").startswith(os.path.join(os.path.realpath(folder), ""))
+
+
+def _blob_stores(folder: str) -> list[str]:
+    """In a Hugging Face cache, `<cache>/<kind>--<repo>/snapshots/...` links into the repo's or the cache's `blobs`."""
+    repository, found, _ = os.path.join(os.path.realpath(folder), "").rpartition(f"{os.sep}snapshots{os.sep}")
+    cache, name = os.path.split(repository)
+    if not (found and name.startswith(("models--", "datasets--", "spaces--"))):
+        return []
+    stores = [os.path.join(repository, "blobs"), os.path.join(cache, "blobs")]
+    return [store for store in stores if not os.path.islink(store)]

@@ -1,0 +1,83 @@
+"""Which formats there are. An adapter is imported only when a file calls for it."""
+
+from __future__ import annotations
+
+from functools import cache
+from importlib import import_module
+from typing import Any, TypeVar
+
+from tensorio.errors import Error
+
+Adapter = TypeVar("Adapter", bound=type)
+
+ENTRY_POINTS = "tensorio.formats"
+VAGUE_SUFFIXES = (".json", ".bin")
+"""Suffixes that many other kinds of file have too."""
+
+# In the order that content is tested: formats with a weak signature come last.
+_SUFFIXES: dict[str, tuple[str, ...]] = {
+    "gguf": (".gguf",),
+    "npy": (".npy",),
+    "npz": (".npz",),
+    "safetensors": (".safetensors", ".safetensors.index.json", ".index.json"),
+    "barracuda": (".nn", ".bc"),
+    "netpbm": (".pnm", ".pbm", ".pgm", ".ppm", ".pam", ".pfm"),
+    "ncnn": (".param", ".param.bin", ".bin"),
+    "tfjs": (".json",),
+    "onnx": (".onnx",),
+}
+BUILT_IN = tuple(_SUFFIXES)
+_adapters: dict[str, Any] = {}
+
+
+def register(adapter: Adapter) -> Adapter:
+    """Add a format: a `Model` subclass with `format`, `schema` and `suffixes`. Works as a class decorator."""
+    name: str = adapter.format  # type: ignore[attr-defined]
+    _adapters[name] = adapter
+    _SUFFIXES[name] = tuple(suffix.lower() for suffix in getattr(adapter, "suffixes", ()) or _SUFFIXES.get(name, ()))
+    return adapter
+
+
+@cache
+def _load_plugins() -> None:
+    from importlib.metadata import entry_points
+
+    for entry_point in entry_points(group=ENTRY_POINTS):
+        register(entry_point.load())
+
+
+def names(plugins: bool = True) -> list[str]:
+    """All formats. Looking for installed `plugins` takes some milliseconds, once."""
+    if plugins:
+        _load_plugins()
+    return list(_SUFFIXES)
+
+
+def adapter(name: str) -> Any:
+    """The `Model` subclass of a format."""
+    if name not in _adapters:
+        if name in BUILT_IN:
+            import_module(f"tensorio.formats.{name}")
+        elif name not in names():
+            raise Error(f"unknown format {name!r}; the formats are {', '.join(sorted(names()))}")
+    return _adapters[name]
+
+
+def suffixes(name: str) -> tuple[str, ...]:
+    return _SUFFIXES.get(name, ())
+
+
+def by_suffix(filename: str, plugins: bool = True) -> tuple[str | None, str]:
+    """The format that a file name suggests, if any, and its suffix in lower case. The longest suffix wins."""
+    lowered = filename.lower()
+    matches = [(len(end), name, end) for name, ends in _SUFFIXES.items() for end in ends if lowered.endswith(end)]
+    if matches:
+        return max(matches)[1:]
+    if plugins and len(names(plugins=False)) < len(names()):
+        return by_suffix(filename)
+    return None, ""
+
+
+def stem(filename: str) -> str:
+    """A file name without its format's suffix."""
+    return filename[: len(filename) - len(by_suffix(filename, plugins=False)[1])]

@@ -1,0 +1,82 @@
+"""The one way that the compiler, the tracer, the fuzzer and the docs look inside a construct schema."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from construct import Construct, Renamed
+from construct.expr import Path
+
+Rule = TypeVar("Rule")
+
+
+def rule_for(rules: Mapping[type, Rule], field: Any) -> Rule | None:
+    """The rule of the field's nearest listed class, unless a subclass on the way there parses or builds its own way."""
+    for cls in type(field).__mro__:
+        if cls in rules:
+            return rules[cls]
+        if "_parse" in vars(cls) or "_build" in vars(cls):
+            break
+    return None
+
+
+def unnamed(field: Any) -> Any:
+    """The field without its name and docs."""
+    while type(field) is Renamed:
+        field = field.subcon
+    return field
+
+
+def _links(field: Any) -> Iterator[tuple[str, Any]]:
+    return ((attribute, value) for attribute, value in vars(field).items() if not attribute.startswith("_"))
+
+
+def children(field: Any) -> Iterator[Any]:
+    """The constructs directly inside a field. Those behind a `subconfunc` (recursion) are not among them."""
+    for _, value in _links(field):
+        values = value.values() if type(value) is dict else value if type(value) is list else [value]
+        yield from (child for child in values if isinstance(child, Construct))
+
+
+def descendants(schema: Any) -> Iterator[Any]:
+    """Every construct of a schema once, parents first, through recursion too."""
+    seen: dict[Any, Any] = {}
+    pending = [schema]
+    while pending:
+        field = pending.pop()
+        if id(field) not in seen:
+            seen[id(field)] = field
+            yield field
+            pending += reversed(list(children(field)))
+            if (bind := vars(field).get("subconfunc")) and (site := getattr(bind, "__code__", bind)) not in seen:
+                seen[site] = bind  # by code, since a function may make a new schema at each call
+                pending.append(bind())
+
+
+def rewritten(field: Any, change: Callable[[str, Any], Any]) -> Any:
+    """A shallow copy of a field in which each child is `change(attribute, child)`."""
+
+    def changed(attribute: str, value: Any) -> Any:
+        return change(attribute, value) if isinstance(value, Construct) else value
+
+    clone = object.__new__(type(field))
+    vars(clone).update(vars(field))
+    for attribute, value in _links(field):
+        if type(value) is dict:
+            value = {key: changed(attribute, child) for key, child in value.items()}
+        elif type(value) is list:
+            value = [changed(attribute, child) for child in value]
+        vars(clone)[attribute] = changed(attribute, value)
+    return clone
+
+
+def private(expression: Any, name: str) -> Any:
+    """A name-mangled attribute of one of construct's expression classes."""
+    return vars(expression)[f"_{type(expression).__name__}__{name}"]
+
+
+def path_keys(path: Path[Any]) -> list[Any]:
+    """`["_", "header", "count"]` for `this._.header.count`."""
+    parent = private(path, "parent")
+    return [] if parent is None else [*path_keys(parent), private(path, "field")]
