@@ -11,10 +11,16 @@ if not os.path.isdir(os.path.join(os.path.dirname(__file__), "schemas")):
     __path__.append(_checkout)  # in a clone, `tensorio.schemas` is the folder beside this package
 
 if TYPE_CHECKING:
+    from tensorio import assets as assets
+    from tensorio import docs as docs
+    from tensorio import formats as formats
+    from tensorio import fuzz as fuzz
     from tensorio import schemas as schemas
+    from tensorio.checking import check as check
     from tensorio.compiler import compile as compile
     from tensorio.converting import convert as convert
     from tensorio.converting import save as save
+    from tensorio.diffing import diff as diff
     from tensorio.errors import BuildError as BuildError
     from tensorio.errors import CastError as CastError
     from tensorio.errors import Error as Error
@@ -27,6 +33,7 @@ if TYPE_CHECKING:
     from tensorio.opening import open as open
     from tensorio.registry import register as register
     from tensorio.tensor import Tensor as Tensor
+    from tensorio.updating import update as update
 
 # Names are imported on first use, so a program pays only for the formats and jobs that it needs.
 _HOMES = {
@@ -36,8 +43,10 @@ _HOMES = {
     "FormatError": "errors",
     "Model": "model",
     "Tensor": "tensor",
+    "check": "checking",
     "compile": "compiler",
     "convert": "converting",
+    "diff": "diffing",
     "load": "loading",
     "load_async": "loading",
     "load_steps": "loading",
@@ -45,6 +54,7 @@ _HOMES = {
     "recover": "files.saving",
     "register": "registry",
     "save": "converting",
+    "update": "updating",
 }
 _MODULES = ("assets", "docs", "formats", "fuzz", "schemas")
 

@@ -36,10 +36,13 @@ class Progress(NamedTuple):
         return 1.0 if self.tensors is not None else self.done / max(self.total, 1)
 
 
-def load(source: SourceLike, **options: Any) -> dict[str, Array]:
-    """Every tensor as a writable, aligned array that does not depend on the file. Takes the options of `open`."""
+def load(source: SourceLike, *, layout: str | None = None, **options: Any) -> dict[str, Array]:
+    """Every tensor as a writable, aligned array that does not depend on the file.
+
+    With `layout="torch"`, weights whose role the model states come in PyTorch's axis order. The rest is as in `open`.
+    """
     with bulk_allocation():
-        return copies(_tensors(source, options))
+        return copies(_tensors(source, layout, **options))
 
 
 def copies(tensors: Iterable[Tensor]) -> dict[str, Array]:
@@ -61,7 +64,7 @@ def load_steps(source: SourceLike, budget: float = 0.01, **options: Any) -> Gene
 
     Work that cannot be divided, such as parsing the header, runs on a thread; a step waits for it within its budget.
     """
-    tensors = yield from _waiting(partial(_tensors, source, options), budget, Progress(0, 0))
+    tensors = yield from _waiting(partial(_tensors, source, **options), budget, Progress(0, 0))
     arrays: dict[str, Any] = {}
     done, total, deadline = 0, sum(tensor.nbytes for tensor in tensors), time.perf_counter()
     for tensor in tensors:
@@ -94,9 +97,13 @@ async def load_async(
     return step.tensors
 
 
-def _tensors(source: SourceLike, options: dict[str, Any]) -> list[Tensor]:
+def _tensors(source: SourceLike, layout: str | None = None, **options: Any) -> list[Tensor]:
     with open(source, **options) as model:
-        return list(model._tensors.values())
+        if layout is None:
+            return list(model._tensors.values())
+        from tensorio.layout import arranged
+
+        return arranged(model, layout)
 
 
 def _copy(tensor: Tensor) -> Array:

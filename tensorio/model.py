@@ -18,7 +18,7 @@ import numpy as np
 from tensorio import codecs, registry
 from tensorio.codecs import Array
 from tensorio.compiler import compile
-from tensorio.errors import Error, UnknownTensorError
+from tensorio.errors import Error, FormatError, UnknownTensorError
 from tensorio.files import paths
 from tensorio.files.source import Source
 from tensorio.schemas import fields
@@ -93,6 +93,10 @@ class Model(MutableMapping[str, Array]):
     def _roles(self) -> Mapping[str, Role]:
         """What the model says that its tensors are for, by name."""
         return {}
+
+    def _verify(self) -> Iterator[FormatError]:
+        """The faults that only `check` takes the time to look for, such as a wrong checksum."""
+        return iter(())
 
     def _encode(self, old: Tensor, array: Array) -> Tensor:
         """What takes the place of `old`, unless `weights_only`. `array` is a private copy with its shape and dtype."""

@@ -63,6 +63,25 @@ def adapter(name: str) -> Any:
     return _adapters[name]
 
 
+def load_schema(reference: str) -> Any:
+    """The construct schema that `module:name` names. The module may lie in the current folder."""
+    import sys
+    from operator import attrgetter
+
+    from construct import Construct
+
+    module, _, name = reference.partition(":")
+    if "" not in sys.path:
+        sys.path.append("")
+    try:
+        schema = attrgetter(name)(import_module(module))
+    except (ImportError, AttributeError, ValueError, TypeError) as error:
+        raise Error(f"cannot load the schema {reference!r}: {error}") from error
+    if not isinstance(schema, Construct):
+        raise Error(f"{reference!r} is not a construct schema")
+    return schema
+
+
 def suffixes(name: str) -> tuple[str, ...]:
     return _SUFFIXES.get(name, ())
 

@@ -114,7 +114,7 @@ def _instrumented(field: Any, stack: list[Node], label: str | None, mark: str = 
         if attribute in _PREFIXES:
             return _instrumented(subcon, stack, _PREFIXES[attribute], _PREFIXES[attribute])
         if isinstance(field, _STRUCTS):
-            return _instrumented(subcon, stack, subcon.name or "")
+            return _instrumented(subcon, stack, walk.member_name(field, subcon))
         if isinstance(field, (*_REENCODED, fields.Field)):
             return subcon
         return _instrumented(subcon, stack, _ITEM if isinstance(field, _LISTS) else None)

@@ -28,6 +28,12 @@ def unnamed(field: Any) -> Any:
     return field
 
 
+def member_name(parent: Any, member: Any) -> str:
+    """A member's step in a field path: none for one without a name, or one that stands for a whole `FocusedSeq`."""
+    focus = vars(parent).get("parsebuildfrom")
+    return "" if isinstance(focus, str) and member.name == focus else member.name or ""
+
+
 def _links(field: Any) -> Iterator[tuple[str, Any]]:
     return ((attribute, value) for attribute, value in vars(field).items() if not attribute.startswith("_"))
 

@@ -16,6 +16,15 @@ import tensorio
 COMMANDS = {
     "inspect": "list a model's metadata and tensors",
     "convert": "write a model in another format, dtype or file layout",
+    "check": "find out why a model does not load, or gives garbage",
+    "diff": "tell whether two models hold the same weights",
+    "update": "write weights into an existing model",
+    "explain": "show what each byte of a model means",
+    "docs": "print the reference page of a format or a schema",
+    "fuzz": "make valid and damaged files, and test a loader with them",
+    "script": "write a Python script that runs an ncnn model",
+    "bundle": "pack an ONNX model as Unreal's NNE importer does",
+    "unbundle": "unpack such a bundle to a folder",
     "recover": "finish a save that was killed halfway",
 }
 

@@ -80,14 +80,15 @@ def print_table(columns: Sequence[str], rows: Sequence[Sequence[str]], right: Co
 
 
 @contextmanager
-def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
+def progress_bar(label: str, of_bytes: bool = True) -> Iterator[Callable[[int, int], None] | None]:
     """A `progress` callback that draws on a terminal; None if there is none."""
     if not sys.stderr.isatty():
         yield None
         return
     from rich import console, progress
 
-    columns = progress.TextColumn(label), progress.BarColumn(), progress.DownloadColumn(), progress.TimeElapsedColumn()
+    amount = progress.DownloadColumn() if of_bytes else progress.MofNCompleteColumn()
+    columns = progress.TextColumn(label), progress.BarColumn(), amount, progress.TimeElapsedColumn()
     with progress.Progress(*columns, console=console.Console(stderr=True), redirect_stdout=False) as bar:
         task = bar.add_task(label, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)

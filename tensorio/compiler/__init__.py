@@ -70,7 +70,7 @@ class Compiled:
             try:
                 self.schema.build_stream(value, stream := new_stream(), **params)
             except Exception as error:
-                raise _build_error(error) from error
+                raise build_error(error) from error
         return stream
 
 
@@ -81,7 +81,8 @@ def top_context(params: dict[str, Any], parsing: bool) -> Any:
     return context
 
 
-def _build_error(error: Exception) -> BuildError:
+def build_error(error: Exception) -> BuildError:
+    """Whatever the interpreter raised, with the field that it had reached."""
     path, frame = "", error.__traceback__
     while frame:  # construct passes the path down its calls, but only some of its errors carry it
         found = frame.tb_frame.f_locals.get("path")

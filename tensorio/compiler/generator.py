@@ -268,10 +268,10 @@ class Generator:
 
     def subroutine(self, field: Any) -> str:
         """A call that gives the function for a recursive or deeply nested field, generated when first reached."""
-        bind, generator = vars(field).get("subconfunc", lambda: field), type(self)
+        bind, generate = vars(field).get("subconfunc", lambda: field), type(self).generate
         if isinstance(field, fields.Recursive):
             self.line(f"{self.constant(field.check_depth, 'check_depth')}({self.context()})")
-        return f"{self.constant(cache(lambda: _nested_function(generator, bind())), f'nested_{self.verb}')}()"
+        return f"{self.constant(cache(lambda: _nested_function(generate, bind())), f'nested_{self.verb}')}()"
 
     def branches(self, field: Any) -> Iterator[Any]:
         """Open one block for each branch of an `IfThenElse` or a `Switch`, and yield the construct that goes in it."""
@@ -291,8 +291,8 @@ class Generator:
 
 
 @lru_cache(maxsize=256)
-def _nested_function(generator: Any, schema: Any) -> Any:
-    return generator.generate(schema, nested=True)[0]
+def _nested_function(generate: Any, schema: Any) -> Any:
+    return generate(schema, nested=True)[0]
 
 
 def stops_early(field: Any) -> bool:

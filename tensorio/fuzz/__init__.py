@@ -1,0 +1,19 @@
+"""Valid files and labelled faults, made from the schemas alone. The strategies need hypothesis; the rest does not."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tensorio.fuzz.damage import KINDS, Damaged
+from tensorio.fuzz.examples import example, sample
+from tensorio.model import Example
+
+if TYPE_CHECKING:
+    from tensorio.fuzz.strategies import damaged, from_schema, models
+
+__all__ = ["KINDS", "Damaged", "Example", "damaged", "example", "from_schema", "models", "sample"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.strategies"), name)

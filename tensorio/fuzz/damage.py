@@ -1,0 +1,173 @@
+"""One labelled fault in a valid file, placed by what the schema says each field means."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from tensorio import registry
+from tensorio.codecs import Array
+from tensorio.compiler import compile
+from tensorio.errors import Error
+from tensorio.files.source import Source
+from tensorio.fuzz import examples
+from tensorio.fuzz.choices import Drawing, Pick
+from tensorio.model import Example
+from tensorio.schemas import fields
+from tensorio.trace import trace
+
+_SIZES = ("count", "length", "dimension")
+_LARGE = (2**63 - 1, 2**31 - 1, 2**15 - 1, 127)
+_NUMBERS: dict[str, tuple[tuple[str, ...], Callable[[int], list[list[int]]]]] = {
+    # kind: (the marks that it applies to, the variants of a value, each with fallbacks for narrower fields)
+    "negative": ((*_SIZES, "offset"), lambda n: [[-1, 2**64 - 1, 2**32 - 1, 2**16 - 1, 255], [-(2**31), 2**63, 2**31]]),
+    "huge": (_SIZES, lambda n: [[*_LARGE], [*_LARGE[1:]]]),
+    "off-by-one": ((*_SIZES, "offset"), lambda n: [[n + 1], [n - 1]]),
+    "overflowing-shape": (("dimension",), lambda n: [[n + 2**62, n + 2**30], [n + 2**32, n + 2**30]]),
+    "offset-out-of-range": (("offset",), lambda n: [[n + 2**20, *_LARGE], [*_LARGE]]),
+    "bad-tag": (("tag",), lambda n: [[0x7FFF, 127], [n + 101]]),
+}
+KINDS = ("truncated", *_NUMBERS, "bad-text", "missing-file")
+
+
+class Damaged(NamedTuple):
+    """A valid model with one fault."""
+
+    files: dict[str, bytes]
+    kind: str
+    file: str
+    offset: int
+    field: str
+    must_refuse: bool
+    """Whether the result breaks a rule of the format. If not, a loader may accept or refuse it, but must not crash."""
+    original: Example
+
+    @property
+    def tensors(self) -> dict[str, Array]:
+        """What the model held before the damage."""
+        return self.original.tensors
+
+
+class Place(NamedTuple):
+    file: str
+    span: fields.Span
+
+
+def pattern_of(path: str) -> str:
+    """A field's path without indexes and keys, which is the same in every example."""
+    return re.sub(r"\[.*?\]", "", path)
+
+
+class Subject:
+    """What is fuzzed: a format by name, or any schema."""
+
+    def __init__(self, what: str | fields.Schema, unusual: bool = False) -> None:
+        self.what = what
+        self.unusual = unusual
+
+    def example(self, pick: Pick) -> Example:
+        if isinstance(self.what, str):
+            return examples.draw_model(pick, self.what, self.unusual)
+        return Example({"case.bin": self.what.build(examples.draw_value(pick, self.what, {}, self.unusual, {}))}, {})
+
+    def is_valid(self, files: dict[str, bytes]) -> bool:
+        """Whether the files keep every rule that the schema and the adapter state."""
+        try:
+            if isinstance(self.what, str):
+                list(registry.adapter(self.what).from_files(files).values())
+            else:
+                compile(self.what).parse(files["case.bin"])
+        except Error:
+            return False
+        return True
+
+    def places(self, files: dict[str, bytes]) -> Iterator[Place]:
+        source = Source(files)
+        if isinstance(self.what, str):
+            for tensor in registry.adapter(self.what)(source)._stored:
+                if tensor.nbytes and tensor.file and tensor.offset is not None:
+                    stop = min(tensor.offset + tensor.nbytes, len(source.read(tensor.file)))
+                    yield Place(tensor.file, fields.Span(tensor.offset, stop, f"tensors[{tensor.name!r}]", None))
+        else:
+            source.parse(self.what)
+        for schema, names, params in source.readings:
+            if len(names) == 1:
+                for span in trace(schema, data := source.read(names[0]), **params).spans(data):
+                    # A plain schema does not mark its sizes, so there any integer may be one.
+                    guessed = span.encode and not span.mark and not isinstance(self.what, str)
+                    yield Place(names[0], span._replace(mark="count") if guessed else span)
+
+    def damaged(self, example: Example, pick: Pick, like: tuple[str, str | None] | None = None) -> Damaged | None:
+        """`example` with a drawn fault, or one `like` a kind and a field's pattern. None if it has no such place."""
+        draw, places = Drawing(pick), list(self.places(example.files))
+        variant, position = draw.pick(2), draw.pick(1 << 16)
+        companions = [Place(name, fields.Span(0, 0, "", None)) for name in list(example.files)[1:]]
+        first = KINDS.index(like[0]) if like else draw.pick(len(KINDS))
+        for kind in KINDS[first : first + 1] if like else KINDS[first:] + KINDS[:first]:
+            by_pattern: dict[str, list[Place]] = {}
+            for place in companions if kind == "missing-file" else places:
+                if _suits(kind, place.span) and (not like or like[1] in (None, pattern_of(place.span.path))):
+                    by_pattern.setdefault(pattern_of(place.span.path), []).append(place)
+            if by_pattern:  # first the field, then which of its instances: a rare field is hit as often as a common one
+                instances = list(by_pattern.values())[position % len(by_pattern)]
+                place = instances[position // len(by_pattern) % len(instances)]
+                files, offset = _apply(kind, variant, place, places, example.files)
+                if files != example.files:
+                    return Damaged(files, kind, place.file, offset, place.span.path, not self.is_valid(files), example)
+        return None
+
+
+def _suits(kind: str, span: fields.Span) -> bool:
+    if kind in ("truncated", "missing-file"):
+        return span.start < span.stop or kind == "missing-file"
+    if kind == "bad-text":
+        return span.mark == "text" and span.start < span.stop
+    return span.mark in _NUMBERS[kind][0] and (span.encode is not None or kind == "bad-tag")
+
+
+def _apply(
+    kind: str, variant: int, place: Place, places: list[Place], files: dict[str, bytes]
+) -> tuple[dict[str, bytes], int]:
+    """The damaged files, and the offset of the damage."""
+    span, data = place.span, files[place.file]
+    middle = (span.start + span.stop) // 2
+    if kind == "missing-file":
+        return {name: files[name] for name in files if name != place.file}, 0
+    if kind == "truncated":
+        cut = (span.start, span.stop - 1)[variant]
+        return files | {place.file: data[:cut]}, cut
+    if kind == "bad-text" or span.encode is None:
+        byte = b"\xff" if kind == "bad-text" else b"?" if data[middle : middle + 1] != b"?" else b"!"
+        return files | {place.file: data[:middle] + byte + data[middle + 1 :]}, middle
+    raw = _encoded(span, _NUMBERS[kind][1](_number(span))[variant]) or data[span.start : span.stop]
+    data, offset = _spliced(data, span, raw, [other.span for other in places if other.file == place.file])
+    return files | {place.file: data}, offset
+
+
+def _number(span: fields.Span) -> int:
+    return int(getattr(span.value, "intvalue", span.value if isinstance(span.value, int) else 0))
+
+
+def _encoded(span: fields.Span, numbers: list[int]) -> bytes | None:
+    """The bytes for the first of the numbers that the field can hold."""
+    assert span.encode
+    for number in numbers:
+        try:
+            return span.encode(number)
+        except Exception:
+            continue
+    return None
+
+
+def _spliced(data: bytes, span: fields.Span, raw: bytes, spans: list[fields.Span]) -> tuple[bytes, int]:
+    """Put `raw` in a span's place and correct the lengths that enclose it, so that there is one fault only."""
+    growth = len(raw) - (span.stop - span.start)
+    offset, data = span.start, data[: span.start] + raw + data[span.stop :]
+    enclosing = [outer for outer in spans if outer.covers and outer.covers[0] <= span.start < outer.covers[1]]
+    for outer in sorted(enclosing, key=lambda outer: -outer.start):
+        if growth and outer.encode and (length := _encoded(outer, [_number(outer) + growth])):
+            data = data[: outer.start] + length + data[outer.stop :]
+            widening = len(length) - (outer.stop - outer.start)
+            growth, offset = growth + widening, offset + widening
+    return data, offset

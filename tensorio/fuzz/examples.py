@@ -1,0 +1,67 @@
+"""Whole examples: a value that a schema is sure to build and parse back, or a model of a format."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from tensorio import registry
+from tensorio.compiler import build_error
+from tensorio.errors import Error
+from tensorio.fuzz.choices import Drawing, Pick, Tape
+from tensorio.fuzz.solver import settled
+from tensorio.fuzz.values import Unsatisfied
+from tensorio.model import Example
+from tensorio.schemas import fields
+
+_ATTEMPTS = 200
+
+
+def draw_value(
+    pick: Pick, schema: fields.Schema, overrides: Mapping[str, Any], unusual: bool, params: Mapping[str, Any]
+) -> Any:
+    """A value in the form that parsing gives, so that `parse(build(value)) == value`.
+
+    Almost always the first attempt is valid. What no rule can foresee, such as a list that swallows the field after it,
+    is caught by building and parsing, and drawn again.
+    """
+    failures: Counter[str] = Counter()
+    seed = None
+    for attempt in range(_ATTEMPTS):
+        if attempt == 2:  # one pick stands for all later attempts, which keeps the sequence short
+            seed = pick(1 << 32)
+        draw = Drawing(pick if seed is None else Tape(seed + attempt), unusual)
+        try:
+            return _as_parsed(schema, draw.value(schema, overrides, **params), params)
+        except Unsatisfied as failure:
+            failures[str(failure)] += 1
+        except Error:
+            raise
+        except Exception as error:
+            failures[str(build_error(error)).replace("cannot build", "cannot generate")] += 1
+    raise Error(failures.most_common(1)[0][0] + "; give it a strategy in `overrides`")
+
+
+def _as_parsed(schema: Any, value: Any, params: Mapping[str, Any]) -> Any:
+    data = schema.build(value, **params)
+    for _ in range(2):
+        value = settled(schema.parse(data, **params))
+        if data == (data := schema.build(value, **params)):
+            return value
+    raise Unsatisfied("", "what the schema builds does not parse back to the same value")
+
+
+def draw_model(pick: Pick, format: str, unusual: bool) -> Example:
+    example: Example = registry.adapter(format)._example(Drawing(pick, unusual))
+    return example
+
+
+def sample(schema: fields.Schema, seed: int = 0, *, unusual: bool = False, **params: Any) -> Any:
+    """One value of a schema. The same seed gives the same value. Needs no hypothesis."""
+    return draw_value(Tape(seed), schema, {}, unusual, params)
+
+
+def example(format: str, seed: int = 0, *, unusual: bool = False) -> Example:
+    """One model of a format. The same seed gives the same model. Needs no hypothesis."""
+    return draw_model(Tape(seed), format, unusual)
