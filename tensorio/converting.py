@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+import copy
+import fnmatch
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
 
 from tensorio import registry
-from tensorio.errors import Error
+from tensorio.errors import Error, UnknownTensorError
 from tensorio.files.saving import Progress, Target
 from tensorio.files.source import PathLike, SourceLike
+from tensorio.layout import arranged, unarranged
 from tensorio.model import Model, bulk_allocation, call_with, entry_name
 from tensorio.opening import open
 from tensorio.tensor import Tensor, with_dtype
+
+Patterns: TypeAlias = str | Iterable[str]
+"""Tensor names, or patterns with `*`, `?` and `[...]`."""
 
 
 def save(
@@ -44,25 +50,64 @@ def convert(
     dtype: Any = None,
     *,
     format: str | None = None,
+    layout: str | None = None,
+    include: Patterns = (),
+    exclude: Patterns = (),
     strict: bool = True,
     root: PathLike | None = None,
     overwrite: bool | None = None,
     progress: Progress | None = None,
     **options: Any,
-) -> None:
+) -> list[str]:
     """Write a model under a new name, in the format that the name or `format` says.
 
     Within one format everything is kept. Between formats only the weights are, so the target must be a format that
-    needs no graph. Values are streamed. `strict` and `root` are as in `open`; the rest is as in `save`.
+    needs no graph. Values are streamed. `layout="torch"` writes them in PyTorch's order. `include` and `exclude`
+    choose tensors by name or pattern. `strict` and `root` are as in `open`; the rest is as in `save`.
+    Returns the names of the tensors that `layout` left as stored, because their role is unknown.
     """
     model = source if isinstance(source, Model) else open(source, strict=strict, root=root)
     target = _target_format(path, format)
-    if target == model.format:
-        files = model.render(entry_name(path), dtype=dtype, **options)
-        model.write_files(path, files, overwrite, progress, model)
-    else:
-        tensors = with_dtype(list(model._tensors.values()), dtype)
-        _create(path, target, tensors, None, options, overwrite, progress, model)
+    tensors = selected(arranged(model, layout), include, exclude)
+    left = unarranged(model, [tensor.name for tensor in tensors]) if layout else []
+    if target != model.format:
+        _create(path, target, with_dtype(tensors, dtype), None, options, overwrite, progress, model)
+        return left
+    if not model.weights_only and (layout or len(tensors) < len(model)):
+        raise Error(
+            f"the graph of a {target} model needs all its tensors, in its own layout. "
+            "Convert to a format that holds only weights, such as .safetensors"
+        )
+    if len(tensors) < len(model):
+        model = private(model) if model is source else model
+        for name in model.keys() - {tensor.name for tensor in tensors}:
+            del model[name]
+    model.write_files(path, model.render(entry_name(path), dtype=dtype, **options), overwrite, progress, model)
+    return left
+
+
+def private(source: SourceLike | Model, **options: Any) -> Model:
+    """A model that can be edited without the caller's own changing. `options` are those of `open`."""
+    return copy.copy(source) if isinstance(source, Model) else open(source, **options)
+
+
+def selected(tensors: list[Tensor], include: Patterns, exclude: Patterns) -> list[Tensor]:
+    """The tensors that match any of `include`, if given, and none of `exclude`. Each pattern must match something."""
+    if not (include or exclude):
+        return tensors
+    names = dict.fromkeys(tensor.name for tensor in tensors)
+    kept = (_matching(names, include) if include else names.keys()) - _matching(names, exclude)
+    return [tensor for tensor in tensors if tensor.name in kept]
+
+
+def _matching(names: Mapping[str, None], patterns: Patterns) -> set[str]:
+    found: set[str] = set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        matches = [pattern] if pattern in names else [name for name in names if fnmatch.fnmatchcase(name, pattern)]
+        if not matches:
+            raise UnknownTensorError(pattern, names)
+        found.update(matches)
+    return found
 
 
 def _target_format(path: Target, format: str | None) -> str:

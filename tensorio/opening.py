@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
-from tensorio import registry
+from tensorio import registry, screening
 from tensorio.errors import Error, FormatError
 from tensorio.files.source import PathLike, Source, SourceLike
-from tensorio.model import Model
+from tensorio.model import Model, bulk_allocation
+from tensorio.tensor import Tensor
+
+if TYPE_CHECKING:
+    from tensorio.diagnosis import Diagnosis
+
+Opener: TypeAlias = Callable[[Source, bool, bool], Model]
+Weights: TypeAlias = SourceLike | Model
+"""A source, an open model, or a mapping of names to arrays."""
 
 
 def open(
@@ -33,15 +41,61 @@ def open(
     in_memory: read the files instead of mapping them, for files that another program may overwrite or truncate.
     options: those of the format.
     """
-    if isinstance(source, str | os.PathLike) and os.path.isdir(source):
+    if is_folder(source):
         source = _only_model(os.fspath(source))
-    files = Source(source, root, in_memory)
-    adapter: type[Model] = registry.adapter(format or recognise(files))
-    return adapter(files, strict=strict, header_only=header_only, **options)
+    return opened(Source(source, root, in_memory), opener_for(format, options), strict, header_only)
+
+
+def opener_for(format: str | None, options: dict[str, Any]) -> Opener:
+    """What makes a model of a `Source`, given `strict` and `header_only`, with no diagnosis."""
+
+    def opener(source: Source, strict: bool, header_only: bool) -> Model:
+        adapter: type[Model] = registry.adapter(format or recognise(source))
+        return adapter(source, strict=strict, header_only=header_only, **options)
+
+    return opener
+
+
+def opened(source: Source, opener: Opener, strict: bool, header_only: bool = False) -> Model:
+    """The model, or an error that names the cause. Files that were mangled are refused even if they parse."""
+    try:
+        model = opener(source, strict, header_only)
+    except FormatError as symptom:
+        raise _diagnosis(source, opener).of_failure(symptom) from symptom.__cause__
+    suspects = [] if header_only else screening.suspects(source, model._stored, strict)
+    if suspects and (damage := _diagnosis(source, opener).of_model(model, suspects)):
+        raise damage
+    return model
+
+
+def _diagnosis(source: Source, opener: Opener) -> Diagnosis:
+    from tensorio.diagnosis import Diagnosis
+
+    return Diagnosis(source, opener)
+
+
+def tensors_of(weights: Weights, **options: Any) -> list[Tensor]:
+    """The tensors of a source, a model or a mapping of arrays. `options` are those of `open`."""
+    if isinstance(weights, Mapping) and not isinstance(weights, Model) and not _holds_files(weights):
+        with bulk_allocation():
+            return [Tensor.of(*item) for item in weights.items()]
+    return list((weights if isinstance(weights, Model) else open(weights, **options))._tensors.values())
+
+
+def _holds_files(mapping: Mapping[str, Any]) -> bool:
+    import mmap
+
+    entry = next(iter(mapping.values()), None)
+    return isinstance(entry, bytes | bytearray | memoryview | mmap.mmap) and not hasattr(entry, "dtype")
 
 
 def recognise(source: Source) -> str:
     """The format of a source, by content and then by suffix."""
+    if screening.looks_foreign(source):
+        from tensorio.diagnosis import foreign_error
+
+        if error := foreign_error(source):
+            raise error
     if found := _by_content(source):
         return found
     if suggested := registry.by_suffix(source.entry)[0]:
@@ -60,6 +114,10 @@ def _by_content(source: Source) -> str | None:
     return next((name for name in likeliest_first() if registry.adapter(name).recognises(source)), None)
 
 
+def is_folder(source: object) -> TypeGuard[PathLike]:
+    return isinstance(source, str | os.PathLike) and os.path.isdir(source)
+
+
 def find_models(folder: str) -> list[str]:
     """The entry files of the models directly in a folder, damaged ones included."""
     entries: list[str] = []
@@ -76,8 +134,9 @@ def find_models(folder: str) -> list[str]:
                 continue
             with registry.adapter(recognise(source))(source, header_only=True, strict=False) as model:
                 companions.update(set(model.files) - {name})
-        except FormatError:
-            pass
+        except FormatError as error:
+            if error.kind == "unsupported-format":
+                continue
         entries.append(name)
     return [os.path.join(folder, name) for name in entries if name not in companions]
 

@@ -2,6 +2,7 @@
 
 examples:
   tensorio convert policy.nn policy.safetensors
+  tensorio convert model.json convs.safetensors --layout torch --include 'conv*'
   tensorio convert a.param b.param --dtype float16
   tensorio convert model.json small/model.json --quantize uint8 --shard-size 1MiB
   tensorio convert model.onnx out/model.onnx --external one
@@ -9,11 +10,14 @@ examples:
 
 from __future__ import annotations
 
+import sys
 from argparse import ArgumentParser, Namespace
 
 import tensorio
 from tensorio.cli import common
+from tensorio.errors import printable
 
+SELECTION = ("layout", "include", "exclude")
 _OPTIONS = ("format", "dtype", "shard_size", "rounding", "external", "alignment", "compress", "plain")
 
 
@@ -22,6 +26,7 @@ def arguments(parser: ArgumentParser) -> None:
     parser.add_argument("output", type=common.target, help="the file to write, or - for standard output")
     parser.add_argument("--format", help="the output's format, if its name does not say")
     parser.add_argument("--dtype", help="cast the float tensors (or, for an integer dtype, the integer ones)")
+    add_selection(parser, "write the weights in PyTorch's axis order")
     common.add_open_options(parser)
     common.add_force(parser)
     group = parser.add_argument_group("options of some formats")
@@ -41,11 +46,21 @@ def arguments(parser: ArgumentParser) -> None:
     group.add_argument("--plain", action="store_const", const=True, help="Netpbm: write the samples as text")
 
 
+def add_selection(parser: ArgumentParser, layout_help: str) -> None:
+    parser.add_argument("--layout", choices=["torch"], help=layout_help)
+    for name, verb in (("--include", "take only"), ("--exclude", "leave out")):
+        text = f"{verb} the tensors whose names match; may be repeated"
+        parser.add_argument(name, action="append", default=[], metavar="PATTERN", help=text)
+
+
 def run(args: Namespace) -> int:
-    options = {name: getattr(args, name) for name in _OPTIONS} | common.open_options(args)
+    options = {name: getattr(args, name) for name in (*_OPTIONS, *SELECTION)} | common.open_options(args)
     if args.quantize:
         rules = [rule.rpartition("=") for rule in args.quantize]
         options["quantize"] = {pattern or "*": kind for pattern, _, kind in rules}
     with common.progress_bar("Writing") as progress:
-        tensorio.convert(args.model, args.output, overwrite=args.force, progress=progress, **options)
+        left = tensorio.convert(args.model, args.output, overwrite=args.force, progress=progress, **options)
+    if left:
+        heading = "Left as stored, since the model does not say what they are for:"
+        print(heading, *map(printable, left), sep="\n  ", file=sys.stderr)
     return 0

@@ -2,7 +2,7 @@
 
 examples:
   tensorio inspect model.nn
-  tensorio inspect model.safetensors --json
+  tensorio inspect model.safetensors --stats --json
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from tensorio import summary
 from tensorio.cli import common
 from tensorio.errors import printable
 
+_FIGURES = ("min", "max", "mean", "std")
 _SHOWN_ITEMS = 8
 _SHOWN_CHARACTERS = 160
 
@@ -24,7 +25,9 @@ _SHOWN_CHARACTERS = 160
 def arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", type=common.source, help="a file, a folder with one model, or - for standard input")
     parser.add_argument("--format", help="the model's format, if it is not recognised")
-    parser.add_argument("--header-only", action="store_true", help="work even if the weights are missing or cut short")
+    depth = parser.add_mutually_exclusive_group()
+    depth.add_argument("--header-only", action="store_true", help="work even if the weights are missing or cut short")
+    depth.add_argument("--stats", action="store_true", help="add the min, max, mean and deviation of the finite values")
     common.add_open_options(parser)
     common.add_json(parser)
 
@@ -32,8 +35,9 @@ def arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int:
     model = tensorio.open(args.model, format=args.format, header_only=args.header_only, **common.open_options(args))
     tensors = model.tensors.values()
+    figures = _figures(list(tensors)) if args.stats else [{}] * len(tensors)
     if args.json:
-        records = [summary.record(tensor) for tensor in tensors]
+        records = [summary.record(tensor) | more for tensor, more in zip(tensors, figures, strict=True)]
         common.print_json(
             {"format": model.format, "files": model.files, "metadata": model.metadata, "tensors": records}
         )
@@ -46,8 +50,20 @@ def run(args: Namespace) -> int:
         print(f"  {key:<{width}}  {text[:_SHOWN_CHARACTERS]}{'...' * (len(text) > _SHOWN_CHARACTERS)}")
     if tensors:
         print()
-        common.print_table(summary.COLUMNS, [summary.row(tensor) for tensor in tensors], right=["size"])
+        rows = [
+            summary.row(tensor) + ["-" if figure is None else f"{figure:.4g}" for figure in more.values()]
+            for tensor, more in zip(tensors, figures, strict=True)
+        ]
+        common.print_table([*summary.COLUMNS, *figures[0]], rows, right=["size", *_FIGURES])
     return 0
+
+
+def _figures(tensors: list[tensorio.Tensor]) -> list[dict[str, float | None]]:
+    from tensorio.stats import Stats, statistics
+
+    by_name = statistics(tensors)
+    found = [by_name.get(tensor.name, Stats()) for tensor in tensors]
+    return [{name: getattr(stats, name) if stats.finite else None for name in _FIGURES} for stats in found]
 
 
 def _brief(value: Any, nested: bool = False) -> str:

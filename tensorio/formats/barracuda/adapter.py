@@ -11,11 +11,12 @@ from tensorio import codecs
 from tensorio.errors import Error, FormatError
 from tensorio.formats.barracuda import graph
 from tensorio.formats.barracuda.graph import Layer
+from tensorio.formats.barracuda.roles import roles
 from tensorio.model import Example, Files, Model, unique_names
 from tensorio.model import build as build_bytes
 from tensorio.registry import register
 from tensorio.schemas import barracuda, fields
-from tensorio.tensor import Tensor
+from tensorio.tensor import Role, Tensor
 
 _SINGLE, _HALF = codecs.plain("float32"), codecs.plain("float16")
 _NO_TRAILER = {"ir_source": "Script", "ir_version": "NA", "producer_name": "Script", "warnings": [], "metadata": []}
@@ -88,6 +89,13 @@ class BarracudaModel(Model):
             described["warnings"] = [dict(warning) for warning in trailer["warnings"]]
             described["metadata"] = {item["key"]: item["value"] for item in trailer["metadata"] or ()}
         return described
+
+    def _roles(self) -> dict[str, Role]:
+        found: dict[str, Role] = {}
+        tensors = iter(self._stored)
+        for layer in self.container["layers"]:
+            found.update(roles(layer["type"], list(islice(tensors, len(layer["datasets"])))))
+        return found
 
     def _write(self, name: str, *, dtype: Any = None) -> Files:
         file, tensors = self.container, list(self._tensors.values())

@@ -1,0 +1,220 @@
+"""From a symptom, such as a size that does not add up, to what happened to the file and what to do about it."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import chain
+
+from tensorio.diagnosis import impostors, text_damage
+from tensorio.errors import Error, FormatError
+from tensorio.files.source import Source
+from tensorio.model import Model
+from tensorio.screening import REPLACEMENT
+from tensorio.summary import counted
+from tensorio.tensor import Tensor
+
+ADVICE = {
+    "git-lfs-pointer": "Run `git lfs pull` in the clone, or download the file itself",
+    "html-page": "Check the address and any login, then download the file again",
+    "gzip": "Unpack it with `gunzip`, or download it with `curl --compressed`",
+    "truncated": "Download or copy the file again",
+    "line-endings": "Get the file again in binary mode; in Git, mark it `binary` in .gitattributes",
+    "utf-8-replacement": "The bytes are lost: get the file again, and read and write it as binary",
+    "missing-file": "Check the name, and keep all files of a model together",
+    "surplus-bytes": "Check that the files come from one export; `--no-strict` (`strict=False`) opens them as they are",
+    "shard-order": "Give the shards their original names and order",
+    "checksum": "Download or copy the file again",
+    "malformed": "Export or download the model again",
+    "unknown-format": "Check that this is the model's entry file",
+    "non-finite": "Look at the training run, or at the cast that made this file",
+    "float16-overflow": "Keep this tensor in a wider type",
+    "float16-underflow": "Keep this tensor in a wider type if such small values matter",
+}
+"""What to do about each kind of finding."""
+
+_UNEXPLAINED = ("malformed", "truncated", "surplus-bytes", "unknown-format", "checksum", "shard-order", "missing-file")
+_PROOF_LIMIT = 16 << 20
+"""A repair is tried in memory on up to this many bytes. Larger files have enough line ends to go by statistics."""
+_SEARCH_LIMIT = 128 << 10
+"""In a file of up to this size, a lost CR is searched for by trial."""
+
+
+class TruncatedError(FormatError):
+    """A file that is cut short. `tensor` is the first one lost."""
+
+    tensor: str | None = None
+
+
+def advised(cause: str, kind: str) -> str:
+    """`cause`, followed by what to do."""
+    advice = ADVICE.get(kind, "")
+    return cause if advice in cause else f"{cause}. {advice}"
+
+
+def foreign_error(source: Source) -> FormatError | None:
+    """The error for an entry in a known format that we do not read."""
+    cause = impostors.foreign(source.entry, source.data)
+    return source.error(cause, offset=0, kind="unsupported-format") if cause else None
+
+
+def stand_in_error(source: Source, name: str) -> FormatError | None:
+    """The error for a file that holds something else than what was asked for."""
+    if found := impostors.stand_in(source.files[name]):
+        return source.error(advised(found[1], found[0]), name, 0, kind=found[0])
+    return None
+
+
+class Diagnosis:
+    """The study of one source. `opener(source, strict, header_only)` makes a model without any diagnosis."""
+
+    def __init__(self, source: Source, opener: Callable[[Source, bool, bool], Model]) -> None:
+        self.source = source
+        self._opener = opener
+        self._files = dict(source.files)
+
+    def of_failure(self, error: FormatError) -> FormatError:
+        """The error that names the cause of `error`; that one itself if nothing more is known."""
+        if error.kind not in _UNEXPLAINED:
+            return error
+        files, source = self._files, self.source
+        failed = next((name for name in files if source.label(name) == error.file), None)
+        found = chain(
+            (stand_in_error(source, name) for name in files),
+            [foreign_error(source)] if failed == source.entry or error.kind == "missing-file" else [],
+            (self._decoded(name) for name, data in files.items() if not text_damage.is_text(data)),
+            self._lengthened(list(files)) if failed else [],
+            self._shortened(failed, error) if failed else [],
+        )
+        return next(filter(None, found), None) or self._with_loss(failed, error)
+
+    def of_model(self, model: Model, suspects: Sequence[str]) -> FormatError | None:
+        """The damage to a model that did open. A valid model may hold any bytes, so this asks for more evidence."""
+        for name in suspects:
+            if error := stand_in_error(self.source, name):
+                return error
+        if not model.strict and (symptom := self._failure(self._variant({}))):
+            error = self.of_failure(symptom)
+            return error if error.kind in ("line-endings", "utf-8-replacement") else None
+        by_file: dict[str | None, list[Tensor]] = {name: [] for name in suspects}
+        for tensor in model._stored:
+            by_file.get(tensor.file, []).append(tensor)
+        for name in suspects:
+            data, tensors = self._files[name], by_file[name]
+            spare = len(data) - max((_end(tensor) for tensor in tensors), default=len(data))
+            if (error := self._decoded(name)) and _replaced_values(data, tensors, spare):
+                return error
+            binary = any(tensor.is_view for tensor in tensors) or not text_damage.is_text(data)
+            if spare > 0 and binary and spare <= text_damage.only_crlf(data) and self._undoes_crlf([name]):
+                return self._crlf_error(name)
+            if spare > 0 and name != self.source.entry and text_damage.crlf_throughout(data):
+                return self._crlf_error(name)
+        return None
+
+    def other_faults(self, known: FormatError) -> Iterator[FormatError]:
+        """The model's other files that are missing or were never fetched. Opening stops at the first."""
+        for name in [] if self._outline is None else self._outline.files[1:]:
+            try:
+                self.source.read(name)
+                error = stand_in_error(self.source, name)
+            except FormatError as unread:
+                error = unread
+            if error and error.file != known.file:
+                yield error
+
+    @cached_property
+    def _outline(self) -> Model | None:
+        """The model as far as its headers tell."""
+        try:
+            return self._opener(self._variant({}), False, True)
+        except Error:
+            return None
+
+    def _variant(self, changed: Mapping[str, bytes]) -> Source:
+        source = copy.copy(self.source)
+        source.files, source.readings = self._files | {name: memoryview(data) for name, data in changed.items()}, []
+        return source
+
+    def _mends(self, changed: Mapping[str, bytes]) -> bool:
+        """Whether the model opens with these files changed, or at least gets on to a file that it had not reached."""
+        error = self._failure(source := self._variant(changed))
+        return not error or any(source.label(name) == error.file for name in source.files.keys() - self._files.keys())
+
+    def _failure(self, source: Source) -> FormatError | None:
+        try:
+            self._opener(source, True, False)
+        except FormatError as error:
+            return error
+        return None
+
+    def _decoded(self, name: str) -> FormatError | None:
+        offset = text_damage.first_replacement(self._files[name])
+        cause = advised("was decoded as text: each byte that is not UTF-8 became EF BF BD", "utf-8-replacement")
+        return None if offset is None else self.source.error(cause, name, offset, kind="utf-8-replacement")
+
+    def _lengthened(self, names: list[str]) -> Iterator[FormatError]:
+        names = [name for name in names if text_damage.only_crlf(self._files[name])]
+        yield from (self._crlf_error(name) for name in names if text_damage.crlf_throughout(self._files[name]))
+        if names and self._undoes_crlf(names):
+            yield self._crlf_error(min(names, key=lambda name: text_damage.is_text(self._files[name])))
+
+    def _undoes_crlf(self, names: list[str]) -> bool:
+        small = sum(len(self._files[name]) for name in names) <= _PROOF_LIMIT
+        return small and self._mends({name: bytes(self._files[name]).replace(b"\r\n", b"\n") for name in names})
+
+    def _crlf_error(self, name: str) -> FormatError:
+        return self._line_error("LF into CRLF", name, text_damage.first_crlf(self._files[name]))
+
+    def _line_error(self, change: str, name: str, offset: int | None) -> FormatError:
+        cause = advised(f"a text-mode transfer turned {change}, which shifts the bytes that follow", "line-endings")
+        return self.source.error(cause, name, offset, kind="line-endings")
+
+    def _shortened(self, failed: str, error: FormatError) -> Iterator[FormatError]:
+        if error.kind in ("unknown-format", "checksum"):
+            return
+        for name, data in self._files.items():
+            if not text_damage.is_text(data) and text_damage.lacks_crlf(data):
+                yield self._line_error("CRLF into LF", name, None)
+        data = self._files[failed]
+        if text_damage.is_text(data) or not text_damage.only_lf(data):
+            return
+        if (offset := text_damage.first_shift(data, [t for t in self._outlined() if t.file == failed])) is not None:
+            yield self._line_error("CRLF into LF", failed, offset)
+        if len(data) <= _SEARCH_LIMIT and error.missing != 1:  # one byte anywhere would mend a file that is one short
+            whole = bytes(data)
+            for offset in text_damage.line_feeds_before(whole, (error.offset or 0) + 8):
+                if self._mends({failed: whole[:offset] + b"\r" + whole[offset:]}):
+                    yield self._line_error("CRLF into LF", failed, offset)
+
+    def _outlined(self) -> list[Tensor]:
+        return [] if self._outline is None else self._outline._stored
+
+    def _with_loss(self, failed: str | None, error: FormatError) -> FormatError:
+        if error.kind != "truncated" or failed is None:
+            return error
+        cause, name, missing = error.cause, None, error.missing
+        if lost := self._first_lost(failed):
+            name = lost[0].name
+            cause += f". The first tensor lost is {name!r}" + f" ({counted(len(lost), 'tensor')} in all)" * (
+                len(lost) > 1
+            )
+        result = TruncatedError(advised(cause, error.kind), error.file, error.offset, error.field, error.kind, missing)
+        result.tensor = name
+        return result
+
+    def _first_lost(self, failed: str) -> list[Tensor]:
+        size = len(self._files[failed])
+        return [t for t in self._outlined() if t.file == failed and t.nbytes and _end(t) > size]
+
+
+def _end(tensor: Tensor) -> int:
+    return (tensor.offset or 0) + tensor.nbytes
+
+
+def _replaced_values(data: memoryview, tensors: list[Tensor], spare: int) -> bool:
+    """Whether replacement characters account for a file's spare bytes, or are strewn over its numbers."""
+    if 0 < spare <= 2 * text_damage.count(data, REPLACEMENT):
+        return True
+    numbers = (data[t.offset : _end(t)] for t in tensors if t.codec.unit and t.codec.dtype_name != "uint8")
+    return any(text_damage.variety(values, REPLACEMENT) >= 4 for values in numbers)

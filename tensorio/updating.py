@@ -1,0 +1,67 @@
+"""Writing tensors from any source into a model that has a graph."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tensorio import codecs
+from tensorio.codecs import Array
+from tensorio.converting import Patterns, private, selected
+from tensorio.errors import Error
+from tensorio.files.saving import Progress, Target
+from tensorio.files.source import PathLike, SourceLike
+from tensorio.layout import Transform, transform, with_roles
+from tensorio.model import Model
+from tensorio.opening import Weights, tensors_of
+from tensorio.tensor import Tensor
+
+
+def update(
+    model: SourceLike | Model,
+    weights: Weights,
+    path: Target,
+    *,
+    layout: str | None = None,
+    include: Patterns = (),
+    exclude: Patterns = (),
+    strict: bool = True,
+    root: PathLike | None = None,
+    overwrite: bool | None = None,
+    progress: Progress | None = None,
+    **options: Any,
+) -> list[str]:
+    """Save `model` as `path`, with the tensors of `weights` in place of those of the same names.
+
+    `weights` is a source or a mapping of arrays, in `layout` if that is given. Each tensor must have the model's shape,
+    and takes the model's dtype and encoding. If any does not fit, nothing is written. Returns the names of the tensors
+    whose values changed. `include` and `exclude` choose among `weights`; the rest is as in `convert`.
+    """
+    target = private(model, strict=strict, root=root)
+    with_roles(target, layout)
+    given = selected(tensors_of(weights, strict=strict, root=root), include, exclude)
+    plans = [(new, old := target._tensors[new.name], _undoing(old, new, layout)) for new in given]
+    changed = []
+    for new, old, undo in plans:
+        values = codecs.cast(undo(new.array()), old.dtype, old.name)
+        if not _holds(old, values):  # encoding the same values again could move a quantization's grid
+            target[old.name] = values
+            changed.append(old.name)
+    target.save(path, overwrite=overwrite, progress=progress, **options)
+    return changed
+
+
+def _undoing(old: Tensor, new: Tensor, layout: str | None) -> Transform:
+    change = transform(old, layout) or Transform()
+    needed = old.shape if change.after is None else change.after
+    if new.shape != needed:
+        hint = f" in the {layout} layout" if layout else ""
+        raise Error(f"tensor {old.name!r} needs the shape {needed}{hint}; got {new.shape}")
+    return change.inverse(old.shape)
+
+
+def _holds(old: Tensor, values: Array) -> bool:
+    try:
+        stored = old.array()
+    except Error:  # a tensor that cannot be read can still be replaced
+        return False
+    return stored.tolist() == values.tolist() if stored.dtype.hasobject else stored.tobytes() == values.tobytes()
