@@ -7,11 +7,19 @@ from collections.abc import Callable
 from tensorio import threads
 
 BLOCK = 1 << 16
-_WORTH_A_THREAD = 8
+_RUN = 16
+"""Blocks per job. Less work than that does not pay for starting a thread."""
 
 
 def in_blocks(count: int, kernel: Callable[[slice], object], block: int = BLOCK) -> None:
     """Call `kernel` with slices that cover `range(count)`. Calls may run at the same time."""
-    cuts = [slice(start, start + block) for start in range(0, count, block)]
-    runs = [cuts[start : start + _WORTH_A_THREAD] for start in range(0, len(cuts), _WORTH_A_THREAD)]
-    threads.spread(lambda run: [kernel(cut) for cut in run], runs)
+
+    def run(starts: range) -> None:
+        for start in starts:
+            kernel(slice(start, start + block))
+
+    starts = range(0, count, block)
+    if len(starts) < 2 * _RUN:
+        run(starts)
+    else:
+        threads.spread(run, [starts[first : first + _RUN] for first in range(0, len(starts), _RUN)])

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorio.codecs import half
+from tensorio.codecs import denormals, half
 from tensorio.codecs.base import Array
 from tensorio.codecs.dtypes import BITS, DType, kind_of, name_of
 from tensorio.errors import CastError
@@ -21,24 +21,47 @@ def cast(array: Array, dtype: DType, name: str) -> Array:
     """
     if array.dtype == dtype and dtype.kind != "O":
         return array
-    source, target = name_of(array.dtype), name_of(dtype)
     if dtype.kind == "O":
         return _as_bytes(array, name)
     if array.dtype == np.float16 and dtype == np.float32:
         return half.widen(array)
     if array.dtype == np.float32 and dtype == np.float16 and (narrowed := half.narrow(array)) is not None:
         return narrowed
+    source, target = name_of(array.dtype), name_of(dtype)
     if not (kind_of(source) and kind_of(target)):
         if kind_of(source) or kind_of(target) or not np.can_cast(array.dtype, dtype):
             raise CastError(f"tensor {name!r}: {source} values cannot become {target}")
         return array.astype(dtype)
+    if source == target:  # only the byte order differs
+        return array.astype(dtype)
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore", category=np.exceptions.ComplexWarning):
         values = array.astype(np.float32) if source in BITS else array  # exact, and all of numpy works on it
-        result = values.astype(dtype)
+        result = _rounded(values, dtype, target)
         lost = _lost(values, result.astype(np.float32) if target in BITS else result, target)
     if lost.any():
         raise CastError(f"tensor {name!r}: {target} cannot hold the value {values[lost].flat[0]}")
     return result
+
+
+def _rounded(values: Array, dtype: DType, target: str) -> Array:
+    pair = name_of(values.dtype), target
+    if pair == ("float64", "float32"):
+        values = denormals.to_single(values)
+    elif pair == ("float32", "float64"):
+        values = denormals.to_double(values.astype(np.float32, copy=False))
+    elif target in BITS and kind_of(target) == "float" and values.dtype.kind in "fiu" and pair[0] != "float32":
+        values = _single_to_odd(values.astype(np.float64, copy=False))
+    return values.astype(dtype, copy=False)
+
+
+def _single_to_odd(values: Array) -> Array:
+    """float32 values that round to any narrower type as `values` do. ml_dtypes alone would round twice."""
+    single = denormals.to_single(values)
+    back, bits = denormals.to_double(single), single.view(np.uint32)
+    inexact = (back != values) & np.isfinite(values)
+    bits -= inexact & (np.abs(back) > np.abs(values))
+    bits |= inexact
+    return single
 
 
 def _lost(values: Array, result: Array, target: str) -> Any:
@@ -60,5 +83,8 @@ def _as_bytes(array: Array, name: str) -> Array:
     if not all(isinstance(item, str | bytes) for item in items):
         raise CastError(f"tensor {name!r}: only str and bytes can be stored as strings")
     result = np.empty(len(items), object)
-    result[:] = [item.encode() if isinstance(item, str) else item for item in items]
+    try:
+        result[:] = [item.encode() if isinstance(item, str) else item for item in items]
+    except UnicodeEncodeError as error:
+        raise CastError(f"tensor {name!r}: {error}") from None
     return result.reshape(array.shape)
