@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+import marshal
 import re
 from collections.abc import Iterable, Iterator
+from itertools import chain, pairwise
 from typing import Any
 
 from .base import Draw, Field, Malformed, Span, Table, key_step
@@ -12,8 +14,10 @@ from .json_shapes import ANYTHING, Key, Shape
 from .rope import Payload
 
 MAX_JSON_BYTES = 1 << 30
+MAX_JSON_DEPTH = 200
 
 _BETWEEN = re.compile(r"(?:\xef\xbb\xbf)?[ \t\r\n,:]*")
+_UNFINISHED = re.compile(r"(-|[.eE][+-]?|t(ru?)?|f(a(ls?)?)?|n(ul?)?|\\?u[0-9a-fA-F]{0,4})?\s*")
 _scan = json.JSONDecoder().raw_decode
 
 
@@ -27,6 +31,16 @@ class Document:
     def updated(self, members: dict[str, Any]) -> Document:
         """A copy of an object with some of its members set."""
         return Document(self.value | members, self.text)
+
+    def check_depth(self) -> None:
+        """Raise `Malformed` if arrays and objects nest too deeply for the value to be walked recursively."""
+        level = [self.value]
+        for _ in range(MAX_JSON_DEPTH + 1):
+            nested = [item.values() if type(item) is dict else item for item in level if type(item) in (dict, list)]
+            if not nested:
+                return
+            level = list(chain.from_iterable(nested))
+        raise Malformed(f"is nested deeper than the limit of {MAX_JSON_DEPTH} levels")
 
     def __eq__(self, other: object) -> bool:
         return bool(self.value == (other.value if isinstance(other, Document) else other))
@@ -56,16 +70,22 @@ class Json(Field):
         try:
             value = json.loads(raw.decode() if self.embedded else raw, parse_constant=_refuse_constant)
         except json.JSONDecodeError as error:
-            offset = start + len(error.doc[: error.pos].encode(errors="replace"))
-            cut = not self.embedded and (error.pos >= len(error.doc.rstrip()) or error.msg.startswith("Unterminated"))
-            kind = "truncated" if cut else "malformed"
-            raise Malformed(f"is not valid JSON: {error}", offset, kind=kind, missing=int(cut)) from None
+            encoding = "utf-8" if self.embedded else json.detect_encoding(raw)
+            offset = start + len(error.doc[: error.pos].encode(encoding, "surrogatepass"))
+            cut = error.msg.startswith("Unterminated") or _UNFINISHED.fullmatch(error.doc, error.pos) is not None
+            raise self._unreadable(f"is not valid JSON: {error}", offset, cut and error.msg != "Extra data") from None
         except UnicodeDecodeError as error:
-            raise Malformed(f"is not {error.encoding} text: {error.reason}", start + error.start) from None
+            cause, offset = f"is not {error.encoding} text: {error.reason}", len(data) - len(error.object) + error.start
+            raise self._unreadable(cause, offset, error.reason.endswith("data")) from None
         except (ValueError, RecursionError) as error:
             raise Malformed(f"is not valid JSON: {error}") from None
         self._check(value, raw, start)
         return Document(value, raw), len(data)
+
+    def _unreadable(self, cause: str, offset: int, cut: bool) -> Malformed:
+        if cut and not self.embedded:
+            return Malformed(cause, offset, kind="truncated", missing=1)
+        return Malformed(cause, offset)
 
     def _check(self, value: Any, raw: bytes = b"", start: int = 0) -> None:
         if not self.shape.accepts([value]):
@@ -75,14 +95,15 @@ class Json(Field):
 
     def write(self, value: Any, /, *args: Any) -> Payload:
         document = value if isinstance(value, Document) else Document(value)
-        if document.text and _same(json.loads(document.text), document.value):
+        old = json.loads(document.text) if document.text else None
+        if document.text and _same(old, document.value):
             return document.text
         self._check(document.value)
         if _is_utf8(document.text):
             text = document.text.decode("latin-1")
             start = _skip(text, 0)
-            stop = _scan(text, start)[1]
-            raw = (text[:start] + _revised(text, start, stop, document.value) + text[stop:]).encode("latin-1")
+            stop = len(text.rstrip(" \t\r\n"))
+            raw = (text[:start] + _revised(text, start, stop, old, document.value) + text[stop:]).encode("latin-1")
         else:
             raw = _dump(document.value, self.indent) + b"\n" * (self.indent is not None)
         return raw if self.multiple == 1 else (raw := raw.rstrip(b" ")) + b" " * (-len(raw) % self.multiple)
@@ -139,7 +160,10 @@ def _load(text: str) -> Any:
 
 def _same(old: Any, new: Any) -> bool:
     """Equality that, unlike `==`, tells 1 from true and 0.0 from -0.0, and minds the order of keys."""
-    return bool(old == new) and repr(old) == repr(new)
+    try:
+        return bool(old == new) and marshal.dumps(old, 2) == marshal.dumps(new, 2)  # later versions record identity
+    except ValueError:  # not made of the plain types that JSON gives
+        return False
 
 
 def _skip(text: str, position: int) -> int:
@@ -153,8 +177,8 @@ def _members(text: str, start: int) -> Iterator[tuple[Key, int, int, int]]:
         key: Key = index
         member = position
         if text[start] == "{":
-            stop = _scan(text, position)[1]
-            key, position = _load(text[position:stop]), _skip(text, stop)
+            name, stop = _scan(text, position)
+            key, position = name if name.isascii() else _load(text[position:stop]), _skip(text, stop)
         stop = _scan(text, position)[1]
         yield key, member, position, stop
         position, index = _skip(text, stop), index + 1
@@ -167,21 +191,25 @@ def _locate(text: str, keys: list[Key]) -> int:
     return position
 
 
-def _revised(text: str, start: int, stop: int, new: Any) -> str:
-    """The text for `new`, keeping whatever of `text[start:stop]` still holds."""
-    old = _load(text[start:stop])
+def _revised(text: str, start: int, stop: int, old: Any, new: Any) -> str:
+    """The text for `new`, keeping whatever of `text[start:stop]`, the text of `old`, still holds."""
     if _same(old, new):
         return text[start:stop]
-    if type(old) is type(new) and isinstance(new, dict | list):
-        members = list(_members(text, start))
-        if [member[0] for member in members] == list(new if isinstance(new, dict) else range(len(new))):
-            parts: list[str] = []
-            position = start
-            for key, _, first, last in members:
-                parts += text[position:first], _revised(text, first, last, new[key])  # type: ignore[index]
-                position = last
-            return "".join(parts) + text[position:stop]
-    return _dump(new).decode("latin-1")
+    if not (type(old) is type(new) and type(new) in (dict, list) and old and new):
+        return _dump(new).decode("latin-1")
+    members = list(_members(text, start))
+    places = {key: place for key, *place in members}
+    opening, closing = text[start : members[0][1]], text[members[-1][3] : stop]
+    commas = [text[before[3] : after[1]] for before, after in pairwise(members)] or ["," + opening[1:]]
+    parts = []
+    for index, (key, value) in enumerate(new.items() if type(new) is dict else enumerate(new)):
+        parts.append(commas[min(index, len(commas)) - 1] if index else opening)
+        if key in places:
+            member, first, last = places[key]
+            parts += text[member:first], _revised(text, first, last, old[key], value)
+        else:
+            parts.append(_dump({key: value} if type(new) is dict else [value])[1:-1].decode("latin-1"))
+    return "".join(parts) + closing
 
 
 def _spans(text: str, start: int, stop: int, shape: Shape, path: str) -> Iterator[Span]:

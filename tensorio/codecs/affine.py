@@ -7,8 +7,9 @@ import numpy as np
 from tensorio.codecs import denormals
 from tensorio.codecs.base import Array, Codec, bytes_of
 from tensorio.codecs.blocks import BLOCK, in_blocks
+from tensorio.codecs.dtypes import DType
 
-_CODES = {"uint8": np.dtype("u1"), "uint16": np.dtype("<u2")}
+_CODES: dict[str, DType] = {"uint8": np.dtype("u1"), "uint16": np.dtype("<u2")}
 _SINGLE = np.dtype("float32")
 
 

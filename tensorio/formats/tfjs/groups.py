@@ -1,0 +1,137 @@
+"""Reading one group of a manifest from its shards, and saying why if they do not fit it."""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_right
+from collections import Counter
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from tensorio.errors import FormatError, MissingFileError
+from tensorio.files.source import Source
+from tensorio.formats.tfjs.entries import STRINGS, Site, codec_of
+from tensorio.schemas import fields, tfjs
+from tensorio.tensor import Tensor
+
+_NUMBERED = re.compile(r"shard(\d{1,9})of(\d{1,9})")
+
+
+class Group(NamedTuple):
+    """A group as it was read."""
+
+    stated: dict[str, Any]
+    """Its object in the manifest."""
+    files: list[str]
+    sizes: list[int]
+    surplus: fields.Payload = b""
+
+
+def sites_of(source: Source, entries: list[Any], number: int, field: str, reading: int = 0) -> list[Site]:
+    """`field` is the path of `entries` in that reading of the source."""
+    sites: list[Site] = []
+    try:
+        for entry in entries:
+            sites.append(Site(number, entry, codec_of(entry)))
+    except fields.Malformed as error:
+        raise source.field_error(str(error), f"{field}[{len(sites)}].quantization", reading) from None
+    return sites
+
+
+def read(
+    source: Source, stated: dict[str, Any], files: list[str], sites: list[Site], strict: bool, header_only: bool = False
+) -> tuple[Group, list[Tensor]]:
+    """With `header_only`, shards that are missing or do not fit leave the tensors without payloads."""
+    try:
+        parsed = source.parse(tfjs.Weights, files, entries=stated["weights"], strict=strict and not header_only)
+    except FormatError as error:
+        if header_only and (isinstance(error, MissingFileError) or error.kind == "truncated"):
+            return Group(stated, files, []), _listed(source, files, sites)
+        if error.kind in ("truncated", "surplus-bytes"):
+            raise _misfit(source, files, sites, error) from None
+        raise
+    sizes = [len(source.read(file)) for file in files]
+    homes, starts = files or [source.entry], [0, *accumulate(sizes[:-1])]
+    tensors, position = [], 0
+    for site, values in zip(sites, parsed["weights"], strict=True):
+        _, entry, codec = site
+        payload, shard = values.raw if codec is STRINGS else values, bisect_right(starts, position) - 1
+        offset = position - starts[shard]
+        tensors.append(
+            tensor := Tensor(entry["name"], tuple(entry["shape"]), codec, payload, homes[shard], offset, site)
+        )
+        position += tensor.nbytes
+    return Group(stated, files, sizes, parsed["surplus"]), tensors
+
+
+def _listed(source: Source, files: list[str], sites: list[Site]) -> list[Tensor]:
+    """Tensors have a place up to the first strings, if the size of a whole shard is known."""
+    sizes = [tfjs.stored_size(site.entry) for site in sites]
+    total = sum(sizes)
+    whole = max((len(source.read(file)) for file in files if source.exists(file)), default=0)
+    if len(files) == 1 or not (len(files) - 1) * whole < total <= len(files) * whole:
+        whole = 0
+    tensors, position, placed = [], 0, bool(files)
+    for site, size in zip(sites, sizes, strict=True):
+        tensors.append(tensor := Tensor(site.entry["name"], tuple(site.entry["shape"]), site.codec, None, nbytes=size))
+        tensor.site = site
+        if placed and (whole or len(files) == 1 or not position):
+            shard = min(position // whole, len(files) - 1) if whole else 0
+            tensor.file, tensor.offset = files[shard], position - shard * whole
+        position += size
+        placed = placed and not (site.codec is STRINGS and size)
+    return tensors
+
+
+def _misfit(source: Source, files: list[str], sites: list[Site], error: FormatError) -> FormatError:
+    sizes = [len(source.read(file)) for file in files]
+    found, missing, lost = sum(sizes), 0, ""
+    if error.kind == "truncated":
+        first = int(re.findall(r"\d+", error.field or "0")[0])
+        missing = error.missing + sum(tfjs.stored_size(site.entry) for site in sites[first + 1 :])
+        needed, lost = found + missing, f"; tensor {sites[first].entry['name']!r} and those after it do not fit"
+        amount = "at least " * any(site.codec is STRINGS for site in sites[first:]) + f"{missing:,} bytes too short"
+    else:
+        entries = [site.entry for site in sites]
+        needed = found - len(source.parse(tfjs.Weights, files, entries=entries, strict=False)["surplus"])
+        amount = f"{found - needed:,} bytes too long"
+    culprit, likely = _likely_cause(files, sizes, needed)
+    group = f"group {sites[0].group + 1}" if sites else "a group with no tensors"
+    cause = f"{group} is {amount}: its shards hold {found:,} bytes and its tensors take {needed:,}{lost}. {likely}"
+    offset = max(min(sizes[culprit], sizes[culprit] + needed - found), 0) if files else 0
+    return source.error(cause, files[culprit] if files else None, offset, error.field, kind=error.kind, missing=missing)
+
+
+def _likely_cause(files: list[str], sizes: list[int], needed: int) -> tuple[int, str]:
+    """The index of the shard to blame, and a sentence."""
+    found, last = sum(sizes), len(files) - 1
+    promised = int(match[2]) if files and (match := _NUMBERED.search(files[0])) else len(files)
+    if not files or promised != len(files):
+        return last, f"The manifest lists {len(files)} of its {promised or 'needed'} shards"
+    counts = Counter(sizes[:-1])
+    usual = max(counts, key=lambda size: (counts[size], size if found < needed else -size), default=0)
+    odd = [index for index, size in enumerate(sizes[:-1]) if size != usual]
+    if len(sizes) == 2 and sizes[0] < sizes[1] and found < needed:
+        odd = [0]
+    if not odd and found > needed > 0 and found in (2 * needed, 4 * needed):
+        return last, "The shards are probably from a less quantized export than the manifest"
+    if found > needed:
+        return [*odd, last][0], "This shard was probably altered in transfer, or is from another export of the model"
+    other = ", or the shards are from a more quantized export than the manifest" * (needed in (2 * found, 4 * found))
+    return [*odd, last][0], f"The download of this shard was probably cut short{other}"
+
+
+def disorder(files: list[str]) -> str | None:
+    """Why shards that are numbered in their names seem to be listed in the wrong order, if they do."""
+    if len(files) < 2:
+        return None
+    parts = [re.split(r"(\d{1,9})", file) for file in files]
+    numbers = [list(map(int, part[1::2])) for part in parts]
+    if numbers == sorted(numbers) or any(part[::2] != parts[0][::2] for part in parts):
+        return None
+    lexical = files == sorted(files)
+    if not lexical and not _NUMBERED.search(files[0]):
+        return None
+    index = next(index for index in range(1, len(files)) if numbers[index] < numbers[index - 1])
+    order = "in lexical rather than numeric order" if lexical else "out of order"
+    return f"lists its shards {order} ({files[index - 1]!r} before {files[index]!r}), which scrambles the values"

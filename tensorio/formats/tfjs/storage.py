@@ -1,0 +1,126 @@
+"""A model in a browser's local storage: five strings, as files of their own or in one JSON object."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tensorio.errors import Error, FormatError
+from tensorio.files.source import Source
+from tensorio.formats.tfjs import groups, writing
+from tensorio.model import build
+from tensorio.schemas import fields, tfjs
+from tensorio.tensor import Tensor
+
+_OPTIONAL = ("info", "model_topology", "model_metadata")
+_STRING_OR_NUMBER = r'("(?:[^"\\]|\\.)*+")|-?(?:\d[\d.e+-]*|Infinity|NaN)'
+
+
+def prefix_in(store: Mapping[str, Any], name: str | None) -> str:
+    """What the keys of one model start with. A store of several models needs `name`."""
+    first, last = tfjs.STORAGE_PREFIX, "/weight_specs"
+    names = [key[len(first) : -len(last)] for key in store if key.startswith(first) and key.endswith(last)]
+    if name not in names and (name is not None or len(names) != 1):
+        holds = f"holds the models {', '.join(map(repr, names[:8]))}" if names else "holds no model"
+        raise FormatError(f"the local storage {holds}" + "; choose one with name=" * bool(names))
+    return f"{first}{names[0] if name is None else name}/"
+
+
+def items_of(store: Mapping[str, Any], prefix: str) -> dict[str, bytes]:
+    """One model's items, by the last part of their keys."""
+    found = {item: store[prefix + item] for item in tfjs.STORAGE_ITEMS if prefix + item in store}
+    for item, text in found.items():
+        if not isinstance(text, str | bytes):
+            raise FormatError(f"must be a string, not {text!r:.60}", field=fields.key_step(prefix + item))
+    return {
+        item: text.encode(errors="surrogatepass") if isinstance(text, str) else text for item, text in found.items()
+    }
+
+
+def read(source: Source, strict: bool, header_only: bool) -> tuple[dict[str, Any], groups.Group, list[Tensor]]:
+    """From a source whose files are the items: what each parses to, the one group, and its tensors."""
+    parsed = {"weight_specs": source.parse(tfjs.STORAGE_ITEMS["weight_specs"], "weight_specs")}
+    entries = parsed["weight_specs"]["document"].value
+    sites = groups.sites_of(source, entries, 0, "document")
+    for item in ("weight_data", *_OPTIONAL):
+        if source.exists(item) or (item not in _OPTIONAL and not header_only):
+            parsed[item] = source.parse(tfjs.STORAGE_ITEMS[item], item)
+    decoded = Source({"weight_data": parsed.get("weight_data", {}).get("data", b"")})
+    group, tensors = groups.read(decoded, {"weights": entries}, ["weight_data"], sites, strict, header_only)
+    for tensor in tensors:  # the bytes lie in no file as they are, so they have no offset and give no view
+        tensor.offset, tensor.payload = None, fields.Rope([tensor.payload or b""])
+    return parsed, group, tensors
+
+
+def header_of(parsed: Mapping[str, Any]) -> dict[str, Any]:
+    """What `model.json` would hold beside the manifest."""
+    header = dict(parsed["model_metadata"]["document"].value) if "model_metadata" in parsed else {}
+    if "model_topology" in parsed and (topology := parsed["model_topology"]["document"].value) is not None:
+        header[tfjs.TOPOLOGY] = topology
+    return header
+
+
+def written(
+    header: Mapping[str, Any], tensors: list[Tensor], surplus: fields.Payload, before: Mapping[str, Any]
+) -> dict[str, bytes]:
+    """The items of a model. Those that were parsed `before` keep their text where it holds, and `info` its date."""
+    entries, data = writing.laid_out(tensors, surplus)
+    keys = dict(header)
+    topology = keys.pop(tfjs.TOPOLOGY, None)
+    items = {"weight_data": bytes(build(tfjs.STORAGE_ITEMS["weight_data"], {"data": data}))}
+    changed = not before or len(data) != len(before["weight_data"]["data"])
+
+    def add(item: str, value: Any) -> None:
+        if item in before:
+            document = tfjs.Document(value, before[item]["document"].text)
+            items[item] = bytes(build(tfjs.STORAGE_ITEMS[item], {"document": document}))
+        elif value or not before:
+            items[item] = stringified(value)
+
+    for item, value in {"model_topology": topology, "weight_specs": entries, "model_metadata": keys}.items():
+        add(item, value)
+        changed |= item in before and items[item] != before[item]["document"].text
+    old = before["info"]["document"].value if "info" in before else {}
+    counts = info(topology, entries, len(data)) if changed else {}
+    add("info", old | {key: value for key, value in counts.items() if key != "dateSaved" or not old})
+    return {item: items[item] for item in tfjs.STORAGE_ITEMS if item in items}
+
+
+def info(topology: Any, entries: list[Any] | None, data_size: int) -> dict[str, Any]:
+    """TensorFlow.js's `ModelArtifactsInfo`, dated now."""
+    seconds, milliseconds = divmod(time.time_ns() // 10**6, 1000)
+    return {
+        "dateSaved": time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds)) + f".{milliseconds:03}Z",
+        "modelTopologyType": "JSON",
+        "modelTopologyBytes": _size(topology),
+        "weightSpecsBytes": _size(entries),
+        "weightDataBytes": data_size,
+    }
+
+
+def _size(value: Any) -> int:
+    return 0 if value is None else len(stringified(value))
+
+
+def stringified(value: Any) -> bytes:
+    """The UTF-8 of `JSON.stringify`, which differs from `json.dumps` in how it spells numbers."""
+    try:
+        text = json.dumps(value, separators=(",", ":"), ensure_ascii=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise Error(f"cannot write the model's JSON: {error}") from None
+    text = re.sub(_STRING_OR_NUMBER, lambda match: match[1] or _number(float(match[0])), text)
+    return text.encode(errors="backslashreplace")
+
+
+def _number(value: float) -> str:
+    if not math.isfinite(value):
+        return "null"
+    if 1e-6 <= abs(value) < 1e21 or not value:
+        return np.format_float_positional(value + 0.0, trim="-")
+    return np.format_float_scientific(value, trim="-", exp_digits=1)
