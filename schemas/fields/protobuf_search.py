@@ -1,0 +1,199 @@
+"""Finding every message of one type in a large tree, without making a record for each message on the way."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from .base import Malformed
+from .protobuf import Member, Message
+from .protobuf_records import Record, copied, position
+from .protobuf_wire import DELIMITED, MAX_DEPTH, VARINT, check_depth, frame, frames, read_varint
+
+Outline = dict[str, Any]
+"""The wanted fields of a message, undecoded: a varint is an unsigned int, and any other scalar is its `Extent`.
+
+A repeated field is a list. For a `packed` one that is a list of extents which together make one run.
+"""
+Trail = tuple[str, Outline, Any]
+"""The way to a message: the name of the field that holds it, the outline of its parent, and the parent's trail."""
+Hit = tuple[Outline, Trail, int, int]
+"""A message that was found, the way to it, and where it starts and stops."""
+
+_EXTENT, _EXTENTS, _NUMBER, _NUMBERS, _RUN, _ONE, _PASS, _MANY = range(8)
+# For each first byte of a field: 2 if it is a whole key before a length, 1 if before a varint, else 0.
+_FORMS = [{DELIMITED: 2, VARINT: 1}.get(byte & 7, 0) if 8 <= byte < 128 else 0 for byte in range(256)]
+
+
+class _Plan:
+    """What to do with each key of a message."""
+
+    def __init__(self, is_target: bool) -> None:
+        self.is_target = is_target
+        self.steps: dict[int, tuple[int, str, Any]] = {}
+        self.ways: dict[str, Member] = {}
+        self.forms: list[int] | None = None
+        """`_FORMS` without the keys of `ways`, for a message that matters only if it holds a target."""
+
+
+class Search:
+    """Finds the `target` messages under a `root` message, wherever its schema lets them lie.
+
+    `wanted` names, for each type of message, the fields to note. Other messages are skipped, or with `thorough` checked.
+    """
+
+    def __init__(
+        self, root: Message, target: Message, wanted: Mapping[Message, Collection[str]], thorough: bool = False
+    ) -> None:
+        self.root = root
+        self.target = target
+        self.wanted = wanted
+        self.thorough = thorough
+
+    @cached_property
+    def _plans(self) -> dict[Message, _Plan]:
+        messages = self.root.reachable()
+        plans = {message: _Plan(message is self.target) for message in messages}
+        inner = [(message, m) for message in messages for m in message.members.values() if not m.scalar]
+        leading = [self.target]
+        for goal in leading:
+            for message, member in inner:
+                if member.type == goal.title:
+                    plans[message].ways[member.name] = member
+                    leading += [message] * (message not in leading)
+        for message, member in inner:
+            noted = member.name in self.wanted.get(message, ())
+            if noted or self.thorough or member.name in plans[message].ways:
+                action = _ONE if not member.repeated else _MANY if noted else _PASS
+                plans[message].steps[member.key] = action, member.name, plans[member.message]
+        for message in leading[1:]:
+            plans[message].forms = forms = list(_FORMS)
+            for key in filter(lambda key: key < 128, plans[message].steps):
+                forms[key] = 0
+        for message, names in self.wanted.items():
+            for member in map(message.members.__getitem__, names):
+                if scalar := member.scalar:
+                    numbers = scalar.form == VARINT and member.rule != "packed"
+                    action = (_NUMBER if numbers else _EXTENT) + member.repeated
+                    plans[message].steps[member.run_key] = _RUN if numbers else action, member.name, scalar
+                    plans[message].steps[member.key] = action, member.name, None
+        return plans
+
+    def find(self, record: Record) -> list[Hit]:
+        """The targets in a record's bytes as they were parsed, in file order. Cut-off ones stop past the end."""
+        origin, hits = record._origin, list[Hit]()
+        data, size, partial, forms = origin.data, len(origin.data), origin.partial, _FORMS
+
+        def scan(steps: Any, start: int, stop: int, outline: Outline, trail: Any, depth: int) -> None:
+            at = start
+            try:
+                while at < stop:
+                    key = data[at]
+                    number = data[at + 1]
+                    form = forms[key]
+                    if form == 2 and number < 128:
+                        first = at + 2
+                        at = first + number
+                    elif form == 1 and number < 128:
+                        first = at + 1
+                        at += 2
+                    elif form == 2 and (high := data[at + 2]) < 128:
+                        first = at + 3
+                        at = first + number - 128 + (high << 7)
+                    elif key & 0x87 == 0x80 and 0 < number < 128 and data[at + 2] < 128:
+                        key += (number << 7) - 128
+                        number = data[first := at + 2]
+                        at += 3
+                    else:
+                        key, _, first, at = frame(data, at, min(stop, size))
+                        if key & 7 == VARINT and key in steps:
+                            number = read_varint(data, first, at)[0]
+                    if key not in steps:
+                        continue
+                    action, name, inner = steps[key]
+                    if action == _EXTENT:
+                        outline[name] = first, at
+                    elif action >= _ONE:
+                        if at > stop and stop <= size:
+                            break
+                        if action == _PASS and (idle := inner.forms) and at <= size:
+                            ahead = first  # most nodes of a graph end here: nothing but short strings
+                            while ahead < at and idle[data[ahead]] == 2 and (number := data[ahead + 1]) < 128:
+                                ahead += number + 2
+                            if ahead == at:
+                                continue
+                        child: Outline = {}
+                        way = name, outline, trail
+                        if action == _ONE and name in outline:
+                            child = outline[name]
+                        else:
+                            if action == _ONE:
+                                outline[name] = child
+                            elif action == _MANY:
+                                outline.setdefault(name, []).append(child)
+                            if inner.is_target:
+                                hits.append((child, way, first, at))
+                        if depth == MAX_DEPTH:
+                            check_depth(depth + 1, first)
+                        scan(inner.steps, first, at, child, way, depth + 1)
+                    elif action == _NUMBER:
+                        outline[name] = number
+                    elif action == _RUN:
+                        run = inner.items(data, first, min(at, size))
+                        outline.setdefault(name, []).extend([read_varint(data, *item)[0] for item in run])
+                    elif name in outline:
+                        outline[name].append(number if action == _NUMBERS else (first, at))
+                    else:
+                        outline[name] = [number if action == _NUMBERS else (first, at)]
+                else:
+                    if at == stop:
+                        return
+            except IndexError:
+                pass
+            except Malformed as error:
+                if not (stop > size and error.missing):
+                    raise
+            for _ in frames(data, start, stop, partial):  # which names the fault, unless it is the cut
+                pass
+
+        try:
+            outline: Outline = {}
+            for start, stop in record._extents:
+                scan(self._plans[record._message].steps, start, stop, outline, None, 0)
+        except Malformed as error:
+            raise origin.fault(error) from None
+        finally:
+            scan = None  # type: ignore[assignment]  # it refers to itself, which would keep the file mapped
+        return [(outline, ("", {}, None), *record._extents[0])] if record._message is self.target else hits
+
+    def opened(self, copy: Record, starts: Sequence[int]) -> Iterator[tuple[Record, Record, tuple[str, ...]]]:
+        """Targets that can be changed without changing what `copy` was `copied` from.
+
+        They are those that began at the sorted `starts`, and all that may have been edited or added. Each comes with
+        its parent and the names of the fields that lead to it.
+        """
+
+        def matters(value: Any) -> bool:
+            if position(value, copy) is None or value._values:
+                return True
+            return bisect_left(starts, value._extents[0][0]) < bisect_left(starts, value._extents[-1][1])
+
+        def enter(parent: Record, path: tuple[str, ...]) -> Iterator[tuple[Record, Record, tuple[str, ...]]]:
+            check_depth(len(path), None)
+            for name, member in self._plans[parent._message].ways.items():
+                if name not in parent:
+                    continue
+                items = list(parent[name]) if member.repeated else [parent[name]]
+                chosen = [index for index, item in enumerate(items) if matters(item)]
+                for index in chosen:
+                    items[index] = copied(member.message, items[index])
+                parent[name] = items if member.repeated else items[0]
+                for index in chosen:
+                    if member.message is self.target:
+                        yield items[index], parent, (*path, name)
+                    else:
+                        yield from enter(items[index], (*path, name))
+
+        return enter(copy, ())

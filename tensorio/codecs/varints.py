@@ -1,0 +1,70 @@
+"""Values that are stored as protobuf varints, one after another."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from tensorio.codecs.base import Array, Codec, bytes_of, plain, storage
+from tensorio.codecs.dtypes import BITS
+from tensorio.schemas import fields
+from tensorio.schemas.fields import protobuf_wire as wire
+
+_FEW = 64
+_BLOCK = 1 << 18
+
+
+class Varints(Codec):
+    """The low bits of each number are those of a value. For 2-bit and 4-bit types they are a byte of packed values."""
+
+    name = "varints"
+
+    def __init__(self, dtype_name: str) -> None:
+        self.dtype_name = dtype_name
+        self._bits = BITS.get(dtype_name, 8)
+        self._inner = plain(dtype_name) if self._bits == 6 else storage(dtype_name)
+        self._unsigned = np.dtype(f"<u{self._inner.size(1)}")
+
+    def entries(self, count: int) -> int:
+        """How many numbers hold `count` values."""
+        return self._inner.size(count) // self._unsigned.itemsize
+
+    def decode(self, raw: memoryview, shape: tuple[int, ...]) -> Array:
+        numbers, needed = decode(raw, self._unsigned), self.entries(math.prod(shape))
+        if len(numbers) != needed:
+            raise fields.Malformed(f"has {len(numbers):,} numbers, but the shape {list(shape)} needs {needed:,}")
+        if self.dtype_name == "bool":
+            return numbers.astype(bool).reshape(shape)
+        if self._bits == 6:
+            numbers &= 63
+        if self._inner.is_view:
+            return numbers.view(self.dtype).reshape(shape)
+        return self._inner.decode(bytes_of(numbers), shape)
+
+
+def decode(raw: memoryview, dtype: np.dtype[np.unsignedinteger]) -> Array:
+    """The low bits of each varint, as a new array of an unsigned dtype."""
+    if len(raw) <= _FEW:
+        numbers, position, mask = [], 0, (1 << 8 * dtype.itemsize) - 1
+        while position < len(raw):
+            number, position = wire.read_varint(raw, position, len(raw))
+            numbers.append(number & mask)
+        return np.array(numbers, dtype)
+    stored = np.frombuffer(raw, np.uint8)
+    blocks, start = [], 0
+    while start < len(stored):
+        block = stored[start : start + _BLOCK]
+        ends = np.flatnonzero(block < 128) + 1
+        starts = np.concatenate([[0], ends])[:-1]
+        widths = ends - starts
+        if not len(ends) or widths.max() > wire.MAX_VARINT_BYTES:
+            bad = start + (int(starts[widths.argmax()]) if len(ends) else 0)
+            wire.read_varint(raw, bad, len(raw))  # raises
+        values = (block[starts] & 127).astype(dtype)
+        for index in range(1, min(int(widths.max()), -(-8 * dtype.itemsize // 7))):
+            bits = (block.take(starts + index, mode="clip") & 127) * (widths > index)
+            values |= bits.astype(dtype, copy=False) << 7 * index
+        blocks.append(values)
+        start += int(ends[-1])
+    return np.concatenate(blocks)
