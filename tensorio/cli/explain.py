@@ -1,0 +1,85 @@
+"""Say what every byte of a model is. A damaged model is shown as far as it goes, and the exit code is then 1.
+
+examples:
+  tensorio explain model.nn
+  tensorio explain model.param --at 0x40 --file model.bin
+  tensorio explain model.onnx --html model.html
+  tensorio explain capture.bin --schema my_formats:Packet
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from typing import Any
+
+from tensorio import docs, registry
+from tensorio.cli import common
+from tensorio.cli.docs import write_page
+from tensorio.docs import hexview
+from tensorio.docs.spans import value_text
+from tensorio.errors import Error, printable
+from tensorio.summary import counted
+
+
+def arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("model", type=common.source, help="a file, a folder with one model, or - for standard input")
+    parser.add_argument("--at", type=_offset, metavar="OFFSET", help="explain one byte; decimal, or hex after 0x")
+    parser.add_argument("--file", metavar="NAME", help="the file that --at counts in, if not the entry")
+    parser.add_argument("--all", action="store_true", help="do not cut long lists short")
+    output = parser.add_mutually_exclusive_group()
+    output.add_argument("--html", nargs="?", const="-", metavar="PAGE", help="write a page, by default to stdout")
+    output.add_argument("--json", action="store_true", help="print JSON")
+    layout = parser.add_mutually_exclusive_group()
+    layout.add_argument("--format", help="the model's format, if it is not recognised")
+    layout.add_argument("--schema", metavar="MODULE:NAME", help="read the file with a construct schema of your own")
+    common.add_open_options(parser)
+    common.add_force(parser)
+
+
+def _offset(text: str) -> int:
+    try:
+        return int(text, 16 if text.lower().startswith("0x") else 10)
+    except ValueError:
+        raise ArgumentTypeError(f"{text!r} is not an offset such as 64 or 0x40") from None
+
+
+def run(args: Namespace) -> int:
+    if args.at is None and args.file:
+        raise Error("--file says which file --at counts in, and --at is not given")
+    if args.at is not None and args.html:
+        raise Error("--html explains the whole model, so it does not go with --at")
+    schema = registry.load_schema(args.schema) if args.schema else None
+    spans = docs.explain(args.model, format=args.format, schema=schema, **common.open_options(args))
+    colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    if args.at is not None:
+        span = spans.at(args.at, args.file)
+        if args.json:
+            common.print_json(_record(span) | {"meaning": spans.meaning(span)})
+        else:
+            _print_byte(spans, span, args.at, colour)
+    elif args.html:
+        write_page(spans.html(), args.html, args.force)
+    elif args.json:
+        error = spans.error and str(spans.error)
+        common.print_json({"format": spans.format, "error": error, "spans": [_record(span) for span in spans]})
+    else:
+        sys.stdout.write(spans.text(colour, args.all))
+    if spans.error and (args.html or args.at is not None):
+        print(f"tensorio: {spans.error}", file=sys.stderr)
+    return 1 if spans.error else 0
+
+
+def _record(span: docs.Span) -> dict[str, Any]:
+    is_plain = isinstance(span.value, int | float | str)
+    return span._asdict() | {"value": span.value if is_plain else value_text(span)}
+
+
+def _print_byte(spans: docs.Explanation, span: docs.Span, offset: int, colour: bool) -> None:
+    data = spans.files[span.file]
+    place = f"{printable(span.file)}, offset {offset} ({offset:#x}): {data[offset]:#04x}"
+    print(f"{place}, byte {offset - span.start:,} of the {counted(span.size, 'byte')} from offset {span.start}")
+    sys.stdout.write(hexview.as_text(hexview.field_lines(data, [span], span), colour))
+    if meaning := spans.meaning(span):
+        print(meaning)

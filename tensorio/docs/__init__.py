@@ -1,0 +1,7 @@
+"""Reference pages made from schemas, and any file explained byte by byte."""
+
+from tensorio.docs.reference import render
+from tensorio.docs.spans import Span
+from tensorio.docs.tiling import Explanation, explain
+
+__all__ = ["Explanation", "Span", "explain", "render"]

@@ -1,0 +1,101 @@
+"""A page's worked example: the fuzzer's builder, given plain names and small numbers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import count
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorio import codecs, registry
+from tensorio.docs import hexview
+from tensorio.docs.tiling import Explanation, explain
+from tensorio.fuzz.choices import Drawing, Tape
+from tensorio.schemas import fields
+
+_SEEDS = 40
+_MOST_PICKS = 100
+_MOST_LINES = 60
+_WORDS = ("input", "dense", "weight", "bias", "output", "state", "scale", "mask")
+
+
+class _Plain(Drawing):
+    """Choices that are easy to find again in hex."""
+
+    def __init__(self, tape: Tape) -> None:
+        super().__init__(tape)
+        self._words = (word + str(turn or "") for turn in count() for word in _WORDS)
+
+    def integer(self, low: int, high: int) -> int:
+        return super().integer(low, high) if high - low <= 32 else min(max(low, 0) + self.pick(4), high)
+
+    def count(self, most: int = 4, least: int = 0) -> int:
+        return min(most, least + self.choice([0, 1, 1]))
+
+    def real(self, finite: bool = False) -> float:
+        return self.choice([1.0, 0.5])
+
+    def binary(self, size: int) -> bytes:
+        return bytes(index % 256 for index in range(size))
+
+    def text(self, alphabet: str | None = None, least: int = 0, most: int = 8) -> str:
+        word = next(self._words)
+        fits = least <= len(word) <= most and set(word) <= set(alphabet or word)
+        return word if fits else super().text(alphabet, max(least, min(most, 1)), max(least, min(most, 3)))
+
+    def shape(self, least_rank: int = 0, most_rank: int = 4, least: int = 0) -> tuple[int, ...]:
+        rank = min(max(least_rank, 2), most_rank)
+        return tuple(max(size, least) for size in (*[1] * rank, 2, 2))[2:]
+
+    def array(self, dtype: Any, shape: Sequence[int], finite: bool = False) -> codecs.Array:
+        dtype = codecs.dtype_of(dtype)
+        if dtype.kind not in "iuf":
+            return super().array(dtype, shape, finite=True)
+        return np.arange(1, math.prod(shape) + 1).astype(dtype).reshape(shape)
+
+
+class _Candidate(NamedTuple):
+    merit: tuple[Any, ...]
+    lines: list[hexview.Line]
+    picks: list[int]
+
+
+def example(format: str | None, schema: fields.Schema) -> list[hexview.Line]:
+    """The annotated hex of a small model of a format, or else of a value of the schema; nothing if none can be made.
+
+    The best of a few seeds is taken, and then each of its choices is made the simplest wherever nothing is lost.
+    """
+    best = max((_candidate(format, schema, Tape(seed)) for seed in range(_SEEDS)), key=lambda made: made.merit)
+    for index in range(_MOST_PICKS):
+        if any(best.picks[index : index + 1]):
+            for rest in (best.picks[index + 1 :], best.picks[index + 2 :]):
+                simpler = _candidate(format, schema, Tape(picks=[*best.picks[:index], 0, *rest]))
+                if simpler.merit >= best.merit:
+                    best = simpler
+                    break
+    return best.lines
+
+
+def _candidate(format: str | None, schema: Any, tape: Tape) -> _Candidate:
+    draw = _Plain(tape)
+    with suppress(Exception):  # a schema's own functions may refuse a drawn value in any way
+        if format:
+            spans = explain(registry.adapter(format)._example(draw).files, format=format)
+        else:
+            spans = explain({"example": schema.build(draw.value(schema))}, schema=schema)
+        if spans and not spans.error:
+            lines = list(hexview.lines(spans, everything=True))
+            return _Candidate(_merit(lines, spans), lines, tape.picks)
+    return _Candidate((), [], [])
+
+
+def _merit(lines: list[hexview.Line], spans: Explanation) -> tuple[Any, ...]:
+    """Best is an example that has a tensor, is short, holds ordinary floats, and shows many fields in few bytes."""
+    tensors = [span.value for span in spans if span.kind == "tensor" and span.value.size > 1]
+    is_ordinary = any(tensor.codec.dtype_name == "float32" and tensor.encoding == "raw" for tensor in tensors)
+    names = {step for span in spans for step in span.steps if step[0] != "["}
+    size = sum(map(len, spans.files.values()))
+    return bool(tensors), -max(len(lines), _MOST_LINES), is_ordinary, 2 * len(names) - len(lines), -size
