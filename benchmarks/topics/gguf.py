@@ -1,5 +1,8 @@
 """GGUF."""
 
+import io
+from contextlib import redirect_stderr
+
 import gguf
 import numpy as np
 import ztensor
@@ -69,7 +72,8 @@ def everyday(folder, label, tensors):
 
     def their_edit():
         changes = {TEMPLATE: MetadataDetails(gguf.GGUFValueType.STRING, "{{ messages }}")}
-        copy_with_new_metadata(gguf.GGUFReader(path), gguf.GGUFWriter(out, "llama"), changes, [])
+        with redirect_stderr(io.StringIO()):  # a progress bar
+            copy_with_new_metadata(gguf.GGUFReader(path), gguf.GGUFWriter(out, "llama"), changes, [])
 
     def reset():
         out.unlink(missing_ok=True)

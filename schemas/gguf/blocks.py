@@ -70,7 +70,7 @@ _Q5 = "qh" / Int32ul * "Bit `i` is bit 4 of value `i`'s `q`.", _packed("qs", 16,
 _Q8 = "qs" / Int8sl[32] * "`q`."
 _K_SCALES = ("scales" / Int8ul[12]) * (
     "`s` and `m` of 8 groups. With these bytes as `b`, group `j` < 4 has `s = b[j] & 63` and `m = b[j+4] & 63`; the "
-    "others have `s = b[j+4] & 15 | b[j-4] >> 6 << 4` and `m = b[j+4] >> 4 | b[j] >> 6 << 4`."
+    "others have `s = (b[j+4] & 15) + 16 * (b[j-4] >> 6)` and `m = (b[j+4] >> 4) + 16 * (b[j] >> 6)`."
 )
 _K_RULE = "`(d * s) * q - dmin * m`, in groups of {}."
 _IQ4 = "`T` is -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113."

@@ -10,7 +10,7 @@ from tensorio.codecs.dtypes import DType
 from tensorio.codecs.ggml_kernels import KERNELS
 from tensorio.schemas import fields
 
-_AT_A_TIME = 1 << 17
+_AT_A_TIME = 1 << 18
 """Values per call of a kernel."""
 
 

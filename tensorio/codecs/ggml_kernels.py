@@ -156,7 +156,8 @@ def _pairs(table: bytes) -> Array:
 
 
 def _looked_up(table: Array, field: Array, run: int) -> Array:
-    return _pairs(table.tobytes()).take(_unpacked(field, 4, run).view(np.uint16), mode="wrap").view(np.int8)
+    pairs: Array = _pairs(table.tobytes()).take(_unpacked(field, 4, run).view(np.uint16), mode="wrap")
+    return pairs.view(np.int8)
 
 
 def _iq4_nl(blocks: Array, out: Array) -> None:
@@ -171,7 +172,7 @@ def _iq4_xs(blocks: Array, out: Array) -> None:
 
 @cache
 def _halved_e8m0() -> Array:
-    return np.ldexp(np.ones(256, np.float32), np.arange(-128, 128, dtype=np.int32))  # type: ignore[no-any-return]
+    return np.ldexp(np.ones(256, np.float32), np.arange(-128, 128, dtype=np.int32))
 
 
 def _mxfp4(blocks: Array, out: Array) -> None:

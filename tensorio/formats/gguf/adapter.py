@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from operator import itemgetter
 from typing import Any
 
 from tensorio import codecs, registry
@@ -15,6 +15,8 @@ from tensorio.schemas import fields, gguf
 from tensorio.tensor import Tensor, cast_plan
 
 _BLOCK_ORDERS = {None: None, "little": "<", "big": ">"}
+_BLOCKS = {name: type.values for name, type in gguf.TYPES.items() if not type.dtype}
+_INFO = itemgetter("name", "dimensions", "type", "offset", "size")
 
 
 @registry.register
@@ -85,18 +87,19 @@ class GgufModel(Model):
     def _listed(self, name: str) -> list[Tensor]:
         file = self._parts[name]
         data, first, infos = file.get("data", b""), file["data_start"], file["contents"]["tensors"]
-        types = {type: storage.codec_of(type, self._orders) for type in {info["type"] for info in infos}}
-        blocks = {name: type.values for name, type in gguf.TYPES.items() if not type.dtype}
+        types = {type: storage.codec_of(type, self._orders) for type in set(map(itemgetter("type"), infos))}
         tensors, end, in_order, mask = [], 0, True, file["alignment"] - 1
-        for index, info in enumerate(infos):
-            type, shape, start, size = info["type"], tuple(info["dimensions"][::-1]), info["offset"], info["size"]
-            if type in blocks and (shape[-1] if shape else 1) % blocks[type]:
-                cause = f"tensor {info['name']!r} has the shape {list(shape)}, but {type} rows are {blocks[type]}-value"
-                raise self._fault(name, f"tensors[{index}].dimensions", f"{cause} blocks")
-            if start != end + mask & ~mask or size is None:
+        for index, (label, dimensions, type, start, size) in enumerate(map(_INFO, infos)):
+            shape = tuple(dimensions)[::-1]
+            if type in _BLOCKS and (shape[-1] if shape else 1) % _BLOCKS[type]:
+                cause = (
+                    f"tensor {label!r} has the shape {list(shape)}, but {type} rows are {_BLOCKS[type]}-value blocks"
+                )
+                raise self._fault(name, f"tensors[{index}].dimensions", cause)
+            if start != (end + mask) & ~mask or size is None:
                 in_order, size = False, size or 0
             end = start + size
-            tensors.append(Tensor(info["name"], shape, types[type], data[start:end], name, first + start, index, size))
+            tensors.append(Tensor(label, shape, types[type], data[start:end], name, first + start, index, size))
         if not in_order:
             self._place(name, tensors)
         return tensors
@@ -124,17 +127,6 @@ class GgufModel(Model):
 
     def _describe(self) -> dict[str, Any]:
         return values.values_of(self.container["contents"]["entries"], self._orders.plain)
-
-    @cached_property
-    def metadata(self) -> dict[str, Any]:
-        """Every value is immutable, so none is copied, and one that has changed is another object."""
-        self.source  # noqa: B018 - refuses a closed model
-        self._metadata_as_read = self._describe()
-        return dict(self._metadata_as_read)
-
-    def _metadata_changed(self) -> bool:
-        now, read = vars(self).get("metadata", self._metadata_as_read), self._metadata_as_read
-        return list(now) != list(read) or any(now[key] is not read[key] for key in now)
 
     def _entries(self) -> list[Any]:
         """The first file's entries with the edits of `metadata`. Those that no edit touched are the parsed ones."""

@@ -15,9 +15,11 @@ from tensorio.model import Example
 from tensorio.schemas import fields, gguf
 from tensorio.tensor import Tensor
 
+_NOT_IN_GGUF_PY = ("Q1_0", "Q2_0", "Q8_1", "Q8_K")
+
 
 def example(draw: fields.Draw) -> Example:
-    """Only unusual models have what ggml refuses: version 1, big-endian, arrays of arrays, more than 4 dimensions."""
+    """Only unusual models have what ggml or gguf-py refuses, such as version 1, big-endian and arrays of arrays."""
     version = draw.choice([3, 2, 1, 1, 3 << 24, 2 << 24] if draw.unusual else [3, 3, 2])
     order = gguf.BYTE_ORDERS[version]
     orders = storage.Orders(order, order if order == "<" else None)
@@ -43,8 +45,9 @@ def _entry(draw: fields.Draw, key: str) -> Any:
 
 
 def _tensor(draw: fields.Draw, name: str, orders: storage.Orders) -> tuple[Tensor, Array]:
-    names = list(storage.PLAIN.values() if draw.boolean() else KERNELS)
-    label = draw.choice([label for label in names if getattr(storage.codec_of(label, orders), "decodable", True)])
+    quantized = [label for label in KERNELS if draw.unusual or label not in _NOT_IN_GGUF_PY]
+    names = list(storage.PLAIN.values()) if draw.boolean() else quantized
+    label = draw.choice([label for label in names if storage.codec_of(label, orders).decodable])
     type, codec = gguf.TYPES[label], storage.codec_of(label, orders)
     if type.dtype:
         values = draw.array(type.dtype, draw.shape(0, 5) if draw.unusual else draw.shape(1, 4, least=1))

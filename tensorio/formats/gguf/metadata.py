@@ -120,7 +120,7 @@ def _typed(value: Any, order: str, old_type: str | None, old_value: Any) -> tupl
 
 
 def _array(value: Any, order: str, old: Any, depth: int) -> dict[str, Any]:
-    if not (isinstance(value, Sequence) or getattr(value, "ndim", 0)) or isinstance(value, str | bytes):
+    if not (isinstance(value, Sequence) or getattr(value, "ndim", False)) or isinstance(value, str | bytes):
         raise TypeError(f"GGUF holds numbers, text and arrays of one kind of these, not {value!r:.60}")
     if depth > gguf.MAX_NESTING:
         raise ValueError(f"arrays are nested deeper than the limit of {gguf.MAX_NESTING}")

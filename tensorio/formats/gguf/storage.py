@@ -55,7 +55,7 @@ def codec_of(name: str | int, orders: Orders) -> Codec:
         order = "|"
     if order is None:
         return ggml.Opaque(name, order, _AMBIGUOUS)
-    return ggml.Quantized(name, order, type.values, block.newbyteorder(order))
+    return ggml.Quantized(name, order, type.values, block.newbyteorder() if order == ">" else block)
 
 
 def is_quantized(tensor: Tensor) -> bool:

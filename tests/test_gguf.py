@@ -1,0 +1,432 @@
+"""GGUF files: reading, editing, writing and splitting, against gguf-py."""
+
+import copy
+import pickle
+import struct
+import tracemalloc
+
+import numpy as np
+import pytest
+from hypothesis import given
+
+import tensorio
+from tensorio import fuzz
+from tensorio.schemas import gguf as schema
+from tests.support import contents, corpus_cases, exactly, write_files
+
+gguf = pytest.importorskip("gguf")
+Q8_0, Value = gguf.GGMLQuantizationType.Q8_0, gguf.GGUFValueType
+FLOATS = np.linspace(-1, 1, 128, dtype=np.float32).reshape(2, 64)
+BLOCKS = gguf.quantize(FLOATS, Q8_0)
+MIXED = {"q": (BLOCKS, Q8_0), "f": FLOATS[0, :5], "i": np.arange(3, dtype=np.int32)}
+KEYS = {
+    "small": (7, Value.UINT8),
+    "signed": (7, Value.INT32),
+    "wide": (0.1, Value.FLOAT64),
+    "real": (0.5, Value.FLOAT32),
+    "flag": (True, Value.BOOL),
+    "text": ("权重", Value.STRING),
+    "tokens": (["a", "", "é"], Value.ARRAY),
+    "shorts": ([1, 2], Value.ARRAY, Value.INT16),
+    "nested": ([[1, 2], [3]], Value.ARRAY),
+}
+
+
+def written(path, tensors, keys=(), alignment=None, **options):
+    """A file from gguf-py's writer. A quantized tensor is a pair of its bytes and its type."""
+    writer = gguf.GGUFWriter(path, "test", **options)
+    if alignment:
+        writer.add_custom_alignment(alignment)
+    for key in keys:
+        writer.add_key_value(key, *keys[key])
+    for name, tensor in tensors.items():
+        array, type = tensor if isinstance(tensor, tuple) else (tensor, None)
+        writer.add_tensor(name, array, raw_dtype=type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def handmade(entries=(), tensors=(), data=b"", counts=None):
+    """A version 3 file, from the specification. An entry is a key, a type id and the value's bytes."""
+    head = b"GGUF" + struct.pack("<IQQ", 3, *(counts or (len(tensors), len(entries))))
+    head += b"".join(string(key) + struct.pack("<I", type) + value for key, type, value in entries)
+    for name, dimensions, type, offset in tensors:
+        head += string(name) + struct.pack(f"<I{len(dimensions)}QIQ", len(dimensions), *dimensions, type, offset)
+    return head + bytes(-len(head) % 32) + data if tensors else head
+
+
+def string(text):
+    return struct.pack("<Q", len(raw := text.encode("utf-8", "surrogateescape"))) + raw
+
+
+def their_keys(path):
+    fields = gguf.GGUFReader(path).fields.items()
+    return {key: (f.contents(), *(t.name for t in f.types)) for key, f in fields if not key.startswith("GGUF.")}
+
+
+def their_types(path):
+    return {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
+
+
+def their_values(*paths):
+    values = {}
+    for tensor in (tensor for path in paths for tensor in gguf.GGUFReader(path).tensors):
+        with np.errstate(all="ignore"):
+            if tensor.tensor_type.name == "BF16":
+                values[tensor.name] = tensor.data.view(tensorio.codecs.dtype_of("bfloat16"))
+            elif tensor.data.dtype == np.uint8:
+                values[tensor.name] = gguf.dequantize(tensor.data, tensor.tensor_type)
+            else:
+                values[tensor.name] = tensor.data
+    return contents(values)
+
+
+def plain(value):
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+@pytest.fixture
+def path(tmp_path):
+    return written(tmp_path / "model.gguf", MIXED, KEYS)
+
+
+@pytest.fixture
+def parts(tmp_path):
+    written(tmp_path / "m.gguf", MIXED, KEYS, split_max_tensors=2, small_first_shard=True)
+    return sorted(tmp_path.iterdir())
+
+
+# Reading
+
+
+@pytest.mark.parametrize("case", corpus_cases("gguf"))
+def test_metadata_of_real_files(case):
+    metadata, stated = tensorio.open(case["path"]).metadata, case["facts"]["metadata"]
+    assert list(metadata) == list(stated)
+    for key, fact in stated.items():
+        assert len(metadata[key]) == fact["count"] if "count" in fact else plain(metadata[key]) == fact["value"]
+
+
+@pytest.mark.parametrize("order", gguf.GGUFEndian)
+def test_values_and_metadata_in_both_byte_orders(tmp_path, order):
+    tensors = {dtype: np.arange(6, dtype=dtype).reshape(2, 3) for dtype in ("f2", "f4", "f8", "i1", "i2", "i4", "i8")}
+    model = tensorio.open(written(tmp_path / "m.gguf", tensors, KEYS, 64, endianess=order))
+    assert contents(model) == contents(tensors)
+    assert all(tensor.is_view and tensor.offset % 64 == 0 for tensor in model.tensors.values())
+    assert {key: plain(model.metadata[key]) for key in KEYS} == {key: KEYS[key][0] for key in KEYS}
+    assert (model.metadata["tokens"][-1], model.metadata["tokens"][:2]) == ("é", ["a", ""])
+    model.metadata["shorts"], model["f4"], model["new"] = [3, 4], tensors["f4"] + 1, tensors["i2"]
+    model.save(tmp_path / "out.gguf")
+    assert their_values(tmp_path / "out.gguf") == contents(tensors | {"f4": tensors["f4"] + 1, "new": tensors["i2"]})
+    assert their_keys(tmp_path / "out.gguf")["shorts"] == ([3, 4], "ARRAY", "INT16")
+
+
+def test_looking_at_metadata_and_saving_copy_neither_vocabulary_nor_weights(tmp_path):
+    path = tmp_path / "m.gguf"
+    arrays = {"tokens": [f"token {n}" for n in range(100_000)], "scores": np.zeros(500_000, np.float32)}
+    tensorio.save(path, {"w": np.ones(1 << 20, np.float32)}, arrays)
+    tensorio.open(path).save(tmp_path / "warm.gguf")
+    tracemalloc.start()
+    model = tensorio.open(path)
+    assert "<100,000 strings>" in repr(model.metadata)
+    model.metadata["name"] = "new"
+    model.save(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1_000_000
+    assert tensorio.open(path).metadata["tokens"] == arrays["tokens"]
+
+
+def test_bytes_that_are_not_utf_8_survive():
+    entries = [("k\udcff", 8, string("\udc80")), ("list", 9, struct.pack("<IQ", 8, 1) + string("\udcfe"))]
+    model = tensorio.open(file := handmade(entries))
+    model.metadata = {"k\udcff": b"\x80", "list": list(model.metadata["list"])}
+    assert list(model.to_bytes().values()) == [file]
+
+
+def test_gguf_py_reads_generated_models(tmp_path_factory):
+    @given(fuzz.models("gguf"))
+    def law(example):
+        folder = tmp_path_factory.mktemp("model")
+        first = write_files(folder, example.files)
+        assert their_values(*(folder / name for name in example.files)) == contents(example.tensors)
+        ours = {key: plain(value) for key, value in tensorio.open(first).metadata.items()}
+        assert repr(ours) == repr({key: value for key, (value, *_) in their_keys(first).items()})
+
+    law()
+
+
+def test_the_header_alone_places_every_tensor(path):
+    theirs = gguf.GGUFReader(path)
+    model = tensorio.open(path.read_bytes()[: theirs.data_offset - 1], header_only=True)
+    places = [(tensor.offset, tensor.nbytes) for tensor in model.tensors.values()]
+    assert places == [(tensor.data_offset, tensor.n_bytes) for tensor in theirs.tensors]
+
+
+def test_tensors_beyond_4_gb(tmp_path):
+    head = handmade(tensors=[("large", [1 << 15, 1 << 15], 0, 0), ("last", [8], 0, 1 << 32)])
+    with open(tmp_path / "m.gguf", "wb") as file:
+        file.write(head)
+        file.seek(len(head) + (1 << 32))
+        file.write(FLOATS[0, :8].tobytes())
+    assert exactly(tensorio.open(tmp_path / "m.gguf")["last"]) == exactly(FLOATS[0, :8])
+
+
+# Bad input
+
+
+def test_only_the_whole_final_padding_may_be_missing(tmp_path):
+    data = written(tmp_path / "m.gguf", {"i": MIXED["i"]}, {"tokens": KEYS["tokens"]}).read_bytes()
+    accepted = []
+    for size in range(4, len(data) + 1):
+        try:
+            assert tensorio.open(data[:size]).to_bytes("m") == {"m": data[:size]}
+            accepted.append(size)
+        except tensorio.FormatError as error:
+            assert error.kind == "truncated"
+    assert accepted == [len(data) - 20, len(data)]
+
+
+@pytest.mark.parametrize("padding", [0, 20])
+def test_surplus_bytes_are_refused_or_kept(path, padding):
+    data = path.read_bytes()[:-20] + bytes(padding) + b"more"
+    with pytest.raises(tensorio.FormatError) as error:
+        tensorio.open(data)
+    assert error.value.kind == "surplus-bytes"
+    assert tensorio.open(data, strict=False).to_bytes("m") == {"m": data}
+
+
+def test_a_gap_needs_strict_false_and_another_order_does_not():
+    data = FLOATS.tobytes()[:96]
+    gap = handmade(tensors=[("a", [8], 0, 0), ("b", [8], 0, 64)], data=data)
+    with pytest.raises(tensorio.FormatError, match="'b' is at 64"):
+        tensorio.open(gap)
+    assert tensorio.open(gap, strict=False)["b"].tobytes() == data[64:]
+    model = tensorio.open(handmade(tensors=[("a", [8], 0, 64), ("a", [16], 0, 0)], data=data))
+    assert {name: model[name].tobytes() for name in model} == {"a": data[64:], "a#2": data[:64]}
+
+
+def nested(depth):
+    return handmade([("k", 9, struct.pack("<IQ", 9, 1) * (depth - 1) + struct.pack("<IQ", 0, 0))])
+
+
+def aligned(value, type=4):
+    return handmade([("general.alignment", type, struct.pack("<I", value))])
+
+
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [
+        (b"GGUF\4\0\0\0" + bytes(16), "version 4"),
+        (handmade([("k", 13, b"")]), "unknown type 13"),
+        (handmade([("k", 9, struct.pack("<IQ", 13, 0))]), "unknown type 13"),
+        (handmade([("k", 0, b"a"), ("k", 0, b"b")]), r"offset 38, contents.entries\[1\].*repeated"),
+        (handmade([("k", 9, struct.pack("<IQ", 8, 1 << 30))]), "short"),
+        (handmade([("k", 9, struct.pack("<IQ", 0, (1 << 30) + 1))]), "outside the limits"),
+        (handmade(counts=(0, schema.MAX_KEYS + 1)), "outside the limits"),
+        (handmade(counts=(schema.MAX_TENSORS + 1, 0)), "outside the limits"),
+        (nested(schema.MAX_NESTING + 1), "nested deeper"),
+        (aligned(0), "power of two"),
+        (aligned(24), "power of two"),
+        (aligned(32, type=5), "uint32"),
+        (aligned(2 * schema.MAX_ALIGNMENT), "power of two"),
+        (handmade(tensors=[("w", [1] * 65, 0, 0)], data=bytes(4)), "outside the limits"),
+        (handmade(tensors=[("w", [16, 2], 8, 0)], data=bytes(34)), "32-value blocks"),
+        (handmade(tensors=[("w", [1 << 32, 1 << 32], 0, 0)]), "short"),
+        (handmade(tensors=[("w", [1 << 63, 0], 0, 0)]), "overflows"),
+        (handmade(tensors=[("w", [1 << 63] * 3, 99, 0)], data=bytes(4)), "only 4 bytes"),
+        (handmade(tensors=[("a", [16], 0, 0), ("b", [8], 0, 32)], data=bytes(64)), "'b' is at 32"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+@pytest.mark.parametrize("strict", [True, False])
+def test_refusals_name_the_cause(file, message, strict):
+    with pytest.raises(tensorio.FormatError, match=message):
+        tensorio.open(file, strict=strict)
+
+
+def test_files_at_the_limits_open_and_save():
+    assert tensorio.open(aligned(schema.MAX_ALIGNMENT)).metadata["general.alignment"] == 1 << 24
+    assert tensorio.open(handmade(tensors=[("w", [1] * 64, 0, 0)], data=bytes(4)))["w"].ndim == 64
+    assert len(tensorio.open(handmade([(str(n), 0, b"a") for n in range(schema.MAX_KEYS)])).metadata) == 1 << 16
+    model = tensorio.open(file := nested(schema.MAX_NESTING))
+    model.metadata["k"] = deepest = model.metadata["k"].tolist()
+    assert list(model.to_bytes().values()) == [file]
+    model.metadata["k"] = [deepest]
+    with pytest.raises(tensorio.Error, match="nested deeper"):
+        model.to_bytes()
+
+
+# Editing and writing
+
+
+def test_a_metadata_edit_gives_the_file_that_gguf_py_would_write(path, tmp_path):
+    with tensorio.open(path) as model:
+        model.metadata["text"] = "{{ a longer template }}"
+        model.metadata["added"] = "x"
+        del model.metadata["flag"]
+        model.save(path)
+    keys = {key: KEYS[key] for key in KEYS if key != "flag"}
+    keys |= {"text": ("{{ a longer template }}", Value.STRING), "added": ("x", Value.STRING)}
+    assert path.read_bytes() == written(tmp_path / "theirs.gguf", MIXED, keys).read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "types"),
+    [
+        ("small", 255, "UINT8"),
+        ("small", 256, "UINT32"),
+        ("small", 3.0, "UINT8"),
+        ("small", 0.5, "FLOAT32"),
+        ("small", np.int64(1), "INT64"),
+        ("signed", 8, "INT32"),
+        ("wide", 0.2, "FLOAT64"),
+        ("real", 10000, "FLOAT32"),
+        ("flag", False, "BOOL"),
+        ("shorts", [5], "ARRAY INT16"),
+        ("shorts", [1 << 20], "ARRAY INT32"),
+        ("shorts", np.array([1, 2], ">u8"), "ARRAY UINT64"),
+        ("tokens", ["b"], "ARRAY STRING"),
+        ("new", -1, "INT32"),
+        ("new", 1 << 40, "INT64"),
+        ("new", 1 << 63, "UINT64"),
+        ("new", 1e300, "FLOAT64"),
+        ("new", np.True_, "BOOL"),
+        ("new", [True, False], "ARRAY BOOL"),
+        ("new", [1, 0.5], "ARRAY FLOAT32"),
+        ("new", [np.uint8(1)], "ARRAY UINT8"),
+        ("new", np.array(["a", "bc"]), "ARRAY STRING"),
+    ],
+)
+def test_an_assigned_value_keeps_states_or_infers_its_type(path, key, value, types):
+    before, model = their_keys(path), tensorio.open(path)
+    model.metadata[key] = value
+    model.save(path)
+    assert their_keys(path) == before | {key: (plain(value), *types.split())}
+
+
+@pytest.mark.parametrize("value", [None, {"a": 1}, [1, "a"], [[1], 2], 1 << 64, 1j, np.float16(1), "\ud800", [None]])
+def test_a_value_that_gguf_cannot_hold_is_refused(tmp_path, value):
+    with pytest.raises(tensorio.Error, match="metadata 'key'"):
+        tensorio.save(tmp_path / "m.gguf", {}, {"key": value})
+
+
+def test_an_edit_in_the_middle_of_a_long_array_is_saved(tmp_path):
+    tensorio.save(path := tmp_path / "m.gguf", {}, {"scores": np.zeros(2000, np.float32)})
+    model = tensorio.open(path)
+    with pytest.raises(ValueError, match="read-only"):
+        model.metadata["scores"][1000] = 1
+    model.metadata["scores"] = model.metadata["scores"].copy()
+    model.metadata["scores"][1000] = 1
+    assert pickle.loads(pickle.dumps(model)).metadata["scores"][1000] == 1
+
+
+def test_a_new_file_is_the_one_that_gguf_py_writes(path, tmp_path):
+    model = tensorio.open(path)
+    for metadata in model.metadata, copy.deepcopy(model.metadata), pickle.loads(pickle.dumps(model.metadata)):
+        tensorio.save(tmp_path / "new.gguf", model, metadata)
+        assert (tmp_path / "new.gguf").read_bytes() == path.read_bytes()
+    arrays = {"transposed": FLOATS.T, "scalar": np.float32(2), "empty": np.zeros((0, 3), "i2"), "b": np.ones(2, ">f2")}
+    tensorio.save(tmp_path / "new.gguf", arrays)
+    assert their_values(tmp_path / "new.gguf") == contents(arrays)
+    with pytest.raises(tensorio.Error, match="'mask': GGUF cannot hold bool"):
+        tensorio.save(tmp_path / "new.gguf", {"mask": np.ones(2, bool)})
+
+
+def test_a_new_alignment_moves_the_tensors(tmp_path):
+    model = tensorio.open(written(tmp_path / "m.gguf", MIXED, alignment=8))
+    model.metadata["general.alignment"] = 256
+    assert model.to_bytes("m") == {"m": written(tmp_path / "theirs.gguf", MIXED, alignment=256).read_bytes()}
+    model.metadata["general.alignment"] = 100
+    with pytest.raises(tensorio.Error, match="power of two"):
+        model.to_bytes()
+
+
+@pytest.mark.parametrize(
+    ("options", "types"),
+    [
+        ({"dtype": "float16"}, {"q": "Q8_0", "f": "F16", "i": "I32"}),
+        ({"dtype": "float32"}, {"q": "Q8_0", "f": "F32", "i": "I32"}),
+        ({"dtype": "int8"}, {"q": "Q8_0", "f": "F32", "i": "I8"}),
+        ({"dequantize": True}, {"q": "F32", "f": "F32", "i": "I32"}),
+        ({"dequantize": True, "dtype": "bfloat16"}, {"q": "BF16", "f": "BF16", "i": "I32"}),
+        ({"exclude": "f", "dtype": "float16"}, {"q": "Q8_0", "i": "I32"}),
+    ],
+)
+def test_gguf_to_gguf_keeps_metadata_and_blocks_unless_asked(path, tmp_path, options, types):
+    tensorio.convert(path, out := tmp_path / "out.gguf", **options)
+    assert (their_types(out), their_keys(out)) == (types, their_keys(path))
+    values = tensorio.load(out)["q"]
+    assert exactly(values) == exactly(gguf.dequantize(BLOCKS, Q8_0).astype(values.dtype))
+
+
+def test_other_formats_get_dequantized_values(path, tmp_path):
+    tensorio.convert(path, tmp_path / "out.safetensors")
+    assert contents(tensorio.load(tmp_path / "out.safetensors")) == their_values(path)
+
+
+def test_assigning_to_a_quantized_tensor_stores_the_values_exactly(path, tmp_path):
+    model = tensorio.open(path)
+    model["q"] = FLOATS
+    assert model.to_bytes("m") == {"m": written(tmp_path / "theirs.gguf", MIXED | {"q": FLOATS}, KEYS).read_bytes()}
+
+
+# Split models
+
+
+def test_any_part_or_the_folder_opens_the_whole_model(parts):
+    for source in *parts, parts[0].parent:
+        model = tensorio.open(source)
+        assert model.files == [part.name for part in parts]
+        assert contents(model) == their_values(*parts)
+        assert model.metadata["text"] == "权重"
+
+
+def test_the_name_sets_the_parts(parts, tmp_path):
+    model = tensorio.open(parts[0])
+    renamed = model.to_bytes("x-00001-of-00003.gguf")
+    assert renamed == {f"x{part.name[1:]}": part.read_bytes() for part in parts}
+    assert model.to_bytes("x.gguf") == {"x.gguf": written(tmp_path / "one.gguf", MIXED, KEYS).read_bytes()}
+    tensorio.convert(tmp_path / "one.gguf", tmp_path / "y-00001-of-00002.gguf")
+    two = sorted(tmp_path.glob("y-*"))
+    assert their_values(*two) == their_values(*parts)
+    split = {"split.no": (1, "UINT16"), "split.count": (2, "UINT16"), "split.tensors.count": (3, "INT32")}
+    assert their_keys(two[1]) == split
+    with pytest.raises(tensorio.Error, match="first part"):
+        model.to_bytes("x-00002-of-00003.gguf")
+
+
+def test_edits_of_a_split_model(parts):
+    rest = [part.read_bytes() for part in parts[1:]]
+    model = tensorio.open(parts[0])
+    model.metadata["text"] = "new"
+    model.save(parts[0])
+    assert (their_keys(parts[0])["text"][0], [part.read_bytes() for part in parts[1:]]) == ("new", rest)
+    model["more"] = FLOATS
+    model.save(parts[0])
+    assert [list(their_types(part)) for part in parts] == [[], ["q", "f"], ["i", "more"]]
+    assert [their_keys(part)["split.tensors.count"][0] for part in parts] == [4, 4, 4]
+    model.metadata["split.count"] = 2
+    with pytest.raises(tensorio.Error, match="cannot be edited"):
+        model.to_bytes()
+
+
+def test_missing_swapped_foreign_and_renamed_parts(parts):
+    files = {part.name: part.read_bytes() for part in parts}
+    first, second, third = files
+    other = tensorio.open(files)
+    del other["i"]
+    for source, kind in [
+        ({first: files[first], second: files[second]}, "missing-file"),
+        ({"renamed.gguf": files[first]}, "missing-file"),
+        (files | {second: files[third], third: files[second]}, "shard-order"),
+        (files | {third: other.to_bytes()[third]}, "malformed"),
+    ]:
+        with pytest.raises(tensorio.FormatError) as error:
+            tensorio.open(source)
+        assert error.value.kind == kind
+    listed = tensorio.open({first: files[first], third: files[third]}, header_only=True)
+    assert (listed.files, list(listed)) == (list(files), ["i"])
