@@ -157,15 +157,19 @@ def _scanned(model: Model, float16: bool) -> Report:
         report.findings.append(_finding(error))
     with bulk_allocation():
         tensors = _worth_a_look(list(model._tensors.values()), float16)
-        results = stats.measured(tensors, partial(_count, float16=float16))
-    for tensor, result in zip(tensors, results, strict=True):
+        readable = [tensor for tensor in tensors if tensor.codec.decodable]
+        results = dict(zip(readable, stats.measured(readable, partial(_count, float16=float16)), strict=True))
+    for tensor in tensors:
+        result = results.get(tensor)
+        if isinstance(result, list) and not any(result):
+            continue
         file = None if tensor.file is None else label(tensor.file)
-        if isinstance(result, FormatError):
-            report.findings.append(_finding(result, tensor.name)._replace(file=file))
-        elif isinstance(result, Error):
-            message = f"tensor {tensor.name!r} was not scanned: {result}"
+        if result is None:
+            message = f"tensor {tensor.name!r} was not scanned: tensorio does not decode {tensor.encoding}"
             report.notes.append(Finding("not-decoded", message, file, tensor.offset, tensor.name, tensor.size))
-        elif any(result):
+        elif isinstance(result, FormatError):
+            report.findings.append(_finding(result, tensor.name)._replace(file=file))
+        else:
             report.findings.extend(_value_findings(tensor, file, sum(filter(None, result), Counter())))
     return report
 
@@ -174,12 +178,13 @@ def _worth_a_look(tensors: list[Tensor], float16: bool) -> list[Tensor]:
     """The tensors that could hold a fault. Small ones are cleared many at once, as a call costs more than they do."""
     by_codec: dict[Codec, list[Tensor]] = defaultdict(list)
     for tensor in tensors:
-        by_codec[tensor.codec].append(tensor)
+        if type(tensor.codec) is codecs.Plain:  # any other codec may find fault with the bytes
+            by_codec[tensor.codec].append(tensor)
     cleared: set[Tensor] = set()
     for codec, members in by_codec.items():
-        if codec.is_view and codecs.kind_of(codec.dtype_name) not in ("float", "complex"):
+        if codecs.kind_of(codec.dtype_name) not in ("float", "complex"):
             cleared.update(members)
-        elif type(codec) is codecs.Plain and not float16:
+        elif not float16:
             small = [t for t in members if 0 < t.nbytes < _SMALL and type(t.payload) is memoryview]
             count = _GROUP // max((tensor.nbytes for tensor in small), default=1)
             for group in (small[start : start + count] for start in range(0, len(small), count)):

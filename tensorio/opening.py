@@ -41,9 +41,12 @@ def open(
     in_memory: read the files instead of mapping them, for files that another program may overwrite or truncate.
     options: those of the format.
     """
-    if is_folder(source):
-        source = _only_model(os.fspath(source))
-    return opened(Source(source, root, in_memory), opener_for(format, options), strict, header_only)
+    return opened(source_of(source, root, in_memory), opener_for(format, options), strict, header_only)
+
+
+def source_of(source: SourceLike, root: PathLike | None = None, in_memory: bool = False) -> Source:
+    """The files of a source. A folder stands for the one model in it."""
+    return Source(_only_model(os.fspath(source)) if is_folder(source) else source, root, in_memory)
 
 
 def opener_for(format: str | None, options: dict[str, Any]) -> Opener:

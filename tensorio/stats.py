@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import cache, reduce
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from tensorio import codecs, threads
 from tensorio.codecs import Array
-from tensorio.errors import Error, FormatError
+from tensorio.errors import FormatError
 from tensorio.tensor import PART, Tensor
 
 T = TypeVar("T")
@@ -32,26 +32,44 @@ class Stats(NamedTuple):
     """How many values these figures cover."""
 
 
-def measured(tensors: Sequence[Tensor], measure: Callable[[Array], T]) -> list[list[T] | Error]:
-    """For each tensor, what `measure` gives for each of its flat parts, or the error that decoding them raised."""
-    results: list[list[T] | Error] = []
-    jobs = []
-    for number, tensor in enumerate(tensors):
-        parts = tensor.parts(_BLOCK)
-        slots: list[Any] = [None] * len(parts)
-        results.append(slots)
-        jobs += [(count, values, number, slots, index) for index, (count, values) in enumerate(parts)]
+def measured(tensors: Sequence[Tensor], measure: Callable[[Array], T]) -> list[list[T] | FormatError]:
+    """For each tensor, what `measure` gives for flat blocks of its values, or the error that decoding them raised.
 
-    def work(batch: Sequence[tuple[int, Callable[[], Array], int, list[T], int]]) -> None:
+    The blocks are in no particular order, but always in the same one.
+    """
+    jobs = [(*part, number) for number, tensor in enumerate(tensors) for part in _as_stored(tensor).parts(_BLOCK)]
+    done: dict[int, list[T] | FormatError] = {}
+
+    def work(batch: Sequence[int]) -> None:
         with np.errstate(all="ignore"):
-            for _, values, number, slots, index in batch:
+            for job in batch:
                 try:
-                    slots[index] = measure(values())
-                except Error as error:
-                    results[number] = error
+                    values = jobs[job][1]()
+                    done[job] = [measure(values[start : start + _BLOCK]) for start in range(0, values.size, _BLOCK)]
+                except FormatError as error:
+                    done[job] = error
 
-    threads.spread(work, list(threads.batches(jobs, lambda job: job[0], PART)))
+    threads.spread(work, list(threads.batches(range(len(jobs)), lambda job: jobs[job][0], PART)))
+    results: list[list[T] | FormatError] = [[] for _ in tensors]
+    for job, (_, _, number) in enumerate(jobs):
+        if isinstance(so_far := results[number], list):
+            if isinstance(outcome := done[job], list):
+                so_far += outcome
+            else:
+                results[number] = outcome
     return results
+
+
+def _as_stored(tensor: Tensor) -> Tensor:
+    """A view with other strides than C's would be copied whole. Its values in the order of memory are as good."""
+    if tensor.codec.unit or not tensor.is_view or tensor.size <= _BLOCK:
+        return tensor
+    try:
+        array = tensor.array()
+    except FormatError:  # which its parts will raise again
+        return tensor
+    forwards = tuple(slice(None, None, -1 if step < 0 else 1) for step in array.strides)
+    return Tensor.of(tensor.name, array[forwards].ravel("K"))
 
 
 def all_finite(values: Array) -> bool:
@@ -77,13 +95,12 @@ def _not_finite(name: str) -> list[int]:
 
 def statistics(tensors: Sequence[Tensor]) -> dict[str, Stats]:
     """The statistics of those tensors that hold numbers and can be decoded."""
-    numeric = [tensor for tensor in tensors if codecs.kind_of(tensor.codec.dtype_name)]
+    numeric = [tensor for tensor in tensors if tensor.codec.decodable and codecs.kind_of(tensor.codec.dtype_name)]
     found = {}
     for tensor, parts in zip(numeric, measured(numeric, _of_part), strict=True):
-        if isinstance(parts, list):
-            found[tensor.name] = reduce(_merged, parts, Stats())
-        elif isinstance(parts, FormatError) or tensor.payload is None:
+        if isinstance(parts, FormatError):
             raise parts
+        found[tensor.name] = reduce(_merged, parts, Stats())
     return found
 
 

@@ -18,7 +18,7 @@ from tensorio.cli import common
 from tensorio.errors import printable
 
 SELECTION = ("layout", "include", "exclude")
-_OPTIONS = ("format", "dtype", "shard_size", "rounding", "external", "alignment", "compress", "plain")
+_OPTIONS = ("format", "dtype", "shard_size", "rounding", "external", "alignment", "compress", "plain", "dequantize")
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -44,6 +44,7 @@ def arguments(parser: ArgumentParser) -> None:
     group.add_argument("--alignment", type=common.size, metavar="SIZE", help="ONNX: of offsets in external files")
     group.add_argument("--compress", action="store_const", const=True, help="npz: deflate the members")
     group.add_argument("--plain", action="store_const", const=True, help="Netpbm: write the samples as text")
+    group.add_argument("--dequantize", action="store_const", const=True, help="GGUF: store quantized tensors as floats")
 
 
 def add_selection(parser: ArgumentParser, layout_help: str) -> None:

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
 
+from tensorio.codecs import kind_of
 from tensorio.diagnosis import impostors, text_damage
 from tensorio.errors import Error, FormatError
 from tensorio.files.source import Source
 from tensorio.model import Model
 from tensorio.screening import REPLACEMENT
-from tensorio.summary import counted
 from tensorio.tensor import Tensor
 
 ADVICE = {
@@ -83,7 +83,7 @@ class Diagnosis:
         found = chain(
             (stand_in_error(source, name) for name in files),
             [foreign_error(source)] if failed == source.entry or error.kind == "missing-file" else [],
-            (self._decoded(name) for name, data in files.items() if not text_damage.is_text(data)),
+            (self._decoded(name) for name in files if name != source.entry or not text_damage.is_text(source.data)),
             self._lengthened(list(files)) if failed else [],
             self._shortened(failed, error) if failed else [],
         )
@@ -103,7 +103,7 @@ class Diagnosis:
         for name in suspects:
             data, tensors = self._files[name], by_file[name]
             spare = len(data) - max((_end(tensor) for tensor in tensors), default=len(data))
-            if (error := self._decoded(name)) and _replaced_values(data, tensors, spare):
+            if (error := self._decoded(name)) and _replaced_values(data, tensors, spare, model):
                 return error
             binary = any(tensor.is_view for tensor in tensors) or not text_damage.is_text(data)
             if spare > 0 and binary and spare <= text_damage.only_crlf(data) and self._undoes_crlf([name]):
@@ -179,11 +179,14 @@ class Diagnosis:
         data = self._files[failed]
         if text_damage.is_text(data) or not text_damage.only_lf(data):
             return
-        if (offset := text_damage.first_shift(data, [t for t in self._outlined() if t.file == failed])) is not None:
+        offset = text_damage.first_slip(data) or text_damage.first_shift(
+            data, [t for t in self._outlined() if t.file == failed]
+        )
+        if offset is not None:
             yield self._line_error("CRLF into LF", failed, offset)
         if len(data) <= _SEARCH_LIMIT and error.missing != 1:  # one byte anywhere would mend a file that is one short
-            whole = bytes(data)
-            for offset in text_damage.line_feeds_before(whole, (error.offset or 0) + 8):
+            whole, tries = bytes(data), min(3 + 8192 // len(data), 16)
+            for offset in text_damage.line_feeds_before(whole, (error.offset or 0) + 8, tries):
                 if self._mends({failed: whole[:offset] + b"\r" + whole[offset:]}):
                     yield self._line_error("CRLF into LF", failed, offset)
 
@@ -193,28 +196,44 @@ class Diagnosis:
     def _with_loss(self, failed: str | None, error: FormatError) -> FormatError:
         if error.kind != "truncated" or failed is None:
             return error
-        cause, name, missing = error.cause, None, error.missing
-        if lost := self._first_lost(failed):
-            name = lost[0].name
-            cause += f". The first tensor lost is {name!r}" + f" ({counted(len(lost), 'tensor')} in all)" * (
-                len(lost) > 1
-            )
-        result = TruncatedError(advised(cause, error.kind), error.file, error.offset, error.field, error.kind, missing)
-        result.tensor = name
+        lost = self._first_lost(failed)
+        cause = (
+            error.cause
+            if lost is None or repr(lost) in error.cause
+            else f"{error.cause}. The first tensor lost is {lost!r}"
+        )
+        result = TruncatedError(
+            advised(cause, error.kind), error.file, error.offset, error.field, error.kind, error.missing
+        )
+        result.tensor = lost
         return result
 
-    def _first_lost(self, failed: str) -> list[Tensor]:
-        size = len(self._files[failed])
-        return [t for t in self._outlined() if t.file == failed and t.nbytes and _end(t) > size]
+    def _first_lost(self, failed: str) -> str | None:
+        """The first tensor that runs past the end of a file. It may start in an earlier one."""
+        if self._outline is None or failed not in self._outline.files:
+            return None
+        room, total = {}, 0
+        for name in self._outline.files[self._outline.files.index(failed) :: -1]:
+            room[name] = total = total + len(self._files.get(name, b""))
+        placed = (t for t in self._outlined() if t.file in room and t.nbytes)
+        lost = [t for t in placed if t.offset is None or _end(t) > room[t.file or ""]]
+        return min(lost, key=lambda t: (t.offset is None, (t.offset or 0) - room[t.file or ""])).name if lost else None
 
 
 def _end(tensor: Tensor) -> int:
     return (tensor.offset or 0) + tensor.nbytes
 
 
-def _replaced_values(data: memoryview, tensors: list[Tensor], spare: int) -> bool:
+def _replaced_values(data: memoryview, tensors: list[Tensor], spare: int, model: Model) -> bool:
     """Whether replacement characters account for a file's spare bytes, or are strewn over its numbers."""
     if 0 < spare <= 2 * text_damage.count(data, REPLACEMENT):
         return True
-    numbers = (data[t.offset : _end(t)] for t in tensors if t.codec.unit and t.codec.dtype_name != "uint8")
-    return any(text_damage.variety(values, REPLACEMENT) >= 4 for values in numbers)
+    regions = [data[tensor.offset : _end(tensor)] for tensor in tensors if not _may_hold_text(tensor)]
+    if not tensors and data is not model.source.data and not any(map(_may_hold_text, model._stored)):
+        regions = [data]  # a shard that lies within one tensor
+    return any(text_damage.variety(region, REPLACEMENT) >= 4 for region in regions)
+
+
+def _may_hold_text(tensor: Tensor) -> bool:
+    name = tensor.codec.dtype_name
+    return not kind_of(name) or (name in ("uint8", "int8") and len(tensor.shape) < 2)

@@ -42,7 +42,7 @@ def variety(data: memoryview, needle: bytes) -> int:
 
 
 def first_replacement(data: memoryview) -> int | None:
-    """Where the first U+FFFD is, if the file is valid UTF-8 and such characters are most of what is not ASCII."""
+    """Where the first U+FFFD is, if the file is valid UTF-8 and such characters stand where numbers would."""
     decoder, replaced, wide = codecs.getincrementaldecoder("utf-8")(), 0, 0
     for start in range(0, len(data), _CHUNK):
         try:
@@ -53,7 +53,8 @@ def first_replacement(data: memoryview) -> int | None:
         wide += len(text) - len(text.encode("ascii", "ignore"))
         if replaced > _CHUNK:
             break
-    return _find(data, REPLACEMENT) if 2 * replaced > wide else None
+    numeric = 2 * replaced > wide or (replaced and _find(data, REPLACEMENT + rb"[\0-\x08]") is not None)
+    return _find(data, REPLACEMENT) if numeric else None
 
 
 def first_crlf(data: memoryview) -> int | None:
@@ -86,6 +87,21 @@ def lacks_crlf(data: memoryview) -> bool:
     return bool(expected >= 8 + 16 * pairs[_CR])  # CR CR LF leaves a CRLF behind
 
 
+def first_slip(data: memoryview) -> int | None:
+    """An LF within a run of floats, after which they go on one byte early. This needs no knowledge of the layout."""
+    array = np.frombuffer(data[:_SAMPLE], np.uint8)
+    feeds = np.array([match.start() for match in islice(re.finditer(b"\n", data[:_SAMPLE]), 4096)], np.intp)
+    feeds = feeds[(feeds > 2 * _WINDOW + 4) & (feeds < array.size - 2 * _WINDOW - 4)]
+    found = []
+    for width, usual in _USUAL.values():
+        fits, steps = np.isin(np.arange(256) & 0x7F, usual), np.arange(width, 2 * _WINDOW + 1, width)
+        for top in range(width):
+            tops = feeds[:, None] + top  # where the top byte of the value that lost its CR was
+            before, early, in_step = (fits[array[tops + way]].mean(axis=1) for way in (-steps, steps - 1, steps))
+            found += feeds[(before == 1) & (early == 1) & (in_step < 0.6)].tolist()
+    return min(found, default=None)
+
+
 def first_shift(data: memoryview, tensors: Sequence[Tensor]) -> int | None:
     """An offset, after some LF, where floats make sense only if read a byte or more earlier: bytes were lost before it.
 
@@ -110,7 +126,7 @@ def first_shift(data: memoryview, tensors: Sequence[Tensor]) -> int | None:
     return None
 
 
-def line_feeds_before(data: bytes, stop: int, most: int = 3) -> Iterator[int]:
+def line_feeds_before(data: bytes, stop: int, most: int) -> Iterator[int]:
     """The offsets of the last few LFs before `stop`, nearest first."""
     for _ in range(most):
         if (stop := data.rfind(b"\n", 0, stop)) < 0:

@@ -13,7 +13,6 @@ import numpy as np
 
 from tensorio import codecs
 from tensorio.codecs import Array
-from tensorio.errors import Error, FormatError
 from tensorio.layout import Transform
 from tensorio.tensor import Tensor
 
@@ -39,13 +38,8 @@ class Values:
     """A tensor's values, held while they are compared. One that cannot be decoded is `opaque`, and gives its bytes."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.tensor, self.opaque = tensor, False
-        try:
-            self.array = tensor.array()
-        except Error as error:
-            if isinstance(error, FormatError) or tensor.payload is None:
-                raise
-            self.array, self.opaque = np.frombuffer(tensor.raw, np.uint8), True
+        self.tensor, self.opaque = tensor, not tensor.codec.decodable
+        self.array: Array = np.frombuffer(tensor.raw, np.uint8) if self.opaque else tensor.array()
         self.kind = "" if self.opaque else codecs.kind_of(codecs.name_of(self.array.dtype))
 
     @cached_property
@@ -83,7 +77,7 @@ def agreement(a: Values, b: Values, atol: float) -> tuple[Transform, float] | No
     """The simplest transform under which `a` agrees with `b` on every value, and the largest error."""
     if a.array.size != b.array.size or bool(a.kind) != bool(b.kind) or a.opaque != b.opaque:
         return None
-    if a.opaque and a.tensor.encoding != b.tensor.encoding:
+    if a.opaque and (a.tensor.encoding, a.tensor.shape) != (b.tensor.encoding, b.tensor.shape):
         return None
     for change in transforms(a.array.shape, b.array.shape):
         if (error := _error(a, b, change, atol)) is not None:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice, pairwise
 from typing import Any
 
 from tensorio import codecs
+from tensorio.compiler import compile
 from tensorio.errors import Error, FormatError
 from tensorio.formats.barracuda import graph
 from tensorio.formats.barracuda.graph import Layer
@@ -19,6 +21,8 @@ from tensorio.schemas import barracuda, fields
 from tensorio.tensor import Role, Tensor
 
 _SINGLE, _HALF = codecs.plain("float32"), codecs.plain("float16")
+_TRAILER_START = rb"[\x01-\x40](\0{0,3}\Z|\0{3}[A-Za-z])"
+"""The length and the first letter of `ir_source`."""
 _NO_TRAILER = {"ir_source": "Script", "ir_version": "NA", "producer_name": "Script", "warnings": [], "metadata": []}
 
 
@@ -48,7 +52,10 @@ class BarracudaModel(Model):
 
     def _read(self) -> list[Tensor]:
         schema = barracuda.Header if self.header_only else barracuda.File
-        self.container = file = self.source.parse(schema, strict=self.strict)
+        try:
+            self.container = file = self.source.parse(schema, strict=self.strict)
+        except FormatError as error:
+            raise self._cut_trailer(error) or error from error.__cause__
         unit, first, entry = file["unit"], file["weights_start"], self.source.entry
         weights, total = file.get("weights", b""), barracuda.total_length(file["layers"])
         tensors: list[Tensor] = []
@@ -65,6 +72,21 @@ class BarracudaModel(Model):
             payload = weights[start : start + size]
             tensors.append(Tensor(dataset["name"], shape, codec, payload, entry, first + start, dataset, size))
         return tensors
+
+    def _cut_trailer(self, error: FormatError) -> FormatError | None:
+        """The truncation, if the bytes after the weights are not just any surplus but the start of a trailer."""
+        rest = self.source.data[error.offset :]
+        if error.kind == "surplus-bytes" and error.field == "trailer" and re.match(_TRAILER_START, rest):
+            version = self.source.parse(barracuda.Header)["version"]
+            try:
+                compile(barracuda.Trailer).parse(rest, version=version)
+            except FormatError as inner:
+                if inner.kind == "truncated":
+                    cause = f"{inner.cause}; no tensor is lost"
+                    return self.source.error(
+                        cause, None, error.offset, "trailer", kind=inner.kind, missing=inner.missing
+                    )
+        return None
 
     def _fault(self, dataset: Any, field: str, cause: str) -> FormatError:
         path = next(
