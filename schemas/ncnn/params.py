@@ -1,0 +1,165 @@
+"""The `id=value` list that ends a layer's line in a text graph."""
+
+from __future__ import annotations
+
+import math
+import re
+import struct
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+from ..fields import Draw, Malformed, Span, Table, Token
+
+Number: TypeAlias = int | float
+Value: TypeAlias = Number | str | tuple[Number, ...]
+
+IDS = range(32)
+ARRAY_KEY = -23300
+"""An array's key is this minus its id."""
+MAX_TEXT = 255
+"""The most bytes in a name or a string."""
+_MAX_DIGITS = 127
+_SINGLE = struct.Struct("<f")
+_PAIR = rb'[^\s=]*="[^"]*"\S*|\S+'
+_FLOAT = rb"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+_STRING = rb'"([^"\0\r\n]{0,%d})"|([A-Za-z][^\s\0]{0,%d})' % (MAX_TEXT, MAX_TEXT - 1)
+
+
+class Reader(dict[bytes, tuple[int, Value]]):
+    """Reads param lists. A graph repeats few distinct pairs, so each is parsed once per reader."""
+
+    def pairs(self, text: bytes) -> Iterator[tuple[int, Value]]:
+        """Each id with its value, in order. Raises `Malformed`."""
+        return map(self.__getitem__, re.findall(_PAIR, text) if 34 in text else text.split())  # 34 is a quote
+
+    def __missing__(self, word: bytes) -> tuple[int, Value]:
+        key, _, text = word.partition(b"=")
+        try:
+            pair = self[word] = _pair(_number(key), text)
+        except ValueError as error:
+            raise Malformed(f"the param {word[:60].decode('utf-8', 'replace')!r} {error}") from None
+        return pair
+
+
+def _pair(key: Number, text: bytes) -> tuple[int, Value]:
+    if type(key) is not int or not (key in IDS or ARRAY_KEY - key in IDS):
+        raise ValueError(f"has an id outside 0 to {IDS[-1]}")
+    if key < 0:
+        count, *items = map(_number, text.split(b","))
+        if type(count) is not int or count != len(items):
+            raise ValueError(f"announces {count} values but has {len(items)}")
+        return ARRAY_KEY - key, tuple(items)
+    if text[:1].isalpha() or text[:1] == b'"':
+        if not (match := re.fullmatch(_STRING, text)):
+            raise ValueError(f"is not a closed string of at most {MAX_TEXT} bytes")
+        return key, (match[2] or match[1]).decode("utf-8", "surrogateescape")
+    if b"," not in text:
+        return key, _number(text)
+    items = [_number(item) for item in text.removesuffix(b",").split(b",")]
+    if type(items[0]) is int and float in map(type, items):
+        raise ValueError("starts with an integer, so it cannot hold a float")
+    return key, tuple(map(type(items[0]), items))
+
+
+def _number(text: bytes) -> Number:
+    if len(text) > _MAX_DIGITS:
+        raise ValueError(f"has a number of more than {_MAX_DIGITS} characters")
+    if (text[1:] if text[:1] in b"+-" else text).isdigit():
+        return _int32(int(text))
+    if not re.fullmatch(_FLOAT, text):
+        raise ValueError("is not of the form id=value, with a number, an array or a string")
+    return _float32(float(text))
+
+
+def _int32(value: int) -> int:
+    if not -(1 << 31) <= value < 1 << 31:
+        raise ValueError("does not fit an int32")
+    return value
+
+
+def _float32(value: float) -> float:
+    """`value` itself, if it rounds to a finite float32."""
+    if not math.fabs(value) < 2.0**128 - 2.0**103:
+        raise ValueError("is not a finite float32; ncnn writes an open bound as 3.402823e+38")
+    return value
+
+
+def spelled(params: Mapping[int, Value]) -> bytes:
+    """Params as pnnx writes them: the keys sorted as text, and arrays with a count. Raises `Malformed`."""
+    words = []
+    for key in sorted(params, key=str):
+        try:
+            words.append(_spelled_pair(key, params[key]))
+        except ValueError as error:
+            raise Malformed(f"the param {key!r}={params[key]!r:.60} {error}") from None
+    return b"".join(b" " + word for word in words)
+
+
+def _spelled_pair(key: int, value: Value) -> bytes:
+    if key not in IDS:
+        raise ValueError(f"has an id outside 0 to {IDS[-1]}")
+    if isinstance(value, tuple):
+        return b"%d=%s" % (ARRAY_KEY - key, b",".join(map(_spelled_number, [len(value), *value])))
+    if not isinstance(value, str):
+        return b"%d=%s" % (key, _spelled_number(value))
+    raw = value.encode("utf-8", "surrogateescape")
+    text = raw if re.fullmatch(rb"[A-Za-z]\w*", raw) or (b'"' in raw and raw[:1].isalpha()) else b'"%s"' % raw
+    if not re.fullmatch(_STRING, text):
+        raise ValueError(f"is longer than {MAX_TEXT} bytes, or holds a quote, a line end or a NUL")
+    return b"%d=%s" % (key, text)
+
+
+def _spelled_number(value: Number) -> bytes:
+    if isinstance(value, int):
+        return b"%d" % _int32(value)
+    if not isinstance(value, float):
+        raise ValueError("is not a number, a string or a flat sequence of numbers")
+    bits = _SINGLE.pack(_float32(value))
+    (single,) = _SINGLE.unpack(bits)
+    # Six or seven digits if they give the same float32, else nine; never more than old loaders' 15 characters.
+    forms = [b"%g", b"%.9g"] if single == 0 or 1e-4 <= abs(single) < 1e6 else [b"%e"]
+    texts = [text for form in forms if _SINGLE.pack(float(text := form % single)) == bits]
+    text = next((text for text in texts if b"e" in text or len(text.partition(b".")[2]) <= 9), b"%.8e" % single)
+    return re.sub(rb"e\+?(-?)0?", rb"e\1", text) if b"." in text else text + b".0"
+
+
+class Params(Token):
+    """The rest of a layer's line, as it is spelled. A `Reader` checks it and gives the values."""
+
+    mark = "text"
+
+    def __init__(self) -> None:
+        examples = [b"", b" 0=1", b"\t1=.5  2=+7 ", b" -23303=2,2.0,3 4=0.1, 5=1,2", b' 6=abc 7="two words" 6=1e-5']
+        super().__init__(rb"(?:[ \t\v\f][^\r\n]*)?", "`id=value` pairs to the end of the line", examples, b"")
+
+    def draw(self, draw: Draw, /, *args: Any) -> Any:
+        return draw.choice(self.examples) + spelled({draw.choice(IDS[:-2]): draw.real(finite=True)}) * draw.count(1)
+
+    def spans(self, data: memoryview, start: int, /, *args: Any) -> Iterable[Span]:
+        text, stop = self.read(data, start)
+        done = start
+        for match in re.finditer(_PAIR, text):
+            key, value = Reader()[match[0]]
+            yield Span(done, start + match.start(), ".gap", text[done - start : match.start()])
+            yield Span(start + match.start(), done := start + match.end(), f"[{key}]", value, self.mark)
+        if start < done < stop:
+            yield Span(done, stop, ".gap", text[done - start :])
+
+    def tables(self) -> Iterable[Table]:
+        text = (
+            f"Each pair follows spaces or tabs and has none around `=` or `,`. Ids are 0 to {IDS[-1]}, in any order; "
+            "the last use of an id counts. On every layer, 30 is a shape hint and 31 a feature mask. "
+            f"A number has at most {_MAX_DIGITS} characters, and there is no infinity or NaN."
+        )
+        rows = [
+            ("int32", "`0=-233`", "Decimal digits, with an optional sign."),
+            ("float32", "`1=1.000000e-5`", "A number that holds `.`, `e` or `E`."),
+            (
+                "string",
+                '`0=abc`, `6="a b"`',
+                f"Starts with a letter, or is quoted. No escapes; {MAX_TEXT} bytes at most.",
+            ),
+            ("array", "`-23303=2,2.0,3.0`", f"The key is {ARRAY_KEY} - id. A count, then that many numbers."),
+            ("array", "`3=2.0,3.0`, `10=0.1,`", "Numbers with at least one comma. The first sets the type."),
+        ]
+        yield Table("Params in a text graph", text, ["Type", "Example", "Rule"], rows)

@@ -1,0 +1,93 @@
+"""The text graph, `.param`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any
+
+from construct import Array, Struct, this
+
+from ..fields import Bounded, Decimal, Draw, Field, Malformed, Marked, Payload, Schema, Span, Token, Word
+from .params import MAX_TEXT, Params
+
+MAGIC = 7767517
+MAX_ITEMS = 1_000_000
+"""The most layers or edges in a graph, which is ncnn's own limit."""
+
+_NAME = rb"[^\s\0]{1,%d}+(?!\S)" % MAX_TEXT
+_NAME_TEXT = f"1 to {MAX_TEXT} bytes without white space"
+_NAMES = ["a", "conv/1:b=c", "42", "couche_é", "<b>"]
+
+
+@lru_cache(maxsize=64)
+def _names(count: int) -> re.Pattern[bytes]:
+    return re.compile(rb"(?:\s++%s){%d}+" % (_NAME, count))
+
+
+class Names(Field):
+    """`count` names, each after white space, as they are spelled: `split()` gives the names."""
+
+    def read(self, data: memoryview, start: int, /, *args: Any) -> tuple[Any, int]:
+        if match := _names(args[0]).match(data, start):
+            return match[0], match.end()
+        cause = f"expected {args[0]:,} names of {_NAME_TEXT}"
+        if len(bytes(data[start:]).split(None, args[0])) < args[0]:
+            raise Malformed(f"{cause} but the data ends", kind="truncated", missing=1)
+        raise Malformed(cause)
+
+    def write(self, value: Any, /, *args: Any) -> Payload:
+        if not _names(args[0]).fullmatch(value):
+            raise Malformed(f"{value!r:.60} is not {args[0]:,} names of {_NAME_TEXT}")
+        return bytes(value)
+
+    def draw(self, draw: Draw, /, *args: Any) -> Any:
+        return "".join(draw.choice([" ", "\t"]) + draw.choice(_NAMES) for _ in range(args[0])).encode()
+
+    def describe(self) -> str:
+        return f"{{0}} names of {_NAME_TEXT}, each after white space"
+
+    def spans(self, data: memoryview, start: int, /, *args: Any) -> Iterable[Span]:
+        for index, match in enumerate(re.finditer(rb"(\s+)(\S+)", self.read(data, start, *args)[0])):
+            first, stop = start + match.start(2), start + match.end()
+            yield Span(start + match.start(), first, ".gap", match[1])
+            yield Span(first, stop, f"[{index}]", match[2].decode("utf-8", "surrogateescape"), "text")
+
+
+def _count(least: int) -> Schema:
+    return Marked("count", Bounded(Decimal(rb"\+?[0-9]{1,10}+(?!\S)"), least, MAX_ITEMS))
+
+
+_Name = Word(_NAME, _NAME_TEXT, _NAMES)
+_Gap = Token(rb"\s+", "white space", [b" ", b"\t", b"      "], b" ")
+_Break = Token(rb"\s+", "white space", [b"\n", b"\r\n", b" \n\n"], b"\n")
+_LineEnd = Token(rb"[\r\n]\s*|\Z", "a line end and any white space, or the end of the file", [b"\n", b"\r\n"], b"\n")
+_Lead = Token(rb"(?:\xef\xbb\xbf)?\s*", "an optional UTF-8 BOM and white space", [b"", b"\n", b"\xef\xbb\xbf"], b"")
+_Magic = Token(rb"%d(?!\S)" % MAGIC, f"the magic number {MAGIC}", [b"%d" % MAGIC], b"%d" % MAGIC)
+_Rest = Token(rb".*", "any bytes", [b"", b"notes\n"], b"")
+
+Layer = Struct(
+    "type" / _Name * "A built-in type, case-sensitive, or one that the application registers.",
+    "after_type" / _Gap * "pnnx pads the type to 24 columns.",
+    "name" / _Name * "Should be unique, but ncnn loads duplicates.",
+    "after_name" / _Gap * "pnnx pads the name to 24 columns.",
+    "input_count" / _count(0) * "Edges that the layer reads.",
+    "between_counts" / _Gap * "Usually one space.",
+    "output_count" / _count(0) * "Edges that the layer makes.",
+    "edges" / Names(this.input_count + this.output_count) * 'The inputs, then the outputs. ncnn calls them "blobs".',
+    "params" / Params() * "An id that is absent has the layer's default.",
+    "end" / _LineEnd * "LF or CRLF.",
+)
+
+File = Struct(
+    "lead" / _Lead * "Normally empty. ncnn itself refuses a BOM.",
+    "magic" / Marked("tag", _Magic) * "Files from before October 2017 lack it, and no longer load.",
+    "after_magic" / _Break * "Usually a line end.",
+    "layer_count" / _count(1) * "Layers in the graph.",
+    "between_counts" / _Gap * "Usually one space.",
+    "edge_count" / _count(1) * "At least the number of outputs of all layers.",
+    "after_counts" / _Break * "Usually a line end.",
+    "layers" / Array(this.layer_count, Layer) * "In the order that they run and read their weights.",
+    "rest" / _Rest * "Normally empty. ncnn ignores it.",
+)

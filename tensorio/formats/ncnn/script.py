@@ -1,0 +1,145 @@
+"""The smoke test that pnnx writes beside a model, for any ncnn model and without PyTorch."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tensorio import codecs
+from tensorio.errors import Error
+from tensorio.formats.ncnn.adapter import NcnnModel
+
+_MAT_RANK = 4
+_SCRIPT = '''\
+"""Runs an ncnn model on random inputs. Needs numpy and ncnn."""
+
+import ncnn
+import numpy as np
+
+GRAPH = {graph}
+WEIGHTS = {weights}
+# edge, shape, dtype, batch axis
+INPUTS = [
+{inputs}]
+# edge, batch axis
+OUTPUTS = [
+{outputs}]
+
+
+def make_inputs():
+    random = np.random.default_rng(0)
+    arrays = []
+    for _, shape, dtype, _ in INPUTS:
+        values = random.random(shape) if np.dtype(dtype).kind == "f" else random.integers(10, size=shape)
+        arrays.append(values.astype(dtype))
+    return arrays
+
+
+def as_mat(array, batch_axis):
+    # A Mat has no dtype: ncnn takes four bytes as a float32 or an int32, and one byte as an int8.
+    dtype = np.float32 if array.dtype.kind == "f" else np.int8 if array.dtype == np.int8 else np.int32
+    array = np.ascontiguousarray(array, dtype)
+    return ncnn.Mat(array, **batch(batch_axis)).clone()
+
+
+def batch(axis):
+    return {{}} if axis is None else {{"batch_index": axis}}
+
+
+def check(status, job, subject):
+    if status != 0:
+        raise RuntimeError(f"ncnn could not {{job}} {{subject!r}} (status {{status}})")
+
+
+def test_inference():
+    out = []
+    with ncnn.Net() as net:
+        check(net.{load}(GRAPH), "load", GRAPH)
+        check(net.load_model(WEIGHTS), "load", WEIGHTS)
+        with net.create_extractor() as extractor:
+            for (edge, _, _, axis), array in zip(INPUTS, make_inputs()):
+                check(extractor.input(edge, as_mat(array, axis)), "set", edge)
+            for edge, axis in OUTPUTS:
+                status, mat = extractor.extract(edge)
+                check(status, "compute", edge)
+                out.append(np.array(mat.numpy(**batch(axis))))
+    return out[0] if len(out) == 1 else tuple(out)
+
+
+if __name__ == "__main__":
+    print(test_inference())
+'''
+
+
+def inference_script(
+    model: NcnnModel,
+    shapes: Sequence[Sequence[int]],
+    dtypes: Sequence[Any] | None = None,
+    *,
+    inputs: Sequence[str] | None = None,
+    outputs: Sequence[str] | None = None,
+    batch_axis: int | Mapping[str, int | None] | None = None,
+) -> str:
+    """Python source whose `test_inference()` runs a model's files on seeded random inputs.
+
+    `shapes` and `dtypes` (default: float32) have one item per input. The edges default to `in0`, `in1`, ... and
+    `out0`, `out1`, ... or, without those, to the graph's own inputs and outputs. `batch_axis` is the axis of each shape
+    and result that is the batch, or a mapping from edges to that; by default there is none.
+    """
+    folder, metadata = model.source.folder, model.metadata
+    if folder is None:
+        raise Error("the script loads the model from its files; save the model and open that")
+    edges = {edge for layer in model.layers for edge in (*layer.inputs, *layer.outputs)}
+    inputs = inputs or _numbered("in", edges) or metadata["inputs"]
+    outputs = outputs or _numbered("out", edges) or metadata["outputs"]
+    dtypes = dtypes or ["float32"] * len(shapes)
+    axes = batch_axis if isinstance(batch_axis, Mapping) else dict.fromkeys([*inputs, *outputs], batch_axis)
+    axes = {edge: None if axis is None else operator.index(axis) for edge, axis in axes.items()}
+    for edge in sorted({*inputs, *outputs, *axes} - edges):
+        raise Error(f"the graph has no edge {edge!r}")
+    if not len(inputs) == len(shapes) == len(dtypes):
+        raise Error(f"give one shape and dtype for each input: {', '.join(map(repr, inputs))}")
+    binary = metadata["form"] == "binary"
+    key: Any = int if binary else _for_c
+    given = [
+        (key(edge), _shape(edge, shape, axes.get(edge)), _dtype(edge, dtype), axes.get(edge))
+        for edge, shape, dtype in zip(inputs, shapes, dtypes, strict=True)
+    ]
+    graph, *weights = [os.path.normpath(os.path.join(folder, name)) for name in model.files]
+    return _SCRIPT.format(
+        graph=ascii(_for_c(graph)),
+        weights=ascii(_for_c(weights[0] if weights else graph)),  # a graph without weights reads none from any file
+        inputs="".join(f"    {row!a},\n" for row in given),
+        outputs="".join(f"    {(key(edge), axes.get(edge))!a},\n" for edge in outputs),
+        load="load_param_bin" if binary else "load_param",
+    )
+
+
+def _numbered(prefix: str, edges: set[str]) -> list[str]:
+    found: list[str] = []
+    while (name := f"{prefix}{len(found)}") in edges:
+        found.append(name)
+    return found
+
+
+def _for_c(text: str) -> str | bytes:
+    """ncnn's bindings take a `str` only if it is valid UTF-8."""
+    raw = text.encode("utf-8", "surrogateescape")
+    return text if raw.decode("utf-8", "replace") == text else raw
+
+
+def _shape(edge: str, shape: Sequence[int], axis: int | None) -> tuple[int, ...]:
+    sizes = tuple(map(operator.index, shape))
+    rank = len(sizes) - (axis is not None)
+    if not 1 <= rank <= _MAT_RANK or min(sizes) < 1 or not 0 <= (axis or 0) < len(sizes):
+        raise Error(f"input {edge!r} needs 1 to {_MAT_RANK} positive sizes besides any batch axis, not {list(sizes)}")
+    return sizes
+
+
+def _dtype(edge: str, spec: Any) -> str:
+    dtype = codecs.dtype_of(spec)
+    if dtype.kind not in "fiub" or dtype.name in codecs.BITS:
+        raise Error(f"input {edge!r} must be of one of numpy's float, integer or bool types, not {dtype.name}")
+    return dtype.name

@@ -1,0 +1,290 @@
+"""Reading, editing and converting ncnn files. `test_ncnn_runtime.py` has the tests that need ncnn itself."""
+
+import pickle
+import struct
+
+import numpy as np
+import pytest
+
+import tensorio
+from tensorio import fuzz
+from tensorio.formats.ncnn import Blob, Layer, Layout, build
+from tensorio.schemas import ncnn
+from tests.support import contents, corpus_cases, corpus_path, digest, write_files
+
+HALF = struct.pack("<I", 0x01306B47)
+GRAPH = b"7767517\n3 3\nInput in 0 1 x\nInnerProduct fc 1 1 x y 0=1 1=1 2=3\nPReLU act 1 1 y z 0=2\n"
+WEIGHTS = struct.pack("<I6f", 0, 1, 2, 3, 4, 5, 6)
+VALUES = {"fc.weight_data": [[1, 2, 3]], "fc.bias_data": [4], "act.slope_data": [5, 6]}
+
+
+def opened(graph=GRAPH, weights=WEIGHTS, **options):
+    return tensorio.open({"m.param": graph, "m.bin": weights}, **options)
+
+
+def lists(model):
+    return {name: model[name].tolist() for name in model}
+
+
+def one_layer(line):
+    return b"7767517\n1 1\n" + line + b"\n"
+
+
+def refusal(*args, **options):
+    with pytest.raises(tensorio.FormatError) as caught:
+        opened(*args, **options)
+    return caught.value
+
+
+@pytest.mark.parametrize("case", corpus_cases("ncnn"))
+def test_corpus_values_offsets_and_both_forms(case):
+    model = tensorio.open(case["path"])
+    found = [(name, t.dtype.name, list(t.shape), digest(model[name]), t.offset) for name, t in model.tensors.items()]
+    assert found == [(t["name"], t["dtype"], t["shape"], t["sha256"], t["offset"]) for t in case["tensors"]]
+    assert model.to_bytes() == {name: (case["path"].parent / name).read_bytes() for name in model.files}
+    binary = model.to_bytes("x.param.bin")
+    text = tensorio.open(binary).to_bytes("x.param")
+    assert list(contents(tensorio.open(text)).values()) == list(contents(model).values())
+    assert tensorio.open(text).to_bytes("x.param.bin")["x.bin"] == binary["x.bin"]
+    assert tensorio.open(tensorio.open(text).to_bytes("x.param.bin")).layers == tensorio.open(binary).layers
+
+
+@pytest.mark.parametrize("name", ["conv", "seq"])
+def test_pnnx_files_are_reproduced(name):
+    single, half = (tensorio.open(corpus_path(f"ncnn/pnnx-{name}-fp{bits}/model.ncnn.param")) for bits in (32, 16))
+    assert single.to_bytes(dtype="float16", rounding="pnnx") == half.to_bytes()
+    assert list(build(half.layers, half).to_bytes().values()) == list(half.to_bytes().values())
+
+
+def test_binary_form_is_that_of_ncnn2mem():
+    text = tensorio.open(corpus_path("ncnn/synthetic-grammar/model.param"))
+    theirs = corpus_path("ncnn/ncnn2mem-grammar/model.param.bin").read_bytes()
+    overridden = struct.pack("<4i", 0, 9, 0, 3)  # we write only the use of an id that counts
+    assert text.to_bytes("m.param.bin")["m.param.bin"] == theirs.replace(overridden, overridden[8:])
+
+
+def test_the_graph():
+    model = opened()
+    assert lists(model) == VALUES
+    assert model.layers[1] == ("InnerProduct", "fc", ("x",), ("y",), {0: 1, 1: 1, 2: 3}, tuple(VALUES)[:2])
+    assert (model.metadata["inputs"], model.metadata["outputs"]) == (["x"], ["z"])
+    assert model.tensors["fc.weight_data"].role == ("dense", ("out", "in"), 1)
+
+
+def test_grouped_roles():
+    graph = one_layer(b"DeconvolutionDepthWise up 0 1 x 0=4 1=1 6=4 7=2")
+    assert opened(graph, bytes(20)).tensors["up.weight_data"].role == ("transposed", ("out", "in", "kh", "kw"), 2)
+
+
+@pytest.mark.parametrize(
+    "graph",
+    [
+        GRAPH.replace(b"\n", b"\r\n"),
+        GRAPH.replace(b"\n", b"\r"),
+        b"\xef\xbb\xbf" + GRAPH,
+        GRAPH.replace(b" ", b" \t").replace(b"\n", b"  \n\n  "),
+        GRAPH.rstrip(),
+        GRAPH + b"anything",
+        GRAPH.replace(b"0=2", b"0=9 0=+02"),
+    ],
+)
+def test_spellings_give_the_same_values_and_are_kept(graph):
+    assert lists(opened(graph)) == VALUES
+    assert opened(graph).to_bytes()["m.param"] == graph
+
+
+def test_param_values():
+    line = b'X x 0 1 x 0=-2147483648 1=.5 2=6. 3=1e2 4=a,b 5="a b=" 6="" 7=1, 8=1.5,2 -23309=2,1.5,2 -23331=0 10=inf'
+    expected = [-(2**31), 0.5, 6.0, 100.0, "a,b", "a b=", "", (1,), (1.5, 2.0), (1.5, 2), (), "inf"]
+    assert repr(list(opened(one_layer(line), b"").layers[0].params.values())) == repr(expected)
+
+
+@pytest.mark.parametrize(
+    ("fits", "past"),
+    [
+        (b"31=1", b"32=1"),
+        (b"-23331=0", b"-23332=0"),
+        (b"0=2147483647", b"0=2147483648"),
+        (b"0=3.4028235e38", b"0=3.4028236e38"),
+        (b"0=" + b"0" * 127, b"0=" + b"0" * 128),
+        (b"0=" + b"a" * 255, b"0=" + b"a" * 256),
+        (b'0="' + b" " * 255 + b'"', b'0="' + b" " * 256 + b'"'),
+        (b'0="a"', b'0="a'),
+        (b"-23300=2,1,2", b"-23300=2,1"),
+        (b"0=1.5,2", b"0=1,2.5"),
+        (b"0=1", b"0 = 1"),
+        (b"0=10", b"0=1_0"),
+        (b"0=1,", b"0=1,,"),
+    ],
+)
+def test_param_limits(fits, past):
+    opened(one_layer(b"X x 0 1 x " + fits), b"")
+    error = refusal(one_layer(b"X x 0 1 x " + past), b"")
+    assert (error.file, error.field) == ("m.param", "layers[0].params")
+    assert "layer 'x'" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("graph", "words"),
+    [
+        (one_layer(b"X " + b"n" * 256 + b" 0 1 x"), "1 to 255 bytes"),
+        (b"7767517\n1000001 1\n", "1,000,000"),
+        (GRAPH.replace(b"3 3", b"4 3"), "the data ends"),
+        (GRAPH.replace(b"3 3", b"3 2"), "the layers use 3 edges"),
+        (GRAPH.replace(b"0=1 1=1", b"0=2 1=1"), "3 values in weight_data"),
+        (GRAPH.replace(b"0=2", b"0=2.0"), "slope_data the shape [0]"),
+        (one_layer(b"MemoryData m 0 1 x 0=65536 1=32768"), "2**31 - 1"),
+        (one_layer(b"Convolution c 0 1 x 6=4"), "size of 0"),
+        (one_layer(b"Gemm g 0 1 x 18=500"), "break the rule"),
+        (one_layer(b"pnnx.Input in 0 1 0 #0=(1,3)f32"), "pnnx graph of PyTorch operators"),
+        (GRAPH.decode().encode("utf-16"), "UTF-16"),
+        (b"3 3\nInput in 0 1 x\n", "magic number"),
+    ],
+)
+def test_bad_graphs(graph, words):
+    assert words in str(refusal(graph))
+
+
+def test_short_weights_name_the_first_tensor_lost():
+    error = refusal(weights=WEIGHTS[:18])
+    assert (error.kind, error.file, error.field, error.missing) == ("truncated", "m.bin", "fc.bias_data", 10)
+    listed = opened(weights=WEIGHTS[:18], header_only=True).tensors
+    assert [(t.shape, t.offset) for t in listed.values()] == [((1, 3), 4), ((1,), None), ((2,), None)]
+    assert tensorio.open({"m.param": GRAPH}, header_only=True).files == ["m.param", "m.bin"]
+
+
+def test_surplus_is_refused_or_kept():
+    assert refusal(weights=WEIGHTS + b"more").kind == "surplus-bytes"
+    assert "no known storage tag" in str(refusal(weights=b"\x01\x02\x03\x04" * 1000))
+    model = opened(weights=WEIGHTS + b"more", strict=False)
+    assert model.to_bytes(dtype="float16")["m.bin"].endswith(WEIGHTS[-12:] + b"more")
+
+
+def test_a_custom_layer_with_weights():
+    graph, weights = GRAPH.replace(b"Input in 0 1 x", b"my.Gate in 0 1 x 0=300"), b"\0\0\x80\x3f" * 600 + WEIGHTS
+    message = str(refusal(graph, weights))
+    assert "looks wrong is layer 'fc'" in message
+    assert "'my.Gate'" in message
+    custom = {"my.Gate": Layout(Blob("gain", "raw", "p1, p0"), Blob("shift", "tagged", "p0", "p2"), terms="p1 = 2")}
+    model = opened(graph, weights, custom=custom)
+    assert lists(model) == {"in.gain": [[1] * 300] * 2} | VALUES
+    assert build(model.layers, model, custom=custom).to_bytes()["model.bin"] == weights
+    binary = tensorio.open(model.to_bytes("m.param.bin"), custom={"type256": custom["my.Gate"]})
+    assert binary["0.gain"].shape == (2, 300)
+    assert lists(pickle.loads(pickle.dumps(model))) == lists(model)
+
+
+@pytest.mark.parametrize("shape", ["p0.real", "q", "p0 +", "p0 / 1"])
+def test_bad_notation_is_an_error(shape):
+    with pytest.raises(tensorio.Error, match="layer 'act'"):
+        opened(custom={"PReLU": Layout(Blob("slope", "raw", shape))})
+
+
+@pytest.mark.parametrize(("graph", "weights"), [("a.ncnn.param", "a.ncnn.bin"), ("É.PARAM", "É.BIN")])
+def test_either_file_finds_the_other(tmp_path, graph, weights):
+    write_files(tmp_path, {graph: GRAPH, weights: WEIGHTS})
+    for source in tmp_path / graph, tmp_path / weights, tmp_path, {weights: WEIGHTS, graph: GRAPH}:
+        model = tensorio.open(source)
+        assert (model.files, lists(model)) == ([graph, weights], VALUES)
+
+
+@pytest.mark.parametrize("name", ["a/other.bin", "elsewhere/other.bin"])
+def test_differently_named_weights(tmp_path, name):
+    path = write_files(tmp_path, {"a/m.param": GRAPH, name: WEIGHTS})
+    with pytest.raises(tensorio.FormatError, match="weights="):
+        tensorio.open(path)
+    model = tensorio.open(path, weights=tmp_path / name)
+    assert lists(pickle.loads(pickle.dumps(model))) == VALUES
+    model["fc.bias_data"] = [9]
+    model.save(tmp_path / "new.param")
+    for copy in tensorio.open(tmp_path / "new.bin"), pickle.loads(pickle.dumps(model)):
+        assert lists(copy) == VALUES | {"fc.bias_data": [9]}
+    assert (tmp_path / name).read_bytes() == WEIGHTS
+
+
+def test_convert_changes_tagged_floats_only(cli, tmp_path):
+    path = write_files(tmp_path, {"a.param": GRAPH, "a.bin": WEIGHTS})
+    assert cli("convert", path, tmp_path / "b.param", "--dtype", "float16").code == 0
+    assert (tmp_path / "b.bin").read_bytes() == HALF + struct.pack("<3e", 1, 2, 3) + b"\x83\x22" + WEIGHTS[16:]
+    assert cli("convert", tmp_path / "b.param", tmp_path / "c.param", "--dtype", "float32").code == 0
+    assert [(tmp_path / name).read_bytes() for name in ("c.param", "c.bin", "a.bin")] == [GRAPH, WEIGHTS, WEIGHTS]
+    assert cli("convert", path, tmp_path / "a.param.bin").code == 0
+    assert cli("convert", path, tmp_path / "d.bin").code == 2
+    assert cli("convert", path, tmp_path / "e.param", "--dtype", "int8").code == 2
+    assert cli("convert", path, tmp_path / "f.param", "--rounding", "pnnx").code == 2
+
+
+@pytest.mark.parametrize(
+    ("value", "nearest", "pnnx", "truncate"),
+    [
+        (1 + 2**-11, 0x3C00, 0x3C01, 0x3C00),
+        (-(2 - 2**-12), 0xC000, 0xC000, 0xBFFF),
+        (-(2**-14 - 2**-30), 0x8400, 0x8000, 0x8000),
+        (2**-20, 0x0010, 0, 0),
+        (65520, None, 0x7C00, 0x7BFF),
+        (-1e30, None, 0xFC00, 0xFC00),
+        (np.inf, 0x7C00, 0x7C00, 0x7C00),
+        (np.nan, 0x7E00, 0x7E00, 0x7E00),
+    ],
+)
+def test_roundings(value, nearest, pnnx, truncate):
+    model = opened(weights=struct.pack("<I6f", 0, value, 0, 0, 0, 0, 0))
+    for rounding, bits in (None, nearest), ("pnnx", pnnx), ("truncate", truncate):
+        if bits is None:
+            with pytest.raises(tensorio.CastError, match=r"fc\.weight_data"):
+                model.to_bytes(dtype="float16", rounding=rounding)
+        else:
+            assert model.to_bytes(dtype="float16", rounding=rounding)["m.bin"][4:6] == struct.pack("<H", bits)
+
+
+def test_an_edited_codebook_becomes_float32():
+    model = opened(weights=struct.pack("<I256f4B", 1, *range(0, 512, 2), 1, 255, 0, 0) + WEIGHTS[16:])
+    assert model["fc.weight_data"].tolist() == [[2, 510, 0]]
+    model["fc.weight_data"] = [[1, 2, 3]]
+    assert model.to_bytes()["m.bin"] == WEIGHTS
+
+
+def test_edits_to_the_container_must_keep_the_blobs():
+    model = opened()
+    model.container.layers[1].params += b" 9=1"
+    assert tensorio.open(model.to_bytes()).layers[1].params[9] == 1
+    model.container.layers[1].params += b" 1=0"
+    with pytest.raises(tensorio.BuildError, match="other weights"):
+        model.to_bytes()
+
+
+def test_building_spells_params_as_pnnx_does():
+    params = {2: 1e-5, 11: np.float32(0.1), 1: 2.0, 3: [1, -233], 4: np.array([0.0, 1e6]), 5: "abc", 6: "a b", 7: 1 / 3}
+    line = b"X" + b" " * 24 + b"x" + b" " * 24 + b"0 1 out0 1=2.0 11=0.1 2=1.000000e-5 -23303=2,1,-233"
+    line += b' -23304=2,0.0,1.000000e6 5=abc 6="a b" 7=0.333333343'
+    assert build([Layer("X", "x", [], ["out0"], params)], {}).to_bytes()["model.param"] == one_layer(line)
+
+
+@pytest.mark.parametrize(
+    ("layer", "tensors", "words"),
+    [
+        (Layer("Bias", "b", [], ["x"], {0: 2}), {}, "'b.bias_data' is missing"),
+        (Layer("Bias", "b", [], ["x"], {0: 2}), {"b.bias_data": [1]}, r"make it \(2,\)"),
+        (Layer("ReLU", "r", [], ["x"]), {"r.w": [1]}, "read by no layer"),
+        (Layer("ReLU", "r", [], ["x y"]), {}, "white space"),
+        (Layer("ReLU", "r", "in0", ["x"]), {}, "lists of edge names"),
+        (Layer("Clip", "c", [], ["x"], {1: np.inf}), {}, "open bound"),
+        (Layer("X", "x", [], ["x"], {1: "a\nb"}), {}, "line end"),
+        (Layer("X", "x", [], ["x"], {32: 1}), {}, "0 to 31"),
+        (Layer("X", "x", [], ["x"], {1: [[1]]}), {}, "flat sequence"),
+    ],
+)
+def test_building_refuses(layer, tensors, words):
+    with pytest.raises(tensorio.Error, match=words):
+        build([layer], tensors)
+
+
+def test_examples_reach_every_row_of_the_table_and_every_tag():
+    rows, tags = set(), set()
+    for seed in range(600):
+        model = tensorio.open(fuzz.example("ncnn", seed).files)
+        rows.update((step.type, slot.blob) for _, step in model._plan.steps for slot in step.slots)
+        tags.update(tensor.site["tag"] for tensor in model._stored)
+    assert len(ncnn.LAYOUTS) == 34
+    assert {(type, blob) for type, layout in ncnn.LAYOUTS.items() for blob in layout.blobs} - rows == set()
+    assert tags == {None, 0, 1, 0x01306B47, 0x01348B83, 0x000D4B38, 0x0002C056}

@@ -1,0 +1,166 @@
+"""ncnn itself loads and runs what we write."""
+
+import runpy
+
+import numpy as np
+import pytest
+from hypothesis import given
+
+import tensorio
+from tensorio import fuzz
+from tensorio.formats.ncnn import Layer, build, inference_script
+from tests.support import write_files
+
+ncnn = pytest.importorskip("ncnn")
+RANDOM = np.random.default_rng(0)
+INPUT = Layer("Input", "in0", [], ["in0"])
+
+
+def normal(*shape):
+    return RANDOM.standard_normal(shape, np.float32)
+
+
+def loaded(path):
+    net = ncnn.Net()
+    net.opt.use_fp16_packed = net.opt.use_fp16_storage = net.opt.use_fp16_arithmetic = False
+    net.opt.use_bf16_storage = net.opt.use_vulkan_compute = False
+    net.opt.num_threads = 1
+    binary = path.name.endswith(".param.bin")
+    assert (net.load_param_bin if binary else net.load_param)(str(path)) == 0
+    assert net.load_model(str(path.parent / (path.name.partition(".")[0] + ".bin"))) == 0
+    return net
+
+
+def computed(net, edge, **inputs):
+    with net.create_extractor() as extractor:
+        for array in inputs.values():
+            extractor.input(0, ncnn.Mat(array).clone())
+        status, mat = extractor.extract(edge)
+        assert status == 0
+        return np.array(mat)
+
+
+def run(model, path, x, **options):
+    model.save(path, **options)
+    return computed(loaded(path), len(model.layers) - 1, x=x)
+
+
+def small(edges=("in0", "out0")):
+    layers = [
+        Layer("Input", "input", [], edges[:1]),
+        Layer("Convolution", "conv", edges[:1], ["a"], {0: 3, 1: 3, 11: 1, 5: 1, 6: 9, 9: 3, 10: [-1, 2]}),
+        Layer("Clip", "clip", ["a"], ["b"], {0: 0, 1: 1.5}),
+        Layer("InnerProduct", "fc", ["b"], edges[1:], {0: 5, 2: 5 * 24}),
+    ]
+    arrays = {"conv.weight_data": normal(3, 1, 1, 3), "conv.bias_data": normal(3), "fc.weight_data": normal(5, 24)}
+    return build(layers, arrays)
+
+
+def predicted(weights, x):
+    windows = np.lib.stride_tricks.sliding_window_view(x, (1, 3), (1, 2))
+    conv = np.einsum("oikl,iyxkl->oyx", weights["conv.weight_data"], windows) + weights["conv.bias_data"][:, None, None]
+    return weights["fc.weight_data"] @ conv.clip(0, 1.5).ravel()
+
+
+@pytest.mark.parametrize("name", ["m.param", "m.param.bin"])
+def test_built_edited_and_halved_models_run(tmp_path, name):
+    model, x = small(), normal(1, 4, 4)
+    arrays = dict(model)
+    np.testing.assert_allclose(run(model, tmp_path / name, x), predicted(arrays, x), atol=1e-5)
+    model = tensorio.open(tmp_path / name)
+    model[list(model)[-1]] = arrays["fc.weight_data"] = normal(5, 24)
+    np.testing.assert_allclose(run(model, tmp_path / name, x), predicted(arrays, x), atol=1e-5)
+    halved = {key: array.astype("f2").astype("f4") if "weight" in key else array for key, array in arrays.items()}
+    np.testing.assert_allclose(run(model, tmp_path / "h.param", x, dtype="float16"), predicted(halved, x), atol=1e-5)
+
+
+def test_ncnn_reads_generated_models_to_the_last_byte(tmp_path):
+    @given(fuzz.models("ncnn"))
+    def loads(example):
+        net, model = loaded(write_files(tmp_path, example.files)), tensorio.open(example.files)
+        for edge, layer in enumerate(model.layers):
+            if layer.type == "MemoryData" and layer.tensors and layer.params.get(21, 1) < 2:
+                np.testing.assert_array_equal(computed(net, edge), example.tensors[layer.tensors[0]].astype("f4"))
+        # The last weights are a Bias layer's, so they are right only if ncnn found every blob before them where we did.
+        edge, bias = max((edge, layer) for edge, layer in enumerate(model.layers) if layer.type == "Bias")
+        values = example.tensors[bias.tensors[0]]
+        with net.create_extractor() as extractor:
+            extractor.input(edge - 1, ncnn.Mat(np.zeros((len(values), 1, 1), "f4")).clone())
+            np.testing.assert_array_equal(np.array(extractor.extract(edge)[1]).ravel(), values)
+
+    loads()
+
+
+@pytest.mark.parametrize("term", [400, 412, 601, 610, 802, 811])
+def test_block_quantized_weights_are_those_that_ncnn_applies(tmp_path, term):
+    bits, block, columns = term // 100, 32 << term % 10, 70
+    arrays = {
+        "g.B_data": RANDOM.integers(256, size=(3, -(-columns * bits // 8)), dtype=np.uint8),
+        "g.B_data_quantize_scales": 1 + np.abs(normal(3, -(-columns // block))),
+    } | ({"g.B_data_input_scales": 1 + np.abs(normal(columns))} if term % 100 >= 10 else {})
+    params = {3: 1, 5: 1, 6: 1, 8: 3, 9: columns, 10: -1, 18: term}
+    model = build([INPUT, Layer("Gemm", "g", ["in0"], ["out0"], params)], arrays)
+    identity = np.eye(columns, dtype="f4")
+    np.testing.assert_allclose(run(model, tmp_path / "m.param", identity).T, model.dequantized("g.B_data"), rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("type", "params", "shapes", "x"),
+    [
+        (
+            "InnerProduct",
+            {0: 3, 2: 12, 8: 1},
+            {"weight_data": (3, 4), "weight_data_int8_scales": (3,), "bottom_blob_int8_scales": ()},
+            (4,),
+        ),
+        (
+            "ConvolutionDepthWise",
+            {0: 4, 1: 1, 6: 8, 7: 2, 8: 1},
+            {"weight_data": (4, 2, 1, 1), "weight_data_int8_scales": (2,), "bottom_blob_int8_scales": ()},
+            (4, 2, 2),
+        ),
+        ("Gemm", {2: 1, 4: 1, 6: 1, 7: 3, 9: 3, 10: -1, 18: 2}, {"A_data": (3, 3), "A_data_int8_scales": (3,)}, (3, 2)),
+    ],
+)
+def test_dequantized_int8_weights_compute_the_same(tmp_path, type, params, shapes, x):
+    (weight, shape), *scales = ((f"l.{member}", shape) for member, shape in shapes.items())
+    arrays = {weight: RANDOM.integers(-127, 128, shape, np.int8)}
+    arrays |= {name: 1 + np.abs(normal(*shape)) if shape else [1] for name, shape in scales}
+    quantized = build([INPUT, Layer(type, "l", ["in0"], ["out0"], params)], arrays)
+    assert quantized[weight].dtype == np.int8
+    plain = Layer(type, "l", ["in0"], ["out0"], params | {18 if type == "Gemm" else 8: 0})
+    floats = build([INPUT, plain], {weight: quantized.dequantized(weight)})
+    signs = np.sign(normal(*x))
+    np.testing.assert_allclose(*(run(m, tmp_path / "m.param", signs) for m in (quantized, floats)), atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["m.param", "m.param.bin"])
+@pytest.mark.parametrize(("shape", "axis"), [((1, 4, 4), None), ((1, 1, 4, 4), 0), ((2, 1, 4, 4), 0)])
+def test_the_script_runs_whatever_the_names(tmp_path, name, shape, axis):
+    model, path = small(("\"');{0}\\\udcff", "é'''")), tmp_path / "it's {é}" / name
+    model.save(path)
+    (tmp_path / "run.py").write_text(inference_script(tensorio.open(path), [shape], batch_axis=axis), "ascii")
+    script = runpy.run_path(tmp_path / "run.py")
+    (x,) = script["make_inputs"]()
+    expected = predicted(model, x) if axis is None else np.stack([predicted(model, sample) for sample in x])
+    np.testing.assert_allclose(script["test_inference"](), expected, atol=0.1, strict=True)
+
+
+def test_the_script_command(cli, tmp_path):
+    table = normal(10, 2)
+    layers = [
+        Layer("Input", "second", [], ["in1"]),
+        INPUT,
+        Layer("AbsVal", "abs", ["in1"], ["out1"]),
+        Layer("Embed", "embed", ["in0"], ["out0"], {0: 2, 1: 10, 3: 20}),
+    ]
+    build(layers, {"embed.weight_data": table}).save(path := tmp_path / "m.param")
+    assert cli("script", path, "6:int64", "2,3", "-o", tmp_path / "run.py").code == 0
+    script = runpy.run_path(tmp_path / "run.py")
+    (tokens, x), (embedded, same) = script["make_inputs"](), script["test_inference"]()
+    np.testing.assert_allclose(embedded, table[tokens], atol=0.02)
+    np.testing.assert_allclose(same, x, atol=0.02)
+    assert "exists" in cli("script", path, "6", "2", "-o", tmp_path / "run.py").err
+    assert "for each input" in cli("script", path, "6").err
+    assert "no edge" in cli("script", path, "6", "2", "--output", "nothing").err
+    assert "1 to 4" in cli("script", path, "6", "1,1,1,1,1").err
