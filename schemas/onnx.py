@@ -30,8 +30,7 @@ The wire format: <https://protobuf.dev/programming-guides/encoding/>.
 """
 
 from .fields import Table
-from .fields.protobuf import Package, optional, packed, repeated, required
-from .fields.protobuf_search import Search
+from .protobuf import Package, Search, optional, packed, repeated, required
 
 MAX_FILE_BYTES = (1 << 31) - 1
 """The largest message that the protobuf library reads."""

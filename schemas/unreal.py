@@ -25,9 +25,6 @@ from construct import Int32sl, Int64sl, Struct
 
 from .fields import Bounded, Counted, Draw, Field, Malformed, Marked, Payload, Span, Surplus, short
 
-DESCRIPTOR = "OnnxExternalDataDescriptor"
-BYTES = "OnnxExternalDataBytes"
-
 
 class _Spelled(str):
     """Text that was stored in another form than Unreal writes, and is rebuilt in that form."""

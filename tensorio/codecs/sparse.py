@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -43,6 +44,7 @@ def _places(indices: Array, shape: tuple[int, ...]) -> Array:
 def split(dense: Array, coordinates: bool) -> tuple[Array, Array]:
     """The values that have any bit set, and their int64 places or `coordinates`."""
     flat = dense.reshape(-1)
+    kept: Any
     if dense.dtype.hasobject:
         kept = flat.astype(bool)
     else:

@@ -8,8 +8,7 @@ import numpy as np
 
 from tensorio.codecs.base import Array, Codec, bytes_of, plain, storage
 from tensorio.codecs.dtypes import BITS
-from tensorio.schemas import fields
-from tensorio.schemas.fields import protobuf_wire as wire
+from tensorio.schemas import fields, protobuf
 
 _FEW = 64
 _BLOCK = 1 << 18
@@ -48,7 +47,7 @@ def decode(raw: memoryview, dtype: np.dtype[np.unsignedinteger]) -> Array:
     if len(raw) <= _FEW:
         numbers, position, mask = [], 0, (1 << 8 * dtype.itemsize) - 1
         while position < len(raw):
-            number, position = wire.read_varint(raw, position, len(raw))
+            number, position = protobuf.read_varint(raw, position, len(raw))
             numbers.append(number & mask)
         return np.array(numbers, dtype)
     stored = np.frombuffer(raw, np.uint8)
@@ -58,9 +57,9 @@ def decode(raw: memoryview, dtype: np.dtype[np.unsignedinteger]) -> Array:
         ends = np.flatnonzero(block < 128) + 1
         starts = np.concatenate([[0], ends])[:-1]
         widths = ends - starts
-        if not len(ends) or widths.max() > wire.MAX_VARINT_BYTES:
+        if not len(ends) or widths.max() > protobuf.MAX_VARINT_BYTES:
             bad = start + (int(starts[widths.argmax()]) if len(ends) else 0)
-            wire.read_varint(raw, bad, len(raw))  # raises
+            protobuf.read_varint(raw, bad, len(raw))  # raises
         values = (block[starts] & 127).astype(dtype)
         for index in range(1, min(int(widths.max()), -(-8 * dtype.itemsize // 7))):
             bits = (block.take(starts + index, mode="clip") & 127) * (widths > index)

@@ -14,11 +14,13 @@ from tensorio.formats.onnx import OnnxModel
 from tensorio.model import Model, build
 from tensorio.opening import open as open_model
 from tensorio.schemas import fields, unreal
-from tensorio.schemas.unreal import BYTES, DESCRIPTOR
+
+DESCRIPTOR = "OnnxExternalDataDescriptor"
+BYTES = "OnnxExternalDataBytes"
 
 
 class Bundle(NamedTuple):
-    """What `UNNEModelData` holds. Each value is a buffer or a `Rope` of views: iterate over that, or take `bytes` of it.
+    """What `UNNEModelData` holds. Bytes may be a `Rope` of views: iterate over that, or take `bytes` of it.
 
     `buffers` is empty, or has `OnnxExternalDataDescriptor` and `OnnxExternalDataBytes`.
     """

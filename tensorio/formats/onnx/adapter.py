@@ -13,15 +13,13 @@ from tensorio.files.source import Source
 from tensorio.formats.onnx import external
 from tensorio.formats.onnx.reading import MAX_DENSE_BYTES, Reader, SparseSite, parts_of, sparse_tensor
 from tensorio.model import Example, Files, Model
-from tensorio.schemas import fields, onnx
-from tensorio.schemas.fields.protobuf_records import is_changed, origin_of
-from tensorio.schemas.fields.protobuf_search import Search
+from tensorio.schemas import fields, onnx, protobuf
 from tensorio.tensor import Role, Tensor
 
 if TYPE_CHECKING:
     from tensorio.formats.onnx.writing import Saved
 
-_EVERYTHING = Search(onnx.ModelProto, onnx.TensorProto, {}, thorough=True)
+_EVERYTHING = protobuf.Search(onnx.ModelProto, onnx.TensorProto, {}, thorough=True)
 
 
 @registry.register
@@ -43,7 +41,7 @@ class OnnxModel(Model):
     def _read(self, *, sparse_limit: int = MAX_DENSE_BYTES) -> list[Tensor]:
         source = self.source
         self.container = source.parse(onnx.File, strict=self.strict, partial=self.header_only)
-        origin_of(self.container).translate = partial(_located, source)
+        protobuf.origin_of(self.container).translate = partial(_located, source)
         reader = Reader(source, self.container, self.strict, self.header_only)
         tensors = reader.tensors(sparse_limit)
         self._links = reader.links
@@ -127,7 +125,7 @@ class OnnxModel(Model):
         from tensorio.formats.onnx.writing import Saved
 
         edits, keep_names = self._edits(), self._keeps_names(name)
-        if edits or is_changed(self.container) or (self._links and not keep_names):
+        if edits or protobuf.is_changed(self.container) or (self._links and not keep_names):
             parts = [link.tensor for link in self._links] + [part for old, _ in edits for part in parts_of(old)]
             saved = self._saved(parts, lambda writer: writer.in_place(name, keep_names))
         else:

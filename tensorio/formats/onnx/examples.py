@@ -10,8 +10,7 @@ from tensorio import codecs
 from tensorio.codecs import Array, sparse
 from tensorio.formats.onnx.external import DataFile, checksum
 from tensorio.model import Example
-from tensorio.schemas import fields, onnx
-from tensorio.schemas.fields.protobuf_examples import drawn, spelled
+from tensorio.schemas import fields, onnx, protobuf
 
 Proto = dict[str, Any]
 
@@ -57,7 +56,7 @@ class _Maker:
             if draw.integer(0, 3) == 3:
                 pairs["checksum"] = checksum(companions[pairs["location"]])
             tensor["external_data"] = [{"key": key, "value": value} for key, value in pairs.items()]
-        return Example({"model.onnx": spelled(draw, onnx.ModelProto, model), **companions}, self.tensors)
+        return Example({"model.onnx": protobuf.spelled(draw, onnx.ModelProto, model), **companions}, self.tensors)
 
     def name(self) -> str:
         self.names += 1
@@ -69,7 +68,7 @@ class _Maker:
             "name": self.name(),
             "node": [self.node(depth) for _ in range(draw.count(2))],
             "initializer": [self.dense(self.name()) for _ in range(draw.count(3 if depth == 0 else 1))],
-            "value_info": [drawn(draw, onnx.ValueInfoProto) for _ in range(draw.count(1))],
+            "value_info": [protobuf.drawn(draw, onnx.ValueInfoProto) for _ in range(draw.count(1))],
             "sparse_initializer": [self.sparse(self.name()) for _ in range(draw.count(1))],
         }
 

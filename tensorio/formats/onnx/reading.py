@@ -13,10 +13,7 @@ from tensorio.codecs.varints import Varints
 from tensorio.errors import FormatError
 from tensorio.files import paths
 from tensorio.files.source import Source
-from tensorio.schemas import fields, onnx
-from tensorio.schemas.fields.protobuf_records import Record, origin_of
-from tensorio.schemas.fields.protobuf_search import Outline, Trail
-from tensorio.schemas.fields.protobuf_wire import MAX_VARINT_BYTES, text
+from tensorio.schemas import fields, onnx, protobuf
 from tensorio.tensor import Tensor
 
 MAX_DENSE_BYTES = 1 << 30
@@ -46,17 +43,17 @@ class SparseSite(NamedTuple):
 class Reader:
     """Lists the tensors under a parsed message."""
 
-    def __init__(self, source: Source, record: Record, strict: bool, header_only: bool = False) -> None:
+    def __init__(self, source: Source, record: protobuf.Record, strict: bool, header_only: bool = False) -> None:
         self._source = source
         self._record = record
-        self._data = origin_of(record).data
+        self._data = protobuf.origin_of(record).data
         self._strict = strict
         self._header_only = header_only
         self.links: list[Link] = []
 
     def tensors(self, sparse_limit: int = MAX_DENSE_BYTES) -> list[Tensor]:
         data, tensors = self._data, list[Tensor]()
-        sparse: dict[int, tuple[int, Trail, int, dict[str, Tensor]]] = {}
+        sparse: dict[int, tuple[int, protobuf.Trail, int, dict[str, Tensor]]] = {}
         for outline, trail, start, stop in onnx.TENSORS.find(self._record):
             try:
                 tensor = self._dense(self._name(outline, trail), outline, start)
@@ -85,7 +82,7 @@ class Reader:
                 raise self._fault(tensor.name, f"has the dense shape {list(tensor.shape)}, which {cause}", start)
         return tensors
 
-    def _name(self, outline: Outline, trail: Trail) -> str:
+    def _name(self, outline: protobuf.Outline, trail: protobuf.Trail) -> str:
         """What the graph calls a tensor. One that has no name there is called after its node and attribute."""
         data = self._data
         place, holder, above = trail
@@ -93,19 +90,19 @@ class Reader:
             place, holder, above = above
         if place in ("initializer", "sparse_initializer", ""):
             start, stop = outline.get("name", _NO_TEXT)
-            return text(data[start:stop]) or place
+            return protobuf.text(data[start:stop]) or place
         owner = above[1]
         start, stop = owner["output"][0] if "output" in owner else owner.get("name", _NO_TEXT)
-        name = text(data[start:stop])
+        name = protobuf.text(data[start:stop])
         start, stop = owner.get("op_type", _NO_TEXT)
         if name and data[start:stop] == b"Constant":
             return name
-        return f"{name or text(data[start:stop])}.{self._text(holder, 'name')}"
+        return f"{name or protobuf.text(data[start:stop])}.{self._text(holder, 'name')}"
 
-    def _text(self, outline: Outline, field: str) -> str:
-        return text(self._data[slice(*outline.get(field, _NO_TEXT))])
+    def _text(self, outline: protobuf.Outline, field: str) -> str:
+        return protobuf.text(self._data[slice(*outline.get(field, _NO_TEXT))])
 
-    def _dense(self, name: str, outline: Outline, start: int) -> Tensor:
+    def _dense(self, name: str, outline: protobuf.Outline, start: int) -> Tensor:
         shape, code = tuple(outline.get("dims", ())), outline.get("data_type", 0) & 0xFFFFFFFF
         if len(shape) > fields.MAX_RANK or (count := prod(shape)) >> 63 or (not count and max(shape) >> 63):
             raise self._bad_shape(name, shape, start)
@@ -137,7 +134,7 @@ class Reader:
             codec = _varints(dtype_name)
             tensor = self._typed(name, shape, codec, runs, start)
             least = codec.entries(count)
-            most = least * MAX_VARINT_BYTES
+            most = least * protobuf.MAX_VARINT_BYTES
         if not least <= tensor.nbytes <= most:
             raise self._wrong_size(name, shape, code, tensor.nbytes, start)
         return tensor
@@ -155,7 +152,7 @@ class Reader:
             raise self._fault(name, f"has {len(runs):,} strings, which is not the shape {list(shape)}", start)
         return self._typed(name, shape, Pieces([last - first for first, last in runs]), runs, start)
 
-    def _external(self, tensor: Tensor, outline: Outline) -> Tensor:
+    def _external(self, tensor: Tensor, outline: protobuf.Outline) -> Tensor:
         pairs = {self._text(pair, "key"): self._text(pair, "value") for pair in outline.get("external_data", ())}
         location, offset, length = pairs.get("location"), pairs.get("offset", "0"), pairs.get("length", "0")
         if not location:
@@ -193,7 +190,7 @@ class Reader:
         return self._source.error(cause, file, first.offset, first.name, kind="truncated", missing=needed - size)
 
     def _sparse(
-        self, outline: Outline, start: int, values: Tensor | None = None, indices: Tensor | None = None
+        self, outline: protobuf.Outline, start: int, values: Tensor | None = None, indices: Tensor | None = None
     ) -> Tensor:
         if values is None:
             raise self._fault(indices.name if indices else "", "is sparse but has no values", start)
@@ -218,7 +215,7 @@ class Reader:
         return self._fault(name, cause, start)
 
     def _fault(self, name: str, cause: str, start: int) -> FormatError:
-        field = origin_of(self._record).path_to(start - 1).removeprefix(".")
+        field = protobuf.origin_of(self._record).path_to(start - 1).removeprefix(".")
         return self._source.error(f"tensor {name!r} {cause}", None, start, field)
 
 

@@ -14,8 +14,7 @@ from tensorio.formats.onnx import external
 from tensorio.formats.onnx.external import DataFile
 from tensorio.formats.onnx.reading import Reader
 from tensorio.model import Files, build
-from tensorio.schemas import fields, onnx
-from tensorio.schemas.fields.protobuf_records import Record, copied, is_changed, position
+from tensorio.schemas import fields, onnx, protobuf
 from tensorio.tensor import Tensor
 
 ALIGNMENT = 4096
@@ -36,7 +35,7 @@ class Saved(NamedTuple):
 class _Slot(NamedTuple):
     """A `TensorProto` to be written, with the tensor that it states and the tensor that it is to hold."""
 
-    record: Record
+    record: protobuf.Record
     path: tuple[str, ...]
     old: Tensor
     new: Tensor
@@ -53,18 +52,18 @@ class Writer:
     """
 
     def __init__(
-        self, source: Source, container: Record, parts: Mapping[int, Tensor], edits: Mapping[int, list[Tensor]]
+        self, source: Source, container: protobuf.Record, parts: Mapping[int, Tensor], edits: Mapping[int, list[Tensor]]
     ) -> None:
         self._source = source
-        self._model = copied(onnx.ModelProto, container)
+        self._model = protobuf.copied(onnx.ModelProto, container)
         self._slots: list[_Slot] = []
         self._links: list[tuple[_Slot, DataFile, int | None]] = []
         self.rewritten: set[str | None] = set()
         """The external files whose bytes are altered or moved, so that their stated checksums are lost."""
         new = {part.site: part for edit in edits.values() for part in edit}
         for record, parent, path in onnx.TENSORS.opened(self._model, sorted(parts)):
-            start = position(record, container)
-            if start is None or is_changed(record):
+            start = protobuf.position(record, container)
+            if start is None or protobuf.is_changed(record):
                 old = self._reread(record)
             elif start in parts:
                 old = parts[start]
@@ -72,10 +71,10 @@ class Writer:
                 continue
             self._slots.append(slot := _Slot(record, path, old, old if start is None else new.get(start, old)))
             if path[-1] == "values" and start in edits and "indices" not in parent:
-                parent.indices = indices = copied(onnx.TensorProto, {})
+                parent.indices = indices = protobuf.copied(onnx.TensorProto, {})
                 self._slots.append(_Slot(indices, path, slot.old, edits[start or 0][1]))
 
-    def _reread(self, record: Record) -> Tensor:
+    def _reread(self, record: protobuf.Record) -> Tensor:
         """The tensor of a message that was changed or added through `container`."""
         parsed = onnx.TensorProto.parse(onnx.TensorProto.build(record))
         return Reader(self._source, parsed, strict=True).tensors()[0]
@@ -157,8 +156,11 @@ class Writer:
         return Saved({name: build(onnx.File, self._model), **companions}, list(locations))
 
 
-def _records(pairs: Iterable[Any]) -> list[Record]:
-    return [pair if isinstance(pair, Record) else copied(onnx.StringStringEntryProto, pair) for pair in pairs]
+def _records(pairs: Iterable[Any]) -> list[protobuf.Record]:
+    return [
+        pair if isinstance(pair, protobuf.Record) else protobuf.copied(onnx.StringStringEntryProto, pair)
+        for pair in pairs
+    ]
 
 
 def _data_name(name: str, number: int, count: int) -> str:
@@ -178,7 +180,7 @@ def _raw(tensor: Tensor) -> fields.Payload:
     return payload
 
 
-def _clear(record: Record, *names: str) -> None:
+def _clear(record: protobuf.Record, *names: str) -> None:
     for name in names:
         if name in record:
             del record[name]

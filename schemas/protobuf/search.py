@@ -7,10 +7,10 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from .base import Malformed
-from .protobuf import Member, Message
-from .protobuf_records import Record, copied, position
-from .protobuf_wire import DELIMITED, MAX_DEPTH, VARINT, check_depth, frame, frames, read_varint
+from ..fields.base import Malformed
+from .messages import Member, Message
+from .records import Record, copied, position
+from .wire import DELIMITED, MAX_DEPTH, VARINT, check_depth, frame, frames, read_varint
 
 Outline = dict[str, Any]
 """The wanted fields of a message, undecoded: a varint is an unsigned int, and any other scalar is its `Extent`.
@@ -41,7 +41,7 @@ class _Plan:
 class Search:
     """Finds the `target` messages under a `root` message, wherever its schema lets them lie.
 
-    `wanted` names, for each type of message, the fields to note. Other messages are skipped, or with `thorough` checked.
+    `wanted` names, for each type of message, the fields to note. Other messages are skipped unless `thorough`.
     """
 
     def __init__(

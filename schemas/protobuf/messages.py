@@ -1,10 +1,4 @@
-"""Protocol Buffers (proto2) messages as fields, declared much as a `.proto` file declares them.
-
-    proto = Package()
-    Point = proto.message("Point", "A place.", "x" / optional("int32", 1) * "From the left edge.")
-
-A message parses to a `Record`, and builds from one or from a plain dict.
-"""
+"""Declaring messages, and the field that parses, builds and explains one."""
 
 from __future__ import annotations
 
@@ -13,11 +7,12 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any, Self
 
-from .base import Draw, Field, Malformed, Span, Table
-from .expressions import STRICT, option
-from .protobuf_records import Origin, Record, encoded
-from .protobuf_wire import DELIMITED, SCALARS, VARINT, check_depth, frame, frames, read_varint, varint
-from .rope import Payload
+from ..fields.base import Draw, Field, Malformed, Span, Table
+from ..fields.expressions import STRICT, option
+from ..fields.rope import Payload
+from .examples import drawn, spelled
+from .records import Origin, Record, encoded
+from .wire import DELIMITED, SCALARS, VARINT, check_depth, frame, frames, read_varint, varint
 
 PARTIAL = option("partial", False)
 """Whether the data may have been cut off. The message then holds what lies before the cut."""
@@ -121,8 +116,6 @@ class Message(Field):
         return encoded(self, value)
 
     def draw(self, draw: Draw, /, *args: Any) -> Any:
-        from .protobuf_examples import drawn, spelled
-
         return self.parse(spelled(draw, self, drawn(draw, self)))
 
     def describe(self) -> str:

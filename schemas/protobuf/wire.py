@@ -7,8 +7,8 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from .base import Malformed, short
-from .rope import Payload, Rope
+from ..fields.base import Malformed, short
+from ..fields.rope import Payload, Rope
 
 VARINT, EIGHT_BYTES, DELIMITED, GROUP, END_GROUP, FOUR_BYTES = range(6)
 MAX_DEPTH = 100

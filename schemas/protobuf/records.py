@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from .base import Malformed
-from .protobuf_wire import DELIMITED, MAX_DEPTH, Extent, Framed, check_depth, concatenated, frame, frames, varint
-from .rope import Payload, Rope, joined
+from ..fields.base import Malformed
+from ..fields.rope import Payload, Rope, joined
+from .wire import DELIMITED, MAX_DEPTH, Extent, Framed, check_depth, concatenated, frame, frames, varint
 
 if TYPE_CHECKING:
-    from .protobuf import Member, Message
+    from .messages import Member, Message
 
 _Splice = tuple[int, int, Payload]
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from .base import Draw
-from .protobuf import Member, Message
-from .protobuf_wire import DELIMITED, EIGHT_BYTES, END_GROUP, FOUR_BYTES, GROUP, VARINT, varint
+from ..fields.base import Draw
+from .wire import DELIMITED, EIGHT_BYTES, END_GROUP, FOUR_BYTES, GROUP, VARINT, varint
+
+if TYPE_CHECKING:
+    from .messages import Member, Message
 
 _DEEPEST = 6
 _UNKNOWN = 1000
