@@ -1,0 +1,163 @@
+"""The inputs and expected outputs of kernel tests: Netpbm images by name, and .npy files checked by their headers."""
+
+from __future__ import annotations
+
+import operator
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorio import codecs
+from tensorio.codecs import Array
+from tensorio.codecs.blocks import in_blocks
+from tensorio.errors import Error, MissingFileError
+from tensorio.files import paths
+from tensorio.files.source import PathLike, SourceLike
+from tensorio.loading import load
+from tensorio.opening import open
+
+FORMATS = {"rgb888": "uint8", "u8": "uint8", "u16": "uint16", "s16": "int16", "u32": "uint32"}
+"""The formats of `AssetLibrary.get`, with their dtypes."""
+CHANNELS = ("r", "g", "b")
+_WEIGHTS = np.array([0.2126, 0.7152, 0.0722], np.float32)
+
+
+class MismatchError(Error, ValueError):
+    """An array or a file has another dtype or shape than the caller expects."""
+
+
+class _Slot:
+    """One key of the cache. Its pixels are `bytes`, which no array that views them can make writable."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.value: tuple[tuple[int, ...], str, bytes] | None = None
+
+
+class AssetLibrary:
+    """The images in `root/images` and the .npy files under `root`. Safe to share between threads.
+
+    Without a `seed` one is chosen, and can be read back to repeat a run.
+    """
+
+    def __init__(self, root: PathLike, seed: int | None = None) -> None:
+        self.root = os.path.abspath(root)
+        self.seed = int.from_bytes(os.urandom(4)) if seed is None else seed
+        self._cache: dict[tuple[str, str, str | None], _Slot] = {}
+
+    def get(self, name: str, format: str = "rgb888", channel: str | None = None) -> Array:
+        """An image, read-only: (height, width, 3) in `rgb888`, else (height, width). Each form is loaded once.
+
+        `u8`, `u16`, `s16` and `u32` hold the luminance of a colour image or the samples of a grey one, not rescaled.
+        `channel` picks `r`, `g` or `b` of `rgb888`.
+        """
+        if format not in FORMATS:
+            raise Error(f"unknown image format {format!r}; the formats are {', '.join(FORMATS)}")
+        if channel is not None and (channel not in CHANNELS or format != "rgb888"):
+            raise Error(f"{format} has no channel {channel!r}; only rgb888 has channels: {', '.join(CHANNELS)}")
+        slot = self._cache.setdefault((paths.normal(name), format, channel), _Slot())
+        with slot.lock:
+            if slot.value is None:
+                array = self.get(name)[..., CHANNELS.index(channel)] if channel else self._converted(name, format)
+                slot.value = array.shape, FORMATS[format], array.tobytes()
+            return np.ndarray(*slot.value)
+
+    def shape(self, name: str) -> tuple[int, int]:
+        """An image's (height, width), from its header alone."""
+        with open(self._path("images", name), format="netpbm", header_only=True) as model:
+            facts = model.metadata["images"][0]
+        return facts["height"], facts["width"]
+
+    def zeros(self, name: str, dtype: Any, channels: int = 1) -> Array:
+        """A new, writable array of an image's shape, with a last axis if there are several `channels`."""
+        return np.zeros(self.shape(name) + (() if channels == 1 else (channels,)), codecs.dtype_of(dtype))
+
+    def fill(self, out: Array, name: str, format: str = "rgb888", channel: str | None = None) -> None:
+        """Copy what `get` gives into `out`, which has that shape, or is flat with as many values."""
+        image = self.get(name, format, channel)
+        if out.shape not in (image.shape, (image.size,)):
+            raise MismatchError(f"{name!r} has the shape {image.shape}, but the array to fill has {out.shape}")
+        if not out.flags.writeable:
+            raise Error("the array to fill is read-only")
+        out[...] = codecs.cast(image, out.dtype, name).reshape(out.shape)
+
+    def rng(self, offset: int = 0) -> np.random.Generator:
+        """A new generator, the same for the same seed and `offset`, whatever other tests have drawn."""
+        return np.random.default_rng([self.seed, offset] if offset else self.seed)
+
+    def npy(self, name: str, dtype: Any, shape: Sequence[int], *, fastest_first: bool = False) -> Array:
+        """The array of the .npy file `root/name`, after `validate_npy`. It is the caller's own."""
+        path = self._path("", name)
+        validate_npy(path, dtype, shape, fastest_first=fastest_first)
+        return load(path, format="npy")["array"]
+
+    def _path(self, subfolder: str, name: str) -> str:
+        folder = os.path.join(self.root, subfolder)
+        if not (paths.stays_inside(name) and paths.is_readable(folder, name, self.root)):
+            raise Error(f"the asset {name!r} lies outside {folder!r}")
+        if not os.path.isfile(path := os.path.join(folder, name)):
+            raise MissingFileError("no such file", path)
+        return path
+
+    def _converted(self, name: str, format: str) -> Array:
+        with open(self._path("images", name), format="netpbm") as model:
+            facts, image = model.metadata["images"][0], next(iter(model.values()))
+        maxval, dtype = facts.get("maxval", 0), np.dtype(FORMATS[format])
+        if facts["depth"] == 3 and maxval == 255:
+            return image if format == "rgb888" else luminance(image).astype(dtype, copy=False)
+        if facts["depth"] == 1 and 255 <= maxval <= np.iinfo(dtype).max:
+            return np.stack([image] * 3, axis=-1) if format == "rgb888" else image.astype(dtype, copy=False)
+        found = f"{facts['magic']} with depth {facts['depth']}" + f" and maxval {maxval}" * bool(maxval)
+        raise Error(
+            f"{name!r} is {found}, which does not convert to {format}: that takes colour with maxval 255, or grey "
+            f"with a maxval from 255 up that {dtype} holds. `tensorio.load` gives the samples as they are"
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.root, self.seed)
+
+    def __repr__(self) -> str:
+        return f"AssetLibrary({self.root!r}, seed={self.seed})"
+
+
+def luminance(rgb: Array) -> Array:
+    """`trunc((0.2126 R + 0.7152 G) + 0.0722 B)` of uint8 pixels on the last axis, with each step rounded to float32."""
+    if rgb.dtype != np.uint8 or rgb.shape[-1:] != (3,):
+        raise MismatchError(f"expected uint8 with a last axis of 3, but found {rgb.dtype} {rgb.shape}")
+    pixels = rgb.reshape(-1, 3)
+    result = np.empty(len(pixels), np.uint8)
+
+    def kernel(cut: slice) -> None:
+        red, green, blue = (pixels[cut, n].astype(np.float32) * _WEIGHTS[n] for n in range(3))
+        result[cut] = red + green + blue
+
+    in_blocks(len(pixels), kernel)
+    return result.reshape(rgb.shape[:-1])
+
+
+def validate_npy(source: SourceLike, dtype: Any, shape: Sequence[int], *, fastest_first: bool = False) -> None:
+    """Raise `MismatchError` unless a .npy header states this dtype, byte order included, and this shape.
+
+    With `fastest_first`, `shape` starts with the axis that varies fastest, as in the Arm Compute Library: it is the
+    reverse of a C-order file's and the same as a Fortran-order file's. The file may then lack its trailing 1s.
+    """
+    wanted_type, wanted = codecs.dtype_of(dtype), tuple(map(operator.index, shape))
+    with open(source, format="npy", header_only=True) as model:
+        tensor, fortran = model.tensors["array"], model.metadata["fortran_order"]
+        label = model.source.label(model.files[0])
+    found = tensor.shape[::-1] if fastest_first and not fortran else tensor.shape
+    padded = found + (1,) * (len(wanted) - len(found)) if fastest_first else found
+    if tensor.dtype != wanted_type or padded != wanted:
+        order = " fastest first" * fastest_first
+        stored = f", stored as {tensor.shape} in {'Fortran' if fortran else 'C'} order" * fastest_first
+        raise MismatchError(
+            f"{label}: expected {_spelled(wanted_type)} {wanted}{order}, "
+            f"but the file holds {_spelled(tensor.dtype)} {found}{order}{stored}"
+        )
+
+
+def _spelled(dtype: codecs.DType) -> str:
+    return str(dtype) if dtype.names else f"{dtype.name} ({dtype.str})"

@@ -1,0 +1,126 @@
+"""The samples of Netpbm images: binary, as text, and as rows of bits."""
+
+from __future__ import annotations
+
+import math
+import re
+from itertools import islice
+
+import numpy as np
+
+from tensorio.codecs.base import Array, Codec, bytes_of
+from tensorio.schemas import fields
+
+_WHITESPACE = b" \t\n\v\f\r"
+_LINE = 70
+
+
+class _Samples(Codec):
+    """Integers from 0 to `maxval`. Unless `strict`, faults that leave the values readable are let through."""
+
+    def __init__(self, maxval: int, strict: bool = True) -> None:
+        self.maxval = maxval
+        self.strict = strict
+        self.dtype_name = "uint8" if maxval < 256 else "uint16"
+
+    def _above(self, value: object, offset: int) -> fields.Malformed:
+        return fields.Malformed(f"has the sample {value}, above its maxval of {self.maxval}", offset)
+
+
+class Binary(_Samples):
+    name = "raw"
+    is_view = True
+
+    def __init__(self, maxval: int, strict: bool = True) -> None:
+        super().__init__(maxval, strict)
+        self.dtype = np.dtype("u1" if maxval < 256 else ">u2")
+        self.unit = 1, self.dtype.itemsize
+
+    def decode(self, raw: memoryview, shape: tuple[int, ...]) -> Array:
+        array: Array = np.ndarray(shape, self.dtype, raw)
+        if self.strict and self.maxval not in (255, 65535) and array.max() > self.maxval:
+            index = int(array.argmax())
+            raise self._above(array.flat[index], index * array.itemsize)
+        return array
+
+    def encode(self, array: Array) -> bytes | memoryview:
+        return bytes_of(array.astype(self.dtype, copy=False))
+
+
+class BitRows(_Samples):
+    name = "packed 1-bit"
+
+    def decode(self, raw: memoryview, shape: tuple[int, ...]) -> Array:
+        return np.unpackbits(np.frombuffer(raw, np.uint8).reshape(shape[0], -1), axis=1, count=shape[1])
+
+    def encode(self, array: Array) -> bytes | memoryview:
+        return bytes_of(np.packbits(array, axis=1))
+
+
+class Numbers(_Samples):
+    """Decimal numbers, each followed by whitespace."""
+
+    name = "text"
+
+    def decode(self, raw: memoryview, shape: tuple[int, ...]) -> Array:
+        text = _uncommented(raw)
+        if stray := text.translate(None, b"0123456789" + _WHITESPACE):
+            raise _stray(text, stray)
+        # With only digits and whitespace there, numpy's scanner cannot stop early. A huge number saturates.
+        values = np.zeros(0, np.int64) if text.isspace() else np.fromstring(text, np.int64, sep=" ")
+        count = math.prod(shape)
+        _check_count(len(values), count, self.strict, text, rb"[0-9]+")
+        if values[:count].max() > (self.maxval if self.strict else np.iinfo(self.dtype).max):
+            number = _nth(text, rb"[0-9]+", int(values[:count].argmax()))
+            raise self._above(number[0][:24].decode(), number.start())
+        if self.strict and text[-1:].isdigit() and 10 * values[-1] <= self.maxval:
+            cause = "ends within a number, which may be cut short; if it is whole, add a newline or pass strict=False"
+            raise fields.Malformed(cause, len(text), kind="truncated", missing=1)
+        return values[:count].astype(self.dtype).reshape(shape)
+
+    def encode(self, array: Array) -> bytes | memoryview:
+        """In columns. Each row starts a line, and no line is longer than Netpbm advises."""
+        width = len(str(self.maxval)) + 1
+        cells = np.array([b"%*d " % (width - 1, number) for number in range(int(array.max()) + 1)])
+        text = cells.take(array.reshape(len(array), -1)).view(np.uint8)
+        line = _LINE // width * width
+        text[:, line - 1 :: line] = text[:, -1] = ord("\n")
+        return bytes_of(text)
+
+
+class Digits(Numbers):
+    """One `0` or `1` per sample, with or without whitespace. Other text may follow the last, after whitespace."""
+
+    def decode(self, raw: memoryview, shape: tuple[int, ...]) -> Array:
+        text, count = _uncommented(raw), math.prod(shape)
+        digits = text.translate(None, _WHITESPACE)
+        if stray := digits.translate(None, b"01"):
+            first = text.index(stray[:1])
+            if digits.index(stray[:1]) < count or not text[first - 1 : first].isspace():
+                raise _stray(text, stray)
+            digits = digits[: digits.index(stray[:1])]
+        _check_count(len(digits), count, self.strict, text, rb"[01]")
+        return (np.frombuffer(digits, np.uint8, count) & 1).reshape(shape)
+
+
+def _uncommented(raw: memoryview) -> bytes:
+    """The text with spaces in the place of comments, so that offsets hold."""
+    text = bytes(raw)
+    return re.sub(rb"#[^\r\n]*", lambda comment: b" " * len(comment[0]), text) if b"#" in text else text
+
+
+def _stray(text: bytes, stray: bytes) -> fields.Malformed:
+    offset = text.index(stray[:1])
+    return fields.Malformed(f"expected a sample but found {text[offset : offset + 12]!r}", offset)
+
+
+def _nth(text: bytes, sample: bytes, index: int) -> re.Match[bytes]:
+    return next(islice(re.finditer(sample, text), index, None))
+
+
+def _check_count(found: int, count: int, strict: bool, text: bytes, sample: bytes) -> None:
+    cause = f"has {found:,} samples, but its header says {count:,}"
+    if found < count:
+        raise fields.Malformed(cause, len(text), kind="truncated", missing=count - found)
+    if found > count and strict:
+        raise fields.Malformed(cause, _nth(text, sample, count).start(), kind="surplus-bytes")

@@ -1,0 +1,211 @@
+"""The ZIP container: matching members with the directory, and laying them out anew."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from typing import Any, NamedTuple
+
+from tensorio.codecs.zipped import MAX_RATIO, Packed
+from tensorio.compiler import compile
+from tensorio.errors import Error, FormatError
+from tensorio.files.source import Source
+from tensorio.schemas import fields, npy, npz
+
+_MEMBER_BYTES, _ENTRY_BYTES, _END_SEARCH = 30, 46, 1 << 17
+_MOST_16 = 0xFFFF
+_NEW_ENTRY: dict[str, Any] = {
+    "version_made_by": 3 << 8 | 45,
+    **dict.fromkeys(["flags", "time", "disk", "internal_attributes"], 0),
+    "date": 33,
+    "external_attributes": 0o100644 << 16,
+    "extra": b"",
+    "comment": b"",
+}
+
+
+class Item(NamedTuple):
+    """A file in an archive, with the `member` and `entry` that it was read from, if it was."""
+
+    name: str
+    packed: Packed
+    member: Any = None
+    entry: Any = None
+
+
+def read(source: Source, strict: bool, header_only: bool) -> tuple[Any, list[Item]]:
+    """The parsed archive, and its files in the directory's order."""
+    stated: dict[int, int] = {}
+
+    def stated_sizes() -> dict[int, int]:
+        if not stated:
+            stated.update(_stated_sizes(source.data) or {-1: 0})
+        return stated
+
+    try:
+        file = source.parse(npz.File, strict=strict, stated_sizes=stated_sizes)
+    except FormatError as error:
+        if not (header_only and error.kind == "truncated"):
+            raise
+        file = source.parse(npz.Beginning, partial=True)
+        return file, [_item(member, member["descriptor"] or member, member["extra"]) for member in file["members"]]
+    _check_totals(source, file)
+    members, items = {member["start"]: member for member in file["members"]}, []
+    for number, entry in enumerate(file["directory"]):
+        try:
+            items.append(_matched(entry, members))
+        except fields.Malformed as error:
+            raise source.field_error(str(error), f"directory[{number}]{error.field}") from None
+    if members and strict:
+        cause = f"the member {_name(members[min(members)])!r} is not in the directory"
+        raise source.error(cause, offset=min(members), field="members", kind="surplus-bytes")
+    return file, items
+
+
+def _stated_sizes(data: memoryview) -> dict[int, int]:
+    """The directory's compressed sizes by member offset, found from the end; none if that fails."""
+    tail = bytes(data[-_END_SEARCH:])
+    with suppress(FormatError, fields.Malformed):
+        start = compile(npz.End).parse(tail[tail.rfind(npz.END) :])["directory_offset"]
+        if start == npz.IN_ZIP64:
+            start = compile(npz.End64).parse(tail[tail.rfind(npz.END64) :])["totals"]["directory_offset"]
+        return {offset: size for _, size, offset in map(_numbers, compile(npz.Directory).parse(data[start:]))}
+    return {}
+
+
+def _check_totals(source: Source, file: Any) -> None:
+    totals, path = (file["end64"][0]["totals"], "end64[0].totals") if file["end64"] else (file["end"], "end")
+    start, stop = file["directory_start"], file["directory_stop"]
+    for key, found in (
+        ("entries", len(file["directory"])),
+        ("directory_offset", start),
+        ("directory_size", stop - start),
+    ):
+        if totals[key] != found:
+            raise source.field_error(f"is {totals[key]:,}, but the directory makes it {found:,}", f"{path}.{key}")
+
+
+def _numbers(entry: Any) -> tuple[int, ...]:
+    return npz.widened(entry["extra"], entry["size"], entry["compressed_size"], entry["offset"])
+
+
+def _name(header: Any) -> str:
+    name: bytes = header["name"]
+    return name.decode("utf-8" if name.isascii() or header["flags"] & npz.UTF8 else "cp437", "surrogateescape")
+
+
+def _item(member: Any, sizes: Any, extra: bytes) -> Item:
+    """A member as its own header or descriptor describes it, for want of a directory."""
+    size = npz.widened(extra, sizes["size"], sizes["compressed_size"])[0]
+    return Item(_name(member), Packed(member["contents"], member["method"] == npz.DEFLATED, sizes["crc"], size), member)
+
+
+def _matched(entry: Any, unclaimed: dict[int, Any]) -> Item:
+    size, compressed_size, offset = _numbers(entry)
+    if (member := unclaimed.pop(offset, None)) is None:
+        raise fields.Malformed(f"no member starts at {offset:,}, or another entry has claimed it", field=".offset")
+    for key in "name", "method":
+        if entry[key] != member[key]:
+            raise fields.Malformed(f"is {entry[key]!r:.80}, but the member says {member[key]!r:.80}", field=f".{key}")
+    contents, deflated = member["contents"], entry["method"] == npz.DEFLATED
+    if compressed_size != len(contents):
+        raise fields.Malformed(
+            f"is {compressed_size:,}, but the member has {len(contents):,}", field=".compressed_size"
+        )
+    if is_readable(member) and (size > MAX_RATIO * len(contents) if deflated else size != len(contents)):
+        raise fields.Malformed(f"is {size:,}, which {len(contents):,} bytes in the archive cannot give", field=".size")
+    return Item(_name(entry), Packed(contents, deflated, entry["crc"], size), member, entry)
+
+
+def is_readable(member: Any) -> bool:
+    return member["method"] in (npz.STORED, npz.DEFLATED) and not member["flags"] & npz.ENCRYPTED
+
+
+def laid_out(items: Sequence[Item], comment: bytes = b"", wide: int = npz.IN_ZIP64) -> dict[str, Any]:
+    """A value of `npz.File`. A member that keeps its name, place and size keeps its headers, but for the CRC.
+
+    Sizes and offsets from `wide` on go into zip64 records.
+    """
+    members, directory, offset = [], [], 0
+    for item in items:
+        member, entry = _kept(item) if _stays(item, offset) else _headers(item, offset, wide)
+        members.append(member)
+        directory.append(entry)
+        offset += _MEMBER_BYTES + len(member["name"]) + len(member["extra"]) + len(member["contents"])
+        if member["flags"] & npz.STREAMED:
+            offset += 24 if npz.has_wide_sizes(member["extra"], member["contents"]) else 16
+    size = sum([_ENTRY_BYTES + len(e["name"]) + len(e["extra"]) + len(e["comment"]) for e in directory])
+    counts = {"disk": 0, "directory_disk": 0, "entries_here": len(items), "entries": len(items)}
+    places = {"directory_size": size, "directory_offset": offset}
+    end = {key: min(n, _MOST_16) for key, n in counts.items()} | {
+        key: min(n, npz.IN_ZIP64) for key, n in places.items()
+    }
+    end64 = []
+    if len(items) >= _MOST_16 or (items and max(size, offset) >= wide):
+        totals = {"version_made_by": 45, "version_needed": 45, **counts, **places, "extensions": b""}
+        end64.append({"totals": totals, "disk": 0, "offset": offset + size, "disks": 1})
+    return {"members": members, "directory": directory, "end64": end64, "end": {**end, "comment": comment}}
+
+
+def _stays(item: Item, offset: int) -> bool:
+    entry, packed = item.entry, item.packed
+    same = entry and _numbers(entry) == (packed.size, len(packed.contents), offset) and _name(entry) == item.name
+    return bool(same) and packed.deflated == (entry["method"] == npz.DEFLATED)
+
+
+def _kept(item: Item) -> tuple[Any, Any]:
+    member, crc = {**item.member, "contents": item.packed.contents}, {"crc": item.packed.crc}
+    changed = {"descriptor": {**member["descriptor"], **crc}} if member["descriptor"] else crc
+    return member | changed, {**item.entry, **crc}
+
+
+def _headers(item: Item, offset: int, wide: int) -> tuple[Any, Any]:
+    """A member and its entry. Dates, attributes, comments and foreign extra records carry over."""
+    old, (contents, deflated, crc, size) = item.entry or _NEW_ENTRY, item.packed
+    name, flags = (old["name"], old["flags"]) if item.entry and _name(old) == item.name else _spelled(item.name)
+    sizes = [size, len(contents)] * (max(size, len(contents)) >= wide)
+    far = [offset] * (offset >= wide)
+    shared = {
+        **old,
+        "signature": None,
+        "version_needed": 45 if sizes or far else 20,
+        "flags": flags & ~npz.STREAMED,
+        "method": npz.DEFLATED * deflated,
+        "crc": crc,
+        "compressed_size": npz.IN_ZIP64 if sizes else len(contents),
+        "size": npz.IN_ZIP64 if sizes else size,
+        "name": name,
+        "offset": npz.IN_ZIP64 if far else offset,
+    }
+    extra, descriptor = _extra(item.member["extra"] if item.member else b"", sizes), None
+    if item.member and not is_readable(item.member):  # its bytes may depend on all of these
+        shared |= {key: old[key] for key in ("version_needed", "flags", "method")}
+        descriptor = item.member["descriptor"]
+        extra = item.member["extra"]
+    elif not deflated and (gap := -(offset + _MEMBER_BYTES + len(name) + len(extra)) % npy.ALIGNMENT):
+        extra += _padding(gap)
+    member = {**shared, "extra": extra, "contents": contents, "descriptor": descriptor}
+    return member, shared | {"extra": _extra(old["extra"], sizes + far)}
+
+
+def _spelled(name: str) -> tuple[bytes, int]:
+    """A name's bytes, and the flag that goes with them."""
+    raw = name.encode("utf-8", "replace")
+    if b"\0" in raw or len(raw) > _MOST_16 or raw.decode() != name:
+        raise Error(f"{name!r:.80} cannot name a ZIP member: it must be UTF-8 text with no NUL, of up to 65,535 bytes")
+    return raw, 0 if raw.isascii() else npz.UTF8
+
+
+def _extra(old: bytes, wide: list[int]) -> bytes:
+    if not (old or wide):
+        return b""
+    zip64 = {npz.ZIP64: b"".join(number.to_bytes(8, "little") for number in wide)} if wide else {}
+    return npz.extra_of(
+        zip64 | {key: body for key, body in npz.records(old).items() if key not in (npz.ZIP64, npz.PADDING)}
+    )
+
+
+@cache
+def _padding(gap: int) -> bytes:
+    return npz.extra_of({npz.PADDING: npy.ALIGNMENT.to_bytes(2, "little") + bytes((gap - 6) % npy.ALIGNMENT)})
