@@ -151,8 +151,8 @@ def _tq1_0(blocks: Array, out: Array) -> None:
 @cache
 def _pairs(table: bytes) -> Array:
     """A table of 16 bytes as one that looks up two indexes at once."""
-    entries = np.frombuffer(table, np.uint8)
-    return entries[np.arange(1 << 12, dtype=np.uint16).view(np.uint8) & 15].view(np.uint16)
+    indexes = np.arange(1 << 12, dtype=np.uint16).view(np.uint8) & 15
+    return np.frombuffer(indexes.tobytes().translate(table.ljust(256)), np.uint16)
 
 
 def _looked_up(table: Array, field: Array, run: int) -> Array:
