@@ -33,7 +33,8 @@ def main():
                     best, peak = measure(case)
                     ours = best.pop("tensorio")
                     peers = "; ".join(f"{name} {duration(t)} (**{t / ours:.2f}x**)" for name, t in best.items())
-                    row = [case.name, duration(ours), f"{peak / 1e6:.1f} MB", peers, case.target]
+                    rate = f" ({case.items / ours:,.0f} a second)" * bool(case.items)
+                    row = [case.name, duration(ours) + rate, f"{peak / 1e6:.1f} MB", peers, case.target]
                     print("|", " | ".join(row), "|", flush=True)
 
 

@@ -22,6 +22,8 @@ class Case:
     target: str = ""
     reset: Callable | None = None
     """Runs, untimed, before each call: to remove an output, say."""
+    items: int = 0
+    """How many things one call makes, if a rate is wanted."""
 
 
 def touch(arrays):

@@ -8,7 +8,6 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
-from copy import deepcopy
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
@@ -87,7 +86,7 @@ class Model(MutableMapping[str, Array]):
         raise NotImplementedError
 
     def _describe(self) -> dict[str, Any]:
-        """The value of `metadata`."""
+        """The value of `metadata`. Whatever in it is no dict or list must be immutable."""
         return {}
 
     def _roles(self) -> Mapping[str, Role]:
@@ -159,8 +158,7 @@ class Model(MutableMapping[str, Array]):
         )
 
     def _metadata_changed(self) -> bool:
-        # By repr, which unlike == takes a NaN as equal to itself.
-        return "metadata" in vars(self) and repr(self.metadata) != repr(self._metadata_as_read)
+        return "metadata" in vars(self) and not _unchanged(self.metadata, self._metadata_as_read)
 
     def _keeps_names(self, name: str) -> bool:
         """Whether companions keep their names when the entry is saved as `name`. If not, derive them from `name`."""
@@ -182,7 +180,7 @@ class Model(MutableMapping[str, Array]):
         """What the header says about the model. Changes are saved if `metadata_editable`, else saving refuses."""
         self.source  # noqa: B018 - refuses a closed model
         self._metadata_as_read = self._describe()
-        return deepcopy(self._metadata_as_read)
+        return {key: _copied(value) for key, value in self._metadata_as_read.items()}
 
     @property
     def tensors(self) -> Mapping[str, Tensor]:
@@ -336,6 +334,21 @@ def unique_names(names: list[str]) -> list[str]:
             uses[name] += 1
         unique.append(name if uses[name] == 1 else f"{name}#{uses[name]}")
     return unique
+
+
+def _copied(value: Any) -> Any:
+    """Dicts and lists anew. Other values are immutable and may be large, so they are shared."""
+    if isinstance(value, dict):
+        return {key: _copied(item) for key, item in value.items()}
+    return [_copied(item) for item in value] if isinstance(value, list) else value
+
+
+def _unchanged(now: Any, read: Any) -> bool:
+    if isinstance(now, dict) and isinstance(read, dict):
+        return list(now) == list(read) and all(map(_unchanged, now.values(), read.values()))
+    if isinstance(now, list) and isinstance(read, list):
+        return len(now) == len(read) and all(map(_unchanged, now, read))
+    return now is read or (type(now) is type(read) and type(now) in (str, int, float) and repr(now) == repr(read))
 
 
 def _reopen(adapter: type[Model], source: Any, root: str | None, options: dict[str, Any]) -> Model:

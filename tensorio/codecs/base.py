@@ -26,6 +26,8 @@ class Codec:
     """Whether `decode` returns a view of the bytes."""
     unit: tuple[int, int] | None = None
     """`(values, bytes)` if the bytes are such units in C order, each decodable alone. Large tensors then stream."""
+    decodable = True
+    """False if the bytes can only be copied. `decode` then raises `Malformed` of the kind `undecodable`."""
     step = 0.0
     """For a uniform quantization, the distance between neighbouring values."""
 

@@ -88,7 +88,7 @@ def build_error(error: Exception) -> BuildError:
         found = frame.tb_frame.f_locals.get("path")
         path, frame = found if isinstance(found, str) else path, frame.tb_next
     names = dict.fromkeys(name for name in path.split(" -> ")[1:] if name != "None")
-    cause = f"{error} is missing" if isinstance(error, KeyError) else str(error).rpartition("\n")[2][:200]
+    cause = f"{error} is missing" if isinstance(error, KeyError) else str(error).strip().rpartition("\n")[2][:200]
     return BuildError(f"cannot build {'.'.join(names) or 'the value'}: {cause}")
 
 

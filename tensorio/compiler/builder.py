@@ -337,7 +337,7 @@ def _fixed_sized(g: Builder, field: Any, value: str, wanted: bool) -> str:
     raw, result = g.apart(field.subcon, value, wanted)
     g.refuse(f"len({raw}) > {size}")
     if fixed_size(field.length):
-        g.merge("", f"{size}s", raw)
+        g.merge("", f"{field.length}s", raw)
     else:
         g.write(f"{raw}.ljust({size}, b'\\0')")
     return result

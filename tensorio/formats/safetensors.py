@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from operator import attrgetter
 from typing import Any
 
@@ -174,7 +174,17 @@ def _checked(metadata: Mapping[str, Any] | None) -> dict[str, str]:
     for key, value in (metadata or {}).items():
         if not (isinstance(key, str) and isinstance(value, str)):
             raise Error(f"safetensors metadata maps str to str, but {key!r} is {value!r:.60}")
+        _require_unicode([key, value])
     return dict(metadata or {})
+
+
+def _require_unicode(texts: Iterable[str]) -> None:
+    """Names from other formats may stand for bytes that are not UTF-8, which the reference reader refuses."""
+    try:
+        "\n".join(texts).encode()
+    except UnicodeEncodeError as error:
+        nearby = error.object[max(0, error.start - 30) : error.end + 30]
+        raise Error(f"safetensors needs UTF-8 text, which {nearby!r} is not") from None
 
 
 def _code(tensor: Tensor) -> tuple[int, str]:
@@ -200,6 +210,7 @@ def _laid_out(tensors: list[Tensor], metadata: Mapping[str, Any] | None) -> dict
         payloads.append(payload := tensor.encoded(_CODECS[code]).payload)
         span = [offset, offset := offset + len(payload)]
         header[tensor.name] = {"dtype": code, "shape": list(tensor.shape), "data_offsets": span}
+    _require_unicode(header)
     return {"header": header, "data": fields.Rope(payloads)}
 
 

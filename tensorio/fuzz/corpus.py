@@ -76,7 +76,7 @@ def write_corpus(
     unusual: bool = False,
     overwrite: bool = False,
 ) -> list[dict[str, Any]]:
-    """Write cases of a format or a schema, each in a folder of its own, and an index of what to expect. Returns that."""
+    """Write cases of a format or a schema, each in a folder of its own, and an index, which is returned."""
     claim(folder, overwrite)
     records = []
     for case in cases(Subject(what, unusual), count, seed):

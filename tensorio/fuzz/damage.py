@@ -17,6 +17,7 @@ from tensorio.model import Example
 from tensorio.schemas import fields
 from tensorio.trace import trace
 
+_TENSORS = "tensors"
 _SIZES = ("count", "length", "dimension")
 _LARGE = (2**63 - 1, 2**31 - 1, 2**15 - 1, 127)
 _NUMBERS: dict[str, tuple[tuple[str, ...], Callable[[int], list[list[int]]]]] = {
@@ -88,7 +89,7 @@ class Subject:
             for tensor in registry.adapter(self.what)(source)._stored:
                 if tensor.nbytes and tensor.file and tensor.offset is not None:
                     stop = min(tensor.offset + tensor.nbytes, len(source.read(tensor.file)))
-                    yield Place(tensor.file, fields.Span(tensor.offset, stop, f"tensors[{tensor.name!r}]", None))
+                    yield Place(tensor.file, fields.Span(tensor.offset, stop, f"{_TENSORS}[{tensor.name!r}]", None))
         else:
             source.parse(self.what)
         for schema, names, params in source.readings:
@@ -98,17 +99,19 @@ class Subject:
                     guessed = span.encode and not span.mark and not isinstance(self.what, str)
                     yield Place(names[0], span._replace(mark="count") if guessed else span)
 
-    def damaged(self, example: Example, pick: Pick, like: tuple[str, str | None] | None = None) -> Damaged | None:
+    def damaged(self, example: Example, pick: Pick, like: tuple[str, str] | None = None) -> Damaged | None:
         """`example` with a drawn fault, or one `like` a kind and a field's pattern. None if it has no such place."""
         draw, places = Drawing(pick), list(self.places(example.files))
-        variant, position = draw.pick(2), draw.pick(1 << 16)
+        variant, in_weights, position = draw.pick(2), draw.boolean(), draw.pick(1 << 16)
         companions = [Place(name, fields.Span(0, 0, "", None)) for name in list(example.files)[1:]]
         first = KINDS.index(like[0]) if like else draw.pick(len(KINDS))
         for kind in KINDS[first : first + 1] if like else KINDS[first:] + KINDS[:first]:
             by_pattern: dict[str, list[Place]] = {}
             for place in companions if kind == "missing-file" else places:
-                if _suits(kind, place.span) and (not like or like[1] in (None, pattern_of(place.span.path))):
+                if _suits(kind, place.span) and (not like or like[1] == pattern_of(place.span.path)):
                     by_pattern.setdefault(pattern_of(place.span.path), []).append(place)
+            if kind == "truncated" and in_weights and _TENSORS in by_pattern:  # most real cuts fall in the weights
+                by_pattern = {_TENSORS: by_pattern[_TENSORS]}
             if by_pattern:  # first the field, then which of its instances: a rare field is hit as often as a common one
                 instances = list(by_pattern.values())[position % len(by_pattern)]
                 place = instances[position // len(by_pattern) % len(instances)]

@@ -14,6 +14,7 @@ from tensorio.fuzz.solver import settled
 from tensorio.fuzz.values import Unsatisfied
 from tensorio.model import Example
 from tensorio.schemas import fields
+from tensorio.trace import trace
 
 _ATTEMPTS = 200
 
@@ -46,9 +47,19 @@ def draw_value(
 def _as_parsed(schema: Any, value: Any, params: Mapping[str, Any]) -> Any:
     data = schema.build(value, **params)
     for _ in range(2):
-        value = settled(schema.parse(data, **params))
-        if data == (data := schema.build(value, **params)):
+        try:
+            parsed = settled(schema.parse(data, **params))
+        except Exception as error:
+            traced = trace(schema, memoryview(data), **params)
+            field = traced.failure().field if traced.error else ""
+            raise Unsatisfied(field or "", f"what was built does not parse ({type(error).__name__})") from error
+        try:
+            rebuilt = schema.build(parsed, **params)
+        except Exception:  # the schema parses to another form than it builds from
             return value
+        if rebuilt == data:
+            return parsed
+        value, data = parsed, rebuilt
     raise Unsatisfied("", "what the schema builds does not parse back to the same value")
 
 

@@ -107,16 +107,18 @@ def run(
             progress(len(found), count)
     groups: dict[Any, list[Finding]] = {}
     for finding in sorted(filter(None, found), key=lambda finding: (finding.case.size, finding.case.name)):
-        groups.setdefault((finding.outcome, _likeness(finding.case)), []).append(finding)
+        groups.setdefault(_group_of(finding), []).append(finding)
     shrunk: list[Finding] = []
     smallest = [group[0]._replace(seen=len(group)) for group in groups.values()]
     threads.spread(lambda finding: shrunk.append(_shrunk(finding, subject, loader)), smallest)
     return sorted(shrunk, key=lambda finding: (finding.outcome, finding.case.name))
 
 
-def _likeness(case: Case) -> tuple[str, str | None] | None:
-    """The fault's kind and field. A file can be cut anywhere for one reason, so there the field does not count."""
-    return case.fault and (case.fault.kind, None if case.fault.kind == "truncated" else pattern_of(case.fault.field))
+def _group_of(finding: Finding) -> tuple[str, ...]:
+    """A file can be cut anywhere for one reason, so for that fault the field does not count."""
+    if not (fault := finding.case.fault):
+        return (finding.outcome,)
+    return finding.outcome, fault.kind, "" if fault.kind == "truncated" else pattern_of(fault.field)
 
 
 def _shrunk(finding: Finding, subject: Subject, loader: Loader) -> Finding:
@@ -141,7 +143,7 @@ def _shrunk(finding: Finding, subject: Subject, loader: Loader) -> Finding:
 
 def _remade(case: Case, picks: list[int], subject: Subject) -> Case | None:
     example = subject.example(tape := Tape(picks=picks))
-    fault = case.fault and subject.damaged(example, Tape(case.seed), _likeness(case))
+    fault = case.fault and subject.damaged(example, Tape(case.seed), (case.fault.kind, pattern_of(case.fault.field)))
     return None if case.fault and not fault else case._replace(example=example, fault=fault, picks=tape.picks)
 
 

@@ -85,11 +85,11 @@ class Generation(Solver):
         super().__init__(draw)
         self.overrides = overrides
         self.constants = constants(schema)
-        self.unused_offset = 192
+        self.unused_offset = 0
         """Where the next `Pointer` may put its data."""
 
     def value(self, field: Any, site: Site) -> Any:
-        return (walk.rule_for(_RULES, field) or _by_parsing)(self, field, site)
+        return (walk.rule_for(_RULES, field) or _by_trial)(self, field, site)
 
     def named(self, field: Any, site: Site, path: str) -> Any:
         """The value of a member or an item, which the caller may have overridden."""
@@ -216,13 +216,19 @@ def _at(expression: Any, site: Site) -> Any:
     return expression(site.context) if callable(expression) else expression
 
 
-def _by_parsing(g: Generation, field: Any, site: Site) -> Any:
-    """A class without a rule: whatever it parses from drawn bytes, if it can build that again."""
+def _by_trial(g: Generation, field: Any, site: Site) -> Any:
+    """A class that parses or builds its own way. It may take what its base class does, or parse drawn bytes."""
+    inherited = next((_RULES[cls] for cls in type(field).__mro__ if cls in _RULES), None)
 
     def attempt(number: int) -> Any:
-        raw = bytes(byte >> number % 8 for byte in g.draw.binary(64))
-        value = field._parsereport(io.BytesIO(raw), site.context, "")
-        g.built(field, value, site.context)
+        if number % 3 == 0 and inherited:
+            value = inherited(g, field, site)
+        elif number % 3 == 1:
+            value = g.draw.choice([None, 0, 1, b"", "", "a", [], {}])
+        else:
+            raw = bytes(byte >> number // 3 for byte in g.draw.binary(64))
+            value = field._parsereport(io.BytesIO(raw), site.context, "")
+        field._parsereport(io.BytesIO(g.built(field, value, site.context)), site.context, "")
         return value
 
     return g.retried(site, attempt)
@@ -425,6 +431,7 @@ def _sized(g: Generation, field: Any, site: Site) -> Any:
 @_rule(construct.Pointer, construct.Seek)
 def _elsewhere(g: Generation, field: Any, site: Site) -> Any:
     offset, start = vars(field).get("offset", vars(field).get("at")), g.unused_offset
+    start = start or g.draw.choice([192, 1024, 8192])  # beyond the fields that follow, with luck
     hints = [start >> shift for shift in range(6)]
     if vars(field).get("whence") or not g.satisfy(lambda: start <= _at(offset, site) <= 16 * start, 1, hints):
         g.satisfy(lambda: abs(_at(offset, site)) <= _SIZE_LIMITS[-1], 8)

@@ -1,0 +1,55 @@
+"""safetensors, and starting up."""
+
+import subprocess
+import sys
+
+import numpy as np
+import safetensors.numpy
+
+import tensorio
+from benchmarks.harness import FLOOR, Case, bare_mmap, touch, weights
+
+ROWS = {"attention": 384, "up": 1536, "down": 1536, "bias": 1}
+
+
+def python(code):
+    return lambda: subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def sparse_file(path, values):
+    """One float32 tensor of zeros that takes no room on disk."""
+    header = b'{"w":{"dtype":"F32","shape":[%d],"data_offsets":[0,%d]}}' % (values, 4 * values)
+    with open(path, "wb") as file:
+        file.write((80).to_bytes(8, "little") + header.ljust(80))
+        file.truncate(88 + 4 * values)
+    return path
+
+
+def cases(folder):
+    model, many, small, out = (folder / f"{name}.safetensors" for name in ("model", "many", "small", "out"))
+    tensors = {f"{n}.{name}": weights((rows, 384), n) for n in range(8) for name, rows in ROWS.items()}
+    safetensors.numpy.save_file(tensors | {"embedding": weights((30522, 384))}, model)
+    safetensors.numpy.save_file({f"layers.{n}.weight": weights((4, 16), n) for n in range(10_000)}, many)
+    safetensors.numpy.save_file({"weight": weights((8, 8))}, small)
+    load = safetensors.numpy.load_file
+
+    def halve():
+        safetensors.numpy.save_file({name: array.astype(np.float16) for name, array in load(model).items()}, out)
+
+    def remove():
+        out.unlink(missing_ok=True)
+
+    peers = {"load_file": lambda: touch(load(model).values()), FLOOR: lambda: bare_mmap(model)}
+    yield Case("90 MB: open, read all", lambda: touch(tensorio.open(model).values()), peers, "2x; 0.87x mmap")
+    yield Case("90 MB: load", lambda: tensorio.load(model), {"load_file": lambda: load(model)}, "1.3x")
+    peers = {"load + astype + save": halve}
+    yield Case("90 MB: to float16", lambda: tensorio.convert(model, out, "float16"), peers, "2x", remove)
+    yield Case("10,000 tensors: load", lambda: tensorio.load(many), {"load_file": lambda: load(many)}, "1.5x")
+    huge, tiny = sparse_file(folder / "huge.safetensors", 750_000_000), sparse_file(folder / "tiny.safetensors", 750)
+    yield Case("3 GB: open", lambda: tensorio.open(huge), {"3 kB file": lambda: tensorio.open(tiny)}, "under 5 ms more")
+    yield Case("3 GB: to float16", lambda: tensorio.convert(huge, out, "float16"), {}, "under 200 MB", remove)
+    peers = {
+        "import numpy": python("import numpy"),
+        "import numpy, construct": python("import numpy, construct"),
+    }
+    yield Case("new process: load", python(f"import tensorio; tensorio.load({str(small)!r})"), peers, "0.63x numpy")
