@@ -25,4 +25,5 @@ tf.setBackend("cpu").then(() => {
       fs.writeSync(1, `${Object.keys(tensors).length}\n`);
       tf.dispose(tensors);
     });
+  fs.writeSync(1, "0\n");
 });

@@ -120,7 +120,7 @@ File = Struct("document" / FileText * "The whole file.")
 def stored_size(entry: dict[str, Any]) -> int:
     """The bytes that an entry's tensor takes. For strings, the least that it can take."""
     width = QUANTIZATIONS[entry["quantization"]["dtype"]] if "quantization" in entry else DTYPES[entry["dtype"]]
-    return width * int(math.prod(entry["shape"]))
+    return math.prod(entry["shape"], start=width)
 
 
 StringValues = Strings(product(this.item.shape), Int32ul)

@@ -139,6 +139,15 @@ def test_shards_in_lexical_order(pattern):
     assert list(tensorio.open(files, strict=False)) == ["w"]
 
 
+def test_swapped_shard_files(saved):
+    first, last = (saved.with_name(f"group1-shard{number}of3.bin") for number in (1, 3))
+    whole, short = first.read_bytes(), last.read_bytes()
+    first.write_bytes(short)
+    last.write_bytes(whole)
+    error = refusal(saved)
+    assert (error.kind, error.file) == ("shard-order", str(first))
+
+
 def test_shard_names_are_not_trusted(tmp_path):
     (tmp_path / "w.bin").write_bytes(bytes(8))
     path = write_files(tmp_path / "inner", {"model.json": files_of([entry()], {"../w.bin": b""})["model.json"]})

@@ -1,7 +1,7 @@
 """TensorFlow.js.
 
-The peer is one warmed-up node process, which needs @tensorflow/tfjs-core and tfjs-backend-cpu on NODE_PATH.
-Its time includes one exchange over a pipe.
+The peer is a node process, which needs @tensorflow/tfjs-core and tfjs-backend-cpu on NODE_PATH. Its time includes one
+exchange over a pipe. It is warmed up, except in "first load": there each side is a new process that has done its imports.
 """
 
 import shutil
@@ -14,6 +14,13 @@ import tensorio
 from benchmarks.harness import FLOOR, Case, bare_mmap, touch, weights
 
 NODE = "node readFileSync + decodeWeights"
+SERVE = """
+import os, sys, tensorio.formats.tfjs, tensorio.loading
+os.write(1, b"0")
+for line in sys.stdin:
+    tensors = tensorio.load(line.rstrip())
+    os.write(1, b"%d" % len(tensors))
+"""
 
 
 def convolutions(widths):
@@ -30,18 +37,41 @@ def read_all(path):
         touch(model.values())
 
 
+class Loader:
+    """A process that says when it is ready, then loads each model that it is sent."""
+
+    def __init__(self, *command):
+        self.command, self.process = command, None
+
+    def restart(self):
+        self.stop()
+        self.process = subprocess.Popen(self.command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+        int(self.process.stdout.read(64))
+
+    def stop(self):
+        if self.process:
+            self.process.communicate()
+            self.process = None
+
+    def load(self, path):
+        self.process.stdin.write(f"{path}\n".encode())
+        return int(self.process.stdout.read(64))
+
+
 def cases(folder):
-    script = Path(__file__).parent.parent / "tfjs_peer.js"
     if not shutil.which("node"):
         print("node is not installed, so the TensorFlow.js cases are skipped", file=sys.stderr)
         return
-    with subprocess.Popen(["node", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as node:
-
-        def peer(path):
-            node.stdin.write(f"{path}\n".encode())
-            return int(node.stdout.read(64))
-
-        yield from _cases(folder, peer)
+    node, python = Loader("node", Path(__file__).parent.parent / "tfjs_peer.js"), Loader(sys.executable, "-c", SERVE)
+    try:
+        node.restart()
+        yield from _cases(folder, node.load)
+        for label, model in {"0.2M values, uint8": "0-uint8", "5.6M values, uint8": "1-uint8"}.items():
+            ours, theirs = (partial(loader.load, folder / model / "model.json") for loader in (python, node))
+            yield Case(f"first load, {label}", ours, {NODE: theirs}, "2x", lambda: (node.restart(), python.restart()))
+    finally:
+        node.stop()
+        python.stop()
 
 
 def _cases(folder, peer):

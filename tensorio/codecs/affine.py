@@ -6,11 +6,15 @@ import numpy as np
 
 from tensorio.codecs import denormals
 from tensorio.codecs.base import Array, Codec, bytes_of
-from tensorio.codecs.blocks import BLOCK, in_blocks
+from tensorio.codecs.blocks import BLOCK, in_blocks, scratch
 from tensorio.codecs.dtypes import DType
 
-_CODES: dict[str, DType] = {"uint8": np.dtype("u1"), "uint16": np.dtype("<u2")}
 _SINGLE = np.dtype("float32")
+_VALUES: dict[str, DType] = {"float32": _SINGLE, "int32": np.dtype("int32")}
+_CODES: dict[str, tuple[str, DType, tuple[int, int]]] = {
+    "uint8": ("affine uint8", np.dtype("u1"), (1, 1)),
+    "uint16": ("affine uint16", np.dtype("<u2"), (1, 2)),
+}
 
 
 class Affine(Codec):
@@ -19,12 +23,10 @@ class Affine(Codec):
     def __init__(self, stored: str, dtype_name: str, minimum: float, scale: float) -> None:
         self.stored = stored
         self.dtype_name = dtype_name
-        self.dtype = np.dtype(dtype_name)
+        self.dtype = _VALUES[dtype_name]
         self.minimum = float(minimum)
         self.scale = float(scale)
-        self.name = f"affine {stored}"
-        self._codes = _CODES[stored]
-        self.unit = 1, self._codes.itemsize
+        self.name, self._codes, self.unit = _CODES[stored]
         self.step = 0.0 if scale == 1 else abs(self.scale)  # 1 is what writers put for a constant, which is exact
 
     @classmethod
@@ -44,15 +46,16 @@ class Affine(Codec):
         codes = np.frombuffer(raw, self._codes)
         # Within these bounds no result is denormal or overflows.
         tame = 1e-20 < abs(self.scale) < 1e30 and (1e-20 < abs(self.minimum) < 1e30 or not self.minimum)
-        convert = self._exact if tame and self.dtype_name == "float32" else self._rounded
-        if codes.size <= BLOCK:
+        convert = self._exact if tame and self.dtype is _SINGLE else self._rounded
+        if len(codes) <= BLOCK:
             return convert(codes).astype(self.dtype).reshape(shape)
         result = np.empty(codes.size, self.dtype)
         in_blocks(codes.size, lambda cut: result.__setitem__(cut, convert(codes[cut])))
         return result.reshape(shape)
 
     def _exact(self, codes: Array) -> Array:
-        values = codes.astype(np.float64)
+        values = scratch.doubles[: len(codes)]
+        values[...] = codes
         values *= self.scale
         values += self.minimum
         return values

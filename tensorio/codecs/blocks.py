@@ -2,13 +2,29 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 
+import numpy as np
+
 from tensorio import threads
+from tensorio.codecs.base import Array
 
 BLOCK = 1 << 16
 _RUN = 16
 """Blocks per job. Less work than that does not pay for starting a thread."""
+
+
+class _Scratch(threading.local):
+    """A block of 8-byte values for each thread. A new temporary of that size would be paged in on every call."""
+
+    def __init__(self) -> None:
+        self.doubles: Array = np.empty(BLOCK, np.float64)
+        self.indexes: Array = self.doubles.view(np.intp)
+        self.words: Array = self.doubles.view(np.uint32).reshape(2, BLOCK)
+
+
+scratch = _Scratch()
 
 
 def in_blocks(count: int, kernel: Callable[[slice], object], block: int = BLOCK) -> None:

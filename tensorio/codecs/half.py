@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorio.codecs import denormals
 from tensorio.codecs.base import Array
-from tensorio.codecs.blocks import BLOCK, in_blocks
+from tensorio.codecs.blocks import BLOCK, in_blocks, scratch
 from tensorio.codecs.lookup import look_up
 
 _FEW = 1 << 14
@@ -74,10 +74,11 @@ def _narrow_block(bits: Array, out: Array) -> bool:
     They end up lowest in the sum. The large number's own low bits are chosen to be float16's exponent field.
     No operand that matters is denormal.
     """
-    words = bits & 0x7FFFFFFF
+    words, large = scratch.words[:, : bits.size]
+    np.bitwise_and(bits, 0x7FFFFFFF, out=words)
     if np.maximum.reduce(words) >= _OVERFLOWS:
         return False
-    large = words >> 23
+    np.right_shift(words, 23, out=large)
     np.maximum(large, _least_exponents()[: bits.size], out=large)
     large *= 1 << 23 | 1 << 10
     large += (13 << 23) - (113 << 10)

@@ -5,11 +5,18 @@ from __future__ import annotations
 import numpy as np
 
 from tensorio.codecs.base import Array
-from tensorio.codecs.blocks import in_blocks
+from tensorio.codecs.blocks import in_blocks, scratch
 
 
 def look_up(table: Array, indexes: Array) -> Array:
     """`table[indexes]` as a new array, for flat unsigned indexes and a table that has an entry for each."""
     result = np.empty(indexes.shape, table.dtype)
-    in_blocks(indexes.size, lambda cut: table.take(indexes[cut], out=result[cut], mode="wrap"))
+
+    def look_up_block(cut: slice) -> None:
+        out = result[cut]
+        wide = scratch.indexes[: len(out)]
+        wide[...] = indexes[cut]
+        table.take(wide, out=out, mode="wrap")
+
+    in_blocks(indexes.size, look_up_block)
     return result

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,12 +16,15 @@ from tensorio.tensor import Tensor
 Entry = dict[str, Any]
 
 
-class Site(NamedTuple):
+class Site:
     """Where a tensor was read from, and the codec that its entry states."""
 
-    group: int
-    entry: Entry
-    codec: Codec
+    __slots__ = ("codec", "entry", "group")
+
+    def __init__(self, group: int, entry: Entry) -> None:
+        self.group = group
+        self.entry = entry
+        self.codec = _codec_of(entry)
 
 
 class _Strings(Codec):
@@ -52,7 +55,7 @@ STRINGS, HALVES = _Strings(), _Halves()
 UNQUANTIZED = {name: STRINGS if name == "string" else codecs.plain(name) for name in tfjs.DTYPES}
 
 
-def codec_of(entry: Entry) -> Codec:
+def _codec_of(entry: Entry) -> Codec:
     """Raises `Malformed` for a quantization that TensorFlow.js refuses."""
     if "quantization" not in entry:
         return UNQUANTIZED[entry["dtype"]]

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorio.codecs import Array
 from tensorio.formats.tfjs import writing
-from tensorio.formats.tfjs.entries import STRINGS, Entry, Site, codec_of
+from tensorio.formats.tfjs.entries import STRINGS, Entry, Site
 from tensorio.formats.tfjs.groups import Group
 from tensorio.model import Example, build, unique_names
 from tensorio.schemas import fields, tfjs
@@ -28,8 +28,8 @@ def example(draw: fields.Draw) -> Example:
     for (number, entry), name in zip(entries, draw.names(len(entries)), strict=True):
         entry["name"] = entries[0][1]["name"] if draw.unusual and arrays and draw.boolean() else name
         payload, values = _values(draw, entry)
-        codec = codec_of(entry)
-        tensors.append(Tensor(entry["name"], values.shape, codec, payload, site=Site(number, entry, codec)))
+        site = Site(number, entry)
+        tensors.append(Tensor(entry["name"], values.shape, site.codec, payload, site=site))
         arrays.append(values)
     layout = [Group(group | {"paths": []}, [], []) for group in manifest]
     largest = max((tensor.nbytes for tensor in tensors), default=0)

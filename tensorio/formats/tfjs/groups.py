@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from tensorio.errors import FormatError, MissingFileError
 from tensorio.files.source import Source
-from tensorio.formats.tfjs.entries import STRINGS, Site, codec_of
+from tensorio.formats.tfjs.entries import STRINGS, Site
 from tensorio.schemas import fields, tfjs
 from tensorio.tensor import Tensor
 
@@ -32,7 +32,7 @@ def sites_of(source: Source, entries: list[Any], number: int, field: str, readin
     sites: list[Site] = []
     try:
         for entry in entries:
-            sites.append(Site(number, entry, codec_of(entry)))
+            sites.append(Site(number, entry))
     except fields.Malformed as error:
         raise source.field_error(str(error), f"{field}[{len(sites)}].quantization", reading) from None
     return sites
@@ -51,10 +51,13 @@ def read(
             raise _misfit(source, files, sites, error) from None
         raise
     sizes = [len(source.read(file)) for file in files]
+    if strict and not header_only and (short := _displaced(files, sizes)) is not None:
+        cause = "is the one short shard of its group but not the last, so shard files were probably swapped"
+        raise source.error(f"{cause}; if the order is right, pass strict=False", files[short], 0, kind="shard-order")
     homes, starts = files or [source.entry], [0, *accumulate(sizes[:-1])]
     tensors, position = [], 0
     for site, values in zip(sites, parsed["weights"], strict=True):
-        _, entry, codec = site
+        entry, codec = site.entry, site.codec
         payload, shard = values.raw if codec is STRINGS else values, bisect_right(starts, position) - 1
         offset = position - starts[shard]
         tensors.append(
@@ -119,6 +122,14 @@ def _likely_cause(files: list[str], sizes: list[int], needed: int) -> tuple[int,
         return [*odd, last][0], "This shard was probably altered in transfer, or is from another export of the model"
     other = ", or the shards are from a more quantized export than the manifest" * (needed in (2 * found, 4 * found))
     return [*odd, last][0], f"The download of this shard was probably cut short{other}"
+
+
+def _displaced(files: list[str], sizes: list[int]) -> int | None:
+    """Among shards that are named as the converter's, whose last alone is short, the index of a short one before it."""
+    short = [index for index, size in enumerate(sizes) if size != sizes[-1]]
+    if len(short) == 1 and sizes[short[0]] < sizes[-1] and all(map(_NUMBERED.search, files)):
+        return short[0]
+    return None
 
 
 def disorder(files: list[str]) -> str | None:
