@@ -127,22 +127,37 @@ def test_param_limits(fits, past):
 @pytest.mark.parametrize(
     ("graph", "words"),
     [
+        (one_layer(b"X " + b"n" * 255 + b" 0 1 " + b"e" * 256), "1 names of 1 to 255 bytes"),
         (one_layer(b"X " + b"n" * 256 + b" 0 1 x"), "1 to 255 bytes"),
         (b"7767517\n1000001 1\n", "1,000,000"),
         (GRAPH.replace(b"3 3", b"4 3"), "the data ends"),
+        (GRAPH.replace(b"3 3", b"2 3"), "goes on after the 2 layers"),
         (GRAPH.replace(b"3 3", b"3 2"), "the layers use 3 edges"),
         (GRAPH.replace(b"0=1 1=1", b"0=2 1=1"), "3 values in weight_data"),
         (GRAPH.replace(b"0=2", b"0=2.0"), "slope_data the shape [0]"),
         (one_layer(b"MemoryData m 0 1 x 0=65536 1=32768"), "2**31 - 1"),
         (one_layer(b"Convolution c 0 1 x 6=4"), "size of 0"),
         (one_layer(b"Gemm g 0 1 x 18=500"), "break the rule"),
-        (one_layer(b"pnnx.Input in 0 1 0 #0=(1,3)f32"), "pnnx graph of PyTorch operators"),
+        (one_layer(b"pnnx.Input in 0 1 0 #0=(1,3)f32"), "is a pnnx graph"),
         (GRAPH.decode().encode("utf-16"), "UTF-16"),
         (b"3 3\nInput in 0 1 x\n", "magic number"),
     ],
 )
 def test_bad_graphs(graph, words):
     assert words in str(refusal(graph))
+
+
+@pytest.mark.parametrize(
+    ("fits", "past"),
+    [((31, 5), (32, 5)), ((-23331, 0), (-23332, 0)), ((-23400, 255, *[0] * 64), (-23400, 256, *[0] * 64))],
+)
+def test_binary_param_limits(fits, past):
+    def files(entry):
+        return {"m.param.bin": struct.pack(f"<{8 + len(entry)}i", 7767517, 1, 1, 256, 0, 1, 0, *entry, -233)}
+
+    assert tensorio.open(files(fits)).metadata["custom_layers"] == ["type256"]
+    with pytest.raises(tensorio.FormatError, match=r"layers\[0\]\.params\[0\]"):
+        tensorio.open(files(past))
 
 
 def test_short_weights_name_the_first_tensor_lost():

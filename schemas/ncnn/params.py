@@ -19,9 +19,9 @@ ARRAY_KEY = -23300
 MAX_TEXT = 255
 """The most bytes in a name or a string."""
 _MAX_DIGITS = 127
+_KEYS = {b"%d" % id: id for id in IDS}
 _SINGLE = struct.Struct("<f")
 _PAIR = rb'[^\s=]*="[^"]*"\S*|\S+'
-_FLOAT = rb"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 _STRING = rb'"([^"\0\r\n]{0,%d})"|([A-Za-z][^\s\0]{0,%d})' % (MAX_TEXT, MAX_TEXT - 1)
 
 
@@ -35,7 +35,7 @@ class Reader(dict[bytes, tuple[int, Value]]):
     def __missing__(self, word: bytes) -> tuple[int, Value]:
         key, _, text = word.partition(b"=")
         try:
-            pair = self[word] = _pair(_number(key), text)
+            pair = self[word] = _pair(_KEYS[key] if key in _KEYS else _number(key), text)
         except ValueError as error:
             raise Malformed(f"the param {word[:60].decode('utf-8', 'replace')!r} {error}") from None
         return pair
@@ -44,6 +44,8 @@ class Reader(dict[bytes, tuple[int, Value]]):
 def _pair(key: Number, text: bytes) -> tuple[int, Value]:
     if type(key) is not int or not (key in IDS or ARRAY_KEY - key in IDS):
         raise ValueError(f"has an id outside 0 to {IDS[-1]}")
+    if key >= 0 and len(text) < 10 and text.isdigit():  # nearly every param is such
+        return key, int(text)
     if key < 0:
         count, *items = map(_number, text.split(b","))
         if type(count) is not int or count != len(items):
@@ -64,11 +66,13 @@ def _pair(key: Number, text: bytes) -> tuple[int, Value]:
 def _number(text: bytes) -> Number:
     if len(text) > _MAX_DIGITS:
         raise ValueError(f"has a number of more than {_MAX_DIGITS} characters")
-    if (text[1:] if text[:1] in b"+-" else text).isdigit():
-        return _int32(int(text))
-    if not re.fullmatch(_FLOAT, text):
+    try:
+        number = int(text) if not text.strip(b"+-0123456789") else float(text)
+    except ValueError:
+        number = None
+    if number is None or text.strip(b"+-0123456789.eE"):  # Python's own spellings, such as `inf` and `1_0`
         raise ValueError("is not of the form id=value, with a number, an array or a string")
-    return _float32(float(text))
+    return _int32(number) if type(number) is int else _float32(number)
 
 
 def _int32(value: int) -> int:

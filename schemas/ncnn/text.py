@@ -23,7 +23,7 @@ _NAMES = ["a", "conv/1:b=c", "42", "couche_é", "<b>"]
 
 @lru_cache(maxsize=64)
 def _names(count: int) -> re.Pattern[bytes]:
-    return re.compile(rb"(?:\s++%s){%d}+" % (_NAME, count))
+    return re.compile(rb"(?:\s++%s){%d}" % (_NAME, count))
 
 
 class Names(Field):
@@ -64,7 +64,7 @@ _Gap = Token(rb"\s+", "white space", [b" ", b"\t", b"      "], b" ")
 _Break = Token(rb"\s+", "white space", [b"\n", b"\r\n", b" \n\n"], b"\n")
 _LineEnd = Token(rb"[\r\n]\s*|\Z", "a line end and any white space, or the end of the file", [b"\n", b"\r\n"], b"\n")
 _Lead = Token(rb"(?:\xef\xbb\xbf)?\s*", "an optional UTF-8 BOM and white space", [b"", b"\n", b"\xef\xbb\xbf"], b"")
-_Magic = Token(rb"%d(?!\S)" % MAGIC, f"the magic number {MAGIC}", [b"%d" % MAGIC], b"%d" % MAGIC)
+_Magic = Token(rb"%d(?!\S)" % MAGIC, f"the magic number {MAGIC} in ASCII (not UTF-16)", [b"%d" % MAGIC], b"%d" % MAGIC)
 _Rest = Token(rb".*", "any bytes", [b"", b"notes\n"], b"")
 
 Layer = Struct(

@@ -63,15 +63,14 @@ class NcnnModel(Model):
         self._layouts = layouts_with(custom)
         self._read_graph()
         name = self._weights_name(weights)
-        self._weights = self._read_weights(name) if name else {"blobs": [], "surplus": b""}
+        self._weights: Any = self._read_weights(name) if name else {"blobs": [], "surplus": b""}
         self.files = [source.entry, *filter(None, [name])]
         return blobs.tensors_of(self._plan, self._weights["blobs"], name or "")
 
     def _read_graph(self) -> None:
         source = self.source
-        if re.match(_TEXT_START + rb"[\d\s]*+pnnx\.", source.data) or source.entry.lower().endswith(".pnnx.param"):
-            cause = "is a pnnx graph of PyTorch operators, not an ncnn model; pnnx writes that as .ncnn.param"
-            raise source.error(cause, offset=0, kind="unknown-format")
+        if re.match(_TEXT_START + rb"[\d\s]*+pnnx\.", source.data):
+            raise source.error("is a pnnx graph, not an ncnn model", offset=0, kind="unknown-format")
         named_binary = source.entry.lower().endswith(names.BINARY) and not re.match(_TEXT_START, source.data)
         binary = named_binary or source.data[:4] == _BINARY_MAGIC
         self.schema = ncnn.BinaryFile if binary else ncnn.File
@@ -119,7 +118,7 @@ class NcnnModel(Model):
             read = compile(ncnn.Weights).parse(source.read(name), slots=whole, strict=False)
             if self.header_only:
                 return read
-            plan.explain(error, read["blobs"])
+            plan.explain(error, read["blobs"], unread_text=bool(self.container.get("rest")))
             raise
 
     def _describe(self) -> dict[str, Any]:
@@ -179,6 +178,10 @@ class NcnnModel(Model):
                 if old.type in self._layouts:
                     layouts[new.type] = self._layouts[old.type]
         return Plan(file, layouts)
+
+    def close(self) -> None:
+        super().close()
+        self._weights = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         reopen, (adapter, source, root, options) = super().__reduce__()

@@ -23,7 +23,7 @@ def example(draw: fields.Draw) -> Example:
     layers: list[Layer] = []
     spelling = draw.value(ncnn.Layer)["params"]  # for the last layer, which takes any params
     for type, edge in zip(types, draw.names(len(types), _ALPHABET), strict=True):
-        params = _params(draw, ncnn.LAYOUTS[type]) if type in ncnn.LAYOUTS else {}
+        params: dict[int, Any] = _params(draw, ncnn.LAYOUTS[type]) if type in ncnn.LAYOUTS else {}
         if layers and type not in ncnn.LAYOUTS:
             params = dict(ncnn.params.Reader().pairs(spelling))
         inputs = layers[-1].outputs if layers and type != "MemoryData" else ()

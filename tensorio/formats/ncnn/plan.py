@@ -76,7 +76,7 @@ class Plan:
         field = error.field or ""
         return int(field[len("blobs[") : field.index("]")]) if field.startswith("blobs[") else len(self.slots)
 
-    def explain(self, error: FormatError, blobs: list[Any]) -> None:
+    def explain(self, error: FormatError, blobs: list[Any], unread_text: bool) -> None:
         """Reword an error in the weights in terms of layers. `blobs` are those that were read before it."""
         if len(blobs) < len(self.slots):
             error.field = name = self.names[len(blobs)]
@@ -96,7 +96,9 @@ class Plan:
             notes.append(
                 f"Custom layers were taken to have no weights ({listed}); declare any they have with `custom=`"
             )
-        notes.append("Is this the .bin of that graph, and are both whole?")
+        if unread_text:
+            notes.append(f"The graph goes on after the {len(self.steps):,} layers that its second line announces")
+        notes.append("The two files may not belong together")
         error.cause = ". ".join(notes)
         error.args = (error.cause,)
 
