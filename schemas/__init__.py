@@ -3,7 +3,20 @@
 from importlib import import_module
 from types import ModuleType
 
-__all__ = ["barracuda", "fields", "gguf", "ncnn", "netpbm", "npy", "npz", "onnx", "safetensors", "tfjs", "unreal"]
+__all__ = [
+    "barracuda",
+    "fields",
+    "gguf",
+    "ncnn",
+    "netpbm",
+    "npy",
+    "npz",
+    "onnx",
+    "protobuf",
+    "safetensors",
+    "tfjs",
+    "unreal",
+]
 
 
 def __getattr__(name: str) -> ModuleType:

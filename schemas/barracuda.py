@@ -33,7 +33,7 @@ A shape of four entries is `N, H, W, C`. One of eight is `S, R, N, T, D, H, W, C
 
 from typing import Any
 
-from construct import Computed, Default, Enum, If, Int32sl, Int64sl, Struct, Tell, this
+from construct import Computed, Enum, If, Int32sl, Int64sl, Struct, Tell, this
 
 from .fields import (
     MAX_RANK,
@@ -92,7 +92,6 @@ Activation = Enum(Int32sl, **ACTIVATIONS)
 String = DotNetString(Int32sl)
 Strings = Counted(Int32sl, String)
 Integers = Counted(Int32sl, Int32sl)
-Unused = Default(Integers, [])
 Shape = Counted(Int32sl, Marked("dimension", Int32sl), limit=MAX_RANK)
 Float = exact_float32("<")
 
@@ -119,15 +118,15 @@ Layer = Struct(
     "name" / String * "Also the name of the layer's result.",
     "type" / LayerType * "The operation. Unknown codes are legal.",
     "activation" / Activation * "Applied to the result; for an `Activation` layer, the operation itself.",
-    "unused_1" / Unused * "Read and ignored. Writers leave it empty.",
-    "unused_2" / Unused * "Read and ignored. Writers leave it empty.",
+    "unused_1" / Integers * "Read and ignored. Writers leave it empty.",
+    "unused_2" / Integers * "Read and ignored. Writers leave it empty.",
     "pad" / Integers * "`[-1]` is same padding with the extra at the end, `[-2]` at the start. Other types reuse it.",
     "stride" / Integers * "For convolution and pooling. Other types reuse it, so assume no length.",
     "pool" / Integers * "The window of a pooling layer. Other types reuse it, as `Reshape` does for its shape.",
     "axis" / Int32sl * "Counts 4D axes in version 16 and 8D axes later. -1 where unused.",
     "alpha" / Float * "First parameter of the operation. 1 where unused.",
     "beta" / Float * "Second parameter of the operation. 0 where unused.",
-    "unused_3" / Unused * "Read and ignored. Writers leave it empty.",
+    "unused_3" / Integers * "Read and ignored. Writers leave it empty.",
     "inputs" / Strings * "Names of inputs, memories or earlier layers.",
     "datasets" / Counted(Int32sl, Dataset) * "The layer's weights: kernel then bias, or a `Load` layer's constants.",
 )

@@ -54,8 +54,9 @@ def copies(tensors: Iterable[Tensor]) -> dict[str, Array]:
             arrays[tensor.name] = _copy(tensor)
         else:
             jobs += _jobs(tensor, arrays, PART)
-    batches = list(threads.batches(jobs, lambda job: job[0], PART))
-    threads.spread(lambda batch: [job() for _, job in batch], batches)
+    if jobs:
+        batches = list(threads.batches(jobs, lambda job: job[0], PART))
+        threads.spread(lambda batch: [job() for _, job in batch], batches)
     return arrays
 
 
@@ -108,7 +109,7 @@ def _tensors(source: SourceLike, layout: str | None = None, **options: Any) -> l
 
 def _copy(tensor: Tensor) -> Array:
     array = tensor.array()
-    return array.copy() if tensor.codec.is_view or not (array.flags.writeable and array.flags.aligned) else array
+    return array.copy("K") if tensor.codec.is_view or not (array.flags.writeable and array.flags.aligned) else array
 
 
 def _jobs(tensor: Tensor, arrays: dict[str, Any], step: int) -> list[tuple[int, Callable[[], object]]]:

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import gc
 import math
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from contextlib import contextmanager
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
@@ -16,6 +14,7 @@ import numpy as np
 
 from tensorio import codecs, registry
 from tensorio.codecs import Array
+from tensorio.collector import Paused
 from tensorio.compiler import compile
 from tensorio.errors import Error, FormatError, UnknownTensorError
 from tensorio.files import paths
@@ -61,8 +60,8 @@ class Model(MutableMapping[str, Array]):
         self._options = options
         self._source: Source | None = source
         self._metadata_as_read: dict[str, Any] = {}
-        with bulk_allocation():
-            self._stored = call_with(self._read, f"opening {self.format}", options)
+        with Paused():
+            self._stored = call_with(self._read, f"opening {self.format}", options) if options else self._read()
             self._named = _by_unique_name(self._stored)
         self.files = list(dict.fromkeys([source.entry, *(self.files or source.files)]))
         for tensor in self._stored:
@@ -158,7 +157,7 @@ class Model(MutableMapping[str, Array]):
         )
 
     def _metadata_changed(self) -> bool:
-        return "metadata" in vars(self) and not _unchanged(self.metadata, self._metadata_as_read)
+        return "metadata" in vars(self) and not _unchanged(self.metadata, self._metadata_as_read or self._describe())
 
     def _keeps_names(self, name: str) -> bool:
         """Whether companions keep their names when the entry is saved as `name`. If not, derive them from `name`."""
@@ -239,7 +238,7 @@ class Model(MutableMapping[str, Array]):
             raise Error("a model opened for its header only cannot be saved")
         if not self.metadata_editable and self._metadata_changed():
             raise Error(f"changes to the metadata of a {self.format} model cannot be saved; edit `container` instead")
-        with bulk_allocation():
+        with Paused():
             return call_with(self._write, f"saving {self.format}", options, name or self.source.entry)
 
     def to_bytes(self, name: str | None = None, **options: Any) -> dict[str, bytes]:
@@ -291,11 +290,26 @@ class Model(MutableMapping[str, Array]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __copy__(self) -> Self:
+        """A model whose tensors can be edited apart from this one's. The rest is shared."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), _named=_Named(self._tensors))
+        return other
+
+    def _is_as_read(self) -> bool:
+        """Whether nothing was edited, the container included. Payloads that still view the file are not read."""
+        if self._edits() or self._restructured() or self._metadata_changed():
+            return False
+        data, rebuilt = self.source.data, self._built()
+        return len(rebuilt) == len(data) and all(
+            (isinstance(part, memoryview) and part.obj is data.obj) or part == bytes(data[start : start + len(part)])
+            for start, part in zip(rebuilt.ends, rebuilt.parts, strict=False)
+        )
+
     def __reduce__(self) -> tuple[Any, ...]:
         """A model that is on disk as it stands pickles as its path; any other as its bytes."""
         source, options = self.source, {"strict": self.strict, "header_only": self.header_only, **self._options}
-        on_disk = source.path and os.path.isfile(source.path)
-        if on_disk and not (self._edits() or self._restructured() or self._metadata_changed()):
+        if source.path and os.path.isfile(source.path) and (self.header_only or self._is_as_read()):
             return _reopen, (type(self), source.path, source.root, options)
         files = {name: bytes(data) for name, data in source.files.items()} if self.header_only else self.to_bytes()
         return _reopen, (type(self), files, None, options)
@@ -374,13 +388,4 @@ def call_with(function: Callable[..., T], job: str, options: Mapping[str, Any], 
     return function(*args, **given)
 
 
-@contextmanager
-def bulk_allocation() -> Iterator[None]:
-    """Pause the cycle collector. It would walk a growing header again and again, and find nothing."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
+bulk_allocation = Paused

@@ -28,6 +28,7 @@ _SUFFIXES: dict[str, tuple[str, ...]] = {
 }
 BUILT_IN = tuple(_SUFFIXES)
 _adapters: dict[str, Any] = {}
+_owners = {suffix: name for name, ends in _SUFFIXES.items() for suffix in ends}
 
 
 def register(adapter: Adapter) -> Adapter:
@@ -35,6 +36,7 @@ def register(adapter: Adapter) -> Adapter:
     name: str = adapter.format  # type: ignore[attr-defined]
     _adapters[name] = adapter
     _SUFFIXES[name] = tuple(suffix.lower() for suffix in getattr(adapter, "suffixes", ()) or _SUFFIXES.get(name, ()))
+    _owners.update(dict.fromkeys(_SUFFIXES[name], name))
     return adapter
 
 
@@ -89,9 +91,10 @@ def suffixes(name: str) -> tuple[str, ...]:
 def by_suffix(filename: str, plugins: bool = True) -> tuple[str | None, str]:
     """The format that a file name suggests, if any, and its suffix in lower case. The longest suffix wins."""
     lowered = filename.lower()
-    matches = [(len(end), name, end) for name, ends in _SUFFIXES.items() for end in ends if lowered.endswith(end)]
-    if matches:
-        return max(matches)[1:]
+    dot = -1
+    while (dot := lowered.find(".", dot + 1)) >= 0:
+        if name := _owners.get(lowered[dot:]):
+            return name, lowered[dot:]
     if plugins and len(names(plugins=False)) < len(names()):
         return by_suffix(filename)
     return None, ""

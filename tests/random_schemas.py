@@ -61,6 +61,11 @@ WRAPPERS = [
     lambda x: c.Struct("k" / c.Byte, "x" / c.Struct("x" / x, "top" / c.Computed(lambda context: "k" in context._root))),
     lambda x: c.Struct("ks" / c.Byte[2], "x" / fields.Each(this.ks, c.If(this.item > 3, x), "each")),
     lambda x: c.Array(2, c.Struct("d" / c.Bytes(this._index), "x" / x)),
+    lambda x: c.Struct(
+        "h" / c.Struct("w" / c.Byte), "b" / c.Struct("d" / c.Bytes(lambda ctx: 9 - ctx._.h.w * 2), "x" / x)
+    ),
+    lambda x: c.Struct("k" / c.Enum(c.Byte, a=1, b=2), "x" / c.If(lambda ctx: ctx.k.intvalue > 1, x)),
+    lambda x: c.Struct("n" / c.Byte, "d" / c.Bytes(lambda ctx: min(ctx.n, 3) if ctx.n else 1), "x" / x),
     lambda x: c.FocusedSeq("x", c.Const(b"!"), "x" / x),
     lambda x: c.Optional(c.Struct(c.Const(b"\xfe\xed"), "x" / x)),
     lambda x: c.LazyBound(lambda: x),

@@ -143,6 +143,7 @@ def test_container_edits_are_saved_and_metadata_edits_are_not_lost_silently():
     model = tensorio.open(TINY)
     model.container.trailer.producer_name = "me"
     assert tensorio.open(model.to_bytes()).metadata["producer_name"] == "me"
+    assert pickle.loads(pickle.dumps(model)).metadata["producer_name"] == "me"
     model.metadata["outputs"].append("hidden")
     with pytest.raises(tensorio.Error, match="edit `container`"):
         model.to_bytes()

@@ -1,5 +1,7 @@
 """Compiled schemas against construct's interpreter."""
 
+from itertools import pairwise
+
 import construct as c
 import numpy as np
 from construct import len_, this
@@ -52,7 +54,7 @@ def both_ways(name, schema, data, parse_target):
 
 def cases(folder):
     names = [f"block_{n}/dense" for n in range(1001)]
-    layers = [barracuda.Layer(b, "Dense", [a], [f"{b}/W", f"{b}/b"]) for a, b in zip(names, names[1:], strict=False)]
+    layers = [barracuda.Layer(b, "Dense", [a], [f"{b}/W", f"{b}/b"]) for a, b in pairwise(names)]
     tensors = {name: np.ones((1, 1, 1, 2)) for layer in layers for name in layer.tensors}
     model = barracuda.build(layers, tensors, inputs={names[0]: [-1, 1, 1, 2]}, outputs=names[-1:])
     yield from both_ways("Barracuda, 1,000 layers", barracuda_schema.File, model.to_bytes()["model.nn"], "20x")

@@ -1,4 +1,4 @@
-"""The constructs that construct lacks. The JSON and protobuf fields are modules of their own, loaded on demand."""
+"""The constructs that construct lacks. The JSON fields are modules of their own, loaded on demand."""
 
 from .base import Draw, Field, Malformed, Schema, Span, Table, key_step, short
 from .binary import DotNetString, Filler, Strings, StringTable, Surplus, View, exact_float32

@@ -236,8 +236,8 @@ def _from_bits(bits: int) -> float:
     return value
 
 
-def _to_bits(value: float) -> int:
-    return value.bits if isinstance(value, _NaN) else int.from_bytes(_SINGLE.pack(value), "little")
+def _to_bits(value: float) -> Any:
+    return value.bits if type(value) is _NaN else _WORD.unpack(_SINGLE.pack(value))[0]
 
 
 def exact_float32(order: Any) -> Schema:

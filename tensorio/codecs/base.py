@@ -85,15 +85,15 @@ class Packed(Codec):
         self.unit = self._values, self._bytes
 
     def decode(self, raw: memoryview, shape: tuple[int, ...]) -> Array:
-        values = _regrouped(np.frombuffer(raw, np.uint8), self._bytes, 8, self._values, self.bits)
+        values = regrouped(np.frombuffer(raw, np.uint8), self._bytes, 8, self._values, self.bits)
         return values[: math.prod(shape)].view(self.dtype).reshape(shape)
 
     def encode(self, array: Array) -> bytes | memoryview:
         values = np.frombuffer(bytes_of(array), np.uint8) & (1 << self.bits) - 1
-        return bytes_of(_regrouped(values, self._values, self.bits, self._bytes, 8)[: self.size(array.size)])
+        return bytes_of(regrouped(values, self._values, self.bits, self._bytes, 8)[: self.size(array.size)])
 
 
-def _regrouped(source: Array, count: int, bits: int, new_count: int, new_bits: int) -> Array:
+def regrouped(source: Array, count: int, bits: int, new_count: int, new_bits: int) -> Array:
     """Cut each group of `count` numbers of `bits` bits into `new_count` numbers of `new_bits` bits."""
     groups = (np.pad(source, (0, -source.size % count)) if source.size % count else source).reshape(-1, count)
     words: Array = groups[:, 0].astype(np.uint8 if count * bits == 8 else np.uint32)

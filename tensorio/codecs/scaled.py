@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from tensorio.codecs.base import Array, _regrouped
+from tensorio.codecs.base import Array, regrouped
 
 
 def divided(values: Array, scales: Array) -> Array:
@@ -19,7 +19,7 @@ def from_blocks(rows: Array, scales: Array, bits: int, block: int, columns: int)
     width = scales.shape[1] * block
     whole = np.zeros((len(rows), width * bits // 8), np.uint8)
     whole[:, : rows.shape[1]] = rows
-    numbers = _regrouped(whole.reshape(-1), 3, 8, 24 // bits, bits)[: len(rows) * width]
+    numbers = regrouped(whole.reshape(-1), 3, 8, 24 // bits, bits)[: len(rows) * width]
     signed = (numbers << 8 - bits).view(np.int8) >> 8 - bits
     values = divided(signed.reshape(*scales.shape, block), scales[..., None])
     return np.ascontiguousarray(values.reshape(-1, width)[:, :columns])

@@ -13,6 +13,7 @@ from typing import Any
 
 from construct import Container
 
+from tensorio.collector import Paused
 from tensorio.compiler.parser import Parser
 from tensorio.errors import BuildError
 from tensorio.schemas import fields
@@ -44,7 +45,8 @@ class Compiled:
         data = buffer if isinstance(buffer, fields.Rope) else memoryview(buffer).cast("B")
         parser = self._parser[0]
         try:
-            return parser(data, 0, fields.Cursor(data), top_context(params, parsing=True))[0]
+            with Paused():
+                return parser(data, 0, fields.Cursor(data), top_context(params, parsing=True))[0]
         except Exception:
             from tensorio.trace import trace
 
@@ -65,7 +67,8 @@ class Compiled:
     def _build(self, new_stream: Any, value: Any, params: dict[str, Any]) -> Any:
         builder = self._builder[0]
         try:
-            builder(value, stream := new_stream(), top_context(params, parsing=False))
+            with Paused():
+                builder(value, stream := new_stream(), top_context(params, parsing=False))
         except Exception:
             try:
                 self.schema.build_stream(value, stream := new_stream(), **params)

@@ -6,7 +6,6 @@ refer to that result; unless it is `wanted`, a rule need not make it.
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -68,9 +67,9 @@ class Builder(Generator):
 
     def settle(self) -> None:
         if self._run:
-            layout = struct.Struct((self._order or "<") + "".join(code for code, _ in self._run))
+            pack, _ = self.packer((self._order or "<") + "".join(code for code, _ in self._run), "pack")
             values = ", ".join(value for _, value in self._run if value)
-            self.line(f"{self.writer}({self.constant(layout.pack, f'pack_{layout.format[1:]}')}({values}))")
+            self.line(f"{self.writer}({pack}({values}))")
             self._order, self._run = "", []
 
     def write(self, value: str) -> None:
@@ -123,10 +122,29 @@ class Builder(Generator):
     def member(self, field: Any, value: str, wanted: bool) -> str:
         """Build a member of the current scope and make its result visible to the members after it."""
         scope = self.scope
-        result = self.build(field, value, wanted or scope.live or (scope.number, field.name) in self.known)
+        referred = (scope.number, field.name) in self.known
+        if referred and not (wanted or scope.live) and _echoes(field):
+            self.build(field, value)
+            result = value
+        else:
+            result = self.build(field, value, wanted or scope.live or referred)
         if field.name:
             self.define(field.name, result)
         return result
+
+
+def _echoes(field: Any) -> bool:
+    """Whether building returns the value that it was given, so that no copy is needed for later fields to read."""
+    if type(field) in (
+        construct.Struct,
+        construct.Array,
+        construct.Renamed,
+        fields.Counted,
+        fields.Marked,
+        fields.Bounded,
+    ):
+        return all(map(_echoes, walk.children(field))) and not vars(field).get("discard")
+    return walk.rule_for(_RULES, field) in (_number, _flag, _adapter, _mapped, _field, _dotnet_string)
 
 
 # Numbers and bytes
@@ -229,6 +247,14 @@ def _field(g: Builder, field: Any, value: str, wanted: bool) -> str:
     return value
 
 
+@_rule(fields.DotNetString)
+def _dotnet_string(g: Builder, field: Any, value: str, wanted: bool) -> str:
+    pack, _ = g.packer(field.prefix.format, "pack")
+    general = f"{g.constant(field.write, 'write_string')}({value})"
+    g.write(f"{pack}(len({value})) + {value}.encode() if {value}.isascii() else {general}")
+    return value
+
+
 # Fields without bytes
 
 
@@ -312,8 +338,14 @@ def _adapter(g: Builder, field: Any, value: str, wanted: bool) -> str:
     elif kind in (construct.Enum, construct.Mapping):
         raw = f"{g.constant(field.encmapping, f'{value}_codes')}[{value}]"
         raw = f"{value} if isinstance({value}, int) else {raw}" if kind is construct.Enum else raw
-    elif kind in (construct.FlagsEnum, construct.Hex, construct.HexDump):
+    elif kind is construct.FlagsEnum:  # inline for the form that parsing gives
+        keys = g.constant(["_flagsenum", *field.flags], "flag_names")
+        bits = " | ".join(f"({int(mask)} if {value}[{name!r}] else 0)" for name, mask in field.flags.items())
         raw = f"{g.constant(field._encode, f'encode_{value}')}({value}, None, '')"
+        if bits and not any(name.startswith("_") for name in field.flags):
+            raw = f"{bits} if type({value}) is Container and [*{value}] == {keys} else {raw}"
+    elif kind in (construct.Hex, construct.HexDump):
+        raw = value
     else:
         raw = g.observe(f"{g.constant(field._encode, f'encode_{value}')}({value}, {g.context()}, '')", value)
     g.build(field.subcon, g.assign(value, raw))
@@ -373,14 +405,15 @@ def _struct(g: Builder, field: Any, value: str, wanted: bool) -> str | None:
     if stops_early(field):
         return None
     if field.flagbuildnone:
-        value = g.assign(value, f"{{}} if {value} == None else {value}")
+        value = g.assign(value, f"{{}} if {value} is None else {value}")
     changed = {}
     with g.scoped(field, value) as scope:
         if scope.live:
             g.line(f"dict.update({scope.context}, {value})")
         for subcon in field.subcons:
             key = g.constant(subcon.name)
-            given = g.assign(subcon.name, f"dict.get({value}, {key})" if subcon.flagbuildnone else f"{value}[{key}]")
+            fetch = f"dict.get({value}, {key})" if subcon.flagbuildnone else f"{value}[{key}]"
+            given = "None" if subcon.flagbuildnone and not subcon.name else g.assign(subcon.name, fetch)
             if subcon.name:
                 g.define(subcon.name, given)
             result = g.member(subcon, given, wanted)

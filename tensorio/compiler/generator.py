@@ -24,7 +24,7 @@ from tensorio.schemas import fields
 
 MAX_FIXED = 4096
 """The longest run of bytes that is merged into a `struct` format."""
-_MAX_INDENT = 14  # CPython allows 20 nested blocks
+_MAX_INDENT = 15  # CPython allows 20 nested blocks
 _OPERATORS: dict[Any, str] = {op: text for op, text in vars(expr)["opnames"].items() if op is not operator.contains}
 _serial = count(1)
 
@@ -100,6 +100,7 @@ class Generator:
         self.stream = "stream"
         self._scopes = count(1)
         self._constants: dict[Any, str] = {}
+        self._packers: dict[str, Any] = {}
         self._uses = dict.fromkeys([*_RUNTIME, *self.parameters.split(", "), "write"], 1)
 
     @classmethod
@@ -169,6 +170,12 @@ class Generator:
         self.line(f"{(name := self.fresh(hint))} = {value}")
         return name
 
+    def packer(self, format: str, verb: str) -> tuple[str, int]:
+        """The name of the function that packs or unpacks a `struct` format, and the format's size."""
+        layout = struct.Struct(format)
+        function = self._packers.setdefault(format, layout.pack if verb == "pack" else layout.unpack_from)
+        return self.constant(function, f"{verb}_{format[1:]}"), layout.size
+
     def constant(self, value: Any, hint: Any = "constant") -> str:
         if value is None or (type(value) in (bool, int, str, bytes) and len(repr(value)) < 80):
             return f"({value})" if type(value) is int and value < 0 else repr(value)
@@ -236,7 +243,11 @@ class Generator:
         elif kind is fields.Call:
             function, args = node.function, node.args
         else:
-            raise _Opaque
+            from tensorio.compiler.lambdas import as_expression
+
+            if (expression := as_expression(node)) is None:
+                raise _Opaque
+            return self._translate(expression)
         name = self.constant(function, getattr(function, "__name__", "function"))
         return f"{name}({', '.join(map(self._translate, args))})"
 

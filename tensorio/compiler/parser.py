@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -24,6 +23,7 @@ from tensorio.schemas import fields
 Rule = Callable[["Parser", Any, str], "str | None"]
 _RULES: dict[type, Rule] = {}
 _TOKENS = "tokens"
+_UNROLLED = 16
 
 
 def _rule(*classes: type) -> Callable[[Rule], Rule]:
@@ -102,9 +102,8 @@ class Parser(Generator):
             read = f"{targets} = ({match} := {self.constant(regex.match, 'match_tokens')}({self.data}, pos)).groups()"
             advance = f"pos = {match}.end()"
         else:
-            layout = struct.Struct((run.kind or "<") + "".join(run.codes))
-            unpack = self.constant(layout.unpack_from, f"unpack_{layout.format[1:]}")
-            read, advance = f"{targets} = {unpack}({self.data}, pos)", f"pos += {layout.size}"
+            unpack, size = self.packer((run.kind or "<") + "".join(run.codes), "unpack")
+            read, advance = f"{targets} = {unpack}({self.data}, pos)", f"pos += {size}"
         self.lines[run.line] += read
         self.lines[run.line + 1] += advance
 
@@ -137,20 +136,18 @@ class Parser(Generator):
         self.data, self.stream = outer
         return value
 
-    def array(self, count: str, field: Any, hint: str) -> str:
-        """`count` items; the count is known not to be negative."""
-        if (number := numeric(field)) and not self.scope.live:
-            vectors = self.constant(Vectors(number), f"{hint}_vectors")
-            items = self.fresh(hint)
-            with self.block(f"if {count}"):
-                self.line(f"{items} = ListContainer({vectors}[{count}].unpack_from({self.data}, pos))")
+    def array(self, count: str, invalid: str, field: Any, hint: str) -> str:
+        """`count` items. `invalid` is the test that refuses a count other than 0."""
+        items = self.assign(hint, "ListContainer()")
+        with self.block(f"if {count}"):
+            self.refuse(invalid)
+            if (number := numeric(field)) and not self.scope.live:
+                vectors = self.constant(Vectors(number), f"{hint}_vectors")
+                self.line(f"{items} += {vectors}[{count}].unpack_from({self.data}, pos)")
                 self.line(f"pos += {number.length} * {count}")
-            with self.block("else"):
-                self.line(f"{items} = ListContainer()")
-            return items
-        items, index = self.assign(hint, "ListContainer()"), self.fresh("index")
-        with self.block(f"for {index} in range({count})"):
-            self.append(items, index, field, hint)
+            else:
+                with self.block(f"for {(index := self.fresh('index'))} in range({count})"):
+                    self.append(items, index, field, hint)
         return items
 
     def append(self, items: str, index: str, field: Any, hint: str) -> str:
@@ -281,6 +278,16 @@ def _field(g: Parser, field: Any, hint: str) -> str:
     read, value = g.constant(field.read, f"read_{type(field).__name__}"), g.fresh(hint)
     g.step(f"{value}, pos = {read}({', '.join([g.data, 'pos', *args])})")
     return value
+
+
+@_rule(fields.DotNetString)
+def _dotnet_string(g: Parser, field: Any, hint: str) -> str:
+    """ASCII inline, where a unit is a byte; anything else by the field's own `read`."""
+    units, text = g.merge(field.prefix.format[0], field.prefix.format[1], "units"), g.fresh(hint)
+    g.step(f"{text} = {g.data}[pos:pos + {units}].tobytes().decode('latin-1')")
+    g.line(f"if len({text}) == {units} and {text}.isascii(): pos += {units}")
+    g.line(f"else: {text}, pos = {g.constant(field.read, 'read_string')}({g.data}, pos - {field.prefix.size})")
+    return text
 
 
 # Fields without bytes
@@ -469,18 +476,18 @@ def _trailing(g: Parser, field: Any, hint: str) -> str:
 def _array(g: Parser, field: Any, hint: str) -> str | None:
     if field.discard:
         return None
-    count = g.evaluate(field.count, "count")
-    g.refuse(f"as_index({count}) < 0")
-    return g.array(count, field.subcon, hint)
+    if type(field.count) is int and 0 <= field.count <= _UNROLLED and numeric(field.subcon) and not g.scope.live:
+        items = [g.parse(field.subcon, f"{hint}_item") for _ in range(field.count)]
+        return g.assign(hint, f"ListContainer([{', '.join(items)}])")
+    count = g.assign("count", f"as_index({g.evaluate(field.count, 'count')})")
+    return g.array(count, f"{count} < 0", field.subcon, hint)
 
 
 @_rule(fields.Counted)
 def _counted(g: Parser, field: Any, hint: str) -> str:
     count = g.parse(field.countfield, f"{hint}_count")
-    g.settle()
     fits = "" if numeric(field.subcon) else f" or {count} > len({g.data}) - pos"
-    g.refuse(f"not 0 <= {count} <= {field.limit}{fits}")
-    return g.array(count, field.subcon, hint)
+    return g.array(count, f"not 0 < {count} <= {field.limit}{fits}", field.subcon, hint)
 
 
 @_rule(construct.GreedyRange)

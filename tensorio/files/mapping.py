@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import mmap
 import os
 import stat
@@ -37,8 +38,7 @@ def map_descriptor(descriptor: int, in_memory: bool = False) -> memoryview:
     """All of an open file. Pipes and small files are read. No descriptor stays open, so shards may be many."""
     status = os.fstat(descriptor)
     if in_memory or status.st_size < _WORTH_MAPPING or not stat.S_ISREG(status.st_mode):
-        with open(descriptor, "rb", buffering=0, closefd=False) as file:
-            return memoryview(file.readall())
+        return memoryview(io.FileIO(descriptor, closefd=False).readall())
     if sys.platform == "win32":
         return pinned(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))
     elif sys.version_info >= (3, 13):

@@ -150,9 +150,13 @@ class Source:
 
     def parse(self, schema: fields.Schema, names: str | Sequence[str] | None = None, /, **params: Any) -> Any:
         """Parse the entry, another file, or several files end to end. An error names the file that it is in."""
-        names = [self.entry] if names is None else [names] if isinstance(names, str) else names
-        data = self.joined(names)
-        self.readings.append(Reading(schema, [paths.normal(name) for name in names], params))
+        data: memoryview | fields.Rope
+        if names is None:
+            names, data = [self.entry], self.files[self.entry]
+        else:
+            given = [names] if isinstance(names, str) else names
+            names, data = [paths.normal(name) for name in given], self.joined(given)
+        self.readings.append(Reading(schema, names, params))
         try:
             return compile(schema).parse(data, **params)
         except FormatError as error:

@@ -51,7 +51,9 @@ class SafetensorsModel(Model):
         found = {(tensor.name, tensor.file) for tensor in tensors}
         for name, shard in homes.items():
             if (name, normal[shard]) not in found and normal[shard] in self._shards:
-                raise source.error(f"has no tensor {name!r}, though the index says so", normal[shard], 0, "header")
+                home = next((file for other, file in found if other == name), None)
+                cause = f"has no tensor {name!r}, though the index says so" + f"; it is in {home!r}" * bool(home)
+                raise source.error(cause, normal[shard], 0, "header", kind="shard-order" if home else "malformed")
         return tensors
 
     def _read_shard(self, name: str) -> list[Tensor]:

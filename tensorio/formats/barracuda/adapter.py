@@ -23,6 +23,7 @@ from tensorio.tensor import Role, Tensor
 _SINGLE, _HALF = codecs.plain("float32"), codecs.plain("float16")
 _TRAILER_START = rb"[\x01-\x40](\0{0,3}\Z|\0{3}[A-Za-z])"
 """The length and the first letter of `ir_source`."""
+_UNUSED = dict.fromkeys(["unused_1", "unused_2", "unused_3"], ())
 _NO_TRAILER = {"ir_source": "Script", "ir_version": "NA", "producer_name": "Script", "warnings": [], "metadata": []}
 
 
@@ -183,7 +184,7 @@ def build(
         "inputs": [{"name": name, "shape": shape} for name, shape in inputs.items()],
         "outputs": outputs,
         "memories": [{**m, "shape": graph.stored_shape(m["shape"], version, m["input"])} for m in memories],
-        "layers": [{**layer._asdict(), "datasets": [datasets[key] for key in layer.tensors]} for layer in layers],
+        "layers": [{**layer._asdict(), **_UNUSED, "datasets": [datasets[key] for key in layer.tensors]} for layer in layers],
         "weight_type": barracuda.FLOAT16 if codec is _HALF else barracuda.FLOAT32,
         "trailer": _NO_TRAILER | {"producer_name": producer_name, "metadata": properties},
     }

@@ -1,0 +1,15 @@
+"""Keeping Python's cycle collector out of the way."""
+
+import gc
+
+
+class Paused:
+    """For code that makes many containers and no cycles. The collector would walk them again and again in vain."""
+
+    def __enter__(self) -> None:
+        self._enabled = gc.isenabled()
+        gc.disable()
+
+    def __exit__(self, *exception: object) -> None:
+        if self._enabled:
+            gc.enable()
