@@ -18,7 +18,7 @@ two of them. TensorFlow.js misreads a last shard that is longer than the equal-s
 Values are little-endian and in C order. A tensor has as many as the product of its `shape`. A string is a uint32
 byte count and then the bytes, usually UTF-8, so the place of whatever follows a string tensor depends on the data.
 
-## Quantization
+## Decoding quantized values
 
 If an entry has `quantization`, its `dtype` is that of the decoded values.
 
@@ -53,8 +53,8 @@ from typing import Any
 
 from construct import IfThenElse, Int32ul, Struct, this
 
-from .fields import MAX_RANK, Call, Draw, Each, Field, Malformed, Payload, Strings, Surplus, Table, View, product
-from .fields.json_shapes import ANYTHING, Either, Items, Natural, Null, Number, Object, Text
+from .fields import MAX_RANK, Call, Draw, Each, Field, Malformed, Payload, Strings, Surplus, Table, View
+from .fields.json_shapes import ANYTHING, Either, Items, Null, Number, Object, Text, Whole
 from .fields.json_text import Document as Document
 from .fields.json_text import Json
 
@@ -89,7 +89,7 @@ Quantization = Object(
 Entry = Object(
     "Entry",
     "name" / Text() * "What the topology calls this tensor. If it is repeated, TensorFlow.js keeps the last.",
-    "shape" / Items(Natural("dimension"), most=MAX_RANK) * "Outermost first; empty for a scalar.",
+    "shape" / Items(Whole("dimension"), most=MAX_RANK) * "Outermost first; empty for a scalar.",
     "dtype" / Text(DTYPES) * "The type of the decoded values.",
     "quantization" / Quantization.optional() * "How the values are stored, if not as `dtype`.",
     "group" / ANYTHING.optional() * 'A label, `"model"` or `"optimizer"`. It does not affect the layout.',
@@ -117,13 +117,17 @@ FileText = Json(Either(ModelJson, Manifest))
 File = Struct("document" / FileText * "The whole file.")
 
 
+def count_of(entry: dict[str, Any]) -> int:
+    return math.prod(map(int, entry["shape"]))
+
+
 def stored_size(entry: dict[str, Any]) -> int:
     """The bytes that an entry's tensor takes. For strings, the least that it can take."""
     width = QUANTIZATIONS[entry["quantization"]["dtype"]] if "quantization" in entry else DTYPES[entry["dtype"]]
-    return math.prod(entry["shape"], start=width)
+    return width * count_of(entry)
 
 
-StringValues = Strings(product(this.item.shape), Int32ul)
+StringValues = Strings(Call("the product of `shape`", count_of, this.item), Int32ul)
 NumberValues = View(Call("the product of `shape` x the bytes per value", stored_size, this.item))
 Values = IfThenElse(this.item.dtype == "string", StringValues, NumberValues)
 

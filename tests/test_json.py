@@ -82,6 +82,12 @@ def test_a_value_of_the_wrong_shape_is_located(mark, text, bad, field):
     assert (error.field, error.offset) == (field, data.index(bad))
 
 
+@pytest.mark.parametrize("constant", [b"NaN", b"Infinity", b"-Infinity"])
+def test_a_number_that_json_lacks_is_located(constant):
+    before = b'{"\\"NaN Infinity": '
+    assert failure(ANY, before + constant + b"}").offset == len(before)
+
+
 def test_every_cut_is_called_truncated():
     data = '{"é\\u00e9\\n": [true, false, null, -1.5e+3], "b": {}}'.encode()
     assert {failure(ANY, data[:size]).kind for size in range(len(data))} == {"truncated"}

@@ -73,6 +73,7 @@ def test_many_mapped_shards_need_no_descriptors(tmp_path):
     [
         (entry(dtype="float64"), "dtype", "float64"),
         (entry(shape=[-1]), "shape[0]", "non-negative"),
+        (entry(shape=[0.5, 4]), "shape[0]", "integer"),
         (entry(shape=[1] * 65), "shape", "at most 64"),
         (entry(quantization=None), "quantization", "None"),
         (entry(quantization={"dtype": "uint8", "min": 0}), "quantization", "`scale`"),
@@ -164,6 +165,12 @@ def test_the_header_alone_places_tensors(saved):
     (saved.parent / "group1-shard2of3.bin").unlink()
     (saved.parent / "group1-shard3of3.bin").write_bytes(b"x")
     assert places(tensorio.open(saved, header_only=True)) == whole
+
+
+def test_dimensions_may_be_spelled_as_floats():
+    files = files_of([entry(shape=[2.0, 1]), entry("s", [1.0], "string")], {"w.bin": bytes(12)})
+    model = tensorio.open(files)
+    assert (model["w"].shape, model["s"].tolist(), model.to_bytes()) == ((2, 1), [b""], files)
 
 
 def test_json_that_is_no_model():

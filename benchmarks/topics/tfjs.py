@@ -1,7 +1,7 @@
 """TensorFlow.js.
 
 The peer is a node process, which needs @tensorflow/tfjs-core and tfjs-backend-cpu on NODE_PATH. Its time includes one
-exchange over a pipe. It is warmed up, except in "first load": there each side is a new process that has done its imports.
+exchange over a pipe. It is warmed up, except in "first load": there each side is a new process, imports done.
 """
 
 import shutil

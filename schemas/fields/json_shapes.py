@@ -113,6 +113,16 @@ class Natural(Shape):
         return draw.integer(0, 5 if self.mark else self.most)
 
 
+class Whole(Natural):
+    """A `Natural` that may be spelled as a float: to JavaScript, `3.0` is 3."""
+
+    types = frozenset({int, float})
+
+    def _accepts(self, values: list[Any]) -> bool:
+        distinct = list(set(values))
+        return super()._accepts(distinct) and not any(value % 1 for value in distinct)
+
+
 class Number(Shape):
     types = frozenset({int, float})
     text = "a finite number"

@@ -6,6 +6,7 @@ import json
 import marshal
 import re
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import chain, pairwise
 from typing import Any
 
@@ -68,7 +69,9 @@ class Json(Field):
             raise Malformed(f"is {len(data) - start:,} bytes of JSON; the limit is {MAX_JSON_BYTES:,}")
         raw = bytes(data[start:])
         try:
-            value = json.loads(raw.decode() if self.embedded else raw, parse_constant=_refuse_constant)
+            value = json.loads(
+                raw.decode() if self.embedded else raw, parse_constant=partial(_refuse_constant, raw, start)
+            )
         except json.JSONDecodeError as error:
             encoding = "utf-8" if self.embedded else json.detect_encoding(raw)
             offset = start + len(error.doc[: error.pos].encode(encoding, "surrogatepass"))
@@ -140,8 +143,10 @@ class Json(Field):
 # The functions below see UTF-8 as Latin-1, which has the same JSON structure and one character per byte.
 
 
-def _refuse_constant(name: str) -> None:
-    raise ValueError(f"{name} is not a JSON number")
+def _refuse_constant(raw: bytes, start: int, name: str) -> None:
+    before = re.match(rb'(?:[^"NI]|"(?:[^"\\]|\\.)*+")*+', raw)
+    offset = start + before.end() - name.startswith("-") if before and _is_utf8(raw) else None
+    raise Malformed(f"is not valid JSON: {name} is not a JSON number", offset)
 
 
 def _is_utf8(raw: bytes) -> bool:

@@ -153,6 +153,10 @@ class TfjsModel(Model):
             return super().__delitem__(name)
         del self._tensors[name]
 
+    def close(self) -> None:
+        super().close()
+        self._groups, self._items = [], {}
+
     def _write(self, name: str, *, dtype: Any = None, shard_size: int | None = None, quantize: Any = None) -> Files:
         from tensorio.formats.tfjs import encoding, writing
 
@@ -162,8 +166,8 @@ class TfjsModel(Model):
             return self._write_storage(name, tensors)
         layout = self._groups
         if shard_size is not None or self._items or (tensors and not layout):
-            others = {key: value for group in layout for key, value in group.stated.items()}
-            layout = [groups.Group({"paths": []} | others, [], [], self._surplus())]
+            stated = {"paths": []} | {key: value for group in layout for key, value in group.stated.items()}
+            layout = [groups.Group(stated | {"paths": []} if len(layout) > 1 else stated, [], [], self._surplus())]
         foreign = () if self._keeps_names(name) else set(self.files)
         manifest, files = writing.sharded(name, layout, tensors, shard_size, foreign)
         old, header = tfjs.Document(None) if self._items else self.container["document"], self._header()

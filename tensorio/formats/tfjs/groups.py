@@ -61,7 +61,7 @@ def read(
         payload, shard = values.raw if codec is STRINGS else values, bisect_right(starts, position) - 1
         offset = position - starts[shard]
         tensors.append(
-            tensor := Tensor(entry["name"], tuple(entry["shape"]), codec, payload, homes[shard], offset, site)
+            tensor := Tensor(entry["name"], tuple(map(int, entry["shape"])), codec, payload, homes[shard], offset, site)
         )
         position += tensor.nbytes
     return Group(stated, files, sizes, parsed["surplus"]), tensors
@@ -76,7 +76,9 @@ def _listed(source: Source, files: list[str], sites: list[Site]) -> list[Tensor]
         whole = 0
     tensors, position, placed = [], 0, bool(files)
     for site, size in zip(sites, sizes, strict=True):
-        tensors.append(tensor := Tensor(site.entry["name"], tuple(site.entry["shape"]), site.codec, None, nbytes=size))
+        tensors.append(
+            tensor := Tensor(site.entry["name"], tuple(map(int, site.entry["shape"])), site.codec, None, nbytes=size)
+        )
         tensor.site = site
         if placed and (whole or len(files) == 1 or not position):
             shard = min(position // whole, len(files) - 1) if whole else 0
