@@ -69,8 +69,6 @@ class NcnnModel(Model):
 
     def _read_graph(self) -> None:
         source = self.source
-        if re.match(_TEXT_START + rb"[\d\s]*+pnnx\.", source.data):
-            raise source.error("is a pnnx graph, not an ncnn model", offset=0, kind="unknown-format")
         named_binary = source.entry.lower().endswith(names.BINARY) and not re.match(_TEXT_START, source.data)
         binary = named_binary or source.data[:4] == _BINARY_MAGIC
         self.schema = ncnn.BinaryFile if binary else ncnn.File
