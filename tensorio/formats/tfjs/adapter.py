@@ -166,8 +166,9 @@ class TfjsModel(Model):
             return self._write_storage(name, tensors)
         layout = self._groups
         if shard_size is not None or self._items or (tensors and not layout):
-            stated = {"paths": []} | {key: value for group in layout for key, value in group.stated.items()}
-            layout = [groups.Group(stated | {"paths": []} if len(layout) > 1 else stated, [], [], self._surplus())]
+            others = {key: value for group in layout for key, value in group.stated.items() if key != "paths"}
+            listed = layout[0].stated.get("paths", []) if len(layout) == 1 else []
+            layout = [groups.Group({"paths": listed, **others}, [], [], self._surplus())]
         foreign = () if self._keeps_names(name) else set(self.files)
         manifest, files = writing.sharded(name, layout, tensors, shard_size, foreign)
         old, header = tfjs.Document(None) if self._items else self.container["document"], self._header()
