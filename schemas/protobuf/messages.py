@@ -43,7 +43,7 @@ class Member:
         self.doc = doc
         return self
 
-    @property
+    @cached_property
     def message(self) -> Message:
         return self.package[self.type]
 
@@ -86,6 +86,10 @@ class Message(Field):
         self.members = {member.name: member for member in sorted(members, key=lambda member: member.number)}
 
     @cached_property
+    def record(self) -> type[Record]:
+        return Record.subclass(self)
+
+    @cached_property
     def by_key(self) -> dict[int, Member]:
         """A known number with another wire type is an unknown field."""
         return {key: member for member in self.members.values() for key in (member.key, member.run_key)}
@@ -110,7 +114,7 @@ class Message(Field):
             cause = f"has no {name}, which every {self.title} needs" if len(data) > start else "is empty"
             raise Malformed(cause, len(data), kind="truncated", missing=1)
         origin.root = [(start, max(stop, position))]
-        return Record(self, origin, origin.root), len(data)
+        return self.record(origin, origin.root), len(data)
 
     def write(self, value: Any, /, *args: Any) -> Payload:
         return encoded(self, value)

@@ -6,6 +6,7 @@ import struct
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from ..fields.base import Malformed
@@ -62,25 +63,35 @@ class Record:
     and `del` removes a field. Lists can be changed in place, and a dict can stand for a new message.
     """
 
-    __slots__ = ("_extents", "_frames", "_message", "_origin", "_read", "_values")
+    __slots__ = ("_extents", "_frames", "_origin", "_read", "_values")
     _message: Message
-    _origin: Origin
-    _extents: list[Extent]
-    """More than one if the message came in parts, which are merged."""
-    _frames: dict[str, list[Framed]] | None
-    _values: dict[str, Any]
-    """The fields that have been read or set."""
-    _read: dict[str, Any]
-    """The scalars among them as they were read."""
 
-    def __init__(self, message: Message, origin: Origin, extents: list[Extent]) -> None:
-        assign = object.__setattr__
-        assign(self, "_message", message)
-        assign(self, "_origin", origin)
-        assign(self, "_extents", extents)
-        assign(self, "_frames", None)
-        assign(self, "_values", {})
-        assign(self, "_read", {})
+    def __init__(self, origin: Origin, extents: list[Extent]) -> None:
+        self._origin = origin
+        self._extents = extents
+        """More than one if the message came in parts, which are merged."""
+        self._frames: dict[str, list[Framed]] | None = None
+        self._values: dict[str, Any] = {}
+        """The fields that have been set, and the lists and messages that have been handed out."""
+        self._read: dict[str, list[Any]] = {}
+        """The lists of scalars as they were read."""
+
+    @classmethod
+    def subclass(cls, message: Message) -> type[Record]:
+        """The class of one message's records, with a property for each field."""
+
+        def access(name: str) -> property:
+            return property(
+                itemgetter(name), lambda r, value: r.__setitem__(name, value), lambda r: r.__delitem__(name)
+            )
+
+        fields = {name: access(name) for name in message.members}
+        return type(message.title, (cls,), {"__slots__": (), "_message": message, **fields})
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+        def __setattr__(self, name: str, value: Any) -> None: ...
 
     def _index(self) -> dict[str, list[Framed]]:
         if (index := self._frames) is None:
@@ -92,19 +103,19 @@ class Record:
                             index.setdefault(member.name, []).append(field)
             except Malformed as error:
                 raise origin.fault(error) from None
-            object.__setattr__(self, "_frames", index)
+            self._frames = index
         return index
 
     def _decode(self, member: Member) -> Any:
         found, origin, scalar = self._index().get(member.name, ()), self._origin, member.scalar
         if not scalar:
+            record = member.message.record
             if member.repeated:
-                return [Record(member.message, origin, [field[2:]]) for field in found]
-            return Record(member.message, origin, [field[2:] for field in found]) if found else None
+                return [record(origin, [field[2:]]) for field in found]
+            return record(origin, [field[2:] for field in found]) if found else None
         data = origin.data
         if not member.repeated:
-            value = scalar.decode(data[found[-1][2] : found[-1][3]]) if found else scalar.default
-            return self._read.setdefault(member.name, value)
+            return scalar.decode(data[found[-1][2] : found[-1][3]]) if found else scalar.default
         try:
             items = [
                 scalar.decode(data[start:stop])
@@ -130,20 +141,6 @@ class Record:
     def __delitem__(self, name: str) -> None:
         self[name] = None
 
-    def __getattr__(self, name: str) -> Any:
-        return self[self._known(name)]
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        self[self._known(name)] = value
-
-    def __delattr__(self, name: str) -> None:
-        del self[self._known(name)]
-
-    def _known(self, name: str) -> str:
-        if name.startswith("_") or name not in self._message.members:
-            raise AttributeError(f"the message has no field {name!r}")
-        return name
-
     def __contains__(self, name: str) -> bool:
         if name not in self._values:
             return name in self._index()
@@ -156,9 +153,6 @@ class Record:
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.keys())
-
-    def __dir__(self) -> list[str]:
-        return list(self._message.members)
 
     def __eq__(self, other: object) -> bool:
         message = self._message
@@ -197,7 +191,7 @@ class Record:
         found = index.get(member.name, [])
         items = value if member.repeated else [] if value is None else [value]
         if member.scalar:
-            read = self._read.get(member.name) if member.repeated else None
+            read = self._read.get(member.name)
             if isinstance(value, list) and read is not None and list(map(id, read)) == list(map(id, value)):
                 return []
         elif self._holds_in_place(items, found):
@@ -223,7 +217,7 @@ class Record:
 
 def _parsed(message: Message, data: bytes) -> Record:
     origin = Origin(message, memoryview(data))
-    return Record(message, origin, origin.root)
+    return message.record(origin, origin.root)
 
 
 def copied(message: Message, value: Any) -> Record:
@@ -233,8 +227,8 @@ def copied(message: Message, value: Any) -> Record:
         for name, item in value.items():
             copy[name] = item
         return copy
-    copy = Record(message, value._origin, value._extents)
-    object.__setattr__(copy, "_frames", value._frames)
+    copy = message.record(value._origin, value._extents)
+    copy._frames = value._frames
     copy._values.update(value._values)
     copy._read.update(value._read)
     return copy
@@ -262,10 +256,10 @@ def encoded(message: Message, value: Any, depth: int = 0) -> Payload:
             bodies.append(origin.surplus)
         return bodies[0] if len(bodies) == 1 else concatenated(bodies)
     check_depth(depth, None)
-    if not isinstance(value, Mapping):
+    if not isinstance(value, (dict, Mapping)):
         raise Malformed(f"a {message.title} cannot be made of {value!r:.60}")
-    for name in value.keys() - message.members.keys():
-        raise Malformed(f"{message.title} has no field {name!r}")
+    if not value.keys() <= message.members.keys():
+        raise Malformed(f"{message.title} has no field {min(map(str, value.keys() - message.members.keys()))!r}")
     return concatenated(
         [_field(member, value[name], depth) for name, member in message.members.items() if name in value]
     )
@@ -281,10 +275,13 @@ def _field(member: Member, value: Any, depth: int) -> Payload:
     if value is None:
         return b""
     try:
+        if scalar and not member.repeated:
+            body = scalar.encode(value)
+            return _delimited(key, body) if scalar.form == DELIMITED else varint(key) + bytes(body)
         if scalar and member.rule == "packed":
             run = value if isinstance(value, bytes | memoryview | Rope) else b"".join(map(scalar.encode, value))  # type: ignore[arg-type]
             return _delimited(member.run_key, run) if len(run) else b""
-        if member.repeated and isinstance(value, str | bytes | Mapping):
+        if member.repeated and isinstance(value, (str, bytes, dict)):
             raise TypeError("it needs a list")
         items = value if member.repeated else [value]
         if not scalar:

@@ -92,14 +92,14 @@ class Search:
                 while at < stop:
                     key = data[at]
                     number = data[at + 1]
-                    form = forms[key]
-                    if form == 2 and number < 128:
+                    form = forms[key] if number < 128 else 0
+                    if form == 2:
                         first = at + 2
                         at = first + number
-                    elif form == 1 and number < 128:
+                    elif form == 1:
                         first = at + 1
                         at += 2
-                    elif form == 2 and (high := data[at + 2]) < 128:
+                    elif forms[key] == 2 and (high := data[at + 2]) < 128:
                         first = at + 3
                         at = first + number - 128 + (high << 7)
                     elif key & 0x87 == 0x80 and 0 < number < 128 and data[at + 2] < 128:
@@ -115,10 +115,17 @@ class Search:
                     action, name, inner = steps[key]
                     if action == _EXTENT:
                         outline[name] = first, at
+                    elif action == _NUMBER:
+                        outline[name] = number
+                    elif action <= _NUMBERS:
+                        if name in outline:
+                            outline[name].append(number if action == _NUMBERS else (first, at))
+                        else:
+                            outline[name] = [number if action == _NUMBERS else (first, at)]
                     elif action >= _ONE:
                         if at > stop and stop <= size:
                             break
-                        if action == _PASS and (idle := inner.forms) and at <= size:
+                        if action == _PASS and (idle := inner.forms) and at < size:
                             ahead = first  # most nodes of a graph end here: nothing but short strings
                             while ahead < at and idle[data[ahead]] == 2 and (number := data[ahead + 1]) < 128:
                                 ahead += number + 2
@@ -138,15 +145,9 @@ class Search:
                         if depth == MAX_DEPTH:
                             check_depth(depth + 1, first)
                         scan(inner.steps, first, at, child, way, depth + 1)
-                    elif action == _NUMBER:
-                        outline[name] = number
-                    elif action == _RUN:
+                    else:
                         run = inner.items(data, first, min(at, size))
                         outline.setdefault(name, []).extend([read_varint(data, *item)[0] for item in run])
-                    elif name in outline:
-                        outline[name].append(number if action == _NUMBERS else (first, at))
-                    else:
-                        outline[name] = [number if action == _NUMBERS else (first, at)]
                 else:
                     if at == stop:
                         return

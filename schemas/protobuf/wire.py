@@ -103,8 +103,8 @@ def frames(data: memoryview, start: int, stop: int, partial: bool = False) -> It
 
 def concatenated(parts: Sequence[Payload]) -> Payload:
     """Parts end to end: joined if they are small, else left where they are."""
-    if sum(map(len, parts)) < _WORTH_A_ROPE:
-        return b"".join([bytes(part) if isinstance(part, Rope) else part for part in parts])
+    if sum(map(len, parts)) < _WORTH_A_ROPE and Rope not in map(type, parts):
+        return b"".join(parts)  # type: ignore[arg-type]
     return Rope(parts)
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tensorio import codecs, registry
 from tensorio.codecs import Array, sparse
-from tensorio.errors import Error, FormatError
+from tensorio.errors import BuildError, Error, FormatError
 from tensorio.files.source import Source
 from tensorio.formats.onnx import external
 from tensorio.formats.onnx.reading import MAX_DENSE_BYTES, Reader, SparseSite, parts_of, sparse_tensor
@@ -125,13 +125,23 @@ class OnnxModel(Model):
         from tensorio.formats.onnx.writing import Saved
 
         edits, keep_names = self._edits(), self._keeps_names(name)
-        if edits or protobuf.is_changed(self.container) or (self._links and not keep_names):
+        entry = self.source.entry
+        # The usual edit, of raw values in the entry, changes no length: so no message has to be opened.
+        patches = [(old.offset or 0, new.payload) for old, new in edits if old.is_view and old.file == entry]
+        relinked = self._links and (not keep_names or (edits and any(t.file == entry for t, _, _ in self._links)))
+        if self._container_changed() or len(patches) < len(edits) or relinked:
             parts = [link.tensor for link in self._links] + [part for old, _ in edits for part in parts_of(old)]
             saved = self._saved(parts, lambda writer: writer.in_place(name, keep_names))
         else:
             companions = {file: self.source.read(file) for file in self.files[1:]}
-            saved = Saved({name: self.source.data, **companions}, self.locations)
+            saved = Saved({name: fields.patched(self.source.data, patches)[:], **companions}, self.locations)
         return saved if len(saved.files[name]) <= onnx.MAX_FILE_BYTES else self._laid_out(name, "one")
+
+    def _container_changed(self) -> bool:
+        try:
+            return protobuf.is_changed(self.container)
+        except fields.Malformed as error:
+            raise BuildError(f"cannot build the model: {error}") from None
 
     def _laid_out(
         self,
@@ -146,8 +156,10 @@ class OnnxModel(Model):
         alignment = writing.ALIGNMENT if alignment is None else alignment
         threshold = writing.THRESHOLD if threshold is None else threshold
         writing.check_layout(layout, shard_size, alignment)
+        self._container_changed()  # refuses values that no field can hold
         parts = [part for tensor in self._stored for part in parts_of(tensor)]
-        for attempt, must in (layout, False), ("one" if layout == "inline" else layout, False), ("one", True):
+        outside = "one" if layout == "inline" else layout
+        for attempt, must in dict.fromkeys([(layout, False), (outside, False), (outside, True)]):
             job = partial(writing.Writer.laid_out, name=name, layout=attempt, shard_size=shard_size, must=must)
             saved = self._saved(parts, partial(job, alignment=alignment, threshold=threshold))
             if len(saved.files[name]) <= onnx.MAX_FILE_BYTES:

@@ -18,6 +18,7 @@ _LOCATIONS = ("model.onnx.data", "weights/part 2.bin", "权重")
 _DOMAIN = "example"
 _OPSETS = [{"domain": "", "version": 21}, {"domain": _DOMAIN, "version": 1}]
 _DEEPEST = 2
+_LAST_TYPE_OF_IR_10 = 22
 
 
 def example(draw: fields.Draw) -> Example:
@@ -33,6 +34,7 @@ class _Maker:
         self.files: dict[str, DataFile] = {}
         self.links: list[tuple[Proto, dict[str, str]]] = []
         self.names = 0
+        self.ir_version = 10
         self.has_external = draw.integer(0, 2) == 2
 
     def example(self) -> Example:
@@ -40,8 +42,7 @@ class _Maker:
         kind = {"tensor_type": {"elem_type": 1, "shape": {"dim": [{"dim_param": "batch"}, {"dim_value": 3}]}}}
         graph["node"].append({"op_type": "Identity", "input": ["x"], "output": ["y"]})
         graph |= {"input": [{"name": "x", "type": kind}], "output": [{"name": "y", "type": kind}]}
-        model = {
-            "ir_version": draw.integer(10, 11),
+        model: Proto = {
             "producer_name": draw.text(),
             "graph": graph,
             "opset_import": _OPSETS,
@@ -51,6 +52,7 @@ class _Maker:
             ],
             "functions": [self.function() for _ in range(draw.count(1))],
         }
+        model["ir_version"] = self.ir_version
         companions = {location: bytes(file.content()) for location, file in self.files.items()}
         for tensor, pairs in self.links:
             if draw.integer(0, 3) == 3:
@@ -68,7 +70,8 @@ class _Maker:
             "name": self.name(),
             "node": [self.node(depth) for _ in range(draw.count(2))],
             "initializer": [self.dense(self.name()) for _ in range(draw.count(3 if depth == 0 else 1))],
-            "value_info": [protobuf.drawn(draw, onnx.ValueInfoProto) for _ in range(draw.count(1))],
+            "value_info": [protobuf.drawn(draw, onnx.ValueInfoProto) for _ in range(draw.count(1) * draw.unusual)],
+            "quantization_annotation": [protobuf.drawn(draw, onnx.TensorAnnotation) for _ in range(draw.count(1))],
             "sparse_initializer": [self.sparse(self.name()) for _ in range(draw.count(1))],
         }
 
@@ -129,6 +132,8 @@ class _Maker:
         """A `TensorProto` with typed, raw or external values."""
         draw, (_, dtype, field) = self.draw, onnx.DATA_TYPES[code]
         proto: Proto = {"name": name, "data_type": code, "dims": list(array.shape)}
+        if code > _LAST_TYPE_OF_IR_10:
+            self.ir_version = 14
         if dtype == "object":
             return proto | {field: array.ravel().tolist()}
         raw = bytes(codecs.storage(dtype).encode(array))

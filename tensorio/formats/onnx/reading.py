@@ -19,10 +19,13 @@ from tensorio.tensor import Tensor
 MAX_DENSE_BYTES = 1 << 30
 """How large the sparse tensors of one model may be in all, once they are dense."""
 
-CODECS = {code: codecs.storage(name) for code, (_, name, _) in onnx.DATA_TYPES.items() if name != "object"}
-_BITS = {code: codec.size(8) for code, codec in CODECS.items()}
+_CODECS = {code: codecs.storage(name) for code, (_, name, _) in onnx.DATA_TYPES.items() if name != "object"}
+_SPARSE_PARTS = {"values", "indices"}
 _NO_TEXT = (0, 0)
 _varints = cache(Varints)
+
+_Form = tuple[int, tuple[int, ...], codecs.Codec | None, int]
+"""A data type, a shape, the codec for raw values (strings have none), and their size in bytes."""
 
 
 class Link(NamedTuple):
@@ -47,100 +50,112 @@ class Reader:
         self._source = source
         self._record = record
         self._data = protobuf.origin_of(record).data
+        self._entry = source.entry
+        self._forms: dict[tuple[int, ...], _Form] = {}
         self._strict = strict
         self._header_only = header_only
         self.links: list[Link] = []
 
     def tensors(self, sparse_limit: int = MAX_DENSE_BYTES) -> list[Tensor]:
-        data, tensors = self._data, list[Tensor]()
-        sparse: dict[int, tuple[int, protobuf.Trail, int, dict[str, Tensor]]] = {}
+        size, tensors = len(self._data), list[Tensor]()
+        sparse: dict[int, tuple[int, protobuf.Outline, int, dict[str, Tensor]]] = {}
         for outline, trail, start, stop in onnx.TENSORS.find(self._record):
-            try:
+            place = trail[0]
+            if stop <= size:
                 tensor = self._dense(self._name(outline, trail), outline, start)
-            except FormatError:
-                if stop <= len(data):
-                    raise
+            elif cut := self._cut_off(outline, trail, start):
+                tensor = cut
+            else:
                 continue
-            if stop > len(data) and not (tensor.nbytes and ("name" in outline or trail[0] == "t")):
-                continue  # the cut came before the message said what it holds
-            if trail[0] not in ("values", "indices"):
-                tensors.append(tensor)
-                continue
-            if id(trail[1]) not in sparse:
-                sparse[id(trail[1])] = len(tensors), trail, start, {}
-                tensors.append(tensor)
-            sparse[id(trail[1])][3][trail[0]] = tensor
+            if place in _SPARSE_PARTS:
+                parts = sparse.setdefault(id(trail[1]), (len(tensors), trail[1], start, {}))[3]
+                parts[place] = tensor
+                if len(parts) > 1:
+                    continue
+            tensors.append(tensor)
         if not self._header_only:
             self._attach()
-        for index, (_, outline, _), start, parts in sparse.values():
+        for index, outline, start, parts in reversed(sparse.values()):
             if self._header_only and not ("dims" in outline and "values" in parts):
+                del tensors[index]
                 continue
             tensors[index] = tensor = self._sparse(outline, start, **parts)
-            sparse_limit -= tensor.size * (8 if tensor.codec.dtype_name == "object" else _width(tensor.codec))
+            sparse_limit -= tensor.size * codecs.plain(tensor.codec.dtype_name).size(1)
             if sparse_limit < 0 and not self._header_only:
                 cause = "makes the model's sparse tensors larger than the limit; to allow that, raise `sparse_limit`"
                 raise self._fault(tensor.name, f"has the dense shape {list(tensor.shape)}, which {cause}", start)
         return tensors
 
+    def _cut_off(self, outline: protobuf.Outline, trail: protobuf.Trail, start: int) -> Tensor | None:
+        """The tensor in which a truncated file ends, if the cut came after its name, shape and size."""
+        try:
+            tensor = self._dense(self._name(outline, trail), outline, start)
+        except FormatError:
+            return None
+        named = trail[0] == "t" or ("name" in outline and outline["name"][1] <= len(self._data))
+        return tensor if tensor.nbytes and named else None
+
     def _name(self, outline: protobuf.Outline, trail: protobuf.Trail) -> str:
         """What the graph calls a tensor. One that has no name there is called after its node and attribute."""
         data = self._data
         place, holder, above = trail
-        if place in ("values", "indices"):
+        if place in _SPARSE_PARTS:
             place, holder, above = above
-        if place in ("initializer", "sparse_initializer", ""):
+        if place in {"initializer", "sparse_initializer", ""}:
             start, stop = outline.get("name", _NO_TEXT)
-            return protobuf.text(data[start:stop]) or place
+            return data[start:stop].tobytes().decode("utf-8", "surrogateescape") or place
         owner = above[1]
         start, stop = owner["output"][0] if "output" in owner else owner.get("name", _NO_TEXT)
-        name = protobuf.text(data[start:stop])
+        name = data[start:stop].tobytes().decode("utf-8", "surrogateescape")
         start, stop = owner.get("op_type", _NO_TEXT)
-        if name and data[start:stop] == b"Constant":
+        if name and data[start:stop].tobytes() == b"Constant":
             return name
-        return f"{name or protobuf.text(data[start:stop])}.{self._text(holder, 'name')}"
+        return f"{name or self._text(owner, 'op_type')}.{self._text(holder, 'name')}"
 
     def _text(self, outline: protobuf.Outline, field: str) -> str:
         return protobuf.text(self._data[slice(*outline.get(field, _NO_TEXT))])
 
-    def _dense(self, name: str, outline: protobuf.Outline, start: int) -> Tensor:
-        shape, code = tuple(outline.get("dims", ())), outline.get("data_type", 0) & 0xFFFFFFFF
-        if len(shape) > fields.MAX_RANK or (count := prod(shape)) >> 63 or (not count and max(shape) >> 63):
-            raise self._bad_shape(name, shape, start)
+    def _form(self, name: str, key: tuple[int, ...], start: int) -> _Form:
+        """Checks a data type and dimensions. A model has few different ones."""
+        code, shape = key[0] & 0xFFFFFFFF, self._shape(name, key[1:], start)
         if code not in onnx.DATA_TYPES:
             raise self._fault(name, f"has the unknown data type {code}", start)
+        codec = _CODECS.get(code)
+        self._forms[key] = form = code, shape, codec, codec.size(prod(shape)) if codec else 0
+        return form
+
+    def _dense(self, name: str, outline: protobuf.Outline, start: int) -> Tensor:
+        key = (outline.get("data_type", 0), *outline.get("dims", ()))
+        code, shape, codec, size = self._forms.get(key) or self._form(name, key, start)
         if "segment" in outline:
             raise self._fault(name, "is a segment of a tensor, which is not supported", start)
-        external = outline.get("data_location") == onnx.EXTERNAL
-        if code not in CODECS:
-            if external:
+        if "data_location" in outline and outline["data_location"] == onnx.EXTERNAL:
+            if not codec:
                 raise self._fault(name, "holds strings, which cannot be external", start)
+            return self._external(Tensor(name, shape, codec, None, None, None, start, size), outline)
+        if not codec:
             return self._strings(name, shape, outline.get("string_data", []), start)
-        size = (count * _BITS[code] + 7) >> 3
-        if external:
-            return self._external(Tensor(name, shape, CODECS[code], None, None, None, start, size), outline)
         if "raw_data" in outline:
             first, last = outline["raw_data"]
             if last - first != size and (self._strict or last - first < size):
                 raise self._wrong_size(name, shape, code, last - first, start)
-            return Tensor(
-                name, shape, CODECS[code], self._data[first : first + size], self._source.entry, first, start, size
-            )
+            return Tensor(name, shape, codec, self._data[first : first + size], self._entry, first, start, size)
         _, dtype_name, field = onnx.DATA_TYPES[code]
         runs = outline.get(field, [])
         if field in ("float_data", "double_data"):
-            tensor = self._typed(name, shape, CODECS[code], runs, start)
+            tensor = self._typed(name, shape, codec, runs, start)
             least = most = size
         else:
-            codec = _varints(dtype_name)
-            tensor = self._typed(name, shape, codec, runs, start)
-            least = codec.entries(count)
+            varints = _varints(dtype_name)
+            tensor = self._typed(name, shape, varints, runs, start)
+            least = varints.entries(prod(shape))
             most = least * protobuf.MAX_VARINT_BYTES
         if not least <= tensor.nbytes <= most:
             raise self._wrong_size(name, shape, code, tensor.nbytes, start)
         return tensor
 
     def _typed(self, name: str, shape: tuple[int, ...], codec: codecs.Codec, runs: Any, start: int) -> Tensor:
-        data, entry = self._data, self._source.entry
+        data, entry = self._data, self._entry
         if len(runs) > 1:
             rope = fields.Rope([data[first:last] for first, last in runs])
             return Tensor(name, shape, codec, rope, entry, runs[0][0], start)
@@ -194,9 +209,7 @@ class Reader:
     ) -> Tensor:
         if values is None:
             raise self._fault(indices.name if indices else "", "is sparse but has no values", start)
-        name, shape = values.name, tuple(outline.get("dims", ()))
-        if len(shape) > fields.MAX_RANK or max(shape, default=0) >> 63:
-            raise self._bad_shape(name, shape, start)
+        name, shape = values.name, self._shape(values.name, tuple(outline.get("dims", ())), start)
         fits = indices.shape in ((values.size,), (values.size, len(shape))) if indices else not values.size
         if len(values.shape) != 1 or not (fits or self._header_only):
             raise self._fault(name, "is sparse, but its values are not a list with an index for each", start)
@@ -204,11 +217,13 @@ class Reader:
             raise self._fault(name, f"has sparse indices of the type {indices.codec.dtype_name}", start)
         return sparse_tensor(shape, values, indices)
 
-    def _bad_shape(self, name: str, shape: tuple[int, ...], start: int) -> FormatError:
-        if len(shape) > fields.MAX_RANK:
-            return self._fault(name, f"has {len(shape):,} dimensions; the limit is {fields.MAX_RANK}", start)
-        signed = [length - (length >> 63 << 64) for length in shape]
-        return self._fault(name, f"has the shape {signed}, which is negative or overflows", start)
+    def _shape(self, name: str, dims: tuple[int, ...], start: int) -> tuple[int, ...]:
+        if len(dims) > fields.MAX_RANK:
+            raise self._fault(name, f"has {len(dims):,} dimensions; the limit is {fields.MAX_RANK}", start)
+        if prod(filter(None, dims)) >> 63:
+            signed = [length - (length >> 63 << 64) for length in dims]
+            raise self._fault(name, f"has the shape {signed}, which is negative or overflows", start)
+        return dims
 
     def _wrong_size(self, name: str, shape: tuple[int, ...], code: int, size: int, start: int) -> FormatError:
         cause = f"has {size:,} bytes of values, which is not {onnx.DATA_TYPES[code][1]} {list(shape)}"
@@ -232,7 +247,3 @@ def parts_of(tensor: Tensor) -> list[Tensor]:
 
 def end_of(tensor: Tensor) -> int:
     return (tensor.offset or 0) + tensor.nbytes
-
-
-def _width(codec: codecs.Codec) -> int:
-    return codecs.plain(codec.dtype_name).size(1)

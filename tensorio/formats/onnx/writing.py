@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tensorio import codecs
@@ -61,7 +61,7 @@ class Writer:
         self.rewritten: set[str | None] = set()
         """The external files whose bytes are altered or moved, so that their stated checksums are lost."""
         new = {part.site: part for edit in edits.values() for part in edit}
-        for record, parent, path in onnx.TENSORS.opened(self._model, sorted(parts)):
+        for record, parent, path in list(onnx.TENSORS.opened(self._model, sorted(parts))):
             start = protobuf.position(record, container)
             if start is None or protobuf.is_changed(record):
                 old = self._reread(record)
@@ -83,7 +83,7 @@ class Writer:
         """Every tensor stays where it is. An external one that cannot be overwritten goes to the end of its file."""
         by_file: dict[str, list[_Slot]] = {}
         for slot in self._slots:
-            if slot.is_external:
+            if slot.is_external and (slot.new.nbytes or slot.new is slot.old):
                 by_file.setdefault(slot.old.file or "", []).append(slot)
             elif slot.new is not slot.old:
                 _inline(slot)
@@ -117,7 +117,8 @@ class Writer:
             if was_external:
                 self.rewritten.add(slot.old.file)
             movable = must or was_external or not any(steps.issubset(slot.path) for steps in _OVERLOOKED)
-            if layout == "inline" or not movable or _is_text(tensor) or (size := _raw_size(tensor)) < threshold:
+            size = 0 if layout == "inline" or not movable or _is_text(tensor) else _raw_size(tensor)
+            if size < max(threshold, 1):
                 if was_external or tensor is not slot.old:
                     _inline(slot)
                 continue
@@ -142,7 +143,7 @@ class Writer:
         sums: dict[DataFile, str] = {}
         locations: dict[str, None] = {}
         for slot, file, offset in self._links:
-            pairs = {pair.key: pair.value for pair in _records(slot.record.external_data)}
+            pairs = {pair["key"]: pair["value"] for pair in slot.record.external_data}
             new = {} if paths.normal(pairs.get("location", "")) == file.name else {"location": file.name}
             if offset is not None:
                 new |= {"offset": str(offset), "length": str(_raw_size(slot.new))}
@@ -154,13 +155,6 @@ class Writer:
             locations[pairs["location"]] = None
         companions = {file.name: content for file, content in contents.items()}
         return Saved({name: build(onnx.File, self._model), **companions}, list(locations))
-
-
-def _records(pairs: Iterable[Any]) -> list[protobuf.Record]:
-    return [
-        pair if isinstance(pair, protobuf.Record) else protobuf.copied(onnx.StringStringEntryProto, pair)
-        for pair in pairs
-    ]
 
 
 def _data_name(name: str, number: int, count: int) -> str:

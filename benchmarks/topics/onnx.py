@@ -1,0 +1,115 @@
+"""ONNX."""
+
+import shutil
+from functools import partial
+
+import numpy as np
+import onnx
+import ztensor.numpy
+from onnx import helper, numpy_helper
+
+import tensorio
+from benchmarks.harness import FLOOR, Case, bare_mmap, touch, weights
+
+PEER = "onnx.load + to_array"
+
+
+def write(path, nodes=(), arrays=None, **options):
+    initializers = [numpy_helper.from_array(array, name) for name, array in (arrays or {}).items()]
+    onnx.save(helper.make_model(helper.make_graph(nodes, "g", [], [], initializers)), path, **options)
+    return str(path)
+
+
+def layer(number, constant):
+    """A convolution and two plain nodes, and perhaps the weights as a `Constant`."""
+    x, w, a, b, y = (f"/model/layers.{number}/{name}_output_0" for name in ("in", "weight", "conv", "relu", "add"))
+    nodes = [helper.make_node("Constant", [], [w], value=numpy_helper.from_array(weights((4, 4, 3, 3))))] * constant
+    return [
+        *nodes,
+        helper.make_node("Conv", [x, w], [a], f"Conv_{number}", kernel_shape=[3, 3], pads=[1] * 4, strides=[1, 1]),
+        helper.make_node("Relu", [a], [b], f"Relu_{number}"),
+        helper.make_node("Add", [x, b], [y], f"Add_{number}"),
+    ]
+
+
+def collect(graph):
+    """Every tensor of a graph, as the `onnx` package gives them."""
+    arrays = []
+    for node in graph.node:
+        for attribute in node.attribute:
+            if (kind := attribute.type) == 4:
+                arrays.append(numpy_helper.to_array(attribute.t))
+            elif kind == 5:
+                arrays += collect(attribute.g)
+    return arrays + [numpy_helper.to_array(tensor) for tensor in graph.initializer]
+
+
+def reading(name, path, use, target="", floor=(), rust=False):
+    peers = {PEER: lambda: use(collect(onnx.load(path).graph))}
+    if rust:
+        peers["ztensor"] = partial(with_ztensor, path, use)
+    if floor:
+        peers[FLOOR] = partial(bare_mmap, *floor)
+    return Case(name, lambda: use(tensorio.open(path).values()), peers, target)
+
+
+def with_ztensor(path, use):
+    return use(ztensor.numpy.load_file(path).values())
+
+
+def minilm():
+    """A real export, if it can be had."""
+    try:
+        from huggingface_hub import hf_hub_download
+
+        return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    except (ImportError, OSError):
+        return None
+
+
+def cases(folder):
+    if real := minilm():
+        yield reading("all-MiniLM-L6-v2: open and read every byte", real, touch, "7x onnx", [real])
+    few = {"w": weights((64, 64))}
+    tiny = write(folder / "tiny.onnx", layer(0, True), few)
+    yield reading("4 nodes: open and get the arrays", tiny, list)
+    for constant, kind in (True, "weights in Constants"), (False, "one weight"):
+        nodes = [node for number in range(2000) for node in layer(number, constant)]
+        path = write(folder / f"graph-{constant}.onnx", nodes, few)
+        yield reading(f"{len(nodes):,} nodes, {kind}: open and get the arrays", path, list, "1x onnx")
+    many = write(folder / "many.onnx", arrays={f"layers.{n}.weight": weights((16, 16)) for n in range(10_000)})
+    yield reading("10,000 initializers: open and get the arrays", many, list, rust=True)
+
+    arrays = {f"layers.{n}.weight": weights((1024, 2048), n) for n in range(60)}
+    large = write(folder / "large.onnx", arrays=arrays)
+    apart = write(folder / "apart.onnx", arrays=arrays, save_as_external_data=True, location="apart.data")
+    del arrays
+    yield reading("500 MB: open and read every byte", large, touch, floor=[large], rust=True)
+    yield reading("500 MB external: open and read every byte", apart, touch, floor=[folder / "apart.data"])
+    yield Case("500 MB: load", partial(tensorio.load, large), {PEER: lambda: collect(onnx.load(large).graph)})
+
+    out = folder / "out/model.onnx"
+
+    def reset():
+        shutil.rmtree(out.parent, ignore_errors=True)
+        out.parent.mkdir()
+
+    def edit(path):
+        model = tensorio.open(path)
+        model["layers.7.weight"] = np.zeros_like(model["layers.7.weight"])
+        model.save(out)
+
+    def edit_with_onnx(path):
+        model = onnx.load(path)
+        tensor = model.graph.initializer[7]
+        tensor.raw_data = bytes(len(tensor.raw_data))
+        onnx.save(model, out)
+
+    def move_with_onnx(path):
+        onnx.save(onnx.load(path), out, save_as_external_data=True, location="model.onnx.data")
+
+    for name, path in ("500 MB", large), ("10,000 initializers", many):
+        peers = {"onnx": partial(edit_with_onnx, path)}
+        yield Case(f"{name}: edit a tensor and save", partial(edit, path), peers, reset=reset)
+        ours = partial(tensorio.convert, path, out, external="one")
+        yield Case(f"{name}: move to external data", ours, {"onnx": partial(move_with_onnx, path)}, reset=reset)
