@@ -16,7 +16,7 @@ from tensorio.docs.tiling import Explanation, explain
 from tensorio.fuzz.choices import Drawing, Tape
 from tensorio.schemas import fields
 
-_SEEDS = 40
+_SEEDS = 100
 _MOST_PICKS = 100
 _MOST_LINES = 60
 _WORDS = ("input", "dense", "weight", "bias", "output", "state", "scale", "mask")
@@ -28,6 +28,7 @@ class _Plain(Drawing):
     def __init__(self, tape: Tape) -> None:
         super().__init__(tape)
         self._words = (word + str(turn or "") for turn in count() for word in _WORDS)
+        self._turns = count()
 
     def integer(self, low: int, high: int) -> int:
         return super().integer(low, high) if high - low <= 32 else min(max(low, 0) + self.pick(4), high)
@@ -43,8 +44,10 @@ class _Plain(Drawing):
 
     def text(self, alphabet: str | None = None, least: int = 0, most: int = 8) -> str:
         word = next(self._words)
-        fits = least <= len(word) <= most and set(word) <= set(alphabet or word)
-        return word if fits else super().text(alphabet, max(least, min(most, 1)), max(least, min(most, 3)))
+        if least <= len(word) <= most and set(word) <= set(alphabet or word):
+            return word
+        letters = [letter for letter in alphabet or word if letter.isascii() and letter.isalnum()] or alphabet or word
+        return letters[next(self._turns) % len(letters)] * max(least, min(most, 1))
 
     def shape(self, least_rank: int = 0, most_rank: int = 4, least: int = 0) -> tuple[int, ...]:
         rank = min(max(least_rank, 2), most_rank)
@@ -93,9 +96,9 @@ def _candidate(format: str | None, schema: Any, tape: Tape) -> _Candidate:
 
 
 def _merit(lines: list[hexview.Line], spans: Explanation) -> tuple[Any, ...]:
-    """Best is an example that has a tensor, is short, holds ordinary floats, and shows many fields in few bytes."""
-    tensors = [span.value for span in spans if span.kind == "tensor" and span.value.size > 1]
-    is_ordinary = any(tensor.codec.dtype_name == "float32" and tensor.encoding == "raw" for tensor in tensors)
-    names = {step for span in spans for step in span.steps if step[0] != "["}
+    """Best is an example that has a tensor, is short, holds ordinary numbers, and shows many fields in few bytes."""
+    tensors = [span.value for span in spans if span.kind == "tensor" and span.value.size > 3]
+    is_ordinary = any(tensor.encoding == "raw" and tensor.dtype in (np.float32, np.uint8) for tensor in tensors)
+    names = {step for span in spans if span.kind != "tensor" for step in span.steps if step[0] != "["}
     size = sum(map(len, spans.files.values()))
-    return bool(tensors), -max(len(lines), _MOST_LINES), is_ordinary, 2 * len(names) - len(lines), -size
+    return bool(tensors), -max(len(lines), _MOST_LINES), is_ordinary, 3 * len(names) - len(lines), -size

@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
-from tensorio.docs.spans import Span, shortened, value_text
+from tensorio.docs.folding import outline
+from tensorio.docs.spans import Span, value_text
 from tensorio.docs.tiling import Explanation
 from tensorio.errors import printable
 from tensorio.summary import counted
@@ -34,17 +35,6 @@ _ANSI = {
 }
 
 
-def outline(explanation: Explanation, most_spans: int, most_files: int) -> dict[str, list[Span]]:
-    """The spans to show of the first files and of any with a fault. The entry gets the largest share."""
-    files = [
-        (name, spans)
-        for index, (name, spans) in enumerate(explanation.by_file().items())
-        if index < most_files or any(span.kind == "fault" for span in spans)
-    ]
-    share = most_spans // len(files)
-    return {name: shortened(spans, share if n else most_spans) for n, (name, spans) in enumerate(files)}
-
-
 def lines(explanation: Explanation, everything: bool = False) -> Iterator[Line]:
     files = explanation.by_file() if everything else outline(explanation, _MOST_SPANS, _MOST_FILES)
     for index, (name, spans) in enumerate(files.items()):
@@ -63,9 +53,13 @@ def _grouped(spans: Sequence[Span]) -> Iterator[tuple[list[Span], Span]]:
     """The spans of each line, and the one that labels it. A short list of numbers is one line."""
     for owner, run in groupby(_with_leads(spans), lambda pair: _list_of(pair[1])):
         pairs = list(run)
-        items = [main.value for _, main in pairs if main.path.endswith("]")]
-        if owner and 0 < len(items) <= _SHORT_LIST:
-            yield [span for group, _ in pairs for span in group], pairs[-1][1]._replace(path=owner, value=items)
+        items = [main for _, main in pairs if main.path.endswith("]")]
+        is_whole = all(item.path == f"{owner}[{n}]" for n, item in enumerate(items))
+        if is_whole and len(pairs) > 1 and 0 < len(items) <= _SHORT_LIST:
+            yield (
+                [span for group, _ in pairs for span in group],
+                pairs[-1][1]._replace(path=owner, value=[item.value for item in items]),
+            )
         else:
             yield from pairs
 
@@ -93,7 +87,8 @@ def _leads_to(lead: Span, span: Span) -> bool:
     if lead.kind == "filler":
         return lead.size <= 2 * WIDTH and (lead.path.endswith("(syntax)") or isinstance(lead.value, bytes))
     owner = "".join(lead.steps[:-1])
-    return span.path == owner or (lead.path.endswith("(key)") and span.path == f"{owner}[0]")
+    firsts = {".(key)": "[0]", ".tag": ".length"}
+    return span.path in (owner, owner + firsts.get("".join(lead.steps[-1:]), ""))
 
 
 def field_lines(data: memoryview, group: Sequence[Span], main: Span) -> Iterator[Line]:

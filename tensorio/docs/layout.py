@@ -37,7 +37,7 @@ class Layout:
         self._owner, self._title, self._named = "", "", set[int]()
         parents = {id(field): field for schema in files.values() for field in walk.descendants(schema)}
         self._uses = Counter(id(child) for field in parents.values() for child in walk.children(field))
-        self.files = {title: self(schema, title if title.isidentifier() else "File") for title, schema in files.items()}
+        self.files = {title: self(schema, title.replace("`", "")) for title, schema in files.items()}
         self.extra = {self._add(table) for table in extra}
         """Which tables are the module's own, not a field's."""
         self._merge_variants()

@@ -75,19 +75,24 @@ class Origin:
         made = [table for name, value in values if name == "tables" and callable(value) for table in value()]
         return [*(value for _, value in values if isinstance(value, fields.Table)), *made]
 
-    def limits(self) -> Iterable[tuple[str, int, str]]:
-        """Each `MAX_` constant of the modules of the schema and of its fields, with its docstring."""
+    def limits(self) -> list[tuple[str, int, str]]:
+        """Each `MAX_` constant in the modules of the schema and of its leaves, with its docstring."""
         used = [field for schema in self.files.values() for field in walk.descendants(schema)]
-        homes = {type(field).__module__ for field in used if isinstance(field, fields.Field | fields.Counted)}
-        shared = [sys.modules[name] for name in sorted(homes)]
-        docs = dict(doc for module in [fields.control, *shared, *self.modules] for doc in _attribute_docs(module))
-        limits = {
-            name: (name, value, docs.get(name, ""))
-            for module in [*self.modules, *shared] * self.is_whole
-            for name, value in vars(module).items()
-            if name.startswith("MAX_") and isinstance(value, int)
-        }
-        return limits.values()
+        leaves = _modules_of(type(field) for field in used if isinstance(field, fields.Field))
+        helpers = _modules_of(value for module in leaves for value in vars(module).values())
+        modules = [*self.modules, *(module for module in [*leaves, *helpers] if module is not fields.control)]
+        values = {name: value for module in modules for name, value in vars(module).items() if name.startswith("MAX_")}
+        if any(isinstance(field, fields.Counted | fields.Repeat) for field in used):
+            values["MAX_COUNT"] = fields.MAX_COUNT
+        docs = dict(doc for module in [fields.control, *modules] for doc in _attribute_docs(module))
+        return [(name, n, docs.get(name, "")) for name, n in values.items() if self.is_whole and isinstance(n, int)]
+
+
+def _modules_of(values: Iterable[Any]) -> list[ModuleType]:
+    """The modules among the shared fields that define these values."""
+    found = {inspect.getmodule(value) for value in values if callable(value) or isinstance(value, ModuleType)}
+    shared = [module for module in found if module and module.__name__.startswith(f"{fields.__name__}.")]
+    return sorted(shared, key=lambda module: module.__name__)
 
 
 def _is_stock(field: Any) -> bool:

@@ -112,7 +112,9 @@ def _integer(say: Writer, field: Any) -> str:
     if not (in_bits or callable(field.length) or callable(field.swapped)):
         return _number(kind, 8 * field.length, "le" if field.swapped else "be")
     order = f", little-endian if {words(field.swapped)}" if callable(field.swapped) else ", little-endian"
-    return f"{kind} of {_amount(field.length, 'bit' if in_bits else 'byte')}" + order * (field.swapped is not False)
+    if field.swapped is False:
+        order = "" if in_bits else ", big-endian"
+    return f"{kind} of {_amount(field.length, 'bit' if in_bits else 'byte')}{order}"
 
 
 def _amount(count: Any, noun: str = "byte") -> str:
@@ -127,6 +129,11 @@ def _item(say: Writer, field: Any) -> str:
 def _counted(say: Writer, count: Any, items: Any, limit: int = fields.MAX_COUNT) -> str:
     most = f" (at most {limit:,})" * (limit != fields.MAX_COUNT)
     return f"{say(count)} count{most}, then that many {_item(say, items)}"
+
+
+def _each(say: Writer, field: Any) -> str:
+    item = say(field.subcon)
+    return f"for each {field.text}, {item}" if " " in item else f"{item}, one for each {field.text}"
 
 
 def _focused(say: Writer, field: Any) -> str:
@@ -265,7 +272,7 @@ _RULES: dict[type, Callable[[Writer, Any], str]] = {
     fields.Recursive: lambda say, f: f"{say.bound(f)}, inside at most {f.limit} structures",
     fields.Counted: lambda say, f: _counted(say, f.countfield, f, f.limit),
     fields.Repeat: lambda say, f: f"{_item(say, f)}, repeated {f.text}",
-    fields.Each: lambda say, f: f"{_item(say, f)}, one for each {f.text}",
+    fields.Each: _each,
     fields.Trailing: lambda say, f: f"{say(f.subcon)}, if any bytes remain",
     fields.Bounded: lambda say, f: f"{say(f.subcon)} ({f.low:,} to {f.high:,})",
     fields.Mapped: lambda say, f: re.sub(r"(?<=\d), (l|b)(?:ittle|ig)-endian", r"\1e", f.text),

@@ -1,11 +1,11 @@
-"""`Span`, and how lists of spans are laid over each other, shortened and put into words."""
+"""`Span`, and how lists of spans are laid over each other and put into words."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import groupby, islice, takewhile
+from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
 import construct
@@ -15,11 +15,10 @@ from tensorio.schemas import fields
 from tensorio.summary import counted
 from tensorio.tensor import Tensor
 
-_STEP = re.compile(r"""\[(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[^\]]*)\]|\.?[^.\[]+""")
+STEP = re.compile(r"""\[(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[^\]]*)\]|\.?[^.\[]+""")
+"""One step of a field's path."""
 _SHOWN_VALUES = 4
 _SHOWN_CHARACTERS = 120
-_LARGEST_STRUCT = 24
-"""Named siblings are taken for the fields of a struct, and never folded, up to this many."""
 
 
 class Span(NamedTuple):
@@ -47,8 +46,14 @@ class Span(NamedTuple):
         return [*split(self.within), self.path] if self.kind == "tensor" else split(self.path)
 
 
+def top(span: Span) -> str:
+    """The first of the span's steps."""
+    found = STEP.match(span.within if span.kind == "tensor" else span.path)
+    return found[0] if found else span.path
+
+
 def split(path: str) -> list[str]:
-    return _STEP.findall(path)
+    return STEP.findall(path)
 
 
 def common(first: Sequence[str], second: Sequence[str]) -> list[str]:
@@ -90,40 +95,6 @@ def overlaid(spans: list[Span], cover: list[Span]) -> list[Span]:
     return sorted([*uncovered(spans, cover), *cover], key=lambda span: span.start)
 
 
-def shortened(spans: Sequence[Span], most: int) -> list[Span]:
-    """One file's spans, with the tails of long lists folded until about `most` remain. A fault is never folded."""
-    if len(spans) <= most:
-        return list(spans)
-    stepped = [(span.steps, span) for span in spans]
-    for keep in (3000, 1000, 300, 100, 30, 10, 5):
-        if len(kept := list(islice(_folded(stepped, 0, keep), most + 1))) <= most:
-            return kept
-    return list(_folded(stepped, 0, 2))
-
-
-def _folded(stepped: list[tuple[list[str], Span]], depth: int, keep: int) -> Iterator[Span]:
-    groups = [(step, list(group)) for step, group in groupby(stepped, lambda pair: pair[0][depth : depth + 1])]
-    items = [n for n, (step, group) in enumerate(groups) if step and (len(group) > 1 or group[0][1].kind != "filler")]
-    is_list = all(re.fullmatch(r"\[\d+\]", groups[n][0][0]) for n in items[1:])
-    shown = range(len(groups))
-    if len(stepped) > _LARGEST_STRUCT and len(items) > (keep + 1 if is_list else max(keep + 1, _LARGEST_STRUCT)):
-        shown = range(items[keep + (groups[items[0]][0] != ["[0]"] and is_list)])
-    named = set(items)
-
-    def is_shown(index: int) -> bool:
-        return index in shown or any(span.kind == "fault" for _, span in groups[index][1])
-
-    for visible, run in groupby(range(len(groups)), is_shown):
-        indexes = list(run)
-        if visible:
-            for step, group in map(groups.__getitem__, indexes):
-                yield from _folded(group, depth + 1, keep) if step and len(group) > 1 else (pair[1] for pair in group)
-        else:
-            (steps, first), last = groups[indexes[0]][1][0], groups[indexes[-1]][1][-1][1]
-            path, more = below("".join(steps[:depth]), "(more)"), len(named.intersection(indexes))
-            yield Span(first.file, first.start, last.stop, path, f"{more:,} not shown", "folded")
-
-
 def value_text(span: Span) -> str:
     """A span's value on one short line that cannot steer a terminal."""
     if span.kind in ("filler", "data"):
@@ -136,12 +107,13 @@ def value_text(span: Span) -> str:
 
 def _text(value: Any) -> str:
     if isinstance(value, Tensor):
-        encoding = "" if value.encoding == "raw" else f" as {value.encoding}"
+        encoding = "" if value.encoding == "raw" else f" ({value.encoding})"
         return f"{value.codec.dtype_name} {list(value.shape)}{encoding}{_first_values(value)}"
     if isinstance(value, construct.EnumIntegerString):
         return f"{value!s} ({int(value)})"
     if isinstance(value, bytes | memoryview | fields.Rope):
-        return repr(bytes(value[:_SHOWN_CHARACTERS]))[1:]
+        head = bytes(value[:_SHOWN_CHARACTERS])
+        return counted(len(value), "byte") if len(head) > 8 and b"\0" in head else repr(head)[1:]
     if isinstance(value, str):
         return repr(value[:_SHOWN_CHARACTERS])
     if isinstance(value, float | complex):
@@ -150,7 +122,7 @@ def _text(value: Any) -> str:
         return counted(len(value), "string")
     if isinstance(value, Mapping):
         members = ((key, item) for key, item in value.items() if not str(key).startswith("_"))
-        return "{" + ", ".join(f"{key}: {_text(item)}" for key, item in islice(members, _LARGEST_STRUCT)) + "}"
+        return "{" + ", ".join(f"{key}: {_text(item)}" for key, item in islice(members, _SHOWN_CHARACTERS)) + "}"
     if isinstance(value, Sequence) or getattr(value, "ndim", False):
         more = f", ... {len(value):,} in all" * (len(value) > 2 * _SHOWN_VALUES)
         return f"[{', '.join(map(_text, value[: 2 * _SHOWN_VALUES]))}{more}]"
@@ -163,7 +135,7 @@ def _first_values(tensor: Tensor) -> str:
     """The first few values, if they can be had without decoding much."""
     codec = tensor.codec
     with suppress(Error, fields.Malformed):
-        if tensor.size <= 4096:
+        if tensor.size <= 256:
             values = tensor.array().reshape(-1)
         elif codec.unit and tensor.payload is not None:
             count = max(codec.unit[0], 8)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import os
 import re
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from itertools import accumulate, groupby
 from typing import Any
+
+import numpy as np
 
 from tensorio import opening
 from tensorio.docs.spans import Span, below, common, disjoint, overlaid, split, uncovered
@@ -86,7 +87,7 @@ def explain(
 
     The arguments are those of `tensorio.open`. With a `schema`, the source is one file of that layout instead.
     """
-    files = Source(opening._only_model(os.fspath(source)) if opening.is_folder(source) else source, root)
+    files = opening.source_of(source, root)
     error = None
     tensors: list[Tensor] = []
     if schema is not None:
@@ -145,12 +146,11 @@ def _tile(explanation: Explanation, source: Source, readings: list[Reading], ten
             explanation._nodes[name] = explanation._nodes[name] | nodes if explanation._nodes[name] else nodes
     payloads: dict[str, list[Span]] = {name: [] for name in files}
     for tensor in tensors:
-        if tensor.file in files and tensor.offset is not None:
+        if tensor.file in files:
             group = groups.get(tensor.file) or _Group(files, [tensor.file])
-            start = group.start_of[tensor.file] + tensor.offset
-            if start + tensor.nbytes <= group.ends[-1]:
-                for span in group.cut([Span("", start, start + tensor.nbytes, tensor.name, tensor, "tensor")]):
-                    payloads[span.file].append(span)
+            places = _places(tensor, files[tensor.file], group)
+            for span in group.cut(Span("", start, stop, tensor.name, tensor, "tensor") for start, stop in places):
+                payloads[span.file].append(span)
     for name, data in files.items():
         spans = _with_tensors(named[name], disjoint(payloads[name]))
         rest = Span(name, 0, len(data), "(not read)" if error else "(unused)", None, "filler")
@@ -176,6 +176,23 @@ class _Group:
                 first, end = self.ends[index], min(stop, self.ends[index + 1])
                 yield Span(self.names[index], start - first, end - first, *rest)
                 start = end
+
+
+def _places(tensor: Tensor, data: memoryview, group: _Group) -> list[tuple[int, int]]:
+    """Where in its group a tensor's bytes are, if they are all there. Other fields may lie between runs of them."""
+    if tensor.file is None or tensor.offset is None:
+        return []
+    if isinstance(tensor.payload, fields.Rope) and len(group.names) == 1:
+        base = _address(data)
+        runs = [(first := _address(part) - base, first + len(part)) for part in tensor.payload]
+        if all(first >= 0 and last <= len(data) for first, last in runs):
+            return runs
+    start = group.start_of[tensor.file] + tensor.offset
+    return [(start, start + tensor.nbytes)] if start + tensor.nbytes <= group.ends[-1] else []
+
+
+def _address(buffer: bytes | memoryview) -> int:
+    return int(np.frombuffer(buffer, np.uint8).ctypes.data)
 
 
 def _leaves(root: Node, data: Any) -> list[Span]:
@@ -206,14 +223,20 @@ def _with_tensors(spans: list[Span], tensors: list[Span]) -> list[Span]:
     """Each tensor in place of the fields that hold it. What no tensor uses of such a field is named so."""
     if not spans:
         return tensors
-    starts, placed, holders = [span.start for span in spans], [], set()
+    starts = [span.start for span in spans]
+    placed: list[Span] = []
     for tensor in tensors:
-        first, last = (spans[bisect_right(starts, offset) - 1] for offset in (tensor.start, tensor.stop - 1))
+        index = bisect_right(starts, tensor.start) - 1
+        first, last = spans[index], spans[bisect_right(starts, tensor.stop - 1) - 1]
         if first.start <= tensor.start < first.stop:
             within = first.path if first is last else "".join(common(first.steps, last.steps))
+            if placed and placed[-1].value is tensor.value:  # a further run, as of a repeated field
+                field = re.sub(r"\[\d+\]$", "", within)
+                if all(span.path.startswith(field) for span in spans[bisect_left(starts, placed[-1].stop) : index]):
+                    tensor, within = placed.pop()._replace(stop=tensor.stop), field
             tensor = tensor._replace(within=within)
-            holders.add(within)
         placed.append(tensor)
+    holders = {tensor.within for tensor in placed}
     rest = [
         span._replace(path=below(span.path, "(unused)"), value=None, kind="filler")
         if span.kind == "data" and span.path in holders

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from tensorio.docs import hexview, webpage
-from tensorio.docs.spans import Span, common, value_text
+from tensorio.docs.folding import outline
+from tensorio.docs.spans import Span, common, top, value_text
 from tensorio.docs.tiling import Explanation
 from tensorio.errors import printable
 from tensorio.summary import byte_size, counted
@@ -22,6 +23,8 @@ _WHOLE_FILE = 4096
 """A file up to this size has all its bytes in the page."""
 _SHOWN_BYTES = {"tensor": 64, "data": 64, "folded": 16}
 _SHOWN_OTHERWISE = 256
+_APART = ("tensor", "data", "fault")
+"""The kinds of span that get a segment of the map to themselves."""
 
 _BODY = """<header>
 <h1></h1><p id="totals"></p><p id="error" role="alert" hidden></p>
@@ -43,7 +46,7 @@ def page(explanation: Explanation) -> str:
             "spans": list(_records(explanation, spans, meanings)),
             "runs": list(_runs(explanation.files[name], spans)),
         }
-        for name, spans in hexview.outline(explanation, _MOST_SPANS, _MOST_FILES).items()
+        for name, spans in outline(explanation, _MOST_SPANS, _MOST_FILES).items()
     ]
     sizes: Counter[str] = Counter()
     for span in explanation:
@@ -86,7 +89,7 @@ def _segments(spans: list[Span]) -> Iterator[tuple[int, int, str, str]]:
         run.append(span)
         if following is None or _is_edge(span, following, span.stop - run[0].start >= least, least):
             largest = max(run, key=lambda span: span.size)
-            label = largest.path if largest.kind == "tensor" else "".join(largest.steps[:1])
+            label = largest.path if largest.kind == "tensor" else top(largest)
             is_mixed = len(run) > 1 and largest.kind != "tensor"
             yield run[0].start, span.stop - run[0].start, "value" if is_mixed else largest.kind, printable(label[:80])
             run = []
@@ -94,10 +97,10 @@ def _segments(spans: list[Span]) -> Iterator[tuple[int, int, str, str]]:
 
 def _is_edge(span: Span, following: Span, is_visible: bool, least: float) -> bool:
     """Whether a segment of the map ends between two spans."""
-    payloads = [other for other in (span, following) if other.kind in ("tensor", "data")]
-    if "fault" in (span.kind, following.kind) or any(payload.size >= least for payload in payloads):
-        return True
-    return is_visible and (bool(payloads) or span.steps[:1] != following.steps[:1])
+    if span.kind not in _APART and following.kind not in _APART:
+        return is_visible and top(span) != top(following)
+    sizes = [other.size for other in (span, following) if other.kind in _APART]
+    return is_visible or max(sizes) >= least or "fault" in (span.kind, following.kind)
 
 
 def _runs(data: memoryview, spans: list[Span]) -> Iterator[tuple[int, str]]:
