@@ -13,10 +13,11 @@ import numpy as np
 
 from tensorio import codecs, stats
 from tensorio.codecs import Array, Codec
+from tensorio.collector import Paused
 from tensorio.diagnosis import Diagnosis, advised, impostors
 from tensorio.errors import Error, FormatError
 from tensorio.files.source import PathLike, Source, SourceLike
-from tensorio.model import Model, bulk_allocation
+from tensorio.model import Model
 from tensorio.opening import find_models, is_folder, opened, opener_for
 from tensorio.summary import counted
 from tensorio.tensor import Tensor
@@ -103,7 +104,8 @@ def _search(top: str) -> list[str | Report]:
     for folder, subfolders, names in os.walk(top, onerror=faults.append):
         subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
         models += find_models(folder)
-        for path in (os.path.join(folder, name) for name in sorted(names) if impostors.may_be_foreign(name)):
+        unread = [name for name in sorted(names) if impostors.has_foreign_suffix(name) or name.endswith(".bin")]
+        for path in (os.path.join(folder, name) for name in unread):
             with suppress(FormatError):
                 if os.path.isfile(path) and (cause := impostors.foreign(path, Source(path).data)):
                     others.append(Finding("unsupported-format", cause, path, 0))
@@ -155,7 +157,7 @@ def _scanned(model: Model, float16: bool) -> Report:
         report.findings.extend(map(_finding, model._verify()))
     except FormatError as error:
         report.findings.append(_finding(error))
-    with bulk_allocation():
+    with Paused():
         tensors = _worth_a_look(list(model._tensors.values()), float16)
         readable = [tensor for tensor in tensors if tensor.codec.decodable]
         results = dict(zip(readable, stats.measured(readable, partial(_count, float16=float16)), strict=True))

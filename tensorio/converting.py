@@ -8,11 +8,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 from tensorio import registry
+from tensorio.collector import Paused
 from tensorio.errors import Error, UnknownTensorError
 from tensorio.files.saving import Progress, Target
 from tensorio.files.source import PathLike, SourceLike
 from tensorio.layout import arranged, unarranged
-from tensorio.model import Model, bulk_allocation, call_with, entry_name
+from tensorio.model import Model, call_with, entry_name
 from tensorio.opening import open
 from tensorio.tensor import Tensor, with_dtype
 
@@ -37,7 +38,7 @@ def save(
     `overwrite` and `progress` are as in `Model.save`. The other options depend on the format.
     """
     origin = tensors if isinstance(tensors, Model) else None
-    with bulk_allocation():
+    with Paused():
         listed = [Tensor.of(*item) for item in tensors.items()] if origin is None else list(origin._tensors.values())
     _create(
         path, _target_format(path, format), with_dtype(listed, dtype), metadata, options, overwrite, progress, origin
@@ -131,6 +132,6 @@ def _create(
 ) -> None:
     adapter: type[Model] = registry.adapter(format)
     name = entry_name(path) or "model" + "".join(registry.suffixes(format)[:1])
-    with bulk_allocation():
+    with Paused():
         files = call_with(adapter._create, f"saving {format}", options, name, tensors, metadata)
     adapter.write_files(path, files, overwrite, progress, origin)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
 from tensorio import registry, screening
+from tensorio.collector import Paused
 from tensorio.errors import Error, FormatError
 from tensorio.files.source import PathLike, Source, SourceLike
-from tensorio.model import Model, bulk_allocation
+from tensorio.model import Model
 from tensorio.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -80,7 +81,7 @@ def _diagnosis(source: Source, opener: Opener) -> Diagnosis:
 def tensors_of(weights: Weights, **options: Any) -> list[Tensor]:
     """The tensors of a source, a model or a mapping of arrays. `options` are those of `open`."""
     if isinstance(weights, Mapping) and not isinstance(weights, Model) and not _holds_files(weights):
-        with bulk_allocation():
+        with Paused():
             return [Tensor.of(*item) for item in weights.items()]
     return list((weights if isinstance(weights, Model) else open(weights, **options))._tensors.values())
 
@@ -109,12 +110,11 @@ def recognise(source: Source) -> str:
 
 
 def _by_content(source: Source) -> str | None:
-    def likeliest_first() -> Iterator[str]:
-        yield from filter(None, registry.by_suffix(source.entry)[:1])
-        yield from reversed(registry.names()[len(registry.BUILT_IN) :])
-        yield from registry.BUILT_IN
-
-    return next((name for name in likeliest_first() if registry.adapter(name).recognises(source)), None)
+    suggested = registry.by_suffix(source.entry)[0]
+    if suggested and registry.adapter(suggested).recognises(source):
+        return suggested
+    others = [*reversed(registry.names()[len(registry.BUILT_IN) :]), *registry.BUILT_IN]
+    return next((name for name in others if registry.adapter(name).recognises(source)), None)
 
 
 def is_folder(source: object) -> TypeGuard[PathLike]:
@@ -137,8 +137,10 @@ def find_models(folder: str) -> list[str]:
                 continue
             with registry.adapter(recognise(source))(source, header_only=True, strict=False) as model:
                 companions.update(set(model.files) - {name})
-        except FormatError as error:
-            if error.kind == "unsupported-format":
+        except Error:
+            from tensorio.diagnosis.impostors import has_foreign_suffix
+
+            if has_foreign_suffix(name):
                 continue
         entries.append(name)
     return [os.path.join(folder, name) for name in entries if name not in companions]

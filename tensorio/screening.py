@@ -24,7 +24,7 @@ def _looks_off(data: memoryview, holds_values: bool) -> bool:
 def looks_foreign(source: Source) -> bool:
     """Whether an entry may be one of the files that share a signature with a format that we read."""
     head = bytes(source.data[:HEAD])
-    return b".npy" not in head if head.startswith(b"PK") else b"pnnx.Input" in head
+    return b".npy" not in head if head.startswith(b"PK") else b"pnnx.Input" in head[:64]
 
 
 def suspects(source: Source, tensors: list[Tensor], strict: bool) -> list[str]:

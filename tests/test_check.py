@@ -62,6 +62,20 @@ def test_failed_downloads(form, which, kind, tmp_path):
     refused(files, kind, name, strict=False)
 
 
+@pytest.mark.parametrize(
+    "page", [b"\xef\xbb\xbf<HTML>", b"<?xml version='1.0'?><Error/>", b"<pre>Cannot GET /m</pre>", b"404: Not Found"]
+)
+def test_other_error_pages(page):
+    files, name = damaged("tfjs", lambda data: page)
+    refused(files, "html-page", name)
+
+
+@pytest.mark.parametrize("form", MAKERS)
+def test_an_empty_file(form):
+    files, name = damaged(form, lambda data: b"")
+    refused(files, "truncated", name)
+
+
 @pytest.mark.parametrize("spare", [0, 4096])
 @pytest.mark.parametrize("kind", STAND_INS)
 @pytest.mark.parametrize("form", SEVERAL_FILES)
@@ -79,9 +93,16 @@ def test_decoded_as_text(form, strict):
 
 
 @pytest.mark.parametrize("form", ["tfjs", "tfjs-sharded", "ncnn", "onnx-external", "safetensors", "pfm"])
-def test_decoded_as_text_and_cut_to_size(form):
+def test_mangled_and_cut_to_size(form):
     files, name = damaged(form, lambda data: decoded(data)[: len(data)])
     refused(files, "utf-8-replacement", name)
+    files, name = damaged(form, lambda data: data.replace(b"\n", b"\r\n")[: len(data)], arrays=weights(60))
+    refused(files, "line-endings", name)
+
+
+def test_crlf_is_a_fault_in_a_raster_but_not_around_it():
+    refused({"a.pgm": b"P5\n2 1\n255\n\n ".replace(b"\n", b"\r\n")}, "line-endings", "a.pgm")
+    assert tensorio.load(b"P5\r\n2 1\r\n255\r\nAB\r\n")["image"].tolist() == [[65, 66]]
 
 
 @pytest.mark.parametrize("strict", [True, False])
@@ -282,6 +303,17 @@ def test_every_float_type_is_scanned_to_its_end(dtype, size, tmp_path):
     tensorio.save(tmp_path / "m.safetensors", arrays | {"mask": np.float32("-inf"), "fill": np.full((1, 1), np.nan)})
     found = {finding.tensor: finding.amount for finding in tensorio.check(tmp_path / "m.safetensors").findings}
     assert found == {"-inf": 1, "inf": 1, "nan": 1}
+
+
+def test_what_cannot_be_decoded_is_a_note(tmp_path):
+    gguf = pytest.importorskip("gguf")
+    writer = gguf.GGUFWriter(path := tmp_path / "m.gguf", "test")
+    writer.add_tensor("w", np.ones((2, 66), np.uint8), raw_dtype=gguf.GGMLQuantizationType.IQ2_XXS)
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+    report = tensorio.check(path)
+    assert report.ok and [(note.kind, note.tensor) for note in report.notes] == [("not-decoded", "w")]
+    assert statistics(list(tensorio.open(path).tensors.values())) == {} and tensorio.diff(path, path).same
+    assert not tensorio.diff(path, path.read_bytes().replace(b"\1" * 66, b"\2" * 66)).same
 
 
 def test_float16_on_request():

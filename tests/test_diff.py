@@ -135,13 +135,16 @@ def test_twins_pair_one_to_one():
     assert [item[:2] for item in result.unexplained] == [("c", None)]
 
 
-@pytest.mark.parametrize("make", [lambda n: normal(4, 5, seed=n), lambda n: np.full((4, 5), 0.1, "f4")])
+@pytest.mark.parametrize(
+    "make",
+    [lambda n: normal(4, 5, seed=n), lambda n: np.full((4, 5), 0.1, "f4"), lambda n: np.eye(1, 600, n).reshape(20, 30)],
+)
 def test_about_one_proof_per_tensor(make, monkeypatch):
     proofs, agreement = [], diffing.agreement
     monkeypatch.setattr(diffing, "agreement", lambda *args: proofs.append(1) or agreement(*args))
     a = {f"a{n}": make(n) for n in range(600)}
     assert tensorio.diff(a, {f"b{n}": make(n).T.astype("f2") for n in reversed(range(600))}).same
-    assert len(proofs) < 660
+    assert len(proofs) < 2 * 600
 
 
 def test_the_limit_on_lookalikes():

@@ -46,6 +46,14 @@ def test_to_torch_and_back_changes_no_byte(case, tmp_path):
     )
 
 
+def test_an_open_model_is_used_as_it_stands_and_left_alone(tmp_path):
+    model = tensorio.open(write_files(tmp_path, files_of("onnx")))
+    model.container.producer_name = "edited"
+    tensorio.update(model, {"a": weights()["b"]}, tmp_path / "new.onnx")
+    assert tensorio.open(tmp_path / "new.onnx").container.producer_name == "edited"
+    assert contents(model) == contents(weights())
+
+
 def test_the_encoding_is_kept(tmp_path):
     tensorio.convert(files_of("tfjs"), path := tmp_path / "model.json", quantize={"*": "uint8"})
     before = tensorio.open(path).tensors["a"].encoding

@@ -100,17 +100,28 @@ class Diagnosis:
         by_file: dict[str | None, list[Tensor]] = {name: [] for name in suspects}
         for tensor in model._stored:
             by_file.get(tensor.file, []).append(tensor)
-        for name in suspects:
-            data, tensors = self._files[name], by_file[name]
-            spare = len(data) - max((_end(tensor) for tensor in tensors), default=len(data))
-            if (error := self._decoded(name)) and _replaced_values(data, tensors, spare, model):
-                return error
-            binary = any(tensor.is_view for tensor in tensors) or not text_damage.is_text(data)
-            if spare > 0 and binary and spare <= text_damage.only_crlf(data) and self._undoes_crlf([name]):
-                return self._crlf_error(name)
-            if spare > 0 and name != self.source.entry and text_damage.crlf_throughout(data):
-                return self._crlf_error(name)
-        return None
+        return next(filter(None, (self._mangled(name, by_file[name], model) for name in suspects)), None)
+
+    def _mangled(self, name: str, tensors: list[Tensor], model: Model) -> FormatError | None:
+        """Traces of text handling count if they account for a file's spare bytes, or are strewn over its numbers."""
+        data = self._files[name]
+        spare = len(data) - max(map(_end, tensors), default=len(data))
+
+        def strewn(trace: bytes, least: int) -> bool:
+            regions = [data[t.offset : _end(t)] for t in tensors if _holds_numbers(t)]
+            if not tensors and name != self.source.entry and all(map(_holds_numbers, model._stored)):
+                regions = [data]  # a shard that lies within one tensor
+            return len(set().union(*(text_damage.surroundings(region, trace) for region in regions))) >= least
+
+        error = self._decoded(name)
+        if error and (strewn(REPLACEMENT, 4) or 0 < spare <= 2 * text_damage.count(data, REPLACEMENT)):
+            return error
+        pairs = text_damage.only_crlf(data)
+        if not pairs or (text_damage.is_text(data) and not any(tensor.is_view for tensor in tensors)):
+            return None
+        among_values = any(text_damage.first_crlf(data[t.offset : _end(t) + 1]) is not None for t in tensors)
+        proved = among_values and 0 < spare <= pairs and self._undoes_crlf([name])
+        return self._crlf_error(name) if proved or strewn(b"\r\n", text_damage.BEYOND_CHANCE) else None
 
     def other_faults(self, known: FormatError) -> Iterator[FormatError]:
         """The model's other files that are missing or were never fetched. Opening stops at the first."""
@@ -171,17 +182,15 @@ class Diagnosis:
         return self.source.error(cause, name, offset, kind="line-endings")
 
     def _shortened(self, failed: str, error: FormatError) -> Iterator[FormatError]:
-        if error.kind in ("unknown-format", "checksum"):
-            return
-        for name, data in self._files.items():
-            if not text_damage.is_text(data) and text_damage.lacks_crlf(data):
-                yield self._line_error("CRLF into LF", name, None)
         data = self._files[failed]
-        if text_damage.is_text(data) or not text_damage.only_lf(data):
+        if error.kind == "unknown-format" or text_damage.is_text(data):
             return
-        offset = text_damage.first_slip(data) or text_damage.first_shift(
-            data, [t for t in self._outlined() if t.file == failed]
-        )
+        if text_damage.lacks_crlf(data):
+            yield self._line_error("CRLF into LF", failed, None)
+        if not text_damage.only_lf(data):
+            return
+        tensors = (tensor for tensor in self._outlined() if tensor.file == failed)
+        offset = text_damage.first_slip(data) or text_damage.first_shift(data, tensors)
         if offset is not None:
             yield self._line_error("CRLF into LF", failed, offset)
         if len(data) <= _SEARCH_LIMIT and error.missing != 1:  # one byte anywhere would mend a file that is one short
@@ -196,15 +205,11 @@ class Diagnosis:
     def _with_loss(self, failed: str | None, error: FormatError) -> FormatError:
         if error.kind != "truncated" or failed is None:
             return error
-        lost = self._first_lost(failed)
-        cause = (
-            error.cause
-            if lost is None or repr(lost) in error.cause
-            else f"{error.cause}. The first tensor lost is {lost!r}"
-        )
-        result = TruncatedError(
-            advised(cause, error.kind), error.file, error.offset, error.field, error.kind, error.missing
-        )
+        cause, lost = error.cause, self._first_lost(failed)
+        if lost is not None and repr(lost) not in cause:
+            cause += f". The first tensor lost is {lost!r}"
+        cause = advised(cause, error.kind)
+        result = TruncatedError(cause, error.file, error.offset, error.field, error.kind, error.missing)
         result.tensor = lost
         return result
 
@@ -224,16 +229,7 @@ def _end(tensor: Tensor) -> int:
     return (tensor.offset or 0) + tensor.nbytes
 
 
-def _replaced_values(data: memoryview, tensors: list[Tensor], spare: int, model: Model) -> bool:
-    """Whether replacement characters account for a file's spare bytes, or are strewn over its numbers."""
-    if 0 < spare <= 2 * text_damage.count(data, REPLACEMENT):
-        return True
-    regions = [data[tensor.offset : _end(tensor)] for tensor in tensors if not _may_hold_text(tensor)]
-    if not tensors and data is not model.source.data and not any(map(_may_hold_text, model._stored)):
-        regions = [data]  # a shard that lies within one tensor
-    return any(text_damage.variety(region, REPLACEMENT) >= 4 for region in regions)
-
-
-def _may_hold_text(tensor: Tensor) -> bool:
+def _holds_numbers(tensor: Tensor) -> bool:
+    """Whether a tensor is surely not text, which may be kept as strings or as a vector of bytes."""
     name = tensor.codec.dtype_name
-    return not kind_of(name) or (name in ("uint8", "int8") and len(tensor.shape) < 2)
+    return bool(kind_of(name)) and (name not in ("uint8", "int8") or len(tensor.shape) > 1)

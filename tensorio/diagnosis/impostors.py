@@ -9,7 +9,10 @@ from typing import NamedTuple
 from tensorio.screening import BEFORE_MARKUP, GZIP, HEAD
 
 _POINTER = rb"version https://(?:git-lfs|hawser)\.github\.com/spec/v1(?:.*?\nsize (\d{1,19}))?"
-_MARKUP = rb"(?i)<(?:!doctype\s|\?xml\s|!--[ -~\s]{12}|(?:html|head|body|meta|title|script|center|error)[\s>]|h1>\w)"
+_PAGE = (
+    rb"(?i)<(?:!doctype\s|\?xml\s|!--[ -~\s]{12}|(?:html|head|body|meta|script)[\s>]|\w+[\s>][ -~\s]*</\w+>)"
+    rb"|(?:40[34]:? |entry )?(?:not found|forbidden)\s*\Z"
+)
 _SAMPLE = 1 << 16
 
 
@@ -55,8 +58,8 @@ def stand_in(data: memoryview) -> tuple[str, str] | None:
     if pointer := re.match(_POINTER, head, re.DOTALL):
         size = f" to {int(pointer[1]):,} bytes" if pointer[1] else ""
         return "git-lfs-pointer", f"is a Git LFS pointer{size}, not the file itself"
-    if re.match(_MARKUP, head.lstrip(BEFORE_MARKUP)):
-        return "html-page", "is an HTML page: a server sent an error or a fallback page instead of the file"
+    if re.match(_PAGE, head.lstrip(BEFORE_MARKUP)):
+        return "html-page", "is an HTML or error page that a server sent instead of the file"
     if head.startswith(GZIP) and _inflates(data):
         return "gzip", "is still compressed with gzip"
     return None
@@ -84,6 +87,5 @@ def foreign(name: str, data: memoryview) -> str | None:
     )
 
 
-def may_be_foreign(name: str) -> bool:
-    """Whether a file of this name is worth showing to `foreign`."""
-    return name.lower().endswith((".bin", *(suffix for kind in _FOREIGN for suffix in kind.suffixes)))
+def has_foreign_suffix(name: str) -> bool:
+    return any(name.lower().endswith(kind.suffixes) for kind in _FOREIGN)

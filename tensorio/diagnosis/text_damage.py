@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import codecs
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
 import numpy as np
@@ -13,9 +13,12 @@ from tensorio.codecs import plain
 from tensorio.screening import REPLACEMENT
 from tensorio.tensor import Tensor
 
+BEYOND_CHANCE = 8
+"""In binary data one LF in 256 follows a CR, so this many in a row do not."""
 _LF, _CR = 10, 13
 _CHUNK = 1 << 16
 _SAMPLE = 16 << 20
+"""How much of a file is searched for traces."""
 _WINDOW = 32
 # For each float type: its width, and the values of its top byte, less the sign, at the magnitudes that weights have.
 _USUAL = {
@@ -35,16 +38,16 @@ def count(data: memoryview, needle: bytes) -> int:
     return sum(bytes(data[start : start + _CHUNK + overlap]).count(needle) for start in range(0, len(data), _CHUNK))
 
 
-def variety(data: memoryview, needle: bytes) -> int:
-    """In how many different surroundings `needle` occurs. A constant that happens to contain it has one."""
-    places = (match.span() for match in islice(re.finditer(needle, data), 256))
-    return len({bytes(data[max(start - 2, 0) : stop + 2]) for start, stop in places})
+def surroundings(data: memoryview, needle: bytes) -> set[bytes]:
+    """The different settings in which `needle` occurs. A constant that happens to contain it gives just one or two."""
+    places = (match.span() for match in islice(re.finditer(needle, data[:_SAMPLE]), 256))
+    return {bytes(data[max(start - 2, 0) : stop + 2]) for start, stop in places}
 
 
 def first_replacement(data: memoryview) -> int | None:
     """Where the first U+FFFD is, if the file is valid UTF-8 and such characters stand where numbers would."""
     decoder, replaced, wide = codecs.getincrementaldecoder("utf-8")(), 0, 0
-    for start in range(0, len(data), _CHUNK):
+    for start in range(0, min(len(data), _SAMPLE), _CHUNK):
         try:
             text = decoder.decode(data[start : start + _CHUNK])
         except UnicodeDecodeError:
@@ -63,6 +66,7 @@ def first_crlf(data: memoryview) -> int | None:
 
 def only_crlf(data: memoryview) -> int:
     """The number of CRLF pairs, if no LF stands alone; else 0."""
+    data = data[:_SAMPLE]
     return 0 if re.search(rb"\n(?<!\r\n)", data) else count(data, b"\r\n")
 
 
@@ -72,8 +76,8 @@ def only_lf(data: memoryview) -> bool:
 
 
 def crlf_throughout(data: memoryview) -> bool:
-    """Whether more LFs follow a CR than chance allows in binary data, where one in 256 does, and no other LF exists."""
-    return only_crlf(data) >= 8 and not is_text(data) and variety(data, b"\r\n") >= 8
+    """Whether a binary file has many LFs, and every one follows a CR."""
+    return bool(only_crlf(data)) and not is_text(data) and len(surroundings(data, b"\r\n")) >= BEYOND_CHANCE
 
 
 def lacks_crlf(data: memoryview) -> bool:
@@ -102,7 +106,7 @@ def first_slip(data: memoryview) -> int | None:
     return min(found, default=None)
 
 
-def first_shift(data: memoryview, tensors: Sequence[Tensor]) -> int | None:
+def first_shift(data: memoryview, tensors: Iterable[Tensor]) -> int | None:
     """An offset, after some LF, where floats make sense only if read a byte or more earlier: bytes were lost before it.
 
     A file that is merely cut short has every value that is left in its place.
@@ -135,5 +139,5 @@ def line_feeds_before(data: bytes, stop: int, most: int) -> Iterator[int]:
 
 
 def _find(data: memoryview, needle: bytes) -> int | None:
-    match = re.search(needle, data)
+    match = re.search(needle, data[:_SAMPLE])
     return match.start() if match else None

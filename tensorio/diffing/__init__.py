@@ -7,15 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorio.diffing.candidates import Index
+from tensorio.collector import Paused
+from tensorio.diffing.candidates import MOST_CANDIDATES, Index
 from tensorio.diffing.proof import Values, agreement, largest_error
 from tensorio.layout import Transform
-from tensorio.model import bulk_allocation
 from tensorio.opening import Weights, tensors_of
 from tensorio.tensor import Tensor
-
-MOST_CANDIDATES = 32
-"""How many look-alikes are tried for one renamed tensor. This is what keeps the work near-linear."""
 
 
 class Match(NamedTuple):
@@ -56,7 +53,7 @@ def diff(a: Weights, b: Weights, *, atol: float = 0.0, **options: Any) -> Differ
     `options` are those of `open`.
     """
     left, right = tensors_of(a, **options), {tensor.name: tensor for tensor in tensors_of(b, **options)}
-    with bulk_allocation(), np.errstate(all="ignore"):
+    with Paused(), np.errstate(all="ignore"):
         results = {t.name: _by_name(t, right.pop(t.name), atol) for t in left if t.name in right}
         renamed = [tensor for tensor in left if tensor.name not in results]
         results |= {match.a: match for match in _by_value(renamed, right, atol)}

@@ -6,12 +6,16 @@ import zlib
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator
 from functools import cached_property
+from itertools import islice
 
 import numpy as np
 
 from tensorio.codecs import Array
-from tensorio.diffing.proof import Values, as_text
+from tensorio.diffing.proof import Values, as_text, transforms
 from tensorio.tensor import PART, Tensor
+
+MOST_CANDIDATES = 32
+"""How many look-alikes are tried for one renamed tensor. This is what keeps the work near-linear."""
 
 Queue = deque[Tensor]
 """Tensors that are alike in every way but their name, in file order."""
@@ -24,24 +28,36 @@ class Index:
         self._copies: dict[Hashable, dict[Hashable, Queue]] = defaultdict(lambda: defaultdict(deque))
         self._by_size: dict[int, list[Queue]] = defaultdict(list)
         self._sorted: dict[int, _Sorted] = {}
+        self._shapes: dict[int, dict[tuple[int, ...], None]] = defaultdict(dict)
         for tensor in tensors:
             values = Values(tensor)
-            queue = self._copies[_digest(values)][tensor.shape, tensor.codec.dtype_name, values.precision]
+            self._shapes[tensor.size][tensor.shape] = None
+            queue = self._copies[_digest(values.array, values.kind)][
+                tensor.shape, tensor.codec.dtype_name, values.precision
+            ]
             if not queue:
                 self._by_size[tensor.size].append(queue)
             queue.append(tensor)
 
     def copies(self, values: Values, atol: float) -> Iterator[Queue]:
         """The tensors that seem to have exactly these values in this order, those of the same shape first."""
-        queues = filter(None, self._copies.get(_digest(values), {}).values())
-        return iter(sorted(queues, key=lambda queue: queue[0].shape != values.tensor.shape))
+        return iter(
+            sorted(self._equal(values.array, values.kind), key=lambda queue: queue[0].shape != values.tensor.shape)
+        )
 
     def lookalikes(self, values: Values, atol: float) -> Iterator[Queue]:
         """The tensors whose landmarks are within reach of those of `values`, nearest first."""
         size = values.tensor.size
         if size not in self._sorted:
             self._sorted[size] = _Sorted(list(filter(None, self._by_size[size])))
-        return filter(None, self._sorted[size].near(values, atol))
+        nearest = list(islice(filter(None, self._sorted[size].near(values, atol)), MOST_CANDIDATES + 1))
+        if len(nearest) > MOST_CANDIDATES:  # as among masks, which landmarks hardly tell apart
+            for change in (change for shape in self._shapes[size] for change in transforms(values.array.shape, shape)):
+                yield from self._equal(change(values.array), values.kind)
+        yield from nearest
+
+    def _equal(self, array: Array, kind: str) -> Iterator[Queue]:
+        return filter(None, self._copies.get(_digest(array, kind), {}).values())
 
 
 class _Sorted:
@@ -68,10 +84,9 @@ class _Sorted:
         return (self._queues[start + index] for index in close[distances[close].argsort(kind="stable")])
 
 
-def _digest(values: Values) -> Hashable:
+def _digest(array: Array, kind: str) -> Hashable:
     """Equal for equal values in the same order, whatever their shape and dtype."""
-    array = values.array
-    if not values.kind:
+    if not kind:
         return array.size, hash(repr(as_text(array))) if array.dtype.kind in "OSU" else array.dtype.kind
     checksum = 0
     for part in _parts(array):

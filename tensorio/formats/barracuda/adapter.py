@@ -184,7 +184,9 @@ def build(
         "inputs": [{"name": name, "shape": shape} for name, shape in inputs.items()],
         "outputs": outputs,
         "memories": [{**m, "shape": graph.stored_shape(m["shape"], version, m["input"])} for m in memories],
-        "layers": [{**layer._asdict(), **_UNUSED, "datasets": [datasets[key] for key in layer.tensors]} for layer in layers],
+        "layers": [
+            {**layer._asdict(), **_UNUSED, "datasets": [datasets[key] for key in layer.tensors]} for layer in layers
+        ],
         "weight_type": barracuda.FLOAT16 if codec is _HALF else barracuda.FLOAT32,
         "trailer": _NO_TRAILER | {"producer_name": producer_name, "metadata": properties},
     }
