@@ -41,6 +41,7 @@ from .fields.npy_header import element_type as element_type
 
 MAGIC = b"\x93NUMPY"
 MAX_HEADER_BYTES = 1 << 18
+"""The longest header text. numpy itself reads 10,000 characters by default."""
 PICKLED = "holds Python objects, which are stored as a pickle; tensorio never loads one, since that runs code"
 
 _LongLength = Bounded(Int32ul, 0, MAX_HEADER_BYTES)

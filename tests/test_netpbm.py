@@ -122,6 +122,14 @@ def test_header_and_raster_edges(data, samples):
     assert tensorio.open({"a.pnm": data}).to_bytes() == {"a.pnm": data}
 
 
+def test_numbers_of_every_width_across_the_blocks_of_a_long_text():
+    rng = np.random.default_rng(2)
+    samples = (rng.integers(0, 65536, 200_000) >> rng.integers(0, 17, 200_000)).tolist()
+    widths, gaps = rng.integers(1, 17, len(samples)), rng.choice([b" ", b"\r\n", b"\t\v\f"], len(samples))
+    text = b"".join(b"%0*d%s" % cell for cell in zip(widths.tolist(), samples, gaps, strict=True))
+    assert image(b"P2 200000 1 65535 " + text) == [samples]
+
+
 def test_crlf_headers_in_a_file_of_several_images():
     assert {name: a.item() for name, a in tensorio.load(b"P5\r\n1 1\r\n255\r\nA" * 2).items()} == {
         "image.0": 65,
@@ -155,7 +163,8 @@ def test_sizes_that_do_not_add_up(data, kind):
     [
         (b"P5 2 1 9\n\1\x0a", 10, "above its maxval"),
         (b"P2 2 1 9\n1 10\n", 11, "above its maxval"),
-        (b"P2 1 1 9\n%d\n" % (2**64 + 1), 9, "above its maxval"),
+        (b"P2 1 1 9\n%d\n" % (2**32 + 1), 9, "above its maxval"),
+        (b"P2 1 1 9\n%017d\n" % 1, 9, "over 16 digits"),
         (b"P2 2 1 9\n1 -1\n", 11, "expected a sample"),
         (b"P1 2 1\n1 2\n", 9, "expected a sample"),
         (b"P5 0 1 255\n", 3, "outside the limits"),
@@ -168,7 +177,7 @@ def test_sizes_that_do_not_add_up(data, kind):
         (b"P7\nWIDTH 1\nENDHDR\n", 2, "no HEIGHT"),
         (b"P7" + b"\n" * 10_000 + b"ENDHDR\n", 2, "limit of 10,000"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_bad_files(data, offset, cause):
     error = refusal(data)
@@ -210,6 +219,10 @@ def test_conversions_between_kinds(cli, tmp_path):
     assert np.array_equal(np.load(tmp_path / "d.npy"), RGB)
     tensorio.convert(tmp_path / "d.npy", tmp_path / "e.pfm")
     assert exactly(tensorio.load(tmp_path / "e.pfm")["image"]) == exactly(RGB.astype("f4"))
+    with pytest.raises(tensorio.Error, match="holds integers"):
+        tensorio.convert(tmp_path / "a.ppm", tmp_path / "f.ppm", "float32")
+    with pytest.raises(tensorio.Error, match="at least one image"):
+        tensorio.save(tmp_path / "f.ppm", {})
     with pytest.raises(tensorio.Error, match="1 is black"):
         tensorio.convert(b"P1 1 1 1", tmp_path / "f.pgm")
 

@@ -15,9 +15,13 @@ from .text import Token
 MAGIC = rb"P[1-7fF]"
 COMMENT = rb"#[^\r\n]*+"
 MAX_DIMENSION = (1 << 31) - 1
+"""The largest width, height or depth."""
 MAX_MAXVAL = 65535
+"""The largest maxval."""
 MAX_PAM_LINES = 10_000
+"""The most lines in a PAM header."""
 
+_GLANCE = 1 << 14
 _PARTIAL = option("partial", False)
 _PAM_NUMBERS = {"width": MAX_DIMENSION, "height": MAX_DIMENSION, "depth": MAX_DIMENSION, "maxval": MAX_MAXVAL}
 
@@ -84,11 +88,13 @@ class TextRaster(View):
         self.args = count, _PARTIAL
 
     def read(self, data: memoryview, start: int, /, *args: Any) -> tuple[Any, int]:
-        text = re.compile(rb"(?:[^#P]++|%s|(?!%s)P)*+" % (COMMENT, MAGIC)).match(data, start)
-        assert text
-        if len(view := data[start : text.end()]) < args[0] and not args[1]:
-            raise short(args[0], len(view))
-        return view, text.end()
+        stop = len(data)
+        if any(b"P" in bytes(data[at : at + _GLANCE]) for at in range(start, stop, _GLANCE)):  # far faster than `re`
+            text = re.compile(rb"(?:[^#P]++|%s|(?!%s)P)*+" % (COMMENT, MAGIC)).match(data, start)
+            stop = text.end() if text else stop
+        if stop - start < args[0] and not args[1]:
+            raise short(args[0], stop - start)
+        return data[start:stop], stop
 
     def write(self, value: Any, /, *args: Any) -> Payload:
         return super().write(value)

@@ -9,10 +9,13 @@ from itertools import islice
 import numpy as np
 
 from tensorio.codecs.base import Array, Codec, bytes_of
+from tensorio.codecs.blocks import in_blocks
 from tensorio.schemas import fields
 
 _WHITESPACE = b" \t\n\v\f\r"
 _LINE = 70
+_MAX_DIGITS = 16
+_BLOCK = 1 << 17
 
 
 class _Samples(Codec):
@@ -64,19 +67,15 @@ class Numbers(_Samples):
 
     def decode(self, raw: memoryview, shape: tuple[int, ...]) -> Array:
         text = _uncommented(raw)
-        if stray := text.translate(None, b"0123456789" + _WHITESPACE):
-            raise _stray(text, stray)
-        # With only digits and whitespace there, numpy's scanner cannot stop early. A huge number saturates.
-        values = np.zeros(0, np.int64) if text.isspace() else np.fromstring(text, np.int64, sep=" ")
-        count = math.prod(shape)
+        values, count = _numbers(text), math.prod(shape)
         _check_count(len(values), count, self.strict, text, rb"[0-9]+")
         if values[:count].max() > (self.maxval if self.strict else np.iinfo(self.dtype).max):
             number = _nth(text, rb"[0-9]+", int(values[:count].argmax()))
             raise self._above(number[0][:24].decode(), number.start())
-        if self.strict and text[-1:].isdigit() and 10 * values[-1] <= self.maxval:
+        if self.strict and text[-1:].isdigit() and 10 * int(values[-1]) <= self.maxval:
             cause = "ends within a number, which may be cut short; if it is whole, add a newline or pass strict=False"
             raise fields.Malformed(cause, len(text), kind="truncated", missing=1)
-        return values[:count].astype(self.dtype).reshape(shape)
+        return values[:count].astype(self.dtype, copy=False).reshape(shape)
 
     def encode(self, array: Array) -> bytes | memoryview:
         """In columns. Each row starts a line, and no line is longer than Netpbm advises."""
@@ -97,7 +96,7 @@ class Digits(Numbers):
         if stray := digits.translate(None, b"01"):
             first = text.index(stray[:1])
             if digits.index(stray[:1]) < count or not text[first - 1 : first].isspace():
-                raise _stray(text, stray)
+                raise _stray(text, first)
             digits = digits[: digits.index(stray[:1])]
         _check_count(len(digits), count, self.strict, text, rb"[01]")
         return (np.frombuffer(digits, np.uint8, count) & 1).reshape(shape)
@@ -109,8 +108,34 @@ def _uncommented(raw: memoryview) -> bytes:
     return re.sub(rb"#[^\r\n]*", lambda comment: b" " * len(comment[0]), text) if b"#" in text else text
 
 
-def _stray(text: bytes, stray: bytes) -> fields.Malformed:
-    offset = text.index(stray[:1])
+def _numbers(text: bytes) -> Array:
+    """The numbers in a text of digits and whitespace."""
+    octets, found = np.frombuffer(text, np.uint8), {}
+
+    def kernel(cut: slice) -> None:
+        first = max(cut.start - _MAX_DIGITS, 0)
+        window = octets[first : cut.stop + 1]
+        value = window - ord("0")
+        digit = value < 10
+        if not (known := digit | (window == ord(" ")) | (window - ord("\t") < 5)).all():
+            raise _stray(text, first + int(known.argmin()))
+        # At each byte, `value` is what the digits among the last `width` make, and `full` says if all are digits.
+        value *= digit
+        full, width = digit, 1
+        while (longer := full[width:] & digit[:-width]).any():
+            if width == _MAX_DIGITS:
+                raise fields.Malformed(f"has a number of over {width} digits", first + int(longer.argmax()))
+            value = value.astype(f"u{width}", copy=False)
+            value[width:] += value[:-width] * longer * 10**width
+            full, width = np.concatenate([np.zeros(width, bool), full[width:] & full[:-width]]), 2 * width
+        last = digit > np.append(digit[1:], False)
+        found[cut.start] = value[cut.start - first :].take(np.flatnonzero(last[cut.start - first : cut.stop - first]))
+
+    in_blocks(len(octets), kernel, _BLOCK)
+    return np.concatenate([found[start] for start in sorted(found)])
+
+
+def _stray(text: bytes, offset: int) -> fields.Malformed:
     return fields.Malformed(f"expected a sample but found {text[offset : offset + 12]!r}", offset)
 
 

@@ -132,11 +132,11 @@ def checked(contents: fields.Payload, deflated: bool, crc: int, size: int) -> It
     raw, total, found = fields.joined(contents), 0, 0
     for piece in inflated(raw, size + 1) if deflated else (raw,):
         if (total := total + len(piece)) > size:
-            raise fields.Malformed(f"inflates to more than the {size:,} bytes that its header states", kind="checksum")
+            raise fields.Malformed(f"is damaged: it inflates to more than the {size:,} bytes stated", kind="checksum")
         found = zlib.crc32(piece, found)
         yield piece
     if total < size:
-        raise fields.Malformed(f"inflates to {total:,} bytes, not the {size:,} that its header states", kind="checksum")
+        raise fields.Malformed(f"is damaged: it inflates to {total:,} bytes, not the {size:,} stated", kind="checksum")
     _compare(found, crc)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -65,9 +66,10 @@ def file_of(tensor: Tensor, old: Any = None) -> fields.Rope:
             data = tensor.encoded(codec).payload if codec.unit else codec.encode(tensor.array())
             return build(npy.File, {**old, "data": data})
     fortran = isinstance(tensor.codec, Fortran)
-    header = {"descr": _descr(tensor), "fortran_order": fortran, "shape": tensor.shape}
+    if tensor.codec.dtype_name in codecs.BITS or not (head := _head(tensor.dtype, fortran, tensor.shape)):
+        raise _unnameable(tensor)
     data = tensor.raw if fortran else tensor.encoded(codecs.plain(tensor.dtype)).payload
-    return build(npy.File, {"major": npy.lowest_version(header), "header": header, "data": data})
+    return fields.Rope([head, data])
 
 
 def example(draw: fields.Draw) -> tuple[bytes, Array]:
@@ -91,23 +93,26 @@ def _only(tensors: list[Tensor]) -> Tensor:
     return tensors[0]
 
 
-def _descr(tensor: Tensor) -> Any:
-    """How a header names a tensor's dtype, if it can."""
+@lru_cache(maxsize=256)
+def _head(dtype: codecs.DType, fortran: bool, shape: tuple[int, ...]) -> bytes | None:
+    """All that precedes the data, if a header can name the dtype. The layers of a model repeat a few shapes."""
+    try:
+        descr = dtype.str if dtype.names is None else np.lib.format.drop_metadata(dtype).descr
+        if dtype.hasobject or npy.element_type(descr) != dtype:
+            return None
+    except (ValueError, fields.Malformed):
+        return None
+    header = {"descr": descr, "fortran_order": fortran, "shape": shape}
+    return bytes(build(npy.Header, {"major": npy.lowest_version(header), "header": header}))
+
+
+def _unnameable(tensor: Tensor) -> Error:
     name = tensor.codec.dtype_name
     if name in codecs.BITS:
         wider = "int8" if codecs.kind_of(name) == "int" else "float32"
         way_out = f"pass dtype={wider!r} (--dtype {wider}), which is exact, or save as .safetensors"
-    elif (dtype := tensor.dtype).hasobject:
+    elif tensor.dtype.hasobject:
         way_out = "that would take a pickle. Give strings a fixed width first, as `array.astype('S')` does"
-    elif _is_nameable(dtype):
-        return np.lib.format.dtype_to_descr(dtype) if dtype.names is not None else dtype.str
     else:
         way_out = "give every field one of numpy's own types, and lay the fields out in order"
-    raise Error(f"tensor {tensor.name!r}: npy cannot hold {name} values; {way_out}")
-
-
-def _is_nameable(dtype: codecs.DType) -> bool:
-    try:
-        return npy.element_type(dtype.str if dtype.names is None else dtype.descr) == dtype
-    except (ValueError, fields.Malformed):
-        return False
+    return Error(f"tensor {tensor.name!r}: npy cannot hold {name} values; {way_out}")

@@ -39,8 +39,9 @@ class NetpbmModel(Model):
         return {"images": [images.facts_of(image) for image in self.container["images"]]}
 
     def _write(self, name: str, *, dtype: Any = None, plain: bool | None = None, maxval: int | None = None) -> Files:
-        suffix = "" if _suffix(name) == _suffix(self.files[0]) and not self._restructured() else _suffix(name)
-        if dtype is plain is maxval is None and not (suffix or self._edits() or self._restructured()):
+        same_kinds = dtype is None and not self._restructured()
+        suffix = "" if same_kinds and _suffix(name) == _suffix(self.files[0]) else _suffix(name)
+        if same_kinds and plain is None and maxval is None and not (suffix or self._edits()):
             return {name: self._built()}
         found, given = self.container["images"], {} if maxval is None else {"maxval": maxval}
         made = [
