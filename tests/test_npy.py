@@ -71,6 +71,16 @@ def test_fortran_order_is_a_view_and_streams_in_c_order():
     assert np.array_equal(np.concatenate([part() for _, part in model.tensors["array"].parts()]), array.ravel())
 
 
+@pytest.mark.parametrize("order", "CF")
+def test_the_padding_of_records_is_written_as_zeros(order):
+    dtype = np.dtype([("a", "u1"), ("in", [("b", "u1"), ("c", "u2")], (2,))], align=True)
+    array = np.frombuffer(b"\xaa" * 40, dtype).reshape((2, 2), order=order)
+    model = tensorio.open({"a.npy": by_numpy(array)})
+    model["array"] = array
+    for data in by_us(array), model.to_bytes()["a.npy"]:
+        assert data[-40:] == b"\xaa\0\xaa\0\xaa\xaa\xaa\0\xaa\xaa" * 4
+
+
 def test_an_edit_keeps_the_header_and_a_new_shape_replaces_it():
     text = "{'shape': (2L, 3L), 'fortran_order': True, 'descr': '>i2'}\n"
     model = tensorio.open({"a.npy": with_header(text, bytes(12))})

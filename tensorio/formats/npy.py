@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
+import math
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -64,12 +65,12 @@ def file_of(tensor: Tensor, old: Any = None) -> fields.Rope:
         codec = codec_of(old["header"])
         if tensor.dtype == codec.dtype or (not codec.dtype.names and tensor.dtype == codec.dtype.newbyteorder()):
             data = tensor.encoded(codec).payload if codec.unit else codec.encode(tensor.array())
-            return build(npy.File, {**old, "data": data})
+            return build(npy.File, {**old, "data": _scrubbed(data, codec.dtype)})
     fortran = isinstance(tensor.codec, Fortran)
     if tensor.codec.dtype_name in codecs.BITS or not (head := _head(tensor.dtype, fortran, tensor.shape)):
         raise _unnameable(tensor)
     data = tensor.raw if fortran else tensor.encoded(codecs.plain(tensor.dtype)).payload
-    return fields.Rope([head, data])
+    return fields.Rope([head, _scrubbed(data, tensor.dtype)])
 
 
 def example(draw: fields.Draw) -> tuple[bytes, Array]:
@@ -85,6 +86,25 @@ def example(draw: fields.Draw) -> tuple[bytes, Array]:
 def refuse_metadata(metadata: Any) -> None:
     if metadata:
         raise Error("npy and npz have no place for metadata; store it as an array, or save as .safetensors")
+
+
+def _scrubbed(data: fields.Payload, dtype: codecs.DType) -> fields.Payload:
+    """Records with zeros as their padding. numpy's copies leave there whatever the process had in that memory."""
+    if not (dtype.names and dtype.itemsize) or (used := _used_bytes(dtype)).all():
+        return data
+
+    def masked(part: bytes | memoryview | fields.Deferred) -> memoryview:
+        records = np.frombuffer(fields.joined(fields.Rope([part])), np.uint8).reshape(-1, dtype.itemsize)
+        return codecs.bytes_of(records * used)
+
+    return fields.Rope(fields.Deferred(len(part), partial(masked, part)) for part in fields.Rope([data]).parts)
+
+
+def _used_bytes(dtype: codecs.DType) -> Array:
+    used = np.full(dtype.base.itemsize, dtype.base.fields is None)
+    for member, offset, *_ in (dtype.base.fields or {}).values():
+        used[offset : offset + member.itemsize] = _used_bytes(member)
+    return np.tile(used, math.prod(dtype.shape))
 
 
 def _only(tensors: list[Tensor]) -> Tensor:
