@@ -6,7 +6,7 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -161,6 +161,7 @@ def _scanned(model: Model, float16: bool) -> Report:
         tensors = _worth_a_look(list(model._tensors.values()), float16)
         readable = [tensor for tensor in tensors if tensor.codec.decodable]
         results = dict(zip(readable, stats.measured(readable, partial(_count, float16=float16)), strict=True))
+    divisors = cache(model._divisors)
     for tensor in tensors:
         result = results.get(tensor)
         if isinstance(result, list) and not any(result):
@@ -172,7 +173,10 @@ def _scanned(model: Model, float16: bool) -> Report:
         elif isinstance(result, FormatError):
             report.findings.append(_finding(result, tensor.name)._replace(file=file))
         else:
-            report.findings.extend(_value_findings(tensor, file, sum(filter(None, result), Counter())))
+            counts = sum(filter(None, result), Counter[str]())
+            if tensor.name in divisors():
+                del counts["infinite"]
+            report.findings.extend(_value_findings(tensor, file, counts))
     return report
 
 

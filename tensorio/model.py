@@ -92,6 +92,10 @@ class Model(MutableMapping[str, Array]):
         """What the model says that its tensors are for, by name."""
         return {}
 
+    def _divisors(self) -> set[str]:
+        """The tensors that others are divided by. Infinity is no fault in these: it makes a zero."""
+        return set()
+
     def _verify(self) -> Iterator[FormatError]:
         """The faults that only `check` takes the time to look for, such as a wrong checksum."""
         return iter(())

@@ -102,7 +102,7 @@ def test_mangled_and_cut_to_size(form):
 
 def test_crlf_is_a_fault_in_a_raster_but_not_around_it():
     refused({"a.pgm": b"P5\n2 1\n255\n\n ".replace(b"\n", b"\r\n")}, "line-endings", "a.pgm")
-    assert tensorio.load(b"P5\r\n2 1\r\n255\r\nAB\r\n")["image"].tolist() == [[65, 66]]
+    assert tensorio.load(b"P5\r\n2 1\r\n255\r\nA ")["image"].tolist() == [[65, 32]]
 
 
 @pytest.mark.parametrize("strict", [True, False])
@@ -274,7 +274,8 @@ def test_no_false_finding_in_the_corpus(case):
         return
     model, skipped = tensorio.open(case["path"]), {note.tensor for note in report.notes}
     assert skipped <= {t["name"] for t in case["tensors"] if str(t.get("stored")).startswith("IQ")}
-    expected = not_finite({name: model[name] for name in model if name not in skipped})
+    generated = case["source"]["kind"] == "generated"
+    expected = not_finite({name: model[name] for name in model if name not in skipped}) if generated else []
     assert [(finding.kind, finding.tensor, finding.amount) for finding in report.findings] == expected
 
 
@@ -283,6 +284,8 @@ def test_no_false_finding_in_generated_models(format):
     for seed in range(40):
         files, arrays = fuzz.example(format, seed)
         found = [(finding.kind, finding.tensor, finding.amount) for finding in tensorio.check(files).findings]
+        divisors = tensorio.open(files)._divisors()
+        arrays |= {name: np.where(np.isinf(arrays[name]), 0, arrays[name]) for name in divisors}
         assert sorted(found) == sorted(not_finite(arrays)), seed
 
 
@@ -314,6 +317,13 @@ def test_what_cannot_be_decoded_is_a_note(tmp_path):
     assert report.ok and [(note.kind, note.tensor) for note in report.notes] == [("not-decoded", "w")]
     assert statistics(list(tensorio.open(path).tensors.values())) == {} and tensorio.diff(path, path).same
     assert not tensorio.diff(path, path.read_bytes().replace(b"\1" * 66, b"\2" * 66)).same
+
+
+@pytest.mark.parametrize(("scale", "expected"), [(np.inf, []), (np.nan, ["non-finite"])])
+def test_an_int8_scale_may_be_infinite(scale, expected):
+    graph = b"7767517\n2 2\nInput in 0 1 x\nInnerProduct fc 1 1 x y 0=2 2=4 8=1\n"
+    int8_blob = b"\x38\x4b\x0d\0" + bytes([0, 0, 5, 127])
+    assert kinds({"m.param": graph, "m.bin": int8_blob + np.float32([scale, 2, 1]).tobytes()}) == expected
 
 
 def test_float16_on_request():

@@ -140,6 +140,11 @@ class NcnnModel(Model):
                     roles[name] = Role(kind, tuple(axes), step.value(slot.blob.groups))
         return roles
 
+    def _divisors(self) -> set[str]:
+        # ncnn2table gives a row of zeros the scale 127 / 0.
+        layers = [members for _, _, members in self._plan.members()]
+        return {it[slot.blob.scales][0] for it in layers for _, slot in it.values() if slot.blob.scales in it}
+
     def _encode(self, old: Tensor, array: Array) -> Tensor:
         codec = old.codec if old.codec.is_view else blobs.SINGLE  # a codebook would round the new values
         return old.replaced(codec, codec.encode(array))
