@@ -11,7 +11,7 @@ from tensorio.codecs.dtypes import BITS
 from tensorio.schemas import fields, protobuf
 
 _FEW = 64
-_BLOCK = 1 << 18
+_BLOCK = 1 << 16
 
 
 class Varints(Codec):
@@ -54,16 +54,15 @@ def decode(raw: memoryview, dtype: np.dtype[np.unsignedinteger]) -> Array:
     blocks, start = [], 0
     while start < len(stored):
         block = stored[start : start + _BLOCK]
-        ends = np.flatnonzero(block < 128) + 1
-        starts = np.concatenate([[0], ends])[:-1]
-        widths = ends - starts
-        if not len(ends) or widths.max() > protobuf.MAX_VARINT_BYTES:
-            bad = start + (int(starts[widths.argmax()]) if len(ends) else 0)
+        edges = np.flatnonzero(np.concatenate([[True], block < 128]))
+        starts, widths = edges[:-1], np.diff(edges)
+        if not len(starts) or (widest := int(widths.max())) > protobuf.MAX_VARINT_BYTES:
+            bad = start + (int(starts[widths.argmax()]) if len(starts) else 0)
             protobuf.read_varint(raw, bad, len(raw))  # raises
-        values = (block[starts] & 127).astype(dtype)
-        for index in range(1, min(int(widths.max()), -(-8 * dtype.itemsize // 7))):
-            bits = (block.take(starts + index, mode="clip") & 127) * (widths > index)
-            values |= bits.astype(dtype, copy=False) << 7 * index
+        values, widths = (block.take(starts, mode="clip") & 127).astype(dtype), widths.astype(np.uint8)
+        for index in range(1, min(widest, -(-8 * dtype.itemsize // 7))):
+            bits = (block[index:].take(starts, mode="clip") & 127) * (widths > index).view(np.uint8)
+            values |= bits.astype(dtype, copy=False) * dtype.type(1 << 7 * index)
         blocks.append(values)
-        start += int(ends[-1])
+        start += int(edges[-1])
     return np.concatenate(blocks)
