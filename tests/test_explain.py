@@ -98,6 +98,14 @@ def test_paths_and_values():
     assert spans.meaning(spans.at(data.index(b"[4]") + 1)) == "Outermost first; empty for a scalar."
 
 
+def test_the_meaning_of_a_field_inside_protobuf_is_its_own_messages():
+    spans = docs.explain({"a.onnx": b"\x08\x08\x3a\x08\x0a\x03\x1a\x01n\x12\x01g"})
+    meanings = {span.value: spans.meaning(span) for span in spans if span.kind == "text"}
+    page = (ROOT / "docs" / "formats" / "onnx.md").read_text(encoding="utf-8")
+    for value, message in (("n", "NodeProto"), ("g", "GraphProto")):
+        assert meanings[value] == re.search(rf"(?s)### {message}\n.*?\| `name` \|[^|]*\| (.*?) \|", page)[1]
+
+
 def test_a_tensor_is_split_only_at_the_end_of_a_shard():
     weights = [{"name": name, "shape": [2], "dtype": "float32"} for name in "ab"]
     manifest = json.dumps([{"paths": ["1.bin", "2.bin"], "weights": weights}]).encode()

@@ -7,14 +7,14 @@ import construct as c
 import pytest
 from construct import len_, this
 
-from tensorio import docs, schemas, walk
+from tensorio import docs, registry, walk
 from tensorio.docs.expressions import TIMES, words
-from tensorio.docs.origin import Origin
+from tensorio.docs.origin import Origin, page_names
 from tensorio.docs.reference import anchors
 from tensorio.schemas import barracuda, fields
 from tests.support import ROOT
 
-NAMES = sorted(set(schemas.__all__) - {"fields"})
+NAMES = page_names()
 every_page = pytest.mark.parametrize("name", NAMES)
 
 
@@ -37,7 +37,7 @@ def rows(page):
 def assert_readable(page):
     assert not re.search(r"this[.\[]|<lambda>|<function|object at|\bat 0x|\x00|\{\d\}|Container|<[A-Z]\w+[ >]", page)
     assert set(re.findall(r"\]\(#([^)]*)\)", page)) <= set(anchors(re.findall("(?m)^#+ (.*)", page)))
-    rows(page)
+    assert rows(page)
 
 
 @every_page
@@ -47,6 +47,7 @@ def test_the_committed_page_is_current(name):
 
 def test_no_page_is_left_over():
     assert sorted(path.stem for path in (ROOT / "docs" / "formats").iterdir()) == NAMES
+    assert {*registry.BUILT_IN, "unreal"} <= set(NAMES)
 
 
 @every_page
@@ -161,9 +162,11 @@ NESTED = c.PrefixedArray(c.Byte, c.LazyBound(lambda: NESTED))
 @pytest.mark.parametrize(
     ("field", "text"),
     [
-        (c.PascalString(c.VarInt, "utf8"), "varint"),
-        (c.CString("utf16"), "ended by `00 00`"),
-        (c.PaddedString(8, "ascii"), "8 bytes"),
+        (c.PascalString(c.Byte, "utf8"), "uint8 size in bytes, then UTF-8 text"),
+        (c.VarInt, "varint"),
+        (c.Bitwise(c.Aligned(8, c.Nibble[this.n])), "a multiple of 8 bits"),
+        (c.CString("utf16"), "UTF-16 text ended by `00 00`"),
+        (c.PaddedString(8, "ascii"), "8 bytes that hold ASCII text"),
         (c.Enum(c.Byte, red=1), "| 1 | `red` |"),
         (c.FlagsEnum(c.Byte, bold=4), "| 0x4 | `bold` |"),
         (c.Mapping(c.Byte, {None: 0, object: 1}), "| 0 | nothing |"),

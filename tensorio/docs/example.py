@@ -17,7 +17,9 @@ from tensorio.fuzz.choices import Drawing, Tape
 from tensorio.schemas import fields
 
 _SEEDS = 100
-_MOST_PICKS = 100
+_FRUITLESS_SEEDS = 10
+_PICKS_IN_ALL = 20_000
+_SIMPLIFIED_PICKS = 100
 _MOST_LINES = 60
 _WORDS = ("input", "dense", "weight", "bias", "output", "state", "scale", "mask")
 
@@ -71,15 +73,20 @@ def example(format: str | None, schema: fields.Schema) -> list[hexview.Line]:
 
     The best of a few seeds is taken, and then each of its choices is made the simplest wherever nothing is lost.
     """
-    best = max((_candidate(format, schema, Tape(seed)) for seed in range(_SEEDS)), key=lambda made: made.merit)
-    for index in range(_MOST_PICKS):
+    best, spent = _Candidate((), [], []), 0
+    for seed in range(_SEEDS):
+        made = _candidate(format, schema, tape := Tape(seed))
+        best, spent = max(best, made, key=lambda made: made.merit), spent + len(tape.picks)
+        if spent > _PICKS_IN_ALL or (seed >= _FRUITLESS_SEEDS and not best.merit):
+            break
+    for index in range(_SIMPLIFIED_PICKS):
         if any(best.picks[index : index + 1]):
             for rest in (best.picks[index + 1 :], best.picks[index + 2 :]):
                 simpler = _candidate(format, schema, Tape(picks=[*best.picks[:index], 0, *rest]))
                 if simpler.merit >= best.merit:
                     best = simpler
                     break
-    return best.lines
+    return best.lines if len(best.lines) <= 3 * _MOST_LINES else []
 
 
 def _candidate(format: str | None, schema: Any, tape: Tape) -> _Candidate:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import enum
 import inspect
 import linecache
 import operator
@@ -139,6 +140,8 @@ def _constant(value: Any) -> str:
         return {True: "true", False: "false", None: "nothing"}[value]
     if isinstance(value, int):
         return f"{value:d}" + f" ({value:#x})" * (value > 0xFFFF and value % 1000 != 0)
+    if isinstance(value, enum.Enum):
+        return code(value.name)
     if isinstance(value, float):
         return str(value)
     if isinstance(value, bytes):

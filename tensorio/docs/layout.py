@@ -27,6 +27,7 @@ class Layout:
     """Implements `phrases.Writer`. `files` has the phrase of each top-level schema."""
 
     def __init__(self, files: Mapping[str, Any], names: Mapping[int, str], extra: Iterable[fields.Table]) -> None:
+        self.unit = "byte"
         self.tables: dict[int, fields.Table] = {}
         self.types: dict[str, str] = {}
         """The named types that are spelled out once."""

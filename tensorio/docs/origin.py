@@ -7,7 +7,6 @@ import inspect
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from importlib import import_module
 from itertools import pairwise
 from types import ModuleType
 from typing import Any
@@ -20,7 +19,8 @@ from tensorio.schemas import fields
 
 def page_names() -> list[str]:
     """What has a page by name: every format, and the schemas that belong to none."""
-    return sorted({*registry.names(), *vars(schemas)["__all__"]} - {"fields"})
+    others = {*vars(schemas)["__all__"]}.difference(registry.names())
+    return sorted([*registry.names(), *(name for name in others if hasattr(getattr(schemas, name), "File"))])
 
 
 class Origin:
@@ -32,8 +32,8 @@ class Origin:
         if isinstance(subject, str):
             if ":" in subject:
                 subject = registry.load_schema(subject)
-            elif subject in page_names() and subject not in registry.names():
-                subject = import_module(f"{schemas.__name__}.{subject}").File
+            elif subject not in registry.names() and subject in page_names():
+                subject = getattr(schemas, subject).File
             else:
                 self.format, subject = subject, registry.adapter(subject).schema
         if not isinstance(subject, construct.Construct):
@@ -80,7 +80,7 @@ class Origin:
         used = [field for schema in self.files.values() for field in walk.descendants(schema)]
         leaves = _modules_of(type(field) for field in used if isinstance(field, fields.Field))
         helpers = _modules_of(value for module in leaves for value in vars(module).values())
-        modules = [*self.modules, *(module for module in [*leaves, *helpers] if module is not fields.control)]
+        modules = [*self.modules, *(module for module in [*leaves, *helpers] if module not in (fields, fields.control))]
         values = {name: value for module in modules for name, value in vars(module).items() if name.startswith("MAX_")}
         if any(isinstance(field, fields.Counted | fields.Repeat) for field in used):
             values["MAX_COUNT"] = fields.MAX_COUNT
@@ -89,9 +89,9 @@ class Origin:
 
 
 def _modules_of(values: Iterable[Any]) -> list[ModuleType]:
-    """The modules among the shared fields that define these values."""
+    """The modules of `schemas` that define these values."""
     found = {inspect.getmodule(value) for value in values if callable(value) or isinstance(value, ModuleType)}
-    shared = [module for module in found if module and module.__name__.startswith(f"{fields.__name__}.")]
+    shared = [module for module in found if module and module.__name__.startswith(f"{schemas.__name__}.")]
     return sorted(shared, key=lambda module: module.__name__)
 
 

@@ -21,6 +21,9 @@ _IF: Any = c.IfThenElse
 class Writer(Protocol):
     """What the rules need of the page that is being written."""
 
+    unit: str
+    """What sizes count just now: byte or bit."""
+
     def __call__(self, field: Any, name: str | None = None) -> str:
         """The phrase for a construct inside the current one. `name` is what it is called there."""
 
@@ -45,12 +48,12 @@ def fixed_size(field: Any) -> int | None:
     return size if isinstance(size, int) else None
 
 
-def _size(field: Any) -> str:
+def _size(say: Writer, field: Any) -> str:
     field = walk.unnamed(field)
     if (size := fixed_size(field)) is not None:
         return f"{size:,}"
     if isinstance(field, c.Array) and (item := fixed_size(field.subcon)):
-        return operand(field.count) + f" {TIMES} {item}" * (item > 1) + " bytes"
+        return operand(field.count) + f" {TIMES} {item}" * (item > 1) + f" {say.unit}s"
     return "varies"
 
 
@@ -69,13 +72,14 @@ def _members(say: Writer, field: Any) -> fields.Table:
         else:
             kind = say(inner, member.name)
         size = fixed_size(member)
-        place = (str(offset) if placed and size != 0 else "", "" if size == 0 else _size(inner))
+        place = (str(offset) if placed and size != 0 else "", "" if size == 0 else _size(say, inner))
         rows.append((*place, code(member.name) if member.name else "", kind, present, docs))
         if not isinstance(field, c.Union):
             placed, offset = placed and size is not None, offset + (size or 0)
     if all(row[1] in ("", "varies") for row in rows):
         rows = [("", "", *row[2:]) for row in rows]
     text = "Each field is another view of the same bytes." * isinstance(field, c.Union)
+    text = "Offsets and sizes are in bits." if say.unit == "bit" else text
     return fields.Table("", text, ("Offset", "Size", "Field", "Type", "Present", "Meaning"), rows)
 
 
@@ -117,7 +121,7 @@ def _integer(say: Writer, field: Any) -> str:
     return f"{kind} of {_amount(field.length, 'bit' if in_bits else 'byte')}{order}"
 
 
-def _amount(count: Any, noun: str = "byte") -> str:
+def _amount(count: Any, noun: str) -> str:
     return f"{operand(count)} {noun}" + "s" * (callable(count) or count != 1)
 
 
@@ -155,6 +159,12 @@ def _within(say: Writer, field: Any) -> str:
     return "bytes" if fills else say(field)
 
 
+def _string(say: Writer, field: Any) -> str:
+    name = re.sub(r"UTF[_-]?", "UTF-", field.encoding.upper()).replace("_", "-") + " text"
+    text, count = re.subn(r"(^|then |hold )bytes", rf"\1{name}", say(field.subcon), count=1)
+    return text if count else f"{text} of {name}"
+
+
 def _transformed(say: Writer, field: Any) -> str:
     decode = vars(field).get("decodefunc") or field.decoder
     known: dict[Any, str] = {
@@ -163,13 +173,10 @@ def _transformed(say: Writer, field: Any) -> str:
         c.lib.swapbytes: "with its bytes reversed",
         c.lib.swapbitsinbytes: "with the bits of each byte reversed",
     }
-    if decode is c.lib.bytes2bits and isinstance(walk.unnamed(field.subcon), c.Struct):
-        inner = say.table(
-            field,
-            lambda say, _: _members(say, walk.unnamed(field.subcon))._replace(text="Offsets and sizes are in bits."),
-        )
-    else:
-        inner = say(field.subcon)
+    outer = say.unit
+    say.unit = "bit" if decode is c.lib.bytes2bits else "byte" if decode is c.lib.bits2bytes else outer
+    inner = say(field.subcon)
+    say.unit = outer
     return f"{inner}, {known.get(decode) or f'decoded by {words(decode)}'}"
 
 
@@ -190,8 +197,8 @@ def _constant(say: Writer, field: Any) -> str:
 
 def _padded(say: Writer, field: Any) -> str:
     if field.subcon is c.Pass:
-        return f"{_amount(field.length)} of padding"
-    return f"{say(field.subcon)}, padded to {_amount(field.length)}"
+        return f"{_amount(field.length, say.unit)} of padding"
+    return f"{say(field.subcon)}, padded to {_amount(field.length, say.unit)}"
 
 
 def _validated(say: Writer, field: Any) -> str:
@@ -230,7 +237,7 @@ _RULES: dict[type, Callable[[Writer, Any], str]] = {
     **dict.fromkeys([c.Transformed, c.Restreamed], _transformed),
     **dict.fromkeys([c.Check, fields.Require], lambda say, f: f"invalid unless {words(f.func)}"),
     c.FormatField: _format_field,
-    c.Bytes: lambda say, f: _amount(f.length),
+    c.Bytes: lambda say, f: _amount(f.length, say.unit),
     type(c.GreedyBytes): _fixed("bytes to the end"),
     type(c.VarInt): _fixed("varint: 7 bits a byte, lowest first, while the top bit is set"),
     type(c.ZigZag): _fixed("zigzag varint"),
@@ -243,13 +250,13 @@ _RULES: dict[type, Callable[[Writer, Any], str]] = {
     c.Computed: lambda say, f: f"not stored: {words(f.func)}",
     c.Const: _constant,
     c.Rebuild: lambda say, f: f"{say(f.subcon)}, written as {words(f.func)}",
-    c.StringEncoded: lambda say, f: f"{_within(say, f.subcon)}, as {f.encoding.upper().replace('_', '-')} text",
+    c.StringEncoded: _string,
     c.Prefixed: _prefixed,
-    c.FixedSized: lambda say, f: f"{_amount(f.length)} that hold {_within(say, f.subcon)}",
+    c.FixedSized: lambda say, f: f"{_amount(f.length, say.unit)} that hold {_within(say, f.subcon)}",
     c.NullTerminated: lambda say, f: f"{_within(say, f.subcon)} ended by {words(f.term)}",
     c.NullStripped: lambda say, f: f"{_within(say, f.subcon)} padded with {words(f.pad)}",
     c.Padded: _padded,
-    c.Aligned: lambda say, f: f"{say(f.subcon)}, padded to a multiple of {_amount(f.modulus)}",
+    c.Aligned: lambda say, f: f"{say(f.subcon)}, padded to a multiple of {_amount(f.modulus, say.unit)}",
     c.FocusedSeq: _focused,
     c.GreedyRange: lambda say, f: f"{_item(say, f)}, repeated while it parses",
     c.RepeatUntil: lambda say, f: f"{_item(say, f)}, repeated up to the first item for which {words(f.predicate)}",

@@ -86,8 +86,10 @@ class Page:
     def _blocks(self) -> Iterator[str]:
         origin, layout = self.origin, self.layout
         yield from (f"# {origin.title}", origin.text, "## Layout")
-        if len(layout.files) > 1 or not all(map(LINK.fullmatch, layout.files.values())):
+        if len(layout.files) > 1:
             yield "\n".join(f"- {title}: {text}" for title, text in layout.files.items())
+        else:
+            yield from (f"The data is {text}." for text in layout.files.values() if not LINK.fullmatch(text))
         if self.boxes:
             yield f"```mermaid\n{diagram.mermaid(self.boxes)}\n```"
         yield _LEGEND * any(table.columns[0] == "Offset" for table in layout.tables.values())

@@ -270,7 +270,7 @@ def _inner_meaning(field: fields.Field, steps: list[str]) -> str:
     table = next(iter(tables.values()), None)
     for step in steps:
         if table and table.columns[-1] == "Meaning" and not re.fullmatch(r"\[\d+\]|\.\(.*", step):
-            rows = (row for row in table.rows if f"`{step[1:]}`" in row[:2] or row[0] == "any other")
+            rows = (row for row in table.rows if f"`{step.lstrip('.')}`" in row[:2] or row[0] == "any other")
             *cells, docs = next(rows, [""])
             meaning = docs or meaning
             table = next((tables[name] for name in re.findall("`[^`]+`", " ".join(cells)) if name in tables), None)
