@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from functools import cached_property
 from itertools import groupby, islice
 
+from tensorio.collector import Paused
 from tensorio.docs.spans import STEP, Span, below
 from tensorio.docs.tiling import Explanation
-from tensorio.model import bulk_allocation
 
 _KEPT = (3000, 1000, 300, 100, 30, 10, 5, 2)
 """How many items of each list to try keeping."""
@@ -24,7 +24,7 @@ def outline(explanation: Explanation, most_spans: int, most_files: int) -> dict[
         if index < most_files or any(span.kind == "fault" for span in spans)
     ]
     share = most_spans // len(files)
-    with bulk_allocation():
+    with Paused():
         return {name: _shortened(spans, share if n else most_spans) for n, (name, spans) in enumerate(files)}
 
 

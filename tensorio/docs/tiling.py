@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from tensorio import opening
+from tensorio.collector import Paused
 from tensorio.docs.spans import Span, below, common, disjoint, overlaid, split, uncovered
 from tensorio.errors import Error, FormatError
 from tensorio.files.source import PathLike, Reading, Source, SourceLike
-from tensorio.model import bulk_allocation
 from tensorio.schemas import fields
 from tensorio.tensor import Tensor
 from tensorio.trace import Node, trace
@@ -101,7 +101,7 @@ def explain(
         format = format or opening.recognise(files)
         tensors, readings, error = _opened(opening.opener_for(format, options), files, strict)
     explanation = Explanation(format, dict(files.files), error)
-    with bulk_allocation():
+    with Paused():
         _tile(explanation, files, readings, tensors)
     return explanation
 
