@@ -1,6 +1,7 @@
 """Time tensorio beside its peers and print Markdown tables: python -m benchmarks [TOPIC ...] [--only TEXT]
 
-Each module in `topics/` has `cases(folder)`, which makes its inputs in that folder and yields `Case`s.
+Each module in `topics/` has `cases(folder)`, which makes its inputs in that folder and yields `Case`s, or
+`report(folder, only)`, which prints a table of its own.
 """
 
 import argparse
@@ -10,11 +11,18 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import topics
-from benchmarks.harness import measure
+from benchmarks.harness import duration, measure, print_row
 
 
-def duration(seconds):
-    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
+def report(cases, only):
+    print_row(["Case", "tensorio", "Peak memory", "Peers (their time / ours)", "Goal"], heading=True)
+    for case in cases:
+        if only in case.name:
+            best, peak = measure(case)
+            ours = best.pop("tensorio")
+            rate = f" ({case.items / ours:,.0f} a second)" * bool(case.items)
+            peers = "; ".join(f"{name} {duration(time)} (**{time / ours:.2f}x**)" for name, time in best.items())
+            print_row([case.name, duration(ours) + rate, f"{peak / 1e6:.1f} MB", peers, case.target])
 
 
 def main():
@@ -25,17 +33,13 @@ def main():
     args = parser.parse_args()
     for topic in args.topics or known:
         module = importlib.import_module(f"benchmarks.topics.{topic}")
-        print(f"\n### {module.__doc__.splitlines()[0].rstrip('.')}\n")
-        print("| Case | tensorio | Peak memory | Peers (their time / ours) | Goal |\n|---|--:|--:|---|---|")
+        title, _, method = module.__doc__.strip().partition("\n\n")
+        print(f"\n## {title.rstrip('.')}\n" + f"\n{method}\n" * bool(method))
         with tempfile.TemporaryDirectory() as folder:
-            for case in module.cases(Path(folder)):
-                if args.only in case.name:
-                    best, peak = measure(case)
-                    ours = best.pop("tensorio")
-                    peers = "; ".join(f"{name} {duration(t)} (**{t / ours:.2f}x**)" for name, t in best.items())
-                    rate = f" ({case.items / ours:,.0f} a second)" * bool(case.items)
-                    row = [case.name, duration(ours) + rate, f"{peak / 1e6:.1f} MB", peers, case.target]
-                    print("|", " | ".join(row), "|", flush=True)
+            if hasattr(module, "report"):
+                module.report(Path(folder), args.only)
+            else:
+                report(module.cases(Path(folder)), args.only)
 
 
 main()

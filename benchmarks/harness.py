@@ -46,7 +46,7 @@ def weights(shape, seed=0):
     return np.resize(np.random.default_rng(seed).standard_normal(min(size, 1 << 20), np.float32), shape)
 
 
-def measure(case, seconds=1.5):
+def measure(case, seconds=1.5, memory=True):
     """The best time of each contender, taken in turns so that all see the same machine, and our peak allocation."""
     contenders = {"tensorio": case.ours, **case.peers}
     best = dict.fromkeys(contenders, float("inf"))
@@ -60,6 +60,8 @@ def measure(case, seconds=1.5):
             best[name] = min(best[name], time.perf_counter() - start)
             del result
         rounds += 1
+    if not memory:
+        return best, None
     if case.reset:
         case.reset()
     gc.collect()
@@ -68,3 +70,11 @@ def measure(case, seconds=1.5):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     return best, peak
+
+
+def duration(seconds):
+    return f"{seconds:.2f} s" if seconds >= 0.9995 else f"{seconds * 1e3:.3g} ms"
+
+
+def print_row(cells, heading=False):
+    print("|", " | ".join(cells), "|" + ("\n|" + "---|" * len(cells)) * heading, flush=True)

@@ -173,9 +173,9 @@ Header = Struct(
     "layers" / Counted(Int32sl, Layer) * "In the order that they run.",
     "weight_type" / If(this.version >= 20, WeightType) * "0: float32. 1: the whole block is float16.",
     "unit" / Computed(_UNIT) * "The bytes that one step of a dataset's `offset` or `length` counts.",
-    "graph_end" / Tell * "The offset reached so far.",
+    "graph_end" / Tell * "Where `padding` starts.",
     "padding" / If(this.version >= 19, Filler(16 - this.graph_end % 16)) * "Zeros. A full 16 if already aligned.",
-    "weights_start" / Tell * "The offset reached so far.",
+    "weights_start" / Tell * "Where `weights` starts.",
 )
 
 File = Header + Struct(

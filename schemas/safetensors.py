@@ -29,6 +29,7 @@ from .fields.json_shapes import Either, Items, Natural, Null, Object, Text
 from .fields.json_text import Document, Json
 
 MAX_HEADER_BYTES = 100_000_000
+"""The longest header, as in the reference."""
 METADATA = "__metadata__"
 
 DTYPES = {
@@ -93,7 +94,7 @@ HeaderText = Json(Entries, multiple=8, embedded=True)
 
 Header = Struct(
     "header" / Prefixed(Bounded(Int64ul, 0, MAX_HEADER_BYTES), HeaderText) * "Every tensor's type, shape and place.",
-    "data_start" / Tell * "The offset reached so far.",
+    "data_start" / Tell * "Where `data` starts.",
 )
 
 File = Header + Struct(

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from tensorio import formats as formats
     from tensorio import fuzz as fuzz
     from tensorio import schemas as schemas
+    from tensorio import unreal as unreal
     from tensorio.checking import check as check
     from tensorio.compiler import compile as compile
     from tensorio.converting import convert as convert
@@ -56,7 +57,7 @@ _HOMES = {
     "save": "converting",
     "update": "updating",
 }
-_MODULES = ("assets", "docs", "formats", "fuzz", "schemas")
+_MODULES = ("assets", "docs", "formats", "fuzz", "schemas", "unreal")
 
 
 def __getattr__(name: str) -> Any:

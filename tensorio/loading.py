@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable
@@ -12,9 +13,10 @@ import numpy as np
 
 from tensorio import threads
 from tensorio.codecs import Array
+from tensorio.collector import Paused
 from tensorio.files.source import SourceLike
-from tensorio.model import bulk_allocation
 from tensorio.opening import open
+from tensorio.registry import ONE_ARRAY
 from tensorio.tensor import PART, Tensor
 
 _SMALL = 1 << 16
@@ -41,8 +43,19 @@ def load(source: SourceLike, *, layout: str | None = None, **options: Any) -> di
 
     With `layout="torch"`, weights whose role the model states come in PyTorch's axis order. The rest is as in `open`.
     """
-    with bulk_allocation():
+    if not (layout or options) and isinstance(source, str | os.PathLike) and os.fspath(source).endswith(ONE_ARRAY):
+        return _taken(_tensors(source, in_memory=True))
+    with Paused():
         return copies(_tensors(source, layout, **options))
+
+
+def _taken(tensors: list[Tensor]) -> dict[str, Array]:
+    """`copies` for a file that was read for this call alone: a lone tensor keeps the memory that it was read into."""
+    if len(tensors) == 1 and (tensor := tensors[0]).is_view and isinstance(memory := tensor.payload.obj, np.ndarray):
+        array = tensor.replaced(tensor.codec, memory.data[tensor.offset :][: tensor.nbytes]).array()
+        if array.flags.writeable and array.flags.aligned:
+            return {tensor.name: array}
+    return copies(tensors)
 
 
 def copies(tensors: Iterable[Tensor]) -> dict[str, Array]:

@@ -7,6 +7,8 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from functools import cached_property
+from itertools import filterfalse
+from operator import attrgetter
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
@@ -22,6 +24,8 @@ from tensorio.files.source import Source
 from tensorio.schemas import fields
 from tensorio.tensor import Role, Tensor
 
+_METADATA_DEPTH = 200
+_NBYTES = attrgetter("nbytes")
 T = TypeVar("T")
 Files = Mapping[str, fields.Payload]
 """The files of a model by relative name, the entry first."""
@@ -64,10 +68,10 @@ class Model(MutableMapping[str, Array]):
             self._stored = call_with(self._read, f"opening {self.format}", options) if options else self._read()
             self._named = _by_unique_name(self._stored)
         self.files = list(dict.fromkeys([source.entry, *(self.files or source.files)]))
-        for tensor in self._stored:
-            if header_only:
-                tensor.payload = None
-            if not tensor.nbytes and math.prod(filter(None, tensor.shape)) >> 56:
+        for tensor in self._stored if header_only else ():
+            tensor.payload = None
+        for tensor in filterfalse(_NBYTES, self._stored):
+            if math.prod(filter(None, tensor.shape)) >> 56:
                 raise source.error(f"the shape {list(tensor.shape)} overflows", tensor.file, tensor.offset, tensor.name)
 
     # What an adapter provides
@@ -183,7 +187,10 @@ class Model(MutableMapping[str, Array]):
         """What the header says about the model. Changes are saved if `metadata_editable`, else saving refuses."""
         self.source  # noqa: B018 - refuses a closed model
         self._metadata_as_read = self._describe()
-        return {key: _copied(value) for key, value in self._metadata_as_read.items()}
+        try:
+            return {key: _copied(value, _METADATA_DEPTH) for key, value in self._metadata_as_read.items()}
+        except fields.Malformed as error:
+            raise self.source.error(str(error), offset=0, field="metadata") from None
 
     @property
     def tensors(self) -> Mapping[str, Tensor]:
@@ -196,7 +203,7 @@ class Model(MutableMapping[str, Array]):
         return MappingProxyType(self._tensors)
 
     def __getitem__(self, name: str) -> Array:
-        return self._tensors[name].array()
+        return self._named[name].array()
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._tensors)
@@ -286,7 +293,7 @@ class Model(MutableMapping[str, Array]):
 
     def close(self) -> None:
         """Let go of the files. Arrays that were taken stay valid."""
-        self._source, self.container, self._stored, self._named = None, None, [], _Named()
+        self._source, self.container, self._stored, self._named = None, None, [], _Closed()
 
     def __enter__(self) -> Self:
         return self
@@ -334,6 +341,11 @@ class _Named(dict[str, Tensor]):
         raise UnknownTensorError(name, self)
 
 
+class _Closed(_Named):
+    def __missing__(self, name: str) -> Tensor:
+        raise Error("the model is closed")
+
+
 def _by_unique_name(tensors: list[Tensor]) -> _Named:
     named = _Named({tensor.name: tensor for tensor in tensors})
     if len(named) < len(tensors):
@@ -354,11 +366,15 @@ def unique_names(names: list[str]) -> list[str]:
     return unique
 
 
-def _copied(value: Any) -> Any:
+def _copied(value: Any, depth: int) -> Any:
     """Dicts and lists anew. Other values are immutable and may be large, so they are shared."""
+    if not isinstance(value, dict | list):
+        return value
+    if depth == 1:
+        raise fields.Malformed(f"is nested deeper than the limit of {_METADATA_DEPTH} levels")
     if isinstance(value, dict):
-        return {key: _copied(item) for key, item in value.items()}
-    return [_copied(item) for item in value] if isinstance(value, list) else value
+        return {key: _copied(item, depth - 1) for key, item in value.items()}
+    return [_copied(item, depth - 1) for item in value]
 
 
 def _unchanged(now: Any, read: Any) -> bool:
@@ -390,6 +406,3 @@ def call_with(function: Callable[..., T], job: str, options: Mapping[str, Any], 
     for name in given.keys() - known.keys():
         raise Error(f"{job} has no option {name!r}" + f"; its options are {', '.join(known)}" * bool(known))
     return function(*args, **given)
-
-
-bulk_allocation = Paused

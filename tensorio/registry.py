@@ -13,6 +13,8 @@ Adapter = TypeVar("Adapter", bound=type)
 ENTRY_POINTS = "tensorio.formats"
 VAGUE_SUFFIXES = (".json", ".bin")
 """Suffixes that many other kinds of file have too."""
+ONE_ARRAY = (".npy", ".ppm", ".pgm")
+"""Suffixes of files that are little more than one array. Reading such a file is the only copy that `load` needs."""
 
 # In the order that content is tested: formats with a weak signature come last.
 _SUFFIXES: dict[str, tuple[str, ...]] = {

@@ -11,6 +11,7 @@ import numpy as np
 
 from tensorio import codecs
 from tensorio.codecs import Array, Codec, DType
+from tensorio.codecs.strided import Fortran
 from tensorio.errors import Error, FormatError
 from tensorio.schemas import fields
 
@@ -64,6 +65,8 @@ class Tensor:
         if not isinstance(name, str):
             raise Error(f"a tensor's name must be a str, not {name!r}")
         array = np.asarray(values)
+        if array.flags.f_contiguous and not (array.flags.c_contiguous or array.dtype.hasobject):
+            return cls(name, array.shape, Fortran(array.dtype), codecs.bytes_of(array.T))
         if array.dtype.hasobject or not array.flags.c_contiguous:
             return cls.lazy(name, array.shape, array.dtype, lambda: array)
         return cls(name, array.shape, codecs.plain(array.dtype), codecs.bytes_of(array))
@@ -103,7 +106,12 @@ class Tensor:
 
     def array(self) -> Array:
         """The values: a read-only view if `is_view`, else decoded anew."""
-        return self._decode(self.payload, self.shape)
+        raw = self.payload
+        try:
+            return self.codec.decode(raw if type(raw) is memoryview else fields.joined(self._stored()), self.shape)
+        except fields.Malformed as error:
+            offset = (self.offset or 0) + (error.offset or 0)
+            raise FormatError(str(error), self.file, offset, self.name, error.kind, error.missing) from None
 
     def parts(self, step: int = PART) -> list[tuple[int, Callable[[], Array]]]:
         """The values in C order, as pairs of a count and a function that gives that many as a flat array.
@@ -142,17 +150,8 @@ class Tensor:
 
     def _part(self, start: int, count: int) -> Array:
         first = self.codec.size(start)
-        return self._decode(self._stored()[first : first + self.codec.size(count)], (count,))
-
-    def _decode(self, payload: Any, shape: tuple[int, ...]) -> Array:
-        if type(payload) is not memoryview:
-            self._stored()
-            payload = fields.joined(payload)
-        try:
-            return self.codec.decode(payload, shape)
-        except fields.Malformed as error:
-            offset = (self.offset or 0) + (error.offset or 0)
-            raise FormatError(str(error), self.file, offset, self.name, error.kind, error.missing) from None
+        payload = self._stored()[first : first + self.codec.size(count)]
+        return Tensor(self.name, (count,), self.codec, payload, self.file, (self.offset or 0) + first).array()
 
     def __repr__(self) -> str:
         return f"<Tensor {self.name!r}: {self.codec.dtype_name} {list(self.shape)}, {self.encoding}>"

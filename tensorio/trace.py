@@ -117,6 +117,8 @@ def _instrumented(field: Any, stack: list[Node], label: str | None, mark: str = 
             return _instrumented(subcon, stack, walk.member_name(field, subcon))
         if isinstance(field, (*_REENCODED, fields.Field)):
             return subcon
+        if isinstance(field, construct.Pointer):
+            return _instrumented(subcon, stack, "")
         return _instrumented(subcon, stack, _ITEM if isinstance(field, _LISTS) else None)
 
     clone = walk.rewritten(field, child)

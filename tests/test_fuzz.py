@@ -169,25 +169,27 @@ def run_toy(cli, folder, bugs, count):
     return result.code, json.loads(result.out)["findings"]
 
 
+@pytest.mark.slow
 def test_a_correct_loader_has_no_findings(cli, tmp_path):
     assert run_toy(cli, tmp_path, "none", 150) == (0, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("bug", "outcome", "count"),
     [
-        ("trusts-counts", "crash", 40),
-        ("no-offset-check", "crash", 20),
-        ("ignores-eof", "fault-accepted", 60),
+        ("trusts-counts", "crash", 12),
+        ("no-offset-check", "crash", 100),
+        ("ignores-eof", "fault-accepted", 12),
         ("bytes-for-units", "valid-refused", 8),
-        ("counts-down", "hang", 200),
+        ("counts-down", "hang", 120),
     ],
 )
 def test_each_planted_bug_is_found_and_shrunk(cli, tmp_path, bug, outcome, count):
     code, findings = run_toy(cli, tmp_path, bug, count)
     sizes = [(tmp_path / finding["entry"]).stat().st_size for finding in findings if finding["outcome"] == outcome]
     assert code == 1
-    assert min(sizes) < 250
+    assert min(sizes) < 150
 
 
 def test_a_loader_that_cannot_be_run(cli):

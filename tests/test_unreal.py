@@ -9,9 +9,8 @@ from hypothesis import given
 from tensorio.schemas.unreal import Descriptor
 
 import tensorio
-from tensorio import fuzz
-from tensorio.formats import unreal
-from tensorio.formats.unreal import BYTES, DESCRIPTOR, Bundle
+from tensorio import fuzz, unreal
+from tensorio.unreal import BYTES, DESCRIPTOR, Bundle
 from tests.onnx_models import external, model_of, network, output, saved, saved_apart
 from tests.support import contents, exactly
 

@@ -43,6 +43,13 @@ class Loader:
     def __init__(self, *command):
         self.command, self.process = command, None
 
+    def __enter__(self):
+        self.restart()
+        return self
+
+    def __exit__(self, *exception):
+        self.stop()
+
     def restart(self):
         self.stop()
         self.process = subprocess.Popen(self.command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
@@ -58,20 +65,16 @@ class Loader:
         return int(self.process.stdout.read(64))
 
 
+def node_loader():
+    return Loader("node", Path(__file__).parent.parent / "tfjs_peer.js")
+
+
 def cases(folder):
-    if not shutil.which("node"):
-        print("node is not installed, so the TensorFlow.js cases are skipped", file=sys.stderr)
-        return
-    node, python = Loader("node", Path(__file__).parent.parent / "tfjs_peer.js"), Loader(sys.executable, "-c", SERVE)
-    try:
-        node.restart()
+    with node_loader() as node, Loader(sys.executable, "-c", SERVE) as python:
         yield from _cases(folder, node.load)
         for label, model in {"0.2M values, uint8": "0-uint8", "5.6M values, uint8": "1-uint8"}.items():
             ours, theirs = (partial(loader.load, folder / model / "model.json") for loader in (python, node))
             yield Case(f"first load, {label}", ours, {NODE: theirs}, "2x", lambda: (node.restart(), python.restart()))
-    finally:
-        node.stop()
-        python.stop()
 
 
 def _cases(folder, peer):

@@ -204,7 +204,8 @@ class DotNetString(Field):
         return draw.text()
 
     def describe(self) -> str:
-        return f"int{8 * self.prefix.size} count of UTF-16 code units, then UTF-8 text"
+        count = f"int{8 * self.prefix.size}{'be' if self.prefix.format[0] == '>' else 'le'}"
+        return f"{count} count of UTF-16 code units, then UTF-8 until the count is met (a 4-byte sequence counts 2)"
 
     def spans(self, data: memoryview, start: int, /, *args: Any) -> Iterable[Span]:
         text, stop = self.read(data, start)

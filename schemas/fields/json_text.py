@@ -7,7 +7,7 @@ import marshal
 import re
 from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import Any
 
 from .base import Draw, Field, Malformed, Span, Table, key_step
@@ -15,7 +15,7 @@ from .json_shapes import ANYTHING, Key, Shape
 from .rope import Payload
 
 MAX_JSON_BYTES = 1 << 30
-MAX_JSON_DEPTH = 200
+"""The longest JSON text."""
 
 _BETWEEN = re.compile(r"(?:\xef\xbb\xbf)?[ \t\r\n,:]*")
 _UNFINISHED = re.compile(r"(-|[.eE][+-]?|t(ru?)?|f(a(ls?)?)?|n(ul?)?|\\?u[0-9a-fA-F]{0,4})?\s*")
@@ -32,16 +32,6 @@ class Document:
     def updated(self, members: dict[str, Any]) -> Document:
         """A copy of an object with some of its members set."""
         return Document(self.value | members, self.text)
-
-    def check_depth(self) -> None:
-        """Raise `Malformed` if arrays and objects nest too deeply for the value to be walked recursively."""
-        level = [self.value]
-        for _ in range(MAX_JSON_DEPTH + 1):
-            nested = [item.values() if type(item) is dict else item for item in level if type(item) in (dict, list)]
-            if not nested:
-                return
-            level = list(chain.from_iterable(nested))
-        raise Malformed(f"is nested deeper than the limit of {MAX_JSON_DEPTH} levels")
 
     def __eq__(self, other: object) -> bool:
         return bool(self.value == (other.value if isinstance(other, Document) else other))

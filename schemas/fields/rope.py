@@ -67,7 +67,7 @@ class Rope:
                 yield part
 
     def __bytes__(self) -> bytes:
-        return b"".join(self)
+        return b"".join(iter(self))  # given the rope itself, `join` would reserve an item per byte
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, bytes | memoryview | Rope) and joined(self) == joined(other)

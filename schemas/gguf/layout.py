@@ -45,11 +45,15 @@ from .blocks import TYPES, byte_size
 from .leaves import Bools, Data, FinalPadding
 
 MAX_KEYS = 1 << 16
+"""The most metadata keys."""
 MAX_TENSORS = 1 << 20
+"""The most tensors in one file."""
 MAX_ELEMENTS = 1 << 30
+"""The most elements in one array."""
 MAX_NESTING = 8
 """How many arrays may lie one inside another."""
 MAX_ALIGNMENT = 1 << 24
+"""The largest `general.alignment`."""
 DEFAULT_ALIGNMENT = 32
 ALIGNMENT = "general.alignment"
 

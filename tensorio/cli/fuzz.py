@@ -27,7 +27,7 @@ def arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--run", dest="loader", metavar="COMMAND", help="the loader, run without a shell; {} is the file"
     )
-    parser.add_argument("--count", type=int, default=200, help="how many cases (default: %(default)s)")
+    parser.add_argument("--count", type=int, default=400, help="how many cases (default: %(default)s)")
     parser.add_argument("--seed", type=int, default=0, help="the same seed gives the same cases (default: %(default)s)")
     parser.add_argument("--timeout", type=float, default=10, metavar="SECONDS", help="per run (default: %(default)s)")
     parser.add_argument("--unusual", action="store_true", help="include legal forms that the reference refuses")

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
 
+from tensorio import unreal
 from tensorio.cli import common
-from tensorio.formats import unreal
 
 
 def arguments(parser: ArgumentParser) -> None:

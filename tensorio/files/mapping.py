@@ -12,7 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from tensorio import threads
+
 _WORTH_MAPPING = 1 << 17
+_WORTH_AN_ARRAY = 1 << 15
+_READ = 1 << 25
 
 
 def pinned(buffer: Any) -> memoryview:
@@ -37,6 +41,8 @@ def map_path(path: str, in_memory: bool = False) -> memoryview:
 def map_descriptor(descriptor: int, in_memory: bool = False) -> memoryview:
     """All of an open file. Pipes and small files are read. No descriptor stays open, so shards may be many."""
     status = os.fstat(descriptor)
+    if in_memory and status.st_size >= _WORTH_AN_ARRAY and stat.S_ISREG(status.st_mode) and hasattr(os, "preadv"):
+        return _read_whole(descriptor, status.st_size)
     if in_memory or status.st_size < _WORTH_MAPPING or not stat.S_ISREG(status.st_mode):
         return memoryview(io.FileIO(descriptor, closefd=False).readall())
     if sys.platform == "win32":
@@ -45,6 +51,21 @@ def map_descriptor(descriptor: int, in_memory: bool = False) -> memoryview:
         return pinned(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ, trackfd=False))
     else:
         return np.asarray(_Pages(descriptor, status.st_size)).data
+
+
+def _read_whole(descriptor: int, size: int) -> memoryview:
+    """A file read on all cores into a writable array, which is the `obj` of the read-only result."""
+    buffer = np.empty(size, np.uint8).data
+
+    def read(start: int) -> None:
+        stop = min(start + _READ, size)
+        while start < stop:
+            if not (count := os.preadv(descriptor, [buffer[start:stop]], start)):
+                raise OSError(0, "it shrank while being read")
+            start += count
+
+    threads.spread(read, range(0, size, _READ))
+    return buffer.toreadonly()
 
 
 class _Pages:

@@ -7,7 +7,7 @@ import os
 import posixpath
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import IO, Any, NamedTuple, TypeAlias
 
 from tensorio.compiler import compile
@@ -178,9 +178,9 @@ class Source:
 
         schema, names, params = self.readings[reading]
         data = self.joined(names)
-        inside = (f"{field}.", f"{field}[")
-        spans = trace(schema, data, **params).spans(data)
-        return next((span.start for span in spans if span.path == field or span.path.startswith(inside)), None)
+        inside, root = (f"{field}.", f"{field}["), trace(schema, data, **params)
+        places = chain(root.walk(), root.spans(data))  # a field of no bytes has no span, and a JSON value no node
+        return next((place.start for place in places if place.path == field or place.path.startswith(inside)), None)
 
     def field_error(self, cause: str, field: str, reading: int = 0, **more: Any) -> FormatError:
         """An error at a field that parsed but does not agree with the rest. `reading` counts the calls of `parse`."""

@@ -7,6 +7,6 @@ from tensorio.registry import BUILT_IN
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name not in (*BUILT_IN, "unreal"):
+    if name not in BUILT_IN:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return import_module(f"{__name__}.{name}")

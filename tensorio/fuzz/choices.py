@@ -35,6 +35,8 @@ class Tape:
         self._random = None if seed is None else random.Random(seed)
         self._replayed = iter(picks)
         self.picks: list[int] = []
+        self.items: list[tuple[int, int, int]] = []
+        """For items of lists, as positions in `picks`: the list's count, the item's start and the item's end."""
 
     def __call__(self, options: int) -> int:
         if self._random:  # not randrange, whose sequence may change between Python versions
@@ -62,6 +64,15 @@ class Drawing:
         if self.spent == _MOST_PICKS:
             self._pick = Tape(self._pick(1 << 16) or None)
         return self._pick(options)
+
+    def listed(self, item: Callable[[], object], most: int) -> None:
+        """Make up to `most` items, noting on a tape where each lies, so that a shrinker can take it out."""
+        tape = self._pick if isinstance(self._pick, Tape) else Tape()
+        counted_at = len(tape.picks)
+        for _ in range(self.count(most)):
+            start = len(tape.picks)
+            item()
+            tape.items.append((counted_at, start, len(tape.picks)))
 
     @property
     def exhausted(self) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from tensorio.errors import Error
 from tensorio.files import saving
 from tensorio.files.source import PathLike
 from tensorio.fuzz.choices import Tape
-from tensorio.fuzz.damage import Damaged, Subject
+from tensorio.fuzz.damage import Damaged, Fault, Subject
 from tensorio.model import Example
 from tensorio.schemas import fields
 
@@ -23,12 +24,12 @@ INDEX = "index.json"
 
 
 class Case(NamedTuple):
-    """A valid example, or one with a fault. `picks` make the example again; `seed` the fault."""
+    """A valid example, or one with a fault. `tape` records how the example was drawn, and `seed` the fault."""
 
     name: str
     example: Example
     fault: Damaged | None
-    picks: list[int]
+    tape: Tape
     seed: str
 
     @property
@@ -59,12 +60,14 @@ class Case(NamedTuple):
 
 
 def cases(subject: Subject, count: int, seed: int = 0) -> Iterator[Case]:
-    """Every fourth case is valid and the others have one fault. Case `n` depends only on `seed` and `n`."""
+    """Every fourth case is valid and the others have one fault, the one that has come up least so far."""
+    seen: Counter[Fault] = Counter()
     for number in range(count):
         example = subject.example(tape := Tape(f"{seed}/{number}"))
         fault_seed = f"{seed}/{number}/fault"
-        fault = subject.damaged(example, Tape(fault_seed)) if number % 4 else None
-        yield Case(f"{number:05}-{fault.kind if fault else 'valid'}", example, fault, tape.picks, fault_seed)
+        fault = subject.damaged(example, Tape(fault_seed), seen.__getitem__) if number % 4 else None
+        seen.update([fault.fault] if fault else [])
+        yield Case(f"{number:05}-{fault.kind if fault else 'valid'}", example, fault, tape, fault_seed)
 
 
 def write_corpus(

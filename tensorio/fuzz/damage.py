@@ -17,7 +17,10 @@ from tensorio.model import Example
 from tensorio.schemas import fields
 from tensorio.trace import trace
 
-_TENSORS = "tensors"
+Fault = tuple[str, str]
+"""A kind of damage, and the `pattern_of` the field that it hits."""
+
+_CUT_WEIGHTS = "truncated", "tensors"
 _SIZES = ("count", "length", "dimension")
 _LARGE = (2**63 - 1, 2**31 - 1, 2**15 - 1, 127)
 _NUMBERS: dict[str, tuple[tuple[str, ...], Callable[[int], list[list[int]]]]] = {
@@ -48,6 +51,10 @@ class Damaged(NamedTuple):
     def tensors(self) -> dict[str, Array]:
         """What the model held before the damage."""
         return self.original.tensors
+
+    @property
+    def fault(self) -> Fault:
+        return self.kind, pattern_of(self.field)
 
 
 class Place(NamedTuple):
@@ -89,7 +96,7 @@ class Subject:
             for tensor in registry.adapter(self.what)(source)._stored:
                 if tensor.nbytes and tensor.file and tensor.offset is not None:
                     stop = min(tensor.offset + tensor.nbytes, len(source.read(tensor.file)))
-                    yield Place(tensor.file, fields.Span(tensor.offset, stop, f"{_TENSORS}[{tensor.name!r}]", None))
+                    yield Place(tensor.file, fields.Span(tensor.offset, stop, f"tensors[{tensor.name!r}]", None))
         else:
             source.parse(self.what)
         for schema, names, params in source.readings:
@@ -99,34 +106,33 @@ class Subject:
                     guessed = span.encode and not span.mark and not isinstance(self.what, str)
                     yield Place(names[0], span._replace(mark="count") if guessed else span)
 
-    def damaged(self, example: Example, pick: Pick, like: tuple[str, str] | None = None) -> Damaged | None:
-        """`example` with a drawn fault, or one `like` a kind and a field's pattern. None if it has no such place."""
+    def damaged(
+        self, example: Example, pick: Pick, rank: Callable[[Fault], int | None] = lambda _: 0
+    ) -> Damaged | None:
+        """`example` with a drawn fault, of the lowest `rank` that it has a place for. A rank of None rules one out."""
         draw, places = Drawing(pick), list(self.places(example.files))
-        variant, in_weights, position = draw.pick(2), draw.boolean(), draw.pick(1 << 16)
-        companions = [Place(name, fields.Span(0, 0, "", None)) for name in list(example.files)[1:]]
-        first = KINDS.index(like[0]) if like else draw.pick(len(KINDS))
-        for kind in KINDS[first : first + 1] if like else KINDS[first:] + KINDS[:first]:
-            by_pattern: dict[str, list[Place]] = {}
-            for place in companions if kind == "missing-file" else places:
-                if _suits(kind, place.span) and (not like or like[1] == pattern_of(place.span.path)):
-                    by_pattern.setdefault(pattern_of(place.span.path), []).append(place)
-            if kind == "truncated" and in_weights and _TENSORS in by_pattern:  # most real cuts fall in the weights
-                by_pattern = {_TENSORS: by_pattern[_TENSORS]}
-            if by_pattern:  # first the field, then which of its instances: a rare field is hit as often as a common one
-                instances = list(by_pattern.values())[position % len(by_pattern)]
-                place = instances[position // len(by_pattern) % len(instances)]
-                files, offset = _apply(kind, variant, place, places, example.files)
-                if files != example.files:
-                    return Damaged(files, kind, place.file, offset, place.span.path, not self.is_valid(files), example)
+        variant, in_weights, first, instance = draw.pick(2), draw.pick(8) == 7, draw.pick(1 << 16), draw.pick(1 << 16)
+        # First the kind and field, then which of its instances: a rare field is hit as often as a common one.
+        faults = {("missing-file", ""): [Place(name, fields.Span(0, 0, "", None)) for name in list(example.files)[1:]]}
+        for place in places:
+            for kind in _kinds_for(place.span):
+                faults.setdefault((kind, pattern_of(place.span.path)), []).append(place)
+        ranks = {fault: value for fault in faults if faults[fault] and (value := rank(fault)) is not None}
+        if in_weights and _CUT_WEIGHTS in ranks:  # most real cuts fall there
+            ranks[_CUT_WEIGHTS] = -1
+        order = list(ranks)
+        first %= len(order) or 1
+        for fault in sorted(order[first:] + order[:first], key=ranks.__getitem__):
+            place = faults[fault][instance % len(faults[fault])]
+            files, offset = _apply(fault[0], variant, place, places, example.files)
+            if files != example.files:
+                return Damaged(files, fault[0], place.file, offset, place.span.path, not self.is_valid(files), example)
         return None
 
 
-def _suits(kind: str, span: fields.Span) -> bool:
-    if kind in ("truncated", "missing-file"):
-        return span.start < span.stop or kind == "missing-file"
-    if kind == "bad-text":
-        return span.mark == "text" and span.start < span.stop
-    return span.mark in _NUMBERS[kind][0] and (span.encode is not None or kind == "bad-tag")
+def _kinds_for(span: fields.Span) -> list[str]:
+    kinds = [kind for kind, (marks, _) in _NUMBERS.items() if span.mark in marks and (span.encode or kind == "bad-tag")]
+    return ["truncated", *kinds, *["bad-text"] * (span.mark == "text")] if span.start < span.stop else []
 
 
 def _apply(

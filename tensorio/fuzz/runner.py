@@ -7,21 +7,20 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
 from tensorio import threads
 from tensorio.errors import Error
-from tensorio.fuzz.choices import Tape
 from tensorio.fuzz.corpus import Case, cases
-from tensorio.fuzz.damage import Subject, pattern_of
+from tensorio.fuzz.damage import Subject
+from tensorio.fuzz.shrinking import shrink
 from tensorio.schemas import fields
 
 CRASH, HANG, REFUSED, ACCEPTED = "crash", "hang", "valid-refused", "fault-accepted"
-_SHRINK_TRIES = 600
-_SHRINK_RUNS = {HANG: 6, CRASH: 40, REFUSED: 40, ACCEPTED: 40}
+_SHRINK_RUNS, _SHRINK_RUNS_FOR_A_HANG = 80, 6
 _CRASH_CODES = range(128 + 4, 128 + 12)  # how a shell or a wrapper script reports SIGILL to SIGSEGV
 
 
@@ -116,46 +115,18 @@ def run(
 
 def _group_of(finding: Finding) -> tuple[str, ...]:
     """A file can be cut anywhere for one reason, so for that fault the field does not count."""
-    if not (fault := finding.case.fault):
-        return (finding.outcome,)
-    return finding.outcome, fault.kind, "" if fault.kind == "truncated" else pattern_of(fault.field)
+    damaged = finding.case.fault
+    return finding.outcome, *(damaged.fault[: 1 if damaged.kind == "truncated" else 2] if damaged else ())
 
 
 def _shrunk(finding: Finding, subject: Subject, loader: Loader) -> Finding:
-    """Simplify the picks behind the case while the loader still goes wrong in the same way."""
-    tries, runs, tried = _SHRINK_TRIES, _SHRINK_RUNS[finding.outcome], set()
-    improved = True
-    while improved:
-        improved = False
-        for picks in _simpler(finding.case.picks):
-            if tries == 0 or runs == 0:
-                return finding
-            tries -= 1
-            case = _remade(finding.case, picks, subject)
-            if case and case.size < finding.case.size and (files := tuple(case.files.values())) not in tried:
-                tried.add(files)
-                runs -= 1
-                if (again := loader.judge(case)) and again.outcome == finding.outcome:
-                    finding, improved = again._replace(seen=finding.seen), True
-                    break
+    def still_fails(case: Case) -> bool:
+        nonlocal finding
+        again = loader.judge(case)
+        if again is None or again.outcome != finding.outcome:
+            return False
+        finding = again._replace(seen=finding.seen)
+        return True
+
+    shrink(finding.case, subject, still_fails, _SHRINK_RUNS_FOR_A_HANG if finding.outcome == HANG else _SHRINK_RUNS)
     return finding
-
-
-def _remade(case: Case, picks: list[int], subject: Subject) -> Case | None:
-    example = subject.example(tape := Tape(picks=picks))
-    fault = case.fault and subject.damaged(example, Tape(case.seed), (case.fault.kind, pattern_of(case.fault.field)))
-    return None if case.fault and not fault else case._replace(example=example, fault=fault, picks=tape.picks)
-
-
-def _simpler(picks: list[int]) -> Iterator[list[int]]:
-    """The boldest simplifications first: blocks of picks zeroed or removed, then single picks lowered."""
-    size = len(picks)
-    while size:
-        for start in reversed(range(0, len(picks), size)):
-            if any(block := picks[start : start + size]):
-                yield picks[:start] + [0] * len(block) + picks[start + size :]
-                yield picks[:start] + picks[start + size :]
-        size //= 2
-    for index, pick in enumerate(picks):
-        if pick > 1:
-            yield [*picks[:index], 1, *picks[index + 1 :]]

@@ -22,7 +22,8 @@ from tensorio import walk
 if TYPE_CHECKING:
     from tensorio.fuzz.choices import Drawing
 
-    _Container, _List = Container[Any], ListContainer[Any]
+    _Container = Container[Any]
+    _List = ListContainer[Any]
 else:
     _Container, _List = Container, ListContainer
 
@@ -209,4 +210,4 @@ def _parts(thing: Any) -> Iterable[Any]:
         return sorted(thing, key=repr)
     if isinstance(thing, range):
         return [*thing[:2], *thing[-1:]]
-    return thing if isinstance(thing, tuple | list | dict | enum.EnumType) else ()  # type: ignore[return-value]
+    return thing if isinstance(thing, tuple | list | dict | enum.EnumType) else ()

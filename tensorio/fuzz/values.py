@@ -189,10 +189,17 @@ class Generation(Solver):
         items.append(value := self.named(field, site, f"{site.path}[]"))
         return site.after(field, value)
 
-    def items(self, field: Any, site: Site, count: int) -> Items:
-        items = Items()
-        for _ in range(count):
-            site = self.item(field, site, items)
+    def items(self, field: Any, site: Site, count: int, exactly: bool = True) -> Items:
+        items, sites = Items(), [site]
+
+        def add() -> None:
+            sites.append(self.item(field, sites[-1], items))
+
+        if exactly:
+            for _ in range(count):
+                add()
+        else:
+            self.draw.listed(add, count)
         return items
 
     def retried(self, site: Site, attempt: Callable[[int], Any]) -> Any:
@@ -477,7 +484,7 @@ def _adapter(g: Generation, field: Any, site: Site) -> Any:
         codes = list(field.decmapping)
         unknown = [n for n in range(len(codes) + 1) if n not in codes and n.bit_length() <= max(codes).bit_length()]
         code = g.integer(min(codes), 1 << 64, site, codes + unknown[: g.draw.unusual])
-        return Lazy(lambda: field._decode(force(code), None, ""))
+        return Lazy(lambda: field._decode(force(code), site.context, ""))
     if isinstance(field, construct.StringEncoded):
         site = site._replace(encoding=field.encoding)
     return g.retried(site, lambda number: _decoded(g, field, g.value(field.subcon, site), site))
@@ -557,13 +564,12 @@ def _array(g: Generation, field: Any, site: Site) -> Any:
 
 @_rule(fields.Counted)
 def _counted(g: Generation, field: Any, site: Site) -> Any:
-    count = g.draw.count(min(4, field.limit))
-    return g.items(field.subcon, site.after(field.countfield, count), count)
+    return g.items(field.subcon, site.after(field.countfield, 0), min(4, field.limit), exactly=False)
 
 
 @_rule(construct.GreedyRange, fields.Repeat)
 def _greedy_range(g: Generation, field: Any, site: Site) -> Any:
-    return g.items(field.subcon, site, g.draw.count(min(4, site.room)))
+    return g.items(field.subcon, site, min(4, site.room), exactly=False)
 
 
 @_rule(construct.RepeatUntil)

@@ -114,12 +114,7 @@ class TfjsModel(Model):
         return root if isinstance(root, dict) else {}
 
     def _describe(self) -> dict[str, Any]:
-        described = {key: value for key, value in self._keys.items() if key not in _KEYS}
-        try:
-            tfjs.Document(described).check_depth()
-        except fields.Malformed as error:
-            raise self.source.error(str(error), offset=0, field="document") from None
-        return described
+        return {key: value for key, value in self._keys.items() if key not in _KEYS}
 
     def _header(self) -> dict[str, Any]:
         """`_keys` with the changes to `metadata`."""

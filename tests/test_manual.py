@@ -1,0 +1,39 @@
+"""Every example in the README and the manual runs, page by page, in a folder that holds only the samples."""
+
+import re
+import shlex
+import shutil
+
+import pytest
+
+from tests.support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+OWN_PROCESS = "adding-a-format.md"  # it registers a format, so test_plugins.py runs it
+NEEDS = {"pytorch.md": ["torch"], "onnx.md": ["onnx"], "unreal.md": ["onnx"], "check.md": ["distributed"]}
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page.name != OWN_PROCESS], ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path, monkeypatch, cli):
+    for module in NEEDS.get(page.name, []):
+        pytest.importorskip(module)
+    shutil.copytree(ROOT / "samples", tmp_path / "samples")
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": "example"}
+    for language, block in re.findall(r"^```(python|console)\n(.*?)^```", page.read_text("utf-8"), re.M | re.S):
+        if language == "python":
+            exec(compile(block, str(page), "exec"), namespace)
+        for command in re.findall(r"^\$ tensorio (.*)", block, re.M):
+            result = cli(*shlex.split(command, comments=True))
+            assert result.code in (0, 1), f"{command}: {result.err}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text("utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text("utf-8")
+    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
