@@ -5,11 +5,13 @@ Each module in `topics/` has `cases(folder)`, which makes its inputs in that fol
 """
 
 import argparse
+import compileall
 import importlib
 import pkgutil
 import tempfile
 from pathlib import Path
 
+import tensorio
 from benchmarks import topics
 from benchmarks.harness import duration, measure, print_row
 
@@ -31,6 +33,8 @@ def main():
     parser.add_argument("topics", nargs="*", metavar="TOPIC", help=", ".join(known))
     parser.add_argument("--only", default="", help="run the cases whose name holds this text")
     args = parser.parse_args()
+    for package in (tensorio, tensorio.schemas):  # as an installer would; else each new process compiles the source
+        compileall.compile_dir(Path(package.__file__).parent, quiet=1)
     for topic in args.topics or known:
         module = importlib.import_module(f"benchmarks.topics.{topic}")
         title, _, method = module.__doc__.strip().partition("\n\n")

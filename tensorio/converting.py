@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 from tensorio import registry
+from tensorio.casting import with_dtype
 from tensorio.collector import Paused
 from tensorio.errors import Error, UnknownTensorError
 from tensorio.files.saving import Progress, Target
@@ -15,7 +16,7 @@ from tensorio.files.source import PathLike, SourceLike
 from tensorio.layout import arranged, unarranged
 from tensorio.model import Model, call_with, entry_name
 from tensorio.opening import open
-from tensorio.tensor import Tensor, with_dtype
+from tensorio.tensor import Tensor
 
 Patterns: TypeAlias = str | Iterable[str]
 """Tensor names, or patterns with `*`, `?` and `[...]`."""

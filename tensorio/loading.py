@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorio import threads
-from tensorio.codecs import Array
+from tensorio.codecs import Array, Plain
 from tensorio.collector import Paused
 from tensorio.files.source import SourceLike
 from tensorio.opening import open
@@ -63,10 +63,12 @@ def copies(tensors: Iterable[Tensor]) -> dict[str, Array]:
     arrays: dict[str, Any] = {}
     jobs: list[tuple[int, Callable[[], object]]] = []
     for tensor in tensors:
-        if tensor.nbytes < _SMALL:
-            arrays[tensor.name] = _copy(tensor)
-        else:
+        if tensor.nbytes >= _SMALL:
             jobs += _jobs(tensor, arrays, PART)
+        elif type(tensor.codec) is Plain and type(tensor.payload) is memoryview:  # half the time of a view and a copy
+            arrays[tensor.name] = np.ndarray(tensor.shape, tensor.codec.dtype, bytearray(tensor.payload))
+        else:
+            arrays[tensor.name] = _copy(tensor)
     if jobs:
         batches = list(threads.batches(jobs, lambda job: job[0], PART))
         threads.spread(lambda batch: [job() for _, job in batch], batches)

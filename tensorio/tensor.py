@@ -17,6 +17,8 @@ from tensorio.schemas import fields
 
 PART = 1 << 20
 """How many values are handled at a time when a tensor is streamed."""
+FEW = 1 << 10
+"""A tensor of no more values is encoded at once: a note to do it later would take as long, and about as much memory."""
 
 
 class Role(NamedTuple):
@@ -126,7 +128,7 @@ class Tensor:
         return [(count, partial(self._part, start, count)) for start, count in cuts]
 
     def encoded(self, codec: Codec) -> Tensor:
-        """The same values under a codec that has a `unit`. They are cast and encoded in parts, when written."""
+        """The same values under a codec that has a `unit`. Many are cast and encoded in parts, when written."""
         if codec is self.codec:
             self._stored()
             return self
@@ -134,12 +136,14 @@ class Tensor:
         def encode(values: Callable[[], Array]) -> bytes | memoryview:
             return codec.encode(codecs.cast(values(), codec.dtype, self.name))
 
+        if self.size <= FEW:
+            return self.replaced(codec, encode(lambda: self.array().reshape(-1)))
         parts = [fields.Deferred(codec.size(count), partial(encode, values)) for count, values in self.parts()]
         return self.replaced(codec, fields.Rope(parts))
 
     def replaced(self, codec: Codec, payload: fields.Payload) -> Tensor:
         """This tensor with other bytes."""
-        tensor = Tensor(self.name, self.shape, codec, payload, site=self.site)
+        tensor = Tensor(self.name, self.shape, codec, payload, None, None, self.site)
         tensor.role = self.role
         return tensor
 
@@ -169,26 +173,3 @@ class _Computed(Codec):
 
     def decode(self, raw: memoryview, shape: tuple[int, ...]) -> Array:
         return np.array(self._make(), order="C")
-
-
-def cast_plan(tensors: list[Tensor], dtype: Any) -> list[str]:
-    """The dtype name that each tensor has after a request for `dtype`.
-
-    A float dtype applies to the float tensors and an integer dtype to the integer ones, so that indices and masks keep
-    theirs. If there are none of that kind, it applies to all numbers.
-    """
-    names = [tensor.codec.dtype_name for tensor in tensors]
-    if dtype is None:
-        return names
-    wanted = dtype if isinstance(dtype, str) and dtype in codecs.BITS else codecs.name_of(codecs.dtype_of(dtype))
-    kinds = {name: codecs.kind_of(name) for name in set(names)}
-    if not (kind := codecs.kind_of(wanted)):
-        raise Error(f"{wanted} is not a numeric dtype")
-    changed = {name for name in kinds if kinds[name] == kind} or {name for name in kinds if kinds[name]}
-    return [wanted if name in changed else name for name in names]
-
-
-def with_dtype(tensors: list[Tensor], dtype: Any) -> list[Tensor]:
-    """The tensors after `cast_plan`. The casts happen when the values are used."""
-    pairs = zip(tensors, cast_plan(tensors, dtype), strict=True)
-    return [t if name == t.codec.dtype_name else t.encoded(codecs.plain(name)) for t, name in pairs]

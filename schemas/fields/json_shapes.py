@@ -181,7 +181,7 @@ class Object(Shape):
 
     def _accepts(self, values: list[Any]) -> bool:
         try:
-            if list in self.types:
+            if list in self.types and list in map(type, values):
                 values = self.keyed(values)
             for name, member in self.members.items():
                 present = values if member.required else [value for value in values if name in value]
@@ -189,9 +189,14 @@ class Object(Shape):
                     return False
         except (KeyError, ValueError):
             return False
-        return self.others is ANYTHING or self.others.accepts(
-            [item for value in values for key, item in value.items() if key not in self.members]
-        )
+        return self.others is ANYTHING or self.others.accepts(list(chain.from_iterable(map(self._others_in, values))))
+
+    def _others_in(self, value: dict[str, Any]) -> Iterable[Any]:
+        if not self.members.keys().isdisjoint(value.keys()):
+            value = value.copy()
+            for name in self.members:
+                value.pop(name, None)
+        return value.values()
 
     def child(self, value: Any, key: Key) -> Shape:
         return self.members.get(key, self.others) if isinstance(key, str) else ANYTHING

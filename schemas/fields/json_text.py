@@ -145,7 +145,9 @@ def _is_utf8(raw: bytes) -> bool:
 
 def _dump(value: Any, indent: int | None = None) -> bytes:
     separators = (",", ":" if indent is None else ": ")
-    text = json.dumps(value, indent=indent, separators=separators, ensure_ascii=False, allow_nan=False)
+    text = json.dumps(
+        value, indent=indent, separators=separators, ensure_ascii=False, allow_nan=False, check_circular=False
+    )
     return text.encode(errors="backslashreplace")  # a lone surrogate becomes its JSON escape
 
 

@@ -14,6 +14,7 @@ VARINT, EIGHT_BYTES, DELIMITED, GROUP, END_GROUP, FOUR_BYTES = range(6)
 MAX_DEPTH = 100
 """How deep messages and groups may nest, as in the reference parser."""
 MAX_VARINT_BYTES = 10
+"""The longest varint, which holds 64 bits."""
 
 _WORTH_A_ROPE = 4096
 _MASK = (1 << 64) - 1

@@ -34,6 +34,12 @@ def cast(array: Array, dtype: DType, name: str) -> Array:
         return array.astype(dtype)
     if source == target:  # only the byte order differs
         return array.astype(dtype)
+    if source not in BITS and target not in BITS and np.can_cast(array.dtype, dtype):
+        return array.astype(dtype)
+    if source == "bfloat16" and target in ("float16", "float32"):
+        return cast(array.astype(np.float32), dtype, name)
+    if array.dtype == np.float32 and target == "bfloat16" and array.size and _within(array, 3e38):
+        return array.astype(dtype)
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore", category=np.exceptions.ComplexWarning):
         values = array.astype(np.float32) if source in BITS else array  # exact, and all of numpy works on it
         result = _rounded(values, dtype, target)
@@ -62,6 +68,11 @@ def _single_to_odd(values: Array) -> Array:
     bits -= inexact & (np.abs(back) > np.abs(values))
     bits |= inexact
     return single
+
+
+def _within(array: Array, bound: float) -> bool:
+    with np.errstate(all="ignore"):
+        return bool(-bound < array.min() and array.max() < bound)
 
 
 def _lost(values: Array, result: Array, target: str) -> Any:

@@ -422,9 +422,11 @@ def _nested(g: Parser, field: Any, hint: str) -> str:
 def _struct(g: Parser, field: Any, hint: str) -> str | None:
     if stops_early(field):
         return None
-    pairs = zip(field.subcons, g.members(field), strict=True)
-    members = ", ".join(f"{g.constant(subcon.name)}: {value}" for subcon, value in pairs if subcon.name)
-    return g.assign(hint, f"Container({{{members}}})")
+    values, container = g.members(field), g.assign(hint, "Container()")
+    for subcon, value in zip(field.subcons, values, strict=True):
+        if subcon.name:  # quicker than copying a dict literal
+            g.line(f"{container}[{g.constant(subcon.name)}] = {value}")
+    return container
 
 
 @_rule(construct.Sequence)

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from tensorio import codecs, registry
+from tensorio.casting import with_dtype
 from tensorio.codecs import Array, Codec
 from tensorio.codecs.strided import Fortran
 from tensorio.errors import Error
 from tensorio.model import Example, Files, Model, build
 from tensorio.schemas import fields, npy
-from tensorio.tensor import Tensor, with_dtype
+from tensorio.tensor import Tensor
 
 NAME = "array"
 

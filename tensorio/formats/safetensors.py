@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Iterable, Mapping
+from math import prod
 from operator import attrgetter
 from typing import Any
 
 from tensorio import codecs, registry
+from tensorio.casting import with_dtype
 from tensorio.errors import Error, FormatError, MissingFileError
 from tensorio.files import paths
 from tensorio.files.source import Source
 from tensorio.model import Example, Files, Model, build
 from tensorio.schemas import fields, safetensors
-from tensorio.tensor import Tensor, with_dtype
+from tensorio.tensor import Tensor
 
 _CODECS = {code: codecs.storage(name) for code, name in safetensors.DTYPES.items()}
 _BITS = {code: codec.size(8) for code, codec in _CODECS.items()}
@@ -68,13 +69,14 @@ class SafetensorsModel(Model):
         schema = safetensors.Header if self.header_only else safetensors.File
         self._shards[name] = file = self.source.parse(schema, name, strict=self.strict)
         data, first = file.get("data", b""), file["data_start"]
-        tensors = []
+        tensors, position, in_order = [], 0, True
         for key, entry in safetensors.entries_of(file["header"]).items():
             code, shape, (start, stop) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
-            if math.prod(shape) * _BITS[code] != 8 * (stop - start):
-                raise self._fault(key, f"has {stop - start:,} bytes, which is not {code} {list(shape)}")
-            tensors.append(Tensor(key, shape, _CODECS[code], data[start:stop], name, first + start, key, stop - start))
-        if _first_gap(tensors, first):
+            if prod(shape) * _BITS[code] != 8 * (size := stop - start):
+                raise self._fault(key, f"has {size:,} bytes, which is not {code} {list(shape)}")
+            tensors.append(Tensor(key, shape, _CODECS[code], data[start:stop], name, first + start, None, size))
+            in_order, position = in_order and start == position, stop
+        if not in_order:
             tensors.sort(key=attrgetter("offset", "nbytes"))
             if misplaced := _first_gap(tensors, first):
                 raise self._fault(misplaced.name, "overlaps the tensor before it, or leaves a gap after that one")

@@ -6,13 +6,14 @@ from operator import itemgetter
 from typing import Any
 
 from tensorio import codecs, registry
+from tensorio.casting import cast_plan
 from tensorio.codecs import ggml
 from tensorio.errors import Error, FormatError, MissingFileError
 from tensorio.formats.gguf import metadata as values
 from tensorio.formats.gguf import storage, writing
 from tensorio.model import Example, Files, Model
 from tensorio.schemas import fields, gguf
-from tensorio.tensor import Tensor, cast_plan
+from tensorio.tensor import Tensor
 
 _BLOCK_ORDERS = {None: None, "little": "<", "big": ">"}
 _BLOCKS = {name: type.values for name, type in gguf.TYPES.items() if not type.dtype}

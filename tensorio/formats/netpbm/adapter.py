@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from tensorio import registry
+from tensorio.casting import with_dtype
 from tensorio.errors import Error
 from tensorio.formats.netpbm import images
 from tensorio.model import Example, Files, Model, build
 from tensorio.schemas import fields, netpbm
-from tensorio.tensor import Tensor, with_dtype
+from tensorio.tensor import Tensor
 
 _DERIVED = ("magic", "width", "height", "depth")
 

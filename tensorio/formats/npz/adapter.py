@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from tensorio import registry
+from tensorio.casting import with_dtype
 from tensorio.codecs import Array, Codec, zipped
 from tensorio.compiler import compile
 from tensorio.errors import FormatError
@@ -15,7 +16,7 @@ from tensorio.formats.npz import archive
 from tensorio.formats.npz.archive import Item
 from tensorio.model import Example, Files, Model, build
 from tensorio.schemas import fields, npy, npz
-from tensorio.tensor import Tensor, with_dtype
+from tensorio.tensor import Tensor
 
 _USUAL_HEADER = 256
 

@@ -1,0 +1,62 @@
+"""What a request for a dtype means for a model's tensors."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from tensorio import codecs
+from tensorio.errors import CastError, Error
+from tensorio.tensor import FEW, Tensor
+
+_GROUP = 256
+
+
+def cast_plan(tensors: list[Tensor], dtype: Any) -> list[str]:
+    """The dtype name that each tensor has after a request for `dtype`.
+
+    A float dtype applies to the float tensors and an integer dtype to the integer ones, so that indices and masks keep
+    theirs. If there are none of that kind, it applies to all numbers.
+    """
+    names = [tensor.codec.dtype_name for tensor in tensors]
+    if dtype is None:
+        return names
+    wanted = dtype if isinstance(dtype, str) and dtype in codecs.BITS else codecs.name_of(codecs.dtype_of(dtype))
+    kinds = {name: codecs.kind_of(name) for name in set(names)}
+    if not (kind := codecs.kind_of(wanted)):
+        raise Error(f"{wanted} is not a numeric dtype")
+    changed = {name for name in kinds if kinds[name] == kind} or {name for name in kinds if kinds[name]}
+    return [wanted if name in changed else name for name in names]
+
+
+def with_dtype(tensors: list[Tensor], dtype: Any) -> list[Tensor]:
+    """The tensors after `cast_plan`. Large ones are cast when their values are used."""
+    if dtype is None:
+        return tensors
+    pairs = zip(tensors, cast_plan(tensors, dtype), strict=True)
+    changed = {tensor: codecs.plain(name) for tensor, name in pairs if name != tensor.codec.dtype_name}
+    small: dict[tuple[codecs.Codec, codecs.Codec], list[Tensor]] = defaultdict(list)
+    for tensor, codec in changed.items():
+        if type(tensor.codec) is codecs.Plain and type(tensor.payload) is memoryview and tensor.nbytes <= 4 * FEW:
+            small[tensor.codec, codec].append(tensor)
+    done: dict[Tensor, Tensor] = {}
+    for (_, codec), members in small.items():
+        for start in range(0, len(members), _GROUP):
+            with suppress(CastError):  # cast alone, the tensor at fault is named
+                done |= _cast_together(members[start : start + _GROUP], codec)
+    return [
+        done.get(tensor) or (tensor.encoded(changed[tensor]) if tensor in changed else tensor) for tensor in tensors
+    ]
+
+
+def _cast_together(tensors: list[Tensor], codec: codecs.Codec) -> dict[Tensor, Tensor]:
+    """Small tensors of one dtype in one call, which costs about as much as casting one of them."""
+    values = np.frombuffer(b"".join([tensor.payload for tensor in tensors]), tensors[0].dtype)
+    raw, old, new = codec.encode(codecs.cast(values, codec.dtype, "")), values.itemsize, codec.size(1)
+    stop = 0
+    return {
+        tensor: tensor.replaced(codec, raw[stop : (stop := stop + tensor.nbytes // old * new)]) for tensor in tensors
+    }
