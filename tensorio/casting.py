@@ -38,7 +38,7 @@ def with_dtype(tensors: list[Tensor], dtype: Any) -> list[Tensor]:
         return tensors
     pairs = zip(tensors, cast_plan(tensors, dtype), strict=True)
     changed = {tensor: codecs.plain(name) for tensor, name in pairs if name != tensor.codec.dtype_name}
-    small: dict[tuple[codecs.Codec, codecs.Codec], list[Tensor]] = defaultdict(list)
+    small: dict[tuple[codecs.Codec, codecs.Plain], list[Tensor]] = defaultdict(list)
     for tensor, codec in changed.items():
         if type(tensor.codec) is codecs.Plain and type(tensor.payload) is memoryview and tensor.nbytes <= 4 * FEW:
             small[tensor.codec, codec].append(tensor)

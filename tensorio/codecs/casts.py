@@ -34,10 +34,12 @@ def cast(array: Array, dtype: DType, name: str) -> Array:
         return array.astype(dtype)
     if source == target:  # only the byte order differs
         return array.astype(dtype)
-    if source not in BITS and target not in BITS and np.can_cast(array.dtype, dtype):
+    if array.dtype.kind in "biu" and target not in BITS and np.can_cast(array.dtype, dtype):
         return array.astype(dtype)
     if source == "bfloat16" and target in ("float16", "float32"):
         return cast(array.astype(np.float32), dtype, name)
+    if array.dtype == np.float16 and target == "bfloat16":
+        return cast(half.widen(array), dtype, name)
     if array.dtype == np.float32 and target == "bfloat16" and array.size and _within(array, 3e38):
         return array.astype(dtype)
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore", category=np.exceptions.ComplexWarning):

@@ -6,7 +6,7 @@ import io
 import os
 import posixpath
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, chain
 from typing import IO, Any, NamedTuple, TypeAlias
 
@@ -179,7 +179,8 @@ class Source:
         schema, names, params = self.readings[reading]
         data = self.joined(names)
         inside, root = (f"{field}.", f"{field}["), trace(schema, data, **params)
-        places = chain(root.walk(), root.spans(data))  # a field of no bytes has no span, and a JSON value no node
+        # A field of no bytes has no span, and a JSON value has no node.
+        places: Iterable[Any] = chain(root.walk(), root.spans(data))
         return next((place.start for place in places if place.path == field or place.path.startswith(inside)), None)
 
     def field_error(self, cause: str, field: str, reading: int = 0, **more: Any) -> FormatError:
