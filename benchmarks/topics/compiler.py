@@ -1,5 +1,6 @@
 """Compiled schemas against construct's interpreter."""
 
+from functools import partial
 from itertools import pairwise
 
 import construct as c
@@ -8,9 +9,10 @@ from construct import len_, this
 
 import tensorio
 from benchmarks.harness import Case
-from tensorio import fuzz
+from tensorio import fuzz, walk
 from tensorio.formats import barracuda
 from tensorio.schemas import barracuda as barracuda_schema
+from tensorio.schemas import fields
 
 OTHERS = {
     "archive directory": c.Struct(
@@ -46,10 +48,23 @@ OTHERS = {
 }
 
 
-def both_ways(name, schema, data, parse_target):
-    compiled, value = tensorio.compile(schema), schema.parse(data)
-    yield Case(f"parse {name}", lambda: compiled.parse(data), {"interpreter": lambda: schema.parse(data)}, parse_target)
-    yield Case(f"build {name}", lambda: compiled.build(value), {"interpreter": lambda: schema.build(value)}, "10x")
+def in_stock_constructs(field):
+    """A schema with construct's own counted lists and strings in place of ours, which interpret faster."""
+    if isinstance(field, fields.Counted):
+        return c.PrefixedArray(field.countfield, in_stock_constructs(field.subcon))
+    if isinstance(field, fields.DotNetString):
+        return c.PascalString(c.Int32sl, "utf8")
+    return walk.rewritten(field, lambda _, child: in_stock_constructs(child))
+
+
+def both_ways(name, schemas, data, parse_target):
+    """`schemas` are the ones to interpret, by name. The first is also compiled."""
+    compiled = tensorio.compile(next(iter(schemas.values())))
+    value = compiled.parse(data)
+    parsers = {label: partial(schema.parse, data) for label, schema in schemas.items()}
+    builders = {label: partial(schema.build, value) for label, schema in schemas.items()}
+    yield Case(f"parse {name}", partial(compiled.parse, data), parsers, parse_target)
+    yield Case(f"build {name}", partial(compiled.build, value), builders, "10x")
 
 
 def cases(folder):
@@ -57,8 +72,12 @@ def cases(folder):
     layers = [barracuda.Layer(b, "Dense", [a], [f"{b}/W", f"{b}/b"]) for a, b in pairwise(names)]
     tensors = {name: np.ones((1, 1, 1, 2)) for layer in layers for name in layer.tensors}
     model = barracuda.build(layers, tensors, inputs={names[0]: [-1, 1, 1, 2]}, outputs=names[-1:])
-    yield from both_ways("Barracuda, 1,000 layers", barracuda_schema.File, model.to_bytes()["model.nn"], "20x")
+    schemas = {
+        "interpreter": barracuda_schema.File,
+        "with stock constructs": in_stock_constructs(barracuda_schema.File),
+    }
+    yield from both_ways("Barracuda, 1,000 layers", schemas, model.to_bytes()["model.nn"], "20x")
     for name, record in OTHERS.items():
         schema = c.PrefixedArray(c.Int32ul, record)
         data = schema.build([fuzz.sample(record, seed) for seed in range(50)] * 10)
-        yield from both_ways(f"{name}, 500 records", schema, data, "10x")
+        yield from both_ways(f"{name}, 500 records", {"interpreter": schema}, data, "10x")

@@ -5,11 +5,10 @@ from contextlib import redirect_stderr
 
 import gguf
 import numpy as np
-import ztensor
 from gguf.scripts.gguf_new_metadata import MetadataDetails, copy_with_new_metadata
 
 import tensorio
-from benchmarks.harness import FLOOR, Case, bare_mmap, touch, weights
+from benchmarks.harness import Case, weights
 from tensorio.codecs.ggml_kernels import KERNELS
 
 TEMPLATE = "tokenizer.chat_template"
@@ -55,15 +54,9 @@ def dequantizing(folder, name):
     return Case(f"dequantize {name}, 16M values", lambda: model["w"], peers, goal)
 
 
-def everyday(folder, label, tensors):
+def editing(folder):
+    tensors = dict.fromkeys((f"blk.{n}.weight" for n in range(30)), weights((2048, 2048)))
     path, out = write(folder / "plain.gguf", tensors), folder / "out.gguf"
-
-    def theirs():
-        return [tensor.data for tensor in gguf.GGUFReader(path).tensors]
-
-    def views():
-        source = ztensor.open(str(path))
-        return [np.from_dlpack(source[name]) for name in source]
 
     def edit():
         with tensorio.open(path) as model:
@@ -75,32 +68,7 @@ def everyday(folder, label, tensors):
         with redirect_stderr(io.StringIO()):  # a progress bar
             copy_with_new_metadata(gguf.GGUFReader(path), gguf.GGUFWriter(out, "llama"), changes, [])
 
-    def reset():
-        out.unlink(missing_ok=True)
-
-    yield Case(
-        f"open, {label}", lambda: tensorio.open(path), {"gguf-py": theirs, "ztensor": lambda: ztensor.open(str(path))}
-    )
-    yield Case(
-        f"read all, {label}",
-        lambda: touch(tensorio.open(path).values()),
-        {"gguf-py": lambda: touch(theirs()), "ztensor": lambda: touch(views()), FLOOR: lambda: bare_mmap(path)},
-    )
-    yield Case(
-        f"load, {label}",
-        lambda: tensorio.load(path),
-        {"gguf-py": lambda: [np.array(a) for a in theirs()], "ztensor": lambda: [a.copy() for a in views()]},
-    )
-    yield Case(
-        f"save, {label}", lambda: tensorio.save(out, tensors), {"gguf-py": lambda: write(out, tensors)}, reset=reset
-    )
-    yield Case(f"edit the chat template, {label}", edit, {"gguf-py": their_edit}, reset=reset)
-    yield Case(
-        f"convert to float16, {label}",
-        lambda: tensorio.convert(path, out, "float16"),
-        {"gguf-py": lambda: write(out, {f"w{n}": a.astype(np.float16) for n, a in enumerate(theirs())})},
-        reset=reset,
-    )
+    return Case("edit the chat template, 500 MB", edit, {"gguf-py": their_edit}, reset=lambda: out.unlink(True))
 
 
 def cases(folder):
@@ -108,5 +76,4 @@ def cases(folder):
     for name in KERNELS:
         if name not in ("Q1_0", "Q2_0", "Q8_1", "Q8_K"):  # gguf-py cannot dequantize these
             yield dequantizing(folder, name)
-    for label, count, shape in (("tiny", 4, (8, 8)), ("10,000 tensors", 10_000, (8, 8)), ("500 MB", 30, (2048, 2048))):
-        yield from everyday(folder, label, dict.fromkeys((f"blk.{n}.weight" for n in range(count)), weights(shape)))
+    yield editing(folder)

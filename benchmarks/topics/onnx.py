@@ -3,9 +3,7 @@
 import shutil
 from functools import partial
 
-import numpy as np
 import onnx
-import ztensor.numpy
 from onnx import helper, numpy_helper
 
 import tensorio
@@ -44,17 +42,11 @@ def collect(graph):
     return arrays + [numpy_helper.to_array(tensor) for tensor in graph.initializer]
 
 
-def reading(name, path, use, target="", floor=(), rust=False):
+def reading(name, path, use, target="", floor=()):
     peers = {PEER: lambda: use(collect(onnx.load(path).graph))}
-    if rust:
-        peers["ztensor"] = partial(with_ztensor, path, use)
     if floor:
         peers[FLOOR] = partial(bare_mmap, *floor)
     return Case(name, lambda: use(tensorio.open(path).values()), peers, target)
-
-
-def with_ztensor(path, use):
-    return use(ztensor.numpy.load_file(path).values())
 
 
 def minilm():
@@ -71,45 +63,22 @@ def cases(folder):
     if real := minilm():
         yield reading("all-MiniLM-L6-v2: open and read every byte", real, touch, "7x onnx", [real])
     few = {"w": weights((64, 64))}
-    tiny = write(folder / "tiny.onnx", layer(0, True), few)
-    yield reading("4 nodes: open and get the arrays", tiny, list)
     for constant, kind in (True, "weights in Constants"), (False, "one weight"):
         nodes = [node for number in range(2000) for node in layer(number, constant)]
         path = write(folder / f"graph-{constant}.onnx", nodes, few)
         yield reading(f"{len(nodes):,} nodes, {kind}: open and get the arrays", path, list, "1x onnx")
-    many = write(folder / "many.onnx", arrays={f"layers.{n}.weight": weights((16, 16)) for n in range(10_000)})
-    yield reading("10,000 initializers: open and get the arrays", many, list, rust=True)
-
     arrays = {f"layers.{n}.weight": weights((1024, 2048), n) for n in range(60)}
     large = write(folder / "large.onnx", arrays=arrays)
     apart = write(folder / "apart.onnx", arrays=arrays, save_as_external_data=True, location="apart.data")
-    del arrays
-    yield reading("500 MB: open and read every byte", large, touch, floor=[large], rust=True)
     yield reading("500 MB external: open and read every byte", apart, touch, floor=[folder / "apart.data"])
-    yield Case("500 MB: load", partial(tensorio.load, large), {PEER: lambda: collect(onnx.load(large).graph)})
-
     out = folder / "out/model.onnx"
 
     def reset():
         shutil.rmtree(out.parent, ignore_errors=True)
         out.parent.mkdir()
 
-    def edit(path):
-        model = tensorio.open(path)
-        model["layers.7.weight"] = np.zeros_like(model["layers.7.weight"])
-        model.save(out)
+    def move_with_onnx():
+        onnx.save(onnx.load(large), out, save_as_external_data=True, location="model.onnx.data")
 
-    def edit_with_onnx(path):
-        model = onnx.load(path)
-        tensor = model.graph.initializer[7]
-        tensor.raw_data = bytes(len(tensor.raw_data))
-        onnx.save(model, out)
-
-    def move_with_onnx(path):
-        onnx.save(onnx.load(path), out, save_as_external_data=True, location="model.onnx.data")
-
-    for name, path in ("500 MB", large), ("10,000 initializers", many):
-        peers = {"onnx": partial(edit_with_onnx, path)}
-        yield Case(f"{name}: edit a tensor and save", partial(edit, path), peers, reset=reset)
-        ours = partial(tensorio.convert, path, out, external="one")
-        yield Case(f"{name}: move to external data", ours, {"onnx": partial(move_with_onnx, path)}, reset=reset)
+    ours = partial(tensorio.convert, large, out, external="one")
+    yield Case("500 MB: move to external data", ours, {"onnx": move_with_onnx}, reset=reset)
