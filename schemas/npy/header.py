@@ -10,9 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .base import Draw, Field, Malformed, Span, Table
-from .control import MAX_COUNT, MAX_RANK
-from .rope import Payload
+from ..fields import MAX_COUNT, MAX_RANK, Draw, Field, Malformed, Payload, Span, Table
 
 ALIGNMENT = 64
 _KEYS = ("descr", "fortran_order", "shape")

@@ -39,11 +39,11 @@ from typing import Any
 
 from construct import If, IfThenElse, Struct, Switch, Tell, len_, this
 
-from .fields import Bounded, Call, Decimal, Marked, Repeat, Require, Surplus, Token, Word
-from .fields.netpbm_parts import COMMENT as COMMENT
-from .fields.netpbm_parts import MAGIC as MAGIC
-from .fields.netpbm_parts import MAX_DIMENSION, Delimiter, PamLines, Raster, TextRaster
-from .fields.netpbm_parts import MAX_MAXVAL as MAX_MAXVAL
+from ..fields import Bounded, Call, Decimal, Marked, Repeat, Require, Surplus, Token, Word
+from .leaves import COMMENT as COMMENT
+from .leaves import MAGIC as MAGIC
+from .leaves import MAX_DIMENSION, Delimiter, PamLines, Raster, TextRaster
+from .leaves import MAX_MAXVAL as MAX_MAXVAL
 
 PLAIN = ("P1", "P2", "P3")
 COLOUR = ("P3", "P6", "PF")

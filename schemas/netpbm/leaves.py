@@ -6,11 +6,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from .base import Draw, Field, Malformed, Table, short
-from .binary import View
-from .expressions import STRICT, option
-from .rope import Payload
-from .text import Token
+from ..fields import STRICT, Draw, Field, Malformed, Payload, Table, Token, View, option, short
 
 MAGIC = rb"P[1-7fF]"
 COMMENT = rb"#[^\r\n]*+"

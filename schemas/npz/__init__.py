@@ -43,15 +43,15 @@ from construct import (
     this,
 )
 
-from .fields import Call, Marked, Repeat, Surplus, option
-from .fields.zip_member import DESCRIPTOR, Contents
-from .fields.zip_member import IN_ZIP64 as IN_ZIP64
-from .fields.zip_member import PADDING as PADDING
-from .fields.zip_member import STREAMED as STREAMED
-from .fields.zip_member import ZIP64 as ZIP64
-from .fields.zip_member import extra_of as extra_of
-from .fields.zip_member import records as records
-from .fields.zip_member import widened as widened
+from ..fields import Call, Marked, Repeat, Surplus, option
+from .member import DESCRIPTOR, Contents
+from .member import IN_ZIP64 as IN_ZIP64
+from .member import PADDING as PADDING
+from .member import STREAMED as STREAMED
+from .member import ZIP64 as ZIP64
+from .member import extra_of as extra_of
+from .member import records as records
+from .member import widened as widened
 
 STORED, DEFLATED = 0, 8
 ENCRYPTED, UTF8 = 1, 1 << 11

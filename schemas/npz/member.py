@@ -6,9 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from .base import Draw, Malformed, Span
-from .binary import View
-from .rope import Payload
+from ..fields import Draw, Malformed, Payload, Span, View
 
 ZIP64, PADDING = 1, 0xD935
 IN_ZIP64 = 0xFFFFFFFF

@@ -33,11 +33,11 @@ from typing import Any
 
 from construct import Const, Int8ul, Int16ul, Int32ul, Prefixed, Struct, Switch, Tell, this
 
-from .fields import Bounded, Call, Marked, Require, Surplus, View
-from .fields.npy_header import ALIGNMENT as ALIGNMENT
-from .fields.npy_header import Dictionary
-from .fields.npy_header import data_size as data_size
-from .fields.npy_header import element_type as element_type
+from ..fields import Bounded, Call, Marked, Require, Surplus, View
+from .header import ALIGNMENT as ALIGNMENT
+from .header import Dictionary
+from .header import data_size as data_size
+from .header import element_type as element_type
 
 MAGIC = b"\x93NUMPY"
 MAX_HEADER_BYTES = 1 << 18
