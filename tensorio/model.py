@@ -18,13 +18,15 @@ from tensorio import codecs, registry
 from tensorio.codecs import Array
 from tensorio.collector import Paused
 from tensorio.compiler import compile
-from tensorio.errors import Error, FormatError, UnknownTensorError
+from tensorio.errors import Error, FormatError
 from tensorio.files import paths
 from tensorio.files.source import Source
+from tensorio.names import Closed, Named, by_unique_name
+from tensorio.names import unique_names as unique_names
 from tensorio.schemas import fields
+from tensorio.snapshots import copied, unchanged
 from tensorio.tensor import Role, Tensor
 
-_METADATA_DEPTH = 200
 _NBYTES = attrgetter("nbytes")
 T = TypeVar("T")
 Files = Mapping[str, fields.Payload]
@@ -66,7 +68,7 @@ class Model(MutableMapping[str, Array]):
         self._metadata_as_read: dict[str, Any] = {}
         with Paused():
             self._stored = call_with(self._read, f"opening {self.format}", options) if options else self._read()
-            self._named = _by_unique_name(self._stored)
+            self._named = by_unique_name(self._stored)
         self.files = list(dict.fromkeys([source.entry, *(self.files or source.files)]))
         for tensor in self._stored if header_only else ():
             tensor.payload = None
@@ -165,7 +167,7 @@ class Model(MutableMapping[str, Array]):
         )
 
     def _metadata_changed(self) -> bool:
-        return "metadata" in vars(self) and not _unchanged(self.metadata, self._metadata_as_read or self._describe())
+        return "metadata" in vars(self) and not unchanged(self.metadata, self._metadata_as_read or self._describe())
 
     def _keeps_names(self, name: str) -> bool:
         """Whether companions keep their names when the entry is saved as `name`. If not, derive them from `name`."""
@@ -188,7 +190,7 @@ class Model(MutableMapping[str, Array]):
         self.source  # noqa: B018 - refuses a closed model
         self._metadata_as_read = self._describe()
         try:
-            return {key: _copied(value, _METADATA_DEPTH) for key, value in self._metadata_as_read.items()}
+            return {key: copied(value) for key, value in self._metadata_as_read.items()}
         except fields.Malformed as error:
             raise self.source.error(str(error), offset=0, field="metadata") from None
 
@@ -293,7 +295,7 @@ class Model(MutableMapping[str, Array]):
 
     def close(self) -> None:
         """Let go of the files. Arrays that were taken stay valid."""
-        self._source, self.container, self._stored, self._named = None, None, [], _Closed()
+        self._source, self.container, self._stored, self._named = None, None, [], Closed()
 
     def __enter__(self) -> Self:
         return self
@@ -304,7 +306,7 @@ class Model(MutableMapping[str, Array]):
     def __copy__(self) -> Self:
         """A model whose tensors can be edited apart from this one's. The rest is shared."""
         other = object.__new__(type(self))
-        vars(other).update(vars(self), _named=_Named(self._tensors))
+        vars(other).update(vars(self), _named=Named(self._tensors))
         return other
 
     def _is_as_read(self) -> bool:
@@ -336,55 +338,6 @@ class Model(MutableMapping[str, Array]):
         return summary.html_table(self)
 
 
-class _Named(dict[str, Tensor]):
-    def __missing__(self, name: str) -> Tensor:
-        raise UnknownTensorError(name, self)
-
-
-class _Closed(_Named):
-    def __missing__(self, name: str) -> Tensor:
-        raise Error("the model is closed")
-
-
-def _by_unique_name(tensors: list[Tensor]) -> _Named:
-    named = _Named({tensor.name: tensor for tensor in tensors})
-    if len(named) < len(tensors):
-        for tensor, name in zip(tensors, unique_names([tensor.name for tensor in tensors]), strict=True):
-            tensor.name = name
-        named = _Named({tensor.name: tensor for tensor in tensors})
-    return named
-
-
-def unique_names(names: list[str]) -> list[str]:
-    """A repeated name becomes `name#2`, `name#3`, skipping any that is in use."""
-    taken, uses, unique = set(names), dict.fromkeys(names, 0), []
-    for name in names:
-        uses[name] += 1
-        while uses[name] > 1 and f"{name}#{uses[name]}" in taken:
-            uses[name] += 1
-        unique.append(name if uses[name] == 1 else f"{name}#{uses[name]}")
-    return unique
-
-
-def _copied(value: Any, depth: int) -> Any:
-    """Dicts and lists anew. Other values are immutable and may be large, so they are shared."""
-    if not isinstance(value, dict | list):
-        return value
-    if depth == 1:
-        raise fields.Malformed(f"is nested deeper than the limit of {_METADATA_DEPTH} levels")
-    if isinstance(value, dict):
-        return {key: _copied(item, depth - 1) for key, item in value.items()}
-    return [_copied(item, depth - 1) for item in value]
-
-
-def _unchanged(now: Any, read: Any) -> bool:
-    if isinstance(now, dict) and isinstance(read, dict):
-        return list(now) == list(read) and all(map(_unchanged, now.values(), read.values()))
-    if isinstance(now, list) and isinstance(read, list):
-        return len(now) == len(read) and all(map(_unchanged, now, read))
-    return now is read or (type(now) is type(read) and type(now) in (str, int, float) and repr(now) == repr(read))
-
-
 def _reopen(adapter: type[Model], source: Any, root: str | None, options: dict[str, Any]) -> Model:
     return adapter(Source(source, root), **options)
 
@@ -404,5 +357,6 @@ def call_with(function: Callable[..., T], job: str, options: Mapping[str, Any], 
     given = {name: value for name, value in options.items() if value is not None}
     known = function.__kwdefaults__ or {}
     for name in given.keys() - known.keys():
-        raise Error(f"{job} has no option {name!r}" + f"; its options are {', '.join(known)}" * bool(known))
+        hint = f"; its options are {', '.join(known)}" if known else ""
+        raise Error(f"{job} has no option {name!r}{hint}")
     return function(*args, **given)

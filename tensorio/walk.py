@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from construct import Construct, Renamed
@@ -11,14 +11,26 @@ from construct.expr import Path
 Rule = TypeVar("Rule")
 
 
-def rule_for(rules: Mapping[type, Rule], field: Any) -> Rule | None:
-    """The rule of the field's nearest listed class, unless a subclass on the way there parses or builds its own way."""
-    for cls in type(field).__mro__:
-        if cls in rules:
-            return rules[cls]
-        if "_parse" in vars(cls) or "_build" in vars(cls):
-            break
-    return None
+class Rules(dict[type, Rule]):
+    """What a tool does with each construct class."""
+
+    def register(self, *classes: type) -> Callable[[Rule], Rule]:
+        """A decorator that makes a function the rule of these classes."""
+
+        def add(rule: Rule) -> Rule:
+            self.update(dict.fromkeys(classes, rule))
+            return rule
+
+        return add
+
+    def of(self, field: Any) -> Rule | None:
+        """The rule of the field's nearest listed class, unless a subclass on the way parses or builds its own way."""
+        for cls in type(field).__mro__:
+            if cls in self:
+                return self[cls]
+            if "_parse" in vars(cls) or "_build" in vars(cls):
+                break
+        return None
 
 
 def unnamed(field: Any) -> Any:
@@ -45,8 +57,8 @@ def children(field: Any) -> Iterator[Any]:
         yield from (child for child in values if isinstance(child, Construct))
 
 
-def descendants(schema: Any) -> Iterator[Any]:
-    """Every construct of a schema once, parents first, through recursion too."""
+def descendants(schema: Any, inside: Callable[[Any], Iterable[Any]] = children) -> Iterator[Any]:
+    """Every construct of a schema once, parents first, through recursion too. `inside` gives the children to visit."""
     seen: dict[Any, Any] = {}
     pending = [schema]
     while pending:
@@ -54,7 +66,7 @@ def descendants(schema: Any) -> Iterator[Any]:
         if id(field) not in seen:
             seen[id(field)] = field
             yield field
-            pending += reversed(list(children(field)))
+            pending += reversed(list(inside(field)))
             if (bind := vars(field).get("subconfunc")) and (site := getattr(bind, "__code__", bind)) not in seen:
                 seen[site] = bind  # by code, since a function may make a new schema at each call
                 pending.append(bind())

@@ -10,8 +10,8 @@ from tensorio import registry
 from tensorio.compiler import build_error
 from tensorio.errors import Error
 from tensorio.fuzz.choices import Drawing, Pick, Tape
+from tensorio.fuzz.site import Unsatisfied
 from tensorio.fuzz.solver import settled
-from tensorio.fuzz.values import Unsatisfied
 from tensorio.model import Example
 from tensorio.schemas import fields
 from tensorio.trace import trace

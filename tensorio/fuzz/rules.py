@@ -1,0 +1,405 @@
+"""One rule per construct class, which draws a value for a field of that class."""
+
+from __future__ import annotations
+
+import io
+import math
+import struct
+from collections.abc import Callable
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
+
+import construct
+
+from tensorio import walk
+from tensorio.fuzz.site import SIZE_LIMITS, TRIES, Site, Unsatisfied
+from tensorio.fuzz.solver import Fields, Items, Lazy, Pending, force, settled
+from tensorio.schemas import fields
+
+if TYPE_CHECKING:
+    from tensorio.fuzz.values import Generation
+
+RULES: walk.Rules[Callable[[Generation, Any, Site], Any]] = walk.Rules()
+_MOST_DEPTH = 12
+
+
+def _at(expression: Any, site: Site) -> Any:
+    return expression(site.context) if callable(expression) else expression
+
+
+def by_trial(g: Generation, field: Any, site: Site) -> Any:
+    """A class that parses or builds its own way. It may take what its base class does, or parse drawn bytes."""
+    inherited = next((RULES[cls] for cls in type(field).__mro__ if cls in RULES), None)
+
+    def attempt(number: int) -> Any:
+        if number % 3 == 0 and inherited:
+            value = inherited(g, field, site)
+        elif number % 3 == 1:
+            value = g.draw.choice([None, 0, 1, b"", "", "a", [], {}])
+        else:
+            raw = bytes(byte >> number // 3 for byte in g.draw.binary(64))
+            value = field._parsereport(io.BytesIO(raw), site.context, "")
+        field._parsereport(io.BytesIO(g.built(field, value, site.context)), site.context, "")
+        return value
+
+    return g.retried(site, attempt)
+
+
+# Leaves
+
+
+def _range(bits: int, signed: bool) -> tuple[int, int]:
+    return (-(1 << bits - 1), (1 << bits - 1) - 1) if signed else (0, (1 << bits) - 1)
+
+
+@RULES.register(construct.FormatField)
+def _number(g: Generation, field: Any, site: Site) -> Any:
+    code = field.fmtstr[1]
+    if code == "?":
+        return _flag(g, field, site)
+    if code not in "efd":
+        return g.integer(*_range(8 * field.length, code.islower()), site)
+
+    def free() -> Any:
+        value = g.draw.real()
+        if g.draw.boolean() or (code == "e" and 65504 < abs(value) < math.inf):
+            return struct.unpack(field.fmtstr, g.draw.binary(field.length))[0]
+        return struct.unpack(field.fmtstr, struct.pack(field.fmtstr, value))[0]
+
+    return Pending(g, lambda hints: [0.0, 1.0, -1.0, 0.5, 2.0, 100.0], free)
+
+
+@RULES.register(construct.BytesInteger, construct.BitsInteger)
+def _wide_integer(g: Generation, field: Any, site: Site) -> Any:
+    if not g.satisfy(lambda: _at(field.length, site) > 0, 8):
+        raise Unsatisfied(site.path, "its width is not positive")
+    bits = g.size(field.length, site) * (8 if isinstance(field, construct.BytesInteger) else 1)
+    return g.integer(*_range(bits, field.signed), site)
+
+
+@RULES.register(type(construct.VarInt), type(construct.ZigZag))
+def _varint(g: Generation, field: Any, site: Site) -> Any:
+    return g.integer(*_range(64, field is construct.ZigZag), site)
+
+
+@RULES.register(type(construct.Flag))
+def _flag(g: Generation, field: Any, site: Site) -> Any:
+    return Pending(g, lambda hints: [False, True], g.draw.boolean)
+
+
+@RULES.register(construct.Bytes)
+def _bytes(g: Generation, field: Any, site: Site) -> Any:
+    return g.octets(site, g.size(field.length, site))
+
+
+@RULES.register(type(construct.GreedyBytes))
+def _greedy_bytes(g: Generation, field: Any, site: Site) -> Any:
+    return g.octets(site, None)
+
+
+@RULES.register(fields.Field)
+def _field(g: Generation, field: Any, site: Site) -> Any:
+    if type(field).draw is fields.Token.draw:
+        return Pending(g, lambda hints: list(field.examples), lambda: field.draw(g.draw))
+    return field.draw(g.draw, *[g.size(arg, site) for arg in field.args])
+
+
+@RULES.register(type(construct.Pickled), type(construct.Numpy))
+def _serialised(g: Generation, field: Any, site: Site) -> Any:
+    return g.draw.array("int32", g.draw.shape()) if field is construct.Numpy else g.draw.text()
+
+
+# Fields without a value of their own
+
+
+@RULES.register(type(construct.Pass), type(construct.Terminated), construct.Checksum, construct.RestreamData)
+def _nothing(g: Generation, field: Any, site: Site) -> Any:
+    return None
+
+
+@RULES.register(construct.Const)
+def _const(g: Generation, field: Any, site: Site) -> Any:
+    return field.value
+
+
+@RULES.register(construct.Computed)
+def _computed(g: Generation, field: Any, site: Site) -> Any:
+    return Lazy(lambda: _at(field.func, site)) if g.satisfy(lambda: [_at(field.func, site)]) else None
+
+
+@RULES.register(construct.Rebuild)
+def _rebuild(g: Generation, field: Any, site: Site) -> Any:
+    if g.possible(lambda: [_at(field.func, site)]):
+        return Lazy(lambda: _at(field.func, site))
+    return g.value(field.subcon, site)  # it follows from later fields, which will be drawn to agree with it
+
+
+@RULES.register(type(construct.Index))
+def _index(g: Generation, field: Any, site: Site) -> Any:
+    return site.context.get("_index")
+
+
+@RULES.register(type(construct.Tell))
+def _tell(g: Generation, field: Any, site: Site) -> Any:
+    @cache
+    def position() -> int:
+        written, before = [], site.before
+        while before:
+            before, *entry = before
+            written.append(entry)
+        stream = io.BytesIO()
+        for earlier, value, context in reversed(written):
+            earlier._build(settled(value), stream, context, "")
+        return stream.tell()
+
+    return Lazy(lambda: g.freely(position))
+
+
+@RULES.register(construct.Check, fields.Require)
+def _check(g: Generation, field: Any, site: Site) -> Any:
+    if not g.satisfy(lambda: _at(field.func, site)):
+        raise Unsatisfied(site.path, "no values were found that pass its check")
+
+
+@RULES.register(construct.StopIf)
+def _stop_if(g: Generation, field: Any, site: Site) -> Any:
+    if _either(g, field.condfunc, True, False, site):
+        raise construct.StopFieldError
+
+
+@RULES.register(type(construct.Error))
+def _error(g: Generation, field: Any, site: Site) -> Any:
+    raise Unsatisfied(site.path, "it is always an error")
+
+
+# Wrappers
+
+
+@RULES.register(
+    *(construct.Subconstruct, construct.Renamed, construct.Default, construct.Peek, construct.Lazy, construct.Tunnel),
+    *(construct.Transformed, construct.Restreamed, construct.ProcessXor, construct.ProcessRotateLeft),
+    *(construct.OffsettedEnd, construct.Rebuffered),
+)
+def _transparent(g: Generation, field: Any, site: Site) -> Any:
+    return g.value(field.subcon, site)
+
+
+@RULES.register(fields.Bounded)
+def _bounded(g: Generation, field: Any, site: Site) -> Any:
+    return g.value(
+        field.subcon, site._replace(bounds=(max(field.low, site.bounds[0]), min(field.high, site.bounds[1])))
+    )
+
+
+@RULES.register(fields.Marked)
+def _marked(g: Generation, field: Any, site: Site) -> Any:
+    small = field.mark in ("count", "length", "dimension", "offset")
+    return g.value(field.subcon, site._replace(bounds=(0, 5)) if small else site)
+
+
+@RULES.register(construct.NullTerminated, construct.NullStripped)
+def _delimited(g: Generation, field: Any, site: Site) -> Any:
+    return g.value(field.subcon, site._replace(banned=vars(field).get("term") or field.pad))
+
+
+@RULES.register(construct.Prefixed)
+def _prefixed(g: Generation, field: Any, site: Site) -> Any:
+    return g.value(field.subcon, site.after(field.lengthfield, 0))
+
+
+@RULES.register(construct.Aligned)
+def _aligned(g: Generation, field: Any, site: Site) -> Any:
+    g.satisfy(lambda: 2 <= _at(field.modulus, site) <= 4096, 8)
+    return g.value(field.subcon, site)
+
+
+@RULES.register(construct.FixedSized, construct.Padded)
+def _sized(g: Generation, field: Any, site: Site) -> Any:
+    inner = field.subcon.subcon if type(field.subcon) is construct.NullStripped else field.subcon
+    if inner is construct.GreedyBytes or inner is construct.Pass:
+        size = g.size(field.length, site)
+        return (
+            g.octets(site, size)
+            if field.subcon is construct.GreedyBytes
+            else g.value(field.subcon, site._replace(room=size))
+        )
+
+    def holds(least: int, most: int) -> Any:
+        return least <= _at(field.length, site) <= most
+
+    def attempt(number: int) -> Any:  # the content first, then a size to suit it
+        value = g.value(field.subcon, site._replace(room=16 >> number // 4))
+        size = len(g.built(field.subcon, value, site.context))
+        hints = [*range(size, size + 65), size // 2, size // 4, size // 8, size * 8]
+        for most in (size, SIZE_LIMITS[-1]):
+            if g.satisfy(partial(holds, size, most), 1, hints):
+                return value
+        raise ValueError(f"{size} bytes do not fit")
+
+    return g.retried(site, attempt)
+
+
+@RULES.register(construct.Pointer, construct.Seek)
+def _elsewhere(g: Generation, field: Any, site: Site) -> Any:
+    offset, start = vars(field).get("offset", vars(field).get("at")), g.unused_offset
+    start = start or g.draw.choice([192, 1024, 8192])  # beyond the fields that follow, with luck
+    hints = [start >> shift for shift in range(6)]
+    if vars(field).get("whence") or not g.satisfy(lambda: start <= _at(offset, site) <= 16 * start, 1, hints):
+        g.satisfy(lambda: abs(_at(offset, site)) <= SIZE_LIMITS[-1], 8)
+    if abs(_at(offset, site)) > 16 * SIZE_LIMITS[-1]:
+        raise Unsatisfied(site.path, "its offset is huge")
+    g.unused_offset = max(start, _at(offset, site)) + 64
+    value = g.value(vars(field).get("subcon", construct.Pass), site)
+    if isinstance(field, construct.Pointer):
+        g.unused_offset += len(g.built(field.subcon, value, site.context)) // 64 * 64
+    return value
+
+
+@RULES.register(construct.RawCopy)
+def _raw_copy(g: Generation, field: Any, site: Site) -> Any:
+    value = g.value(field.subcon, site)
+    data = Lazy(cache(lambda: g.built(field.subcon, value, site.context)))
+    return Fields(value=value, data=data, length=Lazy(lambda: len(force(data))))
+
+
+@RULES.register(construct.LazyBound, fields.Recursive)
+def _recursive(g: Generation, field: Any, site: Site) -> Any:
+    if g.draw.depth > _MOST_DEPTH:
+        raise Unsatisfied(site.path, "its recursion does not end")
+    g.draw.depth += 1
+    try:
+        return g.value(field.subconfunc(), site)
+    finally:
+        g.draw.depth -= 1
+
+
+@RULES.register(fields.Trailing)
+def _trailing(g: Generation, field: Any, site: Site) -> Any:
+    return g.value(field.subcon, site) if g.draw.boolean() else None
+
+
+@RULES.register(construct.Adapter, fields.Mapped)
+def _adapter(g: Generation, field: Any, site: Site) -> Any:
+    if isinstance(field, fields.Mapped) and field.draw:
+        return field.draw(g.draw)
+    if isinstance(field, construct.Mapping):
+        return Pending(g, lambda hints: list(field.encmapping), lambda: g.draw.choice(list(field.encmapping)))
+    if isinstance(field, construct.Enum) and field.decmapping:
+        codes = list(field.decmapping)
+        unknown = [n for n in range(len(codes) + 1) if n not in codes and n.bit_length() <= max(codes).bit_length()]
+        code = g.integer(min(codes), 1 << 64, site, codes + unknown[: g.draw.unusual])
+        return Lazy(lambda: field._decode(force(code), site.context, ""))
+    if isinstance(field, construct.StringEncoded):
+        site = site._replace(encoding=field.encoding)
+    return g.retried(site, lambda number: _decoded(g, field, g.value(field.subcon, site), site))
+
+
+def _decoded(g: Generation, field: Any, raw: Any, site: Site) -> Any:
+    def decode(raw: Any) -> Any:
+        return field.decode(raw) if isinstance(field, fields.Mapped) else field._decode(raw, site.context, "")
+
+    if isinstance(field, construct.StringEncoded | construct.FlagsEnum | construct.Hex | construct.HexDump):
+        return Lazy(lambda: decode(force(raw)))
+    if not isinstance(raw, Lazy):
+        raw = settled(raw)
+        return decode(construct.Container(raw, _io=None) if isinstance(raw, construct.Container) else raw)
+    if isinstance(raw, Pending) and raw.narrowed is None and not isinstance(field, construct.Validator):
+        raw.narrowed = [*raw.candidates(()), *(g.value(field.subcon, site).get() for _ in range(2))]
+    if not g.satisfy(lambda: [decode(force(raw))]):
+        decode(force(raw))
+    return Lazy(lambda: decode(force(raw)))
+
+
+# Structures
+
+
+@RULES.register(construct.Struct, construct.LazyStruct)
+def _struct(g: Generation, field: Any, site: Site) -> Any:
+    return Fields((name, value) for name, value in g.members(field, site) if name)
+
+
+@RULES.register(construct.Sequence)
+def _sequence(g: Generation, field: Any, site: Site) -> Any:
+    return Items(value for _, value in g.members(field, site))
+
+
+@RULES.register(construct.FocusedSeq)
+def _focused(g: Generation, field: Any, site: Site) -> Any:
+    return dict(g.members(field, site))[_at(field.parsebuildfrom, site)]
+
+
+@RULES.register(construct.Union)
+def _union(g: Generation, field: Any, site: Site) -> Any:
+    first = field.subcons[0]  # the one that builds; the others are readings of its bytes
+    inside = site.inside(field)
+    raw = g.built(first, g.member(field, first, inside), inside.context)
+    return g.retried(site, lambda number: field._parsereport(io.BytesIO(raw + bytes(64 * number)), site.context, ""))
+
+
+def _either(g: Generation, condition: Any, then: Any, otherwise: Any, site: Site) -> Any:
+    return g.branch([(lambda: not _at(condition, site), otherwise), (lambda: _at(condition, site), then)], site)
+
+
+@RULES.register(construct.IfThenElse)
+def _if(g: Generation, field: Any, site: Site) -> Any:
+    return g.value(_either(g, field.condfunc, field.thensubcon, field.elsesubcon, site), site)
+
+
+@RULES.register(construct.Switch)
+def _switch(g: Generation, field: Any, site: Site) -> Any:
+    def selects(subcon: Any) -> Callable[[], bool]:
+        return lambda: field.cases.get(_at(field.keyfunc, site), field.default) is subcon
+
+    subcons = {id(subcon): subcon for subcon in (*field.cases.values(), field.default)}
+    return g.value(g.branch([(selects(subcon), subcon) for subcon in subcons.values()], site), site)
+
+
+@RULES.register(construct.Select)
+def _select(g: Generation, field: Any, site: Site) -> Any:
+    return g.value(g.branch([(lambda: True, subcon) for subcon in field.subcons], site), site)
+
+
+# Lists
+
+
+@RULES.register(construct.Array, construct.LazyArray)
+def _array(g: Generation, field: Any, site: Site) -> Any:
+    return g.items(field.subcon, site, g.size(field.count, site, few=5))
+
+
+@RULES.register(fields.Counted)
+def _counted(g: Generation, field: Any, site: Site) -> Any:
+    return g.items(field.subcon, site.after(field.countfield, 0), min(4, field.limit), exactly=False)
+
+
+@RULES.register(construct.GreedyRange, fields.Repeat)
+def _greedy_range(g: Generation, field: Any, site: Site) -> Any:
+    return g.items(field.subcon, site, min(4, site.room), exactly=False)
+
+
+@RULES.register(construct.RepeatUntil)
+def _repeat_until(g: Generation, field: Any, site: Site) -> Any:
+    items, wanted = Items(), g.draw.count(3)
+
+    def is_last() -> Any:
+        return field.predicate(items[-1], items, site.context) if callable(field.predicate) else field.predicate
+
+    for _ in range(20 * TRIES):
+        following = g.item(field.subcon, site, items)
+        if len(items) > wanted or not g.satisfy(lambda: not is_last()):
+            if g.satisfy(is_last):
+                return items
+            if len(items) > wanted + TRIES:  # this one cannot end the list, which is long enough
+                items.pop()
+                continue
+        site = following
+    raise Unsatisfied(site.path, "no item was found that ends the list")
+
+
+@RULES.register(fields.Each)
+def _each(g: Generation, field: Any, site: Site) -> Any:
+    elements, items, site = field.elements(site.context), Items(), site.inside(field)
+    for element in elements:
+        site.context["item"] = element
+        site = g.item(field.subcon, site, items)
+    return items
