@@ -2,7 +2,7 @@
 
 One file: a graph, one block of weights, then an optional trailer. Everything is little-endian, and nothing is aligned
 except by `padding`. There is no compression, checksum or real magic number: a file starts with a byte from 16 to 20 and
-seven zero bytes.
+seven zero bytes. A negative count is invalid. The two suffixes stand for the same layout.
 
 ## Versions
 
@@ -19,11 +19,25 @@ Barracuda 3.0 loads versions 16, 18 and 20.
 ## Tensors
 
 Each dataset is a tensor, in C order, with the bytes `weights[offset * unit : (offset + length) * unit]`. Its values
-are IEEE float16 if `weight_type` is 1 or its `item_size` is 2, and float32 otherwise. Writers lay the datasets end to
-end in file order. The weights usually start at an offset that is not a multiple of 4.
+are IEEE float16 if `weight_type` is 1 or its `item_size` is 2, and float32 otherwise. There are no integer tensors.
+`length` is the size of the shape's values in `unit`s, rounded up: with `item_size` 2, half the number of values.
 
-A shape of four entries is `N, H, W, C`. One of eight is `S, R, N, T, D, H, W, C`, so `[n, h, w, c]` and
-`[1, 1, n, 1, 1, h, w, c]` have the same bytes. Unity takes an entry below 1 as 1.
+Writers lay the datasets end to end in file order. Unity checks neither that, nor that a dataset lies inside `weights`,
+nor that `length` agrees with the shape. Before version 19 the weights may start at any offset, so copy them if your
+floats must be aligned.
+
+A shape of four entries is `N, H, W, C`. One of eight is `S, R, N, T, D, H, W, C` (sequence, directions, batch, extra,
+depth, height, width, channels), so `[n, h, w, c]` and `[1, 1, n, 1, 1, h, w, c]` have the same bytes. Unity takes an
+entry below 1 as 1.
+
+| Layer | Datasets, in order |
+|---|---|
+| `Dense`, `Dense3` | kernel `[in, 1, 1, out]`, bias `[1, 1, 1, out]` |
+| `Conv2D`, `Conv2DTrans` | kernel `[kh, kw, in, out]`, not flipped; bias |
+| `DepthwiseConv2D` | kernel `[kh, kw, 1, out]`, bias |
+| `Conv3D` | kernel `[1, kd, kh, 1, 1, kw, in, out]`, bias |
+| `ScaleBias`, `Normalization` | scale and bias, each `[1, 1, 1, channels]` |
+| `Load` | constants, which other layers read by the dataset's name |
 
 ## Source
 
@@ -171,7 +185,7 @@ Header = Struct(
     "outputs" / Strings * "Names of the layers whose results the caller gets.",
     "memories" / Counted(Int32sl, Memory) * "State that is carried from one run to the next.",
     "layers" / Counted(Int32sl, Layer) * "In the order that they run.",
-    "weight_type" / If(this.version >= 20, WeightType) * "0: float32. 1: the whole block is float16.",
+    "weight_type" / If(this.version >= 20, WeightType) * "0 or absent: float32. 1: all of `weights` is float16.",
     "unit" / Computed(_UNIT) * "The bytes that one step of a dataset's `offset` or `length` counts.",
     "graph_end" / Tell * "Where `padding` starts.",
     "padding" / If(this.version >= 19, Filler(16 - this.graph_end % 16)) * "Zeros. A full 16 if already aligned.",

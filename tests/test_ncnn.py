@@ -1,5 +1,6 @@
 """Reading, editing and converting ncnn files. `test_ncnn_runtime.py` has the tests that need ncnn itself."""
 
+import io
 import pickle
 import struct
 
@@ -130,6 +131,9 @@ def test_param_limits(fits, past):
         (one_layer(b"X " + b"n" * 255 + b" 0 1 " + b"e" * 256), "1 names of 1 to 255 bytes"),
         (one_layer(b"X " + b"n" * 256 + b" 0 1 x"), "1 to 255 bytes"),
         (b"7767517\n1000001 1\n", "1,000,000"),
+        (b"7767517\n1 1000001\n", "1,000,000"),
+        (one_layer(b"X x 1000001 0"), "1,000,000"),
+        (one_layer(b"X x 0 1000001"), "1,000,000"),
         (GRAPH.replace(b"3 3", b"4 3"), "the data ends"),
         (GRAPH.replace(b"3 3", b"2 3"), "goes on after the 2 layers"),
         (GRAPH.replace(b"3 3", b"3 2"), "the layers use 3 edges"),
@@ -189,10 +193,25 @@ def test_a_custom_layer_with_weights():
     assert lists(pickle.loads(pickle.dumps(model))) == lists(model)
 
 
-@pytest.mark.parametrize("shape", ["p0.real", "q", "p0 +", "p0 / 1"])
+@pytest.mark.parametrize("shape", ["p0.real", "q", "p0 +", "p0 / 1", "p0 << -1", "p0 > 0, p0", "(p0, 1)", ""])
 def test_bad_notation_is_an_error(shape):
     with pytest.raises(tensorio.Error, match="layer 'act'"):
         opened(custom={"PReLU": Layout(Blob("slope", "raw", shape))})
+
+
+@pytest.mark.parametrize("shape", ["1, p0", "[1, p0]", (1, "p0")])
+def test_a_custom_shape_can_be_spelled_as_in_the_table(shape):
+    assert opened(custom={"PReLU": Layout(Blob("slope", "raw", shape))})["act.slope"].tolist() == [[5, 6]]
+
+
+def test_a_layout_gives_a_member_once():
+    with pytest.raises(tensorio.Error, match="slope twice"):
+        opened(custom={"PReLU": Layout(Blob("slope", "raw", "1"), Blob("slope", "raw", "1"))})
+
+
+def test_layers_of_one_name_keep_their_own_tensors():
+    model = opened(b"7767517\n2 2\nBias b 0 1 x 0=1\nBias b 1 1 x y 0=1\n", struct.pack("<2f", 1, 2))
+    assert [model.dequantized(layer.tensors[0]).tolist() for layer in model.layers] == [[1], [2]]
 
 
 @pytest.mark.parametrize(("graph", "weights"), [("a.ncnn.param", "a.ncnn.bin"), ("É.PARAM", "É.BIN")])
@@ -215,6 +234,26 @@ def test_differently_named_weights(tmp_path, name):
     for copy in tensorio.open(tmp_path / "new.bin"), pickle.loads(pickle.dumps(model)):
         assert lists(copy) == VALUES | {"fc.bias_data": [9]}
     assert (tmp_path / name).read_bytes() == WEIGHTS
+
+
+def test_a_copy_finds_its_weights_and_a_save_in_place_keeps_their_name(tmp_path):
+    stale = bytes(len(WEIGHTS))
+    path = write_files(tmp_path, {"m.param": GRAPH, "tuned.bin": WEIGHTS, "out/m.param": GRAPH, "out/m.bin": stale})
+    model = tensorio.open(path, weights=tmp_path / "tuned.bin")
+    model["fc.bias_data"] = [9]
+    model.save(tmp_path / "out/m.param")
+    model.save(path)
+    for source, weights in (tmp_path / "out/m.param", None), (model.to_bytes(), None), (path, tmp_path / "tuned.bin"):
+        assert lists(tensorio.open(source, weights=weights)) == VALUES | {"fc.bias_data": [9]}
+    assert not (tmp_path / "m.bin").exists()
+
+
+@pytest.mark.parametrize("wrap", [bytes, bytearray, io.BytesIO])
+def test_weights_from_memory(tmp_path, wrap):
+    for graph in GRAPH, write_files(tmp_path, {"m.param": GRAPH, "m.bin": bytes(len(WEIGHTS))}):
+        model = tensorio.open(graph, weights=wrap(WEIGHTS))
+        for copy in model, pickle.loads(pickle.dumps(model)), tensorio.open(model.to_bytes()):
+            assert lists(copy) == VALUES
 
 
 def test_convert_changes_tagged_floats_only(cli, tmp_path):
@@ -276,6 +315,19 @@ def test_building_spells_params_as_pnnx_does():
 
 
 @pytest.mark.parametrize(
+    ("type", "params", "spelled"),
+    [
+        ("Clip", {0: 0, 1: 6}, b"0=0.0 1=6.0"),
+        ("Eltwise", {0: 1, 1: [1, -0.5]}, b"0=1 -23301=2,1.0,-0.5"),
+        ("Pooling", {1: 4 / 2}, b"1=2"),
+        ("my.Custom", {0: 6, 1: 2.0}, b"0=6 1=2.0"),
+    ],
+)
+def test_building_writes_the_kind_of_number_that_the_layer_reads(type, params, spelled):
+    assert build([Layer(type, "l", [], ["x"], params)], {}).to_bytes()["model.param"].endswith(b" x %s\n" % spelled)
+
+
+@pytest.mark.parametrize(
     ("layer", "tensors", "words"),
     [
         (Layer("Bias", "b", [], ["x"], {0: 2}), {}, "'b.bias_data' is missing"),
@@ -283,6 +335,10 @@ def test_building_spells_params_as_pnnx_does():
         (Layer("ReLU", "r", [], ["x"]), {"r.w": [1]}, "read by no layer"),
         (Layer("ReLU", "r", [], ["x y"]), {}, "white space"),
         (Layer("ReLU", "r", "in0", ["x"]), {}, "lists of edge names"),
+        (Layer("ReLU", "r", None, ["x"]), {}, "lists of edge names"),
+        (Layer("ReLU", "\ud800", [], ["x"]), {}, "a name"),
+        (Layer("ReLU", "r", [], ["x"], [0.1]), {}, "mapping of params"),
+        (("ReLU", "r", [], ["x"]), {}, "not a `Layer`"),
         (Layer("Clip", "c", [], ["x"], {1: np.inf}), {}, "open bound"),
         (Layer("X", "x", [], ["x"], {1: "a\nb"}), {}, "line end"),
         (Layer("X", "x", [], ["x"], {32: 1}), {}, "0 to 31"),

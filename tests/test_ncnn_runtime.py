@@ -74,6 +74,11 @@ def test_built_edited_and_halved_models_run(tmp_path, name):
     np.testing.assert_allclose(run(model, tmp_path / "h.param", x, dtype="float16"), predicted(halved, x), atol=1e-5)
 
 
+def test_a_whole_float_counts_as_an_integer_param(tmp_path):
+    model = build([INPUT, Layer("Pooling", "pool", ["in0"], ["out0"], {1: 2, 2: 4 / 2})], {})
+    assert run(model, tmp_path / "m.param", normal(1, 4, 4)).shape == (1, 2, 2)
+
+
 def test_ncnn_reads_generated_models_to_the_last_byte(tmp_path):
     @given(fuzz.models("ncnn"))
     def loads(example):
@@ -144,6 +149,17 @@ def test_the_script_runs_whatever_the_names(tmp_path, name, shape, axis):
     (x,) = script["make_inputs"]()
     expected = predicted(model, x) if axis is None else np.stack([predicted(model, sample) for sample in x])
     np.testing.assert_allclose(script["test_inference"](), expected, atol=0.1, strict=True)
+
+
+def test_the_script_takes_a_path_and_shapes_by_name(tmp_path):
+    small(("x", "y")).save(path := tmp_path / "m.param")
+    expected = inference_script(tensorio.open(path), [(1, 4, 4)], ["float16"])
+    assert inference_script(path, {"x": (1, 4, 4)}, "float16") == expected
+    for shapes, axis, words in ([4], None, "sequence of integers"), ([(4,)], {"y": -1}, "batch axis is 0 to 4"):
+        with pytest.raises(tensorio.Error, match=words):
+            inference_script(path, shapes, batch_axis=axis)
+    with pytest.raises(tensorio.Error, match="save the model"):
+        inference_script(tensorio.open(path, weights=(tmp_path / "m.bin").read_bytes()), [(1, 4, 4)])
 
 
 def test_the_script_command(cli, tmp_path):

@@ -5,17 +5,30 @@ The model format of Tencent's ncnn, as of release 1.0.20261020. A model is two f
 - the graph: text in `X.param`, or the same without names in the binary `X.param.bin`;
 - the weights, in `X.bin`: each layer's arrays ("blobs") in layer order, with no header, index or lengths.
 
-Numbers are little-endian. A `.pnnx.param` starts with the same magic number but is another format.
+Both forms of a graph go with the same `X.bin`. A binary graph starts with the bytes `DD 85 76 00`, and a text graph
+with the digits `7767517`. So does a `.pnnx.param`, which is another format. Numbers are little-endian.
 
 ## Getting the values
 
 1. Read each layer's type and params from the graph.
-2. Look the type up in "Blobs by layer". A type that is not there has no blobs. Work out the layer's terms, and keep
-   the rows whose condition holds. Each is one blob, of as many values as the product of its shape, in C order.
-3. Read the blobs from the `.bin` in that order. The last must end at the end of the file. Nothing else shows that the
-   two files belong together, or that a custom layer reads no weights.
+2. Look the type up in "Blobs by layer". A type that is not there has no blobs. Work out its "Terms by layer", and
+   keep the rows whose condition holds. Each is one blob, of as many values as the product of its shape, in C order.
+3. Read the blobs from the `.bin` in that order, each as its storage says in "Storage tags". The last must end at the
+   end of the file. Nothing else shows that the two files belong together, or that a custom layer reads no weights.
+
+The graph is invalid if a blob has no values, if an expression divides by 0, or if a shape does not hold the number of
+values that its row states.
 
 A tensor's name is `<layer name>.<member>`. In a binary graph the layer's position, from 0, stands for its name.
+
+## What the axes mean
+
+- Convolution weights are output-first, those of deconvolutions too, and no kernel is flipped. `in` counts the input
+  channels of one group. "DepthWise" means any grouped convolution.
+- In `RNN`, `GRU` and `LSTM`, `D` is the number of directions and `H` the hidden size. The gates lie one after another:
+  input, forget, output, cell in `LSTM`, and reset, update, new in `GRU`. The rows of `bias_c_data` are sums of the
+  input and hidden biases, except that `GRU` keeps the two of its new gate apart, the input's first.
+- `Gemm` multiplies an `M` by `K` matrix with a `K` by `N` one.
 
 ## Quantized weights
 
@@ -23,8 +36,10 @@ An int8 weight is `stored / scale`, or 0 where the scale is 0. The scales are th
 apply to n equal runs of the values, or to the n columns where the row says so.
 
 In a packed weight each row is a stream of `bits`-bit two's-complement numbers, lowest bit first, padded to a whole
-byte. Each `block` numbers of a row are divided by one of its `quantize_scales`. If there are `input_scales`, the layer
-multiplies each input column by one, which is the same as multiplying that column of the weight.
+byte. The number at `[r, c]` is divided by `quantize_scales[r, c // block]` and, if the layer has input scales,
+multiplied by `input_scales[c]`. A packed `MemoryData` is plain bytes.
+
+Scales do not fix the tag: a layer with int8 scales may store floats, which are then the real values.
 
 ## Source
 

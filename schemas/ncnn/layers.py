@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from ..fields import Table
-from .notation import PACKED, RAW, TAGGED, Blob, Layout, definitions
+from .notation import PACKED, RAW, TAGGED, Blob, Layout
 
-_KERNELS = {"1D": "p1", "": "p11, p1", "3D": "p21, p11, p1"}
-_KERNEL_AXES = {"1D": "kw", "": "kh kw", "3D": "kd kh kw"}
-_KERNEL_TERMS = {"1D": "K = p1", "": "p11 = p1; K = p11 * p1", "3D": "p11 = p1; p21 = p1; K = p21 * p11 * p1"}
+_KERNELS = {  # by rank: the shape, the names of its axes, and the terms
+    1: ("p1", "kw", "K = p1"),
+    2: ("p11, p1", "kh kw", "p11 = p1; K = p11 * p1"),
+    3: ("p21, p11, p1", "kd kh kw", "p11 = p1; p21 = p1; K = p21 * p11 * p1"),
+}
+_BROADCASTS = ["1", "M", "M, 1", "M, N", "1, N"]
 _BLOCKS = (
-    "packed = p18 >= 400; bits = p18 // 100; block = 32 << p18 % 10; scaled = packed and p18 % 100 >= 10; "
-    "int8 = p18 and not packed"
+    "packed = p18 >= 400; bits = p18 // 100; block = 32 << (p18 % 10); "
+    "scaled = packed and p18 % 100 >= 10; int8 = p18 and not packed"
 )
 _VALID_BLOCKS = "(bits in (4, 6, 8) and p18 % 100 in (0, 1, 2, 10, 11, 12) if packed else p18 not in (4, 5, 6))"
 _SOME_BLOCKS = "p18 = 0, 2, 400, 611, 802, 410"
@@ -21,39 +24,45 @@ def _vector(member: str, length: str, when: str = "") -> Blob:
     return Blob(member, RAW, length, when, role="other out")
 
 
-def _convolution(rank: str, kind: str, grouped: bool, stored: str = "", int8: bool = False) -> Layout:
-    """`stored` is the condition under which the weights are in the file rather than an input."""
-    also = f"{stored} and " if stored else ""
-    shape, role = f"p0, p6 // p0 // K, {_KERNELS[rank]}", f"{kind} out in {_KERNEL_AXES[rank]}"
-    scales = [
-        Blob("weight_data_int8_scales", RAW, "p7 if p8 % 100 == 1 else 1" if grouped else "p0", also + "p8"),
-        Blob("bottom_blob_int8_scales", RAW, "1", also + "p8"),
-        Blob("top_blob_int8_scales", RAW, "1", also + "p8 > 100"),
-    ]
-    rules = ["p7 > 0 and p0 % p7 == 0"] * grouped + ["p8 in (0, 1, 2, 101, 102)"] * (grouped and int8)
-    return Layout(
-        Blob(
-            "weight_data", TAGGED, shape, stored, "p6", role, scales[0].member * int8, groups="p7" if grouped else "1"
-        ),
-        _vector("bias_data", "p0", also + "p5"),
-        *scales * int8,
-        terms="p7 = 1; " * grouped + _KERNEL_TERMS[rank],
-        requires=(f"not ({stored}) or " if stored and rules else "") + " and ".join(rules),
-        samples="p0 = p7, 2 * p7; " * grouped + "p8 = 0, 1, 2, 101, 102; " * int8 + "p6 = p0 * K, 3 * p0 * K",
-    )
+def _convolution(rank: int, kind: str, dynamic: str = "", grouped: bool = False, int8: bool = False) -> Layout:
+    """`dynamic` is the param that makes the weights an input of the layer, so that the file holds none."""
+    kernel, axes, terms = _KERNELS[rank]
+    weight = Blob("weight_data", TAGGED, f"p0, p6 // p0 // K, {kernel}", size="p6", role=f"{kind} out in {axes}")
+    rest, requires, samples = [_vector("bias_data", "p0", "p5")], "", ""
+    if grouped:
+        weight = weight._replace(groups="p7")
+        terms, requires, samples = f"p7 = 1; {terms}", "p7 > 0 and p0 % p7 == 0", "p0 = p7, 2 * p7; "
+    if int8:
+        weight = weight._replace(scales="weight_data_int8_scales")
+        rest += [
+            Blob(weight.scales, RAW, "p7 if p8 % 100 == 1 else 1" if grouped else "p0", "p8"),
+            Blob("bottom_blob_int8_scales", RAW, "1", "p8"),
+            Blob("top_blob_int8_scales", RAW, "1", "p8 > 100"),
+        ]
+        samples += "p8 = 0, 1, 2, 101, 102; "
+        if grouped:
+            requires += " and p8 in (0, 1, 2, 101, 102)"
+    if dynamic:
+        weight = weight._replace(when=f"not {dynamic}")
+        rest = [blob._replace(when=f"not {dynamic} and {blob.when}") for blob in rest]
+        requires = requires and f"{dynamic} or ({requires})"
+    return Layout(weight, *rest, terms=terms, requires=requires, samples=samples + "p6 = p0 * K, 3 * p0 * K")
 
 
-def _recurrent(gates: int, biases: int, hidden: str = "H = p0") -> Layout:
-    rows = f"D, {gates} * H" if gates > 1 else "D, H"
+def _recurrent(gates: int, biases: int, projected: bool = False) -> Layout:
+    """A `projected` layer may have a hidden size other than its output size."""
+    rows = f"{gates} * H" if gates > 1 else "H"
+    columns = f"p1 // (D * {rows})"
+    projection = [Blob("weight_hr_data", TAGGED, "D, p0, H", "H != p0")] if projected else []
     return Layout(
-        Blob("weight_xc_data", TAGGED, f"{rows}, p1 // D // H // {gates}", scales="weight_xc_data_int8_scales"),
+        Blob("weight_xc_data", TAGGED, f"D, {rows}, {columns}", scales="weight_xc_data_int8_scales"),
         Blob("bias_c_data", TAGGED, f"D, {biases}, H"),
-        Blob("weight_hc_data", TAGGED, f"{rows}, p0", scales="weight_hc_data_int8_scales"),
-        *[Blob("weight_hr_data", TAGGED, "D, p0, H", "H != p0")] * (gates == 4),
-        Blob("weight_xc_data_int8_scales", RAW, rows, "p8"),
-        Blob("weight_hc_data_int8_scales", RAW, rows, "p8"),
-        terms=f"D = 2 if p2 == 2 else 1; {hidden}",
-        samples=f"p2 = 0, 1, 2; p1 = D * H * {gates}, 3 * D * H * {gates}",
+        Blob("weight_hc_data", TAGGED, f"D, {rows}, p0", scales="weight_hc_data_int8_scales"),
+        *projection,
+        Blob("weight_xc_data_int8_scales", RAW, f"D, {rows}", "p8"),
+        Blob("weight_hc_data_int8_scales", RAW, f"D, {rows}", "p8"),
+        terms="D = 2 if p2 == 2 else 1; " + ("p3 = p0; H = p3" if projected else "H = p0"),
+        samples=f"p2 = 0, 1, 2; p1 = D * {rows}, 3 * D * {rows}",
     )
 
 
@@ -105,7 +114,6 @@ def _attention() -> Layout:
     )
 
 
-_BROADCASTS = ["1", "M", "M, 1", "M, N", "1, N"]
 _DATA_SHAPES = {
     "p11": "p2, p11, p1, p0",
     "p2 and not p11": "p2, p1, p0",
@@ -118,19 +126,19 @@ _AFFINE = Layout(_vector("gamma_data", "p0", "p2"), _vector("beta_data", "p0", "
 LAYOUTS: dict[str, Layout] = {
     "BatchNorm": Layout(*[_vector(f"{name}_data", "p0") for name in ("slope", "mean", "var", "bias")]),
     "Bias": Layout(_vector("bias_data", "p0")),
-    "Convolution": _convolution("", "conv", False, "not p19", int8=True),
-    "Convolution1D": _convolution("1D", "conv", False, "not p19"),
-    "Convolution3D": _convolution("3D", "conv", False),
-    "ConvolutionDepthWise": _convolution("", "conv", True, "not p19", int8=True),
-    "ConvolutionDepthWise1D": _convolution("1D", "conv", True, "not p19"),
-    "ConvolutionDepthWise3D": _convolution("3D", "conv", True),
-    "Deconvolution": _convolution("", "transposed", False, "not p28"),
-    "Deconvolution1D": _convolution("1D", "transposed", False, "not p28"),
-    "Deconvolution3D": _convolution("3D", "transposed", False),
-    "DeconvolutionDepthWise": _convolution("", "transposed", True, "not p28"),
-    "DeconvolutionDepthWise1D": _convolution("1D", "transposed", True, "not p28"),
-    "DeconvolutionDepthWise3D": _convolution("3D", "transposed", True),
-    "DeformableConv2D": _convolution("", "conv", False),
+    "Convolution": _convolution(2, "conv", dynamic="p19", int8=True),
+    "Convolution1D": _convolution(1, "conv", dynamic="p19"),
+    "Convolution3D": _convolution(3, "conv"),
+    "ConvolutionDepthWise": _convolution(2, "conv", dynamic="p19", grouped=True, int8=True),
+    "ConvolutionDepthWise1D": _convolution(1, "conv", dynamic="p19", grouped=True),
+    "ConvolutionDepthWise3D": _convolution(3, "conv", grouped=True),
+    "Deconvolution": _convolution(2, "transposed", dynamic="p28"),
+    "Deconvolution1D": _convolution(1, "transposed", dynamic="p28"),
+    "Deconvolution3D": _convolution(3, "transposed"),
+    "DeconvolutionDepthWise": _convolution(2, "transposed", dynamic="p28", grouped=True),
+    "DeconvolutionDepthWise1D": _convolution(1, "transposed", dynamic="p28", grouped=True),
+    "DeconvolutionDepthWise3D": _convolution(3, "transposed", grouped=True),
+    "DeformableConv2D": _convolution(2, "conv"),
     "Dequantize": Layout(Blob("scale_data", RAW, "p0"), Blob("bias_data", RAW, "p1", "p1"), terms="p0 = 1"),
     "Embed": Layout(
         Blob("weight_data", TAGGED, "p3 // p0, p0", "", "p3", "other token out", "weight_data_int8_scale"),
@@ -150,7 +158,7 @@ LAYOUTS: dict[str, Layout] = {
     ),
     "InstanceNorm": _AFFINE,
     "LayerNorm": _AFFINE,
-    "LSTM": _recurrent(gates=4, biases=4, hidden="p3 = p0; H = p3"),
+    "LSTM": _recurrent(gates=4, biases=4, projected=True),
     "MemoryData": Layout(
         *[
             Blob("data", storage, shape, f"{stored} and {ranked}")
@@ -186,7 +194,7 @@ def layout_tables() -> list[Table]:
     notation = (
         "`pN` is the param with id N if it is an integer, else the default that the layer's terms give, else 0. "
         "Expressions are spelled as in Python: `//` divides and rounds down, and any number but 0 is true. "
-        "A layer's blobs are in file order. Convolution weights are output-first, those of deconvolutions too."
+        "A layer's blobs are in file order."
     )
     blobs = [
         [f"`{name}`", f"`{blob.member}`", blob.storage, f"`[{blob.shape}]`", _code(blob.when) or "always", _notes(blob)]
@@ -194,11 +202,14 @@ def layout_tables() -> list[Table]:
         for blob in layout.blobs
     ]
     terms = [
-        [f"`{name}`", ", ".join(f"`{a} = {b}`" for a, b in definitions(layout.terms).items()), _code(layout.requires)]
+        [f"`{name}`", _code(layout.terms), _code(layout.requires)]
         for name, layout in LAYOUTS.items()
         if layout.terms or layout.requires
     ]
-    about_terms = "`p11 = p1` gives the default of a param; any other term is a name for the expressions to use."
+    about_terms = (
+        "Work them out from left to right. `p11 = p1` gives the default of a param; "
+        "any other term is a name for the expressions to use."
+    )
     return [
         Table("Blobs by layer", notation, ["Layer", "Member", "Storage", "Shape", "If", "Notes"], blobs),
         Table("Terms by layer", about_terms, ["Layer", "Terms", "Valid only if"], terms),
@@ -210,10 +221,13 @@ def _code(expression: str) -> str:
 
 
 def _notes(blob: Blob) -> str:
+    axes = blob.role.split()[1:]
     notes = [
-        blob.size and f"exactly `{blob.size}` values",
-        f"`{blob.groups}` groups" * (blob.groups != "1"),
-        blob.columns and f"`{blob.columns}` numbers a row",
-        blob.scales and f"scales in `{blob.scales}`" + ", by column" * blob.by_column,
+        f"axes {', '.join(axes)}" if len(axes) > 1 else "",
+        f"exactly `{blob.size}` values" if blob.size else "",
+        f"`{blob.groups}` groups" if blob.groups != "1" else "",
+        f"`{blob.columns}` numbers a row" if blob.columns else "",
+        f"scales in `{blob.scales}`" if blob.scales else "",
+        "one scale per column" if blob.by_column else "",
     ]
     return "; ".join(filter(None, notes))

@@ -24,7 +24,7 @@ class Blob(NamedTuple):
     storage: str
     """raw (float32), tagged (a tag says the type) or packed (bytes)."""
     shape: str
-    """Expressions between commas, outermost first."""
+    """Expressions between commas, outermost first; in square brackets or not."""
     when: str = ""
     """The condition under which it is there; by default always."""
     size: str = ""
@@ -72,7 +72,7 @@ class Layout:
     @cached_property
     def expression(self) -> str:
         """All that `slots` needs: each blob's stated size and shape, or 0 for its absence."""
-        rows = [f"({blob.when or 1}) and ({blob.size or None}, ({blob.shape},))" for blob in self.blobs]
+        rows = [f"({blob.when or 1}) and ({blob.size or None}, {_as_tuple(blob.shape)})" for blob in self.blobs]
         return f"({self.requires or 1}) and ({''.join(row + ', ' for row in rows)}0,)"
 
     def value(self, expression: str, params: Mapping[int, Any]) -> Any:
@@ -81,24 +81,32 @@ class Layout:
             return _function(self.terms, expression)(params.get)
         except ZeroDivisionError:
             raise Malformed("has a size of 0 in its params, or lacks one") from None
-        except (SyntaxError, NameError, TypeError) as error:
+        except (SyntaxError, NameError, TypeError, ValueError) as error:
             raise Malformed(f"has a layout that is not valid notation: {error}") from None
 
     def slots(self, params: Mapping[int, Any]) -> list[Slot]:
         """The blobs that a layer with these params reads. Raises `Malformed`."""
         if not (rows := self.value(self.expression, params)):
             raise Malformed(f"has params that break the rule `{self.requires}`")
-        slots = []
+        slots = {}
         for blob, row in zip(self.blobs, rows, strict=False):
             if row:
                 stated, shape = row
+                if blob.member in slots or {*map(type, shape)} != {int}:
+                    raise Malformed(f"has a layout that gives {blob.member} twice, or a shape that is not of integers")
                 size = math.prod(shape)
                 if stated is not None and stated != size:
                     raise Malformed(f"has {stated:,} values in {blob.member}, which do not fill a shape {list(shape)}")
-                if min(shape) < 1 or type(size) is not int or size >> 31 or len(shape) > MAX_RANK:
+                if min(shape) < 1 or size >= 1 << 31 or len(shape) > MAX_RANK:
                     raise Malformed(f"gives {blob.member} the shape {list(shape)}; a blob has 1 to 2**31 - 1 values")
-                slots.append(Slot(blob, shape, size, blob.storage == TAGGED))
-        return slots
+                slots[blob.member] = Slot(blob, shape, size, blob.storage == TAGGED)
+        return list(slots.values())
+
+
+def _as_tuple(shape: object) -> str:
+    """The source of a tuple, for a shape given as `"p0, 3"`, `"[p0, 3]"` or `("p0", 3)`."""
+    text = ", ".join(map(str, shape)) if isinstance(shape, tuple | list) else str(shape)
+    return f"({text.strip('[], ')},)"
 
 
 def definitions(text: str) -> dict[str, str]:
@@ -118,12 +126,13 @@ def _function(terms: str, expression: str) -> Callable[[Any], Any]:
     if foreign := re.search(r"[^\w ;,()<>=!%*/+-]", f"{terms} {expression}"):
         raise SyntaxError(f"{foreign[0]!r} is not allowed")
     defined = definitions(terms)
+    zeros = {f"p{id}": "0" for id in ids_in(f"{terms} {expression}") if f"p{id}" not in defined}
     lines = []
-    for name, value in (
-        {f"p{id}": "0" for id in ids_in(f"{terms} {expression}") if f"p{id}" not in defined} | defined
-    ).items():
-        given = f"_given if _type(_given := _get({name[1:]})) is _int else " if ids_in(name) else ""
-        lines.append(f"{name} = {given}({value})")
+    for name, value in (zeros | defined).items():
+        if ids_in(name):
+            lines.append(f"{name} = _given if _type(_given := _get({name[1:]})) is _int else ({value})")
+        else:
+            lines.append(f"{name} = ({value})")
     namespace: dict[str, Any] = {"__builtins__": {}, "_type": type, "_int": int}
     exec("\n ".join(["def evaluate(_get):", *lines, f"return {expression}"]), namespace)
     function: Callable[[Any], Any] = namespace["evaluate"]

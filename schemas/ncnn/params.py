@@ -20,6 +20,7 @@ MAX_TEXT = 255
 """The most bytes in a name or a string."""
 _MAX_DIGITS = 127
 _KEYS = {b"%d" % id: id for id in IDS}
+_QUOTE = ord('"')
 _SINGLE = struct.Struct("<f")
 _PAIR = rb'[^\s=]*="[^"]*"\S*|\S+'
 _STRING = rb'"([^"\0\r\n]{0,%d})"|([A-Za-z][^\s\0]{0,%d})' % (MAX_TEXT, MAX_TEXT - 1)
@@ -30,7 +31,7 @@ class Reader(dict[bytes, tuple[int, Value]]):
 
     def pairs(self, text: bytes) -> Iterator[tuple[int, Value]]:
         """Each id with its value, in order. Raises `Malformed`."""
-        return map(self.__getitem__, re.findall(_PAIR, text) if 34 in text else text.split())  # 34 is a quote
+        return map(self.__getitem__, re.findall(_PAIR, text) if _QUOTE in text else text.split())
 
     def __missing__(self, word: bytes) -> tuple[int, Value]:
         key, _, text = word.partition(b"=")
@@ -153,6 +154,8 @@ class Params(Token):
         text = (
             f"Each pair follows spaces or tabs and has none around `=` or `,`. Ids are 0 to {IDS[-1]}, in any order; "
             "the last use of an id counts. On every layer, 30 is a shape hint and 31 a feature mask. "
+            "A float where the layer wants an integer is ignored. An integer where it wants a float is converted, "
+            "but releases before 1.0.20261020 take it as the float's bits. "
             f"A number has at most {_MAX_DIGITS} characters, and there is no infinity or NaN."
         )
         rows = [

@@ -48,7 +48,8 @@ FLOAT_IDS: dict[str, tuple[int, ...]] = {name: ids for ids, names in _FLOATS.ite
 def type_table() -> Table:
     text = (
         f"The `type` of a layer in a binary graph. Custom types count from {FIRST_CUSTOM} in order of first use. "
-        "That form does not say whether a number is an int32 or a float32: the params listed here are floats."
+        "That form does not say whether a number is an int32 or a float32: the params listed here are floats. "
+        "So is the array 5 of `Yolov3DetectionOutput`, but a text graph may spell its floats' bits as integers."
     )
     rows = [[str(index), f"`{name}`", ", ".join(map(str, FLOAT_IDS.get(name, ())))] for name, index in INDEXES.items()]
     return Table("Layer types", text, ["Index", "Type", "Ids of float params"], rows)

@@ -63,5 +63,9 @@ def tag_table() -> Table:
         *[[TAGGED, f"`0x{tag:08X}`", dtype, str(_BYTES[dtype])] for tag, dtype in DTYPES.items()],
         [TAGGED, "any other", "uint8 index into `codebook`", "1"],
     ]
-    text = "The layer decides a blob's storage. Each tagged blob has a tag of its own, so types mix in one file."
+    text = (
+        "The layer decides a blob's storage. Each tagged blob has a tag of its own, so types mix in one file. "
+        "float16 is IEEE's, and bfloat16 is the upper half of a float32. "
+        f"ncnn's converters give a codebook the tag {CODEBOOK_TAG}; another unknown tag suggests a misread file."
+    )
     return Table("Storage tags", text, ["Storage", "Tag", "Values", "Bytes per value"], rows)

@@ -11,7 +11,6 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 
 import tensorio
 from tensorio.cli import common
-from tensorio.errors import Error
 from tensorio.files import saving
 from tensorio.formats import ncnn
 
@@ -37,8 +36,6 @@ def arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     with tensorio.open(args.model, header_only=True, weights=args.weights) as model:
-        if not isinstance(model, ncnn.NcnnModel):
-            raise Error(f"{args.model!r} is a {model.format} model; the script is for ncnn")
         shapes, dtypes = [shape for shape, _ in args.shapes], [dtype for _, dtype in args.shapes]
         edges = {"inputs": args.input, "outputs": args.output}
         script = ncnn.inference_script(model, shapes, dtypes, batch_axis=args.batch_axis, **edges)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from operator import itemgetter
 from typing import Any
 
@@ -12,11 +12,11 @@ from tensorio.codecs import Array
 from tensorio.compiler import compile
 from tensorio.errors import BuildError, Error, FormatError, MissingFileError
 from tensorio.files import paths
-from tensorio.files.source import UNNAMED, PathLike, Source
+from tensorio.files.source import UNNAMED, PathLike, Source, SourceLike
 from tensorio.formats.ncnn import blobs, graph, names
 from tensorio.formats.ncnn.graph import Layer
 from tensorio.formats.ncnn.plan import Plan, layouts_with
-from tensorio.model import Example, Files, Model
+from tensorio.model import Example, Files, Model, entry_name
 from tensorio.model import build as build_bytes
 from tensorio.registry import register
 from tensorio.schemas import fields, ncnn
@@ -42,7 +42,7 @@ class NcnnModel(Model):
     def layers(self) -> list[Layer]:
         """The graph, as a copy. `build` makes a model of a changed one."""
         self.source  # noqa: B018 - refuses a closed model
-        owned = [tuple(name for name, _ in members.values()) for _, _, members in self._plan.members()]
+        owned = [tuple(name for name, _ in layer.members.values()) for layer in self._plan.layers()]
         try:
             return [it._replace(tensors=own) for it, own in zip(graph.layers_of(self.container), owned, strict=True)]
         except (fields.Malformed, ValueError) as error:
@@ -52,7 +52,7 @@ class NcnnModel(Model):
         """A tensor as a new float32 array. int8 and block-quantized weights have their scales applied."""
         return blobs.dequantized(self._plan, self, name)
 
-    def _read(self, *, weights: PathLike | None = None, custom: Mapping[str, Any] | None = None) -> list[Tensor]:
+    def _read(self, *, weights: SourceLike | None = None, custom: Mapping[str, Any] | None = None) -> list[Tensor]:
         source = self.source
         if names.is_weights(source.entry) and not super().recognises(source):
             if weights is not None or (entry := names.graph_beside(source)) is None:
@@ -84,7 +84,7 @@ class NcnnModel(Model):
         if edges > file["edge_count"]:
             raise source.field_error(f"is {file['edge_count']:,}, but the layers use {edges:,} edges", "edge_count")
 
-    def _weights_name(self, given: PathLike | None) -> str | None:
+    def _weights_name(self, given: SourceLike | None) -> str | None:
         """The name under which the source reads the weights. None if there are none, and none are needed."""
         source = self.source
         if given is None:
@@ -93,6 +93,10 @@ class NcnnModel(Model):
             if self._plan.slots and not candidates:
                 raise source.error("is named like its own weights; name those with `weights=`", kind="missing-file")
             return found or (candidates[0] if self._plan.slots else None)
+        if not isinstance(given, str | os.PathLike):
+            name = names.weights_to_write(source.entry)
+            source.files[name] = self._options["weights"] = Source(given, in_memory=source.in_memory).data
+            return name
         if source.folder is None and source.exists(os.fspath(given)):
             return paths.normal(os.fspath(given))
         self._options["weights"] = path = os.path.abspath(given)
@@ -133,7 +137,7 @@ class NcnnModel(Model):
 
     def _roles(self) -> Mapping[str, Role]:
         roles = {}
-        for _, step, members in self._plan.members():
+        for _, step, members in self._plan.layers():
             for name, slot in members.values():
                 if slot.blob.role:
                     kind, *axes = slot.blob.role.split()
@@ -142,7 +146,7 @@ class NcnnModel(Model):
 
     def _divisors(self) -> set[str]:
         # ncnn2table gives a row of zeros the scale 127 / 0.
-        layers = [members for _, _, members in self._plan.members()]
+        layers = [layer.members for layer in self._plan.layers()]
         return {it[slot.blob.scales][0] for it in layers for _, slot in it.values() if slot.blob.scales in it}
 
     def _encode(self, old: Tensor, array: Array) -> Tensor:
@@ -155,9 +159,23 @@ class NcnnModel(Model):
         files: dict[str, fields.Payload] = {name: self._graph_as(name)}
         stored = blobs.stored_blobs(self._plan, list(self._tensors.values()), dtype, rounding)
         if len(self.files) > 1:
-            companion = self.files[1] if self._keeps_names(name) else [*names.weights_for(name), name + ".bin"][0]
+            companion = self.files[1] if self.files[1] in names.weights_for(name) else names.weights_to_write(name)
             files[companion] = build_bytes(ncnn.Weights, {**self._weights, "blobs": stored}, slots=self._plan.slots)
         return files
+
+    @classmethod
+    def write_files(
+        cls, path: Any, files: Files, overwrite: bool | None, progress: Any, origin: Model | None = None
+    ) -> None:
+        """A copy's weights are named so that its graph finds them. Saving in place writes the files that were read."""
+        if isinstance(origin, cls) and origin._is_at(path):
+            files = dict(zip(origin.files, files.values(), strict=True))
+        super().write_files(path, files, overwrite, progress, origin)
+
+    def _is_at(self, path: PathLike) -> bool:
+        if self.source.folder is None or not self._keeps_names(entry_name(path) or ""):
+            return False
+        return os.path.realpath(os.path.dirname(path)) == os.path.realpath(self.source.folder)
 
     def _graph_as(self, name: str) -> bytes:
         """The graph in the form that a file name asks for."""
@@ -190,6 +208,8 @@ class NcnnModel(Model):
         reopen, (adapter, source, root, options) = super().__reduce__()
         if isinstance(source, dict):  # the weights are among these bytes, whatever path they came from
             options |= {"weights": next(iter(list(source)[1:]), None)}
+        elif isinstance(options.get("weights"), memoryview):
+            options |= {"weights": bytes(options["weights"])}
         return reopen, (adapter, source, root, options)
 
     @classmethod
@@ -200,7 +220,7 @@ class NcnnModel(Model):
 
 
 def build(
-    layers: Sequence[Layer],
+    layers: Iterable[Layer],
     tensors: Mapping[str, Any],
     *,
     dtype: Any = None,
@@ -212,7 +232,7 @@ def build(
     `tensors` has an array of the right shape for each `<layer>.<member>` that the params call for. An array keeps its
     dtype if ncnn can use it there, else it becomes float32. `dtype` and `rounding` are as in `save`.
     """
-    file = graph.text_file(layers)
+    file = graph.text_file(list(layers))
     try:
         plan = Plan(file, layouts_with(custom))
     except fields.Malformed as error:

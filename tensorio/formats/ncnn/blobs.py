@@ -50,7 +50,7 @@ def _codebook(stored: Any) -> Codec:
 
 def from_arrays(plan: Plan, arrays: Mapping[str, Any]) -> list[Tensor]:
     """A tensor for each slot, in a type that the slot can store."""
-    for name in sorted(arrays.keys() ^ plan.names):
+    for name in sorted(arrays.keys() ^ plan.names, key=str):
         raise Error(f"tensor {name!r} " + ("is read by no layer with these params" if name in arrays else "is missing"))
     tensors = []
     for name, slot in zip(plan.names, plan.slots, strict=True):
@@ -58,7 +58,7 @@ def from_arrays(plan: Plan, arrays: Mapping[str, Any]) -> list[Tensor]:
         if tensor.shape != slot.shape:
             raise Error(f"tensor {name!r} has the shape {tensor.shape}, but its layer's params make it {slot.shape}")
         dtype = tensor.codec.dtype_name
-        kept = dtype if dtype in storable(slot, plan.owners[name][2]) else storable(slot, {})[0]
+        kept = dtype if dtype in storable(slot, plan.owners[name].members) else storable(slot, {})[0]
         tensors.append(tensor.encoded(codecs.plain(kept)))
     return tensors
 

@@ -12,14 +12,15 @@ from tensorio.formats.ncnn.plan import Plan
 from tensorio.model import Example, build
 from tensorio.schemas import fields, ncnn
 
-_ALPHABET = "ab01_./:=<é"
+_ALPHABET = "abdeghlmptz01_./:=<é"
 # Once per row, so that the layers with the most cases come up the most.
 _TYPES = [type for type, layout in ncnn.LAYOUTS.items() for _ in layout.blobs]
 
 
 def example(draw: fields.Draw) -> Example:
     types = ["Input", *[draw.choice(_TYPES) for _ in range(draw.integer(1, 6))], "Bias"]
-    types += [draw.choice(["Noop", "my.Custom"] if draw.unusual else ["Noop"])] * draw.boolean()
+    if draw.boolean():
+        types.append(draw.choice(["Noop", "my.Custom"] if draw.unusual else ["Noop"]))
     layers: list[Layer] = []
     spelling = draw.value(ncnn.Layer)["params"]  # for the last layer, which takes any params
     for type, edge in zip(types, draw.names(len(types), _ALPHABET), strict=True):
@@ -27,7 +28,7 @@ def example(draw: fields.Draw) -> Example:
         if layers and type not in ncnn.LAYOUTS:
             params = dict(ncnn.params.Reader().pairs(spelling))
         inputs = layers[-1].outputs if layers and type != "MemoryData" else ()
-        layers.append(Layer(type, draw.text(_ALPHABET, 1, 4), inputs, [edge], params))
+        layers.append(Layer(type, draw.text(_ALPHABET, 1, 6), inputs, [edge], params))
     if draw.boolean():
         name, schema, file = "model.param.bin", ncnn.BinaryFile, graph.binary_file(layers)
     else:
@@ -37,7 +38,7 @@ def example(draw: fields.Draw) -> Example:
         file = _respaced(draw, file) if draw.boolean() else file
     data = bytes(build(schema, file))
     plan = Plan(schema.parse(data), ncnn.LAYOUTS)
-    drawn = [_blob(draw, slot, plan.owners[key][2]) for key, slot in zip(plan.names, plan.slots, strict=True)]
+    drawn = [_blob(draw, slot, it.members) for it in plan.layers() for _, slot in it.members.values()]
     weights = build(ncnn.Weights, {"blobs": [stored for stored, _ in drawn]}, slots=plan.slots)
     tensors = {key: array for key, (_, array) in zip(plan.names, drawn, strict=True)}
     return Example({name: data, "model.bin": bytes(weights)}, tensors)

@@ -93,12 +93,13 @@ def text_file(layers: Sequence[Layer]) -> dict[str, Any]:
     """The container of a text graph as pnnx writes it."""
     stored = []
     for layer in layers:
-        edges = [*layer.inputs, *layer.outputs]
-        names = [layer.type, layer.name, *edges]
-        if str in (type(layer.inputs), type(layer.outputs)) or not all(map(_is_name, names)):
+        if not isinstance(layer, Layer) or not isinstance(layer.params, Mapping):
+            raise BuildError(f"{layer!r:.80} is not a `Layer` with a mapping of params")
+        if not all(map(_are_names, [(layer.type, layer.name), layer.inputs, layer.outputs])):
             raise BuildError(f"layer {layer.name!r} needs a type, a name and lists of edge names, without white space")
+        edges = [*layer.inputs, *layer.outputs]
         try:
-            params = ncnn.params.spelled({id: _plain(value) for id, value in layer.params.items()})
+            params = ncnn.params.spelled({id: _typed(layer.type, id, _plain(it)) for id, it in layer.params.items()})
         except fields.Malformed as error:
             raise BuildError(f"layer {layer.name!r}: {error}") from None
         named = {"type": layer.type, "after_type": _gap(layer.type), "name": layer.name, "after_name": _gap(layer.name)}
@@ -106,8 +107,13 @@ def text_file(layers: Sequence[Layer]) -> dict[str, Any]:
     return _file(stored, numbered_edges(layers)[1]) | {"magic": None}
 
 
-def _is_name(name: object) -> bool:
-    return isinstance(name, str) and _raw(name).split() == [_raw(name)]
+def _are_names(names: object) -> bool:
+    if isinstance(names, str) or not isinstance(names, Sequence):
+        return False
+    try:
+        return all(_raw(name).split() == [_raw(name)] for name in names)
+    except (TypeError, UnicodeEncodeError):
+        return False
 
 
 def _gap(name: str) -> bytes:
@@ -118,6 +124,19 @@ def _plain(value: Any) -> Any:
     """numpy's numbers and any sequence as Python's own numbers and a tuple."""
     value = value.tolist() if hasattr(value, "tolist") else value
     return tuple(map(_plain, value)) if isinstance(value, list | tuple) else value
+
+
+def _typed(type: str, id: int, value: Any) -> Any:
+    """A param as the kind of number that a built-in layer reads.
+
+    ncnn ignores `2.0` where it wants an integer, and older releases take `6` for the bits of a float.
+    """
+    wants_float = id in ncnn.types.FLOAT_IDS.get(type, ())
+    if wants_float and isinstance(value, tuple):
+        return tuple(_typed(type, id, item) for item in value)
+    if type in ncnn.types.INDEXES and isinstance(value, int | float) and abs(value) < 1 << 31 and value % 1 == 0:
+        return float(value) if wants_float else int(value)
+    return value
 
 
 def _counts(layer: Layer) -> dict[str, Any]:

@@ -14,9 +14,13 @@ def is_weights(name: str) -> bool:
 
 
 def weights_for(graph: str) -> list[str]:
-    """The names that the weights of a graph may have, the one to write first."""
+    """The names that the weights of a graph may have, the usual one first."""
     stem = graph[: -len(BINARY)] if graph.lower().endswith(BINARY) else os.path.splitext(graph)[0]
     return [name for name in (stem + WEIGHTS, stem + WEIGHTS.upper()) if name.lower() != graph.lower()]
+
+
+def weights_to_write(graph: str) -> str:
+    return next(iter(weights_for(graph)), graph + WEIGHTS)
 
 
 def graph_beside(source: Source) -> str | None:

@@ -26,6 +26,15 @@ class Step(NamedTuple):
         return self.layout.value(expression, self.params)
 
 
+class Planned(NamedTuple):
+    """One layer of a plan."""
+
+    name: str
+    step: Step
+    members: dict[str, tuple[str, ncnn.notation.Slot]]
+    """The tensor's name and the slot of each member."""
+
+
 class Plan:
     """The blobs of a graph in file order. Raises `Malformed`, with the layer's field."""
 
@@ -54,15 +63,15 @@ class Plan:
         if len(set(self.names)) < len(self.names):
             self.names = unique_names(self.names)
 
-    def members(self) -> Iterator[tuple[str, Step, dict[str, tuple[str, ncnn.notation.Slot]]]]:
-        """For each layer: its name, its step, and the tensor name and slot of each member."""
+    def layers(self) -> Iterator[Planned]:
         names = iter(self.names)
-        return ((name, step, {s.blob.member: (next(names), s) for s in step.slots}) for name, step in self.steps)
+        for name, step in self.steps:
+            yield Planned(name, step, {slot.blob.member: (next(names), slot) for slot in step.slots})
 
     @cached_property
-    def owners(self) -> dict[str, tuple[str, Step, dict[str, tuple[str, ncnn.notation.Slot]]]]:
-        """The item of `members` that each tensor belongs to."""
-        return {name: layer for layer in self.members() for name, _ in layer[2].values()}
+    def owners(self) -> dict[str, Planned]:
+        """The layer that each tensor belongs to."""
+        return {name: layer for layer in self.layers() for name, _ in layer.members.values()}
 
     def custom_types(self) -> list[str]:
         return list(dict.fromkeys(step.type for _, step in self.steps if step.type not in ncnn.types.INDEXES))
@@ -109,6 +118,8 @@ class Plan:
 
 def layouts_with(custom: Mapping[str, Any] | None) -> Mapping[str, ncnn.notation.Layout]:
     """The built-in layouts and a user's own, which may replace them."""
-    if custom and not all(isinstance(layout, ncnn.notation.Layout) for layout in custom.values()):
+    if not custom:
+        return ncnn.LAYOUTS
+    if not isinstance(custom, Mapping) or not all(isinstance(it, ncnn.notation.Layout) for it in custom.values()):
         raise Error("`custom` maps the types of layers to `Layout`s")
-    return {**ncnn.LAYOUTS, **custom} if custom else ncnn.LAYOUTS
+    return {**ncnn.LAYOUTS, **custom}

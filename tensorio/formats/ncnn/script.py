@@ -7,9 +7,11 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tensorio import codecs
+from tensorio import codecs, opening
 from tensorio.errors import Error
+from tensorio.files.source import PathLike
 from tensorio.formats.ncnn.adapter import NcnnModel
+from tensorio.model import Model
 
 _MAT_RANK = 4
 _SCRIPT = '''\
@@ -74,9 +76,9 @@ if __name__ == "__main__":
 
 
 def inference_script(
-    model: NcnnModel,
-    shapes: Sequence[Sequence[int]],
-    dtypes: Sequence[Any] | None = None,
+    model: Model | PathLike,
+    shapes: Sequence[Sequence[int]] | Mapping[str, Sequence[int]],
+    dtypes: Any = "float32",
     *,
     inputs: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
@@ -84,19 +86,26 @@ def inference_script(
 ) -> str:
     """Python source whose `test_inference()` runs a model's files on seeded random inputs.
 
-    `shapes` and `dtypes` (default: float32) have one item per input. The edges default to `in0`, `in1`, ... and
-    `out0`, `out1`, ... or, without those, to the graph's own inputs and outputs. `batch_axis` is the axis of each shape
-    and result that is the batch, or a mapping from edges to that; by default there is none.
+    `shapes` has one item per input, or maps the inputs to theirs. `dtypes` has one per input, or is one for all.
+    The edges default to `in0`, `in1`, ... and `out0`, `out1`, ... or, without those, to the graph's own inputs and
+    outputs. `batch_axis` is the axis of each shape and result that is the batch, or a mapping from edges to that;
+    by default there is none.
     """
+    if not isinstance(model, Model):
+        model = opening.open(model, header_only=True)
+    if not isinstance(model, NcnnModel):
+        raise Error(f"the script is for ncnn, and this is a {model.format} model")
     folder, metadata = model.source.folder, model.metadata
-    if folder is None:
+    if folder is None or isinstance(model._options.get("weights"), memoryview):
         raise Error("the script loads the model from its files; save the model and open that")
+    if isinstance(shapes, Mapping):
+        inputs, shapes = list(shapes), list(shapes.values())
     edges = {edge for layer in model.layers for edge in (*layer.inputs, *layer.outputs)}
     inputs = inputs or _numbered("in", edges) or metadata["inputs"]
     outputs = outputs or _numbered("out", edges) or metadata["outputs"]
-    dtypes = dtypes or ["float32"] * len(shapes)
+    dtypes = dtypes if isinstance(dtypes, list | tuple) else [dtypes] * len(shapes)
     axes = batch_axis if isinstance(batch_axis, Mapping) else dict.fromkeys([*inputs, *outputs], batch_axis)
-    axes = {edge: None if axis is None else operator.index(axis) for edge, axis in axes.items()}
+    axes = {edge: _axis(axis) for edge, axis in axes.items()}
     for edge in sorted({*inputs, *outputs, *axes} - edges):
         raise Error(f"the graph has no edge {edge!r}")
     if not len(inputs) == len(shapes) == len(dtypes):
@@ -130,10 +139,19 @@ def _for_c(text: str) -> str | bytes:
     return text if raw.decode("utf-8", "replace") == text else raw
 
 
+def _axis(axis: int | None) -> int | None:
+    if axis is not None and axis not in range(_MAT_RANK + 1):
+        raise Error(f"a batch axis is 0 to {_MAT_RANK}, not {axis!r}; leave it out if there is none")
+    return None if axis is None else int(axis)
+
+
 def _shape(edge: str, shape: Sequence[int], axis: int | None) -> tuple[int, ...]:
-    sizes = tuple(map(operator.index, shape))
+    try:
+        sizes = tuple(map(operator.index, shape))
+    except TypeError:
+        raise Error(f"the shape of input {edge!r} must be a sequence of integers, not {shape!r}") from None
     rank = len(sizes) - (axis is not None)
-    if not 1 <= rank <= _MAT_RANK or min(sizes) < 1 or not 0 <= (axis or 0) < len(sizes):
+    if not 1 <= rank <= _MAT_RANK or min(sizes) < 1 or (axis or 0) >= len(sizes):
         raise Error(f"input {edge!r} needs 1 to {_MAT_RANK} positive sizes besides any batch axis, not {list(sizes)}")
     return sizes
 
