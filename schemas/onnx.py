@@ -314,7 +314,7 @@ TENSORS = Search(
     ModelProto,
     TensorProto,
     {
-        TensorProto: TensorProto.members.keys() - {"doc_string", "metadata_props"},
+        TensorProto: TensorProto.members.keys() - {"doc_string"},
         StringStringEntryProto: ["key", "value"],
         SparseTensorProto: ["dims"],
         AttributeProto: ["name"],

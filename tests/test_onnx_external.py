@@ -129,3 +129,13 @@ def test_a_tensor_past_four_gigabytes(tmp_path):
         file.write(DATA)
     path = saved(model_of(initializers=[external("t", [4], location="w", offset=2**32 + 4)]), tmp_path / "m.onnx")
     assert tensorio.load(path)["t"].tobytes() == DATA
+
+
+@pytest.mark.parametrize(("size", "most"), [(2**20, 256), (2**24, 32)])
+def test_the_limit_on_shared_bytes(size, most):
+    tensors = [external(f"t{n}", [size // 4], location="w") for n in range(most)]
+    assert len(tensorio.open(files_of(*tensors, data=bytes(size)))) == most
+    files = files_of(*tensors, external("more", [], location="w"), data=bytes(size))
+    with pytest.raises(tensorio.FormatError, match="shared_limit"):
+        tensorio.load(files)
+    assert "more" in tensorio.open(files, shared_limit=2**30)

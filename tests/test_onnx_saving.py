@@ -1,5 +1,6 @@
 """Editing ONNX models and moving their weights, judged by the checker and by onnxruntime."""
 
+import copy
 import tempfile
 from pathlib import Path
 
@@ -100,6 +101,53 @@ def test_changes_to_the_container_are_saved_along_with_edits(apart, tmp_path, op
     assert schema.File.build(model.container) == untouched
 
 
+@pytest.mark.parametrize("options", [{}, {"external": "inline"}])
+def test_a_new_container_is_saved(apart, tmp_path, options):
+    model = tensorio.open(apart)
+    model.container.producer_name = "a longer name than before"
+    model.container = copy.deepcopy(model.container)
+    model.save(path := tmp_path / "n.onnx", **options)
+    assert (onnx.load(path).producer_name, exactly(output(path))) == (
+        "a longer name than before",
+        exactly(output(apart)),
+    )
+
+
+def test_metadata_describes_the_model_as_it_was_read(inline):
+    model = tensorio.open(inline)
+    model.container.metadata_props.append({"key": "a", "value": "b"})
+    model.container.graph.input.clear()
+    assert model.metadata == tensorio.open(inline).metadata
+
+
+def test_an_edit_that_has_no_message_left_is_refused(inline):
+    model = tensorio.open(inline)
+    model["raw"] = -model["raw"]
+    initializers = model.container.graph.initializer
+    initializers[0] = copy.deepcopy(initializers[0])
+    with pytest.raises(tensorio.Error, match="'raw' was assigned"):
+        model.to_bytes()
+    del model.container.graph
+    with pytest.raises(tensorio.BuildError, match="no graph"):
+        model.to_bytes()
+
+
+@pytest.mark.parametrize("count", [0, 5, 70_001])
+@pytest.mark.parametrize("code", [2, 3, 4, 5, 6, 7, 9, 10, 12, 13, 16, 17, 21, 22])
+def test_an_edit_of_varints_gives_the_file_that_onnx_would_write(code, count):
+    def file(values):
+        tensor = onnx.helper.make_tensor("t", code, [count], values)
+        assert not tensor.raw_data
+        return model_of(initializers=[tensor]).SerializeToString()
+
+    dtype, random = onnx.helper.tensor_dtype_to_np_dtype(code), np.random.default_rng(code)
+    numbers = random.integers(-(2**63), 2**63, count) >> random.integers(0, 64, count)
+    values = (numbers if "int" in dtype.name else numbers % 15 - 7).astype(dtype)
+    model = tensorio.open(file(np.ones(count, dtype)))
+    model["t"] = values
+    assert model.to_bytes("m") == {"m": file(values)}
+
+
 def test_a_bad_change_to_the_container_is_refused(inline):
     model = tensorio.open(inline)
     model.container.graph.initializer[0].dims = [5]
@@ -179,7 +227,16 @@ def test_a_model_that_would_pass_the_limit_of_protobuf_gets_external_data(tmp_pa
 
 @pytest.mark.parametrize(
     "options",
-    [{"external": "two"}, {"external": "inline", "shard_size": 9}, {"alignment": 0}, {"alignment": 2**30 + 1}],
+    [
+        {"external": "two"},
+        {"external": False},
+        {"external": "inline", "shard_size": 9},
+        {"shard_size": "1MB"},
+        {"threshold": "0"},
+        {"alignment": 1.5},
+        {"alignment": 0},
+        {"alignment": 2**30 + 1},
+    ],
 )
 def test_bad_options_are_refused(inline, options):
     with pytest.raises(tensorio.Error, match="must be"):

@@ -2,11 +2,12 @@
 
 import copy
 
+import construct
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tensorio.schemas.protobuf import Package, Record, optional, packed, repeated
+from tensorio.schemas.protobuf import Package, Record, Search, optional, packed, repeated
 from tensorio.schemas.protobuf.wire import varint
 
 import tensorio
@@ -118,6 +119,43 @@ def test_the_messages_are_those_of_the_reference():
     assert {code: names[0] for code, names in onnx.DATA_TYPES.items()} == {
         code: name for name, code in reference.TensorProto.DataType.items() if code
     }
+
+
+WANTED = ["number", "text", "loose", "child", "children"]
+
+
+def by_records(tree):
+    children = [by_records(child) for child in tree.children]
+    return tree.number, tree.text, tree.loose, tree.child and by_records(tree.child), children
+
+
+def by_search(tree):
+    def read(outline):
+        number, text = outline.get("number", 0), data[slice(*outline.get("text", (0, 0)))]
+        return (
+            (number + 2**31) % 2**32 - 2**31,
+            text.decode(errors="surrogateescape"),
+            [(item + 2**63) % 2**64 - 2**63 for item in outline.get("loose", [])],
+            read(outline["child"]) if "child" in outline else None,
+            [read(child) for child in outline.get("children", [])],
+        )
+
+    data = Tree.build(tree)
+    return read(Search(Tree, Tree, {Tree: WANTED}).find(tree)[0][0])
+
+
+@given(fuzz.from_schema(Tree), st.lists(st.tuples(st.integers(0), st.integers(0, 255)), max_size=2))
+def test_a_search_finds_what_the_records_say_and_refuses_what_they_refuse(tree, damage):
+    def outcome(read):
+        try:
+            return read(Tree.parse(bytes(data)))
+        except construct.ConstructError:
+            return None
+
+    data = bytearray(Tree.build(tree))
+    for place, byte in damage if data else ():
+        data[place % len(data)] = byte
+    assert outcome(by_search) == outcome(by_records)
 
 
 @given(fuzz.from_schema(onnx.ValueInfoProto) | fuzz.from_schema(onnx.OperatorSetIdProto))

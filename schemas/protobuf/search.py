@@ -1,4 +1,9 @@
-"""Finding every message of one type in a large tree, without making a record for each message on the way."""
+"""Finding every message of one type in a large tree, without making a record for each message on the way.
+
+This is to records what the compiler is to construct's interpreter: a plan made from the schema, which knows no field
+by name. It frames only the commonest spellings itself and leaves the rest, and every error, to `wire`. Tests hold what
+it finds equal to what the records say.
+"""
 
 from __future__ import annotations
 
@@ -21,8 +26,16 @@ Trail = tuple[str, Outline, Any]
 """The way to a message: the name of the field that holds it, the outline of its parent, and the parent's trail."""
 Hit = tuple[Outline, Trail, int, int]
 """A message that was found, the way to it, and where it starts and stops."""
+_Opened = tuple[Record, Record, tuple[str, ...]]
+"""A message, its parent, and the names of the fields that lead to it."""
 
-_EXTENT, _EXTENTS, _NUMBER, _NUMBERS, _RUN, _ONE, _PASS, _MANY = range(8)
+# What to do with a field. `find` relies on this order.
+_EXTENT, _EXTENTS = 0, 1  # note where its value is; for a repeated field, in a list
+_NUMBER, _NUMBERS = 2, 3  # note its varint
+_RUN = 4  # note the varints of a packed run
+_ONE = 5  # enter a single message, whose parts are merged
+_PASS = 6  # enter one of many messages
+_MANY = 7  # enter it, and note its outline in a list
 # For each first byte of a field: 2 if it is a whole key before a length, 1 if before a varint, else 0.
 _FORMS = [{DELIMITED: 2, VARINT: 1}.get(byte & 7, 0) if 8 <= byte < 128 else 0 for byte in range(256)]
 
@@ -41,16 +54,17 @@ class _Plan:
 class Search:
     """Finds the `target` messages under a `root` message, wherever its schema lets them lie.
 
-    `wanted` names, for each type of message, the fields to note. Other messages are skipped unless `thorough`.
+    `wanted` names, for each type of message, the fields to note. Other messages are skipped.
+    A search `around` the targets finds nothing: it skips them, and raises for damage in any other message.
     """
 
     def __init__(
-        self, root: Message, target: Message, wanted: Mapping[Message, Collection[str]], thorough: bool = False
+        self, root: Message, target: Message, wanted: Mapping[Message, Collection[str]], around: bool = False
     ) -> None:
         self.root = root
         self.target = target
         self.wanted = wanted
-        self.thorough = thorough
+        self.around = around
 
     @cached_property
     def _plans(self) -> dict[Message, _Plan]:
@@ -62,10 +76,12 @@ class Search:
             for message, member in inner:
                 if member.type == goal.title:
                     plans[message].ways[member.name] = member
-                    leading += [message] * (message not in leading)
+                    if message not in leading:
+                        leading.append(message)
         for message, member in inner:
             noted = member.name in self.wanted.get(message, ())
-            if noted or self.thorough or member.name in plans[message].ways:
+            needed = noted or member.name in plans[message].ways
+            if (member.message is not self.target) if self.around else needed:
                 action = _ONE if not member.repeated else _MANY if noted else _PASS
                 plans[message].steps[member.key] = action, member.name, plans[member.message]
         for message in leading[1:]:
@@ -93,16 +109,18 @@ class Search:
                     key = data[at]
                     number = data[at + 1]
                     form = forms[key] if number < 128 else 0
-                    if form == 2:
+                    if form == 2:  # a length of one byte
                         first = at + 2
                         at = first + number
-                    elif form == 1:
+                    elif form == 1:  # a varint of one byte
                         first = at + 1
                         at += 2
-                    elif forms[key] == 2 and (high := data[at + 2]) < 128:
+                    elif forms[key] == 2 and (high := data[at + 2]) < 128:  # a length of two bytes
                         first = at + 3
                         at = first + number - 128 + (high << 7)
-                    elif key & 0x87 == 0x80 and 0 < number < 128 and data[at + 2] < 128:
+                    elif (
+                        key & 0x87 == 0x80 and 0 < number < 128 and data[at + 2] < 128
+                    ):  # a key of two, a varint of one
                         key += (number << 7) - 128
                         number = data[first := at + 2]
                         at += 3
@@ -169,19 +187,19 @@ class Search:
             scan = None  # type: ignore[assignment]  # it refers to itself, which would keep the file mapped
         return [(outline, ("", {}, None), *record._extents[0])] if record._message is self.target else hits
 
-    def opened(self, copy: Record, starts: Sequence[int]) -> Iterator[tuple[Record, Record, tuple[str, ...]]]:
+    def opened(self, copy: Record, parsed: Record, starts: Sequence[int]) -> Iterator[_Opened]:
         """Targets that can be changed without changing what `copy` was `copied` from.
 
-        They are those that began at the sorted `starts`, and all that may have been edited or added. Each comes with
-        its parent and the names of the fields that lead to it.
+        They are those that began at the sorted `starts` in the bytes of `parsed`, and all that may have been edited
+        or added.
         """
 
         def matters(value: Any) -> bool:
-            if position(value, copy) is None or value._values:
+            if position(value, parsed) is None or value._values:
                 return True
             return bisect_left(starts, value._extents[0][0]) < bisect_left(starts, value._extents[-1][1])
 
-        def enter(parent: Record, path: tuple[str, ...]) -> Iterator[tuple[Record, Record, tuple[str, ...]]]:
+        def enter(parent: Record, path: tuple[str, ...]) -> Iterator[_Opened]:
             check_depth(len(path), None)
             for name, member in self._plans[parent._message].ways.items():
                 if name not in parent:

@@ -41,6 +41,27 @@ class Varints(Codec):
             return numbers.view(self.dtype).reshape(shape)
         return self._inner.decode(bytes_of(numbers), shape)
 
+    def numbers(self, array: Array) -> Array:
+        """The numbers that stand for some values: integers as they are, and the bits of anything else."""
+        if array.dtype.kind in "iu":
+            return array.ravel()
+        return np.frombuffer(self._inner.encode(array), self._unsigned)
+
+    def encode(self, array: Array) -> bytes | memoryview:
+        numbers = self.numbers(array)
+        return b"".join([_encode(numbers[start : start + _BLOCK]) for start in range(0, len(numbers), _BLOCK)])
+
+
+def _encode(numbers: Array) -> bytes:
+    """The shortest varint for each integer. A negative one takes ten bytes."""
+    unsigned = numbers.astype(np.uint64)
+    widest = max(-(-int(unsigned.max()).bit_length() // 7), 1)
+    rests = unsigned[:, None] >> np.arange(0, 7 * widest, 7, dtype=np.uint64)
+    written = rests > 0
+    written[:, 0] = True
+    groups = rests.astype(np.uint8) & 127 | (rests > 127).view(np.uint8) << 7
+    return bytes(groups[written])
+
 
 def decode(raw: memoryview, dtype: np.dtype[np.unsignedinteger]) -> Array:
     """The low bits of each varint, as a new array of an unsigned dtype."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -11,15 +11,15 @@ from tensorio.codecs import Array, sparse
 from tensorio.errors import BuildError, Error, FormatError
 from tensorio.files.source import Source
 from tensorio.formats.onnx import external
-from tensorio.formats.onnx.reading import MAX_DENSE_BYTES, Reader, SparseSite, parts_of, sparse_tensor
+from tensorio.formats.onnx.reading import MAX_DENSE_BYTES, MAX_SHARED_BYTES, Reader, SparseSite, parts_of, sparse_tensor
 from tensorio.model import Example, Files, Model
 from tensorio.schemas import fields, onnx, protobuf
 from tensorio.tensor import Role, Tensor
 
 if TYPE_CHECKING:
-    from tensorio.formats.onnx.writing import Saved
+    from tensorio.formats.onnx.writing import Saved, Writer
 
-_EVERYTHING = protobuf.Search(onnx.ModelProto, onnx.TensorProto, {}, thorough=True)
+_ALL_BUT_TENSORS = protobuf.Search(onnx.ModelProto, onnx.TensorProto, {}, around=True)
 
 
 @registry.register
@@ -38,19 +38,20 @@ class OnnxModel(Model):
         except fields.Malformed:
             return False
 
-    def _read(self, *, sparse_limit: int = MAX_DENSE_BYTES) -> list[Tensor]:
+    def _read(self, *, sparse_limit: int = MAX_DENSE_BYTES, shared_limit: int = MAX_SHARED_BYTES) -> list[Tensor]:
         source = self.source
         self.container = source.parse(onnx.File, strict=self.strict, partial=self.header_only)
+        self._parsed: Any = protobuf.copied(onnx.File, self.container)  # which edits of `container` do not reach
         protobuf.origin_of(self.container).translate = partial(_located, source)
         reader = Reader(source, self.container, self.strict, self.header_only)
-        tensors = reader.tensors(sparse_limit)
+        tensors = reader.tensors(sparse_limit, shared_limit)
         self._links = reader.links
         self.files = [source.entry, *(link.tensor.file or "" for link in reader.links)]
         return tensors
 
     def close(self) -> None:
         super().close()
-        self._links = []
+        self._links, self._parsed = [], None
 
     @property
     def locations(self) -> list[str]:
@@ -68,7 +69,7 @@ class OnnxModel(Model):
     def _describe(self) -> dict[str, Any]:
         from tensorio.formats.onnx import graph
 
-        metadata = graph.described(self.container)
+        metadata = graph.described(self._parsed)
         if self._links and not self.header_only:
             metadata["external_data"] = [
                 {"file": name, "bytes": file.size, "unused_bytes": sum(map(len, file.unused))}
@@ -79,15 +80,15 @@ class OnnxModel(Model):
     def _roles(self) -> Mapping[str, Role]:
         from tensorio.formats.onnx import graph
 
-        return graph.roles(self.container, self._tensors)
+        return graph.roles(self._parsed, self._tensors)
 
     def _verify(self) -> Iterator[FormatError]:
         yield from external.wrong_checksums(self.source, self._links)
         try:
-            _EVERYTHING.find(self.container)
+            _ALL_BUT_TENSORS.find(self._parsed)
         except FormatError as error:
             yield error
-        if self.container.ir_version >= 3 and "opset_import" not in self.container:
+        if self._parsed.ir_version >= 3 and "opset_import" not in self._parsed:
             cause = "names no operator set; that comes after the graph, so the end of the file may be lost"
             yield self.source.error(cause, None, len(self.source.data), "opset_import", kind="truncated", missing=1)
 
@@ -116,9 +117,9 @@ class OnnxModel(Model):
                 "the dtype of an ONNX model cannot be changed: its nodes, inputs and outputs expect the stored types, "
                 "and a runtime would refuse it. To cast the weights alone, convert to .safetensors or .npz"
             )
-        if external is None and (shard_size, alignment, threshold) == (None, None, None):
-            return self.as_it_stands(name).files
-        return self._laid_out(name, external or "one", shard_size, alignment, threshold).files
+        options = {"external": external, "shard_size": shard_size, "alignment": alignment, "threshold": threshold}
+        given = {option: value for option, value in options.items() if value is not None}
+        return (self._laid_out(name, **given) if given else self.as_it_stands(name)).files
 
     def as_it_stands(self, name: str) -> Saved:
         """The files with every tensor where it is, unless the entry would then be too large for protobuf."""
@@ -135,43 +136,39 @@ class OnnxModel(Model):
         else:
             companions = {file: self.source.read(file) for file in self.files[1:]}
             saved = Saved({name: fields.patched(self.source.data, patches)[:], **companions}, self.locations)
-        return saved if len(saved.files[name]) <= onnx.MAX_FILE_BYTES else self._laid_out(name, "one")
+        return saved if len(saved.files[name]) <= onnx.MAX_FILE_BYTES else self._laid_out(name)
 
     def _container_changed(self) -> bool:
+        """It also refuses values that no field can hold."""
         try:
+            if protobuf.position(self.container, self._parsed) is None:
+                onnx.File.write(self.container)
+                return True
             return protobuf.is_changed(self.container)
         except fields.Malformed as error:
             raise BuildError(f"cannot build the model: {error}") from None
 
-    def _laid_out(
-        self,
-        name: str,
-        layout: str,
-        shard_size: int | None = None,
-        alignment: int | None = None,
-        threshold: int | None = None,
-    ) -> Saved:
-        from tensorio.formats.onnx import writing
+    def _laid_out(self, name: str, **options: Any) -> Saved:
+        """Move the values as the options of a `Layout` say, and further out if the entry would be too large."""
+        from tensorio.formats.onnx.writing import Layout, Writer
 
-        alignment = writing.ALIGNMENT if alignment is None else alignment
-        threshold = writing.THRESHOLD if threshold is None else threshold
-        writing.check_layout(layout, shard_size, alignment)
-        self._container_changed()  # refuses values that no field can hold
+        wished = Layout(**options)
+        wished.check()
+        self._container_changed()
         parts = [part for tensor in self._stored for part in parts_of(tensor)]
-        outside = "one" if layout == "inline" else layout
-        for attempt, must in dict.fromkeys([(layout, False), (outside, False), (outside, True)]):
-            job = partial(writing.Writer.laid_out, name=name, layout=attempt, shard_size=shard_size, must=must)
-            saved = self._saved(parts, partial(job, alignment=alignment, threshold=threshold))
+        outside = wished._replace(external="one") if wished.external == "inline" else wished
+        for layout, must in dict.fromkeys([(wished, False), (outside, False), (outside, True)]):
+            saved = self._saved(parts, partial(Writer.laid_out, name=name, layout=layout, must=must))
             if len(saved.files[name]) <= onnx.MAX_FILE_BYTES:
                 return saved
         raise Error(f"{name!r} would pass protobuf's limit of {onnx.MAX_FILE_BYTES:,} bytes even with external data")
 
-    def _saved(self, parts: list[Tensor], job: Any) -> Saved:
+    def _saved(self, parts: list[Tensor], job: Callable[[Writer], Saved]) -> Saved:
         from tensorio.formats.onnx.writing import Writer
 
         edits = {parts_of(old)[0].site: parts_of(new) for old, new in self._edits()}
-        writer = Writer(self.source, self.container, {part.site: part for part in parts}, edits)
-        saved: Saved = job(writer)
+        writer = Writer(self.source, self.container, self._parsed, {part.site: part for part in parts}, edits)
+        saved = job(writer)
         if self.strict:  # a new checksum must not vouch for bytes that were damaged already
             links = [link for link in self._links if link.tensor.file in writer.rewritten]
             for error in external.wrong_checksums(self.source, links):

@@ -8,6 +8,7 @@ import numpy as np
 
 from tensorio import codecs
 from tensorio.codecs import Array, sparse
+from tensorio.codecs.varints import Varints
 from tensorio.formats.onnx.external import DataFile, checksum
 from tensorio.model import Example
 from tensorio.schemas import fields, onnx, protobuf
@@ -157,6 +158,4 @@ def _typed(array: Array, raw: bytes, dtype: str, field: str) -> Array:
     """The entries of a tensor's typed field."""
     if field in ("float_data", "double_data"):
         return np.frombuffer(raw, "<f4" if field == "float_data" else "<f8")
-    if codecs.BITS.get(dtype) in (2, 4):
-        return np.frombuffer(raw, np.uint8)
-    return array.ravel() if array.dtype.kind in "iu" else array.ravel().view(f"<u{array.itemsize}")
+    return Varints(dtype).numbers(array)

@@ -18,6 +18,9 @@ from tensorio.tensor import Tensor
 
 MAX_DENSE_BYTES = 1 << 30
 """How large the sparse tensors of one model may be in all, once they are dense."""
+MAX_SHARED_BYTES = 1 << 28
+"""How large a model's external tensors may be in all, if that is over `MAX_SHARING` times the size of their files."""
+MAX_SHARING = 32
 
 _CODECS = {code: codecs.storage(name) for code, (_, name, _) in onnx.DATA_TYPES.items() if name != "object"}
 _SPARSE_PARTS = {"values", "indices"}
@@ -56,7 +59,7 @@ class Reader:
         self._header_only = header_only
         self.links: list[Link] = []
 
-    def tensors(self, sparse_limit: int = MAX_DENSE_BYTES) -> list[Tensor]:
+    def tensors(self, sparse_limit: int = MAX_DENSE_BYTES, shared_limit: int = MAX_SHARED_BYTES) -> list[Tensor]:
         size, tensors = len(self._data), list[Tensor]()
         sparse: dict[int, tuple[int, protobuf.Outline, int, dict[str, Tensor]]] = {}
         for outline, trail, start, stop in onnx.TENSORS.find(self._record):
@@ -74,7 +77,7 @@ class Reader:
                     continue
             tensors.append(tensor)
         if not self._header_only:
-            self._attach()
+            self._attach(shared_limit)
         for index, outline, start, parts in reversed(sparse.values()):
             if self._header_only and not ("dims" in outline and "values" in parts):
                 del tensors[index]
@@ -182,8 +185,8 @@ class Reader:
         self.links.append(Link(tensor, location, pairs.get("checksum")))
         return tensor
 
-    def _attach(self) -> None:
-        """Give the external tensors their bytes."""
+    def _attach(self, shared_limit: int) -> None:
+        """Give the external tensors their bytes. They may share these, but not so often that copies fill the memory."""
         files: dict[Any, memoryview] = {}
         for tensor, location, _ in self.links:
             if tensor.file not in files:
@@ -197,6 +200,12 @@ class Reader:
             if end_of(tensor) > len(data):
                 raise self._cut_short(tensor.file, len(data))
             tensor.payload = data[tensor.offset : end_of(tensor)]
+        named, stored = sum(link.tensor.nbytes for link in self.links), sum(map(len, files.values()))
+        if named > max(shared_limit, MAX_SHARING * stored):
+            cause = (
+                f"and others name {named:,} bytes in external files of {stored:,}; to allow that, raise `shared_limit`"
+            )
+            raise self._fault(tensor.name, cause, tensor.site)
 
     def _cut_short(self, file: str | None, size: int) -> FormatError:
         lost = [tensor for tensor, _, _ in self.links if tensor.file == file and end_of(tensor) > size]

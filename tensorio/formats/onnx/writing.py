@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from numbers import Integral
 from typing import Any, NamedTuple
 
 from tensorio import codecs
-from tensorio.errors import Error
+from tensorio.codecs.varints import Varints
+from tensorio.errors import BuildError, Error
 from tensorio.files import paths
 from tensorio.files.source import Source
 from tensorio.formats.onnx import external
@@ -17,9 +19,7 @@ from tensorio.model import Files, build
 from tensorio.schemas import fields, onnx, protobuf
 from tensorio.tensor import Tensor
 
-ALIGNMENT = 4096
-THRESHOLD = 1024
-"""Smaller tensors stay in the model: runtimes need shapes and axes before they read external data."""
+_ALIGNMENT = 4096
 
 _CODES = {name: code for code, (_, name, _) in onnx.DATA_TYPES.items()}
 # The `onnx` package leaves external tensors in these places unloaded, so values move there only if they must.
@@ -30,6 +30,27 @@ class Saved(NamedTuple):
     files: Files
     locations: list[str]
     """The external files as the model spells them, in order of first use."""
+
+
+class Layout(NamedTuple):
+    """The options of a save that moves values."""
+
+    external: str = "one"
+    shard_size: int | None = None
+    alignment: int = _ALIGNMENT
+    threshold: int = 1024
+    """Smaller tensors stay in the model: runtimes need shapes and axes before they read external data."""
+
+    def check(self) -> None:
+        if self.external not in ("inline", "one", "per-tensor"):
+            raise Error(f"external must be 'inline', 'one' or 'per-tensor', not {self.external!r}")
+        for option in "shard_size", "alignment", "threshold":
+            if not isinstance(size := getattr(self, option), Integral | None):
+                raise Error(f"{option} must be a whole number of bytes, not {size!r}")
+        if self.shard_size is not None and (self.external != "one" or self.shard_size < 1):
+            raise Error("shard_size must be positive, and goes only with external='one'")
+        if not 1 <= self.alignment <= 1 << 30:
+            raise Error(f"the alignment must be from 1 byte to 1 GiB, not {self.alignment:,}")
 
 
 class _Slot(NamedTuple):
@@ -48,21 +69,30 @@ class _Slot(NamedTuple):
 class Writer:
     """One save. It works on a copy of `container`, of which it opens the tensors in `parts` and any that were changed.
 
-    `parts` and `edits` are keyed by where a tensor's message starts.
+    `parts` and `edits` are keyed by where a tensor's message starts in `parsed`, the container as it was read.
     """
 
     def __init__(
-        self, source: Source, container: protobuf.Record, parts: Mapping[int, Tensor], edits: Mapping[int, list[Tensor]]
+        self,
+        source: Source,
+        container: Any,
+        parsed: protobuf.Record,
+        parts: Mapping[int, Tensor],
+        edits: Mapping[int, list[Tensor]],
     ) -> None:
         self._source = source
         self._model = protobuf.copied(onnx.ModelProto, container)
+        if "graph" not in self._model:
+            raise BuildError("cannot build the model: it has no graph")
         self._slots: list[_Slot] = []
         self._links: list[tuple[_Slot, DataFile, int | None]] = []
         self.rewritten: set[str | None] = set()
         """The external files whose bytes are altered or moved, so that their stated checksums are lost."""
         new = {part.site: part for edit in edits.values() for part in edit}
-        for record, parent, path in list(onnx.TENSORS.opened(self._model, sorted(parts))):
-            start = protobuf.position(record, container)
+        unplaced = dict[int | None, Tensor](new)
+        for record, parent, path in list(onnx.TENSORS.opened(self._model, parsed, sorted(parts))):
+            start = protobuf.position(record, parsed)
+            unplaced.pop(start, None)
             if start is None or protobuf.is_changed(record):
                 old = self._reread(record)
             elif start in parts:
@@ -73,6 +103,9 @@ class Writer:
             if path[-1] == "values" and start in edits and "indices" not in parent:
                 parent.indices = indices = protobuf.copied(onnx.TensorProto, {})
                 self._slots.append(_Slot(indices, path, slot.old, edits[start or 0][1]))
+        unplaced.pop(None, None)  # new indices, which had no message
+        for tensor in unplaced.values():
+            raise Error(f"tensor {tensor.name!r} was assigned, but its message was then taken out of `container`")
 
     def _reread(self, record: protobuf.Record) -> Tensor:
         """The tensor of a message that was changed or added through `container`."""
@@ -89,7 +122,7 @@ class Writer:
                 _inline(slot)
         keep_names = keep_names and name not in by_file and all(map(paths.stays_inside, by_file))
         for number, (old_name, slots) in enumerate(by_file.items(), 1):
-            file = DataFile(ALIGNMENT, self._source.read(old_name))
+            file = DataFile(_ALIGNMENT, self._source.read(old_name))
             file.name = old_name if keep_names else _data_name(name, number, len(by_file))
             shared = external.sharing(slot.old for slot in slots)
             offsets: list[int | None] = [None] * len(slots)
@@ -106,10 +139,12 @@ class Writer:
                 self._links.append((slot, file, slot.old.offset if offset is None and file.has_grown else offset))
         return self._finish(name)
 
-    def laid_out(
-        self, name: str, layout: str, shard_size: int | None, alignment: int, threshold: int, must: bool = False
-    ) -> Saved:
-        """The values go inline, into one file or shards, or into a file each. Unused bytes are left behind."""
+    def laid_out(self, name: str, layout: Layout, must: bool) -> Saved:
+        """The values go inline, into one file or shards, or into a file each. Unused bytes are left behind.
+
+        With `must`, values move out even from places where the `onnx` package overlooks them.
+        """
+        where, shard_size, alignment, threshold = layout
         files: list[DataFile] = []
         placed: dict[Any, tuple[DataFile, int]] = {}
         for slot in self._slots:
@@ -117,14 +152,14 @@ class Writer:
             if was_external:
                 self.rewritten.add(slot.old.file)
             movable = must or was_external or not any(steps.issubset(slot.path) for steps in _OVERLOOKED)
-            size = 0 if layout == "inline" or not movable or _is_text(tensor) else _raw_size(tensor)
+            size = 0 if where == "inline" or not movable or _is_text(tensor) else _raw_size(tensor)
             if size < max(threshold, 1):
                 if was_external or tensor is not slot.old:
                     _inline(slot)
                 continue
             place = (tensor.file, tensor.offset, size) if was_external and tensor is slot.old else id(slot)
             if place not in placed:
-                if not files or layout == "per-tensor" or (shard_size and files[-1].next_offset + size > shard_size):
+                if not files or where == "per-tensor" or (shard_size and files[-1].next_offset + size > shard_size):
                     files.append(DataFile(alignment))
                     files[-1].name = re.sub(r"[^A-Za-z0-9_]+", "-", tensor.name).strip("-")[-64:]
                 placed[place] = files[-1], files[-1].append(_raw(tensor))
@@ -134,7 +169,7 @@ class Writer:
                 slot.record.data_location, slot.record.external_data = onnx.EXTERNAL, []
             self._links.append((slot, *placed[place]))
         for number, file in enumerate(files, 1):
-            labelled = layout == "per-tensor"
+            labelled = where == "per-tensor"
             file.name = f"{name}.{number}-{file.name}.data" if labelled else _data_name(name, number, len(files))
         return self._finish(name)
 
@@ -190,25 +225,19 @@ def _restate(slot: _Slot) -> None:
 
 
 def _inline(slot: _Slot) -> None:
-    """Put a tensor's values into its message: floats in the field that they were in, other numbers as raw data."""
+    """Put a tensor's values into its message: in the typed field if they were there, else as raw data."""
     record, tensor = slot.record, slot.new
     _restate(slot)
     field = onnx.DATA_TYPES[record.data_type][2]
     if _is_text(tensor):
         record.string_data = tensor.array().ravel().tolist()
         return
-    if field not in ("float_data", "double_data") or field not in record or "raw_data" in record or slot.is_external:
+    if slot.is_external or "raw_data" in record:
         field = "raw_data"
     if slot.is_external:
         _clear(record, "data_location", "external_data")
     _clear(record, *onnx.TYPED_FIELDS)
-    record[field] = _raw(tensor)
-
-
-def check_layout(layout: str, shard_size: int | None, alignment: int) -> None:
-    if layout not in ("inline", "one", "per-tensor"):
-        raise Error(f"external must be 'inline', 'one' or 'per-tensor', not {layout!r}")
-    if shard_size is not None and (layout != "one" or shard_size < 1):
-        raise Error("shard_size must be positive, and goes only with external='one'")
-    if not 1 <= alignment <= 1 << 30:
-        raise Error(f"the alignment must be from 1 byte to 1 GiB, not {alignment:,}")
+    if field in ("raw_data", "float_data", "double_data"):
+        record[field] = _raw(tensor)
+    else:
+        record[field] = Varints(tensor.codec.dtype_name).encode(tensor.array())
