@@ -209,6 +209,14 @@ def test_a_gap_needs_strict_false_and_another_order_does_not():
     assert {name: model[name].tobytes() for name in model} == {"a": data[64:], "a#2": data[:64]}
 
 
+def test_a_cut_in_a_last_tensor_of_an_unknown_type_shows_against_its_twin():
+    whole = handmade(tensors=[("a", [64], 99, 0), ("b", [64], 99, 96)], data=bytes(192))
+    assert tensorio.open(whole[:-31]).tensors["b"].nbytes == 65
+    with pytest.raises(tensorio.FormatError, match="'b' has only 64 bytes") as caught:
+        tensorio.open(whole[:-32])
+    assert caught.value.kind == "truncated"
+
+
 def nested(depth):
     return handmade([("k", 9, struct.pack("<IQ", 9, 1) * (depth - 1) + struct.pack("<IQ", 0, 0))])
 
@@ -286,6 +294,9 @@ def test_a_metadata_edit_gives_the_file_that_gguf_py_would_write(path, tmp_path)
         ("wide", 0.2, "FLOAT64"),
         ("real", 10000, "FLOAT32"),
         ("flag", False, "BOOL"),
+        ("flag", 0, "BOOL"),
+        ("flag", 2, "UINT32"),
+        ("new", [np.uint64(2**62 + 1), np.int8(-1)], "ARRAY INT64"),
         ("shorts", [5], "ARRAY INT16"),
         ("shorts", [1 << 20], "ARRAY INT32"),
         ("shorts", np.array([1, 2], ">u8"), "ARRAY UINT64"),
@@ -361,6 +372,42 @@ def test_gguf_to_gguf_keeps_metadata_and_blocks_unless_asked(path, tmp_path, opt
     assert (their_types(out), their_keys(out)) == (types, their_keys(path))
     values = tensorio.load(out)["q"]
     assert exactly(values) == exactly(gguf.dequantize(BLOCKS, Q8_0).astype(values.dtype))
+
+
+@pytest.mark.parametrize(
+    ("options", "stated", "expected"),
+    [
+        ({"dtype": "float16"}, "MOSTLY_Q8_0", "MOSTLY_Q8_0"),
+        ({"dequantize": True}, "MOSTLY_Q8_0", "ALL_F32"),
+        ({"dequantize": True, "dtype": "float16"}, "MOSTLY_Q8_0", "MOSTLY_F16"),
+        ({"dequantize": True, "dtype": "bfloat16"}, "MOSTLY_Q8_0", "MOSTLY_BF16"),
+        ({"dequantize": True, "dtype": "float64"}, "MOSTLY_Q8_0", None),
+        ({"dequantize": True}, "GUESSED", "GUESSED"),
+    ],
+)
+def test_the_file_type_follows_a_cast_unless_it_was_set(tmp_path, options, stated, expected):
+    key, types = "general.file_type", gguf.LlamaFileType
+    model = tensorio.open(path := written(tmp_path / "m.gguf", MIXED, {key: (types.MOSTLY_Q8_0, Value.UINT32)}))
+    model.metadata[key] = types[stated]
+    model.save(path, **options)
+    assert their_keys(path).get(key) == (expected and (types[expected], "UINT32"))
+
+
+def test_a_tensor_renamed_in_the_container_is_never_silently_lost(path):
+    model = tensorio.open(path)
+    model.container["contents"]["tensors"][0]["name"] = "r"
+    assert list(tensorio.open(model.to_bytes())) == ["r", "f", "i"]
+    model["new"] = FLOATS
+    with pytest.raises(tensorio.Error, match="`container`"):
+        model.to_bytes()
+
+
+def test_a_vocabulary_can_be_added_to(path):
+    model = tensorio.open(path)
+    model.metadata["tokens"] = ["first"] + model.metadata["tokens"]
+    model.metadata["more"] = tensorio.open(path).metadata["tokens"] + ["last"]
+    model.save(path)
+    assert [their_keys(path)[key][0] for key in ("tokens", "more")] == [["first", "a", "", "é"], ["a", "", "é", "last"]]
 
 
 def test_other_formats_get_dequantized_values(path, tmp_path):

@@ -34,8 +34,10 @@ class GgufModel(Model):
         if block_order not in _BLOCK_ORDERS:
             raise Error(f"block_order is 'little' or 'big', not {block_order!r}")
         self._parts: dict[Any, Any] = {}
+        self._infos: dict[str, list[Any]] = {}
         self._read_parts()
         self.container = self._parts[self.source.entry]
+        self._file_type = writing.declared(self.container["contents"]["entries"], writing.FILE_TYPE)
         order = gguf.BYTE_ORDERS[self.container["version"]]
         self._orders = storage.Orders(order, order if order == "<" else _BLOCK_ORDERS[block_order])
         return [tensor for name in self.files if name in self._parts for tensor in self._listed(name)]
@@ -90,7 +92,8 @@ class GgufModel(Model):
         data, first, infos = file.get("data", b""), file["data_start"], file["contents"]["tensors"]
         types = {type: storage.codec_of(type, self._orders) for type in set(map(itemgetter("type"), infos))}
         tensors, end, in_order, mask = [], 0, True, file["alignment"] - 1
-        for index, (label, dimensions, type, start, size) in enumerate(map(_INFO, infos)):
+        self._infos[name] = list(map(_INFO, infos))
+        for index, (label, dimensions, type, start, size) in enumerate(self._infos[name]):
             shape = tuple(dimensions)[::-1]
             if type in _BLOCKS and (shape[-1] if shape else 1) % _BLOCKS[type]:
                 cause = (
@@ -111,7 +114,7 @@ class GgufModel(Model):
         first, infos = file["data_start"], file["contents"]["tensors"]
         ordered = sorted(tensors, key=lambda tensor: (tensor.offset, tensor.size))
         starts = [infos[tensor.site]["offset"] for tensor in ordered] + [len(self.source.read(name)) - first]
-        end = 0
+        end, extents = 0, dict[Any, int]()
         for tensor, start, following in zip(ordered, starts, starts[1:], strict=False):
             field, expected = f"tensors[{tensor.site}].offset", end + -end % file["alignment"]
             if start < end or (self.strict and start != expected):
@@ -120,8 +123,11 @@ class GgufModel(Model):
             if infos[tensor.site]["size"] is None:
                 tensor.nbytes = max(following - start, 0)
                 tensor.payload = file.get("data", b"")[start:following]
-                # No encoding takes less than a bit for a value.
-                if (missing := -(-tensor.size // 8) - tensor.nbytes) > 0 and not self.header_only:
+                least = -(-tensor.size // 8)  # no encoding takes less than a bit for a value
+                twin = extents.setdefault((tensor.encoding, tensor.shape), tensor.nbytes)
+                if self.strict:  # an earlier tensor of the same type and shape differs by its padding at most
+                    least = max(least, twin - file["alignment"] + 1)
+                if (missing := least - tensor.nbytes) > 0 and not self.header_only:
                     cause = f"tensor {tensor.name!r} has only {tensor.nbytes:,} bytes for {list(tensor.shape)} values"
                     raise self._fault(name, field, cause, kind="truncated", missing=missing)
             end = start + tensor.nbytes
@@ -154,11 +160,13 @@ class GgufModel(Model):
         if self._lies_as_read(len(names), entries, tensors):
             files = [self._patched(part) for part in self.files]
             files[0]["contents"] = {**files[0]["contents"], "entries": entries}
-        else:
-            files = writing.laid_out(
-                self._groups(len(names), tensors), entries, self.container["version"], self._orders
-            )
-        return writing.built(names, files)
+            return writing.built(names, files)
+        if list(map(_INFO, self.container["contents"]["tensors"])) != self._infos[self.files[0]]:
+            raise Error("changes to the tensors in `container` cannot be saved along with edits that move tensors")
+        if writing.declared(entries, writing.FILE_TYPE) == self._file_type:  # one that the user set stays
+            entries = writing.with_file_type(entries, self._stored, tensors)
+        groups = self._groups(len(names), tensors)
+        return writing.built(names, writing.laid_out(groups, entries, self.container["version"], self._orders))
 
     def _lies_as_read(self, count: int, entries: list[Any], tensors: list[Tensor]) -> bool:
         """Whether every tensor keeps its file, offset and type."""
@@ -189,7 +197,7 @@ class GgufModel(Model):
 
     def close(self) -> None:
         super().close()
-        self._parts = {}
+        self._parts, self._infos = {}, {}
 
     @classmethod
     def _create(cls, name: str, tensors: list[Tensor], metadata: Any) -> Files:

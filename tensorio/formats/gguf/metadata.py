@@ -43,6 +43,12 @@ class Items(Sequence[Any]):
         """The elements as plain Python values, at every depth."""
         return list(self) if self.array["type"] == "string" else [element.tolist() for element in self]
 
+    def __add__(self, other: list[Any] | Items) -> list[Any]:
+        return [*self, *other] if isinstance(other, list | Items) else NotImplemented
+
+    def __radd__(self, other: list[Any]) -> list[Any]:
+        return [*other, *self] if isinstance(other, list) else NotImplemented
+
     def __eq__(self, other: object) -> bool:
         return self.tolist() == (other.tolist() if isinstance(other, Items) else other)
 
@@ -136,7 +142,7 @@ def _array(value: Any, order: str, old: Any, depth: int) -> dict[str, Any]:
         elements = [] if type in ("string", "array") else np.empty(0, str(type))
     elif all(isinstance(item, str | bytes) for item in value):
         type, elements = "string", [_text(item) for item in value]
-    elif all(isinstance(item, np.generic) for item in value):
+    elif all(isinstance(item, np.generic) and item.dtype == value[0].dtype for item in value):
         type = _stated((elements := np.array(value)).dtype)
     elif all(isinstance(item, int | float | np.number | np.bool_) for item in value):
         numbers = [item.item() if isinstance(item, np.generic) else item for item in value]
@@ -167,8 +173,8 @@ def _fitted(
     kinds = set(map(type, numbers))
     kind = bool if kinds == {bool} else float if any(issubclass(kind, float) for kind in kinds) else int
     for name in filter(None, [*wished, *inferred[kind]]):
-        if name == "bool" and kind is bool:
-            return name, np.array(numbers)
+        if name == "bool" and kind is not float and set(numbers) <= {0, 1}:
+            return name, np.array(numbers, bool)
         if name in gguf.NUMBERS and kind is not bool:
             with suppress(ValueError, OverflowError, CastError):
                 if name.startswith("float"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
@@ -15,6 +16,9 @@ from tensorio.tensor import Tensor
 
 NUMBER, COUNT, TOTAL = "split.no", "split.count", "split.tensors.count"
 SPLIT_KEYS = {NUMBER: "uint16", COUNT: "uint16", TOTAL: "int32"}
+FILE_TYPE = "general.file_type"
+_FILE_TYPES = {"float32": 0, "float16": 1, "bfloat16": 32}
+"""llama.cpp's number for a model that is mostly plain values of a dtype."""
 _PART = r"(?is)(.*-)([0-9]{5})(-of-([0-9]{5})\.gguf)"
 
 
@@ -35,8 +39,28 @@ def new_names(name: str) -> list[str]:
 
 
 def declared(entries: Any, key: str) -> int | None:
-    """The value of one of `SPLIT_KEYS`, if it is there and is an integer."""
+    """The value of a key, if it is there and is an integer."""
     return next((e["value"] for e in entries if e["key"] == key and "int" in e["type"]), None)
+
+
+def with_file_type(entries: list[Any], before: Sequence[Tensor], after: Sequence[Tensor]) -> list[Any]:
+    """The entries with a `FILE_TYPE` that still holds, if most values have gone over to some plain type."""
+    if not (before and after) or declared(entries, FILE_TYPE) is None:
+        return entries
+    commonest = _commonest(after)
+    if commonest not in storage.PLAIN or commonest == _commonest(before):
+        return entries
+    if commonest not in _FILE_TYPES:
+        return [entry for entry in entries if entry["key"] != FILE_TYPE]
+    return [{**entry, "value": _FILE_TYPES[commonest]} if entry["key"] == FILE_TYPE else entry for entry in entries]
+
+
+def _commonest(tensors: Sequence[Tensor]) -> str:
+    """The dtype, or the quantized type, that holds the most values."""
+    counts = Counter[str]()
+    for tensor in tensors:
+        counts[tensor.encoding if storage.is_quantized(tensor) else tensor.codec.dtype_name] += tensor.size
+    return counts.most_common(1)[0][0]
 
 
 def cut(tensors: Sequence[Tensor], count: int) -> list[list[Tensor]]:
