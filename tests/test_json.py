@@ -5,7 +5,7 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tensorio.schemas.fields import json_text
+from tensorio.schemas.fields import Malformed, json_text
 from tensorio.schemas.fields.json_shapes import ANYTHING, Items, Natural, Number, Object
 from tensorio.schemas.fields.json_text import Document, Json
 
@@ -108,3 +108,19 @@ def test_the_size_limit(monkeypatch):
     monkeypatch.setattr(json_text, "MAX_JSON_BYTES", 4)
     assert ANY.parse(b"1234") == 1234
     assert "limit is 4" in failure(ANY, b"12345").cause
+
+
+def spans_before_the_fault(data):
+    found = []
+    with pytest.raises(Malformed):
+        for span in Json(Object("Sizes", "sizes" / Items(Natural()))).spans(memoryview(data), 0):
+            found.append((span.path, data[span.start : span.stop]))
+    return [pair for pair in found if not pair[0].endswith("(key)")]
+
+
+def test_the_members_before_a_fault_have_spans():
+    data = '{"é": {"a": "ü"}, "sizes": [1, 2], "last": null}'.encode()
+    whole = [(".é", '{"a": "ü"}'.encode()), (".sizes[0]", b"1"), (".sizes[1]", b"2"), (".last", b"null")]
+    for size in range(1, len(data)):
+        assert spans_before_the_fault(data[:size]) == [pair for pair in whole if pair[1] in data[:size]]
+    assert spans_before_the_fault(data.replace(b"1,", b"1")) == whole[:2]

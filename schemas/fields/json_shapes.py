@@ -5,6 +5,7 @@ Values are checked a column at a time (every `shape` of every entry at once), wh
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Collection, Iterable, Iterator
 from copy import copy
 from itertools import chain
@@ -128,7 +129,7 @@ class Number(Shape):
     text = "a finite number"
 
     def _accepts(self, values: list[Any]) -> bool:
-        return bool(max(map(abs, values)) <= 1.7976931348623157e308)
+        return bool(max(map(abs, values)) <= sys.float_info.max)
 
     def draw(self, draw: Draw) -> Any:
         return draw.real(finite=True)
@@ -213,7 +214,9 @@ class Object(Shape):
     def tables(self) -> Iterator[Table]:
         rows = [(f"`{m.name}`", m.text, "yes" if m.required else "no", m.docs) for m in self.members.values()]
         rows.append(("any other", self.others.text, "no", self.others.docs or "Ignored by readers, and kept."))
-        text = "A JSON object." + " An array of these values in order is accepted too." * (list in self.types)
+        text = "A JSON object."
+        if list in self.types:
+            text += " An array of these values in order is accepted too."
         yield Table(self.title, text, ("Key", "Value", "Required", "Meaning"), rows)
         for shape in (*self.members.values(), self.others):
             yield from shape.tables()

@@ -99,7 +99,9 @@ class Json(Field):
             raw = (text[:start] + _revised(text, start, stop, old, document.value) + text[stop:]).encode("latin-1")
         else:
             raw = _dump(document.value, self.indent) + b"\n" * (self.indent is not None)
-        return raw if self.multiple == 1 else (raw := raw.rstrip(b" ")) + b" " * (-len(raw) % self.multiple)
+        if self.multiple > 1:
+            raw = raw.rstrip(b" ")
+        return raw + b" " * (-len(raw) % self.multiple)
 
     def draw(self, draw: Draw, /, *args: Any) -> Any:
         return self.spelled(draw, self.shape.draw(draw))
@@ -119,18 +121,18 @@ class Json(Field):
 
     def spans(self, data: memoryview, start: int, /, *args: Any) -> Iterable[Span]:
         raw = bytes(data[start:])
-        if _is_utf8(raw):
-            text = raw.decode("latin-1")
-            first = _skip(text, 0)
-            try:
-                stop = _scan(text, first)[1]
-            except (ValueError, RecursionError) as error:
-                raise Malformed(str(error)) from None
-            for span in _spans(text, first, stop, self.shape, ""):
+        if not _is_utf8(raw):
+            return
+        text = raw.decode("latin-1")
+        first = _skip(text, 0)
+        try:
+            stop, fault = _extent(text, first)
+            for span in _spans(text[:stop], first, stop, self.shape, ""):
                 yield span._replace(start=start + span.start, stop=start + span.stop)
-
-
-# The functions below see UTF-8 as Latin-1, which has the same JSON structure and one character per byte.
+        except (ValueError, RecursionError) as error:
+            fault = error
+        if fault:
+            raise Malformed(f"is not valid JSON: {fault}")
 
 
 def _refuse_constant(raw: bytes, start: int, name: str) -> None:
@@ -151,10 +153,6 @@ def _dump(value: Any, indent: int | None = None) -> bytes:
     return text.encode(errors="backslashreplace")  # a lone surrogate becomes its JSON escape
 
 
-def _load(text: str) -> Any:
-    return json.loads(text.encode("latin-1").decode(errors="surrogateescape"))
-
-
 def _same(old: Any, new: Any) -> bool:
     """Equality that, unlike `==`, tells 1 from true and 0.0 from -0.0, and minds the order of keys."""
     try:
@@ -163,20 +161,38 @@ def _same(old: Any, new: Any) -> bool:
         return False
 
 
+# The functions below see UTF-8 as Latin-1, which has the same JSON structure and one character per byte.
+
+
+def _load(text: str) -> Any:
+    return json.loads(text.encode("latin-1").decode(errors="surrogateescape"))
+
+
+def _extent(text: str, start: int) -> tuple[int, Exception | None]:
+    """Where the value at `start` ends, or else where it goes wrong and why."""
+    try:
+        return _scan(text, start)[1], None
+    except json.JSONDecodeError as error:
+        return error.pos, error
+
+
 def _skip(text: str, position: int) -> int:
     return _BETWEEN.match(text, position).end()  # type: ignore[union-attr]
 
 
 def _members(text: str, start: int) -> Iterator[tuple[Key, int, int, int]]:
-    """For the object or array at `start`: each key, where the member starts, and its value's range."""
+    """For the object or array at `start`: each key, where the member starts, and its value's range.
+
+    The text may stop short. So then does the last value.
+    """
     position, index = _skip(text, start + 1), 0
-    while text[position] not in "]}":
+    while position < len(text) and text[position] not in "]}":
         key: Key = index
         member = position
         if text[start] == "{":
             name, stop = _scan(text, position)
             key, position = name if name.isascii() else _load(text[position:stop]), _skip(text, stop)
-        stop = _scan(text, position)[1]
+        stop = _extent(text, position)[0]
         yield key, member, position, stop
         position, index = _skip(text, stop), index + 1
 
@@ -210,11 +226,12 @@ def _revised(text: str, start: int, stop: int, old: Any, new: Any) -> str:
 
 
 def _spans(text: str, start: int, stop: int, shape: Shape, path: str) -> Iterator[Span]:
-    value = _load(text[start:stop])
-    if shape.types is ANYTHING.types or not isinstance(value, dict | list):
+    if shape.types is ANYTHING.types or not text.startswith(("{", "["), start):
+        value = _load(text[start:stop])
         yield Span(start, stop, path, value, shape.mark, b"%d".__mod__ if type(value) is int else None)
         return
+    empty: Any = {} if text[start] == "{" else []
     for key, member, first, last in _members(text, start):
         if member < first:
             yield Span(member, first, f"{path}{key_step(key)}.(key)", key)
-        yield from _spans(text, first, last, shape.child(value, key), path + key_step(key))
+        yield from _spans(text, first, last, shape.child(empty, key), path + key_step(key))
