@@ -72,10 +72,7 @@ VALUE_SIZES = Table(
     "Bytes per value",
     "By `quantization.dtype` if the entry has one, else by `dtype`. A `complex64` is two float32, the real part first.",
     ("Type", "Bytes"),
-    [
-        (f"`{name}`", f"{size}" + " + its length" * (name == "string"))
-        for name, size in (DTYPES | QUANTIZATIONS).items()
-    ],
+    [(f"`{name}`", str(size)) for name, size in (DTYPES | QUANTIZATIONS | {"string": "4 + its length"}).items()],
 )
 
 Quantization = Object(

@@ -439,3 +439,13 @@ def test_roles_from_operations():
         "b": Role("other", ("out",)),
         "t": Role("dense", ("out", "in")),
     }
+
+
+def test_the_functions_take_javascripts_lists():
+    values = np.arange(3, dtype="<f4")
+    data, specs = tfjs.encode_weights([{"name": "a", "tensor": values}, ("b", values)])
+    assert (data, [spec["name"] for spec in specs]) == (values.tobytes() * 2, ["a", "b"])
+    assert tfjs.decode_weights([data[:14], data[14:]], specs)["b"].tolist() == [0, 1, 2]
+    for item in "ab", {"name": "a", "values": values}:
+        with pytest.raises(tensorio.Error, match="expected a pair"):
+            tfjs.encode_weights([item])

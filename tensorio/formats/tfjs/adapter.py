@@ -159,11 +159,8 @@ class TfjsModel(Model):
         keeps_form = name == self.files[0] or (self._prefix and name != "model.json" and not _names_manifest(name))
         if self._items and keeps_form and shard_size is None:
             return self._write_storage(name, tensors)
-        layout = self._groups
-        if shard_size is not None or self._items or (tensors and not layout):
-            others = {key: value for group in layout for key, value in group.stated.items() if key != "paths"}
-            listed = layout[0].stated.get("paths", []) if len(layout) == 1 else []
-            layout = [groups.Group({"paths": listed, **others}, [], [], self._surplus())]
+        regroups = shard_size is not None or self._items or (tensors and not self._groups)
+        layout = [self._merged_groups()] if regroups else self._groups
         foreign = () if self._keeps_names(name) else set(self.files)
         manifest, files = writing.sharded(name, layout, tensors, shard_size, foreign)
         old, header = tfjs.Document(None) if self._items else self.container["document"], self._header()
@@ -172,6 +169,12 @@ class TfjsModel(Model):
         else:
             root = header | {tfjs.MANIFEST: manifest} if manifest or self._groups else header
         return {name: self._built_file(tfjs.Document(root, old.text)), **files}
+
+    def _merged_groups(self) -> groups.Group:
+        """One group, not yet cut, with the keys of all. A lone group's shards may keep their names."""
+        others = {key: value for group in self._groups for key, value in group.stated.items() if key != "paths"}
+        listed = self._groups[0].stated.get("paths", []) if len(self._groups) == 1 else []
+        return groups.Group({"paths": listed, **others}, [], [], self._surplus())
 
     def _write_storage(self, name: str, tensors: list[Tensor]) -> Files:
         from tensorio.formats.tfjs import storage

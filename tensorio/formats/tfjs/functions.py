@@ -17,26 +17,37 @@ from tensorio.tensor import Tensor
 
 
 def encode_weights(
-    tensors: Mapping[str, Any] | Iterable[tuple[str, Any]], group: str | None = None
+    tensors: Mapping[str, Any] | Iterable[Mapping[str, Any] | tuple[str, Any]], group: str | None = None
 ) -> tuple[bytes, list[dict[str, Any]]]:
-    """The bytes and the manifest entries ("specs") that `tf.io.encodeWeights` gives. `group` labels each entry."""
+    """The bytes and the manifest entries ("specs") that `tf.io.encodeWeights` gives. `group` labels each entry.
+
+    `tensors` maps names to arrays, or lists pairs or, as in JavaScript, `{"name": ..., "tensor": ...}`.
+    """
     from tensorio.formats.tfjs import encoding, writing
 
-    listed = [Tensor.of(*item) for item in (tensors.items() if isinstance(tensors, Mapping) else tensors)]
+    listed = list(map(_named, tensors.items() if isinstance(tensors, Mapping) else tensors))
     entries, data = writing.laid_out(encoding.stored(listed, default="none"))
     return bytes(data), entries if group is None else [entry | {"group": group} for entry in entries]
+
+
+def _named(item: Any) -> Tensor:
+    match item:
+        case (name, values) | {"name": name, "tensor": values}:
+            return Tensor.of(name, values)
+    raise Error(f"expected a pair of a name and an array, or a mapping with 'name' and 'tensor', not {item!r:.60}")
 
 
 def decode_weights(buffer: Any, specs: Sequence[Mapping[str, Any]], *, strict: bool = True) -> dict[str, Array]:
     """The arrays that `tf.io.decodeWeights` gives: read-only views of `buffer`, unless they are quantized or strings.
 
-    With `strict=False`, bytes beyond the last tensor are ignored.
+    `buffer` may be a list of shards. With `strict=False`, bytes beyond the last tensor are ignored.
     """
+    shards = {f"buffer[{n}]": shard for n, shard in enumerate(buffer)} if type(buffer) is list else {"buffer": buffer}
     try:
-        manifest = json.dumps([{"paths": ["buffer"], "weights": specs}], default=_plain).encode()
+        manifest = json.dumps([{"paths": list(shards), "weights": specs}], default=_plain).encode()
     except (TypeError, ValueError) as error:
         raise Error(f"the specs are not JSON values: {error}") from None
-    return dict(TfjsModel(Source({"specs": manifest, "buffer": buffer}), strict=strict))
+    return dict(TfjsModel(Source({"specs": manifest, **shards}), strict=strict))
 
 
 def _plain(value: Any) -> Any:
@@ -50,10 +61,8 @@ def artifacts_info(model: Model) -> dict[str, Any]:
     model = _tfjs(model)
     tensors = list(model._tensors.values())
     size = sum(tensor.nbytes for tensor in tensors) + len(model._surplus())
-    weightless = (
-        not (tensors or model._groups) and model._keys.get(tfjs.MANIFEST) is None and model.topology is not None
-    )
-    return storage.info(model.topology, None if weightless else list(map(entry_of, tensors)), size)
+    has_specs = tensors or model._groups or model.topology is None or model._keys.get(tfjs.MANIFEST) is not None
+    return storage.info(model.topology, list(map(entry_of, tensors)) if has_specs else None, size)
 
 
 def to_local_storage(model: Model, name: str) -> dict[str, str]:

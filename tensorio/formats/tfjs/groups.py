@@ -60,9 +60,8 @@ def read(
         entry, codec = site.entry, site.codec
         payload, shard = values.raw if codec is STRINGS else values, bisect_right(starts, position) - 1
         offset = position - starts[shard]
-        tensors.append(
-            tensor := Tensor(entry["name"], tuple(map(int, entry["shape"])), codec, payload, homes[shard], offset, site)
-        )
+        tensor = Tensor(entry["name"], tuple(map(int, entry["shape"])), codec, payload, homes[shard], offset, site)
+        tensors.append(tensor)
         position += tensor.nbytes
     return Group(stated, files, sizes, parsed["surplus"]), tensors
 
@@ -76,10 +75,9 @@ def _listed(source: Source, files: list[str], sites: list[Site]) -> list[Tensor]
         whole = 0
     tensors, position, placed = [], 0, bool(files)
     for site, size in zip(sites, sizes, strict=True):
-        tensors.append(
-            tensor := Tensor(site.entry["name"], tuple(map(int, site.entry["shape"])), site.codec, None, nbytes=size)
-        )
-        tensor.site = site
+        shape = tuple(map(int, site.entry["shape"]))
+        tensor = Tensor(site.entry["name"], shape, site.codec, None, site=site, nbytes=size)
+        tensors.append(tensor)
         if placed and (whole or len(files) == 1 or not position):
             shard = min(position // whole, len(files) - 1) if whole else 0
             tensor.file, tensor.offset = files[shard], position - shard * whole
@@ -95,7 +93,9 @@ def _misfit(source: Source, files: list[str], sites: list[Site], error: FormatEr
         first = int(re.findall(r"\d+", error.field or "0")[0])
         missing = error.missing + sum(tfjs.stored_size(site.entry) for site in sites[first + 1 :])
         needed, lost = found + missing, f"; tensor {sites[first].entry['name']!r} and those after it do not fit"
-        amount = "at least " * any(site.codec is STRINGS for site in sites[first:]) + f"{missing:,} bytes too short"
+        amount = f"{missing:,} bytes too short"
+        if any(site.codec is STRINGS for site in sites[first:]):
+            amount = f"at least {amount}"
     else:
         entries = [site.entry for site in sites]
         needed = found - len(source.parse(tfjs.Weights, files, entries=entries, strict=False)["surplus"])
@@ -120,10 +120,13 @@ def _likely_cause(files: list[str], sizes: list[int], needed: int) -> tuple[int,
         odd = [0]
     if not odd and found > needed > 0 and found in (2 * needed, 4 * needed):
         return last, "The shards are probably from a less quantized export than the manifest"
+    culprit = odd[0] if odd else last
     if found > needed:
-        return [*odd, last][0], "This shard was probably altered in transfer, or is from another export of the model"
-    other = ", or the shards are from a more quantized export than the manifest" * (needed in (2 * found, 4 * found))
-    return [*odd, last][0], f"The download of this shard was probably cut short{other}"
+        return culprit, "This shard was probably altered in transfer, or is from another export of the model"
+    likely = "The download of this shard was probably cut short"
+    if needed in (2 * found, 4 * found):
+        likely += ", or the shards are from a more quantized export than the manifest"
+    return culprit, likely
 
 
 def _displaced(files: list[str], sizes: list[int]) -> int | None:

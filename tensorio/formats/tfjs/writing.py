@@ -45,9 +45,11 @@ def sharded(
     for number, (group, listed) in enumerate(zip(layout, members, strict=True)):
         entries, data = laid_out(listed, group.surplus)
         sizes, stated = group.sizes, group.stated["paths"]
-        if len(data) != sum(sizes) or shard_size is not None:
+        if shard_size is not None:
+            sizes = _even_sizes(len(data), shard_size)
+        elif len(data) != sum(sizes):
             usual = max(sizes) if len(sizes) > 1 else max([*sizes, SHARD_SIZE])
-            sizes = _even_sizes(len(data), usual or SHARD_SIZE if shard_size is None else shard_size)
+            sizes = _even_sizes(len(data), usual or SHARD_SIZE)
         if foreign or len(sizes) != len(stated):
             stated = _names(entry, number, len(sizes), taken)
         manifest.append(group.stated | {"paths": stated, "weights": entries})
