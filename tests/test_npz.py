@@ -1,3 +1,4 @@
+import contextlib
 import io
 import shutil
 import struct
@@ -196,12 +197,67 @@ def test_other_members_survive_every_edit(method, stream):
 def test_another_compression_method_is_kept_in_other_members_and_refused_in_arrays():
     with zipfile.ZipFile(stream := io.BytesIO(), "w") as file:
         file.writestr("a.npy", by_numpy(np.ones(1)))
-        file.writestr("notes", b"hello", zipfile.ZIP_BZIP2)
-    model = tensorio.open(stream.getvalue())
+        file.writestr("notes", b"hello")
+    model = tensorio.open(with_last_method(stream.getvalue(), 98))
     model["a"] = np.ones(50)
-    assert zipfile.ZipFile(io.BytesIO(resaved(model))).read("notes") == b"hello"
+    assert zipfile.ZipFile(io.BytesIO(data := resaved(model))).getinfo("notes").compress_type == 98
+    assert zipfile.ZipFile(io.BytesIO(with_last_method(data, 0))).read("notes") == b"hello"
     with pytest.raises(tensorio.FormatError, match="another method"):
-        tensorio.open(zipped([("a.npy", by_numpy(np.ones(1)))], zipfile.ZIP_BZIP2))
+        tensorio.open(with_last_method(zipped([("a.npy", by_numpy(np.ones(1)))]), 98))
+
+
+def with_last_method(data, method):
+    data = bytearray(data)
+    data[data.rindex(b"PK\3\4") + 8] = data[data.rindex(b"PK\1\2") + 10] = method
+    return bytes(data)
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+def test_the_other_methods_that_numpy_reads(method):
+    arrays = ARRAYS | {"zeros": np.zeros(3_000_000, "u1"), "noise": np.random.default_rng(0).random(40_000)}
+    data = zipped([(f"{name}.npy", by_numpy(array)) for name, array in arrays.items()], method)
+    model = tensorio.open(data)
+    assert contents(model) == read_by_numpy(data)
+    assert resaved(model) == data
+    model["w"] = arrays["w"] = np.ones(99)
+    for options in {}, {"compress": False}:
+        assert read_by_numpy(resaved(model, **options)) == contents(arrays)
+    for offset in *range(35, 50), len(data) // 2:
+        with contextlib.suppress(tensorio.FormatError):
+            changed = data[:offset] + bytes([data[offset] ^ 0xFF]) + data[offset + 1 :]
+            assert contents(tensorio.open(changed)) == contents(tensorio.open(data))
+
+
+def test_the_limit_on_what_those_methods_inflate_to():
+    data = zipped([("x", b"text")], zipfile.ZIP_BZIP2)
+    limit = 2**30 + 1032 * zipfile.ZipFile(io.BytesIO(data)).infolist()[0].compress_size
+    assert tensorio.open({"a.npz": with_sizes(data, limit)}).metadata["other_members"] == ["x"]
+    with pytest.raises(tensorio.FormatError, match="limit"):
+        tensorio.open({"a.npz": with_sizes(data, limit + 1)})
+
+
+def test_zeros_may_follow_the_archive_but_nothing_else():
+    data = saved_by_numpy(ARRAYS).ljust(10240, b"\0")
+    assert contents(model := tensorio.open(data)) == read_by_numpy(data)
+    assert resaved(model) == data
+    with pytest.raises(tensorio.FormatError, match="1 bytes follow"):
+        tensorio.open(data + b"x")
+
+
+def test_a_member_that_was_deleted_from_the_directory_is_skipped_and_reported():
+    with zipfile.ZipFile(stream := io.BytesIO(), "w") as file:
+        for name in "ab":
+            file.writestr(f"{name}.npy", by_numpy(np.ones(2)))
+        del file.filelist[0]
+    data = stream.getvalue()
+    assert contents(model := tensorio.open(data)) == read_by_numpy(data)
+    assert resaved(model) == data
+    assert ["'a.npy' is not in the directory" in found.message for found in tensorio.check(data).findings] == [True]
+
+
+def test_members_whose_long_headers_start_alike():
+    arrays = {last: np.zeros(2, [("n" * 200, "u1"), (last, "u1")]) for last in "ab"}
+    assert [array.dtype.names[1] for array in tensorio.load(saved_by_numpy(arrays)).values()] == ["a", "b"]
 
 
 @pytest.mark.parametrize("stream", [io.BytesIO, Pipe])
@@ -243,7 +299,7 @@ def test_two_entries_cannot_share_a_member():
 
 
 def test_more_members_than_the_end_record_can_count():
-    items = [archive.Item(str(n), Packed(b"", False, 0, 0)) for n in range(65536)]
+    items = [archive.Item(str(n), Packed(b"", npz.STORED, 0, 0)) for n in range(65536)]
     data = bytes(build(npz.File, archive.laid_out(items)))
     assert len(zipfile.ZipFile(io.BytesIO(data)).namelist()) == 65536
     assert len(tensorio.open({"a.npz": data}).metadata["other_members"]) == 65536
@@ -256,8 +312,8 @@ def test_a_member_and_an_offset_beyond_4_gb(tmp_path):
     )
     huge = fields.Rope([head.getvalue(), fields.Deferred(count, bytes)])
     items = [
-        archive.Item("huge.npy", Packed(huge, False, 0, len(huge))),
-        archive.Item("w.npy", Packed(last, False, zlib.crc32(last), len(last))),
+        archive.Item("huge.npy", Packed(huge, npz.STORED, 0, len(huge))),
+        archive.Item("w.npy", Packed(last, npz.STORED, zlib.crc32(last), len(last))),
     ]
     with open(tmp_path / "a.npz", "wb") as file:
         for part in build(npz.File, archive.laid_out(items)).parts:  # the huge one is left as a hole

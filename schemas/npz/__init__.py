@@ -6,7 +6,8 @@ A ZIP archive with one `<name>.npy` member per array, stored (`numpy.savez`) or 
 
 The directory near the end is the authority on which members there are, in what order, and on their sizes and CRCs.
 A member's bytes follow its own header, whose `extra` often differs from the directory's. They are a `.npy` file, after
-inflating them if `method` is 8. A member that does not start as one does is some other file, and no tensor.
+inflating them if `method` is not 0. A member that does not start as one does is some other file, and no tensor. One
+that the directory does not list has been deleted.
 
 Nothing needs to be aligned, and numpy aligns nothing. tensorio pads `extra` so that the elements of the stored members
 that it writes start at a multiple of 64.
@@ -43,7 +44,7 @@ from construct import (
     this,
 )
 
-from ..fields import Call, Marked, Repeat, Surplus, option
+from ..fields import Call, Marked, Repeat, Surplus, Token, option
 from .member import DESCRIPTOR, Contents
 from .member import IN_ZIP64 as IN_ZIP64
 from .member import PADDING as PADDING
@@ -53,7 +54,12 @@ from .member import extra_of as extra_of
 from .member import records as records
 from .member import widened as widened
 
-STORED, DEFLATED = 0, 8
+STORED, DEFLATED, BZIP2, LZMA = 0, 8, 12, 14
+METHODS = {STORED: "stored", DEFLATED: "deflate", BZIP2: "bzip2", LZMA: "LZMA"}
+MAX_RATIO = 1032
+"""How many times its size a member may inflate to. Deflate can do no better."""
+MAX_EXCESS = 1 << 30
+"""The bytes by which all bzip2 and LZMA members together may go beyond that ratio."""
 ENCRYPTED, UTF8 = 1, 1 << 11
 MEMBER, ENTRY, END64, END = b"PK\3\4", b"PK\1\2", b"PK\6\6", b"PK\5\6"
 
@@ -68,7 +74,7 @@ _WIDE = Call("`extra` has a zip64 record or `contents` is 4 GiB or more", has_wi
 _Properties = Struct(
     "version_needed" / Int16ul * "Ten times the ZIP version that can extract it: 20, or 45 for zip64.",
     "flags" / Int16ul * "Bit 0: encrypted, which is refused. Bit 3: a descriptor follows. Bit 11: `name` is UTF-8.",
-    "method" / Int16ul * "0 for stored, 8 for raw deflate.",
+    "method" / Int16ul * "0 for stored, 8 for raw deflate; from other zippers, 12 for bzip2 and 14 for LZMA.",
     "time" / Int16ul * "Of the last change, as in MS-DOS.",
     "date" / Int16ul * "numpy writes 33, which is 1980-01-01.",
     "crc" / Int32ul * "CRC-32 of the member before compression.",
@@ -170,7 +176,8 @@ File = Struct(
     "directory_stop" / Tell * "The offset reached so far.",
     "end64" / Repeat(End64, END64, "if its signature follows") * "Once, if a total does not fit `end`; else absent.",
     "end" / End * "Readers find it by searching backwards. A total that does not fit has all its bits set.",
-    "surplus" / Surplus() * "Nothing follows the comment.",
+    "padding" / Token(rb"\0*+", "zeros, if any", [b""], b"") * "From a writer that fills whole blocks, as bsdtar does.",
+    "surplus" / Surplus() * "Nothing else follows the comment.",
 )
 
 Beginning = Struct(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from ..fields import Draw, Malformed, Payload, Span, View
@@ -32,8 +33,11 @@ def extra_of(found: Mapping[int, bytes]) -> bytes:
 
 def widened(extra: bytes, *numbers: int) -> tuple[int, ...]:
     """`size`, `compressed_size` and perhaps `offset`, each taken from the zip64 record if it says so."""
-    if IN_ZIP64 not in numbers:
-        return numbers
+    return _from_record(extra, numbers) if IN_ZIP64 in numbers else numbers
+
+
+@lru_cache(maxsize=256)  # numpy gives every member a record, and a model's layers repeat a few sizes
+def _from_record(extra: bytes, numbers: tuple[int, ...]) -> tuple[int, ...]:
     record = records(extra).get(ZIP64, b"")
     if len(record) < 8 * numbers.count(IN_ZIP64):
         raise Malformed("a size or offset is left to a zip64 record, which does not hold it")

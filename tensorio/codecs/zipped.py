@@ -5,16 +5,14 @@ from __future__ import annotations
 import zlib
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorio import threads
 from tensorio.codecs.base import Array, Codec
-from tensorio.schemas import fields
+from tensorio.schemas import fields, npz
 
-MAX_RATIO = 1032
-"""Deflate cannot make data smaller than this many times."""
 _BLOCK = 1 << 21
 _STEP = 1 << 18
 
@@ -62,8 +60,9 @@ class Stored(_Member):
         super().__init__(inner, crc)
         self.name, self.unit = inner.name, inner.unit
         self._unchecked: memoryview | None = contents
-        self._unclaimed = iter(range(0, len(contents), _BLOCK))
-        self._sums: dict[int, int] = {}
+        if len(contents) > _BLOCK:
+            self._unclaimed = iter(range(0, len(contents), _BLOCK))
+            self._sums: dict[int, int] = {}
 
     def decode(self, raw: memoryview, shape: tuple[int, ...]) -> Array:
         if (contents := self._unchecked) is not None:
@@ -86,13 +85,13 @@ class Stored(_Member):
         return crc
 
 
-class Deflated(_Member):
+class Compressed(_Member):
     """`size` bytes when inflated, of which the values are all but the first `skip`."""
 
-    name = "deflate"
-
-    def __init__(self, inner: Codec, crc: int, size: int, skip: int) -> None:
+    def __init__(self, inner: Codec, method: int, crc: int, size: int, skip: int) -> None:
         super().__init__(inner, crc)
+        self.name = npz.METHODS[method]
+        self.method = method
         self.size_inflated = size
         self.skip = skip
 
@@ -103,34 +102,50 @@ class Deflated(_Member):
         except MemoryError:
             raise fields.Malformed(f"inflates to {self.size_inflated:,} bytes, more than there is memory for") from None
         position = 0
-        for piece in checked(raw, True, self.crc, self.size_inflated):
+        for piece in checked(raw, self.method, self.crc, self.size_inflated):
             buffer[position : position + len(piece)] = piece
             position += len(piece)
         return self.inner.decode(buffer[self.skip :], shape)
 
 
-def inflated(raw: memoryview, most: int, step: int = _STEP) -> Iterator[bytes]:
-    """Pieces of a raw deflate stream, until it ends or they add up to `most` bytes."""
-    inflater = zlib.decompressobj(-zlib.MAX_WBITS)
+def inflated(raw: memoryview, method: int, most: int, step: int = _STEP) -> Iterator[bytes]:
+    """Pieces of a compressed stream, until it ends or they add up to `most` bytes."""
+    inflater, failure = _inflater(method)
     try:
+        if method == npz.LZMA:  # the head of a .lzma file of unknown size, from the properties in ZIP's own
+            inflater.decompress(bytes(raw[4:9]) + b"\xff" * 8)
+            raw = raw[9:]
         for start in range(0, len(raw), step):
             pending: bytes | memoryview = raw[start : start + step]
-            while piece := inflater.decompress(pending, min(most, _BLOCK)):
+            while not inflater.eof and (piece := inflater.decompress(pending, min(most, _BLOCK))):
                 yield piece
-                pending, most = inflater.unconsumed_tail, most - len(piece)
+                pending, most = getattr(inflater, "unconsumed_tail", b""), most - len(piece)
                 if not most:
                     return
             if inflater.eof:
                 return
-    except zlib.error as error:
+    except (failure, MemoryError) as error:
         raise fields.Malformed(f"is damaged: {error}", kind="checksum") from None
-    raise fields.Malformed("is damaged: its deflate stream does not end", kind="checksum")
+    raise fields.Malformed("is damaged: its compressed stream does not end", kind="checksum")
 
 
-def checked(contents: fields.Payload, deflated: bool, crc: int, size: int) -> Iterator[bytes | memoryview]:
+def _inflater(method: int) -> tuple[Any, type[Exception]]:
+    """A decompressor, and what it raises."""
+    if method == npz.BZIP2:
+        import bz2
+
+        return bz2.BZ2Decompressor(), OSError
+    if method == npz.LZMA:
+        import lzma
+
+        return lzma.LZMADecompressor(lzma.FORMAT_ALONE), lzma.LZMAError
+    return zlib.decompressobj(-zlib.MAX_WBITS), zlib.error
+
+
+def checked(contents: fields.Payload, method: int, crc: int, size: int) -> Iterator[bytes | memoryview]:
     """A member's bytes before compression, in pieces and never more than `size`. Raises if they are not as stated."""
     raw, total, found = fields.joined(contents), 0, 0
-    for piece in inflated(raw, size + 1) if deflated else (raw,):
+    for piece in (raw,) if method == npz.STORED else inflated(raw, method, size + 1):
         if (total := total + len(piece)) > size:
             raise fields.Malformed(f"is damaged: it inflates to more than the {size:,} bytes stated", kind="checksum")
         found = zlib.crc32(piece, found)
@@ -144,7 +159,7 @@ class Packed(NamedTuple):
     """A member ready to be written. `crc` and `size` are those before compression."""
 
     contents: fields.Payload
-    deflated: bool
+    method: int
     crc: int
     size: int
 
@@ -177,7 +192,7 @@ def pack(files: Sequence[tuple[fields.Rope, bool]]) -> list[Packed]:
         for k, block in enumerate(blocks[n]):
             crc = _appended(crc, done[n, k][0], len(block))
         contents = fields.Rope(done[n, k][1] for k in range(len(blocks[n]))) if deflate else rope
-        packed.append(Packed(contents, deflate, crc, len(rope)))
+        packed.append(Packed(contents, npz.DEFLATED if deflate else npz.STORED, crc, len(rope)))
     return packed
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorio import registry
 from tensorio.casting import with_dtype
@@ -18,7 +18,17 @@ from tensorio.model import Example, Files, Model, build
 from tensorio.schemas import fields, npy, npz
 from tensorio.tensor import Tensor
 
-_USUAL_HEADER = 256
+_USUAL_HEADER = 128
+
+
+class _Head(NamedTuple):
+    """What the start of a member's .npy file says."""
+
+    preamble: Any
+    shape: tuple[int, ...]
+    codec: Codec
+    data_start: int
+    data_size: int
 
 
 class _Pickled(Codec):
@@ -44,54 +54,36 @@ class NpzModel(Model):
         self.container, self._items = archive.read(self.source, self.strict, self.header_only)
         self._arrays: dict[int, Any] = {}
         """The npy header of each item that has one."""
-        tensors = []
+        tensors, entry = [], self.source.entry
+        known: dict[bytes, _Head] = {}
         for number, item in enumerate(self._items):
             try:
-                if file := self._header(item):
-                    tensors.append(self._tensor(number, item, file))
-                    self._arrays[number] = file
+                if head := _head_of(item, known):
+                    tensors.append(self._tensor(number, item, head, entry))
+                    self._arrays[number] = head.preamble
             except (fields.Malformed, FormatError) as error:
                 if item.entry:  # else the archive is cut short within this header
                     raise self._fault(item, error) from None
-        if self._items and not tensors and not self.source.entry.lower().endswith(".npz") and item.entry:
+        if self._items and not tensors and not entry.lower().endswith(".npz") and item.entry:
             raise self.source.error("is a ZIP archive with no .npy member", offset=0, kind="unknown-format")
         return tensors
 
-    def _header(self, item: Item) -> Any:
-        """The start of a member's .npy file, or None if it is another kind of file."""
-        if not archive.is_readable(item.member):
-            if item.name.endswith(".npy"):
-                raise fields.Malformed("is encrypted, or compressed by another method than deflate")
-            return None
-        start = _start(item.packed, _USUAL_HEADER)
-        if start[: len(npy.MAGIC)] != npy.MAGIC:
-            if item.name.endswith(".npy"):
-                _check_crc(item.packed)  # damage must not turn a tensor into some other file
-            return None
-        try:
-            return compile(npy.Preamble).parse(start)
-        except FormatError as error:
-            if error.kind != "truncated":
-                raise
-            return compile(npy.Preamble).parse(_start(item.packed, len(start) + error.missing))
-
-    def _tensor(self, number: int, item: Item, file: Any) -> Tensor:
-        contents, deflated, crc, size = item.packed
-        header, skip, offset = file["header"], file["data_start"], item.member["contents_start"]
-        codec, needed = single.codec_of(header), npy.data_size(header)
+    def _tensor(self, number: int, item: Item, head: _Head, file: str) -> Tensor:
+        contents, method, crc, size = item.packed
+        _, shape, codec, skip, needed = head
+        offset, nbytes = item.member["contents_start"], None
         if codec.dtype.hasobject:
             codec = _Pickled()
         elif needed > size - skip:
             raise fields.short(needed, size - skip)
         elif needed < size - skip and self.strict:
             raise fields.Malformed(f"{size - skip - needed:,} bytes follow the end of the data", kind="surplus-bytes")
-        elif deflated:
-            codec = zipped.Deflated(codec, crc, size, skip)
-        else:
+        elif method == npz.STORED:
             codec = zipped.Stored(codec, crc, fields.joined(contents))
-            contents, offset = contents[skip : skip + needed], offset + skip
-        name, nbytes = item.name.removesuffix(".npy"), needed if codec.is_view else None
-        return Tensor(name, header["shape"], codec, contents, self.source.entry, offset, number, nbytes)
+            contents, offset, nbytes = contents[skip : skip + needed], offset + skip, needed
+        else:
+            codec = zipped.Compressed(codec, method, crc, size, skip)
+        return Tensor(item.name.removesuffix(".npy"), shape, codec, contents, file, offset, number, nbytes)
 
     def _fault(self, item: Item, error: fields.Malformed | FormatError) -> FormatError:
         """An error within a member, or the damage that explains it."""
@@ -101,7 +93,7 @@ class NpzModel(Model):
             except fields.Malformed as damage:
                 error = damage
         cause = f"{error.field}: {error.cause}".lstrip(": ") if isinstance(error, FormatError) else str(error)
-        offset = item.member["contents_start"] + (0 if item.packed.deflated else error.offset or 0)
+        offset = item.member["contents_start"] + (error.offset or 0 if item.packed.method == npz.STORED else 0)
         return self.source.error(cause, None, offset, item.name, kind=error.kind, missing=error.missing)
 
     def _describe(self) -> dict[str, Any]:
@@ -112,6 +104,7 @@ class NpzModel(Model):
 
     def _verify(self) -> Iterator[FormatError]:
         """Tensors are checked when they are read; this covers the other members."""
+        yield from archive.unlisted(self.source, self.container, self._items)
         for number, item in enumerate(self._items):
             try:
                 if number not in self._arrays and archive.is_readable(item.member):
@@ -122,17 +115,19 @@ class NpzModel(Model):
     def _write(self, name: str, *, dtype: Any = None, compress: bool | None = None) -> Files:
         tensors, stored = with_dtype(list(self._tensors.values()), dtype), {t.site: t for t in self._stored}
         restructured = self._restructured()
-        usual = bool(stored) and all(self._items[site].packed.deflated for site in stored)
+        all_compressed = bool(stored) and all(self._items[site].packed.method != npz.STORED for site in stored)
+        unwritten = zipped.Packed(b"", npz.DEFLATED if all_compressed else npz.STORED, 0, 0)
         items, files = [], {}
         for place, tensor in enumerate(tensors):
-            item = _new_item(tensor, usual) if tensor.site is None else self._items[tensor.site]
+            item = Item(f"{tensor.name}.npy", unwritten) if tensor.site is None else self._items[tensor.site]
             if restructured and item.name.removesuffix(".npy") != tensor.name:  # a repeated name
                 item = item._replace(name=f"{tensor.name}.npy")
             items.append(item)
-            deflate = item.packed.deflated if compress is None else compress
+            compressed = item.packed.method != npz.STORED
+            deflate = compressed if compress is None else compress
             if tensor is not stored.get(tensor.site):
                 files[place] = single.file_of(tensor, self._arrays.get(tensor.site)), deflate
-            elif deflate != item.packed.deflated:
+            elif deflate != compressed:
                 files[place] = fields.Rope([fields.Deferred(item.packed.size, partial(self._whole, item))]), deflate
         if not (files or restructured):
             return {name: self._built()}
@@ -174,14 +169,39 @@ class NpzModel(Model):
         return Example({"model.npz": bytes(build(npz.File, file))}, {name: pair[1] for name, pair in examples.items()})
 
 
-def _new_item(tensor: Tensor, deflated: bool) -> Item:
-    return Item(f"{tensor.name}.npy", zipped.Packed(b"", deflated, 0, 0))
+def _head_of(item: Item, known: dict[bytes, _Head]) -> _Head | None:
+    """None if a member is no .npy file. Layers repeat a few shapes, so `known` keeps headers of the usual size."""
+    if not archive.is_readable(item.member):
+        if item.name.endswith(".npy"):
+            raise fields.Malformed("is encrypted, or compressed by another method than deflate, bzip2 or LZMA")
+        return None
+    start = _start(item.packed, _USUAL_HEADER)
+    if head := known.get(start):
+        return head
+    if not start.startswith(npy.MAGIC):
+        if item.name.endswith(".npy"):
+            _check_crc(item.packed)  # damage must not turn a tensor into some other file
+        return None
+    try:
+        head = known[start] = _parsed_head(start)
+    except FormatError as error:
+        if error.kind != "truncated":
+            raise
+        head = _parsed_head(_start(item.packed, len(start) + error.missing))
+    return head
 
 
-def _start(packed: zipped.Packed, size: int) -> bytes | memoryview:
-    """At least the first `size` bytes of a member, or all that it has."""
-    contents = fields.joined(packed.contents)
-    return b"".join(zipped.inflated(contents, size, 1024)) if packed.deflated else contents
+def _parsed_head(start: bytes) -> _Head:
+    preamble = compile(npy.Preamble).parse(start)
+    header = preamble["header"]
+    return _Head(preamble, header["shape"], single.codec_of(header), preamble["data_start"], npy.data_size(header))
+
+
+def _start(packed: zipped.Packed, size: int) -> bytes:
+    """The first `size` bytes of a member, or all that it has."""
+    if packed.method == npz.STORED:
+        return bytes(packed.contents[:size])
+    return b"".join(zipped.inflated(fields.joined(packed.contents), packed.method, size, 1024))
 
 
 def _check_crc(packed: zipped.Packed) -> None:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
-from tensorio.codecs.zipped import MAX_RATIO, Packed
+from tensorio.codecs.zipped import Packed
 from tensorio.compiler import compile
 from tensorio.errors import Error, FormatError
 from tensorio.files.source import Source
@@ -15,13 +15,13 @@ from tensorio.schemas import fields, npy, npz
 
 _MEMBER_BYTES, _ENTRY_BYTES, _END_SEARCH = 30, 46, 1 << 17
 _MOST_16 = 0xFFFF
+_VERSION_NEEDED = {npz.BZIP2: 46, npz.LZMA: 63}
 _NEW_ENTRY: dict[str, Any] = {
     "version_made_by": 3 << 8 | 45,
     **dict.fromkeys(["flags", "time", "disk", "internal_attributes"], 0),
     "date": 33,
     "external_attributes": 0o100644 << 16,
-    "extra": b"",
-    "comment": b"",
+    **dict.fromkeys(["name", "extra", "comment"], b""),
 }
 
 
@@ -57,10 +57,25 @@ def read(source: Source, strict: bool, header_only: bool) -> tuple[Any, list[Ite
             items.append(_matched(entry, members))
         except fields.Malformed as error:
             raise source.field_error(str(error), f"directory[{number}]{error.field}") from None
-    if members and strict:
-        cause = f"the member {_name(members[min(members)])!r} is not in the directory"
-        raise source.error(cause, offset=min(members), field="members", kind="surplus-bytes")
+    _check_inflation(source, items)
     return file, items
+
+
+def unlisted(source: Source, file: Any, items: list[Item]) -> Iterator[FormatError]:
+    """The members that no reader sees. A tool that deletes by rewriting only the directory leaves them."""
+    listed = {item.member["start"] for item in items}
+    for member in file["members"]:
+        if member["start"] not in listed:
+            cause = f"the member {_name(member)!r} is not in the directory, so it is not read"
+            yield source.error(cause, offset=member["start"], field="members", kind="surplus-bytes")
+
+
+def _check_inflation(source: Source, items: list[Item]) -> None:
+    strong = [item.packed for item in items if item.packed.method in (npz.BZIP2, npz.LZMA)]
+    size = sum(packed.size for packed in strong)
+    if size > (limit := npz.MAX_EXCESS + npz.MAX_RATIO * sum(len(packed.contents) for packed in strong)):
+        cause = f"its bzip2 and LZMA members inflate to {size:,} bytes; the limit for their size is {limit:,}"
+        raise source.error(cause, offset=0, field="members")
 
 
 def _stated_sizes(data: memoryview) -> dict[int, int]:
@@ -98,7 +113,7 @@ def _name(header: Any) -> str:
 def _item(member: Any, sizes: Any, extra: bytes) -> Item:
     """A member as its own header or descriptor describes it, for want of a directory."""
     size = npz.widened(extra, sizes["size"], sizes["compressed_size"])[0]
-    return Item(_name(member), Packed(member["contents"], member["method"] == npz.DEFLATED, sizes["crc"], size), member)
+    return Item(_name(member), Packed(member["contents"], member["method"], sizes["crc"], size), member)
 
 
 def _matched(entry: Any, unclaimed: dict[int, Any]) -> Item:
@@ -108,18 +123,17 @@ def _matched(entry: Any, unclaimed: dict[int, Any]) -> Item:
     for key in "name", "method":
         if entry[key] != member[key]:
             raise fields.Malformed(f"is {entry[key]!r:.80}, but the member says {member[key]!r:.80}", field=f".{key}")
-    contents, deflated = member["contents"], entry["method"] == npz.DEFLATED
-    if compressed_size != len(contents):
-        raise fields.Malformed(
-            f"is {compressed_size:,}, but the member has {len(contents):,}", field=".compressed_size"
-        )
-    if is_readable(member) and (size > MAX_RATIO * len(contents) if deflated else size != len(contents)):
-        raise fields.Malformed(f"is {size:,}, which {len(contents):,} bytes in the archive cannot give", field=".size")
-    return Item(_name(entry), Packed(contents, deflated, entry["crc"], size), member, entry)
+    contents, method = member["contents"], entry["method"]
+    if compressed_size != (found := len(contents)):
+        raise fields.Malformed(f"is {compressed_size:,}, but the member has {found:,}", field=".compressed_size")
+    impossible = size != found if method == npz.STORED else method == npz.DEFLATED and size > npz.MAX_RATIO * found
+    if impossible and is_readable(member):
+        raise fields.Malformed(f"is {size:,}, which {found:,} bytes in the archive cannot give", field=".size")
+    return Item(_name(entry), Packed(contents, method, entry["crc"], size), member, entry)
 
 
 def is_readable(member: Any) -> bool:
-    return member["method"] in (npz.STORED, npz.DEFLATED) and not member["flags"] & npz.ENCRYPTED
+    return member["method"] in npz.METHODS and not member["flags"] & npz.ENCRYPTED
 
 
 def laid_out(items: Sequence[Item], comment: bytes = b"", wide: int = npz.IN_ZIP64) -> dict[str, Any]:
@@ -138,9 +152,8 @@ def laid_out(items: Sequence[Item], comment: bytes = b"", wide: int = npz.IN_ZIP
     size = sum([_ENTRY_BYTES + len(e["name"]) + len(e["extra"]) + len(e["comment"]) for e in directory])
     counts = {"disk": 0, "directory_disk": 0, "entries_here": len(items), "entries": len(items)}
     places = {"directory_size": size, "directory_offset": offset}
-    end = {key: min(n, _MOST_16) for key, n in counts.items()} | {
-        key: min(n, npz.IN_ZIP64) for key, n in places.items()
-    }
+    end = {key: min(n, _MOST_16) for key, n in counts.items()}
+    end |= {key: min(n, npz.IN_ZIP64) for key, n in places.items()}
     end64 = []
     if len(items) >= _MOST_16 or (items and max(size, offset) >= wide):
         totals = {"version_made_by": 45, "version_needed": 45, **counts, **places, "extensions": b""}
@@ -151,7 +164,7 @@ def laid_out(items: Sequence[Item], comment: bytes = b"", wide: int = npz.IN_ZIP
 def _stays(item: Item, offset: int) -> bool:
     entry, packed = item.entry, item.packed
     same = entry and _numbers(entry) == (packed.size, len(packed.contents), offset) and _name(entry) == item.name
-    return bool(same) and packed.deflated == (entry["method"] == npz.DEFLATED)
+    return bool(same) and packed.method == entry["method"]
 
 
 def _kept(item: Item) -> tuple[Any, Any]:
@@ -162,16 +175,19 @@ def _kept(item: Item) -> tuple[Any, Any]:
 
 def _headers(item: Item, offset: int, wide: int) -> tuple[Any, Any]:
     """A member and its entry. Dates, attributes, comments and foreign extra records carry over."""
-    old, (contents, deflated, crc, size) = item.entry or _NEW_ENTRY, item.packed
-    name, flags = (old["name"], old["flags"]) if item.entry and _name(old) == item.name else _spelled(item.name)
-    sizes = [size, len(contents)] * (max(size, len(contents)) >= wide)
-    far = [offset] * (offset >= wide)
+    old, (contents, method, crc, size) = item.entry or _NEW_ENTRY, item.packed
+    name, flags = old["name"], old["flags"]
+    if not item.entry or _name(old) != item.name:
+        name = _spelled(item.name)
+        flags |= 0 if name.isascii() else npz.UTF8
+    sizes = [size, len(contents)] if max(size, len(contents)) >= wide else []
+    far = [offset] if offset >= wide else []
     shared = {
         **old,
         "signature": None,
-        "version_needed": 45 if sizes or far else 20,
+        "version_needed": _VERSION_NEEDED.get(method, 45 if sizes or far else 20),
         "flags": flags & ~npz.STREAMED,
-        "method": npz.DEFLATED * deflated,
+        "method": method,
         "crc": crc,
         "compressed_size": npz.IN_ZIP64 if sizes else len(contents),
         "size": npz.IN_ZIP64 if sizes else size,
@@ -180,21 +196,20 @@ def _headers(item: Item, offset: int, wide: int) -> tuple[Any, Any]:
     }
     extra, descriptor = _extra(item.member["extra"] if item.member else b"", sizes), None
     if item.member and not is_readable(item.member):  # its bytes may depend on all of these
-        shared |= {key: old[key] for key in ("version_needed", "flags", "method")}
+        shared |= {key: old[key] for key in ("version_needed", "flags")}
         descriptor = item.member["descriptor"]
         extra = item.member["extra"]
-    elif not deflated and (gap := -(offset + _MEMBER_BYTES + len(name) + len(extra)) % npy.ALIGNMENT):
+    elif method == npz.STORED and (gap := -(offset + _MEMBER_BYTES + len(name) + len(extra)) % npy.ALIGNMENT):
         extra += _padding(gap)
     member = {**shared, "extra": extra, "contents": contents, "descriptor": descriptor}
     return member, shared | {"extra": _extra(old["extra"], sizes + far)}
 
 
-def _spelled(name: str) -> tuple[bytes, int]:
-    """A name's bytes, and the flag that goes with them."""
+def _spelled(name: str) -> bytes:
     raw = name.encode("utf-8", "replace")
     if b"\0" in raw or len(raw) > _MOST_16 or raw.decode() != name:
         raise Error(f"{name!r:.80} cannot name a ZIP member: it must be UTF-8 text with no NUL, of up to 65,535 bytes")
-    return raw, 0 if raw.isascii() else npz.UTF8
+    return raw
 
 
 def _extra(old: bytes, wide: list[int]) -> bytes:
