@@ -48,7 +48,7 @@ class AssetLibrary:
         self.seed = int.from_bytes(os.urandom(4)) if seed is None else seed
         self._cache: dict[tuple[str, str, str | None], _Slot] = {}
 
-    def get(self, name: str, format: str = "rgb888", channel: str | None = None) -> Array:
+    def get(self, name: PathLike, format: str = "rgb888", channel: str | None = None) -> Array:
         """An image, read-only: (height, width, 3) in `rgb888`, else (height, width). Each form is loaded once.
 
         `u8`, `u16`, `s16` and `u32` hold the luminance of a colour image or the samples of a grey one, not rescaled.
@@ -58,6 +58,7 @@ class AssetLibrary:
             raise Error(f"unknown image format {format!r}; the formats are {', '.join(FORMATS)}")
         if channel is not None and (channel not in CHANNELS or format != "rgb888"):
             raise Error(f"{format} has no channel {channel!r}; only rgb888 has channels: {', '.join(CHANNELS)}")
+        name = os.fspath(name)
         slot = self._cache.setdefault((paths.normal(name), format, channel), _Slot())
         with slot.lock:
             if slot.value is None:
@@ -65,37 +66,42 @@ class AssetLibrary:
                 slot.value = array.shape, FORMATS[format], array.tobytes()
             return np.ndarray(*slot.value)
 
-    def shape(self, name: str) -> tuple[int, int]:
+    def shape(self, name: PathLike) -> tuple[int, int]:
         """An image's (height, width), from its header alone."""
         with open(self._path("images", name), format="netpbm", header_only=True) as model:
             facts = model.metadata["images"][0]
         return facts["height"], facts["width"]
 
-    def zeros(self, name: str, dtype: Any, channels: int = 1) -> Array:
-        """A new, writable array of an image's shape, with a last axis if there are several `channels`."""
+    def zeros(self, name: PathLike, dtype: Any, channels: int = 1) -> Array:
+        """A new, writable array of an image's shape, with a last axis if there are several `channels`.
+
+        `dtype` may be a format of `get`. So `u8` is uint8 here, and not numpy's eight bytes.
+        """
+        if isinstance(dtype, str) and dtype in FORMATS:
+            dtype, channels = FORMATS[dtype], 3 if dtype == "rgb888" else channels
         return np.zeros(self.shape(name) + (() if channels == 1 else (channels,)), codecs.dtype_of(dtype))
 
-    def fill(self, out: Array, name: str, format: str = "rgb888", channel: str | None = None) -> None:
+    def fill(self, out: Array, name: PathLike, format: str = "rgb888", channel: str | None = None) -> None:
         """Copy what `get` gives into `out`, which has that shape, or is flat with as many values."""
-        image = self.get(name, format, channel)
-        if out.shape not in (image.shape, (image.size,)):
+        if not (isinstance(out, np.ndarray) and out.flags.writeable):
+            raise Error(f"the array to fill is read-only, or no numpy array: {out!r:.60}")
+        name, image = os.fspath(name), self.get(name, format, channel)
+        if out.shape not in (image.shape, (*image.shape, 1), (image.size,)):
             raise MismatchError(f"{name!r} has the shape {image.shape}, but the array to fill has {out.shape}")
-        if not out.flags.writeable:
-            raise Error("the array to fill is read-only")
         out[...] = codecs.cast(image, out.dtype, name).reshape(out.shape)
 
     def rng(self, offset: int = 0) -> np.random.Generator:
         """A new generator, the same for the same seed and `offset`, whatever other tests have drawn."""
         return np.random.default_rng([self.seed, offset] if offset else self.seed)
 
-    def npy(self, name: str, dtype: Any, shape: Sequence[int], *, fastest_first: bool = False) -> Array:
+    def npy(self, name: PathLike, dtype: Any, shape: Sequence[int], *, fastest_first: bool = False) -> Array:
         """The array of the .npy file `root/name`, after `validate_npy`. It is the caller's own."""
         path = self._path("", name)
         validate_npy(path, dtype, shape, fastest_first=fastest_first)
         return load(path, format="npy")["array"]
 
-    def _path(self, subfolder: str, name: str) -> str:
-        folder = os.path.join(self.root, subfolder)
+    def _path(self, subfolder: str, name: PathLike) -> str:
+        folder, name = os.path.join(self.root, subfolder), os.fspath(name)
         if not (paths.stays_inside(name) and paths.is_readable(folder, name, self.root)):
             raise Error(f"the asset {name!r} lies outside {folder!r}")
         if not os.path.isfile(path := os.path.join(folder, name)):
@@ -110,7 +116,7 @@ class AssetLibrary:
             return image if format == "rgb888" else luminance(image).astype(dtype, copy=False)
         if facts["depth"] == 1 and 255 <= maxval <= np.iinfo(dtype).max:
             return np.stack([image] * 3, axis=-1) if format == "rgb888" else image.astype(dtype, copy=False)
-        found = f"{facts['magic']} with depth {facts['depth']}" + f" and maxval {maxval}" * bool(maxval)
+        found = f"{facts['magic']} with depth {facts['depth']}" + (f" and maxval {maxval}" if maxval else "")
         raise Error(
             f"{name!r} is {found}, which does not convert to {format}: that takes colour with maxval 255, or grey "
             f"with a maxval from 255 up that {dtype} holds. `tensorio.load` gives the samples as they are"
@@ -151,12 +157,11 @@ def validate_npy(source: SourceLike, dtype: Any, shape: Sequence[int], *, fastes
     found = tensor.shape[::-1] if fastest_first and not fortran else tensor.shape
     padded = found + (1,) * (len(wanted) - len(found)) if fastest_first else found
     if tensor.dtype != wanted_type or padded != wanted:
-        order = " fastest first" * fastest_first
-        stored = f", stored as {tensor.shape} in {'Fortran' if fortran else 'C'} order" * fastest_first
-        raise MismatchError(
-            f"{label}: expected {_spelled(wanted_type)} {wanted}{order}, "
-            f"but the file holds {_spelled(tensor.dtype)} {found}{order}{stored}"
-        )
+        expected, held = f"{_spelled(wanted_type)} {wanted}", f"{_spelled(tensor.dtype)} {found}"
+        if fastest_first:
+            expected += " fastest first"
+            held += f" fastest first, stored as {tensor.shape} in {'Fortran' if fortran else 'C'} order"
+        raise MismatchError(f"{label}: expected {expected}, but the file holds {held}")
 
 
 def _spelled(dtype: codecs.DType) -> str:

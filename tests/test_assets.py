@@ -2,6 +2,7 @@ import hashlib
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import PurePath
 
 import numpy as np
 import pytest
@@ -178,3 +179,16 @@ def test_npy_checks_the_dtype_with_its_byte_order(library, tmp_path):
     assert library.npy("out.npy", ">f4", [3]).tolist() == [0, 1, 2]
     with pytest.raises(MismatchError, match=r"out.npy: expected float32 \(<f4\) \(3,\), .* float32 \(>f4\) \(3,\)"):
         library.npy("out.npy", "<f4", [3])
+
+
+@pytest.mark.parametrize("format", ["rgb888", "u8", "u16", "s16", "u32"])
+def test_zeros_takes_the_formats_of_get_and_names_can_be_paths(format, tmp_path):
+    (tmp_path / "images").mkdir()
+    (tmp_path / "images/a.ppm").write_bytes(b"P6 2 1 255 " + bytes([255] * 6))
+    library, name = AssetLibrary(tmp_path), PurePath("a.ppm")
+    out, image = library.zeros(name, format), library.get(name, format)
+    assert (out.dtype, out.shape) == (image.dtype, image.shape)
+    library.fill(out[..., None], name, format)
+    assert (out == 255).all()
+    with pytest.raises(tensorio.Error, match="no numpy array"):
+        library.fill(out.tolist(), name, format)

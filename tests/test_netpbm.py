@@ -244,7 +244,7 @@ def test_a_large_raster_is_written_and_loaded_in_parts(tmp_path):
         ("a.pgm", [[1]], {}, "or a maxval"),
         ("a.pgm", [[-1]], {"maxval": 255}, "cannot hold"),
         ("a.pgm", GREY, {"maxval": 65536}, "1 to 65535"),
-        ("a.pbm", GREY, {}, "has the sample"),
+        ("a.pbm", GREY, {}, "has the sample .* only 0 and 1"),
         ("a.pam", GREY, {"plain": True}, "no text form"),
         ("a.pgm", GREY, {"metadata": {"author": "me"}}, "no 'author'"),
         ("a.pgm", GREY, {"metadata": {"tupltype": "X"}}, "cannot have the tupltype"),
@@ -255,3 +255,9 @@ def test_what_an_image_cannot_hold_is_refused(name, array, options, cause, tmp_p
     with pytest.raises(tensorio.Error, match=cause):
         saved(name, array, tmp_path, **options)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("metadata", [{"comments": ["lost"]}, {"images": 3}, {"images": [3]}])
+def test_metadata_that_cannot_be_written_is_refused(metadata, tmp_path):
+    with pytest.raises(tensorio.Error, match=r"comments|images"):
+        tensorio.save(tmp_path / "a.pfm", {"image": np.ones((1, 1), "f4")}, metadata)

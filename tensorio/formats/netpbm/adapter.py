@@ -98,6 +98,8 @@ def _suffix(name: str) -> str:
 def _settings(metadata: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
     """The settings of each image, from those for all or from a list like `NetpbmModel.metadata`."""
     each = metadata["images"] if metadata.keys() == {"images"} else [metadata] * count
+    if not (isinstance(each, list | tuple) and all(isinstance(settings, Mapping) for settings in each)):
+        raise Error(f"the metadata's 'images' must be a list with a mapping for each image, not {each!r:.60}")
     if len(each) != count:
         raise Error(f"the metadata describes {len(each):,} images, but there are {count:,} tensors")
     for key in {key for settings in each for key in settings} - {*images.SETTINGS, *_DERIVED}:

@@ -57,10 +57,11 @@ def image_of(tensor: Tensor, suffix: str, plain: bool | None, given: Mapping[str
     height, width, depth = (*tensor.shape, 1)[:3]
     magic = _magic(tensor, depth, suffix, plain, was.get("magic"), given.get("maxval"))
     facts = {"width": width, "height": height, "depth": depth}
-    facts["comments"] = given.get("comments", was.get("comments", []))
+    facts["comments"] = was.get("comments", [])
     if magic in ("Pf", "PF"):
         facts["scale"] = given.get("scale", was.get("scale", -1.0))
     else:
+        facts["comments"] = given.get("comments", facts["comments"])
         facts["maxval"] = 1 if magic in ("P1", "P4") else _maxval(tensor, given.get("maxval"), was.get("maxval"))
     if magic == "P7":
         usual = was.get("tupltype") if was.get("depth") == depth else None
@@ -137,7 +138,9 @@ def _raster(tensor: Tensor, codec: Codec, maxval: int | None) -> fields.Payload:
     def encode(values: Any) -> bytes | memoryview:
         array: Array = codecs.cast(values(), codec.dtype.newbyteorder("="), tensor.name)
         if maxval not in (None, 255, netpbm.MAX_MAXVAL) and array.max() > maxval:
-            raise CastError(f"tensor {tensor.name!r} has the sample {array.max()}; pass a maxval above {maxval}")
+            is_bitmap = isinstance(codec, rasters.BitRows | rasters.Digits)
+            way_out = "PBM holds only 0 and 1" if is_bitmap else f"pass a maxval above {maxval}"
+            raise CastError(f"tensor {tensor.name!r} has the sample {array.max()}; {way_out}")
         return codec.encode(array)
 
     if codec.unit is None:
