@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from contextlib import suppress
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ def cast_plan(tensors: list[Tensor], dtype: Any) -> list[str]:
     names = [tensor.codec.dtype_name for tensor in tensors]
     if dtype is None:
         return names
-    wanted = dtype if isinstance(dtype, str) and dtype in codecs.BITS else codecs.name_of(codecs.dtype_of(dtype))
+    wanted = _codec(dtype).dtype_name
     kinds = {name: codecs.kind_of(name) for name in set(names)}
     if not (kind := codecs.kind_of(wanted)):
         raise Error(f"{wanted} is not a numeric dtype")
@@ -33,30 +34,37 @@ def cast_plan(tensors: list[Tensor], dtype: Any) -> list[str]:
 
 
 def with_dtype(tensors: list[Tensor], dtype: Any) -> list[Tensor]:
-    """The tensors after `cast_plan`. Large ones are cast when their values are used."""
+    """The tensors after `cast_plan`, in the byte order of `dtype`. Large ones are cast when their values are used."""
     if dtype is None:
         return tensors
-    pairs = zip(tensors, cast_plan(tensors, dtype), strict=True)
-    changed = {tensor: codecs.plain(name) for tensor, name in pairs if name != tensor.codec.dtype_name}
-    small: dict[tuple[codecs.Codec, codecs.Plain], list[Tensor]] = defaultdict(list)
-    for tensor, codec in changed.items():
+    codec, pairs = _codec(dtype), zip(tensors, cast_plan(tensors, dtype), strict=True)
+    changed = dict.fromkeys(tensor for tensor, name in pairs if name == codec.dtype_name and _differs(tensor, codec))
+    small: dict[codecs.Codec, list[Tensor]] = defaultdict(list)
+    for tensor in changed:
         if type(tensor.codec) is codecs.Plain and type(tensor.payload) is memoryview and tensor.nbytes <= 4 * FEW:
-            small[tensor.codec, codec].append(tensor)
+            small[tensor.codec].append(tensor)
     done: dict[Tensor, Tensor] = {}
-    for (_, codec), members in small.items():
+    for members in small.values():
         for start in range(0, len(members), _GROUP):
             with suppress(CastError):  # cast alone, the tensor at fault is named
                 done |= _cast_together(members[start : start + _GROUP], codec)
-    return [
-        done.get(tensor) or (tensor.encoded(changed[tensor]) if tensor in changed else tensor) for tensor in tensors
-    ]
+    return [done.get(tensor) or (tensor.encoded(codec) if tensor in changed else tensor) for tensor in tensors]
+
+
+def _codec(dtype: Any) -> codecs.Plain:
+    return codecs.plain(dtype if isinstance(dtype, str) and dtype in codecs.BITS else codecs.dtype_of(dtype))
+
+
+def _differs(tensor: Tensor, codec: codecs.Plain) -> bool:
+    """By name where that tells, since asking for a dtype in `BITS` imports `ml_dtypes`."""
+    if tensor.codec.dtype_name != codec.dtype_name:
+        return True
+    return codec.dtype_name not in codecs.BITS and tensor.dtype != codec.dtype
 
 
 def _cast_together(tensors: list[Tensor], codec: codecs.Codec) -> dict[Tensor, Tensor]:
     """Small tensors of one dtype in one call, which costs about as much as casting one of them."""
     values = np.frombuffer(b"".join([tensor.payload for tensor in tensors]), tensors[0].dtype)
     raw, old, new = codec.encode(codecs.cast(values, codec.dtype, "")), values.itemsize, codec.size(1)
-    stop = 0
-    return {
-        tensor: tensor.replaced(codec, raw[stop : (stop := stop + tensor.nbytes // old * new)]) for tensor in tensors
-    }
+    cuts = pairwise(accumulate((tensor.nbytes // old * new for tensor in tensors), initial=0))
+    return {tensor: tensor.replaced(codec, raw[a:b]) for tensor, (a, b) in zip(tensors, cuts, strict=True)}

@@ -8,7 +8,8 @@ class Paused:
 
     def __enter__(self) -> None:
         self._enabled = gc.isenabled()
-        gc.disable()
+        if self._enabled:  # else another thread's pause may have just ended, and nobody would end this one
+            gc.disable()
 
     def __exit__(self, *exception: object) -> None:
         if self._enabled:

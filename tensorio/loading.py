@@ -14,7 +14,9 @@ import numpy as np
 from tensorio import threads
 from tensorio.codecs import Array, Plain
 from tensorio.collector import Paused
+from tensorio.errors import Error
 from tensorio.files.source import SourceLike
+from tensorio.model import Model
 from tensorio.opening import open
 from tensorio.registry import ONE_ARRAY
 from tensorio.tensor import PART, Tensor
@@ -38,7 +40,7 @@ class Progress(NamedTuple):
         return 1.0 if self.tensors is not None else self.done / max(self.total, 1)
 
 
-def load(source: SourceLike, *, layout: str | None = None, **options: Any) -> dict[str, Array]:
+def load(source: SourceLike | Model, *, layout: str | None = None, **options: Any) -> dict[str, Array]:
     """Every tensor as a writable, aligned array that does not depend on the file.
 
     With `layout="torch"`, weights whose role the model states come in PyTorch's axis order. The rest is as in `open`.
@@ -75,7 +77,9 @@ def copies(tensors: Iterable[Tensor]) -> dict[str, Array]:
     return arrays
 
 
-def load_steps(source: SourceLike, budget: float = 0.01, **options: Any) -> Generator[Progress, None, dict[str, Array]]:
+def load_steps(
+    source: SourceLike | Model, budget: float = 0.01, **options: Any
+) -> Generator[Progress, None, dict[str, Array]]:
     """`load` for a game loop: each `next` works for about `budget` seconds. The last `Progress` has the tensors.
 
     Work that cannot be divided, such as parsing the header, runs on a thread; a step waits for it within its budget.
@@ -100,7 +104,10 @@ def load_steps(source: SourceLike, budget: float = 0.01, **options: Any) -> Gene
 
 
 async def load_async(
-    source: SourceLike, budget: float = 0.01, progress: Callable[[Progress], object] | None = None, **options: Any
+    source: SourceLike | Model,
+    budget: float = 0.01,
+    progress: Callable[[Progress], object] | None = None,
+    **options: Any,
 ) -> dict[str, Array]:
     """`load_steps` as a coroutine: other tasks run between the steps, and cancelling it stops the work."""
     import asyncio
@@ -113,13 +120,17 @@ async def load_async(
     return step.tensors
 
 
-def _tensors(source: SourceLike, layout: str | None = None, **options: Any) -> list[Tensor]:
-    with open(source, **options) as model:
-        if layout is None:
-            return list(model._tensors.values())
-        from tensorio.layout import arranged
+def _tensors(source: SourceLike | Model, layout: str | None = None, **options: Any) -> list[Tensor]:
+    if not isinstance(source, Model):
+        with open(source, **options) as model:
+            return _tensors(model, layout)
+    if options:
+        raise Error(f"{', '.join(options)} is for opening, and this model is open already")
+    if layout is None:
+        return list(source._tensors.values())
+    from tensorio.layout import arranged
 
-        return arranged(model, layout)
+    return arranged(source, layout)
 
 
 def _copy(tensor: Tensor) -> Array:
@@ -156,6 +167,8 @@ def _waiting(work: Callable[[], Any], budget: float, progress: Progress) -> Gene
 
     thread = threading.Thread(target=run, daemon=True)
     thread.start()
-    while thread.join(budget) or thread.is_alive():  # type: ignore[func-returns-value]
+    while True:
+        thread.join(min(budget, threading.TIMEOUT_MAX))
+        if not thread.is_alive():
+            return outcome.result()
         yield progress
-    return outcome.result()

@@ -12,8 +12,6 @@ from operator import attrgetter
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
-import numpy as np
-
 from tensorio import codecs, registry
 from tensorio.codecs import Array
 from tensorio.collector import Paused
@@ -25,7 +23,7 @@ from tensorio.names import Closed, Named, by_unique_name
 from tensorio.names import unique_names as unique_names
 from tensorio.schemas import fields
 from tensorio.snapshots import copied, unchanged
-from tensorio.tensor import Role, Tensor
+from tensorio.tensor import Role, Tensor, as_array
 
 _NBYTES = attrgetter("nbytes")
 T = TypeVar("T")
@@ -225,7 +223,7 @@ class Model(MutableMapping[str, Array]):
         """Replace a tensor with a copy of `values`. In a graph format they must fit its shape and take its dtype."""
         if self.header_only:
             raise Error("a model opened for its header only cannot be edited")
-        array = np.array(values, order="C")
+        array = as_array(name, values).copy()
         if self.weights_only:
             array.flags.writeable = False
             new = Tensor.of(name, array)

@@ -66,7 +66,7 @@ class Tensor:
         """A tensor that shares the memory of an array."""
         if not isinstance(name, str):
             raise Error(f"a tensor's name must be a str, not {name!r}")
-        array = np.asarray(values)
+        array = as_array(name, values)
         if array.flags.f_contiguous and not (array.flags.c_contiguous or array.dtype.hasobject):
             return cls(name, array.shape, Fortran(array.dtype), codecs.bytes_of(array.T))
         if array.dtype.hasobject or not array.flags.c_contiguous:
@@ -159,6 +159,14 @@ class Tensor:
 
     def __repr__(self) -> str:
         return f"<Tensor {self.name!r}: {self.codec.dtype_name} {list(self.shape)}, {self.encoding}>"
+
+
+def as_array(name: str, values: Any) -> Array:
+    """`values` as an array, with no copy if they are one."""
+    try:
+        return np.asarray(values)
+    except (ValueError, TypeError, RuntimeError) as error:  # a ragged list, or a framework's tensor that will not say
+        raise Error(f"tensor {name!r} is not an array: {error}") from error
 
 
 class _Computed(Codec):

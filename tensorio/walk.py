@@ -28,7 +28,7 @@ class Rules(dict[type, Rule]):
         for cls in type(field).__mro__:
             if cls in self:
                 return self[cls]
-            if "_parse" in vars(cls) or "_build" in vars(cls):
+            if not vars(cls).keys().isdisjoint(("_parse", "_parsereport", "_build")):
                 break
         return None
 

@@ -159,3 +159,33 @@ def test_build_refuses_what_unity_would_misread():
         dense(dtype="float16", version=16)
     with pytest.raises(tensorio.Error, match="type"):
         barracuda.build([Layer("d", "Dence")], {}, inputs={}, outputs=[])
+
+
+@pytest.mark.parametrize("dtype", [None, "float16", ">f2"])
+@pytest.mark.parametrize("change", [list.reverse, lambda layers: layers.pop(0), lambda layers: layers.pop()])
+def test_weights_stay_with_their_layers_when_the_graph_is_edited(change, dtype):
+    values = {"a": np.full(2, 1), "b": np.full(2, 2), "c": np.full(2, 3)}
+    model = barracuda.build([Layer(key, "Load", tensors=[key]) for key in values], values, inputs={}, outputs=[])
+    change(model.container["layers"])
+    assert all(layer.tensors == (layer.name,) for layer in model.layers)
+    saved = tensorio.load(model.to_bytes(dtype=dtype))
+    assert list(saved) == [layer.name for layer in model.layers]
+    assert all((saved[key] == values[key]).all() for key in saved)
+
+
+def test_a_layer_copied_in_the_container_gets_the_same_weights():
+    model = dense()
+    layers = model.container["layers"]
+    layers.append({**layers[0], "name": "twin", "datasets": [dict(dataset) for dataset in layers[0]["datasets"]]})
+    assert tensorio.load(model.to_bytes())["k#2"].ravel().tolist() == KERNEL.ravel().tolist()
+
+
+@pytest.mark.parametrize("dtype", [None, "float16"])
+def test_weights_can_be_added_through_the_container(dtype):
+    model = dense()
+    file = model.container
+    file["layers"][1]["datasets"].append({"name": "new", "shape": [1], "offset": 8, "item_size": 4, "length": 1})
+    with pytest.raises(tensorio.Error, match="outside the weights"):
+        model.to_bytes(dtype=dtype)
+    file["weights"] = bytes(file["weights"]) + struct.pack("<f", 7)
+    assert tensorio.load(model.to_bytes(dtype=dtype))["new"].tolist() == [7]

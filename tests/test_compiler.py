@@ -168,3 +168,31 @@ def test_keywords_reach_the_schema():
     assert tensorio.compile(schema).parse(b"abcd!", size=2, strict=False) == {"a": b"ab", "b": b"cd", "rest": b"!"}
     with pytest.raises(tensorio.FormatError, match="1 bytes follow"):
         tensorio.compile(schema).parse(b"abcd!", size=2)
+
+
+def test_a_schema_with_its_own_public_methods_keeps_them():
+    class Reversed(c.Struct):
+        def parse(self, data, **params):
+            if data == b"no":
+                raise ValueError("not this")
+            return super().parse(data[::-1], **params)
+
+        def build(self, value, **params):
+            return super().build(value, **params)[::-1]
+
+    fast = tensorio.compile(Reversed("a" / c.Byte, "b" / c.Byte))
+    assert fast.parse(b"\1\2") == {"a": 2, "b": 1}
+    assert fast.build({"a": 2, "b": 1}) == bytes(fast.stream({"a": 2, "b": 1})) == b"\1\2"
+    for data in (b"no", b"\1"):
+        with pytest.raises(tensorio.FormatError):
+            fast.parse(data)
+
+
+@pytest.mark.parametrize("empty", [c.Bytes(0), c.Padding(0), c.PaddedString(0, "ascii")])
+def test_no_bytes_can_be_read_beyond_the_end(empty):
+    assert_parses_alike(c.Sequence(c.Seek(9), c.Select(empty, c.Computed("failed"))), b"ab")
+
+
+def test_only_a_schema_compiles():
+    with pytest.raises(tensorio.Error, match="not a construct schema"):
+        tensorio.compile("barracuda")

@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 
 import tensorio
 from tensorio import fuzz
-from tensorio.fuzz import examples
+from tensorio.fuzz import corpus, examples
 from tensorio.fuzz.choices import Drawing, Tape
+from tensorio.fuzz.damage import Subject
 from tests.support import ROOT
 
 Tree = c.Struct("n" / c.Byte, "children" / c.Array(this.n, c.LazyBound(lambda: Tree)))
@@ -194,3 +195,34 @@ def test_each_planted_bug_is_found_and_shrunk(cli, tmp_path, bug, outcome, count
 
 def test_a_loader_that_cannot_be_run(cli):
     assert "cannot run" in cli("fuzz", "barracuda", "--run", "no-such-program {}; echo", "--count", 1).err
+
+
+Nested = c.Struct(
+    "head" / c.Struct("n" / c.Byte),
+    "rows" / c.PrefixedArray(c.Byte, c.Struct("x" / c.Byte)),
+    "either" / c.Union(0, "whole" / c.Int16ub, "half" / c.Byte),
+)
+
+
+@pytest.mark.parametrize("path", ["n", "head.x", "rows.n", "head.n.n", "head[]"])
+def test_an_override_of_a_field_in_the_wrong_place_is_refused(path):
+    with pytest.raises(tensorio.Error, match="cannot override"):
+        fuzz.from_schema(Nested, {path: 7})
+
+
+@pytest.mark.parametrize("path", ["rows.x", "rows[].x"])
+def test_overrides_reach_into_lists_and_unions(path):
+    value = find(fuzz.from_schema(Nested, {path: 7, "either.whole": 258}), lambda value: value.rows)
+    assert (value.rows[0].x, value.either.whole) == (7, 258)
+
+
+def test_a_missing_file_is_missing_in_a_folder_that_is_written_again(tmp_path):
+    case = next(case for case in corpus.cases(Subject("ncnn"), 200) if case.fault and case.fault.kind == "missing-file")
+    case._replace(fault=None).write(tmp_path)
+    case.write(tmp_path)
+    assert {path.name for path in tmp_path.iterdir()} == set(case.files)
+
+
+def test_an_unknown_format_is_refused_at_once():
+    with pytest.raises(tensorio.Error, match="unknown format"):
+        fuzz.damaged("nope")

@@ -14,7 +14,8 @@ import numpy as np
 import pytest
 
 import tensorio
-from tensorio.model import unique_names
+from tensorio.collector import Paused
+from tensorio.names import unique_names
 from tests.support import ROOT, contents
 
 TINY = ROOT / "samples/tiny.nn"
@@ -212,3 +213,60 @@ def test_a_dtype_applies_to_tensors_of_its_kind(tmp_path):
     with pytest.raises(tensorio.CastError, match="'ids'"):
         tensorio.convert(path, tmp_path / "out.safetensors", "int8")
     assert os.listdir(tmp_path) == ["m.safetensors"]
+
+
+def test_an_open_model_loads_with_its_edits():
+    model = tensorio.open(TINY)
+    model["action/bias"] = np.full((1, 1, 1, 2), 7)
+    *_, last = tensorio.load_steps(model, budget=float("inf"))
+    for arrays in tensorio.load(model), last.tensors:
+        assert list(arrays) == list(model) and (arrays["action/bias"] == 7).all()
+        assert all(array.flags.writeable for array in arrays.values())
+    with pytest.raises(tensorio.Error, match="open already"):
+        tensorio.load(model, strict=False)
+
+
+@pytest.mark.parametrize("size", [3, 3_000_000])
+@pytest.mark.parametrize(("old", "new"), [("<f8", ">f4"), ("<f4", ">f4"), (">f4", "<f4"), ("<f4", ">f2")])
+def test_a_dtype_keeps_its_byte_order_where_the_format_has_a_choice(tmp_path, old, new, size):
+    values = (np.arange(size) % 100).astype(old)
+    tensorio.save(tmp_path / "a.npy", {"a": values}, dtype=new)
+    tensorio.save(tmp_path / "a.safetensors", {"a": values}, dtype=new)
+    for array, order in (np.load(tmp_path / "a.npy"), new[0]), (tensorio.load(tmp_path / "a.safetensors")["a"], "<"):
+        assert array.dtype.str == order + new[1:] and np.array_equal(array, values)
+
+
+@pytest.mark.parametrize(
+    ("target", "options", "message"),
+    [
+        ("a.safetensors", {"tensors": {"a": [[1], [1, 2]]}}, "'a' is not an array"),
+        ("a.safetensors", {"metadata": ["note"]}, "maps str to str"),
+        ("a.safetensors.index.json", {"shard_size": "1MB"}, "positive number"),
+        ("a.safetensors.index.json", {"shard_size": 0}, "positive number"),
+        ("new/", {}, "is a folder"),
+        (io.StringIO(), {}, "mode 'wb'"),
+        (b"a.safetensors", {}, "must be a path"),
+    ],
+)
+def test_wrong_arguments_of_save_are_named_and_leave_nothing(tmp_path, monkeypatch, target, options, message):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(tensorio.Error, match=message):
+        tensorio.save(target, **{"tensors": {"a": [1]}, "format": "safetensors"} | options)
+    assert not os.listdir()
+
+
+def test_overlapping_pauses_leave_the_collector_on(monkeypatch):
+    other = Paused()
+    other.__enter__()
+
+    def still_off():  # another thread's pause ends just after this one has looked
+        other.__exit__()
+        return False
+
+    with monkeypatch.context() as patch:
+        patch.setattr(gc, "isenabled", still_off)
+        with Paused():
+            pass
+    enabled = gc.isenabled()
+    gc.enable()
+    assert enabled

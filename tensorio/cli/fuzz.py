@@ -8,6 +8,7 @@ examples:
 
 from __future__ import annotations
 
+import math
 import os
 import shlex
 import tempfile
@@ -36,6 +37,8 @@ def arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
+    if args.count < 1 or not 0 < args.timeout < math.inf:
+        raise Error("--count and --timeout must be positive numbers")
     what = registry.load_schema(args.format) if ":" in args.format else args.format
     if args.loader is not None:
         return _test_loader(what, args)
@@ -67,20 +70,16 @@ def _test_loader(what: Any, args: Namespace) -> int:
         corpus.write_index(folder, records)
     if args.json:
         common.print_json({"cases": args.count, "folder": folder, "findings": records})
-        return int(bool(findings))
-    print(f"{counted(args.count, 'case')}, {counted(len(findings), 'finding')}" + f", in {folder}\n" * bool(findings))
-    if findings:
-        rows = [
-            [
-                f.outcome,
-                str(f.seen),
-                str(f.case.size),
-                record["entry"],
-                record.get("fault", {}).get("field", ""),
-                f.detail,
-            ]
-            for f, record in zip(findings, records, strict=True)
-        ]
+    elif findings:
+        print(f"{counted(args.count, 'case')}, {counted(len(findings), 'finding')}, in {folder}\n")
         columns = ["outcome", "seen", "bytes", "file", "damaged field", "detail"]
-        common.print_table(columns, [list(map(printable, row)) for row in rows], right=["seen", "bytes"])
+        common.print_table(columns, list(map(_row, findings)), right=["seen", "bytes"])
+    else:
+        print(f"{counted(args.count, 'case')}, 0 findings")
     return int(bool(findings))
+
+
+def _row(finding: runner.Finding) -> list[str]:
+    case = finding.case
+    cells = finding.outcome, finding.seen, case.size, case.record()["entry"], case.fault.field if case.fault else ""
+    return [printable(str(cell)) for cell in (*cells, finding.detail)]

@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import io
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property, lru_cache
 from typing import Any
 
-from construct import Container
+from construct import Construct, Container
 
 from tensorio.collector import Paused
 from tensorio.compiler.parser import Parser
-from tensorio.errors import BuildError
+from tensorio.errors import BuildError, Error, FormatError
 from tensorio.schemas import fields
 
 
@@ -23,7 +24,11 @@ class Compiled:
     """A schema's generated parser and builder. Each is generated when first used, and is safe to share by threads."""
 
     def __init__(self, schema: fields.Schema) -> None:
+        if not isinstance(schema, Construct):
+            raise Error(f"{schema!r:.60} is not a construct schema")
         self.schema = schema
+        self._own_parse = _overrides(schema, "parse", "parse_stream")
+        self._own_build = _overrides(schema, "build", "build_stream")
 
     @cached_property
     def _parser(self) -> tuple[Callable[..., Any], str]:
@@ -45,14 +50,18 @@ class Compiled:
         data = buffer if isinstance(buffer, fields.Rope) else memoryview(buffer).cast("B")
         parser = self._parser[0]
         try:
+            if self._own_parse:
+                return self.schema.parse(bytes(data), **params)
             with Paused():
                 return parser(data, 0, fields.Cursor(data), top_context(params, parsing=True))[0]
-        except Exception:
+        except Exception as error:
             from tensorio.trace import trace
 
             root = trace(self.schema, data, **params)
             if root.error:
                 raise root.failure() from root.error
+            if self._own_parse:
+                raise FormatError(f"{type(error).__name__}: {error}", offset=0) from error
             return root.value
 
     def build(self, value: Any, /, **params: Any) -> bytes:
@@ -66,15 +75,23 @@ class Compiled:
 
     def _build(self, new_stream: Any, value: Any, params: dict[str, Any]) -> Any:
         builder = self._builder[0]
-        try:
-            with Paused():
+        if not self._own_build:
+            with suppress(Exception), Paused():
                 builder(value, stream := new_stream(), top_context(params, parsing=False))
-        except Exception:
-            try:
+                return stream
+        try:
+            if self._own_build:
+                (stream := new_stream()).write(self.schema.build(value, **params))
+            else:
                 self.schema.build_stream(value, stream := new_stream(), **params)
-            except Exception as error:
-                raise build_error(error) from error
+        except Exception as error:
+            raise build_error(error) from error
         return stream
+
+
+def _overrides(schema: fields.Schema, *methods: str) -> bool:
+    """Whether the schema's class has public methods of its own, which generated code would pass by."""
+    return any(getattr(type(schema), name) is not getattr(Construct, name) for name in methods)
 
 
 def top_context(params: dict[str, Any], parsing: bool) -> Any:

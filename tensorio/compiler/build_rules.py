@@ -55,7 +55,7 @@ def _flag(g: Builder, field: Any, value: str, wanted: bool) -> str:
 
 @RULES.register(construct.BytesInteger)
 def _bytes_integer(g: Builder, field: Any, value: str, wanted: bool) -> str | None:
-    if not fixed_size(field.length) or not field.length or callable(field.swapped):
+    if not fixed_size(field.length) or callable(field.swapped):
         return None
     order = "little" if field.swapped else "big"
     g.merge("", f"{field.length}s", f"int.to_bytes({value}, {field.length}, {order!r}, signed={bool(field.signed)})")

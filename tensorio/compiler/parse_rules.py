@@ -36,7 +36,7 @@ def _flag(g: Parser, field: Any, hint: str) -> str:
 
 @RULES.register(construct.BytesInteger)
 def _bytes_integer(g: Parser, field: Any, hint: str) -> str | None:
-    if not fixed_size(field.length) or not field.length or callable(field.swapped):
+    if not fixed_size(field.length) or callable(field.swapped):
         return None
     raw, order = g.merge("", f"{field.length}s", hint), "little" if field.swapped else "big"
     from_bytes = g.constant(int.from_bytes, "from_bytes")
@@ -56,7 +56,7 @@ def _bitwise(g: Parser, field: Any, hint: str) -> str | None:
     if not is_plain_bitwise(field):
         return None
     size = field.decodeamount
-    whole = construct.BytesInteger(size) if size > 1 else construct.Byte if size else construct.Pass
+    whole = construct.BytesInteger(size) if size > 1 else construct.Byte
     g.bits, g.bits_left = g.parse(whole, "bits"), 8 * size
     value = g.parse(field.subcon, hint)
     g.bits = ""

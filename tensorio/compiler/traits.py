@@ -30,7 +30,7 @@ def numeric(field: Any) -> Any:
 
 
 def fixed_size(value: Any) -> bool:
-    return type(value) is int and 0 <= value <= _MAX_FIXED
+    return type(value) is int and 0 < value <= _MAX_FIXED
 
 
 def bit_width(field: Any) -> int | None:
@@ -39,7 +39,7 @@ def bit_width(field: Any) -> int | None:
     if field.parsed is not None:
         return None
     if kind is construct.BitsInteger:
-        return field.length if fixed_size(field.length) and field.length and field.swapped is False else None
+        return field.length if fixed_size(field.length) and field.swapped is False else None
     if kind is construct.Padded:
         plain = field.subcon is construct.Pass and field.pattern == b"\0" and fixed_size(field.length)
         return field.length if plain else None

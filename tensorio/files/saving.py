@@ -6,6 +6,7 @@ are being renamed a journal lists them: an error rolls the renames back, and aft
 
 from __future__ import annotations
 
+import io
 import json
 import os
 import stat
@@ -51,7 +52,7 @@ def write(
                 raise Error(f"this model has {len(files)} files, which cannot go into one stream")
             return _stream(target, files[entry], advance)
         path = os.fspath(target)
-        if os.path.isdir(path):
+        if os.path.isdir(path) or not os.path.basename(path):
             raise Error(f"{path!r} is a folder; name the file to write")
         if overwrite is False and os.path.lexists(path):
             raise Error(f"{path!r} exists; pass --force (overwrite=True) to replace it")
@@ -119,6 +120,8 @@ def _stream(target: Any, payload: fields.Payload, advance: Callable[[int], None]
     if isinstance(target, str | os.PathLike):
         with open(target, "wb") as file:
             return _stream(file, payload, advance)
+    if isinstance(target, io.TextIOBase) or not hasattr(target, "write"):
+        raise Error(f"the output must be a path or a file open with mode 'wb', not {target!r:.60}")
     for part in fields.Rope([payload]):
         rest = memoryview(part)
         while rest:  # an unbuffered file may take less than it is given

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping
 from math import prod
+from numbers import Real
 from operator import attrgetter
 from typing import Any
 
@@ -53,7 +54,8 @@ class SafetensorsModel(Model):
         for name, shard in homes.items():
             if (name, normal[shard]) not in found and normal[shard] in self._shards:
                 home = next((file for other, file in found if other == name), None)
-                cause = f"has no tensor {name!r}, though the index says so" + f"; it is in {home!r}" * bool(home)
+                hint = f"; it is in {home!r}" if home else ""
+                cause = f"has no tensor {name!r}, though the index says so{hint}"
                 raise source.error(cause, normal[shard], 0, "header", kind="shard-order" if home else "malformed")
         return tensors
 
@@ -101,8 +103,8 @@ class SafetensorsModel(Model):
             if not _names_index(name):
                 texts = {key: value for key, value in self.metadata.items() if isinstance(value, str)}
                 return self._create(name, tensors, shared | texts, shard_size=shard_size)
-            largest = max((len(file["data"]) for file in self._shards.values()), default=_SHARD_SIZE)
-            return _sharded(name, _cut(tensors, shard_size or largest), self.metadata, shared)
+            largest = max((len(file["data"]) for file in self._shards.values()), default=0) or _SHARD_SIZE
+            return _sharded(name, _cut(tensors, largest if shard_size is None else shard_size), self.metadata, shared)
         patches: dict[Any, list[tuple[int, fields.Payload]]] = {shard: [] for shard in self._shards}
         for old, new in self._edits():
             patches[old.file].append(
@@ -130,7 +132,8 @@ class SafetensorsModel(Model):
     @classmethod
     def _create(cls, name: str, tensors: list[Tensor], metadata: Any, *, shard_size: int | None = None) -> Files:
         if _names_index(name):
-            return _sharded(name, _cut(tensors, shard_size or _SHARD_SIZE), metadata or {}, _checked(metadata))
+            groups = _cut(tensors, _SHARD_SIZE if shard_size is None else shard_size)
+            return _sharded(name, groups, metadata or {}, _checked(metadata))
         if shard_size is not None:
             raise Error(f"to write shards, name the output {registry.stem(name) + '.safetensors.index.json'!r}")
         return {name: build(safetensors.File, _laid_out(_sorted(tensors), metadata))}
@@ -175,6 +178,8 @@ def _first_gap(tensors: list[Tensor], position: int) -> Tensor | None:
 
 
 def _checked(metadata: Mapping[str, Any] | None) -> dict[str, str]:
+    if not isinstance(metadata, Mapping | None):
+        raise Error(f"safetensors metadata maps str to str, but this is {metadata!r:.60}")
     for key, value in (metadata or {}).items():
         if not (isinstance(key, str) and isinstance(value, str)):
             raise Error(f"safetensors metadata maps str to str, but {key!r} is {value!r:.60}")
@@ -220,6 +225,8 @@ def _laid_out(tensors: list[Tensor], metadata: Mapping[str, Any] | None) -> dict
 
 def _cut(tensors: list[Tensor], shard_size: int) -> list[list[Tensor]]:
     """Runs of tensors of at most `shard_size` bytes. A larger tensor gets a shard of its own."""
+    if not isinstance(shard_size, Real) or shard_size < 1:
+        raise Error(f"shard_size must be a positive number of bytes, not {shard_size!r}")
     groups: list[list[Tensor]] = []
     room = 0
     for tensor in tensors:

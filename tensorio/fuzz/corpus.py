@@ -7,6 +7,7 @@ import json
 import os
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from numpy.lib.recfunctions import repack_fields
@@ -44,6 +45,9 @@ class Case(NamedTuple):
         """Write the files into a folder. Returns the entry's path."""
         entry = os.path.join(folder, next(iter(self.files)))
         saving.write(entry, self.files, overwrite=True)
+        for name in self.example.files.keys() - self.files.keys():  # an earlier corpus may have left it there
+            with suppress(FileNotFoundError):
+                os.unlink(os.path.join(folder, name))
         return entry
 
     def record(self) -> dict[str, Any]:

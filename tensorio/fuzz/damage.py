@@ -71,6 +71,8 @@ class Subject:
     """What is fuzzed: a format by name, or any schema."""
 
     def __init__(self, what: str | fields.Schema, unusual: bool = False) -> None:
+        if isinstance(what, str):
+            registry.adapter(what)  # refuses an unknown format
         self.what = what
         self.unusual = unusual
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice, pairwise
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 from tensorio import codecs
@@ -38,8 +38,7 @@ class BarracudaModel(Model):
     @property
     def layers(self) -> list[Layer]:
         """The graph as it is stored."""
-        keys = iter([tensor.name for tensor in self._stored])
-        return [_layer(stored, tuple(islice(keys, len(stored["datasets"])))) for stored in self.container["layers"]]
+        return [_layer(stored, tuple(tensor.name for tensor in tensors)) for stored, tensors in self._by_layer()]
 
     @property
     def loaded_layers(self) -> list[Layer]:
@@ -51,16 +50,34 @@ class BarracudaModel(Model):
             loaded += graph.patched(layer, [dataset["name"] for dataset in stored["datasets"]])
         return loaded
 
+    def _by_layer(self) -> Iterator[tuple[Any, list[Tensor]]]:
+        """Each layer of the container, which may have been edited, with the tensors of its datasets."""
+        by_identity = {id(tensor.site): tensor for tensor in self._tensors.values()}
+        by_place = {(tensor.site["name"], tensor.site["offset"]): tensor for tensor in by_identity.values()}
+
+        def tensor_of(dataset: Any) -> Tensor:
+            known = by_identity.get(id(dataset)) or by_place.get((dataset["name"], dataset["offset"]))
+            return (
+                known or self._located([dataset], len(self.container.get("weights", b"")) // self.container["unit"])[0]
+            )
+
+        for layer in self.container["layers"]:
+            yield layer, list(map(tensor_of, layer["datasets"]))
+
     def _read(self) -> list[Tensor]:
         schema = barracuda.Header if self.header_only else barracuda.File
         try:
             self.container = file = self.source.parse(schema, strict=self.strict)
         except FormatError as error:
             raise self._cut_trailer(error) or error from error.__cause__
-        unit, first, entry = file["unit"], file["weights_start"], self.source.entry
-        weights, total = file.get("weights", b""), barracuda.total_length(file["layers"])
+        return self._located(_datasets(file), barracuda.total_length(file["layers"]))
+
+    def _located(self, datasets: Iterable[Any], total: int) -> list[Tensor]:
+        """The tensors of datasets, in weights of `total` units."""
+        file, entry = self.container, self.source.entry
+        unit, first, weights = file["unit"], file["weights_start"], file.get("weights", b"")
         tensors: list[Tensor] = []
-        for dataset in _datasets(file):
+        for dataset in datasets:
             codec, width = (_HALF, 2) if unit == 2 or dataset["item_size"] == 2 else (_SINGLE, 4)
             offset, length, shape = dataset["offset"], dataset["length"], tuple(dataset["shape"])
             if shape and min(shape) < (1 if length else 0):
@@ -114,18 +131,16 @@ class BarracudaModel(Model):
         return described
 
     def _roles(self) -> dict[str, Role]:
-        found: dict[str, Role] = {}
-        tensors = iter(self._stored)
-        for layer in self.container["layers"]:
-            found.update(roles(layer["type"], list(islice(tensors, len(layer["datasets"])))))
-        return found
+        return {name: role for layer, tensors in self._by_layer() for name, role in roles(layer["type"], tensors)}
 
     def _write(self, name: str, *, dtype: Any = None) -> Files:
-        file, tensors = self.container, list(self._tensors.values())
+        file, tensors = self.container, [tensor for _, tensors in self._by_layer() for tensor in tensors]
         edits = [(old.site["offset"] * file["unit"], new.payload) for old, new in self._edits()]
         if dtype is not None and (codec := _codec(dtype)) and _needs_recoding(file, tensors, codec):
             file = _laid_out(_with_weight_type(file, codec), [tensor.encoded(codec) for tensor in tensors])
-        elif edits and _overlap(file):
+        elif (edits and _overlap(file)) or barracuda.total_length(file["layers"]) * file["unit"] != len(
+            file["weights"]
+        ):
             file = _laid_out(file, tensors)
         else:
             file = {**file, "weights": fields.patched(file["weights"], edits)}
@@ -206,7 +221,7 @@ def _layer(stored: Any, keys: Sequence[str]) -> Layer:
 
 
 def _codec(dtype: Any) -> codecs.Codec:
-    codec = codecs.plain(codecs.dtype_of(dtype))
+    codec = codecs.plain(codecs.name_of(codecs.dtype_of(dtype)))
     if codec not in (_SINGLE, _HALF):
         raise Error(f"Barracuda stores float32 or float16, not {codec.dtype_name}")
     return codec
