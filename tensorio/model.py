@@ -6,6 +6,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import suppress
 from functools import cached_property
 from itertools import filterfalse
 from operator import attrgetter
@@ -275,18 +276,19 @@ class Model(MutableMapping[str, Array]):
         """Write the files of a model of this format, sparing those of the model `origin` that they were made from."""
         from tensorio.files import saving
 
-        source, names = (None, []) if origin is None else (origin.source, origin.files)
+        folder = origin.source.folder if origin is not None else None
+        read = [os.path.join(folder, name) for name in origin.files] if origin is not None and folder else []
+        if entry_name(path) and any(paths.same_place(path, companion) for companion in read[1:]):
+            raise Error(f"{os.fspath(path)!r} belongs to the model being read; choose another name or folder")
 
         def owned(existing: str) -> list[str]:
-            if source and source.path and os.path.abspath(existing) == os.path.abspath(source.path):
-                return names
-            try:
-                return cls(Source(existing), header_only=True, strict=False).files
-            except Error:
-                return []
+            """The files of the model that is there now, and of `origin` if it was read from there."""
+            names = origin.files if origin is not None and read and paths.same_place(existing, read[0]) else []
+            with suppress(Error):
+                return names + cls(Source(existing), header_only=True, strict=False).files
+            return names
 
-        folder = source.folder if source and len(files) > 1 else None
-        protected = {os.path.realpath(os.path.join(folder, name)) for name in names} if folder else ()
+        protected = set(map(os.path.realpath, read)) if len(files) > 1 else ()
         saving.write(path, files, overwrite=overwrite, progress=progress, owned=owned, protected=protected)
 
     # Lifetime
@@ -320,7 +322,7 @@ class Model(MutableMapping[str, Array]):
     def __reduce__(self) -> tuple[Any, ...]:
         """A model that is on disk as it stands pickles as its path; any other as its bytes."""
         source, options = self.source, {"strict": self.strict, "header_only": self.header_only, **self._options}
-        if source.path and os.path.isfile(source.path) and (self.header_only or self._is_as_read()):
+        if source.is_on_disk() and (self.header_only or self._is_as_read()):
             return _reopen, (type(self), source.path, source.root, options)
         files = {name: bytes(data) for name, data in source.files.items()} if self.header_only else self.to_bytes()
         return _reopen, (type(self), files, None, options)

@@ -270,3 +270,12 @@ def test_overlapping_pauses_leave_the_collector_on(monkeypatch):
     enabled = gc.isenabled()
     gc.enable()
     assert enabled
+
+
+@pytest.mark.parametrize("as_file", [False, True])
+def test_a_model_whose_file_was_replaced_pickles_its_own_values(tmp_path, as_file):
+    tensorio.save(path := tmp_path / "a.safetensors", {"a": np.ones(2)})
+    with path.open("rb") as file:
+        model = tensorio.open(file if as_file else path)
+    tensorio.save(path, {"a": np.zeros(2)})
+    assert pickle.loads(pickle.dumps(model))["a"].tolist() == [1, 1]

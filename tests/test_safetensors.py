@@ -157,3 +157,63 @@ def test_an_index_as_an_editor_saves_it(tmp_path, encoding):
 def test_an_index_that_disagrees_with_its_shard():
     with pytest.raises(tensorio.FormatError, match="has no tensor 'b'"):
         tensorio.open({"m.index.json": b'{"weight_map": {"b": "m.safetensors"}}', **file({"a": entry(0, 1)}, b"a")})
+
+
+def test_a_new_layout_keeps_unknown_keys_and_surplus():
+    model = tensorio.open(file({"a": entry(0, 2) | {"note": "kept"}}, b"ab and more"), strict=False)
+    model["b"] = np.frombuffer(b"cd", np.uint8)
+    (data,) = model.to_bytes().values()
+    (size,) = struct.unpack_from("<Q", data)
+    assert json.loads(data[8 : 8 + size]) == {"a": entry(0, 2) | {"note": "kept"}, "b": entry(2, 4)}
+    assert data[8 + size :] == b"abcd and more"
+
+
+@pytest.mark.parametrize("dtype", [None, "float16"])
+def test_a_new_layout_keeps_the_shards_and_their_metadata(tmp_path, dtype):
+    for name in "abc":
+        tensorio.save(tmp_path / f"{name}.safetensors", {name: np.ones(2)}, {"shard": name})
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(json.dumps({"other": 1, "weight_map": {name: f"{name}.safetensors" for name in "abc"}}))
+    model = tensorio.open(index)
+    model["d"] = np.zeros(4)
+    del model["b"]
+    model.save(index, dtype=dtype)
+    assert json.loads(index.read_text()) == {
+        "other": 1,
+        "weight_map": {"a": "a.safetensors", "c": "c.safetensors", "d": "c.safetensors"},
+        "metadata": {"total_size": 16 if dtype else 64},
+    }
+    assert [tensorio.open(tmp_path / f"{name}.safetensors").metadata["shard"] for name in "ac"] == ["a", "c"]
+    assert [array.sum() for array in tensorio.load(index).values()] == [2, 2, 0]
+
+
+def test_an_open_model_is_saved_in_place_again_and_again(tmp_path):
+    tensorio.save(index := tmp_path / "m.safetensors.index.json", {"a": np.ones(2), "b": np.ones(2)})
+    model = tensorio.open(index)
+    for value in (2, 3):
+        model["a"] = np.full(2, value, float)
+        model.save(index, shard_size=16)
+        assert tensorio.load(index)["a"][0] == value
+
+
+def test_a_model_is_not_merged_over_one_of_its_own_shards(tmp_path):
+    tensorio.save(index := tmp_path / "m.safetensors.index.json", {"a": np.ones(2), "b": np.ones(2)}, shard_size=16)
+    with pytest.raises(tensorio.Error, match="belongs to the model being read"):
+        tensorio.convert(index, tmp_path / "m-00002-of-00002.safetensors", overwrite=True)
+    assert list(tensorio.load(index)) == ["a", "b"]
+
+
+def test_the_limit_on_the_shape_of_an_empty_tensor():
+    assert tensorio.open(file({"a": entry(0, 0, [0, 2**56 - 1])}))["a"].shape == (0, 2**56 - 1)
+    with pytest.raises(tensorio.FormatError, match="overflows"):
+        tensorio.open(file({"a": entry(0, 0, [0, 2**56])}))
+
+
+def test_the_limit_on_the_nesting_of_metadata():
+    def nested(levels):
+        lists = "[" * (levels - 1) + "]" * (levels - 1)
+        return {"m.index.json": b'{"weight_map": {}, "metadata": {"a": %s}}' % lists.encode()}
+
+    assert tensorio.open(nested(200)).metadata
+    with pytest.raises(tensorio.FormatError, match="200 levels"):
+        assert tensorio.open(nested(201)).metadata

@@ -45,6 +45,12 @@ def writable_path(folder: str, name: str) -> str:
     return path
 
 
+def same_place(path: str | os.PathLike[str], other: str) -> bool:
+    """Whether two paths name one entry of one folder, so that replacing the first replaces the other."""
+    (folder, name), (other_folder, other_name) = os.path.split(path), os.path.split(other)
+    return name == other_name and os.path.realpath(folder) == os.path.realpath(other_folder)
+
+
 def _contains(folder: str, path: str) -> bool:
     return os.path.join(os.path.realpath(path), "").startswith(os.path.join(os.path.realpath(folder), ""))
 

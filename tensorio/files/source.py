@@ -45,6 +45,7 @@ class Source:
         self.readings: list[Reading] = []
         self._given: dict[str, Any] = {}
         self._shown = ""
+        self._stamps: dict[str, object] = {}
         if isinstance(source, str | os.PathLike):
             self._locate(os.fspath(source))
             self.files[self.entry] = self.trusted(os.fspath(source))
@@ -69,6 +70,7 @@ class Source:
         if isinstance(raw, io.FileIO) and source.seekable() and source.tell() == 0:
             if isinstance(raw.name, str):
                 self._locate(raw.name)
+                self._stamps[os.path.abspath(raw.name)] = _stamp(raw.fileno())
             source.flush()
             return mapping.map_descriptor(raw.fileno(), self.in_memory)
         if isinstance(source, io.TextIOBase):
@@ -91,6 +93,14 @@ class Source:
     def path(self) -> str | None:
         """The entry's absolute path, if it is on disk."""
         return None if self.folder is None else os.path.join(self.folder, self.entry)
+
+    def is_on_disk(self) -> bool:
+        """Whether opening `path` again would give the files that were read, none replaced or changed since."""
+        try:
+            stamps = self._stamps.items()
+            return bool(self.path and os.path.isfile(self.path)) and all(_stamp(path) == old for path, old in stamps)
+        except OSError:
+            return False
 
     def label(self, name: str) -> str:
         """A file's name as messages show it."""
@@ -127,8 +137,10 @@ class Source:
 
     def _map(self, folder: str, name: str) -> memoryview:
         shown = self.label(name) if folder else name
+        path = os.path.join(folder, name) if folder or os.path.isabs(name) else os.path.join(os.getcwd(), name)
         try:
-            return mapping.map_path(os.path.join(folder, name), self.in_memory)
+            self._stamps[path] = _stamp(path)
+            return mapping.map_path(path, self.in_memory)
         except FileNotFoundError:
             raise MissingFileError("no such file", shown) from None
         except OSError as error:
@@ -186,3 +198,8 @@ class Source:
     def field_error(self, cause: str, field: str, reading: int = 0, **more: Any) -> FormatError:
         """An error at a field that parsed but does not agree with the rest. `reading` counts the calls of `parse`."""
         return self.error(cause, self.readings[reading].names[0], self.offset_of(field, reading), field, **more)
+
+
+def _stamp(file: str | int) -> object:
+    status = os.stat(file)
+    return status.st_ino, status.st_size, status.st_mtime_ns

@@ -22,6 +22,8 @@ _CODECS = {code: codecs.storage(name) for code, name in safetensors.DTYPES.items
 _BITS = {code: codec.size(8) for code, codec in _CODECS.items()}
 _CODES = {name: (rank, code) for rank, (code, name) in enumerate(safetensors.DTYPES.items())}
 _SHARD_SIZE = 5_000_000_000
+_ENTRY_KEYS = 3
+"""dtype, shape and data_offsets. Readers ignore any others."""
 
 
 @registry.register
@@ -94,46 +96,77 @@ class SafetensorsModel(Model):
 
     def _write(self, name: str, *, dtype: Any = None, shard_size: int | None = None) -> Files:
         sharded = self.schema is safetensors.Index
-        resharded = shard_size is not None or (sharded != _names_index(name) and name != self.files[0])
-        if dtype is not None or resharded or self._restructured():
-            tensors = with_dtype(list(self._tensors.values()), dtype)
-            if not sharded:
-                return self._create(name, tensors, self.metadata, shard_size=shard_size)
-            shared = {k: v for file in self._shards.values() for k, v in _metadata_of(file).items()}
-            if not _names_index(name):
-                texts = {key: value for key, value in self.metadata.items() if isinstance(value, str)}
-                return self._create(name, tensors, shared | texts, shard_size=shard_size)
-            largest = max((len(file["data"]) for file in self._shards.values()), default=0) or _SHARD_SIZE
-            return _sharded(name, _cut(tensors, largest if shard_size is None else shard_size), self.metadata, shared)
+        if shard_size is not None or not self._shards or (sharded != _names_index(name) and name != self.files[0]):
+            return self._resharded(name, with_dtype(list(self._tensors.values()), dtype), shard_size)
+        anew = dtype is not None or self._restructured()
+        files = self._laid_out_anew(dtype) if anew else self._patched()
+        if sharded:
+            return self._indexed(name, files, anew)
+        (file,) = files.values()
+        if not anew and self._metadata_changed():
+            file["header"] = file["header"].updated({safetensors.METADATA: _checked(self.metadata)})
+        return {name: self._built(file)}
+
+    def _patched(self) -> dict[str, Any]:
+        """Each file with the edits laid over its data."""
         patches: dict[Any, list[tuple[int, fields.Payload]]] = {shard: [] for shard in self._shards}
         for old, new in self._edits():
-            patches[old.file].append(
-                (old.offset - self._shards[old.file]["data_start"], new.encoded(old.codec).payload)
-            )
-        files = {
+            start = old.offset - self._shards[old.file]["data_start"]
+            patches[old.file].append((start, new.encoded(old.codec).payload))
+        return {
             shard: {**file, "data": fields.patched(file["data"], patches[shard])}
             for shard, file in self._shards.items()
         }
-        if not sharded:
-            (file,) = files.values()
-            if self._metadata_changed():
-                file["header"] = file["header"].updated({safetensors.METADATA: _checked(self.metadata)})
-            return {name: self._built(file)}
-        index, names = self.container["index"], dict(zip(files, files, strict=True))
+
+    def _laid_out_anew(self, dtype: Any) -> dict[str, Any]:
+        """Each file with a new header and data, and all else as it was. Added tensors go into the last one."""
+        homes, last = {tensor.name: tensor.file for tensor in self._stored}, list(self._shards)[-1]
+        groups: dict[Any, list[Tensor]] = {shard: [] for shard in self._shards}
+        for tensor in with_dtype(list(self._tensors.values()), dtype):
+            groups[homes.get(tensor.name, last)].append(tensor)
+        files = {}
+        for shard, old in self._shards.items():
+            metadata = _metadata_of(old) if self.schema is safetensors.Index else self.metadata
+            files[shard] = {**old, **_laid_out(_sorted(groups[shard]), metadata)}
+            header = files[shard]["header"]
+            for key, entry in safetensors.entries_of(old["header"]).items():
+                if len(entry) > _ENTRY_KEYS and key in header:
+                    header[key] = entry | header[key]
+        return files
+
+    def _indexed(self, name: str, files: dict[str, Any], anew: bool) -> Files:
+        """The shards, and the index brought up to date with them."""
+        index, metadata = self.container["index"], self.metadata
+        homes = index.value["weight_map"]
+        if anew:
+            found = {key: shard for shard, file in files.items() for key in safetensors.entries_of(file["header"])}
+            homes = {key: found[key] for key in [*homes, *found] if key in found}
+            files = {shard: file for shard, file in files.items() if safetensors.entries_of(file["header"])}
+            metadata = metadata | {"total_size": _total_size(files)}
         if not self._keeps_names(name):
             names = dict(zip(files, _shard_names(name, len(files)), strict=True))
-            homes = {key: names[paths.normal(shard)] for key, shard in index.value["weight_map"].items()}
+            homes = {key: names[paths.normal(shard)] for key, shard in homes.items()}
+            files = {names[shard]: file for shard, file in files.items()}
+        if homes != index.value["weight_map"]:
             index = index.updated({"weight_map": homes})
-        if self._metadata_changed():
-            index = index.updated({"metadata": self.metadata})
-        shards = {names[shard]: build(safetensors.File, file) for shard, file in files.items()}
+        if anew or self._metadata_changed():
+            index = index.updated({"metadata": metadata})
+        shards = {shard: build(safetensors.File, file) for shard, file in files.items()}
         return {name: self._built({"index": index}), **shards}
+
+    def _resharded(self, name: str, tensors: list[Tensor], shard_size: int | None) -> Files:
+        if self.schema is not safetensors.Index:
+            return self._create(name, tensors, self.metadata, shard_size=shard_size)
+        shared = {key: value for file in self._shards.values() for key, value in _metadata_of(file).items()}
+        if _names_index(name):
+            return _sharded(name, _cut(tensors, shard_size), self.metadata, shared)
+        texts = {key: value for key, value in self.metadata.items() if isinstance(value, str)}
+        return self._create(name, tensors, shared | texts, shard_size=shard_size)
 
     @classmethod
     def _create(cls, name: str, tensors: list[Tensor], metadata: Any, *, shard_size: int | None = None) -> Files:
         if _names_index(name):
-            groups = _cut(tensors, _SHARD_SIZE if shard_size is None else shard_size)
-            return _sharded(name, groups, metadata or {}, _checked(metadata))
+            return _sharded(name, _cut(tensors, shard_size), metadata or {}, _checked(metadata))
         if shard_size is not None:
             raise Error(f"to write shards, name the output {registry.stem(name) + '.safetensors.index.json'!r}")
         return {name: build(safetensors.File, _laid_out(_sorted(tensors), metadata))}
@@ -223,8 +256,9 @@ def _laid_out(tensors: list[Tensor], metadata: Mapping[str, Any] | None) -> dict
     return {"header": header, "data": fields.Rope(payloads)}
 
 
-def _cut(tensors: list[Tensor], shard_size: int) -> list[list[Tensor]]:
+def _cut(tensors: list[Tensor], shard_size: int | None) -> list[list[Tensor]]:
     """Runs of tensors of at most `shard_size` bytes. A larger tensor gets a shard of its own."""
+    shard_size = _SHARD_SIZE if shard_size is None else shard_size
     if not isinstance(shard_size, Real) or shard_size < 1:
         raise Error(f"shard_size must be a positive number of bytes, not {shard_size!r}")
     groups: list[list[Tensor]] = []
@@ -239,6 +273,10 @@ def _cut(tensors: list[Tensor], shard_size: int) -> list[list[Tensor]]:
     return groups
 
 
+def _total_size(files: Mapping[str, Any]) -> int:
+    return sum(len(file["data"]) for file in files.values())
+
+
 def _shard_names(index_name: str, count: int) -> list[str]:
     return [f"{registry.stem(index_name)}-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
 
@@ -247,7 +285,7 @@ def _sharded(name: str, groups: list[list[Tensor]], metadata: Any, shard_metadat
     named = dict(zip(_shard_names(name, len(groups)), groups, strict=True))
     files = {shard: _laid_out(_sorted(group), shard_metadata) for shard, group in named.items()}
     index = {
-        "metadata": {**metadata, "total_size": sum(len(file["data"]) for file in files.values())},
+        "metadata": {**metadata, "total_size": _total_size(files)},
         "weight_map": {tensor.name: shard for shard, group in named.items() for tensor in group},
     }
     shards = {shard: build(safetensors.File, file) for shard, file in files.items()}
