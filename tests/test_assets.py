@@ -1,3 +1,4 @@
+import contextlib
 import hashlib
 import pickle
 import threading
@@ -105,7 +106,8 @@ def test_nothing_that_is_handed_out_can_change_the_cache(library, tmp_path):
     first = library.get("a.ppm")
     with pytest.raises(ValueError, match="WRITEABLE"):
         first.flags.writeable = True
-    first.resize(18)
+    with contextlib.suppress(ValueError):  # newer numpy refuses this itself
+        first.resize(18)
     (tmp_path / "root/images/a.ppm").write_bytes(b"")
     assert library.get("./a.ppm").tolist() == PIXELS
 

@@ -9,7 +9,9 @@ import tensorio
 from tensorio.codecs.ggml_kernels import KERNELS
 from tensorio.schemas import gguf as schema
 from tests.support import exactly
-from tests.test_gguf import gguf, handmade, written
+
+gguf = pytest.importorskip("gguf")
+from tests.test_gguf import handmade, written  # noqa: E402 - that module needs gguf too
 
 Type = gguf.GGMLQuantizationType
 NOT_IN_GGUF_PY = ("Q1_0", "Q2_0", "Q8_1", "Q8_K")

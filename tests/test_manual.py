@@ -20,9 +20,11 @@ def test_the_examples_run(page, tmp_path, monkeypatch, cli):
     shutil.copytree(ROOT / "samples", tmp_path / "samples")
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "example"}
-    for language, block in re.findall(r"^```(python|console)\n(.*?)^```", page.read_text("utf-8"), re.M | re.S):
+    blocks = re.findall(r"^```(python|console)\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
+    for number, (language, block) in enumerate(blocks):
         if language == "python":
-            exec(compile(block, str(page), "exec"), namespace)
+            (script := tmp_path / f"example_{number}.py").write_text(block, "utf-8")  # where `inspect` finds it
+            exec(compile(block, script, "exec"), namespace)
         for command in re.findall(r"^\$ tensorio (.*)", block, re.M):
             result = cli(*shlex.split(command, comments=True))
             assert result.code in (0, 1), f"{command}: {result.err}"
