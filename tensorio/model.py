@@ -21,7 +21,6 @@ from tensorio.errors import Error, FormatError
 from tensorio.files import paths
 from tensorio.files.source import Source
 from tensorio.names import Closed, Named, by_unique_name
-from tensorio.names import unique_names as unique_names
 from tensorio.schemas import fields
 from tensorio.snapshots import copied, unchanged
 from tensorio.tensor import Role, Tensor, as_array

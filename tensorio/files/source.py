@@ -122,7 +122,7 @@ class Source:
         if len(self.files) == 1 and self.path:
             self._refuse_half_saved(self.path)
         if not self.exists(name):
-            hint = "; open the model by its path, or as a mapping of its files" * (self.entry == UNNAMED)
+            hint = "; open the model by its path, or as a mapping of its files" if self.entry == UNNAMED else ""
             raise MissingFileError(f"no such file, but {self.entry!r} needs it{hint}", self.label(name))
         data = mapping.pinned(self._given[name]) if self.folder is None else self._map(self.folder, name)
         return self.files.setdefault(name, data)

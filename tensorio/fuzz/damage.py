@@ -134,7 +134,9 @@ class Subject:
 
 def _kinds_for(span: fields.Span) -> list[str]:
     kinds = [kind for kind, (marks, _) in _NUMBERS.items() if span.mark in marks and (span.encode or kind == "bad-tag")]
-    return ["truncated", *kinds, *["bad-text"] * (span.mark == "text")] if span.start < span.stop else []
+    if span.mark == "text":
+        kinds.append("bad-text")
+    return ["truncated", *kinds] if span.start < span.stop else []
 
 
 def _apply(

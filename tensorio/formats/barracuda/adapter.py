@@ -14,8 +14,9 @@ from tensorio.errors import Error, FormatError
 from tensorio.formats.barracuda import graph
 from tensorio.formats.barracuda.graph import Layer
 from tensorio.formats.barracuda.roles import roles
-from tensorio.model import Example, Files, Model, unique_names
+from tensorio.model import Example, Files, Model
 from tensorio.model import build as build_bytes
+from tensorio.names import unique_names
 from tensorio.registry import register
 from tensorio.schemas import barracuda, fields
 from tensorio.tensor import Role, Tensor

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tensorio.errors import Error, FormatError
 from tensorio.formats.ncnn import graph
-from tensorio.model import unique_names
+from tensorio.names import unique_names
 from tensorio.schemas import fields, ncnn
 
 
