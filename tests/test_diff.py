@@ -182,3 +182,33 @@ def test_the_command(cli, tmp_path):
     assert other.code == 1 and json.loads(other.out)["unexplained"][0]["error"] == pytest.approx(0.5)
     assert cli("diff", model, tmp_path / "other.npz", "--atol", 0.51).code == 0
     assert cli("diff", model, tmp_path / "nothing.npz").code == 2
+
+
+def test_float16_is_rounded_or_truncated_and_no_further_off():
+    exact = np.float32([1.9, -1.9, 0.3])
+    truncated = (exact.view(np.uint32) & 0xFFFFE000).view(np.float32).astype("f2")
+    assert agree(exact, truncated) and agree(exact, exact.astype("f2"))
+    assert not agree(exact, np.nextafter(truncated, np.float16(0)))
+    assert not agree(np.float32([1.0001]), np.nextafter(np.float16([1]), np.float16(2)))
+
+
+def test_small_values_may_be_flushed_only_all_together_and_among_others():
+    exact = np.float32([1, 3e-5, 2e-5])
+    assert agree(exact, np.float16([1, 0, 0])) and not agree(exact, np.float16([1, 3e-5, 0]))
+    assert not agree(exact[1:], np.zeros(2, "f2")) and agree(np.float32([1e-9, 0]), np.zeros(2, "f2"))
+
+
+def test_a_quantizer_that_computes_in_float32():
+    exact = normal(200_000)
+    low, scale = float(exact.min()), float(np.ptp(exact)) / 65535
+    codes = np.round((exact - np.float32(low)) / np.float32(scale)).astype("<u2")
+    entry = {"name": "w", "shape": [exact.size], "dtype": "float32"}
+    entry["quantization"] = {"dtype": "uint16", "min": low, "scale": scale}
+    manifest = json.dumps({"weightsManifest": [{"paths": ["w.bin"], "weights": [entry]}]}).encode()
+    assert tensorio.diff({"w": exact}, {"model.json": manifest, "w.bin": codes.tobytes()}).same
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(2, 3), (2, 2)])
+def test_a_grouped_transposed_convolution(inputs, outputs):
+    groups = [normal(inputs, outputs, 3, 3, seed=seed) for seed in range(4)]
+    assert agree(np.concatenate(groups), np.concatenate([group.swapaxes(0, 1) for group in groups]))

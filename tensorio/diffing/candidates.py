@@ -32,9 +32,8 @@ class Index:
         for tensor in tensors:
             values = Values(tensor)
             self._shapes[tensor.size][tensor.shape] = None
-            queue = self._copies[_digest(values.array, values.kind)][
-                tensor.shape, tensor.codec.dtype_name, values.precision
-            ]
+            by_storage = self._copies[_digest(values.array, values.kind)]
+            queue = by_storage[tensor.shape, tensor.codec.dtype_name, values.precision]
             if not queue:
                 self._by_size[tensor.size].append(queue)
             queue.append(tensor)
@@ -107,7 +106,8 @@ def _landmarks(values: Values) -> list[float]:
         low, high = min(low, float(front.min())), max(high, float(front.max()))
         total += float(front.sum())
         mirrored += float(np.maximum(front, back, out=back).sum())
-    size, largest, (relative, tiny, step, block) = values.array.size, max(-low, high), values.precision
+    size, largest = values.array.size, max(-low, high)
+    relative, tiny, step, block, _ = values.precision
     ends = _finite(values.array.flat[[0, -1]].real).tolist()
     reach = (relative + 1e-12) * largest + tiny + step / 2 * (largest if block else 1)
     return [*ends, low, high, total / size, mirrored / size, reach]

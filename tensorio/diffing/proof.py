@@ -19,6 +19,10 @@ from tensorio.tensor import Tensor
 MOST_AXES = 6
 """Tensors with more axes longer than 1 are not permuted."""
 _CHUNK = 1 << 14
+_FLUSHED_BELOW = 1e-4
+"""Only types that reach below this are flushed to zero by their writers."""
+_STEP_SLACK = 17 / 16
+"""Quantizers that compute in float32 miss the nearest of 65,536 levels by a few hundredths of a step."""
 Shape = tuple[int, ...]
 
 
@@ -27,11 +31,13 @@ class Precision(NamedTuple):
 
     relative: float = 0.0
     tiny: float = 0.0
-    """The least normal magnitude. Below it precision is absolute, and some writers flush to zero."""
+    """The least normal magnitude. Below it precision is absolute."""
     step: float = 0.0
     """Between the levels of a quantization."""
     block: int = 0
     """If not 0, each run of so many values has its own step: `step` times its largest magnitude."""
+    truncated: bool = False
+    """Whether writers may truncate, which loses up to a whole unit in the last place, but only towards zero."""
 
 
 class Values:
@@ -49,14 +55,31 @@ class Values:
             return Precision()
         own = _of_dtype(codec.name if codec.name in ("float16", "bfloat16") else codec.dtype_name)
         if codec.step:  # an integer was rounded once more
-            return own._replace(step=codec.step + (self.kind == "int"))
+            return own._replace(step=codec.step * _STEP_SLACK + (self.kind == "int"))
         count, size = codec.unit or (1, 0)
         bits = math.ceil(8 * size / count) - 1  # the rest of a block is its scales
         return own._replace(step=4.4 / 2**bits, block=count) if count >= 16 and bits > 1 else own
 
+    @cached_property
+    def flushed(self) -> bool:
+        """Whether the zeros may have been values below `tiny`. Not if such a value is left, or nothing else is."""
+        sizes = (np.abs(chunk) for chunk in _chunks(self.array))
+        least = min(float(size.min(where=size > 0, initial=np.inf)) for size in sizes)
+        return self.precision.tiny < _FLUSHED_BELOW and self.precision.tiny <= least < math.inf
+
+    def rounding(self, stored: Array, other: Array) -> Array:
+        """How far some of the `stored` values may lie from the `other` ones, if they were made of those."""
+        precision, size = self.precision, np.abs(stored)
+        scale = np.fmax(size, precision.tiny)
+        allowed: Array = scale * precision.relative
+        if precision.truncated:
+            unit = np.ldexp(precision.relative, np.frexp(scale)[1] - 1)
+            allowed = np.where(np.abs(other) > size, unit, unit / 2)
+        return np.where(size == 0, precision.tiny, allowed) if not size.all() and self.flushed else allowed
+
     def half_steps(self) -> Array:
         """What quantization in blocks may have moved each value by."""
-        _, _, step, block = self.precision
+        step, block = self.precision.step, self.precision.block
         largest = np.abs(self.array).reshape(-1, block).max(axis=1)
         return np.repeat(largest * (step / 2), block).reshape(self.array.shape)
 
@@ -69,8 +92,8 @@ def _of_dtype(name: str) -> Precision:
     if name in codecs.BITS:
         from ml_dtypes import finfo
     info = finfo(codecs.dtype_of(name))
-    # Exporters truncate to the 16-bit types, which loses up to a whole unit. The others are rounded.
-    return Precision(float(info.eps) / (1 if info.bits == 16 else 2), float(info.smallest_normal))
+    unit, tiny = float(info.eps), float(info.smallest_normal)
+    return Precision(unit, tiny, truncated=True) if info.bits == 16 else Precision(unit / 2, tiny)
 
 
 def agreement(a: Values, b: Values, atol: float) -> tuple[Transform, float] | None:
@@ -102,6 +125,9 @@ def transforms(a: Shape, b: Shape) -> list[Transform]:
     found = [Transform(after=None if a == b else b)]
     if 0 in a:
         return found
+    if len(a) > 2 and a[2:] == b[2:] and 1 < b[1] < a[0] and a[1] > 1 and a[0] % b[1] == 0:
+        # A grouped transposed convolution: inputs and outputs swap within each group.
+        found.append(Transform((a[0] // b[1], b[1], *a[1:]), (0, 2, 1, *range(3, len(a) + 1)), b))
     if sum(size > 1 for size in a) >= sum(size > 1 for size in b):
         found += _permutations(a, b)
     else:
@@ -157,7 +183,8 @@ def _error(a: Values, b: Values, change: Transform, atol: float) -> float | None
     p, q = a.precision, b.precision
     if p == q == Precision() and not atol and x.dtype.kind in "iu" and y.dtype.kind in "iu":
         return 0.0 if np.array_equal(x, y) else None  # float64 cannot tell large integers apart
-    if p == q and not (p.block and a.tensor.encoding != b.tensor.encoding):  # equal inputs would have been stored alike
+    alike = p == q and not (p.block and a.tensor.encoding != b.tensor.encoding)
+    if alike:  # equal inputs would have been stored as equal values
         p = q = Precision()
     steps = [_aligned(change, a.half_steps(), b.array)[0]] if p.block else []
     steps += [b.half_steps().reshape(x.shape)] if q.block else []
@@ -166,17 +193,12 @@ def _error(a: Values, b: Values, change: Transform, atol: float) -> float | None
     for u, v, *slack in _chunks(x, y, *steps):
         gaps = _gaps(u, v)
         if (largest := float(gaps.max())) > fixed:
-            allowed = fixed + sum(part.real for part in slack) + _rounding(u, p) + _rounding(v, q)
-            if largest == math.inf or (gaps > allowed).any():
+            if alike or largest == math.inf:
+                return None
+            if (gaps > fixed + sum(part.real for part in slack) + a.rounding(u, v) + b.rounding(v, u)).any():
                 return None
         worst = max(worst, largest)
     return worst
-
-
-def _rounding(values: Array, precision: Precision) -> Any:
-    size = np.abs(values)
-    flushed = precision.tiny * (size == 0) if precision.tiny < 1e-4 else 0  # only types with a wide range are flushed
-    return np.fmax(size, precision.tiny) * precision.relative + flushed
 
 
 def _identical(x: Array, y: Array) -> bool:
