@@ -18,7 +18,7 @@ from tensorio.diagnosis import Diagnosis, advised, impostors
 from tensorio.errors import Error, FormatError
 from tensorio.files.source import PathLike, Source, SourceLike
 from tensorio.model import Model
-from tensorio.opening import find_models, is_folder, opened, opener_for
+from tensorio.opening import companions_of, find_models, is_folder, opened, opener_for
 from tensorio.summary import counted
 from tensorio.tensor import Tensor
 
@@ -85,7 +85,9 @@ def check(source: SourceLike | Model, *, float16: bool = False, jobs: int = 1, *
 
 def check_all(sources: Iterable[Any], *, float16: bool = False, jobs: int = 1, **options: Any) -> Iterator[Report]:
     """A report for each model, in order. Folders are searched, with their subfolders but not the hidden ones."""
-    found = [item for source in sources for item in (_search(os.fspath(source)) if is_folder(source) else [source])]
+    found: list[Any] = []
+    for source in _without_companions(list(sources)):
+        found += _search(os.fspath(source)) if is_folder(source) else [source]
     work = partial(_check_one, float16=float16, **options)
     if jobs < 2 or len(found) < 2:
         yield from map(work, found)
@@ -94,6 +96,17 @@ def check_all(sources: Iterable[Any], *, float16: bool = False, jobs: int = 1, *
 
     with ProcessPoolExecutor(min(jobs, len(found))) as pool:
         yield from pool.map(work, found, chunksize=min(len(found) // (4 * jobs) + 1, 16))
+
+
+def _without_companions(sources: list[Any]) -> list[Any]:
+    """Leave out the files that belong to another of the sources, as `model/*` names them."""
+    files = [source for source in sources if isinstance(source, str | os.PathLike) and os.path.isfile(source)]
+    if len(files) < 2:
+        return sources
+    owned = {path: companions_of(path) for path in files}
+    # A file that leads to its entry, as ncnn's weights do, lists itself. Only an entry speaks for other files.
+    covered = set().union(*(paths for path, paths in owned.items() if os.path.abspath(path) not in paths))
+    return [s for s in sources if not (isinstance(s, str | os.PathLike) and os.path.abspath(s) in covered)]
 
 
 def _search(top: str) -> list[str | Report]:

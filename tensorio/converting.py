@@ -15,7 +15,7 @@ from tensorio.files.saving import Progress, Target
 from tensorio.files.source import PathLike, SourceLike
 from tensorio.layout import arranged, unarranged
 from tensorio.model import Model, call_with, entry_name
-from tensorio.opening import open
+from tensorio.opening import open, open_taking
 from tensorio.tensor import Tensor
 
 Patterns: TypeAlias = str | Iterable[str]
@@ -65,10 +65,11 @@ def convert(
 
     Within one format everything is kept. Between formats only the weights are, so the target must be a format that
     needs no graph. Values are streamed. `layout="torch"` writes them in PyTorch's order. `include` and `exclude`
-    choose tensors by name or pattern. `strict` and `root` are as in `open`; the rest is as in `save`.
+    choose tensors by name or pattern. `strict`, `root` and the options of the source's format are as in `open`;
+    the rest is as in `save`.
     Returns the names of the tensors that `layout` left as stored, because their role is unknown.
     """
-    model = source if isinstance(source, Model) else open(source, strict=strict, root=root)
+    model = source if isinstance(source, Model) else open_taking(source, options, strict, root)
     target = _target_format(path, format)
     tensors = selected(arranged(model, layout), include, exclude)
     left = unarranged(model, [tensor.name for tensor in tensors]) if layout else []
@@ -77,7 +78,7 @@ def convert(
         return left
     if not model.weights_only and (layout or len(tensors) < len(model)):
         raise Error(
-            f"the graph of a {target} model needs all its tensors, in its own layout. "
+            f"the graph of this {target} model needs all its tensors, in its own layout. "
             "Convert to a format that holds only weights, such as .safetensors"
         )
     if len(tensors) < len(model):

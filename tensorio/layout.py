@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 from tensorio.codecs import Array
 from tensorio.errors import Error
+from tensorio.files.source import SourceLike
 from tensorio.model import Model
+from tensorio.opening import open
 from tensorio.tensor import Role, Tensor
 
 _KERNEL = ("kd", "kh", "kw")
@@ -55,9 +57,9 @@ def with_roles(model: Model, layout: str | None) -> list[Tensor]:
     return list((model.tensors if layout else model._tensors).values())
 
 
-def unarranged(model: Model, names: Iterable[str] | None = None) -> list[str]:
+def unarranged(model: SourceLike | Model, names: Iterable[str] | None = None) -> list[str]:
     """Those of `names`, by default of all tensors, that a layout leaves as stored because their role is unknown."""
-    tensors = model.tensors
+    tensors = (model if isinstance(model, Model) else open(model)).tensors
     return [name for name in (tensors if names is None else names) if transform(tensors[name], "torch") is None]
 
 

@@ -45,6 +45,19 @@ def open(
     return opened(source_of(source, root, in_memory), opener_for(format, options), strict, header_only)
 
 
+def open_taking(source: SourceLike, options: dict[str, Any], strict: bool, root: PathLike | None) -> Model:
+    """`open` with those of `options` that the source's format reads with. They are taken out of `options`."""
+    taken: dict[str, Any] = {}
+
+    def opener(files: Source, strict: bool, header_only: bool) -> Model:
+        format = recognise(files)
+        known = registry.adapter(format)._read.__kwdefaults__ or {}
+        taken.update({name: options.pop(name) for name in known if name in options})
+        return opener_for(format, taken)(files, strict, header_only)
+
+    return opened(source_of(source, root), opener, strict)
+
+
 def source_of(source: SourceLike, root: PathLike | None = None, in_memory: bool = False) -> Source:
     """The files of a source. A folder stands for the one model in it."""
     return Source(_only_model(os.fspath(source)) if is_folder(source) else source, root, in_memory)
@@ -144,6 +157,15 @@ def find_models(folder: str) -> list[str]:
                 continue
         entries.append(name)
     return [os.path.join(folder, name) for name in entries if name not in companions]
+
+
+def companions_of(path: PathLike) -> set[str]:
+    """The absolute paths of a model's files other than its entry, as far as its header can be read."""
+    try:
+        names = opener_for(None, {})(Source(path), False, True).files
+    except Error:
+        return set()
+    return {os.path.abspath(os.path.join(os.path.dirname(path), name)) for name in names[1:]}
 
 
 def _is_usual_entry(name: str) -> bool:

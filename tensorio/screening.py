@@ -36,7 +36,8 @@ def suspects(source: Source, tensors: list[Tensor], strict: bool) -> list[str]:
     found = []
     for name, data in source.files.items():
         is_entry, tensor = name == source.entry, last.get(name)
-        goes_on = tensor is not None and (tensor.offset or 0) + tensor.nbytes < len(data)
+        # Where no tensor starts, as in the last of several shards, only a strict reading shows that all bytes are used.
+        goes_on = (tensor.offset or 0) + tensor.nbytes < len(data) if tensor else not (strict or is_entry)
         if (goes_on and not (is_entry and strict)) or _looks_off(data, tensor is not None or not is_entry):
             found.append(name)
     return found

@@ -39,7 +39,7 @@ def update(
     target = private(model, strict=strict, root=root)
     with_roles(target, layout)
     given = selected(tensors_of(weights, strict=strict, root=root), include, exclude)
-    plans = [(new, old := target._tensors[new.name], _undoing(old, new, layout)) for new in given]
+    plans = [(new, target._tensors[new.name], _undoing(target, new, layout)) for new in given]
     changed = []
     for new, old, undo in plans:
         values = codecs.cast(undo(new.array()), old.dtype, old.name)
@@ -50,13 +50,23 @@ def update(
     return changed
 
 
-def _undoing(old: Tensor, new: Tensor, layout: str | None) -> Transform:
+def _undoing(model: Model, new: Tensor, layout: str | None) -> Transform:
+    old = model._tensors[new.name]
     change = transform(old, layout) or Transform()
     needed = old.shape if change.after is None else change.after
     if new.shape != needed:
-        hint = f" in the {layout} layout" if layout else ""
-        raise Error(f"tensor {old.name!r} needs the shape {needed}{hint}; got {new.shape}")
+        where = f" in the {layout} layout" if layout else ""
+        hint = _hint(model.tensors[old.name], new)
+        raise Error(f"tensor {old.name!r} needs the shape {needed}{where}; got {new.shape}{hint}")
     return change.inverse(old.shape)
+
+
+def _hint(old: Tensor, new: Tensor) -> str:
+    if new.shape == old.shape:
+        return ", which is how the model stores it: leave out the layout"
+    if (change := transform(old, "torch")) and change.after == new.shape:
+        return ', which is PyTorch\'s order: give `--layout torch` (`layout="torch"`)'
+    return ""
 
 
 def _holds(old: Tensor, values: Array) -> bool:

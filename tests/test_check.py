@@ -63,10 +63,20 @@ def test_failed_downloads(form, which, kind, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", [b"\xef\xbb\xbf<HTML>", b"<?xml version='1.0'?><Error/>", b"<pre>Cannot GET /m</pre>", b"404: Not Found"]
+    "page",
+    [
+        b"\xef\xbb\xbf<HTML>",
+        b"<?xml version='1.0'?><Error/>",
+        b"<pre>Cannot GET /m</pre>",
+        b"404: Not Found",
+        b"404 page not found\n",
+        b"Invalid username or password.",
+        b'{"error":"Repository not found"}\n',
+    ],
 )
-def test_other_error_pages(page):
-    files, name = damaged("tfjs", lambda data: page)
+@pytest.mark.parametrize(("form", "which"), [("tfjs", -1), ("tfjs", 0), ("onnx", 0), ("safetensors", 0)])
+def test_other_error_pages(form, which, page):
+    files, name = damaged(form, lambda data: page, which)
     refused(files, "html-page", name)
 
 
@@ -100,6 +110,19 @@ def test_mangled_and_cut_to_size(form):
     refused(files, "line-endings", name)
 
 
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize("form", MAKERS)
+def test_decoded_as_latin_1(form, strict):
+    files, name = damaged(form, lambda data: data.decode("latin-1").encode())
+    assert "Latin-1" in refused(files, "utf-8-replacement", name, strict=strict).message
+
+
+@pytest.mark.parametrize("form", ["onnx-external", "tfjs"])
+def test_a_byte_order_mark_before_the_weights(form):
+    files, name = damaged(form, lambda data: b"\xef\xbb\xbf" + data)
+    refused(files, "surplus-bytes", name)
+
+
 def test_crlf_is_a_fault_in_a_raster_but_not_around_it():
     refused({"a.pgm": b"P5\n2 1\n255\n\n ".replace(b"\n", b"\r\n")}, "line-endings", "a.pgm")
     assert tensorio.load(b"P5\r\n2 1\r\n255\r\nA ")["image"].tolist() == [[65, 32]]
@@ -124,7 +147,7 @@ def test_all_files_converted_as_by_a_checkout(form):
 
 
 @pytest.mark.parametrize("damage", [decoded, lambda data: data.replace(b"\n", b"\r\n")])
-@pytest.mark.parametrize("form", ["onnx-external", "tfjs", "safetensors", "npy", "gguf"])
+@pytest.mark.parametrize("form", ["onnx-external", "tfjs", "tfjs-sharded", "safetensors", "npy", "gguf"])
 def test_damage_that_starts_far_into_the_file(form, damage):
     arrays = weights(64)
     arrays["a"][:] = 0
@@ -402,3 +425,62 @@ def test_inspect_stats(cli, tmp_path):
     assert cli("inspect", path, "--stats").out.splitlines()[-3].split()[-4:] == ["1", "3", "2", "1"]
     records = json.loads(cli("inspect", path, "--stats", "--json").out)["tensors"]
     assert [record["std"] for record in records] == [1, None, None]
+
+
+@pytest.mark.parametrize("form", SEVERAL_FILES)
+def test_naming_every_file_checks_the_model_once(form, cli, tmp_path):
+    entry = write_files(tmp_path, files_of(form))
+    result = cli("check", *sorted(tmp_path.iterdir()), "--json")
+    assert result.code == 0 and [report["source"] for report in json.loads(result.out)] == [str(entry)]
+
+
+@pytest.mark.parametrize(("cut", "suspected"), [(64, True), (65, False)])
+def test_a_few_missing_bytes_may_have_been_crs(cut, suspected):
+    files, name = damaged("safetensors", lambda data: data[:-cut], arrays={"a": np.full(999, 10, np.int16)})
+    assert ("text-mode" in refused(files, "truncated", name).message) == suspected
+
+
+@pytest.mark.parametrize(("start", "seen"), [(1021, True), (1022, False)])
+def test_a_file_of_the_right_size_is_judged_by_its_first_kibibyte(start, seen):
+    files, _ = damaged("tfjs", lambda data: (bytes(start) + b"\xef\xbf\xbd" + decoded(data))[: len(data)])
+    assert ("utf-8-replacement" in kinds(files)) == seen
+
+
+@pytest.mark.parametrize(("past", "kind"), [(0, "utf-8-replacement"), (1, "surplus-bytes")])
+def test_traces_are_looked_for_in_the_first_16_mib(past, kind):
+    files, name = damaged("tfjs", lambda data: bytes((16 << 20) - 3 + past) + b"\xef\xbf\xbd")
+    refused(files, kind, name)
+
+
+@pytest.mark.parametrize(("past", "found"), [(0, True), (1, False)])
+def test_crlf_is_undone_on_trial_in_up_to_16_mib(past, found):
+    stream = io.BytesIO()
+    np.save(stream, np.zeros((16 << 20) - 129 + past, np.uint8))
+    assert (kinds({"a.npy": stream.getvalue().replace(b"\n", b"\r\n")}) == ["line-endings"]) == found
+
+
+@pytest.mark.parametrize(("past", "found"), [(0, True), (1, False)])
+def test_a_lost_cr_is_put_back_on_trial_in_up_to_128_kib(past, found):
+    header = b"{'descr': '|u1', 'fortran_order': False, 'shape': (%d,), }" % (size := (128 << 10) - 2582 + past)
+    whole = b"\x93NUMPY\1\0\r\n" + header.ljust(0x0A0C) + b"\n" + bytes(size)
+    assert tensorio.check(whole).ok and len(whole) - 1 == (128 << 10) + past
+    assert (kinds({"a.npy": whole.replace(b"\r\n", b"\n")}) == ["line-endings"]) == found
+
+
+def test_weights_under_another_name(cli, tmp_path):
+    files = files_of("ncnn")
+    param = write_files(tmp_path, {"net.param": files["model.param"], "other.bin": files["model.bin"]})
+    other, out = tmp_path / "other.bin", tmp_path / "out.npz"
+    for command in (["inspect"], ["check"], ["explain"], ["convert", out], ["update", out, "-o", tmp_path / "b.param"]):
+        words = [command[0], param, *command[1:]]
+        assert cli(*words).code and cli(*words, "--weights", other).code == 0
+    assert cli("diff", param, out, "--weights-a", other).code == cli("diff", out, param, "--weights-b", other).code == 0
+    assert (tmp_path / "b.bin").read_bytes() == files["model.bin"]
+    tensorio.convert(param, out, weights=other, compress=True)
+    assert tensorio.diff(weights(), out).same
+
+
+def test_explain_names_a_failed_download():
+    with pytest.raises(tensorio.FormatError) as caught:
+        tensorio.docs.explain({"model.onnx.gz": gzip.compress(bytes(999))})
+    assert caught.value.kind == "gzip"

@@ -192,10 +192,18 @@ def test_an_unknown_role_is_left_as_stored_and_listed(type, shape, cli, tmp_path
     path = write_files(tmp_path, barracuda_model(type, normal(*shape)))
     model, arrays = tensorio.open(path), tensorio.load(path, layout="torch")
     left = layout.unarranged(model)
+    assert layout.unarranged(path) == left
     assert {"k", "constant"} <= set(left) and model.tensors["k"].axes is None
     assert all(np.array_equal(arrays[name], model[name]) for name in left)
     result = cli("convert", path, tmp_path / "out.npz", "--layout", "torch")
     assert result.code == 0 and [line.strip() for line in result.err.splitlines()[1:]] == left
+
+
+def test_update_says_when_the_layout_was_mistaken(tmp_path):
+    files = barracuda_model("Conv2D", normal(2, 3, 4, 5))
+    for given, asked, hint in (("torch", None, "--layout torch"), (None, "torch", "leave out the layout")):
+        with pytest.raises(tensorio.Error, match=hint):
+            tensorio.update(files, tensorio.load(files, layout=given), tmp_path / "out.nn", layout=asked)
 
 
 def test_loaded_and_converted_arrays(tmp_path):

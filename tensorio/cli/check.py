@@ -12,7 +12,7 @@ import os
 from argparse import ArgumentParser, Namespace
 
 from tensorio.checking import Report, check_all
-from tensorio.cli import common
+from tensorio.cli import common, options
 from tensorio.errors import MissingFileError, printable
 from tensorio.summary import counted
 
@@ -22,6 +22,7 @@ def arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--float16", action="store_true", help="also report what float16 would overflow or flush")
     parser.add_argument("-j", "--jobs", type=int, default=1, metavar="N", help="check this many models at a time")
     parser.add_argument("--format", help="the models' format, if it is not recognised")
+    options.add_weights(parser)
     common.add_open_options(parser)
     common.add_json(parser)
 
@@ -32,14 +33,15 @@ def run(args: Namespace) -> int:
             raise MissingFileError("no such file or folder", path)
     sources = [common.source(path).read() if path == "-" else path for path in args.paths]
     reports = []
-    for report in check_all(
-        sources, float16=args.float16, jobs=args.jobs, format=args.format, **common.open_options(args)
-    ):
+    given = {"format": args.format, "weights": args.weights, **common.open_options(args)}
+    for report in check_all(sources, float16=args.float16, jobs=args.jobs, **given):
         reports.append(report)
         if not args.json:
             _show(report)
     if args.json:
         common.print_json([{"ok": report.ok, **report._asdict()} for report in reports])
+    elif len(reports) > 1:
+        print(f"\n{sum(not report for report in reports):,} of {len(reports):,} with findings")
     return 0 if all(reports) else 1
 
 
@@ -50,6 +52,6 @@ def _show(report: Report) -> None:
     else:
         print(f"{printable(report.source)}: {verdict if report.findings else 'not checked'}")
     for finding in report.findings:
-        print(f"  {finding}")
+        print(f"  {finding._replace(file=None) if finding.file == report.source else finding}")
     for note in report.notes:
         print(f"  note: {note}")

@@ -14,10 +14,9 @@ import sys
 from argparse import ArgumentParser, Namespace
 
 import tensorio
-from tensorio.cli import common
+from tensorio.cli import common, options
 from tensorio.errors import printable
 
-SELECTION = ("layout", "include", "exclude")
 _OPTIONS = ("format", "dtype", "shard_size", "rounding", "external", "alignment", "compress", "plain", "dequantize")
 
 
@@ -26,7 +25,8 @@ def arguments(parser: ArgumentParser) -> None:
     parser.add_argument("output", type=common.target, help="the file to write, or - for standard output")
     parser.add_argument("--format", help="the output's format, if its name does not say")
     parser.add_argument("--dtype", help="cast the float tensors (or, for an integer dtype, the integer ones)")
-    add_selection(parser, "write the weights in PyTorch's axis order")
+    options.add_selection(parser, "write the weights in PyTorch's axis order")
+    options.add_weights(parser)
     common.add_open_options(parser)
     common.add_force(parser)
     group = parser.add_argument_group("options of some formats")
@@ -47,20 +47,15 @@ def arguments(parser: ArgumentParser) -> None:
     group.add_argument("--dequantize", action="store_const", const=True, help="GGUF: store quantized tensors as floats")
 
 
-def add_selection(parser: ArgumentParser, layout_help: str) -> None:
-    parser.add_argument("--layout", choices=["torch"], help=layout_help)
-    for name, verb in (("--include", "take only"), ("--exclude", "leave out")):
-        text = f"{verb} the tensors whose names match; may be repeated"
-        parser.add_argument(name, action="append", default=[], metavar="PATTERN", help=text)
-
-
 def run(args: Namespace) -> int:
-    options = {name: getattr(args, name) for name in (*_OPTIONS, *SELECTION)} | common.open_options(args)
+    given = {name: getattr(args, name) for name in _OPTIONS} | options.selection(args) | common.open_options(args)
     if args.quantize:
         rules = [rule.rpartition("=") for rule in args.quantize]
-        options["quantize"] = {pattern or "*": kind for pattern, _, kind in rules}
+        given["quantize"] = {pattern or "*": kind for pattern, _, kind in rules}
     with common.progress_bar("Writing") as progress:
-        left = tensorio.convert(args.model, args.output, overwrite=args.force, progress=progress, **options)
+        left = tensorio.convert(
+            args.model, args.output, weights=args.weights, overwrite=args.force, progress=progress, **given
+        )
     if left:
         heading = "Left as stored, since the model does not say what they are for:"
         print(heading, *map(printable, left), sep="\n  ", file=sys.stderr)

@@ -10,7 +10,7 @@ from __future__ import annotations
 from argparse import ArgumentParser, Namespace
 
 import tensorio
-from tensorio.cli import common
+from tensorio.cli import common, options
 from tensorio.errors import printable
 from tensorio.layout import Transform
 
@@ -19,25 +19,29 @@ def arguments(parser: ArgumentParser) -> None:
     parser.add_argument("a", type=common.source, help="a file, a folder with one model, or - for standard input")
     parser.add_argument("b", type=common.source, help="the same")
     parser.add_argument("--atol", type=float, default=0.0, help="allow this much error besides the formats' precision")
-    parser.add_argument(
-        "--all", action="store_true", help="also list the pairs that are alike in name, shape and value"
-    )
+    parser.add_argument("--all", action="store_true", help="also list the matches of the same name and shape")
+    options.add_weights(parser, "--weights-a")
+    options.add_weights(parser, "--weights-b")
     common.add_open_options(parser)
     common.add_json(parser)
 
 
 def run(args: Namespace) -> int:
-    result = tensorio.diff(args.a, args.b, atol=args.atol, **common.open_options(args))
+    first = tensorio.open(args.a, weights=args.weights_a, **common.open_options(args))
+    second = tensorio.open(args.b, weights=args.weights_b, **common.open_options(args))
+    result = tensorio.diff(first, second, atol=args.atol)
     if args.json:
         common.print_json({"same": result.same, **result._asdict()})
         return 0 if result.same else 1
-    shown = [m for m in result.matches if args.all or m.a != m.b or m.error or m.transform != Transform()]
+    shown = [m for m in result.matches if args.all or m.a != m.b or m.transform != Transform()]
     for heading, items in (("transform", shown), ("unexplained", result.unexplained)):
         rows = [[_name(a), _name(b), str(how), "" if error is None else f"{error:.3g}"] for a, b, how, error in items]
         if rows:
             common.print_table(["first", "second", heading, "error"], rows, right=["error"])
             print()
-    print(f"{len(result.matches):,} matched, {len(result.unexplained):,} unexplained")
+    worst = max((match.error for match in result.matches), default=0)
+    within = f" (largest error {worst:.3g})" if worst else ""
+    print(f"{len(result.matches):,} matched{within}, {len(result.unexplained):,} unexplained")
     return 0 if result.same else 1
 
 

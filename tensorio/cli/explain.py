@@ -15,7 +15,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from typing import Any
 
 from tensorio import docs, registry
-from tensorio.cli import common
+from tensorio.cli import common, options
 from tensorio.cli.docs import write_page
 from tensorio.docs import hexview
 from tensorio.docs.spans import value_text
@@ -34,6 +34,7 @@ def arguments(parser: ArgumentParser) -> None:
     layout = parser.add_mutually_exclusive_group()
     layout.add_argument("--format", help="the model's format, if it is not recognised")
     layout.add_argument("--schema", metavar="MODULE:NAME", help="read the file with a construct schema of your own")
+    options.add_weights(parser)
     common.add_open_options(parser)
     common.add_force(parser)
 
@@ -51,7 +52,9 @@ def run(args: Namespace) -> int:
     if args.at is not None and args.html:
         raise Error("--html explains the whole model, so it does not go with --at")
     schema = registry.load_schema(args.schema) if args.schema else None
-    spans = docs.explain(args.model, format=args.format, schema=schema, **common.open_options(args))
+    spans = docs.explain(
+        args.model, format=args.format, schema=schema, weights=args.weights, **common.open_options(args)
+    )
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     if args.at is not None:
         span = spans.at(args.at, args.file)

@@ -14,7 +14,7 @@ from typing import Any
 
 import tensorio
 from tensorio import summary
-from tensorio.cli import common
+from tensorio.cli import common, options
 from tensorio.errors import printable
 
 _FIGURES = ("min", "max", "mean", "std")
@@ -28,12 +28,14 @@ def arguments(parser: ArgumentParser) -> None:
     depth = parser.add_mutually_exclusive_group()
     depth.add_argument("--header-only", action="store_true", help="work even if the weights are missing or cut short")
     depth.add_argument("--stats", action="store_true", help="add the min, max, mean and deviation of the finite values")
+    options.add_weights(parser)
     common.add_open_options(parser)
     common.add_json(parser)
 
 
 def run(args: Namespace) -> int:
-    model = tensorio.open(args.model, format=args.format, header_only=args.header_only, **common.open_options(args))
+    given = {"format": args.format, "weights": args.weights, **common.open_options(args)}
+    model = tensorio.open(args.model, header_only=args.header_only, **given)
     tensors = model.tensors.values()
     figures = _figures(list(tensors)) if args.stats else [{}] * len(tensors)
     if args.json:
@@ -47,7 +49,8 @@ def run(args: Namespace) -> int:
     lines = [(printable(str(key)), printable(text)) for key, value in facts if (text := _brief(value))]
     width = min(48, max((len(key) for key, _ in lines), default=0))
     for key, text in lines:
-        print(f"  {key:<{width}}  {text[:_SHOWN_CHARACTERS]}{'...' * (len(text) > _SHOWN_CHARACTERS)}")
+        shown = text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "..."
+        print(f"  {key:<{width}}  {shown}")
     if tensors:
         print()
         rows = [
@@ -76,5 +79,7 @@ def _brief(value: Any, nested: bool = False) -> str:
         items = [_brief(item, True) for item in value[:_SHOWN_ITEMS]]
     else:
         return "" if value is None and not nested else str(common.jsonable(value))
-    text = ", ".join(items) + f", ... ({len(value):,} in all)" * (len(value) > _SHOWN_ITEMS)
+    if len(value) > _SHOWN_ITEMS:
+        items.append(f"... ({len(value):,} in all)")
+    text = ", ".join(items)
     return f"[{text}]" if nested else text

@@ -11,24 +11,24 @@ import sys
 from argparse import ArgumentParser, Namespace
 
 import tensorio
-from tensorio.cli import common, convert
+from tensorio.cli import common, options
 from tensorio.summary import counted
 
 
 def arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", type=common.source, help="a file, a folder with one model, or - for standard input")
-    parser.add_argument("weights", type=common.source, help="the tensors to write, in any format")
+    parser.add_argument("tensors", metavar="weights", type=common.source, help="the tensors to write, in any format")
     parser.add_argument("-o", "--output", type=common.target, required=True, help="the file to write, or -")
-    convert.add_selection(parser, "the weights are in PyTorch's axis order")
+    options.add_selection(parser, "the weights are in PyTorch's axis order")
+    options.add_weights(parser)
     common.add_open_options(parser)
     common.add_force(parser)
 
 
 def run(args: Namespace) -> int:
-    options = {name: getattr(args, name) for name in convert.SELECTION} | common.open_options(args)
+    model = tensorio.open(args.model, weights=args.weights, **common.open_options(args))
+    given = options.selection(args) | common.open_options(args)
     with common.progress_bar("Writing") as progress:
-        changed = tensorio.update(
-            args.model, args.weights, args.output, overwrite=args.force, progress=progress, **options
-        )
+        changed = tensorio.update(model, args.tensors, args.output, overwrite=args.force, progress=progress, **given)
     print(f"{counted(len(changed), 'tensor')} changed", file=sys.stdout if isinstance(args.output, str) else sys.stderr)
     return 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
@@ -21,7 +22,7 @@ ADVICE = {
     "gzip": "Unpack it with `gunzip`, or download it with `curl --compressed`",
     "truncated": "Download or copy the file again",
     "line-endings": "Get the file again in binary mode; in Git, mark it `binary` in .gitattributes",
-    "utf-8-replacement": "The bytes are lost: get the file again, and read and write it as binary",
+    "utf-8-replacement": "Get the file again, and read and write it as binary",
     "missing-file": "Check the name, and keep all files of a model together",
     "surplus-bytes": "Check that the files come from one export; `--no-strict` (`strict=False`) opens them as they are",
     "shard-order": "Give the shards their original names and order",
@@ -113,9 +114,13 @@ class Diagnosis:
                 regions = [data]  # a shard that lies within one tensor
             return len(set().union(*(text_damage.surroundings(region, trace) for region in regions))) >= least
 
-        error = self._decoded(name)
-        if error and (strewn(REPLACEMENT, 4) or 0 < spare <= 2 * text_damage.count(data, REPLACEMENT)):
-            return error
+        if error := self._decoded(name):
+            gained = 2 * text_damage.count(data, REPLACEMENT) + text_damage.widened(data)
+            if 0 < spare <= gained or strewn(REPLACEMENT, 4):
+                return error
+        if spare == len(BOM_UTF8) and bytes(data[:spare]) == BOM_UTF8 and any(tensor.offset == 0 for tensor in tensors):
+            cause = "was saved as text: a byte order mark shifts its values. Remove the first 3 bytes"
+            return self.source.error(cause, name, 0, kind="surplus-bytes")
         pairs = text_damage.only_crlf(data)
         if not pairs or (text_damage.is_text(data) and not any(tensor.is_view for tensor in tensors)):
             return None
@@ -160,9 +165,14 @@ class Diagnosis:
         return None
 
     def _decoded(self, name: str) -> FormatError | None:
-        offset = text_damage.first_replacement(self._files[name])
-        cause = advised("was decoded as text: each byte that is not UTF-8 became EF BF BD", "utf-8-replacement")
-        return None if offset is None else self.source.error(cause, name, offset, kind="utf-8-replacement")
+        data, kind = self._files[name], "utf-8-replacement"
+        if (offset := text_damage.first_replacement(data)) is not None:
+            change = "each byte that is not UTF-8 became EF BF BD"
+        elif text_damage.widened(data):
+            change = "each byte above 7F became two, as Latin-1 does in UTF-8"
+        else:
+            return None
+        return self.source.error(advised(f"was decoded as text: {change}", kind), name, offset, kind=kind)
 
     def _lengthened(self, names: list[str]) -> Iterator[FormatError]:
         names = [name for name in names if text_damage.only_crlf(self._files[name])]
@@ -189,7 +199,8 @@ class Diagnosis:
             yield self._line_error("CRLF into LF", failed, None)
         if not text_damage.only_lf(data):
             return
-        tensors = (tensor for tensor in self._outlined() if tensor.file == failed)
+        # In a file that is too long, values that are out of step were pushed back by what was added.
+        tensors = (t for t in self._outlined() if t.file == failed and error.kind != "surplus-bytes")
         offset = text_damage.first_slip(data) or text_damage.first_shift(data, tensors)
         if offset is not None:
             yield self._line_error("CRLF into LF", failed, offset)
@@ -208,6 +219,8 @@ class Diagnosis:
         cause, lost = error.cause, self._first_lost(failed)
         if lost is not None and repr(lost) not in cause:
             cause += f". The first tensor lost is {lost!r}"
+        if text_damage.could_have_lost(self._files[failed], error.missing):
+            cause += ". It holds LF but no CRLF, so a text-mode transfer may have removed these bytes"
         cause = advised(cause, error.kind)
         result = TruncatedError(cause, error.file, error.offset, error.field, error.kind, error.missing)
         result.tensor = lost

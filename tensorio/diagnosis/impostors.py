@@ -11,7 +11,9 @@ from tensorio.screening import BEFORE_MARKUP, GZIP, HEAD
 _POINTER = rb"version https://(?:git-lfs|hawser)\.github\.com/spec/v1(?:.*?\nsize (\d{1,19}))?"
 _PAGE = (
     rb"(?i)<(?:!doctype\s|\?xml\s|!--[ -~\s]{12}|(?:html|head|body|meta|script)[\s>]|\w+[\s>][ -~\s]*</\w+>)"
-    rb"|(?:40[34]:? |entry )?(?:not found|forbidden)\s*\Z"
+    rb"|(?:40[134]:? |entry |repository |page )*(?:not found|forbidden|unauthorized)\.?\s*\Z"
+    rb"|invalid (?:username or password|credentials)[ -~]*\s*\Z|access (?:denied|to model )[ -~]*\s*\Z"
+    rb'|\{\s*"(?:errors?|message|detail|status|statusCode|code)"\s*:[ -~\s]{1,512}\}\s*\Z'
 )
 _SAMPLE = 1 << 16
 

@@ -19,6 +19,8 @@ _LF, _CR = 10, 13
 _CHUNK = 1 << 16
 _SAMPLE = 16 << 20
 """How much of a file is searched for traces."""
+_FEW = 64
+"""A transfer that breaks off seldom loses no more than this."""
 _WINDOW = 32
 # For each float type: its width, and the values of its top byte, less the sign, at the magnitudes that weights have.
 _USUAL = {
@@ -60,6 +62,15 @@ def first_replacement(data: memoryview) -> int | None:
     return _find(data, REPLACEMENT) if numeric else None
 
 
+def widened(data: memoryview) -> int:
+    """How many bytes a binary file gained if it was read as Latin-1 and written as UTF-8; else 0."""
+    sample = data[:_SAMPLE]
+    if not re.fullmatch(rb"(?:[\0-\x7f]++|[\xc2\xc3](?:[\x80-\xbf]|\Z))*+", sample) or is_text(sample):
+        return 0
+    gained = count(data, b"\xc2") + count(data, b"\xc3")
+    return gained if gained >= max(BEYOND_CHANCE, len(data) // 16) else 0  # accents in names are rarer
+
+
 def first_crlf(data: memoryview) -> int | None:
     return _find(data, b"\r\n")
 
@@ -73,6 +84,11 @@ def only_crlf(data: memoryview) -> int:
 def only_lf(data: memoryview) -> bool:
     """Whether there is an LF, but none after a CR."""
     return first_crlf(data) is None and _find(data, b"\n") is not None
+
+
+def could_have_lost(data: memoryview, missing: int) -> bool:
+    """Whether a binary file lacks so few bytes that each may have been a CR before an LF."""
+    return 0 < missing <= _FEW and only_lf(data) and not is_text(data) and missing <= count(data[:_SAMPLE], b"\n")
 
 
 def crlf_throughout(data: memoryview) -> bool:

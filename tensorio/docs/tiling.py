@@ -14,6 +14,7 @@ import numpy as np
 
 from tensorio import opening
 from tensorio.collector import Paused
+from tensorio.diagnosis import Diagnosis
 from tensorio.docs.spans import Span, below, common, disjoint, overlaid, split, uncovered
 from tensorio.errors import Error, FormatError
 from tensorio.files.source import PathLike, Reading, Source, SourceLike
@@ -98,12 +99,19 @@ def explain(
             error = fault
         readings = files.readings
     else:
-        format = format or opening.recognise(files)
+        format = format or _recognised(files)
         tensors, readings, error = _opened(opening.opener_for(format, options), files, strict)
     explanation = Explanation(format, dict(files.files), error)
     with Paused():
         _tile(explanation, files, readings, tensors)
     return explanation
+
+
+def _recognised(source: Source) -> str:
+    try:
+        return opening.recognise(source)
+    except FormatError as symptom:
+        raise Diagnosis(source, opening.opener_for(None, {})).of_failure(symptom) from None
 
 
 def _opened(
