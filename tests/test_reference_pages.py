@@ -224,3 +224,8 @@ def test_the_command(cli, tmp_path):
     ]:
         result = cli("docs", *words_)
         assert result.code == 2 and message in result.err
+
+
+def test_the_text_in_an_example_is_named_after_its_field():
+    schema = c.Struct("author" / c.PascalString(c.Byte, "utf8") * "Who wrote it.")
+    assert "author = 'author'" in docs.render(schema)

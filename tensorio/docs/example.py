@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import count
 from typing import Any, NamedTuple
@@ -12,6 +14,7 @@ import numpy as np
 
 from tensorio import codecs, registry
 from tensorio.docs import hexview
+from tensorio.docs.spans import Span
 from tensorio.docs.tiling import Explanation, explain
 from tensorio.fuzz.choices import Drawing, Tape
 from tensorio.schemas import fields
@@ -21,15 +24,16 @@ _FRUITLESS_SEEDS = 10
 _PICKS_IN_ALL = 20_000
 _SIMPLIFIED_PICKS = 100
 _MOST_LINES = 60
-_WORDS = ("input", "dense", "weight", "bias", "output", "state", "scale", "mask")
+_WORDS = ("alpha", "beta", "gamma", "delta", "kappa", "sigma", "theta", "omega")
 
 
 class _Plain(Drawing):
     """Choices that are easy to find again in hex."""
 
-    def __init__(self, tape: Tape) -> None:
+    def __init__(self, tape: Tape, renamed: Mapping[str, str]) -> None:
         super().__init__(tape)
         self._words = (word + str(turn or "") for turn in count() for word in _WORDS)
+        self._renamed = renamed
         self._turns = count()
 
     def integer(self, low: int, high: int) -> int:
@@ -47,7 +51,8 @@ class _Plain(Drawing):
     def text(self, alphabet: str | None = None, least: int = 0, most: int = 8) -> str:
         word = next(self._words)
         if least <= len(word) <= most and set(word) <= set(alphabet or word):
-            return word
+            better = self._renamed.get(word, word)
+            return better if least <= len(better) <= most and set(better) <= set(alphabet or better) else word
         letters = [letter for letter in alphabet or word if letter.isascii() and letter.isalnum()] or alphabet or word
         return letters[next(self._turns) % len(letters)] * max(least, min(most, 1))
 
@@ -66,6 +71,7 @@ class _Candidate(NamedTuple):
     merit: tuple[Any, ...]
     lines: list[hexview.Line]
     picks: list[int]
+    spans: Sequence[Span] = ()
 
 
 def example(format: str | None, schema: fields.Schema) -> list[hexview.Line]:
@@ -86,11 +92,26 @@ def example(format: str | None, schema: fields.Schema) -> list[hexview.Line]:
                 if simpler.merit >= best.merit:
                     best = simpler
                     break
-    return best.lines if len(best.lines) <= 3 * _MOST_LINES else []
+    lines = _candidate(format, schema, Tape(picks=best.picks), _names_by_field(best.spans)).lines or best.lines
+    return lines if len(lines) <= 3 * _MOST_LINES else []
 
 
-def _candidate(format: str | None, schema: Any, tape: Tape) -> _Candidate:
-    draw = _Plain(tape)
+def _names_by_field(spans: Sequence[Span]) -> dict[str, str]:
+    """For each drawn word, one that says where it ended up: `layers[0].name` becomes "layer"."""
+    names = {span.path: "weight" for span in spans if span.kind == "tensor"}
+    for span in spans:
+        if span.kind == "text" and isinstance(span.value, str):
+            words = [word for word in re.findall("[a-z]+", span.path) if word != "name"]
+            names.setdefault(span.value, words[-1].removesuffix("s") if words else "name")
+    uses = Counter[str]()
+    for drawn, name in names.items():
+        uses[name] += 1
+        names[drawn] = name if uses[name] == 1 else f"{name}{uses[name]}"
+    return names
+
+
+def _candidate(format: str | None, schema: Any, tape: Tape, renamed: Mapping[str, str] | None = None) -> _Candidate:
+    draw = _Plain(tape, renamed or {})
     with suppress(Exception):  # a schema's own functions may refuse a drawn value in any way
         if format:
             spans = explain(registry.adapter(format)._example(draw).files, format=format)
@@ -98,7 +119,7 @@ def _candidate(format: str | None, schema: Any, tape: Tape) -> _Candidate:
             spans = explain({"example": schema.build(draw.value(schema))}, schema=schema)
         if spans and not spans.error:
             lines = list(hexview.lines(spans, everything=True))
-            return _Candidate(_merit(lines, spans), lines, tape.picks)
+            return _Candidate(_merit(lines, spans), lines, tape.picks, spans)
     return _Candidate((), [], [])
 
 

@@ -102,7 +102,7 @@ def value_text(span: Span) -> str:
     if isinstance(span.value, FormatError):
         return printable(span.value.cause)
     text = span.value if span.kind == "folded" else _text(span.value)
-    return printable(text[:_SHOWN_CHARACTERS]) + "..." * (len(text) > _SHOWN_CHARACTERS)
+    return printable(text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "...")
 
 
 def _text(value: Any) -> str:
@@ -124,7 +124,7 @@ def _text(value: Any) -> str:
         members = ((key, item) for key, item in value.items() if not str(key).startswith("_"))
         return "{" + ", ".join(f"{key}: {_text(item)}" for key, item in islice(members, _SHOWN_CHARACTERS)) + "}"
     if isinstance(value, Sequence) or getattr(value, "ndim", False):
-        more = f", ... {len(value):,} in all" * (len(value) > 2 * _SHOWN_VALUES)
+        more = f", ... {len(value):,} in all" if len(value) > 2 * _SHOWN_VALUES else ""
         return f"[{', '.join(map(_text, value[: 2 * _SHOWN_VALUES]))}{more}]"
     if hasattr(value, "item"):
         return _text(value.item())
@@ -142,5 +142,6 @@ def _first_values(tensor: Tensor) -> str:
             values = codec.decode(fields.joined(tensor.payload[: codec.size(count)]), (count,))
         else:
             return ""
-        return ": " + ", ".join(map(_text, values[:_SHOWN_VALUES].tolist())) + ", ..." * (tensor.size > _SHOWN_VALUES)
+        more = ", ..." if tensor.size > _SHOWN_VALUES else ""
+        return f": {', '.join(map(_text, values[:_SHOWN_VALUES].tolist()))}{more}"
     return ""

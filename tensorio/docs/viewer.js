@@ -104,8 +104,10 @@ function select(node, offset) {
   $("#path").textContent = node.kind === "tensor" || !node.parent ? node.step : path;
   $("#value").textContent = node.value || summary(node);
   $("#value").className = node.kind ?? "";
-  $("#place").textContent =
-    `${bytes(node.stop - node.start)} from offset ${number(node.start)} (0x${hex(node.start, 1)}) of ${node.file.name}`;
+  const start = `offset ${number(node.start)} (0x${hex(node.start, 1)}) of ${node.file.name}`;
+  $("#place").textContent = node.parent
+    ? `${bytes(node.stop - node.start)} from ${start}`
+    : "Select a field or a byte to see what it means.";
   $("#meaning").replaceChildren();
   (node.meaning ?? "").split("`").forEach((text, index) => add($("#meaning"), index % 2 ? "code" : "span", "", text));
   for (const file of model.files) {
