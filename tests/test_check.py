@@ -15,7 +15,7 @@ from tensorio import fuzz, registry
 from tensorio.stats import statistics
 from tensorio.tensor import Tensor
 from tests.small_models import MAKERS, NAMED_TENSORS, SEVERAL_FILES, files_of, weights
-from tests.support import corpus_cases, write_files
+from tests.support import corpus_cases, corpus_path, write_files
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"4d" * 32 + b"\nsize 12345\n"
 PAGE = b"\n<!DOCTYPE html>\n<html><head><title>404 Not Found</title></head></html>\n"
@@ -171,6 +171,12 @@ def test_one_crlf_turned_into_lf(form):
     arrays["b"].view(np.uint8)[3, :2] = 13, 10
     files, name = damaged(form, lambda data: data.replace(b"\r\n", b"\n"), arrays=arrays)
     refused(files, "line-endings", name)
+
+
+def test_a_lost_cr_that_looks_like_surplus():
+    folder = corpus_path("ncnn/span-x2")
+    files = {name: (folder / name).read_bytes() for name in ("spanx2_ch48.param", "spanx2_ch48.bin")}
+    assert kinds({name: data.replace(b"\r\n", b"\n") for name, data in files.items()}) == ["line-endings"]
 
 
 def test_crlf_turned_into_lf_in_a_header():

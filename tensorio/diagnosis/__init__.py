@@ -118,7 +118,7 @@ class Diagnosis:
             gained = 2 * text_damage.count(data, REPLACEMENT) + text_damage.widened(data)
             if 0 < spare <= gained or strewn(REPLACEMENT, 4):
                 return error
-        if spare == len(BOM_UTF8) and bytes(data[:spare]) == BOM_UTF8 and any(tensor.offset == 0 for tensor in tensors):
+        if spare == len(BOM_UTF8) and _has_bom(data) and any(tensor.offset == 0 for tensor in tensors):
             cause = "was saved as text: a byte order mark shifts its values. Remove the first 3 bytes"
             return self.source.error(cause, name, 0, kind="surplus-bytes")
         pairs = text_damage.only_crlf(data)
@@ -193,14 +193,13 @@ class Diagnosis:
 
     def _shortened(self, failed: str, error: FormatError) -> Iterator[FormatError]:
         data = self._files[failed]
-        if error.kind == "unknown-format" or text_damage.is_text(data):
+        if error.kind == "unknown-format" or text_damage.is_text(data) or _has_bom(data):
             return
         if text_damage.lacks_crlf(data):
             yield self._line_error("CRLF into LF", failed, None)
         if not text_damage.only_lf(data):
             return
-        # In a file that is too long, values that are out of step were pushed back by what was added.
-        tensors = (t for t in self._outlined() if t.file == failed and error.kind != "surplus-bytes")
+        tensors = (tensor for tensor in self._outlined() if tensor.file == failed)
         offset = text_damage.first_slip(data) or text_damage.first_shift(data, tensors)
         if offset is not None:
             yield self._line_error("CRLF into LF", failed, offset)
@@ -236,6 +235,10 @@ class Diagnosis:
         placed = (t for t in self._outlined() if t.file in room and t.nbytes)
         lost = [t for t in placed if t.offset is None or _end(t) > room[t.file or ""]]
         return min(lost, key=lambda t: (t.offset is None, (t.offset or 0) - room[t.file or ""])).name if lost else None
+
+
+def _has_bom(data: memoryview) -> bool:
+    return bytes(data[: len(BOM_UTF8)]) == BOM_UTF8
 
 
 def _end(tensor: Tensor) -> int:
