@@ -38,6 +38,8 @@ def save(
     `tensors` maps names to arrays, or is a `Model`. `dtype` casts the tensors of its kind (float or integer).
     `overwrite` and `progress` are as in `Model.save`. The other options depend on the format.
     """
+    if not isinstance(tensors, Mapping):
+        raise Error("`tensors` must map names to arrays, as in {'array': values}")
     origin = tensors if isinstance(tensors, Model) else None
     with Paused():
         listed = [Tensor.of(*item) for item in tensors.items()] if origin is None else list(origin._tensors.values())

@@ -125,7 +125,7 @@ class Model(MutableMapping[str, Array]):
     def _create(cls, name: str, tensors: list[Tensor], metadata: Any) -> Files:
         """A new model of these tensors. Keyword-only parameters are options of `tensorio.save`."""
         raise Error(
-            f"a {cls.format} model needs a graph, and only weights convert between formats. "
+            f"{cls.format} models need a graph, and only weights convert between formats. "
             "To put these weights into an existing model, use `tensorio update`"
         )
 
@@ -223,7 +223,8 @@ class Model(MutableMapping[str, Array]):
         """Replace a tensor with a copy of `values`. In a graph format they must fit its shape and take its dtype."""
         if self.header_only:
             raise Error("a model opened for its header only cannot be edited")
-        array = as_array(name, values).copy()
+        strings = not self.weights_only and self._tensors[name].codec.dtype_name == "object"
+        array = as_array(name, values, object if strings else None).copy()  # as `bytes_`, they would lose final NULs
         if self.weights_only:
             array.flags.writeable = False
             new = Tensor.of(name, array)
@@ -240,7 +241,7 @@ class Model(MutableMapping[str, Array]):
     def __delitem__(self, name: str) -> None:
         self._tensors[name]
         if not self.weights_only:
-            raise Error(f"tensor {name!r} cannot be removed: the graph of a {self.format} model needs it")
+            raise Error(f"tensor {name!r} cannot be removed: the {self.format} graph needs it")
         del self._tensors[name]
 
     def render(self, name: str | None = None, **options: Any) -> Files:
@@ -248,7 +249,7 @@ class Model(MutableMapping[str, Array]):
         if self.header_only:
             raise Error("a model opened for its header only cannot be saved")
         if not self.metadata_editable and self._metadata_changed():
-            raise Error(f"changes to the metadata of a {self.format} model cannot be saved; edit `container` instead")
+            raise Error(f"changes to the metadata of {self.format} models cannot be saved; edit `container` instead")
         with Paused():
             return call_with(self._write, f"saving {self.format}", options, name or self.source.entry)
 
@@ -265,7 +266,7 @@ class Model(MutableMapping[str, Array]):
         name = entry_name(path)
         other, suffix = registry.by_suffix(name or "", plugins=False)
         if other not in (None, self.format) and suffix not in registry.VAGUE_SUFFIXES and name != self.files[0]:
-            raise Error(f"{name!r} names a {other} file but this is a {self.format} model; use `tensorio.convert`")
+            raise Error(f"the name {name!r} says {other} but this model is {self.format}; use `tensorio.convert`")
         self.write_files(path, self.render(name, **options), overwrite, progress, self)
 
     @classmethod

@@ -60,6 +60,8 @@ def open_taking(source: SourceLike, options: dict[str, Any], strict: bool, root:
 
 def source_of(source: SourceLike, root: PathLike | None = None, in_memory: bool = False) -> Source:
     """The files of a source. A folder stands for the one model in it."""
+    if isinstance(source, Model):
+        raise Error("this model is open already; `to_bytes()` gives a source of it")
     return Source(_only_model(os.fspath(source)) if is_folder(source) else source, root, in_memory)
 
 

@@ -161,10 +161,10 @@ class Tensor:
         return f"<Tensor {self.name!r}: {self.codec.dtype_name} {list(self.shape)}, {self.encoding}>"
 
 
-def as_array(name: str, values: Any) -> Array:
+def as_array(name: str, values: Any, dtype: Any = None) -> Array:
     """`values` as an array, with no copy if they are one."""
     try:
-        return np.asarray(values)
+        return np.asarray(values, dtype)
     except (ValueError, TypeError, RuntimeError) as error:  # a ragged list, or a framework's tensor that will not say
         raise Error(f"tensor {name!r} is not an array: {error}") from error
 

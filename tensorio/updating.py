@@ -33,8 +33,9 @@ def update(
     """Save `model` as `path`, with the tensors of `weights` in place of those of the same names.
 
     `weights` is a source or a mapping of arrays, in `layout` if that is given. Each tensor must have the model's shape,
-    and takes the model's dtype and encoding. If any does not fit, nothing is written. Returns the names of the tensors
-    whose values changed. `include` and `exclude` choose among `weights`; the rest is as in `convert`.
+    and takes the model's dtype and encoding, except that GGUF blocks become float32. If any does not fit, nothing is
+    written. Returns the names of the tensors whose values changed.
+    `include` and `exclude` choose among `weights`; the rest is as in `convert`.
     """
     target = private(model, strict=strict, root=root)
     with_roles(target, layout)

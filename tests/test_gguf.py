@@ -477,3 +477,10 @@ def test_missing_swapped_foreign_and_renamed_parts(parts):
         assert error.value.kind == kind
     listed = tensorio.open({first: files[first], third: files[third]}, header_only=True)
     assert (listed.files, list(listed)) == (list(files), ["i"])
+
+
+def test_a_first_part_whose_count_of_parts_is_damaged_is_not_taken_for_the_whole(tmp_path):
+    tensorio.save(first := tmp_path / "m-00001-of-00002.gguf", {"a": FLOATS, "b": FLOATS})
+    first.write_bytes(first.read_bytes().replace(b"split.count", b"split_count"))
+    with pytest.raises(tensorio.FormatError, match="but the parts hold 1"):
+        tensorio.open(first)

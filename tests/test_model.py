@@ -279,3 +279,18 @@ def test_a_model_whose_file_was_replaced_pickles_its_own_values(tmp_path, as_fil
         model = tensorio.open(file if as_file else path)
     tensorio.save(path, {"a": np.zeros(2)})
     assert pickle.loads(pickle.dumps(model))["a"].tolist() == [1, 1]
+
+
+def test_mistaken_arguments_are_refused_by_name(tmp_path):
+    with pytest.raises(tensorio.Error, match="must map names"):
+        tensorio.save(tmp_path / "a.npy", np.ones(2))
+    with pytest.raises(tensorio.Error, match="open already"):
+        tensorio.open(tensorio.open(TINY))
+
+
+def test_assigned_strings_keep_their_last_bytes_and_a_source_may_hold_text():
+    manifest = '{"modelTopology": {}, "weightsManifest": [{"paths": ["w"], "weights": [ENTRY]}]}'
+    manifest = manifest.replace("ENTRY", '{"name": "s", "shape": [2], "dtype": "string"}')
+    model = tensorio.open({"model.json": manifest, "w": bytes(8)})
+    model["s"] = [b"x\0", "é"]
+    assert model.to_bytes()["w"] == b"\2\0\0\0x\0\2\0\0\0\xc3\xa9"

@@ -26,7 +26,7 @@ from tensorio.summary import counted
 def arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", type=common.source, help="a file, a folder with one model, or - for standard input")
     parser.add_argument("--at", type=_offset, metavar="OFFSET", help="explain one byte; decimal, or hex after 0x")
-    parser.add_argument("--file", metavar="NAME", help="the file that --at counts in, if not the entry")
+    parser.add_argument("--file", metavar="NAME", help="the file that --at counts in, if not the one named")
     parser.add_argument("--all", action="store_true", help="do not cut long lists short")
     output = parser.add_mutually_exclusive_group()
     output.add_argument("--html", nargs="?", const="-", metavar="PAGE", help="write a page, by default to stdout")
@@ -57,7 +57,8 @@ def run(args: Namespace) -> int:
     )
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     if args.at is not None:
-        span = spans.at(args.at, args.file)
+        named = os.path.basename(args.model) if isinstance(args.model, str) else None  # perhaps a companion
+        span = spans.at(args.at, args.file or (named if named in spans.files else None))
         if args.json:
             common.print_json(_record(span) | {"meaning": spans.meaning(span)})
         else:

@@ -124,8 +124,10 @@ class Source:
         if not self.exists(name):
             hint = "; open the model by its path, or as a mapping of its files" if self.entry == UNNAMED else ""
             raise MissingFileError(f"no such file, but {self.entry!r} needs it{hint}", self.label(name))
-        data = mapping.pinned(self._given[name]) if self.folder is None else self._map(self.folder, name)
-        return self.files.setdefault(name, data)
+        if self.folder is not None:
+            return self.files.setdefault(name, self._map(self.folder, name))
+        given = self._given[name]
+        return self.files.setdefault(name, mapping.pinned(given.encode() if isinstance(given, str) else given))
 
     def trusted(self, path: PathLike) -> memoryview:
         """A file that the user named, wherever it lies."""

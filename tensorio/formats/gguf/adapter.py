@@ -60,7 +60,7 @@ class GgufModel(Model):
         first = self._parse(opened)
         self.files = [opened]
         if (count := writing.declared(first["contents"]["entries"], writing.COUNT) or 0) < 2:
-            return
+            return self._check_total()
         if len(names := writing.part_names(opened)) != count:
             if self.header_only:
                 return
@@ -82,8 +82,13 @@ class GgufModel(Model):
                 raise self.source.error(f"has another byte order than {opened!r}", name, 4, "version")
         if names[0] in self._parts:
             self.source.reenter(names[0])
+        if len(self._parts) == count:
+            self._check_total()
+
+    def _check_total(self) -> None:
+        """Also for a lone file, which may be the first part of a model whose count of parts is damaged."""
         found = sum(len(part["contents"]["tensors"]) for part in self._parts.values())
-        for name, part in self._parts.items() if len(self._parts) == count else ():
+        for name, part in self._parts.items():
             if (total := writing.declared(part["contents"]["entries"], writing.TOTAL)) not in (None, found):
                 raise self._fault(name, "entries", f"has {writing.TOTAL} {total}, but the parts hold {found}")
 

@@ -7,9 +7,9 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tensorio import codecs, opening
+from tensorio import codecs
 from tensorio.errors import Error
-from tensorio.files.source import PathLike
+from tensorio.files.source import PathLike, Source
 from tensorio.formats.ncnn.adapter import NcnnModel
 from tensorio.model import Model
 
@@ -92,7 +92,7 @@ def inference_script(
     by default there is none.
     """
     if not isinstance(model, Model):
-        model = opening.open(model, header_only=True)
+        model = NcnnModel(Source(model), header_only=True)
     if not isinstance(model, NcnnModel):
         raise Error(f"the script is for ncnn, and this is a {model.format} model")
     folder, metadata = model.source.folder, model.metadata
