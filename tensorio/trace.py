@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
+from contextvars import ContextVar
+from functools import cache, lru_cache
 from typing import Any
 
 import construct
@@ -26,6 +27,7 @@ _REENCODED = (
 )
 _PREFIXES = {"countfield": "count", "lengthfield": "length"}
 _ITEM = "[]"
+_current: ContextVar[Node] = ContextVar("the field being traced")
 
 
 class Node:
@@ -99,35 +101,39 @@ def trace(schema: fields.Schema, data: memoryview | fields.Rope, **params: Any) 
     """Parse `data` with the interpreter. A failure is recorded in the result, not raised."""
     root = Node("", 0)
     cursor: Any = fields.Cursor(data)
+    outer = _current.set(root)
     try:
-        root.value = _instrumented(schema, [root], None).parse_stream(cursor, **params)
+        root.value = _instrumented(schema, None).parse_stream(cursor, **params)
     except Exception as error:
         root.error = error
+    finally:
+        _current.reset(outer)
     root.stop = cursor.position
     return root
 
 
-def _instrumented(field: Any, stack: list[Node], label: str | None, mark: str = "") -> Any:
-    """A copy of `field` that reports to `stack`. With a `label` it is a node of its own, else part of the current."""
+@lru_cache(maxsize=1024)
+def _instrumented(field: Any, label: str | None, mark: str = "") -> Any:
+    """A copy of `field` that records itself: with a `label` as a node of its own, else in the current one."""
 
     def child(attribute: str, subcon: Any) -> Any:
         if attribute in _PREFIXES:
-            return _instrumented(subcon, stack, _PREFIXES[attribute], _PREFIXES[attribute])
+            return _instrumented(subcon, _PREFIXES[attribute], _PREFIXES[attribute])
         if isinstance(field, _STRUCTS):
-            return _instrumented(subcon, stack, walk.member_name(field, subcon))
+            return _instrumented(subcon, walk.member_name(field, subcon))
         if isinstance(field, (*_REENCODED, fields.Field)):
             return subcon
         if isinstance(field, construct.Pointer):
-            return _instrumented(subcon, stack, "")
-        return _instrumented(subcon, stack, _ITEM if isinstance(field, _LISTS) else None)
+            return _instrumented(subcon, "")
+        return _instrumented(subcon, _ITEM if isinstance(field, _LISTS) else None)
 
     clone = walk.rewritten(field, child)
     if bind := vars(field).get("subconfunc"):
-        clone.subconfunc = cache(lambda: _instrumented(bind(), stack, None))
+        clone.subconfunc = cache(lambda: _instrumented(bind(), None))
     parse = clone._parsereport
 
     def note(stream: Any, context: Any, path: str) -> Any:
-        node = stack[-1]
+        node = _current.get()
         node.constructs.append(field)
         if isinstance(field, fields.Marked | fields.Field):
             node.mark = node.mark or field.mark
@@ -140,14 +146,14 @@ def _instrumented(field: Any, stack: list[Node], label: str | None, mark: str = 
         return parse(stream, context, path)
 
     def nest(stream: Any, context: Any, path: str) -> Any:
-        parent = stack[-1]
+        parent = _current.get()
         step = f"[{parent._items}]" if label == _ITEM else f".{label}" if label else ""
         parent._items += label == _ITEM
         if parent.children and parent.children[-1].error:  # an attempt that the parent has backed out of
             parent.children.pop()
         node = Node((parent.path + step).removeprefix("."), stream.tell(), mark)
         parent.children.append(node)
-        stack.append(node)
+        outer = _current.set(node)
         try:
             node.value = note(stream, context, path)
         except Exception as error:
@@ -155,7 +161,7 @@ def _instrumented(field: Any, stack: list[Node], label: str | None, mark: str = 
             raise
         finally:
             node.stop = stream.tell()
-            stack.pop()
+            _current.reset(outer)
         node.children = [child for child in node.children if not child.error]
         return node.value
 
