@@ -1,5 +1,8 @@
 """What holds for every registered format, on models and faults that come from its schema."""
 
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
 import construct
 import pytest
 from hypothesis import given, settings
@@ -11,7 +14,7 @@ from tensorio.fuzz.choices import Tape
 from tensorio.fuzz.damage import Subject
 from tensorio.schemas import fields
 from tensorio.trace import trace
-from tests.support import contents, exactly
+from tests.support import contents, exactly, write_files
 
 every_format = pytest.mark.parametrize("format", registry.BUILT_IN)
 
@@ -155,3 +158,22 @@ def test_examples_and_faults_are_reproducible(format):
     first, second = (subject.damaged(subject.example(Tape(7)), Tape(8)) for _ in range(2))
     assert first[:6] == second[:6]
     assert first.files != first.original.files
+
+
+@every_format
+def test_many_threads_share_one_model(format):
+    def use(model):
+        return contents(model), repr(model.metadata), [t.axes for t in model.tensors.values()], model.to_bytes()
+
+    with ThreadPoolExecutor(8) as pool:
+        for seed in range(10):
+            files = fuzz.example(format, seed).files
+            assert list(pool.map(use, [tensorio.open(files)] * 8)) == [use(tensorio.open(files))] * 8
+
+
+@every_format
+def test_a_model_pickles_with_its_values(format, tmp_path):
+    for seed in range(5):
+        example = fuzz.example(format, seed)
+        for source in (example.files, write_files(tmp_path / str(seed), example.files)):
+            assert contents(pickle.loads(pickle.dumps(tensorio.open(source)))) == contents(example.tensors)
