@@ -45,7 +45,7 @@ def exactly(array):
     """What two arrays share if they are the same bit for bit, byte order aside."""
     array = np.asarray(array)
     if array.dtype == object:
-        return "object", array.shape, array.tolist()
+        return "object", array.shape, array.ravel().tolist()
     if array.dtype.names:
         return array.shape, {name: exactly(array[name]) for name in array.dtype.names}
     little = array.astype(array.dtype.newbyteorder("<")) if array.dtype.byteorder == ">" else array

@@ -217,3 +217,11 @@ def test_the_limit_on_the_nesting_of_metadata():
     assert tensorio.open(nested(200)).metadata
     with pytest.raises(tensorio.FormatError, match="200 levels"):
         assert tensorio.open(nested(201)).metadata
+
+
+def test_an_index_of_no_shards_is_kept_as_it_is_and_can_gain_one():
+    files = {"m.index.json": b'{ "weight_map": {} }'}
+    model = tensorio.open(files)
+    assert model.to_bytes() == files
+    model["a"] = np.ones(2)
+    assert tensorio.load(model.to_bytes())["a"].tolist() == [1, 1]

@@ -96,9 +96,10 @@ class SafetensorsModel(Model):
 
     def _write(self, name: str, *, dtype: Any = None, shard_size: int | None = None) -> Files:
         sharded = self.schema is safetensors.Index
-        if shard_size is not None or not self._shards or (sharded != _names_index(name) and name != self.files[0]):
-            return self._resharded(name, with_dtype(list(self._tensors.values()), dtype), shard_size)
         anew = dtype is not None or self._restructured()
+        other_form = sharded != _names_index(name) and name != self.files[0]
+        if shard_size is not None or other_form or (anew and not self._shards):
+            return self._resharded(name, with_dtype(list(self._tensors.values()), dtype), shard_size)
         files = self._laid_out_anew(dtype) if anew else self._patched()
         if sharded:
             return self._indexed(name, files, anew)
