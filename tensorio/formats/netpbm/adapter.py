@@ -82,6 +82,8 @@ class NetpbmModel(Model):
             if alone:
                 break
         data = bytes(build(netpbm.File, {"images": made}))
+        if data.count(b"\n") == data.count(b"\r\n"):  # a spare byte would then look like the work of a text transfer
+            data = bytes(build(netpbm.File, {"images": [{**image, "gap": b""} for image in made]}))
         return Example({"model.pnm": data}, dict(zip(_names(len(arrays)), arrays, strict=True)))
 
 
