@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy import ndarray
 
 from tensorio import threads
 from tensorio.codecs import Array, Plain
@@ -53,7 +54,7 @@ def load(source: SourceLike | Model, *, layout: str | None = None, **options: An
 
 def _taken(tensors: list[Tensor]) -> dict[str, Array]:
     """`copies` for a file that was read for this call alone: a lone tensor keeps the memory that it was read into."""
-    if len(tensors) == 1 and (tensor := tensors[0]).is_view and isinstance(memory := tensor.payload.obj, np.ndarray):
+    if len(tensors) == 1 and (tensor := tensors[0]).is_view and isinstance(memory := tensor.payload.obj, ndarray):
         array = tensor.replaced(tensor.codec, memory.data[tensor.offset :][: tensor.nbytes]).array()
         if array.flags.writeable and array.flags.aligned:
             return {tensor.name: array}
@@ -67,8 +68,8 @@ def copies(tensors: Iterable[Tensor]) -> dict[str, Array]:
     for tensor in tensors:
         if tensor.nbytes >= _SMALL:
             jobs += _jobs(tensor, arrays, PART)
-        elif type(tensor.codec) is Plain and type(tensor.payload) is memoryview:  # half the time of a view and a copy
-            arrays[tensor.name] = np.ndarray(tensor.shape, tensor.codec.dtype, bytearray(tensor.payload))
+        elif type(codec := tensor.codec) is Plain and type(raw := tensor.payload) is memoryview:
+            arrays[tensor.name] = ndarray(tensor.shape, codec.dtype, bytearray(raw))  # twice as fast as view and copy
         else:
             arrays[tensor.name] = _copy(tensor)
     if jobs:

@@ -62,7 +62,12 @@ def source_of(source: SourceLike, root: PathLike | None = None, in_memory: bool 
     """The files of a source. A folder stands for the one model in it."""
     if isinstance(source, Model):
         raise Error("this model is open already; `to_bytes()` gives a source of it")
-    return Source(_only_model(os.fspath(source)) if is_folder(source) else source, root, in_memory)
+    try:
+        return Source(source, root, in_memory)
+    except FormatError:
+        if not is_folder(source):
+            raise
+    return Source(_only_model(os.fspath(source)), root, in_memory)
 
 
 def opener_for(format: str | None, options: dict[str, Any]) -> Opener:

@@ -61,7 +61,7 @@ class Node:
         if self.inner:
             field, start, end, args = self.inner
             with suppress(fields.Malformed):
-                for span in field.spans(data[:end], start, *args):
+                for span in field.spans(data if end == len(data) else data[:end], start, *args):
                     start = self.stop
                     yield span._replace(path=(self.path + span.path).removeprefix("."))
         if start < self.stop and not self.error and (self._prefixed or self.inner or not self.children):

@@ -14,6 +14,7 @@ import numpy as np
 
 from tensorio import threads
 
+_READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 _WORTH_MAPPING = 1 << 17
 _WORTH_AN_ARRAY = 1 << 15
 _READ = 1 << 25
@@ -30,17 +31,18 @@ def pinned(buffer: Any) -> memoryview:
     return array.data
 
 
-def map_path(path: str, in_memory: bool = False) -> memoryview:
-    descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+def map_path(path: str, in_memory: bool = False) -> tuple[memoryview, os.stat_result]:
+    """A file's bytes, and its status at that moment."""
+    descriptor = os.open(path, _READ_ONLY)
     try:
-        return map_descriptor(descriptor, in_memory)
+        status = os.fstat(descriptor)
+        return map_descriptor(descriptor, status, in_memory), status
     finally:
         os.close(descriptor)
 
 
-def map_descriptor(descriptor: int, in_memory: bool = False) -> memoryview:
+def map_descriptor(descriptor: int, status: os.stat_result, in_memory: bool = False) -> memoryview:
     """All of an open file. Pipes and small files are read. No descriptor stays open, so shards may be many."""
-    status = os.fstat(descriptor)
     if in_memory and status.st_size >= _WORTH_AN_ARRAY and stat.S_ISREG(status.st_mode) and hasattr(os, "preadv"):
         return _read_whole(descriptor, status.st_size)
     if in_memory or status.st_size < _WORTH_MAPPING or not stat.S_ISREG(status.st_mode):

@@ -79,7 +79,7 @@ def recover(path: PathLike) -> bool:
     if not os.path.lexists(journal):
         return False
     try:
-        listed = json.loads(bytes(mapping.map_path(journal)))
+        listed = json.loads(bytes(mapping.map_path(journal)[0]))
         token, targets = listed["token"], [paths.writable_path(folder, name) for name in listed["files"]]
         bytes.fromhex(token)
     except (ValueError, TypeError, KeyError, AttributeError) as error:
@@ -112,7 +112,7 @@ def _is_device(path: PathLike) -> bool:
 def _holds(path: str, payload: fields.Payload) -> bool:
     if not os.path.isfile(path) or os.path.getsize(path) != len(payload):
         return False
-    stored, rope = mapping.map_path(path), fields.Rope([payload])
+    stored, rope = mapping.map_path(path)[0], fields.Rope([payload])
     return all(bytes(stored[n : n + _STEP]) == bytes(rope[n : n + _STEP]) for n in range(0, len(rope), _STEP))
 
 

@@ -45,7 +45,7 @@ class Source:
         self.readings: list[Reading] = []
         self._given: dict[str, Any] = {}
         self._shown = ""
-        self._stamps: dict[str, object] = {}
+        self._statuses: dict[str, os.stat_result] = {}
         if isinstance(source, str | os.PathLike):
             self._locate(os.fspath(source))
             self.files[self.entry] = self.trusted(os.fspath(source))
@@ -68,11 +68,12 @@ class Source:
     def _from_object(self, source: Any) -> memoryview:
         raw = getattr(source, "raw", source)
         if isinstance(raw, io.FileIO) and source.seekable() and source.tell() == 0:
+            source.flush()
+            status = os.fstat(raw.fileno())
             if isinstance(raw.name, str):
                 self._locate(raw.name)
-                self._stamps[os.path.abspath(raw.name)] = _stamp(raw.fileno())
-            source.flush()
-            return mapping.map_descriptor(raw.fileno(), self.in_memory)
+                self._statuses[os.path.abspath(raw.name)] = status
+            return mapping.map_descriptor(raw.fileno(), status, self.in_memory)
         if isinstance(source, io.TextIOBase):
             raise Error("the file is open as text; open it with mode 'rb'")
         try:
@@ -97,8 +98,8 @@ class Source:
     def is_on_disk(self) -> bool:
         """Whether opening `path` again would give the files that were read, none replaced or changed since."""
         try:
-            stamps = self._stamps.items()
-            return bool(self.path and os.path.isfile(self.path)) and all(_stamp(path) == old for path, old in stamps)
+            same = all(_stamp(os.stat(path)) == _stamp(status) for path, status in self._statuses.items())
+            return same and self.path is not None and os.path.isfile(self.path)
         except OSError:
             return False
 
@@ -141,8 +142,8 @@ class Source:
         shown = self.label(name) if folder else name
         path = os.path.join(folder, name) if folder or os.path.isabs(name) else os.path.join(os.getcwd(), name)
         try:
-            self._stamps[path] = _stamp(path)
-            return mapping.map_path(path, self.in_memory)
+            data, self._statuses[path] = mapping.map_path(path, self.in_memory)
+            return data
         except FileNotFoundError:
             raise MissingFileError("no such file", shown) from None
         except OSError as error:
@@ -202,6 +203,5 @@ class Source:
         return self.error(cause, self.readings[reading].names[0], self.offset_of(field, reading), field, **more)
 
 
-def _stamp(file: str | int) -> object:
-    status = os.stat(file)
+def _stamp(status: os.stat_result) -> object:
     return status.st_ino, status.st_size, status.st_mtime_ns
