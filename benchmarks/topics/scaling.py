@@ -1,4 +1,7 @@
-"""Growth: the time for 20,000 tensors or 2,000 shards, divided by the time for a tenth as many. The goal is 12."""
+"""Growth.
+
+The time for 20,000 tensors or 2,000 shards, divided by the time for a tenth as many. The goal is at most 12.
+"""
 
 import shutil
 from functools import partial
