@@ -8,7 +8,6 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 from tensorio import registry
-from tensorio.casting import with_dtype
 from tensorio.collector import Paused
 from tensorio.errors import Error, UnknownTensorError
 from tensorio.files.saving import Progress, Target
@@ -43,9 +42,7 @@ def save(
     origin = tensors if isinstance(tensors, Model) else None
     with Paused():
         listed = [Tensor.of(*item) for item in tensors.items()] if origin is None else list(origin._tensors.values())
-    _create(
-        path, _target_format(path, format), with_dtype(listed, dtype), metadata, options, overwrite, progress, origin
-    )
+    _create(path, _target_format(path, format), listed, dtype, metadata, options, overwrite, progress, origin)
 
 
 def convert(
@@ -76,7 +73,7 @@ def convert(
     tensors = selected(arranged(model, layout), include, exclude)
     left = unarranged(model, [tensor.name for tensor in tensors]) if layout else []
     if target != model.format:
-        _create(path, target, with_dtype(tensors, dtype), None, options, overwrite, progress, model)
+        _create(path, target, tensors, dtype, None, options, overwrite, progress, model)
         return left
     if not model.weights_only and (layout or len(tensors) < len(model)):
         raise Error(
@@ -128,6 +125,7 @@ def _create(
     path: Target,
     format: str,
     tensors: list[Tensor],
+    dtype: Any,
     metadata: Any,
     options: dict[str, Any],
     overwrite: bool | None,
@@ -137,5 +135,6 @@ def _create(
     adapter: type[Model] = registry.adapter(format)
     name = entry_name(path) or "model" + "".join(registry.suffixes(format)[:1])
     with Paused():
+        tensors = tensors if dtype is None else adapter._cast(tensors, dtype, metadata)
         files = call_with(adapter._create, f"saving {format}", options, name, tensors, metadata)
     adapter.write_files(path, files, overwrite, progress, origin)

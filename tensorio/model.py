@@ -14,6 +14,7 @@ from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 from tensorio import codecs, registry
+from tensorio.casting import with_dtype
 from tensorio.codecs import Array
 from tensorio.collector import Paused
 from tensorio.compiler import compile
@@ -120,6 +121,11 @@ class Model(MutableMapping[str, Array]):
         files = {file: self.source.read(file) for file in self.files[1:]}
         written = {file: fields.patched(data, patches[file]) for file, data in files.items()}
         return {name: fields.patched(self._built(), patches[self.files[0]]), **written}
+
+    @classmethod
+    def _cast(cls, tensors: list[Tensor], dtype: Any, metadata: Any) -> list[Tensor]:
+        """The tensors that `_create` gets when `dtype` is asked for."""
+        return with_dtype(tensors, dtype)
 
     @classmethod
     def _create(cls, name: str, tensors: list[Tensor], metadata: Any) -> Files:

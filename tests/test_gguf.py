@@ -393,6 +393,19 @@ def test_the_file_type_follows_a_cast_unless_it_was_set(tmp_path, options, state
     assert their_keys(path).get(key) == (expected and (types[expected], "UINT32"))
 
 
+def test_a_cast_leaves_float32_where_llama_cpp_needs_it(tmp_path):
+    kinds = gguf.MODEL_TENSOR
+    single = [kinds.FFN_GATE_INP, kinds.POS_EMBD, kinds.SSM_CONV1D, kinds.ATTN_Q_NORM, kinds.TIME_MIX_DECAY_W1]
+    types = {gguf.TENSOR_NAMES[kind].format(bid=0) + ".weight": "F32" for kind in single}
+    types |= {"blk.0.ssm_a": "F32", "blk.0.ffn_gate.weight": "F16", "token_embd.weight": "F16"}
+    tensors = dict.fromkeys(types, FLOATS) | {"rope_freqs.weight": FLOATS[0] * 1e9, "ids": np.arange(3, dtype="i4")}
+    path = written(tmp_path / "m.gguf", tensors, {"test.block_count": (1, Value.UINT32)})
+    tensorio.convert(path, tmp_path / "converted.gguf", "float16")
+    tensorio.save(tmp_path / "saved.gguf", tensors, {"test.block_count": 1}, dtype="float16")
+    for name in "converted.gguf", "saved.gguf":
+        assert their_types(tmp_path / name) == types | {"rope_freqs.weight": "F32", "ids": "I32"}
+
+
 def test_a_tensor_renamed_in_the_container_is_never_silently_lost(path):
     model = tensorio.open(path)
     model.container["contents"]["tensors"][0]["name"] = "r"

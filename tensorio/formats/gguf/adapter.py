@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from operator import itemgetter
 from typing import Any
 
-from tensorio import codecs, registry
-from tensorio.casting import cast_plan
+from tensorio import registry
 from tensorio.codecs import ggml
 from tensorio.errors import Error, FormatError, MissingFileError
 from tensorio.formats.gguf import metadata as values
 from tensorio.formats.gguf import storage, writing
+from tensorio.formats.gguf.retyping import retyped
 from tensorio.model import Example, Files, Model
 from tensorio.schemas import fields, gguf
 from tensorio.tensor import Tensor
@@ -161,7 +162,8 @@ class GgufModel(Model):
 
     def _write(self, name: str, *, dtype: Any = None, dequantize: bool = False) -> Files:
         names = self.files if name == self.files[0] else writing.new_names(name)
-        entries, tensors = self._entries(), _retyped(list(self._tensors.values()), dtype, dequantize)
+        entries = self._entries()
+        tensors = retyped(list(self._tensors.values()), dtype, map(itemgetter("key"), entries), dequantize)
         if self._lies_as_read(len(names), entries, tensors):
             files = [self._patched(part) for part in self.files]
             files[0]["contents"] = {**files[0]["contents"], "entries": entries}
@@ -205,6 +207,10 @@ class GgufModel(Model):
         self._parts, self._infos = {}, {}
 
     @classmethod
+    def _cast(cls, tensors: list[Tensor], dtype: Any, metadata: Any) -> list[Tensor]:
+        return retyped(tensors, dtype, metadata if isinstance(metadata, Mapping) else ())
+
+    @classmethod
     def _create(cls, name: str, tensors: list[Tensor], metadata: Any) -> Files:
         names, entries = writing.new_names(name), values.entries_of(metadata or {}, "<")
         return writing.built(names, writing.laid_out(writing.cut(tensors, len(names)), entries, 3, storage.Orders()))
@@ -214,13 +220,3 @@ class GgufModel(Model):
         from tensorio.formats.gguf.examples import example
 
         return example(draw)
-
-
-def _retyped(tensors: list[Tensor], dtype: Any, dequantize: bool) -> list[Tensor]:
-    """The tensors after a cast, which leaves quantized ones alone unless they are to be dequantized."""
-    return [
-        tensor.encoded(codecs.plain(name))
-        if (dequantize if storage.is_quantized(tensor) else name != tensor.codec.dtype_name)
-        else tensor
-        for tensor, name in zip(tensors, cast_plan(tensors, dtype), strict=True)
-    ]
