@@ -95,6 +95,7 @@ def test_an_edit_keeps_the_header_and_a_new_shape_replaces_it():
 def test_objects_are_refused_both_ways(array):
     with pytest.raises(tensorio.FormatError, match="pickle"):
         tensorio.open(by_numpy(array), strict=False)
+    assert [finding.kind for finding in tensorio.check(by_numpy(array)).findings] == ["unsupported-format"]
     with pytest.raises(tensorio.Error, match="pickle"):
         by_us(array)
 

@@ -186,6 +186,7 @@ def test_other_members_survive_every_edit(method, stream):
     assert model.metadata == {"comment": "kept", "other_members": ["notes.txt", "__MACOSX/._a.npy"]}
     with pytest.raises(tensorio.FormatError, match="pickle"):
         model["o"]
+    assert [finding.kind for finding in tensorio.check(model).findings] == ["unsupported-format"]
     del model["a"]
     model["b"] = np.arange(100.0)
     for options in {}, {"compress": True}, {"compress": False}, {"dtype": "float16"}:

@@ -157,16 +157,17 @@ class Trailing(_Unsized):
 class Require(Schema):
     """A check that takes no bytes. `cause` is the error message; `{0}`, `{1}` stand for `args`."""
 
-    def __init__(self, condition: Any, cause: str, *args: Any) -> None:
+    def __init__(self, condition: Any, cause: str, *args: Any, kind: str = "malformed") -> None:
         super().__init__()
         self.func = condition
         self.cause = cause
+        self.kind = kind
         self.args = args
         self.flagbuildnone = True
 
     def _parse(self, stream: Any, context: Any, path: str) -> None:
         if not (self.func(context) if callable(self.func) else self.func):
-            raise Malformed(self.cause.format(*[arg(context) for arg in self.args]))
+            raise Malformed(self.cause.format(*[arg(context) for arg in self.args]), kind=self.kind)
 
     def _build(self, obj: Any, stream: Any, context: Any, path: str) -> Any:
         self._parse(stream, context, path)

@@ -69,7 +69,9 @@ Preamble = Struct(
     "data_start" / Tell * "The offset reached so far.",
 )
 
-Header = Preamble + Struct(Require(Call("`descr` has no `O`", holds_values, this.header), f"the array {PICKLED}"))
+_holds_values = Call("`descr` has no `O`", holds_values, this.header)
+
+Header = Preamble + Struct(Require(_holds_values, f"the array {PICKLED}", kind="unsupported-format"))
 
 File = Header + Struct(
     "data" / View(Call("the product of `shape` x the element size", data_size, this.header)) * "The elements.",

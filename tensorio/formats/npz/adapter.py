@@ -38,7 +38,7 @@ class _Pickled(Codec):
     dtype_name = "object"
 
     def decode(self, raw: memoryview, shape: tuple[int, ...]) -> Array:
-        raise fields.Malformed(npy.PICKLED)
+        raise fields.Malformed(npy.PICKLED, kind="unsupported-format")
 
 
 @registry.register
