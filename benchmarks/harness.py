@@ -2,10 +2,12 @@
 
 import gc
 import mmap
+import os
 import time
 import tracemalloc
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
@@ -44,6 +46,12 @@ def weights(shape, seed=0):
     """Normal float32 values. Large arrays repeat a block, which is quicker to make."""
     size = int(np.prod(shape))
     return np.resize(np.random.default_rng(seed).standard_normal(min(size, 1 << 20), np.float32), shape)
+
+
+def real_models(format, names, pattern):
+    """The entry files of some models in TENSORIO_CORPUS by name, or none if that is not set."""
+    corpus = os.environ.get("TENSORIO_CORPUS")
+    return {name: next(Path(corpus, format, name).glob(pattern)) for name in names if corpus}
 
 
 def measure(case, seconds=1.5, memory=True):

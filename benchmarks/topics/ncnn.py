@@ -3,16 +3,14 @@
 ncnn also lays weights out for its kernels as it loads them. With TENSORIO_CORPUS set, real models are timed too.
 """
 
-import os
 from functools import partial
 from itertools import pairwise
-from pathlib import Path
 
 import ncnn
 import numpy as np
 
 import tensorio
-from benchmarks.harness import FLOOR, Case, bare_mmap, touch, weights
+from benchmarks.harness import FLOOR, Case, bare_mmap, real_models, touch, weights
 from tensorio.formats.ncnn import Layer, build
 
 REAL = ["mtcnn-det1", "waifu2x-upconv7", "span-x2", "ultraface-slim", "silent-face-live", "ppocrv5-det"]
@@ -59,8 +57,7 @@ def cases(folder):
         "281 layers": (write(folder / "mobile.param", widths[:141], 1), "1x ncnn"),
         "10,000 tensors": (write(folder / "many.param", widths // 8, 1), ""),
     }
-    corpus = os.environ.get("TENSORIO_CORPUS")
-    models |= {name: (next(Path(corpus, "ncnn", name).glob("*.param")), "1x ncnn") for name in REAL if corpus}
+    models |= {name: (path, "1x ncnn") for name, path in real_models("ncnn", REAL, "*.param").items()}
     for name, (path, target) in models.items():
         yield reading(name, path, target)
     yield Case("Load, 128 MB", partial(tensorio.load, large), {"ncnn": partial(with_ncnn, large)})

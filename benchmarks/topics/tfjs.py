@@ -2,6 +2,7 @@
 
 The peer is a node process, which needs @tensorflow/tfjs-core and tfjs-backend-cpu on NODE_PATH. Its time includes one
 exchange over a pipe. It is warmed up, except in "first load": there each side is a new process, imports done.
+With TENSORIO_CORPUS set, real quantized models are timed too.
 """
 
 import shutil
@@ -11,9 +12,10 @@ from functools import partial
 from pathlib import Path
 
 import tensorio
-from benchmarks.harness import FLOOR, Case, bare_mmap, touch, weights
+from benchmarks.harness import FLOOR, Case, bare_mmap, real_models, touch, weights
 
 NODE = "node readFileSync + decodeWeights"
+REAL = ["faceapi-tiny-detector", "faceapi-expression", "human-face-detection-short", "human-facemesh"]
 SERVE = """
 import os, sys, tensorio.formats.tfjs, tensorio.loading
 os.write(1, b"0")
@@ -72,8 +74,12 @@ def node_loader():
 def cases(folder):
     with node_loader() as node, Loader(sys.executable, "-c", SERVE) as python:
         yield from _cases(folder, node.load)
-        for label, model in {"0.2M values, uint8": "0-uint8", "5.6M values, uint8": "1-uint8"}.items():
-            ours, theirs = (partial(loader.load, folder / model / "model.json") for loader in (python, node))
+        real = real_models("tfjs", REAL, "*.json")
+        for label, path in real.items():
+            yield Case(f"load, {label}", partial(tensorio.load, path), {NODE: partial(node.load, path)}, "2x")
+        made = {f"{size} values, uint8": folder / f"{n}-uint8/model.json" for n, size in enumerate(["0.2M", "5.6M"])}
+        for label, path in (made | real).items():
+            ours, theirs = (partial(loader.load, path) for loader in (python, node))
             yield Case(f"first load, {label}", ours, {NODE: theirs}, "2x", lambda: (node.restart(), python.restart()))
 
 
