@@ -178,6 +178,18 @@ def test_a_cut_file_is_refused_but_its_header_lists_what_came_before():
     assert [error.field for error in tensorio.open(data[:graph_end])._verify()] == ["opset_import"]
 
 
+def test_a_wrong_length_that_hides_a_tensor_is_refused():
+    """The name's last letter becomes a key that swallows the tensor's start, and its doc string becomes an output."""
+    model = model_of(initializers=[from_array(np.ones((1, 1), np.float32), "w")])
+    model.graph.name, model.graph.initializer[0].doc_string = "ga", "notes"
+    data = model.SerializeToString().replace(b"\x12\x02ga", b"\x12\x01ga")
+    with pytest.raises(Exception, match="parsing"):
+        onnx.load_from_string(data)
+    with pytest.raises(tensorio.FormatError, match=r"graph\.output"):
+        tensorio.open(data)
+    assert len(tensorio.open(data, strict=False)) == 0
+
+
 @pytest.mark.parametrize("extra", [0, 1])
 def test_the_limit_on_nesting_is_that_of_the_reference(extra):
     graph = b""  # 33 subgraphs put this one 100 messages deep

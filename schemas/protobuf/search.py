@@ -33,11 +33,13 @@ _Opened = tuple[Record, Record, tuple[str, ...]]
 _EXTENT, _EXTENTS = 0, 1  # note where its value is; for a repeated field, in a list
 _NUMBER, _NUMBERS = 2, 3  # note its varint
 _RUN = 4  # note the varints of a packed run
-_ONE = 5  # enter a single message, whose parts are merged
-_PASS = 6  # enter one of many messages
-_MANY = 7  # enter it, and note its outline in a list
+_STRAY = 5  # note that the message has no such field
+_ONE = 6  # enter a single message, whose parts are merged
+_PASS = 7  # enter one of many messages
+_MANY = 8  # enter it, and note its outline in a list
 # For each first byte of a field: 2 if it is a whole key before a length, 1 if before a varint, else 0.
 _FORMS = [{DELIMITED: 2, VARINT: 1}.get(byte & 7, 0) if 8 <= byte < 128 else 0 for byte in range(256)]
+_SHORT_KEYS = frozenset(range(8, 128))
 
 
 class _Plan:
@@ -48,7 +50,7 @@ class _Plan:
         self.steps: dict[int, tuple[int, str, Any]] = {}
         self.ways: dict[str, Member] = {}
         self.forms: list[int] | None = None
-        """`_FORMS` without the keys of `ways`, for a message that matters only if it holds a target."""
+        """`_FORMS` without the keys of `steps`, for a message that matters only if it holds a target."""
 
 
 class Search:
@@ -84,6 +86,8 @@ class Search:
             if (member.message is not self.target) if self.around else needed:
                 action = _ONE if not member.repeated else _MANY if noted else _PASS
                 plans[message].steps[member.key] = action, member.name, plans[member.message]
+        for message in leading:
+            plans[message].steps |= dict.fromkeys(_SHORT_KEYS.difference(message.by_key), (_STRAY, "", None))
         for message in leading[1:]:
             plans[message].forms = forms = list(_FORMS)
             for key in filter(lambda key: key < 128, plans[message].steps):
@@ -97,9 +101,21 @@ class Search:
                     plans[message].steps[member.key] = action, member.name, None
         return plans
 
-    def find(self, record: Record) -> list[Hit]:
-        """The targets in a record's bytes as they were parsed, in file order. Cut-off ones stop past the end."""
-        origin, hits = record._origin, list[Hit]()
+    @cached_property
+    def _around(self) -> Search:
+        return Search(self.root, self.target, {}, around=True)
+
+    def verify(self, record: Record) -> None:
+        """Raise for damage in the messages that `find` skips."""
+        self._around.find(record)
+
+    def find(self, record: Record, wary: bool = False) -> list[Hit]:
+        """The targets in a record's bytes as they were parsed, in file order. Cut-off ones stop past the end.
+
+        A wrong length can hide a target inside a message that is skipped. Reading out of step then usually meets an
+        unknown field, so a `wary` search that meets one goes on to `verify`.
+        """
+        origin, hits, strays = record._origin, list[Hit](), list[int]()
         data, size, partial, forms = origin.data, len(origin.data), origin.partial, _FORMS
 
         def scan(steps: Any, start: int, stop: int, outline: Outline, trail: Any, depth: int) -> None:
@@ -163,6 +179,8 @@ class Search:
                         if depth == MAX_DEPTH:
                             check_depth(depth + 1, first)
                         scan(inner.steps, first, at, child, way, depth + 1)
+                    elif action == _STRAY:
+                        strays.append(key)
                     else:
                         run = inner.items(data, first, min(at, size))
                         outline.setdefault(name, []).extend([read_varint(data, *item)[0] for item in run])
@@ -185,6 +203,8 @@ class Search:
             raise origin.fault(error) from None
         finally:
             scan = None  # type: ignore[assignment]  # it refers to itself, which would keep the file mapped
+        if wary and strays:
+            self.verify(record)
         return [(outline, ("", {}, None), *record._extents[0])] if record._message is self.target else hits
 
     def opened(self, copy: Record, parsed: Record, starts: Sequence[int]) -> Iterator[_Opened]:

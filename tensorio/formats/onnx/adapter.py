@@ -19,8 +19,6 @@ from tensorio.tensor import Role, Tensor
 if TYPE_CHECKING:
     from tensorio.formats.onnx.writing import Saved, Writer
 
-_ALL_BUT_TENSORS = protobuf.Search(onnx.ModelProto, onnx.TensorProto, {}, around=True)
-
 
 @registry.register
 class OnnxModel(Model):
@@ -85,7 +83,7 @@ class OnnxModel(Model):
     def _verify(self) -> Iterator[FormatError]:
         yield from external.wrong_checksums(self.source, self._links)
         try:
-            _ALL_BUT_TENSORS.find(self._parsed)
+            onnx.TENSORS.verify(self._parsed)
         except FormatError as error:
             yield error
         if self._parsed.ir_version >= 3 and "opset_import" not in self._parsed:

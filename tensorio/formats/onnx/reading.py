@@ -62,7 +62,7 @@ class Reader:
     def tensors(self, sparse_limit: int = MAX_DENSE_BYTES, shared_limit: int = MAX_SHARED_BYTES) -> list[Tensor]:
         size, tensors = len(self._data), list[Tensor]()
         sparse: dict[int, tuple[int, protobuf.Outline, int, dict[str, Tensor]]] = {}
-        for outline, trail, start, stop in onnx.TENSORS.find(self._record):
+        for outline, trail, start, stop in onnx.TENSORS.find(self._record, self._strict and not self._header_only):
             place = trail[0]
             if stop <= size:
                 tensor = self._dense(self._name(outline, trail), outline, start)
