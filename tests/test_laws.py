@@ -1,11 +1,12 @@
 """What holds for every registered format, on models and faults that come from its schema."""
 
 import pickle
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import construct
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 
 import tensorio
 from tensorio import fuzz, registry, walk
@@ -95,7 +96,10 @@ def test_an_edit_changes_that_tensor_alone(format):
         for name in names[:1]:
             flipped = model[name].ravel()[::-1].reshape(model[name].shape)
             model[name] = flipped
-            assert contents(tensorio.open(model.to_bytes())) == contents(example.tensors) | {name: exactly(flipped)}
+            saved = model.to_bytes()
+            # A last sample of 13 before a final LF may just as well be a sample of 10 after a text transfer.
+            assume(format != "netpbm" or not saved[model.files[0]].endswith(b"\r\n"))
+            assert contents(tensorio.open(saved)) == contents(example.tensors) | {name: exactly(flipped)}
 
     holds_for(fuzz.models(format, unusual=True), law, 0.5)
 
@@ -116,7 +120,9 @@ def test_damage_gives_a_format_error_or_a_whole_model(format):
         assert case.kind != "missing-file"
         assert not (case.kind == "huge" and case.field.endswith(".count"))
         assert model.to_bytes() == {name: case.files[name] for name in model.files}
-        assert len(model.files) == len(case.files) or len(values) == len(case.tensors), "a file was lost unnoticed"
+        # Protobuf has no end mark: what comes before a field of the outermost message is itself a whole message.
+        if not (format == "onnx" and case.kind == "truncated" and re.fullmatch(r"[^.]+\.tag", case.field)):
+            assert len(model.files) == len(case.files) or len(values) == len(case.tensors), "a file was lost unnoticed"
         for schema, data, params in readings(model):
             assert generated_parse(schema, data, params) == schema.parse(data, **params)
         if case.kind == "truncated" and case.field.startswith("tensors["):

@@ -178,6 +178,18 @@ def test_a_cut_file_is_refused_but_its_header_lists_what_came_before():
     assert [error.field for error in tensorio.open(data[:graph_end])._verify()] == ["opset_import"]
 
 
+def test_a_cut_after_a_graph_that_calls_a_function_is_refused():
+    constant = helper.make_node("Constant", [], ["w"], value=from_array(weights(4)))
+    model = model_of([helper.make_node("F", [], ["y"], domain="local")])
+    model.functions.append(helper.make_function("local", "F", [], ["w"], [constant], model.opset_import))
+    data = model.SerializeToString()
+    graph = model.graph.SerializeToString()
+    assert list(tensorio.open(data)) == ["w"]
+    with pytest.raises(tensorio.FormatError, match="opset_import") as caught:
+        tensorio.open(data[: data.index(graph) + len(graph)])
+    assert caught.value.kind == "truncated"
+
+
 def test_a_wrong_length_that_hides_a_tensor_is_refused():
     """The name's last letter becomes a key that swallows the tensor's start, and its doc string becomes an output."""
     model = model_of(initializers=[from_array(np.ones((1, 1), np.float32), "w")])

@@ -43,6 +43,9 @@ class OnnxModel(Model):
         protobuf.origin_of(self.container).translate = partial(_located, source)
         reader = Reader(source, self.container, self.strict, self.header_only)
         tensors = reader.tensors(sparse_limit, shared_limit)
+        cut = self._lacking_opsets() if self.strict and not self.header_only else None
+        if cut and any(node.domain for node in self._parsed.graph.node):  # which may call a function that was lost
+            raise cut
         self._links = reader.links
         self.files = [source.entry, *(link.tensor.file or "" for link in reader.links)]
         return tensors
@@ -86,9 +89,14 @@ class OnnxModel(Model):
             onnx.TENSORS.verify(self._parsed)
         except FormatError as error:
             yield error
-        if self._parsed.ir_version >= 3 and "opset_import" not in self._parsed:
-            cause = "names no operator set; that comes after the graph, so the end of the file may be lost"
-            yield self.source.error(cause, None, len(self.source.data), "opset_import", kind="truncated", missing=1)
+        if cut := self._lacking_opsets():
+            yield cut
+
+    def _lacking_opsets(self) -> FormatError | None:
+        if "opset_import" in self._parsed or self._parsed.ir_version < 3:
+            return None
+        cause = "names no operator set; that comes after the graph, so the end of the file may be lost"
+        return self.source.error(cause, None, len(self.source.data), "opset_import", kind="truncated", missing=1)
 
     def _encode(self, old: Tensor, array: Array) -> Tensor:
         if not isinstance(old.site, SparseSite):
