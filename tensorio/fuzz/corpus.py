@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from numpy.lib.recfunctions import repack_fields
+from construct import Int32ul
+from numpy.lib import recfunctions
 
 from tensorio.codecs import Array
 from tensorio.errors import Error
@@ -105,11 +106,9 @@ def write_index(folder: PathLike, records: list[dict[str, Any]]) -> None:
 def digest(array: Array) -> str:
     """SHA-256 of the values in C order, little-endian. A string is its length as a uint32, then its bytes."""
     if array.dtype == object:
-        return hashlib.sha256(b"".join(len(item).to_bytes(4, "little") + item for item in array.flat)).hexdigest()
-    values = repack_fields(array, recurse=True) if array.dtype.names else array
-    if values.dtype.names or values.dtype.byteorder == ">":
-        values = values.astype(values.dtype.newbyteorder("<"))
-    return hashlib.sha256(values.tobytes()).hexdigest()
+        return hashlib.sha256(fields.Strings(array.size, Int32ul).build(array.ravel().tolist())).hexdigest()
+    packed = recfunctions.repack_fields(array.dtype, recurse=True)
+    return hashlib.sha256(array.astype(packed.newbyteorder("<")).tobytes()).hexdigest()
 
 
 def _dtype_name(array: Array) -> str:
