@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tensorio.files.source import Source
-from tensorio.tensor import Tensor
+from tensorio.tensor import Tensor, end_of
 
 HEAD = 1024
 """How many bytes of each file are looked at."""
@@ -37,7 +37,7 @@ def suspects(source: Source, tensors: list[Tensor], strict: bool) -> list[str]:
     for name, data in source.files.items():
         is_entry, tensor = name == source.entry, last.get(name)
         # Where no tensor starts, as in the last of several shards, only a strict reading shows that all bytes are used.
-        goes_on = (tensor.offset or 0) + tensor.nbytes < len(data) if tensor else not (strict or is_entry)
+        goes_on = end_of(tensor) < len(data) if tensor else not (strict or is_entry)
         if (goes_on and not (is_entry and strict)) or _looks_off(data, tensor is not None or not is_entry):
             found.append(name)
     return found

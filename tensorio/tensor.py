@@ -161,6 +161,11 @@ class Tensor:
         return f"<Tensor {self.name!r}: {self.codec.dtype_name} {list(self.shape)}, {self.encoding}>"
 
 
+def end_of(tensor: Tensor) -> int:
+    """Where a tensor's stored bytes stop, counted from the start of its `file`."""
+    return (tensor.offset or 0) + tensor.nbytes
+
+
 def as_array(name: str, values: Any, dtype: Any = None) -> Array:
     """`values` as an array, with no copy if they are one."""
     try:

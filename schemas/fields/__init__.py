@@ -17,7 +17,7 @@ from .control import (
     Trailing,
     enter,
 )
-from .expressions import STRICT, Call, option, product
+from .expressions import PARTIAL, STRICT, Call, option, product
 from .rope import Deferred, Payload, Rope, joined, patched
 from .streams import Cursor, Sink, put
 from .text import Decimal, Token, Word
@@ -26,6 +26,7 @@ __all__ = [
     "ITEM",
     "MAX_COUNT",
     "MAX_RANK",
+    "PARTIAL",
     "STRICT",
     "Bounded",
     "Call",

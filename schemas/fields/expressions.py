@@ -43,3 +43,5 @@ def product(numbers: Any) -> Call:
 
 
 STRICT = option("strict", True)
+PARTIAL = option("partial", False)
+"""Whether the data may have been cut off. A field that heeds this holds what lies before the cut."""

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+import struct
+from typing import Any
 
 from construct import Array, Bytes, Const, Int32sl, Struct, Switch, this
 
@@ -13,12 +15,23 @@ from .types import FIRST_CUSTOM
 
 STRING_KEY = -23400
 _END = -233
+_SINGLE, _WORD = struct.Struct("<f"), struct.Struct("<i")
 _BASES = {"number": 0, "array": ARRAY_KEY, "string": STRING_KEY}
 _FORMS = {base - id if base else id: form for form, base in _BASES.items() for id in IDS}
 
 
 def id_of(key: int) -> int:
     return abs(_BASES[_FORMS[key]] - key)
+
+
+def as_float(word: int) -> Any:
+    """The float32 that has the bits of a param's int32."""
+    return _SINGLE.unpack(_WORD.pack(word))[0]
+
+
+def as_word(value: float) -> Any:
+    """The inverse of `as_float`."""
+    return _WORD.unpack(_SINGLE.pack(value))[0]
 
 
 def _known(key: int) -> int:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from ..fields import STRICT, Draw, Field, Malformed, Payload, Table, Token, View, option, short
+from ..fields import PARTIAL, STRICT, Draw, Field, Malformed, Payload, Table, Token, View, short
 
 MAGIC = rb"P[1-7fF]"
 COMMENT = rb"#[^\r\n]*+"
@@ -18,7 +18,6 @@ MAX_PAM_LINES = 10_000
 """The most lines in a PAM header."""
 
 _GLANCE = 1 << 14
-_PARTIAL = option("partial", False)
 _PAM_NUMBERS = {"width": MAX_DIMENSION, "height": MAX_DIMENSION, "depth": MAX_DIMENSION, "maxval": MAX_MAXVAL}
 
 
@@ -70,7 +69,7 @@ class Raster(View):
 
     def __init__(self, size: Any) -> None:
         super().__init__(size)
-        self.args = size, _PARTIAL
+        self.args = size, PARTIAL
 
     def read(self, data: memoryview, start: int, /, *args: Any) -> tuple[Any, int]:
         return super().read(data, start, min(args[0], len(data) - start) if args[1] else args[0])
@@ -81,7 +80,7 @@ class TextRaster(View):
 
     def __init__(self, count: Any) -> None:
         super().__init__(count)
-        self.args = count, _PARTIAL
+        self.args = count, PARTIAL
 
     def read(self, data: memoryview, start: int, /, *args: Any) -> tuple[Any, int]:
         stop = len(data)

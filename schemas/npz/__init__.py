@@ -44,15 +44,17 @@ from construct import (
     this,
 )
 
-from ..fields import Call, Marked, Repeat, Surplus, Token, option
+from ..fields import PARTIAL, Call, Marked, Repeat, Surplus, Token, option
 from .member import DESCRIPTOR, Contents
 from .member import IN_ZIP64 as IN_ZIP64
 from .member import PADDING as PADDING
 from .member import STREAMED as STREAMED
 from .member import ZIP64 as ZIP64
 from .member import extra_of as extra_of
+from .member import padding as padding
 from .member import records as records
 from .member import widened as widened
+from .member import zip64_record as zip64_record
 
 STORED, DEFLATED, BZIP2, LZMA = 0, 8, 12, 14
 METHODS = {STORED: "stored", DEFLATED: "deflate", BZIP2: "bzip2", LZMA: "LZMA"}
@@ -105,7 +107,7 @@ _Contents = Contents(
     this.extra,
     this.start,
     option("stated_sizes", None),
-    option("partial", False),
+    PARTIAL,
 )
 
 Member = Struct(
@@ -132,6 +134,11 @@ Entry = Struct(
     *_Names.subcons,
     "comment" / Bytes(this.comment_size) * "Free text.",
 )
+
+MEMBER_BYTES = len(MEMBER) + _Properties.sizeof()
+"""The size of a member up to its name."""
+ENTRY_BYTES = sum(field.sizeof() for field in Entry.subcons if field.name not in ("name", "extra", "comment"))
+"""The size of an entry up to its name."""
 
 
 def _totals(disk: Any, count: Any, size: Any) -> list[Any]:

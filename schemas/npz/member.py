@@ -31,6 +31,18 @@ def extra_of(found: Mapping[int, bytes]) -> bytes:
     return b"".join([(key | len(body) << 16).to_bytes(4, "little") + body for key, body in found.items()])
 
 
+def zip64_record(numbers: Iterable[int]) -> dict[int, bytes]:
+    """The record that `widened` takes these numbers from."""
+    return {ZIP64: b"".join(number.to_bytes(8, "little") for number in numbers)}
+
+
+@lru_cache(maxsize=256)
+def padding(gap: int, alignment: int) -> bytes:
+    """An `extra` that moves what follows it by `gap` bytes, or by a multiple of `alignment` more."""
+    stated = alignment.to_bytes(2, "little")
+    return extra_of({PADDING: stated + bytes((gap - len(extra_of({PADDING: stated}))) % alignment)})
+
+
 def widened(extra: bytes, *numbers: int) -> tuple[int, ...]:
     """`size`, `compressed_size` and perhaps `offset`, each taken from the zip64 record if it says so."""
     return _from_record(extra, numbers) if IN_ZIP64 in numbers else numbers

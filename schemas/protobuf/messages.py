@@ -8,14 +8,11 @@ from functools import cached_property
 from typing import Any, Self
 
 from ..fields.base import Draw, Field, Malformed, Span, Table
-from ..fields.expressions import STRICT, option
+from ..fields.expressions import PARTIAL, STRICT
 from ..fields.rope import Payload
 from .examples import drawn, spelled
 from .records import Origin, Record, encoded
 from .wire import DELIMITED, SCALARS, VARINT, check_depth, frame, frames, read_varint, varint
-
-PARTIAL = option("partial", False)
-"""Whether the data may have been cut off. The message then holds what lies before the cut."""
 
 
 class Member:

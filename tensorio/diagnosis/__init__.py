@@ -14,7 +14,7 @@ from tensorio.errors import Error, FormatError
 from tensorio.files.source import Source
 from tensorio.model import Model
 from tensorio.screening import REPLACEMENT
-from tensorio.tensor import Tensor
+from tensorio.tensor import Tensor, end_of
 
 ADVICE = {
     "git-lfs-pointer": "Run `git lfs pull` in the clone, or download the file itself",
@@ -106,10 +106,10 @@ class Diagnosis:
     def _mangled(self, name: str, tensors: list[Tensor], model: Model) -> FormatError | None:
         """Traces of text handling count if they account for a file's spare bytes, or are strewn over its numbers."""
         data = self._files[name]
-        spare = len(data) - max(map(_end, tensors), default=len(data))
+        spare = len(data) - max(map(end_of, tensors), default=len(data))
 
         def strewn(trace: bytes, least: int) -> bool:
-            regions = [data[t.offset : _end(t)] for t in tensors if _holds_numbers(t)]
+            regions = [data[t.offset : end_of(t)] for t in tensors if _holds_numbers(t)]
             if not tensors and name != self.source.entry and all(map(_holds_numbers, model._stored)):
                 regions = [data]  # a shard that lies within one tensor
             return len(set().union(*(text_damage.surroundings(region, trace) for region in regions))) >= least
@@ -124,7 +124,7 @@ class Diagnosis:
         pairs = text_damage.only_crlf(data)
         if not pairs or (text_damage.is_text(data) and not any(tensor.is_view for tensor in tensors)):
             return None
-        among_values = any(text_damage.first_crlf(data[t.offset : _end(t) + 1]) is not None for t in tensors)
+        among_values = any(text_damage.first_crlf(data[t.offset : end_of(t) + 1]) is not None for t in tensors)
         proved = among_values and 0 < spare <= pairs and self._undoes_crlf([name])
         return self._crlf_error(name) if proved or strewn(b"\r\n", text_damage.BEYOND_CHANCE) else None
 
@@ -233,16 +233,12 @@ class Diagnosis:
         for name in self._outline.files[self._outline.files.index(failed) :: -1]:
             room[name] = total = total + len(self._files.get(name, b""))
         placed = (t for t in self._outlined() if t.file in room and t.nbytes)
-        lost = [t for t in placed if t.offset is None or _end(t) > room[t.file or ""]]
+        lost = [t for t in placed if t.offset is None or end_of(t) > room[t.file or ""]]
         return min(lost, key=lambda t: (t.offset is None, (t.offset or 0) - room[t.file or ""])).name if lost else None
 
 
 def _has_bom(data: memoryview) -> bool:
     return bytes(data[: len(BOM_UTF8)]) == BOM_UTF8
-
-
-def _end(tensor: Tensor) -> int:
-    return (tensor.offset or 0) + tensor.nbytes
 
 
 def _holds_numbers(tensor: Tensor) -> bool:

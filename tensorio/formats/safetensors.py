@@ -16,6 +16,7 @@ from tensorio.files import paths
 from tensorio.files.source import Source
 from tensorio.model import Example, Files, Model, build
 from tensorio.schemas import fields, safetensors
+from tensorio.shards import grouped, patched
 from tensorio.tensor import Tensor
 
 _CODECS = {code: codecs.storage(name) for code, name in safetensors.DTYPES.items()}
@@ -100,7 +101,7 @@ class SafetensorsModel(Model):
         other_form = sharded != _names_index(name) and name != self.files[0]
         if shard_size is not None or other_form or (anew and not self._shards):
             return self._resharded(name, with_dtype(list(self._tensors.values()), dtype), shard_size)
-        files = self._laid_out_anew(dtype) if anew else self._patched()
+        files = self._laid_out_anew(dtype) if anew else patched(self._shards, self._edits())
         if sharded:
             return self._indexed(name, files, anew)
         (file,) = files.values()
@@ -108,23 +109,9 @@ class SafetensorsModel(Model):
             file["header"] = file["header"].updated({safetensors.METADATA: _checked(self.metadata)})
         return {name: self._built(file)}
 
-    def _patched(self) -> dict[str, Any]:
-        """Each file with the edits laid over its data."""
-        patches: dict[Any, list[tuple[int, fields.Payload]]] = {shard: [] for shard in self._shards}
-        for old, new in self._edits():
-            start = old.offset - self._shards[old.file]["data_start"]
-            patches[old.file].append((start, new.encoded(old.codec).payload))
-        return {
-            shard: {**file, "data": fields.patched(file["data"], patches[shard])}
-            for shard, file in self._shards.items()
-        }
-
     def _laid_out_anew(self, dtype: Any) -> dict[str, Any]:
         """Each file with a new header and data, and all else as it was. Added tensors go into the last one."""
-        homes, last = {tensor.name: tensor.file for tensor in self._stored}, list(self._shards)[-1]
-        groups: dict[Any, list[Tensor]] = {shard: [] for shard in self._shards}
-        for tensor in with_dtype(list(self._tensors.values()), dtype):
-            groups[homes.get(tensor.name, last)].append(tensor)
+        groups = grouped(list(self._shards), self._stored, with_dtype(list(self._tensors.values()), dtype))
         files = {}
         for shard, old in self._shards.items():
             metadata = _metadata_of(old) if self.schema is safetensors.Index else self.metadata

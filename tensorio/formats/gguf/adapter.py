@@ -14,6 +14,7 @@ from tensorio.formats.gguf import storage, writing
 from tensorio.formats.gguf.retyping import retyped
 from tensorio.model import Example, Files, Model
 from tensorio.schemas import fields, gguf
+from tensorio.shards import grouped, patched
 from tensorio.tensor import Tensor
 
 _BLOCK_ORDERS = {None: None, "little": "<", "big": ">"}
@@ -165,7 +166,8 @@ class GgufModel(Model):
         entries = self._entries()
         tensors = retyped(list(self._tensors.values()), dtype, map(itemgetter("key"), entries), dequantize)
         if self._lies_as_read(len(names), entries, tensors):
-            files = [self._patched(part) for part in self.files]
+            parts = {part: self._parts[part] for part in self.files} | {self.files[0]: self.container}
+            files = list(patched(parts, self._edits()).values())
             files[0]["contents"] = {**files[0]["contents"], "entries": entries}
             return writing.built(names, files)
         if list(map(_INFO, self.container["contents"]["tensors"])) != self._infos[self.files[0]]:
@@ -186,21 +188,11 @@ class GgufModel(Model):
             and not any(isinstance(old.codec, ggml.Encoded) for old, _ in self._edits())
         )
 
-    def _patched(self, name: str) -> dict[str, Any]:
-        file = self.container if name == self.files[0] else self._parts[name]
-        edits = [(old, new) for old, new in self._edits() if old.file == name]
-        patches = [(old.offset - file["data_start"], new.encoded(old.codec).payload) for old, new in edits]
-        return {**file, "data": fields.patched(file["data"], patches)}
-
     def _groups(self, count: int, tensors: list[Tensor]) -> list[list[Tensor]]:
         """The tensors of each part. If the parts are as many as before, a tensor stays in its own; new ones go last."""
         if count != len(self.files):
             return writing.cut(tensors, count)
-        homes = {tensor.name: tensor.file for tensor in self._stored}
-        groups: dict[str | None, list[Tensor]] = {name: [] for name in self.files}
-        for tensor in tensors:
-            groups[homes.get(tensor.name, self.files[-1])].append(tensor)
-        return list(groups.values())
+        return list(grouped(self.files, self._stored, tensors).values())
 
     def close(self) -> None:
         super().close()

@@ -35,6 +35,6 @@ def retyped(tensors: list[Tensor], dtype: Any, keys: Iterable[Any], dequantize: 
 
 
 def _needs_single(tensor: Tensor) -> bool:
-    is_matrix = len(tensor.shape) > 1 and tensor.name.endswith(".weight")
-    is_float = codecs.kind_of(tensor.codec.dtype_name) == "float"
-    return is_float and not (is_matrix and re.search(_SINGLE_WEIGHTS, tensor.name) is None)
+    if codecs.kind_of(tensor.codec.dtype_name) != "float":
+        return False
+    return len(tensor.shape) < 2 or not tensor.name.endswith(".weight") or bool(re.search(_SINGLE_WEIGHTS, tensor.name))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import count
 from types import MappingProxyType
@@ -12,7 +11,6 @@ from typing import Any, NamedTuple
 from tensorio.errors import BuildError
 from tensorio.schemas import fields, ncnn
 
-_SINGLE, _WORD = struct.Struct("<f"), struct.Struct("<i")
 _COLUMN = 24
 
 
@@ -69,7 +67,7 @@ def _from_binary(number: int, stored: Any) -> Layer:
             return _text(value["text"])
         if index < len(types) and id not in floats:
             return value
-        (real,) = _SINGLE.unpack(_WORD.pack(value))
+        real = ncnn.binary.as_float(value)
         # Only a custom layer knows its types. Integers of everyday size are tiny or NaN as floats, and the reverse.
         return real if id in floats or 1e-12 <= abs(real) <= 1e12 else value
 
@@ -167,7 +165,7 @@ def _binary_params(layer: Layer) -> list[dict[str, Any]]:
 
     def word(id: int, value: float) -> Any:
         # The text loader converts an integer where a float is wanted. The binary loader takes the bits as they are.
-        return _WORD.unpack(_SINGLE.pack(value))[0] if id in floats or isinstance(value, float) else value
+        return ncnn.binary.as_word(value) if id in floats or isinstance(value, float) else value
 
     def entry(id: int, value: Any) -> dict[str, Any]:
         if isinstance(value, str):

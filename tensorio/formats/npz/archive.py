@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import cache
 from typing import Any, NamedTuple
 
 from tensorio.codecs.zipped import Packed
@@ -13,7 +12,7 @@ from tensorio.errors import Error, FormatError
 from tensorio.files.source import Source
 from tensorio.schemas import fields, npy, npz
 
-_MEMBER_BYTES, _ENTRY_BYTES, _END_SEARCH = 30, 46, 1 << 17
+_END_SEARCH = 1 << 17
 _MOST_16 = 0xFFFF
 _VERSION_NEEDED = {npz.BZIP2: 46, npz.LZMA: 63}
 _NEW_ENTRY: dict[str, Any] = {
@@ -146,10 +145,10 @@ def laid_out(items: Sequence[Item], comment: bytes = b"", wide: int = npz.IN_ZIP
         member, entry = _kept(item) if _stays(item, offset) else _headers(item, offset, wide)
         members.append(member)
         directory.append(entry)
-        offset += _MEMBER_BYTES + len(member["name"]) + len(member["extra"]) + len(member["contents"])
+        offset += npz.MEMBER_BYTES + len(member["name"]) + len(member["extra"]) + len(member["contents"])
         if member["flags"] & npz.STREAMED:
-            offset += 24 if npz.has_wide_sizes(member["extra"], member["contents"]) else 16
-    size = sum([_ENTRY_BYTES + len(e["name"]) + len(e["extra"]) + len(e["comment"]) for e in directory])
+            offset += npz.Descriptor.sizeof(extra=member["extra"], contents=member["contents"])
+    size = sum([npz.ENTRY_BYTES + len(e["name"]) + len(e["extra"]) + len(e["comment"]) for e in directory])
     counts = {"disk": 0, "directory_disk": 0, "entries_here": len(items), "entries": len(items)}
     places = {"directory_size": size, "directory_offset": offset}
     end = {key: min(n, _MOST_16) for key, n in counts.items()}
@@ -199,8 +198,8 @@ def _headers(item: Item, offset: int, wide: int) -> tuple[Any, Any]:
         shared |= {key: old[key] for key in ("version_needed", "flags")}
         descriptor = item.member["descriptor"]
         extra = item.member["extra"]
-    elif method == npz.STORED and (gap := -(offset + _MEMBER_BYTES + len(name) + len(extra)) % npy.ALIGNMENT):
-        extra += _padding(gap)
+    elif method == npz.STORED and (gap := -(offset + npz.MEMBER_BYTES + len(name) + len(extra)) % npy.ALIGNMENT):
+        extra += npz.padding(gap, npy.ALIGNMENT)
     member = {**shared, "extra": extra, "contents": contents, "descriptor": descriptor}
     return member, shared | {"extra": _extra(old["extra"], sizes + far)}
 
@@ -215,12 +214,7 @@ def _spelled(name: str) -> bytes:
 def _extra(old: bytes, wide: list[int]) -> bytes:
     if not (old or wide):
         return b""
-    zip64 = {npz.ZIP64: b"".join(number.to_bytes(8, "little") for number in wide)} if wide else {}
+    zip64 = npz.zip64_record(wide) if wide else {}
     return npz.extra_of(
         zip64 | {key: body for key, body in npz.records(old).items() if key not in (npz.ZIP64, npz.PADDING)}
     )
-
-
-@cache
-def _padding(gap: int) -> bytes:
-    return npz.extra_of({npz.PADDING: npy.ALIGNMENT.to_bytes(2, "little") + bytes((gap - 6) % npy.ALIGNMENT)})

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from tensorio.errors import FormatError
 from tensorio.files.source import Source
-from tensorio.formats.onnx.reading import Link, end_of
+from tensorio.formats.onnx.reading import Link
 from tensorio.schemas import fields
-from tensorio.tensor import Tensor
+from tensorio.tensor import Tensor, end_of
 
 
 class ExternalFile(NamedTuple):

@@ -14,7 +14,7 @@ from tensorio.errors import FormatError
 from tensorio.files import paths
 from tensorio.files.source import Source
 from tensorio.schemas import fields, onnx, protobuf
-from tensorio.tensor import Tensor
+from tensorio.tensor import Tensor, end_of
 
 MAX_DENSE_BYTES = 1 << 30
 """How large the sparse tensors of one model may be in all, once they are dense."""
@@ -252,7 +252,3 @@ def sparse_tensor(shape: tuple[int, ...], values: Tensor, indices: Tensor | None
 def parts_of(tensor: Tensor) -> list[Tensor]:
     """A tensor for each `TensorProto` that makes up this one."""
     return list(filter(None, tensor.site)) if isinstance(tensor.site, SparseSite) else [tensor]
-
-
-def end_of(tensor: Tensor) -> int:
-    return (tensor.offset or 0) + tensor.nbytes
