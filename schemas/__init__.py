@@ -12,7 +12,6 @@ __all__ = [
     "npy",
     "npz",
     "onnx",
-    "protobuf",
     "safetensors",
     "tfjs",
     "unreal",

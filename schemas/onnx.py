@@ -29,8 +29,8 @@ Types of fewer than 8 bits form one bit stream, lowest bits first, padded with z
 The wire format: <https://protobuf.dev/programming-guides/encoding/>.
 """
 
+from .dialects.protobuf import Package, Search, optional, packed, repeated, required
 from .fields import Table
-from .protobuf import Package, Search, optional, packed, repeated, required
 
 MAX_FILE_BYTES = (1 << 31) - 1
 """The largest message that the protobuf library reads."""

@@ -24,12 +24,11 @@ from typing import Any
 
 from construct import Int64ul, Prefixed, Struct, Tell, this
 
-from .fields import MAX_RANK, Bounded, Call, Surplus, View
-from .fields.json_shapes import Either, Items, Natural, Null, Object, Text
-from .fields.json_text import Document, Json
+from .dialects.json.shapes import Either, Items, Natural, Null, Object, Text
+from .dialects.json.text import Document, Json
+from .fields import MAX_RANK, Bounded, Call, Limit, Surplus, View
 
 MAX_HEADER_BYTES = 100_000_000
-"""The longest header, as in the reference."""
 METADATA = "__metadata__"
 
 DTYPES = {
@@ -92,12 +91,9 @@ def data_size(header: Any) -> int:
 
 HeaderText = Json(Entries, multiple=8, embedded=True)
 
-Header = Struct(
+File = Struct(
     "header" / Prefixed(Bounded(Int64ul, 0, MAX_HEADER_BYTES), HeaderText) * "Every tensor's type, shape and place.",
     "data_start" / Tell * "Where `data` starts.",
-)
-
-File = Header + Struct(
     "data" / View(Call("the largest end in `data_offsets`", data_size, this.header)) * "The values of all tensors.",
     "surplus" / Surplus() * "The reference refuses further bytes.",
 )
@@ -113,3 +109,4 @@ IndexText = Json(Shards, indent=2)
 Index = Struct("index" / IndexText * "The whole file. File names in it are relative to its folder.")
 
 FILES = {"The `.safetensors` file": File, "The index of a sharded model": Index}
+LIMITS = [Limit(MAX_HEADER_BYTES, "The longest header, as in the reference.")]

@@ -53,10 +53,10 @@ from typing import Any
 
 from construct import IfThenElse, Int32ul, Struct, this
 
+from .dialects.json.shapes import ANYTHING, Either, Items, Null, Number, Object, Text, Whole
+from .dialects.json.text import Document as Document
+from .dialects.json.text import Json
 from .fields import MAX_RANK, Call, Draw, Each, Field, Malformed, Payload, Strings, Surplus, Table, View
-from .fields.json_shapes import ANYTHING, Either, Items, Null, Number, Object, Text, Whole
-from .fields.json_text import Document as Document
-from .fields.json_text import Json
 
 MANIFEST = "weightsManifest"
 TOPOLOGY = "modelTopology"

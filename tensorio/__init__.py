@@ -17,47 +17,51 @@ if TYPE_CHECKING:
     from tensorio import fuzz as fuzz
     from tensorio import schemas as schemas
     from tensorio import unreal as unreal
-    from tensorio.checking import check as check
+    from tensorio.adapter.format import Format as Format
+    from tensorio.adapter.parsed import Parsed as Parsed
+    from tensorio.adapter.registry import register as register
     from tensorio.compiler import compile as compile
-    from tensorio.converting import convert as convert
-    from tensorio.converting import save as save
-    from tensorio.diffing import diff as diff
     from tensorio.errors import BuildError as BuildError
     from tensorio.errors import CastError as CastError
     from tensorio.errors import Error as Error
     from tensorio.errors import FormatError as FormatError
     from tensorio.files.saving import recover as recover
-    from tensorio.loading import load as load
-    from tensorio.loading import load_async as load_async
-    from tensorio.loading import load_steps as load_steps
     from tensorio.model import Model as Model
-    from tensorio.opening import open as open
-    from tensorio.registry import register as register
+    from tensorio.ops.checking import check as check
+    from tensorio.ops.converting import convert as convert
+    from tensorio.ops.converting import save as save
+    from tensorio.ops.diffing import diff as diff
+    from tensorio.ops.loading import load as load
+    from tensorio.ops.loading import load_async as load_async
+    from tensorio.ops.loading import load_steps as load_steps
+    from tensorio.ops.opening import open as open
+    from tensorio.ops.updating import update as update
     from tensorio.tensor import Tensor as Tensor
-    from tensorio.updating import update as update
 
 # Names are imported on first use, so a program pays only for the formats and jobs that it needs.
 _HOMES = {
     "BuildError": "errors",
     "CastError": "errors",
     "Error": "errors",
+    "Format": "adapter.format",
     "FormatError": "errors",
     "Model": "model",
+    "Parsed": "adapter.parsed",
     "Tensor": "tensor",
-    "check": "checking",
+    "check": "ops.checking",
     "compile": "compiler",
-    "convert": "converting",
-    "diff": "diffing",
-    "load": "loading",
-    "load_async": "loading",
-    "load_steps": "loading",
-    "open": "opening",
+    "convert": "ops.converting",
+    "diff": "ops.diffing",
+    "load": "ops.loading",
+    "load_async": "ops.loading",
+    "load_steps": "ops.loading",
+    "open": "ops.opening",
     "recover": "files.saving",
-    "register": "registry",
-    "save": "converting",
-    "update": "updating",
+    "register": "adapter.registry",
+    "save": "ops.converting",
+    "update": "ops.updating",
 }
-_MODULES = ("assets", "docs", "formats", "fuzz", "schemas", "unreal")
+_MODULES = ("assets", "codecs", "docs", "formats", "fuzz", "layout", "schemas", "unreal")
 
 
 def __getattr__(name: str) -> Any:

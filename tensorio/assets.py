@@ -16,8 +16,8 @@ from tensorio.codecs.blocks import in_blocks
 from tensorio.errors import Error, MissingFileError
 from tensorio.files import paths
 from tensorio.files.source import PathLike, SourceLike
-from tensorio.loading import load
-from tensorio.opening import open
+from tensorio.ops.loading import load
+from tensorio.ops.opening import open
 
 FORMATS = {"rgb888": "uint8", "u8": "uint8", "u16": "uint16", "s16": "int16", "u32": "uint32"}
 """The formats of `AssetLibrary.get`, with their dtypes."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import NamedTuple, Self
 
 from construct import ConstructError
 
@@ -17,6 +18,9 @@ class FormatError(Error, ConstructError):
     `file`, `offset` and `field` say where, as far as is known. `kind` is a finding kind of `tensorio.check`.
     For truncated data, `missing` is the least number of bytes that it lacks.
     """
+
+    tensor: str | None = None
+    """The tensor that is hit; for a truncated file, the first one lost."""
 
     def __init__(
         self,
@@ -71,6 +75,33 @@ class UnknownTensorError(Error, KeyError):
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self.args[0], list(self._known))
+
+
+class Finding(NamedTuple):
+    """One fault that `check` reports. `message` says what happened and what to do."""
+
+    kind: str
+    message: str
+    file: str | None = None
+    offset: int | None = None
+    tensor: str | None = None
+    """The tensor that is hit; for a truncated file, the first one lost."""
+    amount: int = 0
+    """How many values are hit; for a truncated file, the least number of bytes that it lacks."""
+
+    @classmethod
+    def of(cls, error: FormatError) -> Self:
+        message = f"{error.field}: {error.cause}" if error.field else error.cause
+        return cls(error.kind, message, error.file, error.offset, error.tensor, error.missing)
+
+    def __str__(self) -> str:
+        return str(FormatError(f"{self.kind}: {self.message}", self.file, self.offset))
+
+
+class Note(Finding):
+    """Something that `check` says of a model but that is no fault of it."""
+
+    __slots__ = ()
 
 
 def printable(text: str) -> str:

@@ -7,7 +7,6 @@ from schemas import netpbm as netpbm
 from schemas import npy as npy
 from schemas import npz as npz
 from schemas import onnx as onnx
-from schemas import protobuf as protobuf
 from schemas import safetensors as safetensors
 from schemas import tfjs as tfjs
 from schemas import unreal as unreal

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from tensorio import codecs
 from tensorio.codecs import Array, Codec, DType
 from tensorio.codecs.strided import Fortran
 from tensorio.errors import Error, FormatError
+from tensorio.files.ranges import File, Snapshot
 from tensorio.schemas import fields
 
 PART = 1 << 20
@@ -31,34 +34,74 @@ class Role(NamedTuple):
     groups: int = 1
 
 
-class Tensor:
-    """A tensor's description. Nothing is read until `array` or `raw` is used.
+class Storage:
+    """A run of bytes on which tensors are windows. A format gets one from `Reader.storage`.
 
-    `file` and `offset` say where the stored bytes start, and are None for a tensor that was assigned.
-    `payload` is those bytes, unjoined, or None if only the header was opened. `site` is the adapter's own note.
+    `Storage(data)` is for bytes that lie in no file as they are, such as decoded or assigned ones.
     """
 
-    __slots__ = ("codec", "file", "name", "nbytes", "offset", "payload", "role", "shape", "site")
+    __slots__ = ("_first", "data", "file", "origin", "size", "start", "whole")
+
+    def __init__(
+        self,
+        data: fields.Payload | None,
+        file: str | None = None,
+        start: int | None = None,
+        *,
+        size: int = 0,
+        origin: File | None = None,
+        whole: bool = False,
+    ) -> None:
+        self.data = memoryview(data) if isinstance(data, bytes) else data
+        """None if the model was opened for its header only. Then `size` is what the header states."""
+        self.size = size if data is None else len(data)
+        self.file = file
+        self.start = start
+        self.origin = origin
+        """What lends the bytes to the user's arrays: the file in which they lie at `start`, or else a copy."""
+        self.whole = whole
+        """Whether it is read as one, so that all its tensors share memory. Otherwise each reads its own window."""
+        self._first = start if origin is not None and start is not None else 0
+
+    def lend(self, start: int, size: int) -> tuple[Any, int]:
+        """As `File.lend`, from the start of the storage."""
+        if self.origin is None:
+            self.origin = Snapshot("", fields.joined(self.data or b""))
+        if not self.whole:
+            return self.origin.lend(self._first + start, size)
+        memory, offset = self.origin.lend(self._first, self.size)
+        return memory, offset + start
+
+
+Row: TypeAlias = tuple[str, tuple[int, ...], Codec, Storage, int, int, Any]
+"""The arguments of a `Tensor`: name, shape, codec, storage, start, nbytes and site. Far quicker to make than one."""
+
+
+class Tensor:
+    """A window of `nbytes` bytes at `start` of a storage, and their meaning. Nothing is read until values are used.
+
+    By default the window is the whole storage. `site` is the format's own note of where the tensor is described.
+    """
+
+    __slots__ = ("codec", "name", "nbytes", "role", "shape", "site", "start", "storage")
 
     def __init__(
         self,
         name: str,
         shape: tuple[int, ...],
         codec: Codec,
-        payload: Any,
-        file: str | None = None,
-        offset: int | None = None,
-        site: Any = None,
+        storage: Storage,
+        start: int = 0,
         nbytes: int | None = None,
+        site: Any = None,
     ) -> None:
         self.name = name
         self.shape = shape
         self.codec = codec
-        self.payload = payload
-        self.file = file
-        self.offset = offset
+        self.storage = storage
+        self.start = start
+        self.nbytes = storage.size - start if nbytes is None else nbytes
         self.site = site
-        self.nbytes = len(payload) if nbytes is None else nbytes
         self.role: Role | None = None
 
     @classmethod
@@ -68,15 +111,25 @@ class Tensor:
             raise Error(f"a tensor's name must be a str, not {name!r}")
         array = as_array(name, values)
         if array.flags.f_contiguous and not (array.flags.c_contiguous or array.dtype.hasobject):
-            return cls(name, array.shape, Fortran(array.dtype), codecs.bytes_of(array.T))
+            return cls(name, array.shape, Fortran(array.dtype), Storage(codecs.bytes_of(array.T)))
         if array.dtype.hasobject or not array.flags.c_contiguous:
             return cls.lazy(name, array.shape, array.dtype, lambda: array)
-        return cls(name, array.shape, codecs.plain(array.dtype), codecs.bytes_of(array))
+        return cls(name, array.shape, codecs.plain(array.dtype), Storage(codecs.bytes_of(array)))
 
     @classmethod
     def lazy(cls, name: str, shape: tuple[int, ...], dtype: DType, make: Callable[[], Array]) -> Tensor:
         """A tensor whose values `make` gives each time they are needed."""
-        return cls(name, shape, _Computed(dtype, make), b"", nbytes=math.prod(shape) * dtype.itemsize)
+        return cls(name, shape, _Computed(dtype, make), Storage(b""), nbytes=math.prod(shape) * dtype.itemsize)
+
+    @property
+    def file(self) -> str | None:
+        """The file in which the stored bytes start. None for a tensor that was assigned."""
+        return self.storage.file
+
+    @property
+    def offset(self) -> int | None:
+        """Where in `file` the stored bytes start."""
+        return None if self.storage.start is None else self.storage.start + self.start
 
     @property
     def dtype(self) -> DType:
@@ -86,6 +139,11 @@ class Tensor:
     @property
     def encoding(self) -> str:
         return self.codec.name
+
+    @property
+    def strides(self) -> tuple[int, ...] | None:
+        """The bytes from one stored value to the next along each axis. None for an encoded tensor."""
+        return self.codec.strides(self.shape)
 
     @property
     def axes(self) -> tuple[str, ...] | None:
@@ -98,19 +156,36 @@ class Tensor:
 
     @property
     def is_view(self) -> bool:
-        """Whether `array` shares the stored bytes rather than copying or decoding them."""
-        return self.codec.is_view and not isinstance(self.payload, fields.Rope)
+        """Whether `view` shares the stored bytes rather than joining or decoding them."""
+        return self.codec.is_view and type(self.storage.data) is not fields.Rope
+
+    @property
+    def payload(self) -> fields.Data:
+        """The stored bytes, neither read nor joined."""
+        if (data := self.storage.data) is None:
+            raise Error(f"tensor {self.name!r} has no values: the model was opened for its header only")
+        return data[self.start : self.start + self.nbytes]
 
     @property
     def raw(self) -> memoryview:
-        """The stored bytes."""
-        return fields.joined(self._stored()).toreadonly()
+        """The stored bytes, in the memory that the user's arrays view."""
+        payload = self.payload
+        if type(self.storage.data) is fields.Rope or not len(payload):
+            return fields.joined(payload).toreadonly()
+        memory, offset = self.storage.lend(self.start, self.nbytes)
+        return memoryview(memory)[offset : offset + self.nbytes]
+
+    def view(self) -> Array:
+        """The values for a user: a read-only view if `is_view`, else decoded anew."""
+        return self._decoded(self.raw) if self.is_view else self.array()
 
     def array(self) -> Array:
-        """The values: a read-only view if `is_view`, else decoded anew."""
-        raw = self.payload
+        """The values as they are stored, whatever was written through a `view`. Not to be written to, or kept long."""
+        return self._decoded(fields.joined(self.payload))
+
+    def _decoded(self, raw: memoryview) -> Array:
         try:
-            return self.codec.decode(raw if type(raw) is memoryview else fields.joined(self._stored()), self.shape)
+            return self.codec.decode(raw, self.shape)
         except fields.Malformed as error:
             offset = (self.offset or 0) + (error.offset or 0)
             raise FormatError(str(error), self.file, offset, self.name, error.kind, error.missing) from None
@@ -125,12 +200,16 @@ class Tensor:
             return [(size, lambda: self.array().reshape(-1))] if size else []
         step = max(step // unit[0], 1) * unit[0]
         cuts = [(start, min(step, size - start)) for start in range(0, size, step)]
-        return [(count, partial(self._part, start, count)) for start, count in cuts]
+        return [(count, partial(self.part, start, count)) for start, count in cuts]
+
+    def part(self, start: int, count: int) -> Array:
+        """`count` values in C order from `start`, a multiple of the codec's `unit`. Only their bytes are read."""
+        first = self.start + self.codec.size(start)
+        return Tensor(self.name, (count,), self.codec, self.storage, first, self.codec.size(count)).array()
 
     def encoded(self, codec: Codec) -> Tensor:
         """The same values under a codec that has a `unit`. Many are cast and encoded in parts, when written."""
         if codec is self.codec:
-            self._stored()
             return self
 
         def encode(values: Callable[[], Array]) -> bytes | memoryview:
@@ -143,22 +222,19 @@ class Tensor:
 
     def replaced(self, codec: Codec, payload: fields.Payload) -> Tensor:
         """This tensor with other bytes."""
-        tensor = Tensor(self.name, self.shape, codec, payload, None, None, self.site)
+        tensor = Tensor(self.name, self.shape, codec, Storage(payload), site=self.site)
         tensor.role = self.role
         return tensor
 
-    def _stored(self) -> Any:
-        if self.payload is None:
-            raise Error(f"tensor {self.name!r} has no values: the model was opened for its header only")
-        return self.payload
-
-    def _part(self, start: int, count: int) -> Array:
-        first = self.codec.size(start)
-        payload = self._stored()[first : first + self.codec.size(count)]
-        return Tensor(self.name, (count,), self.codec, payload, self.file, (self.offset or 0) + first).array()
+    def renamed(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
+        """The same bytes under another name, and perhaps another shape, with no `site` in any model."""
+        return Tensor(name, self.shape if shape is None else shape, self.codec, self.storage, self.start, self.nbytes)
 
     def __repr__(self) -> str:
         return f"<Tensor {self.name!r}: {self.codec.dtype_name} {list(self.shape)}, {self.encoding}>"
+
+
+as_row: Callable[[Tensor], Row] = attrgetter("name", "shape", "codec", "storage", "start", "nbytes", "site")
 
 
 def end_of(tensor: Tensor) -> int:
@@ -168,10 +244,27 @@ def end_of(tensor: Tensor) -> int:
 
 def as_array(name: str, values: Any, dtype: Any = None) -> Array:
     """`values` as an array, with no copy if they are one."""
+    torch = sys.modules.get("torch")  # whoever has a torch tensor has imported it
     try:
+        if torch is not None and isinstance(values, torch.Tensor):
+            values = _from_torch(torch, values)
         return np.asarray(values, dtype)
     except (ValueError, TypeError, RuntimeError) as error:  # a ragged list, or a framework's tensor that will not say
         raise Error(f"tensor {name!r} is not an array: {error}") from error
+
+
+def _from_torch(torch: Any, values: Any) -> Any:
+    """`numpy` refuses a tensor that has a gradient, lies on a GPU, is sparse, or has a dtype that numpy lacks."""
+    values = values.detach().cpu()
+    if values.is_quantized:
+        values = values.dequantize()
+    elif values.layout != torch.strided:
+        values = values.to_dense()
+    name = str(values.dtype).removeprefix("torch.")
+    if name not in codecs.BITS:
+        return values.numpy(force=True)
+    codes = values.resolve_neg().view(torch.uint8 if values.element_size() == 1 else torch.int16)
+    return codes.numpy().view(codecs.dtype_of(name))
 
 
 class _Computed(Codec):

@@ -12,7 +12,7 @@ from tensorio.files.saving import Progress
 from tensorio.files.source import UNNAMED, PathLike, Source, SourceLike
 from tensorio.formats.onnx import OnnxModel
 from tensorio.model import Model, build
-from tensorio.opening import open as open_model
+from tensorio.ops.opening import open as open_model
 from tensorio.schemas import fields, unreal
 
 DESCRIPTOR = "OnnxExternalDataDescriptor"

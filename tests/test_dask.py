@@ -1,8 +1,8 @@
 import pytest
 
 import tensorio
-from tests.small_models import files_of, weights
 from tests.support import contents, write_files
+from tests.support.small_models import files_of, weights
 
 distributed = pytest.importorskip("distributed")
 

@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 
 import tensorio
-from tensorio.collector import Paused
-from tensorio.names import unique_names
+from tensorio.adapter.names import unique_names
+from tensorio.host.collector import Paused
 from tests.support import ROOT, contents
 
 TINY = ROOT / "samples/tiny.nn"

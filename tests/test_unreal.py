@@ -11,8 +11,8 @@ from tensorio.schemas.unreal import Descriptor
 import tensorio
 from tensorio import fuzz, unreal
 from tensorio.unreal import BYTES, DESCRIPTOR, Bundle
-from tests.onnx_models import external, model_of, network, output, saved, saved_apart
 from tests.support import contents, exactly
+from tests.support.onnx_models import external, model_of, network, output, saved, saved_apart
 
 
 def descriptor(*entries):

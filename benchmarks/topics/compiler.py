@@ -9,7 +9,8 @@ from construct import len_, this
 
 import tensorio
 from benchmarks.harness import Case
-from tensorio import fuzz, walk
+from tensorio import fuzz
+from tensorio.compiler import walk
 from tensorio.formats import barracuda
 from tensorio.schemas import barracuda as barracuda_schema
 from tensorio.schemas import fields

@@ -3,7 +3,7 @@
 import random
 
 from benchmarks.harness import Case
-from tensorio import registry
+from tensorio.adapter import registry
 from tensorio.fuzz import corpus
 from tensorio.fuzz.damage import Subject
 from tests import toy_loader
@@ -38,7 +38,7 @@ def cases(folder):
     ours = sum(found([case.files["model.nn"] for case in corpus.cases(subject, RUNS, seed)]) for seed in range(TRIALS))
     flips = sum(found(list(flipped(sample, seed))) for seed in range(TRIALS))
     share = f"planted bugs found in {RUNS} runs: {ours / total:.0%}; by byte flips of `tiny.nn`: {flips / total:.0%}"
-    for format in registry.BUILT_IN:
+    for format in registry.built_in():
         subject = Subject(format)
         note = share if format == "barracuda" else ""
         yield Case(

@@ -17,7 +17,7 @@ from benchmarks.harness import FLOOR, Case, bare_mmap, real_models, touch, weigh
 NODE = "node readFileSync + decodeWeights"
 REAL = ["faceapi-tiny-detector", "faceapi-expression", "human-face-detection-short", "human-facemesh"]
 SERVE = """
-import os, sys, tensorio.formats.tfjs, tensorio.loading
+import os, sys, tensorio.formats.tfjs, tensorio.ops.loading
 os.write(1, b"0")
 for line in sys.stdin:
     tensors = tensorio.load(line.rstrip())

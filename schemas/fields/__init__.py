@@ -1,6 +1,6 @@
-"""The constructs that construct lacks. The JSON fields are modules of their own, loaded on demand."""
+"""The constructs that construct lacks."""
 
-from .base import Draw, Field, Malformed, Schema, Span, Table, key_step, short
+from .base import Draw, Field, Limit, Malformed, Path, Schema, Span, Table, key_step, read_widening, short, spelled
 from .binary import DotNetString, Filler, Strings, StringTable, Surplus, View, exact_float32
 from .control import (
     ITEM,
@@ -18,7 +18,7 @@ from .control import (
     enter,
 )
 from .expressions import PARTIAL, STRICT, Call, option, product
-from .rope import Deferred, Payload, Rope, joined, patched
+from .rope import Data, Deferred, Payload, Region, Rope, joined, patched, window_of
 from .streams import Cursor, Sink, put
 from .text import Decimal, Token, Word
 
@@ -32,6 +32,7 @@ __all__ = [
     "Call",
     "Counted",
     "Cursor",
+    "Data",
     "Decimal",
     "Deferred",
     "DotNetString",
@@ -39,11 +40,14 @@ __all__ = [
     "Each",
     "Field",
     "Filler",
+    "Limit",
     "Malformed",
     "Mapped",
     "Marked",
+    "Path",
     "Payload",
     "Recursive",
+    "Region",
     "Repeat",
     "Require",
     "Rope",
@@ -66,5 +70,8 @@ __all__ = [
     "patched",
     "product",
     "put",
+    "read_widening",
     "short",
+    "spelled",
+    "window_of",
 ]

@@ -8,10 +8,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar
 import construct
 from construct import ConstructError
 
-from .rope import Payload
+from .rope import Data, Payload, Rope
 from .streams import put, window
 
 T = TypeVar("T")
+
+_LOOKAHEAD = 64
+"""How far past its own end a leaf may look, to see that it has ended."""
+_PATIENCE = 1 << 20
+"""A leaf that fails on a window of this size, and not for want of bytes, is taken to be wrong."""
 
 if TYPE_CHECKING:  # construct's classes are generic in its stubs only
     Schema: TypeAlias = construct.Construct[Any, Any]
@@ -44,9 +49,39 @@ def short(needed: int, left: int, offset: int | None = None) -> Malformed:
     return Malformed(cause, offset, kind="truncated", missing=needed - left)
 
 
+def read_widening(read: Callable[..., tuple[T, int]], data: Rope, start: int, *args: Any) -> tuple[T, int]:
+    """Call a `read` that needs a real buffer on a window of `data`, widened until the window's end plays no part."""
+    least, left = 2 * _LOOKAHEAD, len(data) - start
+    while True:
+        buffer, first = data.window(start, least)
+        seen = first + len(buffer) - start
+        least = 4 * seen
+        try:
+            value, stop = read(buffer, start - first, *args)
+            if seen >= left or stop + _LOOKAHEAD <= len(buffer):
+                return value, first + stop
+        except Malformed as error:
+            if error.offset is not None:
+                error.offset += first
+            if seen >= left or (not error.missing and seen >= _PATIENCE):
+                raise
+            if seen + error.missing > left:  # not even the rest of the file would do, so it is not read
+                raise short(seen + error.missing, left) from None
+            least = max(least, seen + error.missing + _LOOKAHEAD)
+
+
 def key_step(key: str | int) -> str:
     """How a field path spells a step to a key or an index: `.shape`, `[2]`, `['conv/kernel']`."""
     return f".{key}" if isinstance(key, str) and key.isidentifier() else f"[{key!r}]"
+
+
+Path: TypeAlias = tuple[str | int, ...]
+"""The way to a field, as names and indexes: `("layers", 3, "offset")`."""
+
+
+def spelled(path: Path) -> str:
+    """A path as messages show it: `layers[3].offset`."""
+    return "".join(map(key_step, path)).removeprefix(".")
 
 
 class Span(NamedTuple):
@@ -72,6 +107,13 @@ class Table(NamedTuple):
     text: str
     columns: Sequence[str]
     rows: Sequence[Sequence[str]]
+
+
+class Limit(NamedTuple):
+    """A limit for a format's reference page: the greatest value of something, and what that is."""
+
+    value: int
+    text: str
 
 
 class Draw(Protocol):
@@ -107,6 +149,9 @@ class Draw(Protocol):
     def array(self, dtype: Any, shape: Sequence[int], finite: bool = False) -> Any:
         """A numpy array of a dtype or dtype name; `object` gives `bytes` items."""
 
+    def member(self, name: str, make: Callable[[], T]) -> T:
+        """The value of a dialect's member `name`: what an override says for its path, or else what `make` draws."""
+
     def value(self, schema: Schema, overrides: Mapping[str, Any] | None = None, **params: Any) -> Any:
         """A value that `schema.build(value, **params)` accepts.
 
@@ -124,6 +169,11 @@ class Field(Schema):
 
     mark = ""
     """As `Span.mark`, for the field as a whole."""
+    takes_rope = False
+    """Whether `read` and `spans` accept a `Rope`, such as a file that is not in memory.
+
+    If not, they are given a window of it, so the value must hold no position and no more than it needs of the data.
+    """
 
     def __init__(self, *args: Any) -> None:
         super().__init__()
@@ -153,13 +203,33 @@ class Field(Schema):
         """The field's inner grammar for the docs, if it has one."""
         return ()
 
+    def limits(self) -> Iterable[Limit]:
+        """The limits that the field sets, for the docs."""
+        return ()
+
+    def read_from(self, data: Data, start: int, /, *args: Any) -> tuple[Any, int]:
+        """`read`, for data of any kind."""
+        if isinstance(data, Rope) and not self.takes_rope:
+            return read_widening(self.read, data, start, *args)
+        return self.read(data, start, *args)  # type: ignore[arg-type]
+
+    def spans_from(self, data: Data, start: int, stop: int, /, *args: Any) -> Iterable[Span]:
+        """`spans`, for data of any kind, of a field that came as far as `stop`."""
+        if not isinstance(data, Rope) or self.takes_rope:
+            yield from self.spans(data, start, *args)  # type: ignore[arg-type]
+            return
+        buffer, first = data.window(start, stop - start + _LOOKAHEAD)
+        for span in self.spans(buffer, start - first, *args):
+            covers = span.covers and (span.covers[0] + first, span.covers[1] + first)
+            yield span._replace(start=span.start + first, stop=span.stop + first, covers=covers)
+
     def arguments(self, context: Any) -> list[Any]:
         return [arg(context) if callable(arg) else arg for arg in self.args]
 
     def _parse(self, stream: Any, context: Any, path: str) -> Any:
         data, base = window(stream)
         try:
-            value, stop = self.read(data, stream.tell() - base, *self.arguments(context))
+            value, stop = self.read_from(data, stream.tell() - base, *self.arguments(context))
         except Malformed as error:
             if error.offset is not None:
                 error.offset += base

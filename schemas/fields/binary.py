@@ -11,8 +11,9 @@ from construct import FormatField, SizeofError
 
 from .base import Draw, Field, Malformed, Schema, Span, short
 from .control import Mapped
-from .expressions import STRICT
-from .rope import Payload, Rope, joined
+from .expressions import PARTIAL, STRICT
+from .rope import Payload, Rope, joined, window_of
+from .streams import window
 
 
 def _payload(value: Any) -> Payload:
@@ -20,9 +21,13 @@ def _payload(value: Any) -> Payload:
 
 
 class View(Field):
-    """`size` bytes, or all that remain, as a memoryview of the input. Builds from any buffer or a `Rope`."""
+    """`size` bytes, or all that remain, as a slice of the input: they are neither read nor copied.
+
+    Builds from any buffer or a `Rope`. When parsing with `partial=True`, it holds what there is before a cut.
+    """
 
     mark = "payload"
+    takes_rope = True
 
     def __init__(self, size: Any = None) -> None:
         super().__init__(*([] if size is None else [size]))
@@ -47,6 +52,17 @@ class View(Field):
 
     def describe(self) -> str:
         return "{0} bytes" if self.args else "bytes to the end"
+
+    def _parse(self, stream: Any, context: Any, path: str) -> Any:
+        start = stream.tell()
+        try:
+            return super()._parse(stream, context, path)
+        except Malformed as error:
+            if not (error.missing and PARTIAL(context)):
+                raise
+        data, base = window(stream)
+        stream.seek(start + self.arguments(context)[0])  # past the end, so that later fields tell their true places
+        return data[start - base :]
 
     def _sizeof(self, context: Any, path: str) -> int:
         try:
@@ -75,6 +91,8 @@ class Filler(View):
 
 class Surplus(Field):
     """The end of the data. Bytes beyond it are an error, or are kept when parsing with `strict=False`."""
+
+    takes_rope = True
 
     def __init__(self) -> None:
         super().__init__(STRICT)
@@ -132,26 +150,30 @@ class StringTable(Sequence[bytes]):
 class Strings(Field):
     """`count` byte strings, each after its length, as a `StringTable`. `length` is an unsigned integer field."""
 
+    takes_rope = True
+
     def __init__(self, count: Any, length: Any) -> None:
         super().__init__(count)
         self.prefix = struct.Struct(length.fmtstr)
 
     def read(self, data: memoryview, start: int, /, *args: Any) -> tuple[Any, int]:
-        count, width, position = args[0], self.prefix.size, start
+        count, width, unpack = args[0], self.prefix.size, self.prefix.unpack_from
         if count * width > len(data) - start:
             raise short(count * width, len(data) - start)
-        unpack = self._unpack_across if isinstance(data, Rope) else self.prefix.unpack_from
-        try:
-            for _ in range(count):
-                position += unpack(data, position)[0] + width
-        except (struct.error, OverflowError):
-            position += width
-        if position > len(data):
-            raise short(position - start, len(data) - start)
-        return StringTable(data[start:position], count, self.prefix), position
-
-    def _unpack_across(self, data: Any, position: int) -> tuple[Any, ...]:
-        return self.prefix.unpack(joined(data[position : position + self.prefix.size]))
+        position, left = start, count
+        while left and position + width <= len(data):
+            buffer, first = window_of(data, position, width)
+            offset, done = position - first, 0
+            try:
+                for done in range(left):  # noqa: B007
+                    offset += unpack(buffer, offset)[0] + width
+                done = left
+            except (struct.error, OverflowError):  # the end of this window
+                pass
+            position, left = first + offset, left - done
+        if left or position > len(data):
+            raise short(position + (width if left else 0) - start, len(data) - start)
+        return StringTable(joined(data[start:position]), count, self.prefix), position
 
     def write(self, value: Any, /, *args: Any) -> Payload:
         if len(value) != args[0]:

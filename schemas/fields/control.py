@@ -6,16 +6,19 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from construct import ConstructError, Container, ListContainer, SizeofError, this
+from construct import ConstructError, Container, ListContainer, SizeofError, StreamError, this
 
 from .base import Draw, Malformed, Schema, Wrapper
-from .expressions import STRICT
+from .expressions import PARTIAL, STRICT
+from .rope import Data, window_of
 from .streams import remaining, window
 
 MAX_COUNT = 1 << 24
 """The most items in one counted list, unless its field says otherwise."""
 MAX_RANK = 64
 """The most dimensions of a tensor, which is numpy's limit."""
+_AHEAD = 256
+"""How many bytes the pattern of a `Repeat` is sure to see."""
 
 
 def enter(parent: Any, stream: Any, subcons: Any = None) -> Any:
@@ -45,10 +48,28 @@ class _Unsized(Wrapper):
         raise SizeofError(path=path)
 
 
+def _holds_payload(field: Any) -> bool:
+    inner = [*getattr(field, "subcons", ()), *getattr(field, "cases", {}).values()]
+    inner += [vars(field)[name] for name in ("subcon", "thensubcon", "elsesubcon") if name in vars(field)]
+    return getattr(type(field), "mark", "") == "payload" or any(map(_holds_payload, inner))
+
+
 class _List(_Unsized):
-    def _parse_item(self, index: int, stream: Any, context: Any, path: str) -> Any:
-        context["_index"] = index
-        return self.subcon._parsereport(stream, context, path)
+    def _may_be_cut(self, context: Any) -> bool:
+        """With `partial=True`, a list of records with payloads holds those whose start lies before the cut."""
+        return bool(PARTIAL(context)) and _holds_payload(self.subcon)
+
+    def _parse_item(self, items: Any, stream: Any, context: Any, path: str) -> bool:
+        """Add an item to `items`. False if the data was cut before it."""
+        context["_index"] = len(items)
+        try:
+            items.append(self.subcon._parsereport(stream, context, path))
+        except (Malformed, StreamError) as error:
+            if not (getattr(error, "missing", True) and self._may_be_cut(context)):
+                raise
+            stream.seek(0, 2)
+            return False
+        return True
 
     def _build(self, obj: Any, stream: Any, context: Any, path: str) -> Any:
         built: Any = ListContainer()
@@ -68,10 +89,14 @@ class Counted(_List):
     def _parse(self, stream: Any, context: Any, path: str) -> Any:
         count = self.countfield._parsereport(stream, context, path)
         self._check(count)
-        if count > (left := remaining(stream)):
+        if count > (left := remaining(stream)) and not self._may_be_cut(context):
             cause = f"has {count:,} items but only {left:,} bytes remain"
             raise Malformed(cause, kind="truncated", missing=count - left)
-        return ListContainer([self._parse_item(index, stream, context, path) for index in range(count)])
+        items: Any = ListContainer()
+        for _ in range(count):
+            if not self._parse_item(items, stream, context, path):
+                break
+        return items
 
     def _build(self, obj: Any, stream: Any, context: Any, path: str) -> Any:
         self._check(len(obj))
@@ -94,11 +119,16 @@ class Repeat(_List):
         self.ahead = re.compile(ahead, re.DOTALL)
         self.text = text
 
+    def goes_on(self, data: Data, position: int) -> bool:
+        buffer, first = window_of(data, position, _AHEAD)
+        return self.ahead.match(buffer, position - first) is not None
+
     def _parse(self, stream: Any, context: Any, path: str) -> Any:
         data, base = window(stream)
         items: Any = ListContainer()
-        while self.ahead.match(data, (start := stream.tell()) - base):
-            items.append(self._parse_item(len(items), stream, context, path))
+        while self.goes_on(data, (start := stream.tell()) - base):
+            if not self._parse_item(items, stream, context, path):
+                break
             if stream.tell() <= start or len(items) > MAX_COUNT:
                 raise Malformed(f"repeats without advancing, or more than the limit of {MAX_COUNT:,} times")
         return items
@@ -118,8 +148,9 @@ class Each(_List):
     def _parse(self, stream: Any, context: Any, path: str) -> Any:
         elements, inner = self.elements(context), enter(context, stream)
         items: Any = ListContainer()
-        for index, inner["item"] in enumerate(elements):
-            items.append(self._parse_item(index, stream, inner, path))
+        for inner["item"] in elements:
+            if not self._parse_item(items, stream, inner, path):
+                break
         return items
 
     def _build(self, obj: Any, stream: Any, context: Any, path: str) -> Any:

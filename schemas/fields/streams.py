@@ -91,4 +91,4 @@ def window(stream: Any) -> tuple[Any, int]:
 
 def remaining(stream: Any) -> int:
     data, base = window(stream)
-    return int(base + len(data) - stream.tell())
+    return max(int(base + len(data) - stream.tell()), 0)

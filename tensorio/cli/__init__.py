@@ -47,6 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             command.description, _, command.epilog = (module.__doc__ or "").partition("\n\n")
             module.arguments(command)
             command.set_defaults(run=module.run)
+            import_module(f"{__name__}.options").make_format_flags(command, words[1:])
     args = parser.parse_args(words)
     from tensorio.errors import Error, printable
 

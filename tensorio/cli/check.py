@@ -11,10 +11,10 @@ from __future__ import annotations
 import os
 from argparse import ArgumentParser, Namespace
 
-from tensorio.checking import Report, check_all
 from tensorio.cli import common, options
 from tensorio.errors import MissingFileError, printable
-from tensorio.summary import counted
+from tensorio.model import counted
+from tensorio.ops.checking import Report, check_all
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -22,7 +22,7 @@ def arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--float16", action="store_true", help="also report what float16 would overflow or flush")
     parser.add_argument("-j", "--jobs", type=int, default=1, metavar="N", help="check this many models at a time")
     parser.add_argument("--format", help="the models' format, if it is not recognised")
-    options.add_weights(parser)
+    options.add_format_options(parser, "ReadOptions")
     common.add_open_options(parser)
     common.add_json(parser)
 
@@ -33,7 +33,7 @@ def run(args: Namespace) -> int:
             raise MissingFileError("no such file or folder", path)
     sources = [common.source(path).read() if path == "-" else path for path in args.paths]
     reports = []
-    given = {"format": args.format, "weights": args.weights, **common.open_options(args)}
+    given = {"format": args.format, **options.format_options(args), **common.open_options(args)}
     for report in check_all(sources, float16=args.float16, jobs=args.jobs, **given):
         reports.append(report)
         if not args.json:

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import json
 import math
-import re
 import sys
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
-
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 
 def source(text: str) -> Any:
@@ -22,14 +19,6 @@ def source(text: str) -> Any:
 def target(text: str) -> Any:
     """An argument that names an output; `-` is standard output."""
     return sys.stdout.buffer if text == "-" else text
-
-
-def size(text: str) -> int:
-    """An argument such as `4096`, `4MB` or `1GiB`."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) *([kmg]i?)?b?", text.lower())
-    if not match or (count := int(float(match[1]) * _UNITS[match[2] or ""])) < 1:
-        raise ArgumentTypeError(f"{text!r} is not a size such as 4096, 4MB or 1GiB")
-    return count
 
 
 def add_open_options(parser: ArgumentParser) -> None:

@@ -10,7 +10,7 @@ from __future__ import annotations
 from argparse import ArgumentParser, Namespace
 
 import tensorio
-from tensorio.cli import common, options
+from tensorio.cli import common
 from tensorio.errors import printable
 from tensorio.layout import Transform
 
@@ -20,8 +20,8 @@ def arguments(parser: ArgumentParser) -> None:
     parser.add_argument("b", type=common.source, help="the same")
     parser.add_argument("--atol", type=float, default=0.0, help="allow this much error besides the formats' precision")
     parser.add_argument("--all", action="store_true", help="also list the matches of the same name and shape")
-    options.add_weights(parser, "--weights-a")
-    options.add_weights(parser, "--weights-b")
+    parser.add_argument("--weights-a", metavar="FILE", help="ncnn: the .bin, if it is not named like the .param")
+    parser.add_argument("--weights-b", metavar="FILE", help="ncnn: the .bin, if it is not named like the .param")
     common.add_open_options(parser)
     common.add_json(parser)
 

@@ -14,13 +14,14 @@ import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from typing import Any
 
-from tensorio import docs, registry
+from tensorio import docs
+from tensorio.adapter import registry
 from tensorio.cli import common, options
 from tensorio.cli.docs import write_page
 from tensorio.docs import hexview
 from tensorio.docs.spans import value_text
 from tensorio.errors import Error, printable
-from tensorio.summary import counted
+from tensorio.model import counted
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -34,7 +35,7 @@ def arguments(parser: ArgumentParser) -> None:
     layout = parser.add_mutually_exclusive_group()
     layout.add_argument("--format", help="the model's format, if it is not recognised")
     layout.add_argument("--schema", metavar="MODULE:NAME", help="read the file with a construct schema of your own")
-    options.add_weights(parser)
+    options.add_format_options(parser, "ReadOptions")
     common.add_open_options(parser)
     common.add_force(parser)
 
@@ -53,7 +54,7 @@ def run(args: Namespace) -> int:
         raise Error("--html explains the whole model, so it does not go with --at")
     schema = registry.load_schema(args.schema) if args.schema else None
     spans = docs.explain(
-        args.model, format=args.format, schema=schema, weights=args.weights, **common.open_options(args)
+        args.model, format=args.format, schema=schema, **options.format_options(args), **common.open_options(args)
     )
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     if args.at is not None:

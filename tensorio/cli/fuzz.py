@@ -15,11 +15,11 @@ import tempfile
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from tensorio import registry
+from tensorio.adapter import registry
 from tensorio.cli import common
 from tensorio.errors import Error, printable
 from tensorio.fuzz import corpus, runner
-from tensorio.summary import counted
+from tensorio.model import counted
 
 
 def arguments(parser: ArgumentParser) -> None:

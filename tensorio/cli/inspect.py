@@ -13,9 +13,10 @@ from itertools import islice
 from typing import Any
 
 import tensorio
-from tensorio import summary
 from tensorio.cli import common, options
 from tensorio.errors import printable
+from tensorio.model import COLUMNS, cells, totals
+from tensorio.ops import summary
 
 _FIGURES = ("min", "max", "mean", "std")
 _SHOWN_ITEMS = 8
@@ -28,13 +29,13 @@ def arguments(parser: ArgumentParser) -> None:
     depth = parser.add_mutually_exclusive_group()
     depth.add_argument("--header-only", action="store_true", help="work even if the weights are missing or cut short")
     depth.add_argument("--stats", action="store_true", help="add the min, max, mean and deviation of the finite values")
-    options.add_weights(parser)
+    options.add_format_options(parser, "ReadOptions")
     common.add_open_options(parser)
     common.add_json(parser)
 
 
 def run(args: Namespace) -> int:
-    given = {"format": args.format, "weights": args.weights, **common.open_options(args)}
+    given = {"format": args.format, **options.format_options(args), **common.open_options(args)}
     model = tensorio.open(args.model, header_only=args.header_only, **given)
     tensors = model.tensors.values()
     figures = _figures(list(tensors)) if args.stats else [{}] * len(tensors)
@@ -44,7 +45,7 @@ def run(args: Namespace) -> int:
             {"format": model.format, "files": model.files, "metadata": model.metadata, "tensors": records}
         )
         return 0
-    print(f"{printable(model.files[0])}: {model.format}, {summary.totals(model)}")
+    print(f"{printable(model.files[0])}: {model.format}, {totals(model.tensors)}")
     facts = [*([("files", model.files)] if len(model.files) > 1 else []), *model.metadata.items()]
     lines = [(printable(str(key)), printable(text)) for key, value in facts if (text := _brief(value))]
     width = min(48, max((len(key) for key, _ in lines), default=0))
@@ -54,15 +55,15 @@ def run(args: Namespace) -> int:
     if tensors:
         print()
         rows = [
-            summary.row(tensor) + ["-" if figure is None else f"{figure:.4g}" for figure in more.values()]
+            cells(tensor) + ["-" if figure is None else f"{figure:.4g}" for figure in more.values()]
             for tensor, more in zip(tensors, figures, strict=True)
         ]
-        common.print_table([*summary.COLUMNS, *figures[0]], rows, right=["size", *_FIGURES])
+        common.print_table([*COLUMNS, *figures[0]], rows, right=["size", *_FIGURES])
     return 0
 
 
 def _figures(tensors: list[tensorio.Tensor]) -> list[dict[str, float | None]]:
-    from tensorio.stats import Stats, statistics
+    from tensorio.ops.stats import Stats, statistics
 
     by_name = statistics(tensors)
     found = [by_name.get(tensor.name, Stats()) for tensor in tensors]

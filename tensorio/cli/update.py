@@ -12,7 +12,7 @@ from argparse import ArgumentParser, Namespace
 
 import tensorio
 from tensorio.cli import common, options
-from tensorio.summary import counted
+from tensorio.model import counted
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -20,13 +20,13 @@ def arguments(parser: ArgumentParser) -> None:
     parser.add_argument("tensors", metavar="weights", type=common.source, help="the tensors to write, in any format")
     parser.add_argument("-o", "--output", type=common.target, required=True, help="the file to write, or -")
     options.add_selection(parser, "the weights are in PyTorch's axis order")
-    options.add_weights(parser)
+    options.add_format_options(parser, "ReadOptions")
     common.add_open_options(parser)
     common.add_force(parser)
 
 
 def run(args: Namespace) -> int:
-    model = tensorio.open(args.model, weights=args.weights, **common.open_options(args))
+    model = tensorio.open(args.model, **options.format_options(args), **common.open_options(args))
     given = options.selection(args) | common.open_options(args)
     with common.progress_bar("Writing") as progress:
         changed = tensorio.update(model, args.tensors, args.output, overwrite=args.force, progress=progress, **given)

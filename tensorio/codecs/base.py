@@ -47,6 +47,12 @@ class Codec:
         """The codec of this kind that suits new values, for those with parameters such as a range."""
         return self
 
+    def strides(self, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+        """The bytes from one value to the next along each axis, if `is_view`."""
+        if not self.is_view:
+            return None
+        return tuple(math.prod(shape[axis + 1 :]) * self.dtype.itemsize for axis in range(len(shape)))
+
     def size(self, count: int) -> int:
         """The bytes that `count` values take. Needs `unit`."""
         assert self.unit
@@ -66,7 +72,7 @@ class Plain(Codec):
             self.dtype, self.dtype_name, self.unit = dtype, name_of(dtype), (1, dtype.itemsize)
 
     def decode(self, raw: memoryview, shape: tuple[int, ...]) -> Array:
-        # Twice as fast as frombuffer and reshape. `files.mapping.pinned` is what keeps the memory alive.
+        # Twice as fast as frombuffer and reshape. `files.ranges.pinned` is what keeps a caller's memory alive.
         return np.ndarray(shape, self.dtype, raw)
 
     def encode(self, array: Array) -> bytes | memoryview:

@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tensorio import threads
 from tensorio.codecs.base import Array
+from tensorio.host import threads
 
 BLOCK = 1 << 16
 _RUN = 16

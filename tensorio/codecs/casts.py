@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -42,7 +41,11 @@ def cast(array: Array, dtype: DType, name: str) -> Array:
         return cast(half.widen(array), dtype, name)
     if array.dtype == np.float32 and target == "bfloat16" and array.size and _within(array, 3e38):
         return array.astype(dtype)
-    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore", category=np.exceptions.ComplexWarning):
+    if kind_of(source) == "complex" and kind_of(target) != "complex":  # numpy would warn, and drop the imaginary part
+        if (imaginary := array.imag != 0).any():
+            raise CastError(f"tensor {name!r}: {target} cannot hold the value {array[imaginary].flat[0]}")
+        return cast(array.real.copy(), dtype, name)
+    with np.errstate(all="ignore"):
         values = array.astype(np.float32) if source in BITS else array  # exact, and all of numpy works on it
         result = _rounded(values, dtype, target)
         lost = _lost(values, result.astype(np.float32) if target in BITS else result, target)
@@ -88,7 +91,7 @@ def _lost(values: Array, result: Array, target: str) -> Any:
         import ml_dtypes
 
         lost |= np.abs(values) > float(ml_dtypes.finfo(target).max)  # type: ignore[no-untyped-call]
-    return lost | (values.imag != 0) if values.dtype.kind == "c" and result.dtype.kind != "c" else lost
+    return lost
 
 
 def _as_bytes(array: Array, name: str) -> Array:

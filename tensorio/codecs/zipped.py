@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorio import threads
 from tensorio.codecs.base import Array, Codec
+from tensorio.host import threads
 from tensorio.schemas import fields, npz
 
 _BLOCK = 1 << 21

@@ -8,16 +8,18 @@ from __future__ import annotations
 
 import io
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cached_property, lru_cache
 from typing import Any
 
 from construct import Construct, Container
 
-from tensorio.collector import Paused
-from tensorio.compiler.parser import Parser
+from tensorio.compiler.generator import Mismatch
+from tensorio.compiler.parser import Parser, WindowedParser
 from tensorio.errors import BuildError, Error, FormatError
+from tensorio.host.collector import Paused
 from tensorio.schemas import fields
+
+_DISAGREEMENT = "construct's interpreter accepts this input, so this is a bug in tensorio's generated code."
 
 
 class Compiled:
@@ -35,6 +37,10 @@ class Compiled:
         return Parser.generate(self.schema)
 
     @cached_property
+    def _windowed_parser(self) -> tuple[Callable[..., Any], str]:
+        return WindowedParser.generate(self.schema)
+
+    @cached_property
     def _builder(self) -> tuple[Callable[..., Any], str]:
         from tensorio.compiler.builder import Builder
 
@@ -47,22 +53,28 @@ class Compiled:
 
     def parse(self, buffer: Any, /, **params: Any) -> Any:
         """What `schema.parse` gives, without copying the buffer. Raises `FormatError` with the field and offset."""
-        data = buffer if isinstance(buffer, fields.Rope) else memoryview(buffer).cast("B")
-        parser = self._parser[0]
+        data: fields.Data
+        if isinstance(buffer, fields.Rope):
+            data, parser = buffer, self._windowed_parser[0]
+        else:
+            data, parser = memoryview(buffer).cast("B"), self._parser[0]
         try:
             if self._own_parse:
                 return self.schema.parse(bytes(data), **params)
             with Paused():
                 return parser(data, 0, fields.Cursor(data), top_context(params, parsing=True))[0]
         except Exception as error:
-            from tensorio.trace import trace
+            from tensorio.compiler.trace import trace
 
             root = trace(self.schema, data, **params)
             if root.error:
                 raise root.failure() from root.error
             if self._own_parse:
                 raise FormatError(f"{type(error).__name__}: {error}", offset=0) from error
-            return root.value
+            if params.get("partial"):  # only the interpreter can end a list at a cut
+                return root.value
+            error.add_note(_DISAGREEMENT)
+            raise
 
     def build(self, value: Any, /, **params: Any) -> bytes:
         """What `schema.build` gives. Raises `BuildError`."""
@@ -75,17 +87,26 @@ class Compiled:
 
     def _build(self, new_stream: Any, value: Any, params: dict[str, Any]) -> Any:
         builder = self._builder[0]
+        failure: Exception | None = None
         if not self._own_build:
-            with suppress(Exception), Paused():
-                builder(value, stream := new_stream(), top_context(params, parsing=False))
+            try:
+                with Paused():
+                    builder(value, stream := new_stream(), top_context(params, parsing=False))
                 return stream
+            except Exception as error:
+                failure = error
         try:
             if self._own_build:
                 (stream := new_stream()).write(self.schema.build(value, **params))
             else:
                 self.schema.build_stream(value, stream := new_stream(), **params)
+        except Error:  # a payload that could not be read or cast says so itself
+            raise
         except Exception as error:
             raise build_error(error) from error
+        if failure and not isinstance(failure, Mismatch):
+            failure.add_note(_DISAGREEMENT)
+            raise failure
         return stream
 
 

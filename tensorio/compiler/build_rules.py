@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import construct
 
-from tensorio import walk
+from tensorio.compiler import walk
 from tensorio.compiler.traits import fixed_size, is_plain_bitwise, numeric, stops_early
 from tensorio.schemas import fields
 

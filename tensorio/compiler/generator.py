@@ -19,7 +19,7 @@ from typing import Any, ClassVar
 import construct
 from construct import expr
 
-from tensorio import walk
+from tensorio.compiler import walk
 from tensorio.schemas import fields
 
 _MAX_INDENT = 15  # CPython allows 20 nested blocks

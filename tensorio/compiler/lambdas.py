@@ -9,7 +9,7 @@ from typing import Any
 
 from construct import Container, expr, this
 
-from tensorio import walk
+from tensorio.compiler import walk
 from tensorio.schemas import fields
 
 _OPERATORS = {text: op for op, text in vars(expr)["opnames"].items() if op not in (operator.neg, operator.pos)}

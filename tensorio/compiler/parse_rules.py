@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import construct
 
-from tensorio import walk
+from tensorio.compiler import walk
 from tensorio.compiler.traits import fixed_size, is_plain_bitwise, numeric, stops_early, strips_bytes
 from tensorio.schemas import fields
 
@@ -66,11 +66,11 @@ def _bitwise(g: Parser, field: Any, hint: str) -> str | None:
 @RULES.register(type(construct.VarInt))
 def _varint(g: Parser, field: Any, hint: str) -> str:
     value, byte, shift = g.fresh(hint), g.fresh("byte"), g.fresh("shift")
-    g.step(f"{value} = {byte} = {g.data}[pos]; pos += 1")
+    g.step(f"{value} = {byte} = {g.byte()}; pos += 1")
     with g.block(f"if {byte} > 127"):
         g.line(f"{value} &= 127; {shift} = 0")
         with g.block(f"while {byte} > 127"):
-            g.line(f"{byte} = {g.data}[pos]; pos += 1; {shift} += 7")
+            g.line(f"{byte} = {g.byte()}; pos += 1; {shift} += 7")
             g.line(f"{value} |= ({byte} & 127) << {shift}")
     return value
 
@@ -85,7 +85,7 @@ def _zigzag(g: Parser, field: Any, hint: str) -> str:
 def _bytes(g: Parser, field: Any, hint: str) -> str:
     if fixed_size(field.length):
         return g.merge("", f"{field.length}s", hint)
-    return g.take(g.evaluate(field.length, "size"), hint, ".tobytes()")
+    return g.take(g.evaluate(field.length, "size"), hint)
 
 
 @RULES.register(type(construct.GreedyBytes))
@@ -107,15 +107,15 @@ def _null_terminated(g: Parser, field: Any, hint: str) -> str | None:
     return text
 
 
-@RULES.register(fields.Field)
+@RULES.register(fields.Field, fields.View)
 def _field(g: Parser, field: Any, hint: str) -> str:
     args = [g.evaluate(arg, f"{hint}_argument") for arg in field.args]
     if type(field).read is fields.View.read and args:
-        return g.take(args[0], hint)
+        return g.view(args[0], hint)
     if type(field).read is fields.Token.read:
         raw = g.merge(TOKENS, field.pattern, hint)
         return g.assign(hint, f"{g.constant(field.decode, f'decode_{hint}')}({raw})") if field.decode else raw
-    read, value = g.constant(field.read, f"read_{type(field).__name__}"), g.fresh(hint)
+    read, value = g.reader(field), g.fresh(hint)
     g.step(f"{value}, pos = {read}({', '.join([g.data, 'pos', *args])})")
     return value
 
@@ -124,9 +124,10 @@ def _field(g: Parser, field: Any, hint: str) -> str:
 def _dotnet_string(g: Parser, field: Any, hint: str) -> str:
     """ASCII inline, where a unit is a byte; anything else by the field's own `read`."""
     units, text = g.merge(field.prefix.format[0], field.prefix.format[1], "units"), g.fresh(hint)
-    g.step(f"{text} = {g.data}[pos:pos + {units}].tobytes().decode('latin-1')")
+    g.settle()
+    g.line(f"{text} = {g.ahead(units)}.tobytes().decode('latin-1')")
     g.line(f"if len({text}) == {units} and {text}.isascii(): pos += {units}")
-    g.line(f"else: {text}, pos = {g.constant(field.read, 'read_string')}({g.data}, pos - {field.prefix.size})")
+    g.line(f"else: {text}, pos = {g.reader(field)}({g.data}, pos - {field.prefix.size})")
     return text
 
 
@@ -244,7 +245,7 @@ def _padded(g: Parser, field: Any, hint: str) -> str:
     start = _tell(g, field, "start")
     value = g.parse(field.subcon, hint)
     g.settle()
-    g.take(g.assign("gap", f"({start} - pos) % {size}" if aligned else f"{start} + {size} - pos"), "padding")
+    g.skip(g.assign("gap", f"({start} - pos) % {size}" if aligned else f"{start} + {size} - pos"))
     return value
 
 
@@ -252,6 +253,7 @@ def _padded(g: Parser, field: Any, hint: str) -> str:
 def call_out(g: Parser, field: Any, hint: str) -> str:
     function, value = g.subroutine(field), g.fresh(hint)
     g.step(f"{value}, pos = {function}({g.data}, pos, {g.stream}, {g.context()})")
+    g.jumped()
     return value
 
 
@@ -356,7 +358,8 @@ def _repeat_until(g: Parser, field: Any, hint: str) -> str | None:
 @RULES.register(fields.Repeat)
 def _repeat(g: Parser, field: Any, hint: str) -> str:
     items = g.assign(hint, "ListContainer()")
-    with g.block(f"while {g.constant(field.ahead.match, f'more_{hint}')}({g.data}, pos)"):
+    goes_on = g.constant(field.goes_on if g.windowed else field.ahead.match, f"more_{hint}")
+    with g.block(f"while {goes_on}({g.data}, pos)"):
         start = _tell(g, field, "start")
         g.append(items, f"len({items})", field.subcon, hint)
         g.settle()

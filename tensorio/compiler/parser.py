@@ -5,17 +5,19 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import construct
 
-from tensorio.compiler.generator import Generator, Vectors
+from tensorio.compiler.generator import Generator, Mismatch, Vectors
 from tensorio.compiler.parse_rules import RULES, TOKENS, call_out
 from tensorio.compiler.traits import numeric, strips_bytes
+from tensorio.schemas import fields
 
 
 class _Run:
-    """Neighbouring fields that one `unpack_from` or one regular expression reads, in two lines set aside for it."""
+    """Neighbouring fields that one `unpack_from` or one regular expression reads, in a line set aside for it."""
 
     def __init__(self, kind: str, line: int) -> None:
         self.kind = kind
@@ -29,6 +31,7 @@ class Parser(Generator):
 
     verb = "parse"
     parameters = "data, pos, stream, context"
+    windowed = False
 
     def __init__(self, known: set[Any], nested: bool) -> None:
         super().__init__(known, nested)
@@ -53,6 +56,7 @@ class Parser(Generator):
         self.step(f"{self.stream}.position = pos")
         result = self.assign(hint, call)
         self.line(f"pos = {self.stream}.position")
+        self.jumped()
         return result
 
     def merge(self, kind: str, code: Any, hint: str | None) -> str:
@@ -62,7 +66,6 @@ class Parser(Generator):
             self.settle()
         if (run := self._run) is None:
             run = self._run = _Run(kind, len(self.lines))
-            self.line("")
             self.line("")
         run.kind = run.kind or kind
         run.codes.append(code)
@@ -78,20 +81,55 @@ class Parser(Generator):
         targets = ", ".join(run.names) + "," * (len(run.names) == 1) or "()"
         if run.kind == TOKENS:  # atomic groups: a token never gives back what it matched, as when read alone
             regex = re.compile(b"".join(b"((?>%s))" % pattern for pattern in run.codes), re.DOTALL)
-            match = self.fresh("matched")
-            read = f"{targets} = ({match} := {self.constant(regex.match, 'match_tokens')}({self.data}, pos)).groups()"
-            advance = f"pos = {match}.end()"
+            lines = self.matching(targets, regex)
         else:
             unpack, size = self.packer((run.kind or "<") + "".join(run.codes), "unpack")
-            read, advance = f"{targets} = {unpack}({self.data}, pos)", f"pos += {size}"
-        self.lines[run.line] += read
-        self.lines[run.line + 1] += advance
+            lines = self.unpacking(f"{targets} =", unpack, str(size))
+        indent = self.lines[run.line]
+        self.lines[run.line] = "\n".join(indent + line for line in lines)
 
-    def take(self, size: str, hint: str, suffix: str = "") -> str:
-        """The next `size` bytes as a view, or as what `suffix` makes of one."""
-        self.step(f"{(name := self.fresh(hint))} = {self.data}[pos:(pos := pos + {size})]{suffix}")
+    # How bytes are reached. `WindowedParser` differs in these alone.
+
+    def jumped(self) -> None:
+        """Note that the position may have gone back, or that the data ends elsewhere."""
+
+    def unpacking(self, targets: str, unpack: str, size: str) -> list[str]:
+        return [f"{targets} {unpack}({self.data}, pos)", f"pos += {size}"]
+
+    def matching(self, targets: str, regex: re.Pattern[bytes]) -> list[str]:
+        match, matched = self.constant(regex.match, "match_tokens"), self.fresh("matched")
+        return [f"{targets} = ({matched} := {match}({self.data}, pos)).groups()", f"pos = {matched}.end()"]
+
+    def byte(self) -> str:
+        """An expression for the next byte."""
+        return f"{self.data}[pos]"
+
+    def ahead(self, size: str) -> str:
+        """An expression for a memoryview of the next `size` bytes, or of fewer."""
+        return f"{self.data}[pos:pos + {size}]"
+
+    def reader(self, field: Any) -> str:
+        """The function that reads a `Field`."""
+        return self.constant(field.read, f"read_{type(field).__name__}")
+
+    def take(self, size: str, hint: str) -> str:
+        """The next `size` bytes, as `bytes`."""
+        self.settle()
+        name = self.assign(hint, f"{self.ahead(size)}.tobytes()")
         self.refuse(f"len({name}) != {size}")
+        self.line(f"pos += {size}")
         return name
+
+    def view(self, size: str, hint: str) -> str:
+        """The next `size` bytes, unread. With `partial=True`, those of them that there are."""
+        self.step(f"{(name := self.fresh(hint))} = {self.data}[pos:(pos := pos + {size})]")
+        with self.block(f"if len({name}) != {size}"):
+            self.refuse(f"{size} < 0 or not {self.evaluate(fields.PARTIAL, 'partial')}")
+        return name
+
+    def skip(self, size: str) -> None:
+        self.step(f"pos += {size}")
+        self.refuse(f"{size} < 0 or {size} and pos > len({self.data})")
 
     def take_bits(self, width: int) -> str:
         self.bits_left -= width
@@ -100,20 +138,22 @@ class Parser(Generator):
     def within(self, size: str, field: Any, hint: str) -> str:
         """Parse a field from the next `size` bytes alone."""
         if field is construct.GreedyBytes:
-            return self.take(size, hint, ".tobytes()")
+            return self.take(size, hint)
         if strips_bytes(field):
-            return self.assign(hint, f"{self.take(size, hint, '.tobytes()')}.rstrip({field.pad!r})")
+            return self.assign(hint, f"{self.take(size, hint)}.rstrip({field.pad!r})")
         self.settle()
         stop = self.assign("stop", f"pos + {size}")
         self.refuse(f"{size} < 0 or {size} and {stop} > len({self.data})")
         outer = self.data, self.stream
         self.data = self.assign("window", f"{self.data}[:{stop}]")
+        self.jumped()
         if self.scope.live:
             self.line(f"{self.stream}.position = {stop}")
             self.stream = self.assign("stream", f"Cursor({self.data}, pos)")
         value = self.parse(field, hint)
         self.step(f"pos = {stop}")
         self.data, self.stream = outer
+        self.jumped()
         return value
 
     def array(self, count: str, invalid: str, field: Any, hint: str) -> str:
@@ -123,8 +163,9 @@ class Parser(Generator):
             self.refuse(invalid)
             if (number := numeric(field)) and not self.scope.live:
                 vectors = self.constant(Vectors(number), f"{hint}_vectors")
-                self.line(f"{items} += {vectors}[{count}].unpack_from({self.data}, pos)")
-                self.line(f"pos += {number.length} * {count}")
+                unpack = f"{vectors}[{count}].unpack_from"
+                for line in self.unpacking(f"{items} +=", unpack, f"{number.length} * {count}"):
+                    self.line(line)
             else:
                 with self.block(f"for {(index := self.fresh('index'))} in range({count})"):
                     self.append(items, index, field, hint)
@@ -153,5 +194,63 @@ class Parser(Generator):
             yield
         self.line("except ExplicitError: raise")
         with self.block("except Exception"):
-            for line in (f"pos = {start}", *otherwise):
+            self.line(f"pos = {start}")
+            self.jumped()
+            for line in otherwise:
                 self.line(line)
+
+
+class WindowedParser(Parser):
+    """The same parser for a `Rope`, such as a file that is not in memory.
+
+    `buffer` holds the bytes from `first` to `edge`, and is replaced whenever a field would pass its edge.
+    """
+
+    windowed = True
+
+    def __init__(self, known: set[Any], nested: bool) -> None:
+        super().__init__(known, nested)
+        self._uses.update(buffer=1, first=1, edge=1)
+
+    def body(self, schema: Any) -> None:
+        self.jumped()
+        super().body(schema)
+
+    def jumped(self) -> None:
+        self.step("edge = -1")
+
+    def _need(self, size: str) -> str:
+        return f"if pos + {size} > edge: buffer, first, edge = {self.constant(_window, 'window_at')}({self.data}, pos, {size})"
+
+    def unpacking(self, targets: str, unpack: str, size: str) -> list[str]:
+        return [self._need(size), f"{targets} {unpack}(buffer, pos - first)", f"pos += {size}"]
+
+    def matching(self, targets: str, regex: re.Pattern[bytes]) -> list[str]:
+        read = self.constant(partial(fields.read_widening, partial(_tokens, regex)), "match_tokens")
+        return [f"({targets}), pos = {read}({self.data}, pos)"]
+
+    def byte(self) -> str:
+        self.step(self._need("1"))
+        return "buffer[pos - first]"
+
+    def ahead(self, size: str) -> str:
+        self.refuse(f"{size} < 0")
+        self.step(self._need(size))
+        return f"buffer[pos - first:pos - first + {size}]"
+
+    def reader(self, field: Any) -> str:
+        return self.constant(field.read_from, f"read_{type(field).__name__}")
+
+
+def _window(data: fields.Rope, position: int, size: int) -> tuple[memoryview, int, int]:
+    if size and position + size > len(data):  # before a damaged size has the rest of the file read
+        raise Mismatch
+    buffer, first = data.window(position, size)
+    return buffer, first, first + len(buffer)
+
+
+def _tokens(regex: re.Pattern[bytes], buffer: memoryview, start: int) -> tuple[tuple[bytes, ...], int]:
+    match = regex.match(buffer, start)
+    if match is None:
+        raise fields.Malformed("the tokens do not match")
+    return match.groups(), match.end()

@@ -6,7 +6,7 @@ from typing import Any
 
 import construct
 
-from tensorio import walk
+from tensorio.compiler import walk
 from tensorio.schemas import fields
 
 _MAX_FIXED = 4096

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorio import codecs, registry
+from tensorio import codecs
+from tensorio.adapter import registry
 from tensorio.docs import hexview
 from tensorio.docs.spans import Span
 from tensorio.docs.tiling import Explanation, explain
@@ -114,7 +115,7 @@ def _candidate(format: str | None, schema: Any, tape: Tape, renamed: Mapping[str
     draw = _Plain(tape, renamed or {})
     with suppress(Exception):  # a schema's own functions may refuse a drawn value in any way
         if format:
-            spans = explain(registry.adapter(format)._example(draw).files, format=format)
+            spans = explain(registry.get(format).example(draw).files, format=format)
         else:
             spans = explain({"example": schema.build(draw.value(schema))}, schema=schema)
         if spans and not spans.error:

@@ -16,7 +16,7 @@ from typing import Any
 
 from construct import expr
 
-from tensorio import walk
+from tensorio.compiler import walk
 from tensorio.errors import printable
 from tensorio.schemas import fields
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from functools import cached_property
 from itertools import groupby, islice
 
-from tensorio.collector import Paused
 from tensorio.docs.spans import STEP, Span, below
 from tensorio.docs.tiling import Explanation
+from tensorio.host.collector import Paused
 
 _KEPT = (3000, 1000, 300, 100, 30, 10, 5, 2)
 """How many items of each list to try keeping."""

@@ -10,7 +10,7 @@ from tensorio.docs.folding import outline
 from tensorio.docs.spans import Span, value_text
 from tensorio.docs.tiling import Explanation
 from tensorio.errors import printable
-from tensorio.summary import counted
+from tensorio.model import counted
 
 Line = list[tuple[str, str]]
 """Pieces of text, each after its style: a span's kind, `heading` or nothing."""

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from tensorio import walk
+from tensorio.compiler import walk
 from tensorio.docs import phrases
 from tensorio.docs.expressions import code
 from tensorio.schemas import fields

@@ -13,7 +13,9 @@ from typing import Any
 
 import construct
 
-from tensorio import registry, schemas, walk
+from tensorio import schemas
+from tensorio.adapter import registry
+from tensorio.compiler import walk
 from tensorio.schemas import fields
 
 
@@ -35,7 +37,7 @@ class Origin:
             elif subject not in registry.names() and subject in page_names():
                 subject = getattr(schemas, subject).File
             else:
-                self.format, subject = subject, registry.adapter(subject).schema
+                self.format, subject = subject, registry.get(subject).schema
         if not isinstance(subject, construct.Construct):
             raise TypeError(f"a page is made from a construct schema or a format's name, not {subject!r:.60}")
         home = _home(subject)
@@ -116,9 +118,9 @@ def _home(schema: Any) -> ModuleType | None:
 def _format_of(tops: list[Any], home: ModuleType | None) -> str | None:
     package, _, name = (home.__name__ if home else "").rpartition(".")
     if package == schemas.__name__:
-        return name if name in registry.BUILT_IN else None
-    added = registry.names()[len(registry.BUILT_IN) :]
-    return next((name for name in added if any(registry.adapter(name).schema is top for top in tops)), None)
+        return name if name in registry.built_in() else None
+    added = registry.names()[len(registry.built_in()) :]
+    return next((name for name in added if any(registry.get(name).schema is top for top in tops)), None)
 
 
 def _attribute_docs(module: ModuleType) -> Iterator[tuple[str, str]]:

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import construct as c
 
-from tensorio import walk
+from tensorio.compiler import walk
 from tensorio.docs.expressions import TIMES, code, condition, filled, operand, words
 from tensorio.schemas import fields
 

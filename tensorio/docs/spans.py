@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import construct
 
 from tensorio.errors import Error, FormatError, printable
+from tensorio.model import counted
 from tensorio.schemas import fields
-from tensorio.summary import counted
 from tensorio.tensor import Tensor
 
 STEP = re.compile(r"""\[(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[^\]]*)\]|\.?[^.\[]+""")

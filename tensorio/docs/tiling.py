@@ -12,15 +12,19 @@ from typing import Any
 
 import numpy as np
 
-from tensorio import opening
-from tensorio.collector import Paused
-from tensorio.diagnosis import Diagnosis
+from tensorio.adapter import registry
+from tensorio.adapter.format import parse
+from tensorio.adapter.reader import Reader, Reading
+from tensorio.compiler.trace import Node, trace
 from tensorio.docs.spans import Span, below, common, disjoint, overlaid, split, uncovered
 from tensorio.errors import Error, FormatError
-from tensorio.files.source import PathLike, Reading, Source, SourceLike
+from tensorio.files.local import Access
+from tensorio.files.source import PathLike, Source, SourceLike
+from tensorio.host.collector import Paused
+from tensorio.ops import opening
+from tensorio.ops.diagnosis import Diagnosis
 from tensorio.schemas import fields
 from tensorio.tensor import Tensor
-from tensorio.trace import Node, trace
 
 _KINDS = {"payload": "data", "text": "text"} | dict.fromkeys(["count", "length", "offset", "dimension"], "size")
 
@@ -88,20 +92,20 @@ def explain(
 
     The arguments are those of `tensorio.open`. With a `schema`, the source is one file of that layout instead.
     """
-    files = opening.source_of(source, root)
+    files = opening.source_of(source, root, Access(in_memory=True))
     error = None
     tensors: list[Tensor] = []
     if schema is not None:
         format = "file"
         try:
-            files.parse(schema, strict=strict, **options)
+            (reader := Reader(files, strict)).parse(schema, **options)
         except FormatError as fault:
             error = fault
-        readings = files.readings
+        readings = reader.readings
     else:
         format = format or _recognised(files)
-        tensors, readings, error = _opened(opening.opener_for(format, options), files, strict)
-    explanation = Explanation(format, dict(files.files), error)
+        tensors, readings, error = _opened(format, options, files, strict)
+    explanation = Explanation(format, {name: fields.joined(file.data) for name, file in files.files.items()}, error)
     with Paused():
         _tile(explanation, files, readings, tensors)
     return explanation
@@ -109,19 +113,20 @@ def explain(
 
 def _recognised(source: Source) -> str:
     try:
-        return opening.recognise(source)
+        return opening.recognise(source).name
     except FormatError as symptom:
         raise Diagnosis(source, opening.opener_for(None, {})).of_failure(symptom) from None
 
 
 def _opened(
-    opener: opening.Opener, source: Source, strict: bool
+    format: str, options: dict[str, Any], source: Source, strict: bool
 ) -> tuple[list[Tensor], list[Reading], FormatError | None]:
     """The tensors, how the files were parsed, and the fault. A damaged model's header may still place its tensors."""
     model, error = None, None
+    opener, reader = opening.opener_for(format, options), Reader(source, strict)
     with suppress(FormatError):
-        model = opener(source, strict, False)
-    readings = list(source.readings)
+        parse(registry.get(format), reader, options=options)
+    readings = reader.readings
     try:
         opening.opened(source, opener, strict)  # for its diagnosis, which may parse more
     except FormatError as fault:
@@ -143,7 +148,7 @@ def _tile(explanation: Explanation, source: Source, readings: list[Reading], ten
     files, error = explanation.files, explanation.error
     named: dict[str, list[Span]] = {name: [] for name in files}
     groups: dict[str | None, _Group] = {}
-    for schema, names, params in readings:
+    for schema, names, params, _, _ in readings:
         group, data = _Group(files, names), source.joined(names)
         root = trace(schema, data, **params)
         nodes = {node.path: node for node in reversed(list(root.walk()))}

@@ -13,7 +13,7 @@ from tensorio.docs.folding import outline
 from tensorio.docs.spans import Span, common, top, value_text
 from tensorio.docs.tiling import Explanation
 from tensorio.errors import printable
-from tensorio.summary import byte_size, counted
+from tensorio.model import byte_size, counted
 
 _MOST_SPANS = 12_000
 _MOST_FILES = 64

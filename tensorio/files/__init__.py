@@ -1,1 +1,1 @@
-"""Bytes in and out: mapping files, finding companions, and replacing files safely."""
+"""Byte ranges in, from wherever a model lies, and safe replacement out."""

@@ -39,16 +39,35 @@ def is_readable(folder: str, name: str, root: str | None) -> bool:
 
 def writable_path(folder: str, name: str) -> str:
     """Where to write `name`. A link in its place is replaced, not followed; a linked subfolder must stay inside."""
-    path = os.path.join(folder, normal(name))
-    if not stays_inside(name) or (os.path.basename(name) != name and not _contains(folder, os.path.dirname(path))):
+    if not is_inside(folder, name):
         raise Error(f"cannot write {name!r}: the name leaves the folder {folder!r}")
-    return path
+    return os.path.join(folder, normal(name))
+
+
+def is_inside(folder: str, name: str) -> bool:
+    """Whether `name` is an entry of `folder` or of a folder that truly lies below it."""
+    parent = os.path.dirname(os.path.join(folder, normal(name)))
+    return stays_inside(name) and (os.path.basename(name) == name or _contains(folder, parent))
 
 
 def same_place(path: str | os.PathLike[str], other: str) -> bool:
     """Whether two paths name one entry of one folder, so that replacing the first replaces the other."""
     (folder, name), (other_folder, other_name) = os.path.split(path), os.path.split(other)
-    return name == other_name and os.path.realpath(folder) == os.path.realpath(other_folder)
+    if name.casefold() != other_name.casefold():
+        return False
+    folders = identity(folder or os.curdir), identity(other_folder or os.curdir)
+    if None in folders or folders[0] != folders[1]:
+        return False
+    return name == other_name or (identity(path, follow=False) or ()) == identity(other, follow=False)
+
+
+def identity(path: str | os.PathLike[str], follow: bool = True) -> tuple[int, int] | None:
+    """What is the same for every spelling of a path, as macOS and Windows ignore case. None if nothing is there."""
+    try:
+        status = os.stat(path, follow_symlinks=follow)
+    except (OSError, ValueError):
+        return None
+    return status.st_dev, status.st_ino
 
 
 def _contains(folder: str, path: str) -> bool:

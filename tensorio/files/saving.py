@@ -6,20 +6,22 @@ are being renamed a journal lists them: an error rolls the renames back, and aft
 
 from __future__ import annotations
 
+import atexit
 import io
 import json
 import os
 import stat
+import sys
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from itertools import accumulate
-from typing import IO, Any, TypeAlias
+from typing import IO, TypeAlias
 
-from tensorio import threads
 from tensorio.errors import Error
-from tensorio.files import mapping, paths
+from tensorio.files import paths
 from tensorio.files.source import PathLike
+from tensorio.host import threads
 from tensorio.schemas import fields
 
 Target: TypeAlias = PathLike | IO[bytes]
@@ -30,64 +32,24 @@ _BATCH = 1 << 20
 _STEP = 1 << 24
 
 
-def write(
-    target: Target,
-    files: Mapping[str, fields.Payload],
-    *,
-    overwrite: bool | None = None,
-    progress: Progress | None = None,
-    owned: Callable[[str], Collection[str]] = lambda path: (),
-    protected: Collection[str] = (),
-) -> None:
-    """Write `files`: the first to `target`, the others by their names beside it.
-
-    With `overwrite` False no file is replaced. With None the model at `target` is, whose files `owned(target)` names.
-    With True any file is, except the `protected` paths. A companion that already holds the right bytes is left alone.
-    """
-    entry, *companions = files
-    advance = _counter(sum(map(len, files.values())), progress)
-    try:
-        if not isinstance(target, str | os.PathLike) or _is_device(target):
-            if companions:
-                raise Error(f"this model has {len(files)} files, which cannot go into one stream")
-            return _stream(target, files[entry], advance)
-        path = os.fspath(target)
-        if os.path.isdir(path) or not os.path.basename(path):
-            raise Error(f"{path!r} is a folder; name the file to write")
-        if overwrite is False and os.path.lexists(path):
-            raise Error(f"{path!r} exists; pass --force (overwrite=True) to replace it")
-        recover(path)
-        folder = os.path.dirname(path) or os.curdir
-        plan = {paths.writable_path(folder, name): files[name] for name in companions}
-        if taken := [other for other in plan if os.path.lexists(other)]:
-            own = {os.path.join(folder, name) for name in owned(path)} if os.path.lexists(path) else set()
-            for other in taken:
-                if other not in own and _holds(other, plan[other]):
-                    advance(len(plan.pop(other)))
-                elif other not in own and os.path.realpath(other) in protected:
-                    raise Error(f"{other!r} belongs to the model being read; choose another name or folder")
-                elif other not in own and not overwrite:
-                    raise Error(f"{other!r} exists and is no part of {path!r}; pass --force (overwrite=True)")
-        _replace(plan | {path: files[entry]}, advance)
-    except OSError as error:
-        raise Error(f"cannot write {getattr(target, 'name', target)!s}: {error.strerror or error}") from error
-
-
 def recover(path: PathLike) -> bool:
     """Finish a save to `path` that was killed while moving its files into place. False if there was none."""
     journal, folder = paths.journal_of(os.fspath(path)), os.path.dirname(path) or os.curdir
     if not os.path.lexists(journal):
         return False
     try:
-        listed = json.loads(bytes(mapping.map_path(journal)[0]))
+        with open(journal, "rb") as file:
+            listed = json.load(file)
         token, targets = listed["token"], [paths.writable_path(folder, name) for name in listed["files"]]
         bytes.fromhex(token)
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise Error(f"{journal!r} is not the journal of a save: {error}") from None
     for number, target in enumerate(targets):
         if os.path.lexists(staged := _staged(target, token, number)):
+            if os.path.lexists(target):  # aside first, as Windows replaces no file that is open or read-only
+                os.replace(target, staged + ".old")
             os.replace(staged, target)
-    _remove([journal, *(_staged(target, token, number) + ".old" for number, target in enumerate(targets))])
+    remove([journal, *(_staged(target, token, number) + ".old" for number, target in enumerate(targets))])
     return True
 
 
@@ -103,29 +65,41 @@ def _counter(total: int, progress: Progress | None) -> Callable[[int], None]:
     return advance
 
 
-def _is_device(path: PathLike) -> bool:
+def is_device(path: PathLike) -> bool:
     """A pipe, a terminal or `/dev/stdout`, which must be written to and never replaced."""
     special = os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
     return special or os.fspath(path).startswith(("/dev/stdout", "/dev/fd/", "/proc/self/fd/"))
 
 
-def _holds(path: str, payload: fields.Payload) -> bool:
+def holds(path: str, payload: fields.Payload) -> bool:
+    """Whether the file at `path` has exactly these bytes."""
     if not os.path.isfile(path) or os.path.getsize(path) != len(payload):
         return False
-    stored, rope = mapping.map_path(path)[0], fields.Rope([payload])
-    return all(bytes(stored[n : n + _STEP]) == bytes(rope[n : n + _STEP]) for n in range(0, len(rope), _STEP))
+    with open(path, "rb") as file:
+        return all(
+            file.read(len(buffer)) == bytes(buffer) for part in _steps(payload) for buffer in fields.Rope([part])
+        )
 
 
-def _stream(target: Any, payload: fields.Payload, advance: Callable[[int], None]) -> None:
+def stream(target: Target, payload: fields.Payload, progress: Progress | None) -> None:
+    """Write to a device or a file object."""
     if isinstance(target, str | os.PathLike):
         with open(target, "wb") as file:
-            return _stream(file, payload, advance)
+            return stream(file, payload, progress)
     if isinstance(target, io.TextIOBase) or not hasattr(target, "write"):
         raise Error(f"the output must be a path or a file open with mode 'wb', not {target!r:.60}")
+    advance = _counter(len(payload), progress)
     for part in fields.Rope([payload]):
         rest = memoryview(part)
         while rest:  # an unbuffered file may take less than it is given
-            rest = rest[target.write(rest) :]
+            taken: int | None = target.write(rest)
+            if taken is None and not isinstance(
+                target, io.RawIOBase
+            ):  # many file-like objects take all, and say nothing
+                break
+            if not taken:
+                raise Error("the output takes no more bytes; a file that does not block cannot be written to")
+            rest = rest[taken:]
         advance(len(part))
 
 
@@ -133,14 +107,32 @@ def _staged(target: str, token: str, number: int) -> str:
     return os.path.join(os.path.dirname(target), f".tensorio-{token}-{number}.tmp")
 
 
-def _remove(names: Sequence[str]) -> None:
+def remove(names: Sequence[str]) -> None:
+    """Delete those of these files that exist."""
     for name in names:
-        with suppress(FileNotFoundError, NotADirectoryError):
+        try:
             os.unlink(name)
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except PermissionError:
+            if sys.platform != "win32":
+                raise
+            # Windows deletes neither a read-only file, nor one that is mapped until its last array has gone.
+            try:
+                os.chmod(name, stat.S_IWRITE)
+                os.unlink(name)
+            except PermissionError:
+                atexit.register(_remove_if_free, os.path.abspath(name))
 
 
-def _replace(plan: Mapping[str, fields.Payload], advance: Callable[[int], None]) -> None:
-    token = os.urandom(6).hex()
+def _remove_if_free(name: str) -> None:
+    with suppress(OSError):
+        os.unlink(name)
+
+
+def replace(plan: Mapping[str, fields.Payload], progress: Progress | None) -> None:
+    """Give each path its bytes, all or none. The last path is the model's entry."""
+    token, advance = os.urandom(6).hex(), _counter(sum(map(len, plan.values())), progress)
     moves = [(_staged(target, token, number), target) for number, target in enumerate(plan)]
     *companions, (staged_entry, entry) = moves
     journal, staged_journal = paths.journal_of(entry), _staged(entry, token, len(plan))
@@ -150,54 +142,88 @@ def _replace(plan: Mapping[str, fields.Payload], advance: Callable[[int], None])
         os.replace(old, new)
         renamed.append((old, new))
 
+    def start_journal() -> None:
+        names = [os.path.relpath(target, os.path.dirname(entry) or os.curdir) for target in plan]
+        _stage(staged_journal, journal, entry, json.dumps({"token": token, "files": names}).encode(), lambda size: None)
+        rename(staged_journal, journal)
+
     try:
         for staged, target in moves:
-            _stage(staged, target, plan[target], advance)
+            _stage(staged, target, entry, plan[target], advance)
         if companions:
-            names = [os.path.relpath(target, os.path.dirname(entry) or os.curdir) for target in plan]
-            _stage(staged_journal, journal, json.dumps({"token": token, "files": names}).encode(), lambda size: None)
-            rename(staged_journal, journal)
+            start_journal()
         for staged, target in companions:
             if os.path.lexists(target):
                 rename(target, staged + ".old")
             rename(staged, target)
-        os.replace(staged_entry, entry)
+        try:
+            os.replace(staged_entry, entry)
+        except PermissionError:
+            if sys.platform != "win32":
+                raise
+            # Windows replaces no file that is open or read-only, but lets it be moved aside.
+            if not companions:
+                start_journal()
+            rename(entry, staged_entry + ".old")
+            os.replace(staged_entry, entry)
     except BaseException:
         if not renamed or os.path.lexists(staged_entry):  # else the last rename went through, and the save stands
             for old, new in reversed(renamed):
                 os.replace(new, old)
-            _remove([staged_journal, *(staged for staged, _ in moves)])
+            remove([staged_journal, *(staged for staged, _ in moves)])
         raise
-    if companions:
-        _remove([journal, *(staged + ".old" for staged, _ in companions)])
+    if renamed:
+        remove([journal, *(staged + ".old" for staged, _ in moves)])
 
 
-def _stage(staged: str, target: str, payload: fields.Payload, advance: Callable[[int], None]) -> None:
-    """Write the file that will become `target`. If that replaces one, it gets the same permissions, and is synced."""
+def _stage(staged: str, target: str, entry: str, payload: fields.Payload, advance: Callable[[int], None]) -> None:
+    """Write the file that will become `target`. If that replaces one, it gets the same permissions, and is synced.
+
+    It gets the owner of the file that it replaces, or else that of the model's entry.
+    """
     if os.path.isdir(target):
         raise Error(f"cannot write {target!r}: it is a folder")
     os.makedirs(os.path.dirname(staged) or os.curdir, exist_ok=True)
     replaces = os.path.exists(target)
     with open(staged, "xb", buffering=1 << 16) as file:
-        if replaces:
-            os.chmod(staged, stat.S_IMODE(os.stat(target).st_mode))
+        if replaces or os.path.exists(entry):
+            _inherit(file.fileno(), staged, os.stat(target if replaces else entry), replaces)
         if len(payload) >= _STEP and hasattr(os, "posix_fallocate"):
             with suppress(OSError):  # only a hint, which saves a third of the time on ext4
                 os.posix_fallocate(file.fileno(), 0, len(payload))
-        _fill(file, fields.Rope([payload]), advance)
+        _fill(file, payload, advance)
         if replaces:
             file.flush()
             os.fsync(file.fileno())
 
 
-def _fill(file: IO[bytes], rope: fields.Rope, advance: Callable[[int], None]) -> None:
-    """Parts that have to be computed, such as casts, are made on all cores while others are being written."""
-    if not any(isinstance(part, fields.Deferred) for part in rope.parts):
-        for start in range(0, len(rope), _STEP):
-            file.writelines(step := fields.Rope([rope[start : start + _STEP]]) if len(rope) > _STEP else rope)
-            advance(len(step))
-        return
-    jobs = [fields.Rope(batch) for batch in threads.batches(rope.parts, len, _BATCH)]
+def _inherit(descriptor: int, path: str, old: os.stat_result, mode_too: bool) -> None:
+    if sys.platform != "win32":
+        # Only root may give a file away, but anyone may keep it in a group of theirs.
+        for owner in (-1, old.st_uid):
+            with suppress(OSError):
+                os.fchown(descriptor, owner, old.st_gid)
+    if mode_too:
+        os.chmod(path, stat.S_IMODE(old.st_mode))
+
+
+def _steps(payload: fields.Payload) -> list[fields.Payload | fields.Deferred]:
+    """The payload in parts of bounded size. One that is computed cannot be cut, and is made small to begin with."""
+    steps: list[fields.Payload | fields.Deferred] = []
+    for part in fields.Rope([payload]).parts:
+        if len(part) <= _BATCH or isinstance(part, fields.Deferred):
+            steps.append(part)
+        else:
+            whole = memoryview(part) if isinstance(part, bytes) else part
+            steps += [whole[start : start + _BATCH] for start in range(0, len(whole), _BATCH)]
+    return steps
+
+
+def _fill(file: IO[bytes], payload: fields.Payload, advance: Callable[[int], None]) -> None:
+    """Parts that have to be read or computed, such as casts, are made on all cores while others are being written."""
+    steps = _steps(payload)
+    jobs = [fields.Rope(batch) for batch in threads.batches(steps, len, _BATCH)]
+    at_hand = all(isinstance(step, bytes | memoryview) for step in steps)
     lock = threading.Lock()
 
     def write_batch(job: tuple[int, fields.Rope]) -> None:
@@ -208,4 +234,5 @@ def _fill(file: IO[bytes], rope: fields.Rope, advance: Callable[[int], None]) ->
             file.writelines(buffers)
             advance(len(batch))
 
-    threads.spread(write_batch, list(zip(accumulate(map(len, jobs), initial=0), jobs, strict=False)))
+    placed = list(zip(accumulate(map(len, jobs), initial=0), jobs, strict=False))
+    threads.spread(write_batch, placed, 1 if at_hand else threads.CORES)

@@ -1,18 +1,19 @@
-"""Where a model's bytes come from: a path, a buffer, a binary file, or a mapping of names to buffers."""
+"""Where a model's files come from: a path, a buffer, a binary file, or a mapping of names to buffers."""
 
 from __future__ import annotations
 
+import copy
 import io
 import os
 import posixpath
-from bisect import bisect_right
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import accumulate, chain
-from typing import IO, Any, NamedTuple, TypeAlias
+import sys
+from collections.abc import Mapping, Sequence
+from typing import IO, Any, TypeAlias
 
-from tensorio.compiler import compile
 from tensorio.errors import Error, FormatError, MissingFileError
-from tensorio.files import mapping, paths
+from tensorio.files import local, paths, ranges
+from tensorio.files.local import Access, Stamp
+from tensorio.files.ranges import Buffer, File, Snapshot, Stream
 from tensorio.schemas import fields
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -20,35 +21,30 @@ SourceLike: TypeAlias = PathLike | bytes | bytearray | memoryview | IO[bytes] | 
 
 UNNAMED = "<memory>"
 """The entry's name when the source is a bare buffer or stream."""
-
-
-class Reading(NamedTuple):
-    """One use of a schema on a model's bytes. `explain` repeats these under the tracer."""
-
-    schema: fields.Schema
-    names: Sequence[str]
-    """The files whose bytes, end to end, were parsed."""
-    params: dict[str, Any]
+HEAD = 4096
+"""How many bytes of a file are looked at to tell what it is."""
+_DECOMPRESSORS = ("gzip", "bz2", "lzma", "zipfile", "compression.zstd._zstdfile")
+"""Modules whose file objects seek backwards by unpacking from the start again."""
 
 
 class Source:
-    """The entry file of a model, and the files beside it."""
+    """The entry file of a model, and the files beside it. `name in source` tells whether one exists."""
 
-    def __init__(self, source: SourceLike, root: PathLike | None = None, in_memory: bool = False) -> None:
+    def __init__(self, source: SourceLike, root: PathLike | None = None, access: Access | None = None) -> None:
         self.root = None if root is None else os.path.abspath(root)
-        self.in_memory = in_memory
+        self.access = access or Access()
         self.entry = UNNAMED
         self.folder: str | None = None
         """The entry's folder as the user named it, links unresolved, if it is on disk."""
-        self.files: dict[str, memoryview] = {}
-        """What has been read so far, by normalised name. The entry is first."""
-        self.readings: list[Reading] = []
+        self.files: dict[str, File] = {}
+        """What has been opened so far, by normalised name. The entry is first."""
+        self.stamps: dict[str, Stamp] = {}
+        """The state in which each file on disk was opened, by its absolute path."""
         self._given: dict[str, Any] = {}
         self._shown = ""
-        self._statuses: dict[str, os.stat_result] = {}
         if isinstance(source, str | os.PathLike):
             self._locate(os.fspath(source))
-            self.files[self.entry] = self.trusted(os.fspath(source))
+            self.files[self.entry] = self.trusted(source)
         elif isinstance(source, Mapping):
             if not source:
                 raise Error("a mapping as a source needs at least the entry file")
@@ -56,49 +52,72 @@ class Source:
             self._shown, self.entry = posixpath.split(next(iter(named)))
             prefix = posixpath.join(self._shown, "")
             self._given = {name.removeprefix(prefix): data for name, data in named.items() if name.startswith(prefix)}
-            self.read(self.entry)
+            self.file(self.entry)
         else:
-            data = self._from_object(source)  # which may find the entry's name
-            self.files[self.entry] = data
+            file = self._from_object(source)  # which may find the entry's name
+            self.files[self.entry] = file
 
     def _locate(self, path: str) -> None:
         self._shown, self.entry = os.path.split(path)
         self.folder = self._shown if os.path.isabs(path) else os.path.join(os.getcwd(), self._shown)
 
-    def _from_object(self, source: Any) -> memoryview:
+    def _from_object(self, source: Any) -> File:
         raw = getattr(source, "raw", source)
         if isinstance(raw, io.FileIO) and source.seekable() and source.tell() == 0:
-            source.flush()
-            status = os.fstat(raw.fileno())
-            if isinstance(raw.name, str):
-                self._locate(raw.name)
-                self._statuses[os.path.abspath(raw.name)] = status
-            return mapping.map_descriptor(raw.fileno(), status, self.in_memory)
+            return self._from_real_file(source, raw)
         if isinstance(source, io.TextIOBase):
             raise Error("the file is open as text; open it with mode 'rb'")
         try:
-            return mapping.pinned(source)
+            return Buffer(UNNAMED, source)
         except TypeError:
             if not hasattr(source, "read"):
-                raise TypeError(
-                    f"a source is a path, a buffer, a binary file or a mapping, not {source!r:.60}"
-                ) from None
-            return mapping.pinned(source.read())
+                kinds = "a path, a buffer, a binary file or a mapping"
+                raise TypeError(f"a source is {kinds}, not {source!r:.60}") from None
+        seeks_cheaply = getattr(source, "seekable", bool)() and type(source).__module__ not in _DECOMPRESSORS
+        if not seeks_cheaply or type(source) is io.BytesIO or self.access.in_memory:
+            return Snapshot(UNNAMED, source.read())
+        position, stream = source.tell(), Stream(UNNAMED, source)
+        if stream.size >= ranges.SMALL_FILE:
+            return stream
+        source.seek(position)
+        return Snapshot(UNNAMED, source.read())
+
+    def _from_real_file(self, source: IO[bytes], raw: io.FileIO) -> File:
+        """A descriptor of our own, so that the caller may close theirs."""
+        source.flush()
+        path = os.path.abspath(raw.name) if isinstance(raw.name, str) else None
+        if isinstance(raw.name, str):
+            self._locate(raw.name)
+        os.lseek(raw.fileno(), 0, os.SEEK_SET)  # a buffered file may have read ahead
+        if sys.platform == "win32" and path and os.path.isfile(path):  # a duplicate would forbid renaming the file
+            descriptor = local.open_for_reading(path)
+        else:
+            descriptor = local.Descriptor(os.dup(raw.fileno()))
+        file, stamp = local.opened(self.label(self.entry), path, descriptor, self.access)
+        source.seek(0, os.SEEK_END)  # which makes its buffer agree with the descriptor again
+        source.seek(0)
+        if path:
+            self.stamps[path] = stamp
+        return file
 
     @property
-    def data(self) -> memoryview:
-        """The entry's bytes."""
-        return self.files[self.entry]
+    def data(self) -> fields.Data:
+        """The entry's bytes, which for a large file are read as they are used."""
+        return self.files[self.entry].data
 
     @property
     def path(self) -> str | None:
         """The entry's absolute path, if it is on disk."""
         return None if self.folder is None else os.path.join(self.folder, self.entry)
 
+    def head(self, name: str | None = None) -> bytes:
+        """The first `HEAD` bytes of the entry, or of another file."""
+        return bytes(self.read(self.entry if name is None else name)[:HEAD])
+
     def is_on_disk(self) -> bool:
         """Whether opening `path` again would give the files that were read, none replaced or changed since."""
         try:
-            same = all(_stamp(os.stat(path)) == _stamp(status) for path, status in self._statuses.items())
+            same = all(Stamp.of(os.stat(path)) == stamp for path, stamp in self.stamps.items())
             return same and self.path is not None and os.path.isfile(self.path)
         except OSError:
             return False
@@ -107,43 +126,52 @@ class Source:
         """A file's name as messages show it."""
         return os.path.join(self._shown, name)
 
-    def exists(self, name: str) -> bool:
+    def __contains__(self, name: str) -> bool:
+        if name in self.files:
+            return True
         if self.folder is None:
             return paths.normal(name) in self._given
         return os.path.isfile(os.path.join(self.folder, name))
 
-    def read(self, name: str) -> memoryview:
+    def read(self, name: str) -> fields.Data:
+        """The bytes of a file that the model names, as `data` gives the entry's."""
+        return self.file(name).data
+
+    def file(self, name: str) -> File:
         """A file that the model names. The name is not trusted: see `paths.is_readable`."""
-        name = paths.normal(name)
-        if name in self.files:
+        if name in self.files or (name := paths.normal(name)) in self.files:
             return self.files[name]
         if not (paths.stays_inside(name) if self.folder is None else paths.is_readable(self.folder, name, self.root)):
             cause = f"names the file {name!r}, which lies outside its folder; to allow that, pass a wider root"
             raise self.error(cause)
         if len(self.files) == 1 and self.path:
             self._refuse_half_saved(self.path)
-        if not self.exists(name):
+        if name not in self:
             hint = "; open the model by its path, or as a mapping of its files" if self.entry == UNNAMED else ""
             raise MissingFileError(f"no such file, but {self.entry!r} needs it{hint}", self.label(name))
         if self.folder is not None:
-            return self.files.setdefault(name, self._map(self.folder, name))
+            return self.files.setdefault(name, self._open(os.path.join(self.folder, name), self.label(name)))
         given = self._given[name]
-        return self.files.setdefault(name, mapping.pinned(given.encode() if isinstance(given, str) else given))
+        return self.files.setdefault(
+            name, Buffer(self.label(name), given.encode() if isinstance(given, str) else given)
+        )
 
-    def trusted(self, path: PathLike) -> memoryview:
+    def expect(self, names: Sequence[str]) -> None:
+        """Say which files are about to be read, so that a distant source can fetch their headers side by side."""
+
+    def trusted(self, path: PathLike) -> File:
         """A file that the user named, wherever it lies."""
+        shown = os.fspath(path)
         try:
-            return self._map("", os.fspath(path))
+            return self._open(shown if os.path.isabs(shown) else os.path.join(os.getcwd(), shown), shown)
         except MissingFileError:
-            self._refuse_half_saved(os.fspath(path))
+            self._refuse_half_saved(shown)
             raise
 
-    def _map(self, folder: str, name: str) -> memoryview:
-        shown = self.label(name) if folder else name
-        path = os.path.join(folder, name) if folder or os.path.isabs(name) else os.path.join(os.getcwd(), name)
+    def _open(self, path: str, shown: str) -> File:
         try:
-            data, self._statuses[path] = mapping.map_path(path, self.in_memory)
-            return data
+            file, self.stamps[path] = local.opened(shown, path, local.open_for_reading(path), self.access)
+            return file
         except FileNotFoundError:
             raise MissingFileError("no such file", shown) from None
         except OSError as error:
@@ -156,52 +184,34 @@ class Source:
 
     def reenter(self, name: str) -> None:
         """Make another file the entry, for a model that was opened by one of its companions."""
-        self.files = {name: self.read(name)} | self.files
+        self.files = {name: self.file(name)} | self.files
         self.entry = name
 
-    def joined(self, names: Sequence[str]) -> memoryview | fields.Rope:
+    def variant(self, changed: Mapping[str, bytes | File]) -> Source:
+        """The same source with other contents for some files, for trying whether that mends the model."""
+        other = copy.copy(self)
+        other.files = self.files | {
+            name: data if isinstance(data, File) else Snapshot(self.label(name), data) for name, data in changed.items()
+        }
+        return other
+
+    def joined(self, names: Sequence[str]) -> fields.Data:
         """Several files end to end, without copying."""
         return self.read(names[0]) if len(names) == 1 else fields.Rope(map(self.read, names))
 
-    def parse(self, schema: fields.Schema, names: str | Sequence[str] | None = None, /, **params: Any) -> Any:
-        """Parse the entry, another file, or several files end to end. An error names the file that it is in."""
-        data: memoryview | fields.Rope
-        if names is None:
-            names, data = [self.entry], self.files[self.entry]
-        else:
-            given = [names] if isinstance(names, str) else names
-            names, data = [paths.normal(name) for name in given], self.joined(given)
-        self.readings.append(Reading(schema, names, params))
-        try:
-            return compile(schema).parse(data, **params)
-        except FormatError as error:
-            starts = [0, *accumulate(len(self.read(name)) for name in names[:-1])]
-            index = bisect_right(starts, error.offset or 0) - 1
-            error.file = self.label(paths.normal(names[index]) if names else self.entry)
-            error.offset = (error.offset or 0) - starts[index]
-            raise
-
     def error(
-        self, cause: str, name: str | None = None, offset: int | None = None, field: str | None = None, **more: Any
+        self,
+        cause: str,
+        name: str | None = None,
+        offset: int | None = None,
+        field: str | None = None,
+        *,
+        kind: str = "malformed",
+        missing: int = 0,
     ) -> FormatError:
-        """An error in the entry or the file `name`. `more` is `kind` and `missing`."""
-        return FormatError(cause, self.label(self.entry if name is None else name), offset, field, **more)
+        """An error in the entry or the file `name`."""
+        return FormatError(cause, self.label(self.entry if name is None else name), offset, field, kind, missing)
 
-    def offset_of(self, field: str, reading: int = 0) -> int | None:
-        """Where a field such as `layers[2].name` starts, for an error found after parsing. Slow."""
-        from tensorio.trace import trace
-
-        schema, names, params = self.readings[reading]
-        data = self.joined(names)
-        inside, root = (f"{field}.", f"{field}["), trace(schema, data, **params)
-        # A field of no bytes has no span, and a JSON value has no node.
-        places: Iterable[Any] = chain(root.walk(), root.spans(data))
-        return next((place.start for place in places if place.path == field or place.path.startswith(inside)), None)
-
-    def field_error(self, cause: str, field: str, reading: int = 0, **more: Any) -> FormatError:
-        """An error at a field that parsed but does not agree with the rest. `reading` counts the calls of `parse`."""
-        return self.error(cause, self.readings[reading].names[0], self.offset_of(field, reading), field, **more)
-
-
-def _stamp(status: os.stat_result) -> object:
-    return status.st_ino, status.st_size, status.st_mtime_ns
+    def close(self) -> None:
+        for file in self.files.values():
+            file.close()

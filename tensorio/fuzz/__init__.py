@@ -3,9 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from tensorio import formats as formats  # which makes the built-in ones known to the registry
+from tensorio.adapter.format import Example
 from tensorio.fuzz.damage import KINDS, Damaged
 from tensorio.fuzz.examples import example, sample
-from tensorio.model import Example
 
 if TYPE_CHECKING:
     from tensorio.fuzz.strategies import damaged, from_schema, models

@@ -151,5 +151,8 @@ class Drawing:
                     array[~np.isfinite(array)] = 1
         return array
 
+    def member(self, name: str, make: Callable[[], T]) -> T:
+        return make()
+
     def value(self, schema: fields.Schema, overrides: Mapping[str, Any] | None = None, **params: Any) -> Any:
         return values.generate(self, schema, overrides or {}, params)

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 from construct import Int32ul
 from numpy.lib import recfunctions
 
+from tensorio.adapter.format import Example
 from tensorio.codecs import Array
 from tensorio.errors import Error
 from tensorio.files import saving
 from tensorio.files.source import PathLike
 from tensorio.fuzz.choices import Tape
 from tensorio.fuzz.damage import Damaged, Fault, Subject
-from tensorio.model import Example
 from tensorio.schemas import fields
 
 INDEX = "index.json"

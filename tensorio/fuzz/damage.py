@@ -6,16 +6,18 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from tensorio import registry
+from tensorio.adapter import registry
+from tensorio.adapter.binding import model_of
+from tensorio.adapter.format import Example, parse
+from tensorio.adapter.reader import Reader
 from tensorio.codecs import Array
 from tensorio.compiler import compile
+from tensorio.compiler.trace import trace
 from tensorio.errors import Error
 from tensorio.files.source import Source
 from tensorio.fuzz import examples
 from tensorio.fuzz.choices import Drawing, Pick
-from tensorio.model import Example
 from tensorio.schemas import fields
-from tensorio.trace import trace
 
 Fault = tuple[str, str]
 """A kind of damage, and the `pattern_of` the field that it hits."""
@@ -72,7 +74,7 @@ class Subject:
 
     def __init__(self, what: str | fields.Schema, unusual: bool = False) -> None:
         if isinstance(what, str):
-            registry.adapter(what)  # refuses an unknown format
+            registry.get(what)  # refuses an unknown format
         self.what = what
         self.unusual = unusual
 
@@ -85,7 +87,7 @@ class Subject:
         """Whether the files keep every rule that the schema and the adapter state."""
         try:
             if isinstance(self.what, str):
-                list(registry.adapter(self.what).from_files(files).values())
+                list(model_of(registry.get(self.what), Source(files)).values())
             else:
                 compile(self.what).parse(files["case.bin"])
         except Error:
@@ -93,17 +95,20 @@ class Subject:
         return True
 
     def places(self, files: dict[str, bytes]) -> Iterator[Place]:
-        source = Source(files)
+        reader = Reader(source := Source(files))
         if isinstance(self.what, str):
-            for tensor in registry.adapter(self.what)(source)._stored:
+            for tensor in parse(registry.get(self.what), reader).tensors:
                 if tensor.nbytes and tensor.file and tensor.offset is not None:
                     stop = min(tensor.offset + tensor.nbytes, len(source.read(tensor.file)))
                     yield Place(tensor.file, fields.Span(tensor.offset, stop, f"tensors[{tensor.name!r}]", None))
         else:
-            source.parse(self.what)
-        for schema, names, params in source.readings:
+            reader.parse(self.what)
+        for reading in reader.readings:
+            schema, names, params, start, _ = reading
             if len(names) == 1:
-                for span in trace(schema, data := source.read(names[0]), **params).spans(data):
+                for span in trace(schema, data := reading.data(source), **params).spans(data):
+                    covers = span.covers and (start + span.covers[0], start + span.covers[1])
+                    span = span._replace(start=start + span.start, stop=start + span.stop, covers=covers)
                     # A plain schema does not mark its sizes, so there any integer may be one.
                     guessed = span.encode and not span.mark and not isinstance(self.what, str)
                     yield Place(names[0], span._replace(mark="count") if guessed else span)

@@ -6,15 +6,15 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from tensorio import registry
+from tensorio.adapter import registry
+from tensorio.adapter.format import Example
 from tensorio.compiler import build_error
+from tensorio.compiler.trace import trace
 from tensorio.errors import Error
 from tensorio.fuzz.choices import Drawing, Pick, Tape
 from tensorio.fuzz.site import Unsatisfied
 from tensorio.fuzz.solver import settled
-from tensorio.model import Example
 from tensorio.schemas import fields
-from tensorio.trace import trace
 
 _ATTEMPTS = 200
 
@@ -64,7 +64,7 @@ def _as_parsed(schema: Any, value: Any, params: Mapping[str, Any]) -> Any:
 
 
 def draw_model(pick: Pick, format: str, unusual: bool) -> Example:
-    example: Example = registry.adapter(format)._example(Drawing(pick, unusual))
+    example: Example = registry.get(format).example(Drawing(pick, unusual))
     return example
 
 

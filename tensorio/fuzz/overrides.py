@@ -8,7 +8,7 @@ from typing import Any
 
 import construct
 
-from tensorio import walk
+from tensorio.compiler import walk
 from tensorio.errors import Error
 from tensorio.schemas import fields
 

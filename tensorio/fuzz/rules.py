@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import construct
 
-from tensorio import walk
+from tensorio.compiler import walk
 from tensorio.fuzz.site import SIZE_LIMITS, TRIES, Site, Unsatisfied
 from tensorio.fuzz.solver import Fields, Items, Lazy, Pending, force, settled
 from tensorio.schemas import fields

@@ -12,11 +12,11 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
-from tensorio import threads
 from tensorio.errors import Error
 from tensorio.fuzz.corpus import Case, cases
 from tensorio.fuzz.damage import Subject
 from tensorio.fuzz.shrinking import shrink
+from tensorio.host import threads
 from tensorio.schemas import fields
 
 CRASH, HANG, REFUSED, ACCEPTED = "crash", "hang", "valid-refused", "fault-accepted"

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from construct import Construct, Container, ListContainer
 from construct.expr import ExprMixin
 
-from tensorio import walk
+from tensorio.compiler import walk
 
 if TYPE_CHECKING:
     from tensorio.fuzz.choices import Drawing

@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any, TypeVar
 
-from tensorio import registry
+from tensorio.adapter import registry
+from tensorio.adapter.format import Example
 from tensorio.errors import Error
 from tensorio.fuzz import examples
 from tensorio.fuzz.choices import Drawing, Pick, Tape
 from tensorio.fuzz.damage import Damaged, Subject
-from tensorio.model import Example
 from tensorio.schemas import fields
 
 try:
@@ -59,7 +59,7 @@ def models(format: str, *, unusual: bool = False) -> st.SearchStrategy[Example]:
 
     With `unusual`, also forms that are legal but that the format's reference implementation refuses.
     """
-    registry.adapter(format)
+    registry.get(format)
     return _picked(lambda pick, draw: examples.draw_model(pick, format, unusual))
 
 

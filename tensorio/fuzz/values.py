@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import construct
 
-from tensorio import walk
-from tensorio.compiler import top_context
+from tensorio.compiler import top_context, walk
 from tensorio.fuzz.overrides import checked
 from tensorio.fuzz.rules import RULES, by_trial
 from tensorio.fuzz.site import SIZE_LIMITS, TRIES, Site, Unsatisfied

@@ -9,6 +9,8 @@ from itertools import pairwise
 from typing import Any
 
 from tensorio import codecs
+from tensorio.adapter.names import unique_names
+from tensorio.adapter.registry import register
 from tensorio.compiler import compile
 from tensorio.errors import Error, FormatError
 from tensorio.formats.barracuda import graph
@@ -16,8 +18,6 @@ from tensorio.formats.barracuda.graph import Layer
 from tensorio.formats.barracuda.roles import roles
 from tensorio.model import Example, Files, Model
 from tensorio.model import build as build_bytes
-from tensorio.names import unique_names
-from tensorio.registry import register
 from tensorio.schemas import barracuda, fields
 from tensorio.tensor import Role, Tensor
 

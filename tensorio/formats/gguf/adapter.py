@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from operator import itemgetter
 from typing import Any
 
-from tensorio import registry
+from tensorio.adapter import registry
+from tensorio.adapter.shards import grouped, patched
 from tensorio.codecs import ggml
 from tensorio.errors import Error, FormatError, MissingFileError
 from tensorio.formats.gguf import metadata as values
@@ -14,7 +15,6 @@ from tensorio.formats.gguf import storage, writing
 from tensorio.formats.gguf.retyping import retyped
 from tensorio.model import Example, Files, Model
 from tensorio.schemas import fields, gguf
-from tensorio.shards import grouped, patched
 from tensorio.tensor import Tensor
 
 _BLOCK_ORDERS = {None: None, "little": "<", "big": ">"}

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from tensorio import codecs
+from tensorio.adapter.format import Example
 from tensorio.codecs import Array
 from tensorio.codecs.ggml_kernels import KERNELS
 from tensorio.formats.gguf import storage, writing
-from tensorio.model import Example
 from tensorio.schemas import fields, gguf
 from tensorio.tensor import Tensor
 

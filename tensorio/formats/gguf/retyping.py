@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from tensorio import codecs
-from tensorio.casting import cast_plan
+from tensorio.adapter.casting import cast_plan
 from tensorio.formats.gguf import storage
 from tensorio.tensor import Tensor
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from operator import itemgetter
 from typing import Any
 
+from tensorio.adapter.registry import register
 from tensorio.codecs import Array
 from tensorio.compiler import compile
 from tensorio.errors import BuildError, Error, FormatError, MissingFileError
@@ -18,7 +19,6 @@ from tensorio.formats.ncnn.graph import Layer
 from tensorio.formats.ncnn.plan import Plan, layouts_with
 from tensorio.model import Example, Files, Model, entry_name
 from tensorio.model import build as build_bytes
-from tensorio.registry import register
 from tensorio.schemas import fields, ncnn
 from tensorio.tensor import Role, Tensor
 

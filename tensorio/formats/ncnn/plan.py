@@ -7,9 +7,9 @@ from functools import cached_property
 from operator import itemgetter
 from typing import Any, NamedTuple
 
+from tensorio.adapter.names import unique_names
 from tensorio.errors import Error, FormatError
 from tensorio.formats.ncnn import graph
-from tensorio.names import unique_names
 from tensorio.schemas import fields, ncnn
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from tensorio import registry
-from tensorio.casting import with_dtype
+from tensorio.adapter import registry
+from tensorio.adapter.casting import with_dtype
 from tensorio.errors import Error
 from tensorio.formats.netpbm import images
 from tensorio.model import Example, Files, Model, build

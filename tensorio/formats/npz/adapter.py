@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-from tensorio import registry
-from tensorio.casting import with_dtype
+from tensorio.adapter import registry
+from tensorio.adapter.casting import with_dtype
 from tensorio.codecs import Array, Codec, zipped
 from tensorio.compiler import compile
 from tensorio.errors import FormatError

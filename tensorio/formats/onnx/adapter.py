@@ -6,14 +6,16 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from tensorio import codecs, registry
+from tensorio import codecs
+from tensorio.adapter import registry
 from tensorio.codecs import Array, sparse
 from tensorio.errors import BuildError, Error, FormatError
 from tensorio.files.source import Source
 from tensorio.formats.onnx import external
 from tensorio.formats.onnx.reading import MAX_DENSE_BYTES, MAX_SHARED_BYTES, Reader, SparseSite, parts_of, sparse_tensor
 from tensorio.model import Example, Files, Model
-from tensorio.schemas import fields, onnx, protobuf
+from tensorio.schemas import fields, onnx
+from tensorio.schemas.dialects import protobuf
 from tensorio.tensor import Role, Tensor
 
 if TYPE_CHECKING:

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from tensorio import codecs
+from tensorio.adapter.format import Example
 from tensorio.codecs import Array, sparse
 from tensorio.codecs.varints import Varints
 from tensorio.formats.onnx.external import DataFile, checksum
-from tensorio.model import Example
-from tensorio.schemas import fields, onnx, protobuf
+from tensorio.schemas import fields, onnx
+from tensorio.schemas.dialects import protobuf
 
 Proto = dict[str, Any]
 

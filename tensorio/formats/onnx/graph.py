@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from tensorio.schemas import onnx, protobuf
+from tensorio.schemas import onnx
+from tensorio.schemas.dialects import protobuf
 from tensorio.tensor import Role, Tensor
 
 _NODES = protobuf.Search(

@@ -13,7 +13,8 @@ from tensorio.codecs.varints import Varints
 from tensorio.errors import FormatError
 from tensorio.files import paths
 from tensorio.files.source import Source
-from tensorio.schemas import fields, onnx, protobuf
+from tensorio.schemas import fields, onnx
+from tensorio.schemas.dialects import protobuf
 from tensorio.tensor import Tensor, end_of
 
 MAX_DENSE_BYTES = 1 << 30

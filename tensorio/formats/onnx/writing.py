@@ -16,7 +16,8 @@ from tensorio.formats.onnx import external
 from tensorio.formats.onnx.external import DataFile
 from tensorio.formats.onnx.reading import Reader
 from tensorio.model import Files, build
-from tensorio.schemas import fields, onnx, protobuf
+from tensorio.schemas import fields, onnx
+from tensorio.schemas.dialects import protobuf
 from tensorio.tensor import Tensor
 
 _ALIGNMENT = 4096

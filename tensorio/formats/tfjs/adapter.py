@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorio import codecs, registry
+from tensorio import codecs
+from tensorio.adapter import registry
 from tensorio.codecs import Array
 from tensorio.errors import Error, FormatError
 from tensorio.files import paths

@@ -9,11 +9,12 @@ from fnmatch import translate
 
 import numpy as np
 
-from tensorio import codecs, threads
+from tensorio import codecs
 from tensorio.codecs import Array
 from tensorio.codecs.affine import Affine
 from tensorio.errors import CastError, Error
 from tensorio.formats.tfjs.entries import HALVES, STRINGS, UNQUANTIZED, quantization_of
+from tensorio.host import threads
 from tensorio.schemas import fields, tfjs
 from tensorio.tensor import Tensor
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from tensorio.adapter.names import unique_names
 from tensorio.codecs import Array
 from tensorio.formats.tfjs import writing
 from tensorio.formats.tfjs.entries import STRINGS, Entry, Site
 from tensorio.formats.tfjs.groups import Group
 from tensorio.model import Example, build
-from tensorio.names import unique_names
 from tensorio.schemas import fields, tfjs
 from tensorio.tensor import Tensor
 

@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 from itertools import accumulate, pairwise
 from typing import Any
 
-from tensorio import registry
+from tensorio.adapter import registry
 from tensorio.errors import Error
 from tensorio.files import paths
 from tensorio.formats.tfjs.entries import STRINGS, entry_of

@@ -1,0 +1,1 @@
+"""JSON as a dialect: `shapes` declares what a document holds, and `text` reads and writes it."""

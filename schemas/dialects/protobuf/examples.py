@@ -1,0 +1,90 @@
+"""Protobuf messages for the fuzzer, in every spelling that parsers must accept."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from ...fields.base import Draw
+from .wire import DELIMITED, EIGHT_BYTES, END_GROUP, FOUR_BYTES, GROUP, VARINT, varint
+
+if TYPE_CHECKING:
+    from .messages import Member, Message
+
+_DEEPEST = 6
+_UNKNOWN = 1000
+
+
+def drawn(draw: Draw, message: Message, depth: int = 0) -> dict[str, Any]:
+    """Some of a message's fields, with values that have the right types and nothing more."""
+    members = [member for member in message.members.values() if member.scalar or depth < _DEEPEST]
+    chosen = [draw.choice(members) for _ in range(draw.count(4) if members else 0)]
+    return {
+        member.name: [_item(draw, member, depth) for _ in range(draw.count(3))]
+        if member.repeated
+        else _item(draw, member, depth)
+        for member in members
+        if member in chosen or member.rule == "required"
+    }
+
+
+def _item(draw: Draw, member: Member, depth: int) -> Any:
+    match member.type:
+        case "int32":
+            return draw.integer(-(2**31), 2**31 - 1)
+        case "int64":
+            return draw.integer(-(2**63), 2**63 - 1)
+        case "uint64":
+            return draw.integer(0, 2**64 - 1)
+        case "float" | "double":
+            return draw.real()
+        case "string":
+            return draw.text()
+        case "bytes":
+            return draw.binary(draw.count(8))
+    return drawn(draw, member.message, depth + 1)
+
+
+def spelled(draw: Draw, message: Message, value: Mapping[str, Any]) -> bytes:
+    """Bytes for a dict of fields. Now and then they have overlong varints, other packing, or unknown fields.
+
+    Messages keep the order in which the reference writes them; scalars may come anywhere.
+    """
+
+    def rarely() -> bool:
+        return draw.integer(0, 15) == 7
+
+    def field(key: int, body: bytes) -> bytes:
+        head = [varint(key), varint(len(body))] if key & 7 == DELIMITED else [varint(key)]
+        if odd and rarely():
+            head = [number[:-1] + bytes([number[-1] | 128, 0]) for number in head]
+        return b"".join([*head, body])
+
+    odd, parts = draw.integer(0, 3) == 2, list[bytes]()
+    for name, member in message.members.items():
+        if value.get(name) is None:
+            continue
+        items, scalar = value[name] if member.repeated else [value[name]], member.scalar
+        if not scalar:
+            for item in items:
+                halves = [item]
+                if odd and not member.repeated and rarely():  # parsers merge a message that comes in parts
+                    names = [name for name in member.message.members if name in item]
+                    halves = [{name: item[name] for name in half} for half in (names[:1], names[1:])]
+                parts += [field(member.key, spelled(draw, member.message, half)) for half in halves]
+            continue
+        bodies = [bytes(scalar.encode(item)) for item in items]
+        loose = 0 if member.rule == "packed" else len(bodies)
+        if odd and member.run_key != member.key:
+            loose = draw.integer(0, len(bodies))
+        written = [field(member.key, body) for body in bodies[:loose]]
+        written += [field(member.run_key, b"".join(bodies[loose:]))] if bodies[loose:] else []
+        if odd and not member.repeated and rarely():  # the last one wins
+            written.insert(0, field(member.key, bytes(scalar.encode(scalar.default))))
+        parts.insert(0 if odd and rarely() else len(parts), b"".join(written))
+    if odd and draw.boolean():
+        bodies_by_form = {VARINT: 1, EIGHT_BYTES: 8, DELIMITED: 3, FOUR_BYTES: 4}
+        form = draw.choice([*bodies_by_form, GROUP])
+        body = varint(_UNKNOWN << 3 | END_GROUP) if form == GROUP else bytes(bodies_by_form[form])
+        parts.insert(draw.integer(0, len(parts)), field(_UNKNOWN << 3 | form, body))
+    return b"".join(parts)

@@ -1,0 +1,165 @@
+"""Protocol Buffers on the wire: varints, the framing of fields, and scalar types."""
+
+from __future__ import annotations
+
+import operator
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from ...fields.base import Malformed, short
+from ...fields.rope import Payload, Rope
+
+VARINT, EIGHT_BYTES, DELIMITED, GROUP, END_GROUP, FOUR_BYTES = range(6)
+MAX_DEPTH = 100
+"""How deep messages and groups may nest, as in the reference parser."""
+MAX_VARINT_BYTES = 10
+"""The longest varint, which holds 64 bits."""
+
+_WORTH_A_ROPE = 4096
+_MASK = (1 << 64) - 1
+_ONE_BYTE = [bytes([number]) for number in range(128)]
+
+Extent = tuple[int, int]
+"""Where some bytes start and stop."""
+Framed = tuple[int, int, int, int]
+"""A field's key, its start, and where its value starts and stops."""
+
+
+def read_varint(data: memoryview, start: int, stop: int) -> tuple[int, int]:
+    """The unsigned number at `start`, and the position after it. Bits beyond 64 are dropped."""
+    value = shift = 0
+    position = start
+    while position < stop:
+        byte = data[position]
+        position += 1
+        if byte < 128:
+            return (value | byte << shift) & _MASK, position
+        value |= (byte - 128) << shift
+        shift += 7
+        if shift == 7 * MAX_VARINT_BYTES:
+            raise Malformed(f"has a varint of more than {MAX_VARINT_BYTES} bytes", start)
+    raise short(stop - start + 1, stop - start, start)
+
+
+def varint(number: int) -> bytes:
+    """The shortest varint for a number. A negative one takes ten bytes."""
+    if 0 <= number < 128:
+        return _ONE_BYTE[number]
+    number &= _MASK
+    encoded = bytearray()
+    while number > 127:
+        encoded.append(number & 127 | 128)
+        number >>= 7
+    encoded.append(number)
+    return bytes(encoded)
+
+
+def check_depth(depth: int, offset: int | None) -> None:
+    if depth > MAX_DEPTH:
+        raise Malformed(f"is nested deeper than the limit of {MAX_DEPTH} messages", offset)
+
+
+def frame(data: memoryview, start: int, stop: int, depth: int = 0) -> Framed:
+    """The field at `start`. Its value may pass `stop`: that is for the caller to check."""
+    key, first = read_varint(data, start, stop)
+    form = key & 7
+    if not 8 <= key < 1 << 32:
+        raise Malformed(f"has the field number {key >> 3}, which no field can have", start)
+    if form == DELIMITED:
+        size, first = read_varint(data, first, stop)
+        return key, start, first, first + size
+    if form == VARINT:
+        return key, start, first, read_varint(data, first, stop)[1]
+    if form in (FOUR_BYTES, EIGHT_BYTES):
+        return key, start, first, first + (4 if form == FOUR_BYTES else 8)
+    if form != GROUP:
+        raise Malformed(f"has the wire type {form}, which starts no field", start)
+    check_depth(depth + 1, start)
+    position = first
+    while (inner := read_varint(data, min(position, stop), stop))[0] != key - GROUP + END_GROUP:
+        position = frame(data, position, stop, depth + 1)[3]
+    return key, start, first, inner[1]
+
+
+def frames(data: memoryview, start: int, stop: int, partial: bool = False) -> Iterator[Framed]:
+    """The fields of the message `data[start:stop]`. With `partial`, `stop` may lie past the end of cut-off data."""
+    cut = partial and stop > len(data)
+    stop = min(stop, len(data))
+    try:
+        while start < stop:
+            key = data[start]
+            if key & 0x87 == DELIMITED and key > 7 and start + 1 < stop and (size := data[start + 1]) < 128:
+                field = key, start, start + 2, start + 2 + size
+            else:
+                field = frame(data, start, stop)
+            if field[3] > stop and not (cut and field[0] & 7 == DELIMITED):
+                raise short(field[3] - field[2], stop - field[2], start)
+            yield field
+            start = field[3]
+    except Malformed as error:
+        if not (cut and error.missing):
+            raise
+
+
+def concatenated(parts: Sequence[Payload]) -> Payload:
+    """Parts end to end: joined if they are small, else left where they are."""
+    if sum(map(len, parts)) < _WORTH_A_ROPE and Rope not in map(type, parts):
+        return b"".join(parts)  # type: ignore[arg-type]
+    return Rope(parts)
+
+
+class Scalar(NamedTuple):
+    """A type that is not a message."""
+
+    form: int
+    """The wire type."""
+    default: Any
+    decode: Callable[[memoryview], Any]
+    encode: Callable[[Any], Payload]
+
+    def items(self, data: memoryview, start: int, stop: int) -> Iterator[Extent]:
+        """Where each number of a packed run lies."""
+        width = 4 if self.form == FOUR_BYTES else 8
+        while start < stop:
+            after = read_varint(data, start, stop)[1] if self.form == VARINT else start + width
+            if after > stop:
+                raise Malformed(f"has packed numbers that do not end on a multiple of {width} bytes", start)
+            yield start, after
+            start = after
+
+
+def _integer(bits: int, signed: bool) -> Scalar:
+    low = -(1 << bits - 1) if signed else 0
+
+    def decode(raw: memoryview) -> int:
+        return (read_varint(raw, 0, len(raw))[0] - low) % (1 << bits) + low
+
+    def encode(value: Any) -> bytes:
+        if not 0 <= (number := operator.index(value)) - low < 1 << bits:
+            raise ValueError(f"{number} does not fit {bits} bits")
+        return varint(number)
+
+    return Scalar(VARINT, 0, decode, encode)
+
+
+def _real(form: int, layout: struct.Struct) -> Scalar:
+    return Scalar(form, 0.0, lambda raw: layout.unpack(raw)[0], layout.pack)
+
+
+def text(raw: memoryview) -> str:
+    """Strings are meant to be UTF-8, but parsers accept any bytes, so any must survive."""
+    return str(raw, "utf-8", "surrogateescape")
+
+
+SCALARS = {
+    "int32": _integer(32, signed=True),
+    "int64": _integer(64, signed=True),
+    "uint64": _integer(64, signed=False),
+    "float": _real(FOUR_BYTES, struct.Struct("<f")),
+    "double": _real(EIGHT_BYTES, struct.Struct("<d")),
+    "string": Scalar(DELIMITED, "", text, lambda value: str.encode(value, "utf-8", "surrogateescape")),
+    "bytes": Scalar(
+        DELIMITED, b"", lambda raw: raw, lambda value: value if isinstance(value, Rope) else memoryview(value).cast("B")
+    ),
+}

@@ -1,0 +1,1 @@
+"""What every format shares: the `Format` contract, reading, placing, shards, roles and the registry."""

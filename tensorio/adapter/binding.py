@@ -1,0 +1,183 @@
+"""`Binding`: ties a `Model` to its format and its files, and does for it all that needs either."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from tensorio.adapter import metadata, registry
+from tensorio.adapter.format import Files, build, parse
+from tensorio.adapter.options import made
+from tensorio.adapter.parsed import Changes, Parsed
+from tensorio.adapter.registry import AnyFormat
+from tensorio.errors import Error
+from tensorio.files.local import Access
+from tensorio.files.saving import Progress, Target
+from tensorio.files.source import Source
+from tensorio.host.collector import Paused
+from tensorio.model import Model
+from tensorio.schemas import fields
+from tensorio.tensor import Tensor, as_array
+
+
+class Binding:
+    def __init__(self, format: AnyFormat, parsed: Parsed, options: Mapping[str, Any]) -> None:
+        self.format = format
+        self.parsed = parsed
+        self.source = parsed.reader.source
+        self._options = options
+        self._users = [None]
+        """One item for each open model that reads these files. Copies of a model share the list."""
+
+    def shared(self) -> Binding:
+        self._users.append(None)
+        return copy.copy(self)
+
+    def close(self) -> None:
+        self._users.pop()
+        if not self._users:
+            self.source.close()
+
+    @cached_property
+    def _metadata_as_read(self) -> dict[str, Any]:
+        return self.format.describe(self.parsed)
+
+    def metadata_to_edit(self) -> dict[str, Any]:
+        try:
+            return {key: metadata.copied(value) for key, value in self._metadata_as_read.items()}
+        except fields.Malformed as error:
+            raise self.source.error(str(error), offset=0, field="metadata") from None
+
+    def give_roles(self, tensors: Mapping[str, Tensor]) -> None:
+        for name, role in self.format.roles(self.parsed).items() if tensors else ():
+            if name in tensors and len(role.axes) == len(tensors[name].shape):
+                tensors[name].role = role
+
+    def assigned(self, tensors: Mapping[str, Tensor], name: str, values: Any) -> Tensor:
+        """The tensor that holds a copy of `values`, as the format stores it."""
+        if self.parsed.reader.header_only:
+            raise Error("a model opened for its header only cannot be edited")
+        is_fixed = not self.parsed.weights_only
+        old = tensors[name] if is_fixed else tensors.get(name)
+        strings = is_fixed and old is not None and old.codec.dtype_name == "object"
+        array = as_array(name, values, object if strings else None).copy()  # as `bytes_`, they would lose final NULs
+        array.flags.writeable = False
+        new = Tensor.of(name, array)
+        if old is not None:
+            if is_fixed and array.shape != old.shape:
+                raise Error(f"tensor {name!r} has the shape {old.shape}, which the graph needs; got {array.shape}")
+            new.site = old.site
+        return self.format.store(new, old, old.dtype if is_fixed and old is not None else None)
+
+    def changes(self, model: Model, in_place: bool = False) -> Changes:
+        edited = vars(model).get("metadata")  # there only if the user has asked for it
+        tensors = list(model.current().values())
+        if edited is None or metadata.unchanged(edited, self._metadata_as_read):
+            return Changes(tensors, lambda: self._metadata_as_read, self.parsed, in_place=in_place)
+        return Changes(tensors, lambda: edited, self.parsed, metadata_as_read=self._metadata_as_read, in_place=in_place)
+
+    def render(self, model: Model, name: str | None, options: Mapping[str, Any], in_place: bool = False) -> Files:
+        format = self.format
+        if model.header_only:
+            raise Error("a model opened for its header only cannot be saved")
+        changes = self.changes(model, in_place)
+        if changes.metadata_changed and not format.metadata_editable:
+            raise Error(f"changes to the metadata of {format.name} models cannot be saved; edit `container` instead")
+        given: object = made(format.WriteOptions, options, f"saving {format.name}")
+        with Paused():
+            return format.write(name or self.source.entry, changes, self.parsed, given)
+
+    def save(
+        self,
+        model: Model,
+        target: Target,
+        options: Mapping[str, Any],
+        overwrite: bool | None,
+        progress: Progress | None,
+    ) -> None:
+        name = entry_name(target)
+        if name and name != model.files[0] and registry.suffix_of(name) not in ("", *registry.VAGUE_SUFFIXES):
+            suggested = registry.by_suffix(name)
+            if model.format not in suggested:
+                raise Error(
+                    f"the name {name!r} says {suggested[0]} but this model is {model.format}; use `tensorio.convert`"
+                )
+        self.write(model, target, options, overwrite, progress)
+
+    def write(
+        self,
+        model: Model,
+        target: Target,
+        options: Mapping[str, Any],
+        overwrite: bool | None,
+        progress: Progress | None,
+        *others: Parsed,
+    ) -> None:
+        """`save`, whatever the target's name suggests. `others` are further models that values are read from."""
+        from tensorio.adapter import replacing
+
+        in_place = replacing.is_entry_of(target, self.parsed)
+        name = entry_name(target)
+        if in_place and name is not None and name.casefold() == model.files[0].casefold():
+            name = model.files[0]  # where case is ignored, the companions must not be named anew
+        files = self.render(model, name, options, in_place)
+        replacing.write(target, files, overwrite, progress, [self.parsed, *others])
+
+    def pickled(self, model: Model) -> tuple[Any, ...]:
+        source = self.source
+        files: dict[str, bytes] | None = None
+        if not (source.is_on_disk() and (model.header_only or self._is_as_read(model))):
+            headers = source.files.items() if model.header_only else ()
+            files = {name: bytes(file.data) for name, file in headers} or model.to_bytes()
+        options = self.parsed.reopening(dict(self._options), files)
+        place = (source.path, source.root, source.access) if files is None else (files, None, Access())
+        return _reopened, (self.format, place, model.strict, model.header_only, options)
+
+    def _is_as_read(self, model: Model) -> bool:
+        """Whether nothing was edited, the container included. Payloads that still lie in the file are not read."""
+        changes = self.changes(model)
+        if changes.edits or changes.restructured or changes.metadata_changed:
+            return False
+        data, rebuilt = self.source.data, build(model.schema, self.parsed.container)
+        return len(rebuilt) == len(data) and all(
+            _lies_at(part, data, start) for start, part in zip(rebuilt.ends, rebuilt.parts, strict=False)
+        )
+
+
+def _lies_at(part: object, data: fields.Data, start: int) -> bool:
+    if isinstance(part, fields.Region) and isinstance(data, fields.Region):
+        return part.file is data.file and part.start == start
+    if isinstance(part, memoryview) and isinstance(data, memoryview) and part.obj is data.obj:
+        return True
+    return isinstance(part, bytes | memoryview) and bytes(part) == bytes(data[start : start + len(part)])
+
+
+def model_of(
+    format: AnyFormat,
+    source: Source,
+    strict: bool = True,
+    header_only: bool = False,
+    options: Mapping[str, Any] | None = None,
+) -> Model:
+    """A source as a model of a known format. A fault is raised as it is found, with no search for its cause."""
+    return format.model(Binding(format, parse(format, source, strict, header_only, options), options or {}))
+
+
+def model_in_memory(format: str, files: Files, **options: Any) -> Model:
+    """The model of files that were just built."""
+    source = Source({name: fields.joined(payload) for name, payload in files.items()})
+    return model_of(registry.get(format), source, options=options)
+
+
+def _reopened(
+    format: AnyFormat, place: tuple[Any, str | None, Access], strict: bool, header_only: bool, options: dict[str, Any]
+) -> Model:
+    return model_of(format, Source(*place), strict, header_only, options)
+
+
+def entry_name(target: object) -> str | None:
+    """The file name of a path to write, or None for a stream."""
+    return os.path.basename(target) if isinstance(target, str | os.PathLike) else None

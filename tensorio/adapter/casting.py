@@ -1,0 +1,80 @@
+"""What a request for a dtype means for a model's tensors."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+
+from tensorio import codecs
+from tensorio.adapter.names import matching
+from tensorio.adapter.options import CastOptions
+from tensorio.errors import CastError, Error
+from tensorio.schemas import fields
+from tensorio.tensor import FEW, Tensor
+
+_GROUP = 256
+
+
+def cast_plan(tensors: list[Tensor], options: CastOptions) -> list[str]:
+    """The dtype name that each tensor has after a request for `options.dtype`.
+
+    A float dtype applies to the float tensors and an integer dtype to the integer ones, so that indices and masks keep
+    theirs. If there are none of that kind, it applies to all numbers.
+    """
+    names = [tensor.codec.dtype_name for tensor in tensors]
+    if options.dtype is None:
+        return names
+    wanted, spared = _codec(options.dtype).dtype_name, kept(tensors, options)
+    kinds = {name: codecs.kind_of(name) for name in set(names)}
+    if not (kind := codecs.kind_of(wanted)):
+        raise Error(f"{wanted} is not a numeric dtype")
+    changed = {name for name in kinds if kinds[name] == kind} or {name for name in kinds if kinds[name]}
+    pairs = zip(tensors, names, strict=True)
+    return [wanted if name in changed and tensor.name not in spared else name for tensor, name in pairs]
+
+
+def kept(tensors: Iterable[Tensor], options: CastOptions) -> set[str]:
+    """The names of the tensors that `keep` leaves at their precision."""
+    return matching(dict.fromkeys(tensor.name for tensor in tensors), options.keep) if options.keep else set()
+
+
+def with_dtype(tensors: list[Tensor], options: CastOptions) -> list[Tensor]:
+    """The tensors after `cast_plan`, in the byte order of `dtype`. Large ones are cast when their values are used."""
+    if options.dtype is None:
+        return tensors
+    codec, pairs = _codec(options.dtype), zip(tensors, cast_plan(tensors, options), strict=True)
+    changed = dict.fromkeys(tensor for tensor, name in pairs if name == codec.dtype_name and _differs(tensor, codec))
+    small: dict[codecs.Codec, list[Tensor]] = defaultdict(list)
+    for tensor in changed:
+        if type(tensor.codec) is codecs.Plain and tensor.nbytes <= 4 * FEW:
+            small[tensor.codec].append(tensor)
+    done: dict[Tensor, Tensor] = {}
+    for members in small.values():
+        for start in range(0, len(members), _GROUP):
+            with suppress(CastError):  # cast alone, the tensor at fault is named
+                done |= _cast_together(members[start : start + _GROUP], codec)
+    return [done.get(tensor) or (tensor.encoded(codec) if tensor in changed else tensor) for tensor in tensors]
+
+
+def _codec(dtype: Any) -> codecs.Plain:
+    return codecs.plain(dtype if isinstance(dtype, str) and dtype in codecs.BITS else codecs.dtype_of(dtype))
+
+
+def _differs(tensor: Tensor, codec: codecs.Plain) -> bool:
+    """By name where that tells, since asking for a dtype in `BITS` imports `ml_dtypes`."""
+    if tensor.codec.dtype_name != codec.dtype_name:
+        return True
+    return codec.dtype_name not in codecs.BITS and tensor.dtype != codec.dtype
+
+
+def _cast_together(tensors: list[Tensor], codec: codecs.Codec) -> dict[Tensor, Tensor]:
+    """Small tensors of one dtype in one call, which costs about as much as casting one of them."""
+    values = np.frombuffer(b"".join([fields.joined(tensor.payload) for tensor in tensors]), tensors[0].dtype)
+    raw, old, new = codec.encode(codecs.cast(values, codec.dtype, "")), values.itemsize, codec.size(1)
+    cuts = pairwise(accumulate((tensor.nbytes // old * new for tensor in tensors), initial=0))
+    return {tensor: tensor.replaced(codec, raw[a:b]) for tensor, (a, b) in zip(tensors, cuts, strict=True)}

@@ -1,0 +1,212 @@
+"""`Format`: the contract between the core and one kind of model file."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar
+
+from tensorio import codecs
+from tensorio.adapter import placing
+from tensorio.adapter.options import NoOptions, made
+from tensorio.adapter.parsed import Changes, Parsed
+from tensorio.adapter.reader import Reader
+from tensorio.codecs import Array, DType
+from tensorio.compiler import compile
+from tensorio.errors import Error, Finding
+from tensorio.files.source import Source
+from tensorio.host.collector import Paused
+from tensorio.model import Model
+from tensorio.schemas import fields
+from tensorio.tensor import Role, Tensor
+
+P = TypeVar("P", bound=Parsed)
+Files: TypeAlias = Mapping[str, fields.Payload]
+"""The files of a model by relative name, the entry first."""
+
+
+class Example(NamedTuple):
+    """A generated model: its files, the entry first, and the values that a loader must get from them."""
+
+    files: dict[str, bytes]
+    tensors: dict[str, Array]
+
+
+class Operator(NamedTuple):
+    """One step of a model's graph."""
+
+    name: str
+    type: str
+    inputs: Sequence[str]
+    """The results that it reads, weights aside."""
+    outputs: Sequence[str]
+    weights: Sequence[str]
+    """The names of the tensors that it reads."""
+
+
+class Scaled(NamedTuple):
+    """What the integers of a quantized tensor stand for."""
+
+    values: Tensor
+    """The float32 values, under the tensor's name, computed when they are used."""
+    step: Callable[[], Array]
+    """The distance between neighbouring values, in a shape that broadcasts to theirs."""
+    parameters: Sequence[str] = ()
+    """The model's tensors that are only its scales and zero points."""
+
+
+class Repaired(NamedTuple):
+    """A mended model, and a sentence for each thing that was done to it."""
+
+    files: Files
+    actions: list[str]
+
+
+class Format(Generic[P]):
+    """One kind of model file. It holds no state, and only `read` must be given.
+
+    A format says where its bytes are. The core reads them, and applies `header_only`, the shape checks and safe saving.
+    """
+
+    name: ClassVar[str]
+    schema: ClassVar[fields.Schema]
+    """The schema of the entry file."""
+    suffixes: ClassVar[tuple[str, ...]] = ()
+    signature: ClassVar[bytes | None] = None
+    """A regular expression that matches the start of an entry file."""
+    ReadOptions: ClassVar[type] = NoOptions
+    WriteOptions: ClassVar[type] = NoOptions
+    """Dataclasses whose fields are the format's options, in the library and as the command's flags."""
+    weights_only: ClassVar[bool] = False
+    """Whether a file is just named arrays, so that tensors can be added, reshaped and removed."""
+    metadata_editable: ClassVar[bool] = False
+    layout: ClassVar[str | None] = None
+    """`"torch"` if every tensor lies in PyTorch's axis order, whatever its role."""
+    model: ClassVar[type[Model]] = Model
+    """What `open` returns. A subclass adds what only this format has, such as `layers`."""
+
+    # Reading
+
+    def recognises(self, head: bytes, names: Source) -> bool:
+        """Whether an entry that starts with `head` is of this format.
+
+        `names.entry` is its name, and `name in names` tells whether another file lies beside it.
+        """
+        return self.signature is not None and re.match(self.signature, head, re.DOTALL) is not None
+
+    def read(self, reader: Reader, options: Any) -> P:
+        """Parse the files and list the tensors. `options` is an instance of `ReadOptions`."""
+        raise NotImplementedError
+
+    def describe(self, parsed: P) -> dict[str, Any]:
+        """The value of `Model.metadata`. Whatever in it is no dict or list must be immutable."""
+        return {}
+
+    def roles(self, parsed: P) -> Mapping[str, Role]:
+        """What the model says that its tensors are for, by name."""
+        return {}
+
+    def operators(self, parsed: P) -> Iterable[Operator]:
+        """The graph, in the order that it runs."""
+        return ()
+
+    def scales(self, parsed: P) -> Mapping[str, Scaled]:
+        """The tensors that are stored as integers beside a scale, by name."""
+        return {}
+
+    def constants(self, parsed: P) -> Collection[str]:
+        """The tensors that the graph proves to be no weights: shapes, indices, axes, a sequence length."""
+        return ()
+
+    # Checking
+
+    def verify(self, parsed: P) -> Iterator[Finding]:
+        """What only `check` takes the time to look for: checksums, and the rules of the format's runtime.
+
+        A `Note` is reported but is no fault.
+        """
+        return iter(())
+
+    def expects_non_finite(self, parsed: P) -> Collection[str]:
+        """The tensors in which infinity or NaN has a meaning, such as a divisor or a delimiter."""
+        return ()
+
+    def repair(self, name: str, parsed: P) -> Repaired:
+        """A copy, as the entry `name`, without the faults that have exactly one right mend.
+
+        `parsed` was read with `strict=False`. Faults that cannot be mended are left; the core then refuses the result.
+        """
+        return Repaired(self.write(name, Changes(parsed.tensors, base=parsed), parsed, self.WriteOptions()), [])
+
+    # Writing
+
+    def store(self, tensor: Tensor, old: Tensor | None, dtype: DType | None) -> Tensor:
+        """How an assigned value is held. `tensor` is a private copy of it, and `old` what it replaces, if anything.
+
+        Where a graph needs the tensor, it has the shape of `old`, and `dtype` is what its values must become.
+        """
+        if old is None or dtype is None:
+            return tensor
+        array = codecs.cast(tensor.array(), dtype, tensor.name)
+        codec = old.codec.refit(array)
+        return old.replaced(codec, codec.encode(array))
+
+    def castable(self, parsed: P, dtype: str) -> Collection[str] | None:
+        """The tensors that `write` would cast when asked for `dtype`. None: all those of its kind."""
+        return None
+
+    def write(self, name: str, changes: Changes, base: P | None, options: Any) -> Files:
+        """The model as an entry called `name` and its companions. `options` is an instance of `WriteOptions`.
+
+        `base` is the model that was read, or None for a new one. By default, edits are laid over the old bytes.
+        """
+        if base is None:
+            raise needs_graph(self.name)
+        if changes.restructured:
+            raise Error(f"{self.name} models cannot be saved with tensors added, removed or resized")
+        source, (entry, *companions) = base.reader.source, base.files
+        built = build(base.schema or self.schema, base.container)
+        if len(built) != len(source.data) and any(old.file == entry for old, _ in changes.edits):
+            raise Error("changes to `container` that move bytes cannot be saved along with edits of tensors")
+        files = placing.overlaid({entry: built, **{file: source.read(file) for file in companions}}, changes, base)
+        return {name: files.pop(entry), **files}
+
+    # Fuzzing
+
+    def example(self, draw: fields.Draw) -> Example:
+        """A whole, consistent model. By default: a value of the schema, given drawn arrays."""
+        name = "model" + "".join(self.suffixes[:1])
+        parsed = parse(self, Source({name: self.schema.build(draw.value(self.schema))}))
+        arrays = {tensor.name: draw.array(tensor.dtype, tensor.shape) for tensor in parsed.tensors}
+        tensors = [self.store(Tensor.of(old.name, arrays[old.name]), old, old.dtype) for old in parsed.tensors]
+        files = self.write(name, Changes(tensors, base=parsed), parsed, self.WriteOptions())
+        return Example({file: bytes(data) for file, data in files.items()}, arrays)
+
+
+def parse(
+    format: Format[P],
+    source: Source | Reader,
+    strict: bool = True,
+    header_only: bool = False,
+    options: Mapping[str, Any] | None = None,
+) -> P:
+    """Have a format read a source, and check the result. Give a `Reader` to keep its readings after an error."""
+    reader = source if isinstance(source, Reader) else Reader(source, strict, header_only)
+    given: object = made(format.ReadOptions, options or {}, f"opening {format.name}")
+    with Paused():
+        parsed = format.read(reader, given)
+        parsed.settle(reader, format.weights_only)
+    return parsed
+
+
+def build(schema: fields.Schema, value: Any, /, **params: Any) -> fields.Rope:
+    """The bytes of a value, with its payloads left where they are."""
+    return compile(schema).stream(value, **params)
+
+
+def needs_graph(format: str) -> Error:
+    """The refusal to make a model of this format from weights alone."""
+    return Error(
+        f"{format} models need a graph, and only weights convert between formats. "
+        "To put these weights into an existing model, use `tensorio update`"
+    )

@@ -1,0 +1,147 @@
+"""What a format's `read` returns, and what its `write` is given."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from itertools import starmap
+from operator import itemgetter
+from typing import Any, cast
+
+from tensorio.adapter.names import unique_names
+from tensorio.adapter.reader import Reader
+from tensorio.errors import FormatError
+from tensorio.files import paths
+from tensorio.schemas import fields
+from tensorio.tensor import Row, Tensor, as_row
+
+_NAME, _FORM = itemgetter(0), itemgetter(1, 2, 5)
+
+
+class Parsed:
+    """A model as it was read. A format that must remember more, to describe or save it, subclasses this.
+
+    `tensors` are in file order, and are all `Row`s or all `Tensor`s. `files` are the relative names of the model's
+    files; by default, those that were read.
+    """
+
+    reader: Reader
+    """Set by the core, like everything that `settle` touches, once `read` has returned."""
+    schema: fields.Schema | None = None
+    """The entry's schema, if it is not the format's usual one."""
+    weights_only: bool
+    """The format's `weights_only`, unless `read` has set it for this model."""
+
+    def __init__(self, container: Any, tensors: Sequence[Row] | Sequence[Tensor], files: Iterable[str] = ()) -> None:
+        self.container = container
+        self.files = list(files)
+        self.rows: dict[str, Row] = {}
+        """The tensors by their unique names."""
+        self._given = tensors
+
+    @cached_property
+    def tensors(self) -> list[Tensor]:
+        """The tensors as they were read."""
+        return list(starmap(Tensor, self.rows.values()))
+
+    @cached_property
+    def named(self) -> dict[str, Tensor]:
+        return dict(zip(self.rows, self.tensors, strict=True))
+
+    def fault(self, tensor: Tensor, cause: str) -> FormatError:
+        """The error for a tensor whose description is wrong. Override it to point at that description."""
+        return self.reader.source.error(f"tensor {tensor.name!r} {cause}", tensor.file, tensor.offset, tensor.name)
+
+    def reopening(self, options: dict[str, Any], files: Mapping[str, bytes] | None) -> dict[str, Any]:
+        """The read options with which a pickled model is opened again: from its path, or else from `files`."""
+        return options
+
+    def settle(self, reader: Reader, weights_only: bool) -> None:
+        """Name the files and the tensors, and refuse a tensor that does not fit its bytes."""
+        self.reader = reader
+        vars(self).setdefault("weights_only", weights_only)
+        self.files = list(dict.fromkeys([reader.entry, *(self.files or reader.source.files)]))
+        rows, self._given = cast(Sequence[Row], self._given), ()
+        objects = cast(Sequence[Tensor], rows) if rows and isinstance(rows[0], Tensor) else None
+        if objects is not None:
+            self.tensors, rows = list(objects), list(map(as_row, objects))
+        self.rows = dict(zip(map(_NAME, rows), rows, strict=True))
+        if len(self.rows) < len(rows):
+            names = unique_names(list(map(_NAME, rows)))
+            self.rows = {name: (name, *row[1:]) for name, row in zip(names, rows, strict=True)}
+            for tensor, name in zip(objects or (), names, strict=False):
+                tensor.name = name
+        self._check(rows)
+
+    def _check(self, rows: Sequence[Row]) -> None:
+        # A model has few different forms, however many tensors it has.
+        faults = {form: cause for form in set(map(_FORM, rows)) if (cause := _form_fault(*form))}
+        outside = any(start < 0 or start + size > storage.size for _, _, _, storage, start, size, _ in rows)
+        if not (faults or outside):
+            return
+        for tensor in self.tensors:
+            if cause := faults.get((tensor.shape, tensor.codec, tensor.nbytes)):
+                raise self.fault(tensor, cause)
+            if tensor.start < 0 or tensor.start + tensor.nbytes > tensor.storage.size:
+                room = tensor.storage.size
+                raise self.fault(
+                    tensor, f"has {tensor.nbytes:,} bytes at {tensor.start:,}, outside its {room:,} bytes of data"
+                )
+
+
+def _form_fault(shape: tuple[int, ...], codec: Any, nbytes: int) -> str | None:
+    if len(shape) > fields.MAX_RANK:
+        return f"has {len(shape):,} dimensions; the limit is {fields.MAX_RANK}"
+    if shape and min(shape) < 0:
+        return f"has the negative shape {list(shape)}"
+    if codec.unit and codec.size(math.prod(shape)) != nbytes:
+        return f"has {nbytes:,} bytes, which is not {codec.dtype_name} {list(shape)}"
+    # numpy refuses an array whose other dimensions overflow, even if it is empty.
+    if math.prod(filter(None, shape)) >> 56:
+        return f"has the shape {list(shape)}, which overflows"
+    return None
+
+
+class Changes:
+    """The model that is to be written, and how it differs from the one that was read, if there is one."""
+
+    def __init__(
+        self,
+        tensors: list[Tensor],
+        metadata: Callable[[], Mapping[str, Any]] = dict,
+        base: Parsed | None = None,
+        *,
+        metadata_as_read: Mapping[str, Any] | None = None,
+        in_place: bool = False,
+    ) -> None:
+        self.tensors = tensors
+        """All of them, in order. One that was not edited is the very object in `base.tensors`."""
+        self.metadata_changed = metadata_as_read is not None
+        self.metadata_as_read = metadata_as_read or {}
+        """If `metadata_changed`: what `describe` gave. An immutable value that was not edited is the same object."""
+        self.in_place = in_place
+        """Whether the output replaces the entry that was read."""
+        self._metadata = metadata
+        self._base = base
+
+    @cached_property
+    def metadata(self) -> Mapping[str, Any]:
+        return self._metadata()
+
+    @cached_property
+    def edits(self) -> list[tuple[Tensor, Tensor]]:
+        """Each tensor that was read and has been replaced, and its replacement."""
+        stored = self._base.named if self._base else {}
+        return [(stored[new.name], new) for new in self.tensors if stored.get(new.name, new) is not new]
+
+    @cached_property
+    def restructured(self) -> bool:
+        """Whether tensors were added, removed, moved, or given another shape or dtype."""
+        if self._base is None or [tensor.name for tensor in self.tensors] != list(self._base.rows):
+            return True
+        return any((old.shape, old.codec.dtype_name) != (new.shape, new.codec.dtype_name) for old, new in self.edits)
+
+    def keeps_names(self, name: str) -> bool:
+        """Whether companions keep their names when the entry is saved as `name`. If not, derive them from `name`."""
+        return self._base is not None and name == self._base.files[0] and all(map(paths.stays_inside, self._base.files))

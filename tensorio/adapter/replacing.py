@@ -1,0 +1,151 @@
+"""Which files on disk a save may replace, must leave alone, and makes useless."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable
+
+from tensorio.adapter import registry
+from tensorio.adapter.format import Files, parse
+from tensorio.adapter.parsed import Parsed
+from tensorio.errors import Error
+from tensorio.files import paths, saving
+from tensorio.files.local import Local
+from tensorio.files.source import Source
+
+
+class _Places:
+    """A set of entries of folders, however their paths are spelled."""
+
+    def __init__(self, members: Iterable[str]) -> None:
+        self._by_name: dict[str, list[str]] = defaultdict(list)
+        for path in members:
+            # Replacing either a link or the file that it leads to changes what is read through it.
+            for spelling in {path, os.path.realpath(path)}:
+                self._by_name[os.path.basename(spelling).casefold()].append(spelling)
+
+    def __contains__(self, path: str) -> bool:
+        return any(paths.same_place(path, other) for other in self._by_name.get(os.path.basename(path).casefold(), ()))
+
+
+def is_entry_of(target: saving.Target, parsed: Parsed) -> bool:
+    """Whether saving to `target` replaces the model that was read."""
+    entry = parsed.reader.source.path
+    return entry is not None and isinstance(target, str | os.PathLike) and os.fspath(target) in _Places([entry])
+
+
+def write(
+    target: saving.Target,
+    files: Files,
+    overwrite: bool | None,
+    progress: saving.Progress | None,
+    origins: Iterable[Parsed] = (),
+) -> None:
+    """Write `files`: the first to `target`, the others by their names beside it.
+
+    With `overwrite` False no file is replaced. With None the model at `target` is, and with True any file. None of
+    them changes a file of the `origins`, the models being read, unless that model is the one at `target`.
+    """
+    entry, *companions = files
+    try:
+        if not isinstance(target, str | os.PathLike) or saving.is_device(target):
+            if companions:
+                raise Error(f"this model has {len(files)} files, which cannot go into one stream")
+            _refuse_own_stream(target, origins)
+            saving.stream(target, files[entry], progress)
+        else:
+            _write_to_folder(os.fspath(target), files, overwrite, progress, list(origins))
+    except OSError as error:
+        raise Error(f"cannot write {getattr(target, 'name', target)!s}: {error.strerror or error}") from error
+
+
+def _write_to_folder(
+    path: str, files: Files, overwrite: bool | None, progress: saving.Progress | None, origins: list[Parsed]
+) -> None:
+    if os.path.isdir(path) or not os.path.basename(path):
+        raise Error(f"{path!r} is a folder; name the file to write")
+    saving.recover(path)
+    exists, folder = os.path.lexists(path), os.path.dirname(path) or os.curdir
+    replaced = [origin for origin in origins if exists and is_entry_of(path, origin)]
+    entry, *companions = files
+    plan = {paths.writable_path(folder, name): files[name] for name in companions}
+    taken = [other for other in plan if os.path.lexists(other)]
+    read = [file for origin in origins if origin not in replaced for file in origin.reader.source.stamps]
+    protected = _Places(read if exists or taken else ())
+    if path in protected or any(path in _Places(_paths_of(origin)[1:]) for origin in replaced):
+        raise _being_read(path)
+    if exists and overwrite is False:
+        raise Error(f"{path!r} exists; pass --force (overwrite=True) to replace it")
+    old_files = _files_of_model(path) if exists else []
+    if old_files is None and not (overwrite or replaced):
+        raise Error(f"{path!r} exists and is no model; pass --force (overwrite=True) to replace it")
+    owned = [*(old_files or ()), *(file for origin in replaced for file in _paths_of(origin))]
+    own, kept = _Places(owned if taken else ()), _Places([path, *plan] if len(owned) > 1 else ())
+    for other in taken:
+        if other in own and other not in protected:
+            continue
+        if saving.holds(other, plan[other]):
+            del plan[other]
+        elif other in protected:
+            raise _being_read(other)
+        elif not overwrite:
+            raise Error(f"{other!r} exists and is no part of {path!r}; pass --force (overwrite=True)")
+    unused = [file for file in (old_files or ())[1:] if file not in kept and file not in protected]
+    saving.replace(plan | {path: files[entry]}, progress)
+    if unused:
+        _remove_unless_needed(unused, folder)
+
+
+def _being_read(path: str) -> Error:
+    return Error(f"{path!r} belongs to the model being read; choose another name or folder")
+
+
+def _paths_of(parsed: Parsed) -> list[str]:
+    folder = parsed.reader.source.folder
+    return [] if folder is None else [os.path.join(folder, name) for name in parsed.files]
+
+
+def _files_of_model(path: str) -> list[str] | None:
+    """The paths of the model at `path`, as far as it can be read. None if the file is something else."""
+    is_model = registry.suffix_of(os.path.basename(path)) not in ("", *registry.VAGUE_SUFFIXES)
+    try:
+        source = Source(path)
+        is_model = is_model or not len(source.data) or registry.by_content(source) is not None
+        parsed = parse(registry.recognise(source), source, strict=False, header_only=True)
+    except Error:  # a damaged model is replaced like a sound one, and so is a link that leads nowhere
+        return [path] if is_model or not os.path.exists(path) else None
+    folder = os.path.dirname(path) or os.curdir
+    if parsed.files[0] != os.path.basename(path):  # a companion, which led to its entry
+        return [path] if is_model and registry.suffix_of(path) not in registry.VAGUE_SUFFIXES else None
+    return [path, *(os.path.join(folder, name) for name in parsed.files[1:] if paths.is_inside(folder, name))]
+
+
+def _remove_unless_needed(unused: list[str], folder: str) -> None:
+    """Remove the files of a replaced model, but not those that another model in its folder names too."""
+    doomed = _Places(unused)
+    needed: list[str] = []
+    seen: set[str] = set()
+    # An index comes before its shards, which then need not be opened on their own.
+    for name in sorted(os.listdir(folder), key=lambda name: not name.lower().endswith(".json")):
+        path = os.path.join(folder, name)
+        if registry.suffix_of(name) and path not in seen and path not in doomed and os.path.isfile(path):
+            files = _files_of_model(path) or []
+            needed += files
+            seen.update(files)
+    in_use = _Places(needed)
+    saving.remove([path for path in unused if path not in in_use and not os.path.isdir(path)])
+
+
+def _refuse_own_stream(target: object, origins: Iterable[Parsed]) -> None:
+    """Writing into the very file that the values come from would destroy them before they are read."""
+    try:
+        status = os.fstat(target.fileno())  # type: ignore[attr-defined]
+    except (AttributeError, OSError, ValueError):
+        return
+    for origin in origins:
+        for file in origin.reader.source.files.values():
+            if isinstance(file, Local) and file.stamp[:2] == (status.st_dev, status.st_ino):
+                raise Error(
+                    f"the output is {file.label!r}, from which the model is read; give its path to save in place"
+                )

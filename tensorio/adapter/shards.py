@@ -1,0 +1,47 @@
+"""Cutting a model into files, and naming them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from numbers import Real
+from typing import TypeVar
+
+from tensorio.errors import Error
+from tensorio.tensor import Tensor
+
+T = TypeVar("T")
+
+
+def checked_size(shard_size: object) -> int:
+    """A user's `shard_size`."""
+    if not isinstance(shard_size, Real) or isinstance(shard_size, bool) or not float(shard_size) >= 1:
+        raise Error(f"shard_size must be a positive number of bytes, not {shard_size!r}")
+    return int(min(float(shard_size), 2.0**62))
+
+
+def cut(items: Iterable[T], size_of: Callable[[T], int], shard_size: int, alignment: int = 1) -> list[list[T]]:
+    """Runs of items of at most `shard_size` bytes, padding included. A larger item gets a shard of its own."""
+    groups: list[list[T]] = []
+    used = 0
+    for item in items:
+        size = size_of(item)
+        used += -used % alignment + size
+        if used > shard_size or not groups:
+            groups.append([])
+            used = size
+        groups[-1].append(item)
+    return groups
+
+
+def numbered(pattern: str, count: int, **words: object) -> list[str]:
+    """The names of `count` shards. In `pattern`, `{number}` counts from 1 to `{count}`, and `words` fill the rest."""
+    return [pattern.format(number=number, count=count, **words) for number in range(1, count + 1)]
+
+
+def regrouped(files: Sequence[str], stored: Iterable[Tensor], tensors: Iterable[Tensor]) -> dict[str, list[Tensor]]:
+    """The tensors of each file. One stays in the file that its name was `stored` in; new ones go into the last."""
+    homes = {tensor.name: tensor.file for tensor in stored}
+    groups: dict[str, list[Tensor]] = {name: [] for name in files}
+    for tensor in tensors:
+        groups[homes.get(tensor.name) or files[-1]].append(tensor)
+    return groups

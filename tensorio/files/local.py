@@ -1,0 +1,197 @@
+"""Files on disk. They are read, not mapped, so another program can change them without crashing this one."""
+
+from __future__ import annotations
+
+import io
+import os
+import stat
+import sys
+import threading
+import time
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, NamedTuple
+
+from tensorio.errors import FormatError
+from tensorio.files import ranges
+from tensorio.files.ranges import Buffer, Bytes, File, Snapshot
+from tensorio.host import threads
+
+_WORTH_A_THREAD = 1 << 20
+"""Bytes to read that take longer than starting a thread for them."""
+_MOST_AT_ONCE = 1 << 30
+"""macOS refuses a read of 2 GB."""
+
+
+class Access(NamedTuple):
+    """The options of `open` that say how files are reached."""
+
+    in_memory: bool = False
+    mmap: bool = False
+    storage_options: Mapping[str, Any] | None = None
+
+
+class Stamp(NamedTuple):
+    """What tells one state of a file from another. The change time is left out, since renaming alters it."""
+
+    device: int
+    inode: int
+    size: int
+    modified: int
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> Stamp:
+        return cls(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
+
+
+class Descriptor:
+    """An open file that closes with its last reference, so a read on one thread outlasts `close` on another."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.counted = False
+        self._seeking = threading.Lock()
+
+    def read_into(self, memory: memoryview, start: int) -> int:
+        if sys.platform != "win32":
+            return os.preadv(self.number, [memory], start)
+        with self._seeking, io.FileIO(self.number, closefd=False) as file:
+            file.seek(start)
+            return file.readinto(memory) or 0
+
+    def __del__(self, close: Any = os.close) -> None:  # bound now, as `os` may be gone when Python exits
+        close(self.number)
+        if self.counted:
+            _spare_descriptors().append(None)
+
+
+@cache
+def _spare_descriptors() -> list[None]:
+    """One item for each file that may yet be held open. Most descriptors are left to the host program."""
+    if sys.platform == "win32":
+        return [None] * 1024
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return [None] * (1024 if limit == resource.RLIM_INFINITY else min(limit // 4, 1024))
+
+
+def open_for_reading(path: str) -> Descriptor:
+    if sys.platform != "win32":
+        return Descriptor(os.open(path, os.O_RDONLY))
+    import _winapi
+    import msvcrt
+
+    # `os.open` would forbid everyone, tensorio included, to rename or delete the file.
+    share_all = 7
+    handle = _winapi.CreateFile(path, _winapi.GENERIC_READ, share_all, 0, _winapi.OPEN_EXISTING, 0, 0)
+    return Descriptor(msvcrt.open_osfhandle(handle, os.O_RDONLY | os.O_NOINHERIT))
+
+
+class Local(File):
+    """A large regular file. It stays open if descriptors can be spared, and is otherwise opened for each read."""
+
+    def __init__(self, label: str, path: str | None, descriptor: Descriptor, stamp: Stamp) -> None:
+        super().__init__(label, stamp.size)
+        self.stamp = stamp
+        self._path = path
+        try:
+            _spare_descriptors().pop()
+            descriptor.counted = True
+        except IndexError:
+            pass
+        self._descriptor = descriptor if descriptor.counted or path is None else None
+
+    def close(self) -> None:
+        super().close()
+        self._descriptor = None
+
+    def fill(self, start: int, memory: Bytes) -> None:
+        descriptor, view = self._descriptor or self._reopened(), memory.data
+
+        def read(piece: range) -> None:
+            position = piece.start
+            while position < piece.stop:
+                rest = view[position : min(piece.stop, position + _MOST_AT_ONCE)]
+                count = descriptor.read_into(rest, start + position)
+                if not count:
+                    raise self.changed()
+                position += count
+
+        try:
+            if len(view) < 2 * _WORTH_A_THREAD:
+                read(range(len(view)))
+            else:
+                step = max(-(-len(view) // threads.CORES), _WORTH_A_THREAD)
+                threads.spread(read, [range(len(view))[first : first + step] for first in range(0, len(view), step)])
+            # Afterwards, since a write sets the time before it changes a byte.
+            status = os.fstat(descriptor.number)
+        except OSError as error:
+            raise FormatError(f"cannot be read: {error.strerror}", self.label, start, kind="unreadable") from error
+        if (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns) != self.stamp:
+            raise self.changed()
+
+    def _reopened(self) -> Descriptor:
+        if self._path is None:
+            raise FormatError("was closed before its values were read", self.label, kind="unreadable")
+        try:
+            return open_for_reading(self._path)
+        except FileNotFoundError:
+            raise FormatError("was moved or deleted after it was opened", self.label, kind="changed") from None
+
+
+class Mapped(Local):
+    """A file whose pages arrays view. tensorio itself still reads it, so saving ignores what was written to them."""
+
+    def __init__(self, label: str, path: str | None, descriptor: Descriptor, stamp: Stamp) -> None:
+        super().__init__(label, path, descriptor, stamp)
+        self._pages: memoryview | None = None
+
+    def close(self) -> None:
+        super().close()
+        self._pages = None
+
+    def lend(self, start: int, size: int) -> tuple[Any, int]:
+        if self._pages is None:
+            with self._lock:
+                self._pages = self._pages or self._map()
+        pages = self._pages
+        if self._descriptor is None:  # before Python 3.13 a map holds a descriptor, so it goes with its last view
+            self._pages = None
+        return pages, start
+
+    def _map(self) -> memoryview:
+        import mmap
+
+        descriptor = self._descriptor or self._reopened()
+        if Stamp.of(os.fstat(descriptor.number)) != self.stamp:
+            raise self.changed()
+        # Copy on write, since writing through a view of read-only pages would kill the process.
+        if sys.platform == "win32":
+            return ranges.pinned(mmap.mmap(descriptor.number, 0, access=mmap.ACCESS_COPY))
+        # Without this flag, which Python names only from 3.13 on, Linux refuses a private map that exceeds its memory.
+        no_reserve = 0x4000 if sys.platform == "linux" else 0
+        options: dict[str, Any] = {"trackfd": False} if sys.version_info >= (3, 13) else {}
+        return ranges.pinned(mmap.mmap(descriptor.number, 0, mmap.MAP_PRIVATE | no_reserve, **options))
+
+
+def opened(label: str, path: str | None, descriptor: Descriptor, access: Access) -> tuple[File, Stamp]:
+    """The file behind a descriptor, and its state at this moment. Pipes and small files are read at once."""
+    status = os.fstat(descriptor.number)
+    if status.st_size < ranges.SMALL_FILE or not stat.S_ISREG(status.st_mode):
+        contents = io.FileIO(descriptor.number, closefd=False).readall()
+        kind = Buffer if access.in_memory else Snapshot
+        return kind(label, bytearray(contents) if access.in_memory else contents), Stamp.of(status)
+    stamp = Stamp.of(status)
+    _outwait(stamp.modified)
+    file = (Mapped if access.mmap else Local)(label, path, descriptor, stamp)
+    return Buffer(label, ranges.whole(file)) if access.in_memory else file, stamp
+
+
+def _outwait(modified: int) -> None:
+    """Let the clock that dates files move on from a write just made, or the next write would leave no trace."""
+    coarse_clock = 5
+    tick = time.clock_getres(coarse_clock) if sys.platform == "linux" else 0.016
+    age = (time.time_ns() - modified) / 1e9
+    if -tick < age < tick:
+        time.sleep(tick - age)

@@ -1,0 +1,214 @@
+"""One file of a model, as ranges of bytes that are read when they are asked for.
+
+A file hands out bytes in two ways. `read` and `window` serve tensorio itself. `lend` serves the user's arrays, from
+memory of its own: numpy and torch can write through a read-only array, and that must not change what is saved.
+"""
+
+from __future__ import annotations
+
+import threading
+from bisect import bisect_right
+from typing import IO, Any, TypeAlias
+from weakref import WeakValueDictionary
+
+import numpy as np
+import numpy.typing as npt
+
+from tensorio.errors import FormatError
+from tensorio.schemas import fields
+
+Bytes: TypeAlias = npt.NDArray[np.uint8]
+
+SMALL_FILE = 1 << 17
+"""A smaller file is read whole when it is opened: one read costs less than two windows."""
+_BLOCK = 1 << 16
+"""Small tensors are lent from blocks of this size, since a read for each would cost more than their bytes."""
+_MOST_KEPT = 1 << 24
+"""The bytes of windows that one file keeps."""
+_PAGE = 4096
+
+
+def pinned(buffer: Any) -> memoryview:
+    """A flat, read-only view of any buffer.
+
+    numpy arrays that are made from a memoryview hold on to its owner but not to the export, so a closed mmap or a
+    resized bytearray would leave them dangling. An array as the owner does hold the export.
+    """
+    array = np.frombuffer(buffer, np.uint8)
+    array.flags.writeable = False
+    return array.data
+
+
+def memory_for(start: int, size: int) -> Bytes:
+    """New memory, aligned for any dtype, for `size` bytes that lie at `start` of a file."""
+    if size < 64 * _PAGE:
+        return np.empty(size, np.uint8)
+    # The kernel copies 2.5 times slower on AMD processors if the target lies a few bytes after the source within its
+    # page, as numpy's own alignment often has it. So the two are put half a page apart.
+    memory = np.empty(size + _PAGE, np.uint8)
+    skip = (start // 64 * 64 + _PAGE // 2 - memory.__array_interface__["data"][0]) % _PAGE
+    return np.frombuffer(memory.data[skip : skip + size], np.uint8)  # not a slice: views must keep this very array
+
+
+class File:
+    """A subclass says how to `fill` memory from the file."""
+
+    small = 1 << 13
+    """A range of no more bytes is taken from a larger read, which serves its neighbours too."""
+    least_window = 1 << 9
+    """What is read for a parser that has just skipped a payload."""
+
+    def __init__(self, label: str, size: int) -> None:
+        self.label = label
+        """The file's name in messages."""
+        self.size = size
+        self._lock = threading.RLock()
+        self._starts: list[int] = []
+        self._windows: list[memoryview] = []
+        self._kept = 0
+        self._last_read = range(0)
+        self._lent: WeakValueDictionary[tuple[int, int], Bytes] | None = None
+        self._block: tuple[int, Any] = (-1, None)
+        """The block that was last lent from, and its start. It stays, as the next tensor is likely in it."""
+
+    @property
+    def data(self) -> fields.Data:
+        """The whole file, for a schema to parse or for slicing. Nothing is read yet."""
+        return fields.Region(self, 0, self.size)
+
+    def fill(self, start: int, memory: Bytes) -> None:
+        """Read the bytes at `start` into all of `memory`. Raises `FormatError` if the file is no longer the same."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Let go of the file and of what was read from it. What has been lent stays valid."""
+        with self._lock:
+            self._starts, self._windows, self._kept, self._block = [], [], 0, (-1, None)
+
+    def changed(self) -> FormatError:
+        return FormatError("has changed since it was opened; open it again", self.label, kind="changed")
+
+    def read(self, start: int, stop: int) -> memoryview:
+        if stop - start > self.small:
+            return self._fresh(start, stop - start).data
+        buffer, first = self.window(start, stop - start)
+        return buffer[start - first : stop - first]
+
+    def window(self, start: int, least: int) -> tuple[memoryview, int]:
+        with self._lock:
+            index = bisect_right(self._starts, start)
+            if index and start + least <= self._starts[index - 1] + len(self._windows[index - 1]):
+                return self._windows[index - 1], self._starts[index - 1]
+            stop = min(start + max(least, self._read_ahead(start)), self.size)
+            buffer = self._fresh(start, stop - start).data
+            self._last_read = range(start, stop)
+            self._kept += len(buffer)
+            if self._kept > _MOST_KEPT:
+                self._starts, self._windows, self._kept, index = [], [], len(buffer), 0
+            self._starts.insert(index, start)
+            self._windows.insert(index, buffer)
+            return buffer, start
+
+    def _read_ahead(self, start: int) -> int:
+        """How much to read at `start`: twice the last time while reading goes straight on, and little after a jump."""
+        last = self._last_read
+        if not last:
+            return _PAGE
+        if last.start <= start <= last.stop + self.small:
+            return min(2 * len(last), 1 << 20)
+        return self.least_window
+
+    def lend(self, start: int, size: int) -> tuple[Any, int]:
+        """Read-only memory with `size` bytes from `start`, and where in it they begin.
+
+        Asking again gives the same memory for as long as an array has it as its base.
+        """
+        if size > self.small:
+            return self._shared(start, size), 0
+        first, block = self._block
+        offset = start % _BLOCK
+        if start - offset != first:
+            first = start - offset
+            block = self._shared(first, min(_BLOCK + self.small, self.size - first))
+            self._block = first, block
+        return block, offset
+
+    def _shared(self, start: int, size: int) -> Bytes:
+        with self._lock:
+            if self._lent is None:
+                self._lent = WeakValueDictionary()
+            memory = self._lent.get((start, size))
+        if memory is not None:
+            return memory
+        memory = self._fresh(start, size)  # outside the lock, so that threads read side by side
+        with self._lock:
+            return self._lent.setdefault((start, size), memory)
+
+    def _fresh(self, start: int, size: int) -> Bytes:
+        memory = memory_for(start, size)
+        self.fill(start, memory)
+        memory.flags.writeable = False
+        return memory
+
+
+class Snapshot(File):
+    """Bytes that tensorio holds in memory: a small file, a pipe's contents, an assigned tensor."""
+
+    def __init__(self, label: str, contents: bytes | memoryview) -> None:
+        self._contents = memoryview(contents).toreadonly()
+        super().__init__(label, len(self._contents))
+
+    @property
+    def data(self) -> memoryview:
+        return self._contents
+
+    def fill(self, start: int, memory: Bytes) -> None:
+        memory.data[:] = self._contents[start : start + len(memory)]
+
+    def read(self, start: int, stop: int) -> memoryview:
+        return self._contents[start:stop]
+
+
+class Buffer(Snapshot):
+    """Memory that arrays are to view as it is: the caller's own, or a whole file that was asked to be `in_memory`."""
+
+    def __init__(self, label: str, buffer: Any) -> None:
+        super().__init__(label, pinned(buffer))
+
+    def lend(self, start: int, size: int) -> tuple[Any, int]:
+        return self._contents, start
+
+
+class Stream(File):
+    """A seekable file object, from its position on. It must stay open while the model is in use."""
+
+    def __init__(self, label: str, stream: IO[bytes]) -> None:
+        self._stream = stream
+        self._origin = stream.tell()
+        stream.seek(0, 2)
+        super().__init__(label, max(stream.tell() - self._origin, 0))
+
+    def fill(self, start: int, memory: Bytes) -> None:
+        stream, rest = self._stream, memory.data
+        with self._lock:
+            if getattr(stream, "closed", False):
+                cause = "was closed before its values were read; keep it open, or pass `in_memory=True`"
+                raise FormatError(cause, self.label, kind="unreadable")
+            stream.seek(self._origin + start)
+            while rest and (count := self._read_some(rest)):
+                rest = rest[count:]
+            stream.seek(0, 2)
+            if rest or stream.tell() != self._origin + self.size:
+                raise self.changed()
+
+    def _read_some(self, memory: memoryview) -> int:
+        chunk = self._stream.read(min(len(memory), 1 << 22))
+        memory[: len(chunk)] = chunk
+        return len(chunk)
+
+
+def whole(file: File) -> Bytes:
+    """All of a file, read now."""
+    memory = memory_for(0, file.size)
+    file.fill(0, memory)
+    return memory

@@ -1,0 +1,95 @@
+"""The index that the Hugging Face Hub puts beside the shards of a safetensors or PyTorch model."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tensorio.adapter import registry, shards
+from tensorio.adapter.format import build
+from tensorio.adapter.reader import Reader
+from tensorio.errors import FormatError, MissingFileError, Note
+from tensorio.files import paths
+from tensorio.files.source import Source
+from tensorio.schemas import fields, safetensors
+from tensorio.tensor import Row, Tensor
+
+DEFAULT_SHARD_SIZE = 5_000_000_000
+_MOST_SEARCHED = 1 << 20
+"""How far into a JSON file `weight_map` is looked for. Only the index's few `metadata` come before it."""
+
+
+class Sharded(NamedTuple):
+    container: Any
+    files: list[str]
+    """The shards' names."""
+    rows: list[Row]
+    stale: list[Tensor]
+    """Copies of tensors in other shards than the index names. Loaders go by the index."""
+    absent: list[str]
+    """The names in the index that no shard has. Only a lenient reading gets so far."""
+
+
+def names_index(name: str) -> bool:
+    return name.lower().endswith(".json")
+
+
+def first_shard(head: bytes, source: Source) -> bytes | None:
+    """If the entry is an index: the name of a shard as its text spells it, which is empty if it has none."""
+    if not re.match(rb"(\xef\xbb\xbf)?\s*\{", head):
+        return None
+    text = bytes(source.data[:_MOST_SEARCHED])
+    found = re.search(rb'"weight_map"\s*:(?:\s*\{\s*"(?:[^"\\]|\\.)*"\s*:\s*"([^"]*))?', text)
+    return None if found is None else found[1] or b""
+
+
+def read(reader: Reader, read_shard: Callable[[str], Sequence[Row]]) -> Sharded:
+    """The entry as an index, and the tensors that `read_shard` finds in its shards."""
+    container = reader.parse(safetensors.Index)
+    stated = container["index"].value["weight_map"]
+    normal = {shard: paths.normal(shard) for shard in set(stated.values())}
+    homes = {name: normal[shard] for name, shard in stated.items()}
+    files = sorted(set(normal.values()))
+    reader.source.expect(files)
+    found: dict[str, Sequence[Row]] = {}
+    for shard in files:
+        try:
+            found[shard] = read_shard(shard)
+        except MissingFileError:
+            if not reader.header_only:
+                raise
+    rows = [row for shard, listed in found.items() for row in listed if homes.get(row[0], shard) == shard]
+    stale = [Tensor(*row) for shard, listed in found.items() for row in listed if homes.get(row[0], shard) != shard]
+    present = {row[0] for row in rows}
+    absent = [name for name, shard in homes.items() if name not in present and shard in found]
+    for name in absent:
+        elsewhere = next((tensor.file for tensor in stale if tensor.name == name), None)
+        if elsewhere or reader.strict:
+            raise _not_in_shard(reader, name, homes[name], elsewhere)
+    return Sharded(container, files, rows, stale, absent)
+
+
+def _not_in_shard(reader: Reader, name: str, shard: str, elsewhere: str | None) -> FormatError:
+    cause = f"has no tensor {name!r}, though the index says so" + (f"; it is in {elsewhere!r}" if elsewhere else "")
+    return reader.source.error(cause, shard, 0, "header", kind="shard-order" if elsewhere else "malformed")
+
+
+def notes(source: Source, sharded: Sharded) -> Iterator[Note]:
+    for tensor in sharded.stale:
+        message = f"holds another copy of tensor {tensor.name!r}, which is ignored: the index names a different shard"
+        yield Note("stale-copy", message, source.label(tensor.file or ""), tensor.offset, tensor.name)
+
+
+def shard_names(index_name: str, count: int, suffix: str) -> list[str]:
+    return shards.numbered(
+        "{stem}-{number:05}-of-{count:05}{suffix}", count, stem=registry.stem(index_name), suffix=suffix
+    )
+
+
+def built(groups: Mapping[str, Sequence[Tensor]], metadata: Mapping[str, Any], total_size: int) -> fields.Rope:
+    """A new index for the tensors of each shard."""
+    homes = {tensor.name: shard for shard, group in groups.items() for tensor in group}
+    return build(
+        safetensors.Index, {"index": {"metadata": {**metadata, "total_size": total_size}, "weight_map": homes}}
+    )

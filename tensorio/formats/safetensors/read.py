@@ -1,0 +1,93 @@
+"""From a header's entries to tensors."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from itertools import repeat
+from math import prod
+from operator import itemgetter, sub
+from typing import Any
+
+from tensorio import codecs
+from tensorio.adapter import placing
+from tensorio.adapter.parsed import Parsed
+from tensorio.adapter.reader import Reader
+from tensorio.errors import FormatError
+from tensorio.formats import hub_index
+from tensorio.schemas import safetensors
+from tensorio.tensor import Row, Tensor
+
+SIGNATURE = rb".{4}\0{4}\s*\{"
+CODECS = {code: codecs.storage(name) for code, name in safetensors.DTYPES.items()}
+BITS = {code: codec.size(8) for code, codec in CODECS.items()}
+_NARROW = {code for code, bits in BITS.items() if bits < 8}
+_EXTENT = itemgetter(4, 5)
+
+
+class Safetensors(Parsed):
+    def __init__(
+        self, container: Any, rows: Sequence[Row], shards: dict[str, Any], index: hub_index.Sharded | None = None
+    ) -> None:
+        super().__init__(container, rows, index.files if index else ())
+        self.index = index
+        self.schema = safetensors.Index if index else safetensors.File
+        self._shards = shards
+
+    @property
+    def shards(self) -> dict[str, Any]:
+        """What each `.safetensors` file parsed to, by name."""
+        return self._shards if self.index else {self.files[0]: self.container}
+
+    def fault(self, tensor: Tensor, cause: str) -> FormatError:
+        return _fault(self.reader, tensor.file, tensor.name, cause)
+
+
+def read(reader: Reader) -> Safetensors:
+    source, shards = reader.source, dict[str, Any]()
+
+    def read_file(name: str) -> list[Row]:
+        shards[name] = reader.parse(safetensors.File, name)
+        return _rows(reader, name, shards[name])
+
+    head = source.head()
+    is_file = re.match(SIGNATURE, head, re.DOTALL)
+    if not is_file and (hub_index.names_index(source.entry) or hub_index.first_shard(head, source) is not None):
+        index = hub_index.read(reader, read_file)
+        return Safetensors(index.container, index.rows, shards, index)
+    rows = read_file(source.entry)
+    return Safetensors(shards[source.entry], rows, shards)
+
+
+def _rows(reader: Reader, name: str, file: Any) -> list[Row]:
+    """A file's tensors in the order of their data. They are made a column at a time, which keeps the work in C."""
+    entries = safetensors.entries_of(file["header"])
+    if not entries:
+        return []
+    codes = list(map(itemgetter("dtype"), entries.values()))
+    shapes = list(map(tuple, map(itemgetter("shape"), entries.values())))
+    spans = list(map(itemgetter("data_offsets"), entries.values()))
+    starts, stops = list(map(itemgetter(0), spans)), list(map(itemgetter(1), spans))
+    storage = reader.storage(name, file["data_start"], max(stops))
+    types, sizes = map(CODECS.__getitem__, codes), map(sub, stops, starts)
+    rows: list[Row] = list(zip(entries, shapes, types, repeat(storage), starts, sizes, repeat(None)))
+    if not _NARROW.isdisjoint(codes):
+        for key, code, shape in zip(entries, codes, shapes, strict=True):
+            if prod(shape) * BITS[code] % 8:
+                raise _fault(
+                    reader, name, key, f"has {code} values of the shape {list(shape)}, which fill no whole bytes"
+                )
+    if starts[0] or starts[1:] != stops[:-1]:
+        rows.sort(key=_EXTENT)
+        if misplaced := placing.first_misplaced(map(_EXTENT, rows)):
+            cause = "overlaps the tensor before it, or leaves a gap after that one"
+            raise _fault(reader, name, rows[misplaced[0]][0], cause)
+    return rows
+
+
+def _fault(reader: Reader, file: str | None, key: str, cause: str) -> FormatError:
+    return reader.fault(("header", key), f"tensor {key!r} {cause}", file)
+
+
+def metadata_of(file: Any) -> dict[str, Any]:
+    return file["header"].value.get(safetensors.METADATA) or {}

@@ -1,0 +1,93 @@
+"""Files that are not the model that they are taken for: failed downloads, and formats that we do not read."""
+
+from __future__ import annotations
+
+import re
+import zlib
+from typing import NamedTuple
+
+from tensorio.ops.quick_checks import BEFORE_MARKUP, GZIP, HEAD
+
+_POINTER = rb"version https://(?:git-lfs|hawser)\.github\.com/spec/v1(?:.*?\nsize (\d{1,19}))?"
+_PAGE = (
+    rb"(?i)<(?:!doctype\s|\?xml\s|!--[ -~\s]{12}|(?:html|head|body|meta|script)[\s>]|\w+[\s>][ -~\s]*</\w+>)"
+    rb"|(?:40[134]:? |entry |repository |page )*(?:not found|forbidden|unauthorized)\.?\s*\Z"
+    rb"|invalid (?:username or password|credentials)[ -~]*\s*\Z|access (?:denied|to model )[ -~]*\s*\Z"
+    rb'|\{\s*"(?:errors?|message|detail|status|statusCode|code)"\s*:[ -~\s]{1,512}\}\s*\Z'
+)
+_SAMPLE = 1 << 16
+
+
+class Foreign(NamedTuple):
+    name: str
+    suffixes: tuple[str, ...]
+    signature: bytes
+    """A regular expression that matches the start of a file."""
+    way_out: str
+
+
+_FOREIGN = (
+    Foreign(
+        "a PyTorch checkpoint",
+        (".pt", ".pth", ".ckpt"),
+        rb"PK\x03\x04.{26}[^/\0]*/(?:data\.pkl|data/\d+|code/|version)(?!.{0,64}\.npy)|\x80.\x8a\x0a\x6c\xfc\x9c\x46",
+        "It holds a pickle, which can run code: load it with PyTorch and save it as safetensors",
+    ),
+    Foreign("a TensorFlow Lite model", (".tflite",), rb".{4}TFL3", "Convert it to ONNX"),
+    Foreign("an HDF5 file", (".h5", ".hdf5"), rb"\x89HDF\r?\n", "Convert a Keras model to TF.js or ONNX"),
+    Foreign(
+        "a Keras archive",
+        (".keras",),
+        rb"PK\x03\x04.{26}metadata\.json.{0,99}keras_version",
+        "Convert it to TF.js or ONNX",
+    ),
+    Foreign("a Unity Sentis model", (".sentis",), rb"(?:.{4}){1,2}STU1", "Use the ONNX file that it was imported from"),
+    Foreign(
+        "a pnnx graph",
+        (".pnnx.param", ".pnnx.bin"),
+        rb"7767517\s+\d+\s+\d+\s+pnnx\.",
+        "Use the .ncnn.param file that pnnx writes beside it",
+    ),
+    Foreign("an ONNX Runtime model", (".ort",), rb".{4}ORTM", "Use the ONNX file that it was made from"),
+    Foreign("a Core ML model", (".mlmodel",), b"", "Use the model that it was converted from"),
+    Foreign("a Caffe model", (".caffemodel",), b"", "Convert it to ncnn or ONNX"),
+)
+
+
+def stand_in(data: memoryview) -> tuple[str, str] | None:
+    """The kind and the description of what a download left in a file's place, if it did."""
+    head = bytes(data[:HEAD])
+    if pointer := re.match(_POINTER, head, re.DOTALL):
+        size = f" to {int(pointer[1]):,} bytes" if pointer[1] else ""
+        return "git-lfs-pointer", f"is a Git LFS pointer{size}, not the file itself"
+    if re.match(_PAGE, head.lstrip(BEFORE_MARKUP)):
+        return "html-page", "is an HTML or error page that a server sent instead of the file"
+    if head.startswith(GZIP) and _inflates(data):
+        return "gzip", "is still compressed with gzip"
+    return None
+
+
+def _inflates(data: memoryview) -> bool:
+    """Three bytes of magic turn up in weights by chance. A stream that goes on to make sense does not."""
+    stream = zlib.decompressobj(wbits=31)
+    try:
+        return len(stream.decompress(data[:_SAMPLE], _SAMPLE)) >= 256 or stream.eof
+    except zlib.error:
+        return False
+
+
+def foreign(name: str, data: bytes) -> str | None:
+    """What a file is and what to do, if its content or else its name is that of a format that we do not read."""
+    head = bytes(data[:HEAD])
+    found = [kind for kind in _FOREIGN if kind.signature and re.match(kind.signature, head, re.DOTALL)]
+    verb = "is" if found else "is named as"
+    found += [kind for kind in _FOREIGN if name.lower().endswith(kind.suffixes)]
+    return (
+        f"{verb} {found[0].name} ({found[0].suffixes[0]}), which tensorio does not read. {found[0].way_out}"
+        if found
+        else None
+    )
+
+
+def has_foreign_suffix(name: str) -> bool:
+    return any(name.lower().endswith(kind.suffixes) for kind in _FOREIGN)

@@ -1,0 +1,203 @@
+"""Copying a model's values into arrays of their own: all at once, or in slices of time."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Generator, Iterable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy import ndarray
+
+from tensorio.adapter.names import branch
+from tensorio.adapter.roles import arranged
+from tensorio.codecs import Array, Plain
+from tensorio.errors import Error
+from tensorio.files import ranges
+from tensorio.files.source import SourceLike
+from tensorio.host import threads
+from tensorio.host.collector import Paused
+from tensorio.model import Model
+from tensorio.ops.opening import open, using
+from tensorio.schemas import fields
+from tensorio.tensor import PART, Row, Tensor, as_row
+
+_SMALL = 1 << 16
+"""Tensors of fewer bytes are not worth a thread."""
+_STEP = 1 << 16
+"""Values per step of `load_steps`: a fraction of a millisecond for any codec."""
+
+_Job = tuple[int, Callable[[], object]]
+"""A piece of work, and the number of values that it covers."""
+
+
+class Progress(NamedTuple):
+    """How far `load_steps` has come, in stored bytes. `total` is 0 until the header has been read."""
+
+    done: int
+    total: int
+    tensors: dict[str, Array] | None = None
+    """The result, in the last step only."""
+
+    @property
+    def fraction(self) -> float:
+        return 1.0 if self.tensors is not None else self.done / max(self.total, 1)
+
+
+def load(
+    source: SourceLike | Model, *, layout: str | None = None, select: str | None = None, **options: Any
+) -> dict[str, Array]:
+    """Every tensor as a writable, aligned array that does not depend on the file.
+
+    With `layout="torch"`, weights whose role the model states come in PyTorch's axis order. The rest is as in `open`.
+    """
+    with _model_of(source, options) as model, Paused():
+        if layout is None and select is None and (rows := model.unedited_rows()):
+            return _copies(rows.values())
+        return _copies(map(as_row, _tensors(model, layout, select)))
+
+
+def _copies(rows: Iterable[Row]) -> dict[str, Array]:
+    """The values of tensors as arrays of their own. Large ones are read or decoded on all cores."""
+    arrays: dict[str, Any] = {}
+    jobs: list[_Job] = []
+    # Small tensors are copied from a window of their storage, which serves many of them.
+    held, window, first, edge = None, memoryview(b""), 0, 0
+    for row in rows:
+        name, shape, codec, storage, start, size, _ = row
+        if size >= _SMALL:
+            jobs += _jobs(Tensor(*row), arrays, PART)
+        elif type(codec) is Plain and size and storage.data is not None:
+            if storage is not held or not first <= start <= edge - size:
+                window, first = fields.window_of(storage.data, start, size)
+                held, edge = storage, first + len(window)
+            arrays[name] = ndarray(shape, codec.dtype, bytearray(window[start - first : start - first + size]))
+        else:
+            arrays[name] = _copy(Tensor(*row))
+    if jobs:
+        batches = list(threads.batches(jobs, lambda job: job[0], PART))
+        threads.spread(lambda batch: [job() for _, job in batch], batches)
+    return arrays
+
+
+def load_steps(
+    source: SourceLike | Model, budget: float = 0.01, **options: Any
+) -> Generator[Progress, None, dict[str, Array]]:
+    """`load` for a game loop: each `next` works for about `budget` seconds. The last `Progress` has the tensors.
+
+    Work that cannot be divided, such as parsing the header, runs on a thread; a step waits for it within its budget.
+    """
+    tensors = yield from _waiting(partial(_listed, source, **options), budget, Progress(0, 0))
+    arrays: dict[str, Any] = {}
+    done, total, deadline = 0, sum(tensor.nbytes for tensor in tensors), time.perf_counter()
+    for tensor in tensors:
+        jobs = _jobs(tensor, arrays, _STEP)
+        for number, (count, job) in enumerate(jobs):
+            progress = Progress(done + tensor.nbytes * number // len(jobs), total)
+            if count > _STEP or time.perf_counter() >= deadline:
+                yield progress
+                deadline = time.perf_counter() + budget
+            if count > _STEP:
+                yield from _waiting(job, budget, progress)
+            else:
+                job()
+        done += tensor.nbytes
+    yield Progress(total, total, arrays)
+    return arrays
+
+
+async def load_async(
+    source: SourceLike | Model,
+    budget: float = 0.01,
+    progress: Callable[[Progress], object] | None = None,
+    **options: Any,
+) -> dict[str, Array]:
+    """`load_steps` as a coroutine: other tasks run between the steps, and cancelling it stops the work."""
+    import asyncio
+
+    for step in load_steps(source, budget, **options):
+        if progress:
+            progress(step)
+        await asyncio.sleep(0)
+    assert step.tensors is not None
+    return step.tensors
+
+
+def _model_of(source: SourceLike | Model, options: dict[str, Any]) -> AbstractContextManager[Model]:
+    if options and isinstance(source, Model):
+        raise Error(f"{', '.join(options)} is for opening, and this model is open already")
+    return using(source, **options)
+
+
+def _tensors(model: Model, layout: str | None, select: str | None) -> list[Tensor]:
+    return branch(arranged(model, layout), select)
+
+
+def _listed(
+    source: SourceLike | Model, layout: str | None = None, select: str | None = None, **options: Any
+) -> list[Tensor]:
+    """The tensors of a source. Its files stay open for as long as they do."""
+    if isinstance(source, Model):
+        with _model_of(source, options) as model:
+            return _tensors(model, layout, select)
+    return _tensors(open(source, **options), layout, select)
+
+
+def _copy(tensor: Tensor) -> Array:
+    array = tensor.array()
+    return array.copy("K") if tensor.codec.is_view or not (array.flags.writeable and array.flags.aligned) else array
+
+
+def _jobs(tensor: Tensor, arrays: dict[str, Any], step: int) -> list[_Job]:
+    """Reserve a tensor's place in `arrays`. Returns the jobs that fill it, each with its number of values."""
+    if tensor.is_view and tensor.nbytes and isinstance(region := tensor.payload, fields.Region):
+        direct = _direct_jobs(tensor, region, arrays, step)
+        if direct:
+            return direct
+    parts = tensor.parts(step)
+    if len(parts) < 2:
+        arrays[tensor.name] = None
+        return [(tensor.size, lambda: arrays.__setitem__(tensor.name, _copy(tensor)))]
+    arrays[tensor.name] = array = np.empty(tensor.shape, tensor.dtype)
+    flat, stride = array.reshape(-1), parts[0][0]
+
+    def fill(start: int, values: Callable[[], Array]) -> None:
+        flat[start : start + stride] = values()
+
+    return [(count, partial(fill, number * stride, values)) for number, (count, values) in enumerate(parts)]
+
+
+def _direct_jobs(tensor: Tensor, region: fields.Region, arrays: dict[str, Any], step: int) -> list[_Job]:
+    """Jobs that read a file straight into the array. There are none if the values need more than that."""
+    file = region.file
+    if not (isinstance(file, ranges.File) and type(tensor.codec) is Plain):
+        return []
+    memory = ranges.memory_for(region.start, tensor.nbytes)
+    arrays[tensor.name] = ndarray(tensor.shape, tensor.dtype, memory)
+    width = tensor.dtype.itemsize
+    pieces = [(start, memory[start : start + step * width]) for start in range(0, len(memory), step * width)]
+    return [(len(piece) // width, partial(file.fill, region.start + start, piece)) for start, piece in pieces]
+
+
+def _waiting(work: Callable[[], Any], budget: float, progress: Progress) -> Generator[Progress, None, Any]:
+    """Run `work` on a thread, yielding `progress` each time that `budget` passes without it finishing."""
+    from concurrent.futures import Future
+
+    outcome: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    while True:
+        thread.join(min(budget, threading.TIMEOUT_MAX))
+        if not thread.is_alive():
+            return outcome.result()
+        yield progress

@@ -1,0 +1,155 @@
+"""From a source to a `Model`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeAlias, TypeGuard
+
+from tensorio.adapter import registry
+from tensorio.adapter.binding import model_of
+from tensorio.adapter.options import names_of
+from tensorio.adapter.registry import AnyFormat
+from tensorio.errors import Error, FormatError
+from tensorio.files.local import Access
+from tensorio.files.source import PathLike, Source, SourceLike
+from tensorio.host.collector import Paused
+from tensorio.model import Model
+from tensorio.ops import quick_checks
+from tensorio.tensor import Tensor
+
+Opener: TypeAlias = Callable[[Source, bool, bool], Model]
+Weights: TypeAlias = SourceLike | Model
+"""A source, an open model, or a mapping of names to arrays."""
+
+SOURCE_OPTIONS = ("strict", "root", "in_memory", "mmap", "storage_options")
+"""The options of `open` that hold for a source of any format."""
+
+
+def open(
+    source: SourceLike,
+    *,
+    format: str | None = None,
+    strict: bool = True,
+    header_only: bool = False,
+    root: PathLike | None = None,
+    in_memory: bool = False,
+    mmap: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Model:
+    """Open a model. This reads its headers and touches no weight.
+
+    source: a path or URL, a folder that holds one model, a buffer, a binary file, or a mapping of relative names to
+        buffers with the entry first.
+    format: the format's name, or `module:Class`. By default it is recognised from the content, then from the suffix.
+    strict: if False, faults that leave the weights intact, such as surplus bytes, are not refused.
+    header_only: list the tensors without their values. Works when the weights are missing or cut short.
+    root: a folder within which the model may name files, besides its own.
+    in_memory: read the whole files now, so that the model no longer depends on them.
+    mmap: make arrays views of the file's pages. The file must then not be overwritten while they live.
+    storage_options: passed to fsspec for a URL.
+    options: those of the format.
+    """
+    files = source_of(source, root, Access(in_memory, mmap, storage_options))
+    return opened(files, opener_for(format, options), strict, header_only)
+
+
+def open_taking(source: SourceLike, options: dict[str, Any]) -> Model:
+    """`open` with those of `options` that are for opening this source. They are taken out of `options`."""
+    general = {name: options.pop(name) for name in SOURCE_OPTIONS if name in options}
+    strict, root = general.pop("strict", True), general.pop("root", None)
+    taken: dict[str, Any] = {}
+
+    def opener(files: Source, strict: bool, header_only: bool) -> Model:
+        format = recognise(files)
+        taken.update({name: options.pop(name) for name in names_of(format.ReadOptions) if name in options})
+        return model_of(format, files, strict, header_only, taken)
+
+    return opened(source_of(source, root, Access(**general)), opener, strict)
+
+
+@contextmanager
+def using(source: SourceLike | Model, **options: Any) -> Iterator[Model]:
+    """The model of a source, closed afterwards. A model that is open already stays so. `options` are those of `open`."""
+    if isinstance(source, Model):
+        yield source
+    else:
+        with open(source, **options) as model:
+            yield model
+
+
+def source_of(source: SourceLike, root: PathLike | None = None, access: Access | None = None) -> Source:
+    """The files of a source. A folder stands for the one model in it."""
+    if isinstance(source, Model):
+        raise Error("this model is open already; `to_bytes()` gives a source of it")
+    try:
+        return Source(source, root, access)
+    except FormatError:
+        if not is_folder(source):
+            raise
+    from tensorio.ops.finding import only_model
+
+    return Source(only_model(os.fspath(source)), root, access)
+
+
+def opener_for(format: str | None, options: Mapping[str, Any]) -> Opener:
+    """What makes a model of a `Source`, given `strict` and `header_only`, with no diagnosis."""
+
+    def opener(source: Source, strict: bool, header_only: bool) -> Model:
+        return model_of(registry.get(format) if format else recognise(source), source, strict, header_only, options)
+
+    return opener
+
+
+def opened(source: Source, opener: Opener, strict: bool, header_only: bool = False) -> Model:
+    """The model, or an error that names the cause. Files that were mangled are refused even if they parse."""
+    try:
+        try:
+            model = opener(source, strict, header_only)
+        except FormatError as symptom:
+            from tensorio.ops.diagnosis import Diagnosis
+
+            raise Diagnosis(source, opener).of_failure(symptom) from symptom.__cause__
+        if not header_only and (suspects := quick_checks.suspects(model.binding.parsed)):
+            from tensorio.ops.diagnosis import Diagnosis
+
+            if damage := Diagnosis(source, opener).of_model(model, suspects):
+                raise damage
+    except BaseException:
+        source.close()  # the traceback, which the caller may keep, must not hold the files
+        raise
+    return model
+
+
+def recognise(source: Source) -> AnyFormat:
+    """The format of a source. A known format that we do not read is refused as such."""
+    if quick_checks.looks_foreign(source):
+        from tensorio.ops.diagnosis import foreign_error
+
+        if error := foreign_error(source):
+            raise error
+    return registry.recognise(source)
+
+
+def tensors_of(weights: Weights, **options: Any) -> list[Tensor]:
+    """The tensors of a source, a model or a mapping of arrays. `options` are those of `open`."""
+    if is_arrays(weights):
+        with Paused():
+            return [Tensor.of(*item) for item in weights.items()]
+    return list((weights if isinstance(weights, Model) else open(weights, **options)).current().values())
+
+
+def is_arrays(weights: object) -> TypeGuard[Mapping[str, Any]]:
+    """Whether this is a mapping of names to arrays, and not one of names to files."""
+    import mmap
+
+    if not isinstance(weights, Mapping) or isinstance(weights, Model):
+        return False
+    entry = next(iter(weights.values()), None)
+    return not isinstance(entry, bytes | bytearray | memoryview | mmap.mmap) or hasattr(entry, "dtype")
+
+
+def is_folder(source: object) -> TypeGuard[PathLike]:
+    return isinstance(source, str | os.PathLike) and os.path.isdir(source)

@@ -1,0 +1,45 @@
+"""Cheap tests for a failed download, run on every open. They only raise suspicion, which `diagnosis` settles."""
+
+from __future__ import annotations
+
+from itertools import islice
+
+from tensorio.adapter.parsed import Parsed
+from tensorio.files.source import Source
+
+HEAD = 1024
+"""How many bytes of each file are looked at."""
+LFS_POINTER = b"version https://"
+GZIP = b"\x1f\x8b\x08"
+REPLACEMENT = "\ufffd".encode()
+BEFORE_MARKUP = b"\xef\xbb\xbf \t\r\n"
+
+
+def _looks_off(head: bytes, holds_values: bool) -> bool:
+    """Whether a file starts like a failed download or, if it is meant to be binary, like something handled as text."""
+    if head.startswith((LFS_POINTER, GZIP)) or head.lstrip(BEFORE_MARKUP).startswith(b"<"):
+        return True
+    return holds_values and (REPLACEMENT in head or 0 < head.count(b"\r\n") == head.count(b"\n"))
+
+
+def looks_foreign(source: Source) -> bool:
+    """Whether an entry may be one of the files that share a signature with a format that we read."""
+    return b"pnnx.Input" in source.head()[:64]
+
+
+def suspects(parsed: Parsed) -> list[str]:
+    """The files that deserve a closer look: those that start oddly, and those that go on after their last tensor.
+
+    A strict reading has accounted for the entry's last bytes, but other files may be shared or padded.
+    """
+    source, strict = parsed.reader.source, parsed.reader.strict
+    rows = parsed.rows.values() if len(source.files) > 1 else islice(reversed(parsed.rows.values()), 1)
+    ends = {storage.file: (storage.start or 0) + start + size for _, _, _, storage, start, size, _ in rows}
+    found = []
+    for name, file in source.files.items():
+        is_entry = name == source.entry
+        # Where no tensor starts, as in the last of several shards, only a strict reading shows that all bytes are used.
+        goes_on = ends[name] < file.size if name in ends else not (strict or is_entry)
+        if (goes_on and not (is_entry and strict)) or _looks_off(bytes(file.data[:HEAD]), name in ends or not is_entry):
+            found.append(name)
+    return found

@@ -1,0 +1,187 @@
+"""What holds for every registered format, on models and faults that come from its schema."""
+
+import pickle
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import construct
+import pytest
+from hypothesis import assume, given, settings
+
+import tensorio
+from tensorio import fuzz
+from tensorio.adapter import registry
+from tensorio.compiler import top_context, walk
+from tensorio.compiler.trace import trace
+from tensorio.fuzz.choices import Tape
+from tensorio.fuzz.damage import Subject
+from tensorio.schemas import fields
+from tests.support import contents, exactly, write_files
+
+every_format = pytest.mark.parametrize("format", registry.built_in())
+
+
+def holds_for(strategy, law, share=1.0):
+    settings(max_examples=int(settings().max_examples * share))(given(strategy)(lambda case: law(case)))()
+
+
+def readings(model):
+    """Each schema that opening the model used, with the bytes and keywords that it was given."""
+    return [(schema, bytes(model.source.joined(names)), params) for schema, names, params in model.source.readings]
+
+
+def generated_parse(schema, data, params):
+    """The generated parser alone, without the interpreter behind it."""
+    view = memoryview(data)
+    return tensorio.compile(schema)._parser[0](view, 0, fields.Cursor(view), top_context(params, parsing=True))[0]
+
+
+@every_format
+def test_a_loader_gets_the_tensors_that_were_drawn(format):
+    def law(example):
+        with tensorio.open(example.files) as model:
+            assert model.format == format
+            assert list(model) == list(example.tensors)
+            assert contents(model) == contents(example.tensors)
+            for name, tensor in model.tensors.items():
+                assert (tensor.shape, tensor.dtype) == (model[name].shape, model[name].dtype)
+                assert not (tensor.is_view and model[name].flags.writeable)
+            assert model.to_bytes() == example.files
+        loaded = tensorio.load(example.files)
+        assert contents(loaded) == contents(example.tensors)
+        assert all(array.flags.writeable and array.flags.aligned for array in loaded.values())
+
+    holds_for(fuzz.models(format, unusual=True), law)
+
+
+@every_format
+def test_build_and_parse_are_inverses_both_compiled_and_interpreted(format):
+    def law(example):
+        for schema, data, params in readings(tensorio.open(example.files)):
+            value = schema.parse(data, **params)
+            assert schema.build(value, **params) == data
+            assert generated_parse(schema, data, params) == value
+            assert tensorio.compile(schema).build(value, **params) == data
+
+    holds_for(fuzz.models(format, unusual=True), law, 0.5)
+
+
+@every_format
+def test_any_value_of_the_entry_schema_is_parsed_back(format):
+    schema = registry.get(format).schema
+
+    def law(value):
+        data = schema.build(value)
+        assert schema.parse(data) == value
+        assert tensorio.compile(schema).build(generated_parse(schema, data, {})) == data
+
+    holds_for(fuzz.from_schema(schema), law, 0.3)
+
+
+@every_format
+def test_the_header_alone_lists_the_same_tensors(format):
+    def law(example):
+        with tensorio.open(example.files, header_only=True) as model:
+            assert {name: t.shape for name, t in model.tensors.items()} == {
+                name: array.shape for name, array in example.tensors.items()
+            }
+
+    holds_for(fuzz.models(format, unusual=True), law, 0.3)
+
+
+@every_format
+def test_an_edit_changes_that_tensor_alone(format):
+    def law(example):
+        model = tensorio.open(example.files)
+        names = [name for name, tensor in model.tensors.items() if tensor.is_view and tensor.size > 1]
+        for name in names[:1]:
+            flipped = model[name].ravel()[::-1].reshape(model[name].shape)
+            model[name] = flipped
+            saved = model.to_bytes()
+            # A last sample of 13 before a final LF may just as well be a sample of 10 after a text transfer.
+            assume(format != "netpbm" or not saved[model.files[0]].endswith(b"\r\n"))
+            assert contents(tensorio.open(saved)) == contents(example.tensors) | {name: exactly(flipped)}
+
+    holds_for(fuzz.models(format, unusual=True), law, 0.5)
+
+
+@every_format
+def test_damage_gives_a_format_error_or_a_whole_model(format):
+    def law(case):
+        try:
+            model = tensorio.open(case.files, format=format)
+            values, _ = contents(model), repr(model.metadata)
+        except tensorio.FormatError as error:
+            assert error.file is not None
+            assert error.offset is not None or error.kind == "missing-file"
+            return
+        except tensorio.Error:
+            return  # a tag that names a type whose values are not decoded
+        assert not case.must_refuse
+        assert case.kind != "missing-file"
+        assert not (case.kind == "huge" and case.field.endswith(".count"))
+        assert model.to_bytes() == {name: case.files[name] for name in model.files}
+        # Protobuf has no end mark: what comes before a field of the outermost message is itself a whole message.
+        if not (format == "onnx" and case.kind == "truncated" and re.fullmatch(r"[^.]+\.tag", case.field)):
+            assert len(model.files) == len(case.files) or len(values) == len(case.tensors), "a file was lost unnoticed"
+        for schema, data, params in readings(model):
+            assert generated_parse(schema, data, params) == schema.parse(data, **params)
+        if case.kind == "truncated" and case.field.startswith("tensors["):
+            # Only spacing after the last value can go unnoticed, and with it any images that followed.
+            assert list(values.values()) == list(contents(case.tensors).values())[: len(values)]
+            assert len(values) > [f"tensors[{name!r}]" for name in case.tensors].index(case.field)
+
+    holds_for(fuzz.damaged(format, unusual=True), law, 1.5)
+
+
+def branches_of(field):
+    if isinstance(field, construct.IfThenElse):
+        return [field.thensubcon, field.elsesubcon]
+    if isinstance(field, construct.Switch):
+        return [case for case in field.cases.values() if walk.unnamed(case) is not construct.Error]
+    return [field.subcon] if isinstance(field, fields.Trailing) else []
+
+
+@every_format
+def test_200_examples_reach_every_branch(format):
+    schemas, taken = {}, set()
+    for seed in range(200):
+        for schema, data, params in readings(tensorio.open(fuzz.example(format, seed, unusual=True).files)):
+            schemas[id(schema)] = schema
+            for node in trace(schema, memoryview(data), **params).walk():
+                taken.update(zip(map(id, node.constructs), map(id, node.constructs[1:]), strict=False))
+    missed = [
+        (vars(field).get("condfunc", vars(field).get("keyfunc")), branch)
+        for schema in schemas.values()
+        for field in walk.descendants(schema)
+        for branch in branches_of(field)
+        if (id(field), id(branch)) not in taken and not isinstance(branch, fields.Require)
+    ]
+    assert not missed
+
+
+@every_format
+def test_examples_and_faults_are_reproducible(format):
+    subject = Subject(format)
+    first, second = (subject.damaged(subject.example(Tape(7)), Tape(8)) for _ in range(2))
+    assert first[:6] == second[:6]
+    assert first.files != first.original.files
+
+
+@every_format
+def test_many_threads_share_one_model(format):
+    def use(model):
+        return contents(model), repr(model.metadata), [t.axes for t in model.tensors.values()], model.to_bytes()
+
+    with ThreadPoolExecutor(8) as pool:
+        for seed in range(10):
+            files = fuzz.example(format, seed).files
+            assert list(pool.map(use, [tensorio.open(files)] * 8)) == [use(tensorio.open(files))] * 8
+
+
+@every_format
+def test_a_model_pickles_with_its_values(format, tmp_path):
+    for seed in range(5):
+        example = fuzz.example(format, seed)
+        for source in (example.files, write_files(tmp_path / str(seed), example.files)):
+            assert contents(pickle.loads(pickle.dumps(tensorio.open(source)))) == contents(example.tensors)

@@ -1,0 +1,493 @@
+import gzip
+import io
+import json
+import pickle
+import subprocess
+import sys
+import tracemalloc
+import zipfile
+
+import numpy as np
+import pytest
+
+import tensorio
+from tensorio import fuzz
+from tensorio.adapter import registry
+from tensorio.ops.stats import statistics
+from tensorio.tensor import Tensor
+from tests.support import corpus_cases, corpus_path, write_files
+from tests.support.small_models import MAKERS, NAMED_TENSORS, SEVERAL_FILES, files_of, weights
+
+POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"4d" * 32 + b"\nsize 12345\n"
+PAGE = b"\n<!DOCTYPE html>\n<html><head><title>404 Not Found</title></head></html>\n"
+STAND_INS = {"git-lfs-pointer": lambda data: POINTER, "html-page": lambda data: PAGE, "gzip": gzip.compress}
+
+
+def decoded(data):
+    return data.decode(errors="replace").encode()
+
+
+def damaged(form, damage, which=-1, arrays=None):
+    files = files_of(form, arrays)
+    name = list(files)[which]
+    return files | {name: damage(files[name])}, name
+
+
+def refused(source, kind, file, **options):
+    """The one finding of `check`, after seeing that `open` and `load` fail in the same way."""
+    (finding,) = tensorio.check(source, **options).findings
+    assert (finding.kind, finding.file) == (kind, str(file)), finding
+    for call in (tensorio.open, tensorio.load):
+        with pytest.raises(tensorio.FormatError) as caught:
+            call(source, **options)
+        assert (caught.value.kind, caught.value.file, caught.value.offset) == (kind, str(file), finding.offset)
+    return finding
+
+
+def kinds(source, **options):
+    return [finding.kind for finding in tensorio.check(source, **options).findings]
+
+
+@pytest.mark.parametrize("form", MAKERS)
+def test_an_intact_model_is_ok(form, tmp_path):
+    report = tensorio.check(write_files(tmp_path, files_of(form)))
+    assert report.ok and report and not report.notes and report.format in registry.built_in()
+
+
+@pytest.mark.parametrize("kind", STAND_INS)
+@pytest.mark.parametrize(("form", "which"), [(form, 0) for form in MAKERS] + [(form, -1) for form in SEVERAL_FILES])
+def test_failed_downloads(form, which, kind, tmp_path):
+    files, name = damaged(form, STAND_INS[kind], which)
+    finding = refused(write_files(tmp_path, files), kind, tmp_path / name)
+    assert kind != "git-lfs-pointer" or ("git lfs pull" in finding.message and "12,345" in finding.message)
+    refused(files, kind, name, strict=False)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        b"\xef\xbb\xbf<HTML>",
+        b"<?xml version='1.0'?><Error/>",
+        b"<pre>Cannot GET /m</pre>",
+        b"404: Not Found",
+        b"404 page not found\n",
+        b"Invalid username or password.",
+        b'{"error":"Repository not found"}\n',
+    ],
+)
+@pytest.mark.parametrize(("form", "which"), [("tfjs", -1), ("tfjs", 0), ("onnx", 0), ("safetensors", 0)])
+def test_other_error_pages(form, which, page):
+    files, name = damaged(form, lambda data: page, which)
+    refused(files, "html-page", name)
+
+
+@pytest.mark.parametrize("form", MAKERS)
+def test_an_empty_file(form):
+    files, name = damaged(form, lambda data: b"")
+    refused(files, "truncated", name)
+
+
+@pytest.mark.parametrize("spare", [0, 4096])
+@pytest.mark.parametrize("kind", STAND_INS)
+@pytest.mark.parametrize("form", SEVERAL_FILES)
+def test_failed_downloads_that_are_long_enough(form, kind, spare):
+    files, name = damaged(form, lambda data: STAND_INS[kind](data[:1000]).ljust(len(data) + spare))
+    refused(files, kind, name, strict=not spare)
+
+
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize("form", MAKERS)
+def test_decoded_as_text(form, strict):
+    files, name = damaged(form, decoded)
+    finding = refused(files, "utf-8-replacement", name, strict=strict)
+    assert finding.offset == files[name].index(b"\xef\xbf\xbd")
+
+
+@pytest.mark.parametrize("form", ["tfjs", "tfjs-sharded", "ncnn", "onnx-external", "safetensors", "pfm"])
+def test_mangled_and_cut_to_size(form):
+    files, name = damaged(form, lambda data: decoded(data)[: len(data)])
+    refused(files, "utf-8-replacement", name)
+    files, name = damaged(form, lambda data: data.replace(b"\n", b"\r\n")[: len(data)], arrays=weights(60))
+    refused(files, "line-endings", name)
+
+
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize("form", MAKERS)
+def test_decoded_as_latin_1(form, strict):
+    files, name = damaged(form, lambda data: data.decode("latin-1").encode())
+    assert "Latin-1" in refused(files, "utf-8-replacement", name, strict=strict).message
+
+
+@pytest.mark.parametrize("form", ["onnx-external", "tfjs"])
+def test_a_byte_order_mark_before_the_weights(form):
+    files, name = damaged(form, lambda data: b"\xef\xbb\xbf" + data)
+    refused(files, "surplus-bytes", name)
+
+
+def test_crlf_is_a_fault_in_a_raster_but_not_around_it():
+    refused({"a.pgm": b"P5\n2 1\n255\n\n ".replace(b"\n", b"\r\n")}, "line-endings", "a.pgm")
+    assert tensorio.load(b"P5\r\n2 1\r\n255\r\nA ")["image"].tolist() == [[65, 32]]
+
+
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize("side", [6, 24, 200])
+@pytest.mark.parametrize("form", MAKERS)
+def test_lf_turned_into_crlf(form, side, strict):
+    arrays = weights(side)
+    arrays["c"].view(np.uint8)[-1, -8] = 10
+    files, name = damaged(form, lambda data: data.replace(b"\n", b"\r\n"), arrays=arrays)
+    if files == files_of(form, arrays):
+        pytest.skip("deflate left no LF")
+    refused(files, "line-endings", name, strict=strict)
+
+
+@pytest.mark.parametrize("form", SEVERAL_FILES)
+def test_all_files_converted_as_by_a_checkout(form):
+    files = {name: data.replace(b"\r\n", b"\n").replace(b"\n", b"\r\n") for name, data in files_of(form).items()}
+    assert kinds(files) == ["line-endings"]
+
+
+@pytest.mark.parametrize("damage", [decoded, lambda data: data.replace(b"\n", b"\r\n")])
+@pytest.mark.parametrize("form", ["onnx-external", "tfjs", "tfjs-sharded", "safetensors", "npy", "gguf"])
+def test_damage_that_starts_far_into_the_file(form, damage):
+    arrays = weights(64)
+    arrays["a"][:] = 0
+    files, name = damaged(form, damage, arrays=arrays)
+    refused(files, "utf-8-replacement" if damage is decoded else "line-endings", name, strict=False)
+
+
+@pytest.mark.parametrize("form", MAKERS)
+def test_crlf_turned_into_lf_in_a_large_file(form):
+    files, name = damaged(
+        form, lambda data: data.replace(b"\r\n", b"\n"), arrays=weights(1100 if "sharded" in form else 600)
+    )
+    refused(files, "line-endings", name)
+
+
+@pytest.mark.parametrize(
+    "form", ["barracuda", "ncnn", "tfjs", "onnx", "onnx-external", "npy", "npz", "pfm", "safetensors", "gguf"]
+)
+def test_one_crlf_turned_into_lf(form):
+    arrays = weights()
+    arrays["b"].view(np.uint8)[3, :2] = 13, 10
+    files, name = damaged(form, lambda data: data.replace(b"\r\n", b"\n"), arrays=arrays)
+    refused(files, "line-endings", name)
+
+
+def test_a_lost_cr_that_looks_like_surplus():
+    folder = corpus_path("ncnn/span-x2")
+    files = {name: (folder / name).read_bytes() for name in ("spanx2_ch48.param", "spanx2_ch48.bin")}
+    assert kinds({name: data.replace(b"\r\n", b"\n") for name, data in files.items()}) == ["line-endings"]
+
+
+def test_crlf_turned_into_lf_in_a_header():
+    arrays = {"w": np.zeros(0x0A0D, np.float32)}
+    files, name = damaged("gguf", lambda data: data.replace(b"\r\n", b"\n"), arrays=arrays)
+    refused(files, "line-endings", name)
+
+
+@pytest.mark.parametrize("form", ["ncnn", "tfjs", "safetensors-sharded"])
+def test_a_text_entry_may_have_crlf(form):
+    files, _ = damaged(form, lambda data: data.replace(b"\n", b"\r\n"), 0)
+    assert b"\r\n" in next(iter(files.values())) and tensorio.check(files).ok
+    last = list(files)[-1]
+    refused(files | {last: files[last][:-8]}, "truncated", last)
+
+
+@pytest.mark.parametrize("cut", [1, 2, 5, 500])
+@pytest.mark.parametrize("side", [24, 200])
+@pytest.mark.parametrize("form", MAKERS)
+def test_truncation_is_not_taken_for_anything_else(form, side, cut):
+    files, name = damaged(form, lambda data: data[:-cut], arrays=weights(side))
+    refused(files, "truncated", name)
+
+
+@pytest.mark.parametrize("form", [form for form in NAMED_TENSORS if not form.startswith("npz")])
+def test_truncation_names_the_first_tensor_lost(form):
+    files = files_of(form)
+    name, tensors = list(files)[-1], list(tensorio.open(files).tensors)
+    lost = 2 if "sharded" in form else 1
+    keep = files[name].index(weights()["abc"[lost]][-1].tobytes())
+    finding = refused(files | {name: files[name][:keep]}, "truncated", name)
+    assert finding.tensor == tensors[lost] and repr(tensors[lost]) in finding.message
+    missing = 24 * 4 + (2 - lost) * 24 * 24 * 4
+    least = 1 if form == "ncnn" else missing  # the lost tags said how wide the lost values were
+    assert least <= finding.amount <= len(files[name]) - keep and f"{finding.amount:,}" in finding.message
+
+
+@pytest.mark.parametrize("form", [form for form in MAKERS if form != "onnx-external"])
+def test_surplus(form):
+    files, name = damaged(form, lambda data: data + b"\xff" * 99)
+    refused(files, "surplus-bytes", name)
+
+
+@pytest.mark.parametrize("form", SEVERAL_FILES)
+def test_every_missing_file_is_reported(form, tmp_path):
+    entry, *others = files = files_of(form)
+    report = tensorio.check(write_files(tmp_path, {entry: files[entry]}))
+    assert [(f.kind, f.file) for f in report.findings] == [("missing-file", str(tmp_path / name)) for name in others]
+
+
+def test_every_pointer_is_reported():
+    entry, *shards = files = files_of("tfjs-sharded")
+    assert kinds({entry: files[entry]} | dict.fromkeys(shards, POINTER)) == ["git-lfs-pointer"] * 4
+
+
+@pytest.mark.parametrize("form", ["tfjs-sharded", "safetensors-sharded"])
+def test_swapped_shards(form):
+    files = files_of(form)
+    first, last = list(files)[1], list(files)[-1]
+    assert kinds(files | {first: files[last], last: files[first]}) == ["shard-order"]
+
+
+def test_checksum():
+    files, _ = damaged("npz", lambda data: data[:1000] + bytes([data[1000] ^ 1]) + data[1001:])
+    assert kinds(files) == ["checksum"]
+
+
+def zipped(*names):
+    with zipfile.ZipFile(stream := io.BytesIO(), "w") as archive:
+        for name in names:
+            archive.writestr(name, '{"keras_version": "3"}')
+    return stream.getvalue()
+
+
+FOREIGN = {
+    "m.pt": ("PyTorch", zipped("m/data.pkl", "m/data/0")),
+    "m.tflite": ("TensorFlow Lite", b"\x1c\0\0\0TFL3" + bytes(64)),
+    "m.h5": ("HDF5", b"\x89HDF\r\n\x1a\n" + bytes(64)),
+    "m.keras": ("Keras", zipped("metadata.json", "config.json")),
+    "m.sentis": ("Sentis", b"\x40\0\0\0\x10\0\0\0STU1" + bytes(64)),
+    "m.pnnx.param": ("pnnx", b"7767517\n2 1\npnnx.Input in 0 1 0\npnnx.Output out 1 0 0\n"),
+}
+
+
+@pytest.mark.parametrize("name", FOREIGN)
+def test_other_formats_are_named(name):
+    title, data = FOREIGN[name]
+    for files in ({name: data}, {"m.bin": data}, {"m.npz": data}, {name: b"\xfe" * 64}):
+        assert title in refused(files, "unsupported-format", *files).message
+
+
+def test_real_pytorch_files_are_named():
+    torch = pytest.importorskip("torch")
+    for zip_based in (True, False):
+        torch.save({"w": torch.ones(2)}, stream := io.BytesIO(), _use_new_zipfile_serialization=zip_based)
+        assert "PyTorch" in refused({"m.bin": stream.getvalue()}, "unsupported-format", "m.bin").message
+
+
+@pytest.mark.parametrize("form", MAKERS)
+@pytest.mark.parametrize("start", [b"\x1f\x8b\x08\0", b"<p>?", b"\r\n\x80?", b"\x01\xef\xbf\xbd"])
+def test_weights_that_resemble_damage_are_fine(form, start):
+    constant = np.frombuffer(start * 64, np.float32).reshape(8, 8)
+    assert tensorio.check(files_of(form, {"a": constant, "b": constant})).ok
+
+
+def test_text_kept_in_a_tensor_is_fine(tmp_path):
+    text = "".join(f"line {n} \ufffd{n}\r\n" for n in range(99)).encode()
+    tensorio.save(tmp_path / "m.safetensors", {"vocabulary": np.frombuffer(text, np.uint8)})
+    assert tensorio.check(tmp_path / "m.safetensors").ok
+
+
+def not_finite(arrays):
+    floats = {name: a for name, a in arrays.items() if a.size > 1 and ("float" in a.dtype.name or a.dtype.kind == "c")}
+    with np.errstate(all="ignore"):
+        counts = {name: int((~np.isfinite(array)).sum()) for name, array in floats.items()}
+    return [("non-finite", name, count) for name, count in counts.items() if count]
+
+
+@pytest.mark.parametrize("case", corpus_cases())
+def test_no_false_finding_in_the_corpus(case):
+    report = tensorio.check(case["path"])
+    if case["case"] == "object-pickle":
+        assert not report.ok
+        return
+    model, skipped = tensorio.open(case["path"]), {note.tensor for note in report.notes}
+    assert skipped <= {t["name"] for t in case["tensors"] if str(t.get("stored")).startswith("IQ")}
+    generated = case["source"]["kind"] == "generated"
+    expected = not_finite({name: model[name] for name in model if name not in skipped}) if generated else []
+    assert [(finding.kind, finding.tensor, finding.amount) for finding in report.findings] == expected
+
+
+@pytest.mark.parametrize("format", registry.built_in())
+def test_no_false_finding_in_generated_models(format):
+    for seed in range(40):
+        files, arrays = fuzz.example(format, seed)
+        found = [(finding.kind, finding.tensor, finding.amount) for finding in tensorio.check(files).findings]
+        divisors = tensorio.open(files)._divisors()
+        arrays |= {name: np.where(np.isinf(arrays[name]), 0, arrays[name]) for name in divisors}
+        assert sorted(found) == sorted(not_finite(arrays)), seed
+
+
+@pytest.mark.parametrize("form", [form for form in MAKERS if form != "pgm"])
+def test_nan_and_infinity_are_counted(form):
+    arrays = weights()
+    arrays["b"][5, :3] = np.nan, np.inf, -np.inf
+    (finding,) = tensorio.check(files_of(form, arrays)).findings
+    assert (finding.kind, finding.amount) == ("non-finite", 3) and "1 NaN and 2 infinite" in finding.message
+
+
+@pytest.mark.parametrize("size", [3, 700_000])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64", "float8_e5m2", "complex64"])
+def test_every_float_type_is_scanned_to_its_end(dtype, size, tmp_path):
+    arrays = {str(value): np.full(size, -3, tensorio.codecs.dtype_of(dtype)) for value in ("-inf", "1", "inf", "nan")}
+    for value, array in arrays.items():
+        array[-1] = float(value)
+    tensorio.save(tmp_path / "m.safetensors", arrays | {"mask": np.float32("-inf"), "fill": np.full((1, 1), np.nan)})
+    found = {finding.tensor: finding.amount for finding in tensorio.check(tmp_path / "m.safetensors").findings}
+    assert found == {"-inf": 1, "inf": 1, "nan": 1}
+
+
+def test_what_cannot_be_decoded_is_a_note(tmp_path):
+    gguf = pytest.importorskip("gguf")
+    writer = gguf.GGUFWriter(path := tmp_path / "m.gguf", "test")
+    writer.add_tensor("w", np.ones((2, 66), np.uint8), raw_dtype=gguf.GGMLQuantizationType.IQ2_XXS)
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+    report = tensorio.check(path)
+    assert report.ok and [(note.kind, note.tensor) for note in report.notes] == [("not-decoded", "w")]
+    assert statistics(list(tensorio.open(path).tensors.values())) == {} and tensorio.diff(path, path).same
+    assert not tensorio.diff(path, path.read_bytes().replace(b"\1" * 66, b"\2" * 66)).same
+
+
+@pytest.mark.parametrize(("scale", "expected"), [(np.inf, []), (np.nan, ["non-finite"])])
+def test_an_int8_scale_may_be_infinite(scale, expected):
+    graph = b"7767517\n2 2\nInput in 0 1 x\nInnerProduct fc 1 1 x y 0=2 2=4 8=1\n"
+    int8_blob = b"\x38\x4b\x0d\0" + bytes([0, 0, 5, 127])
+    assert kinds({"m.param": graph, "m.bin": int8_blob + np.float32([scale, 2, 1]).tobytes()}) == expected
+
+
+def test_float16_on_request():
+    values = np.array([0, 1, 65519, 65520, -1e30, 2**-25, -1e-20, 1e-9, 2**-25 * 1.01], np.float32)
+    with np.errstate(all="ignore"):
+        half = values.astype(np.float16)
+    files = files_of("npy", {"a": values})
+    assert tensorio.check(files).ok
+    assert {finding.kind: finding.amount for finding in tensorio.check(files, float16=True).findings} == {
+        "float16-overflow": np.isinf(half).sum(),
+        "float16-underflow": ((half == 0) & (values != 0)).sum(),
+    }
+
+
+@pytest.mark.parametrize("form", ["safetensors", "tfjs-sharded", "pfm", "npz"])
+def test_memory_does_not_grow_with_the_model(form):
+    files = files_of(form, {"a": np.ones((2048, 4096), np.float32)})
+    tensorio.check(files_of(form))
+    tracemalloc.start()
+    report = tensorio.check(files)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert report.ok and peak < 12e6
+
+
+def test_an_intact_model_does_not_import_the_diagnosis(tmp_path):
+    path = write_files(tmp_path, files_of("tfjs-sharded"))
+    code = "import sys, tensorio; tensorio.load(sys.argv[1]); sys.exit('tensorio.ops.diagnosis' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code, path], check=False).returncode == 0
+
+
+@pytest.fixture
+def folder(tmp_path):
+    write_files(tmp_path / "good", files_of("safetensors-sharded") | {"config.json": b"{}", "m.pt": FOREIGN["m.pt"][1]})
+    write_files(tmp_path / "bad" / "deep", damaged("ncnn", lambda data: POINTER)[0])
+    write_files(tmp_path / ".git", {"m.onnx": b"junk"})
+    return tmp_path
+
+
+def test_folders_are_searched(folder):
+    report = tensorio.check(folder)
+    assert [(f.kind, f.file) for f in report.findings] == [("git-lfs-pointer", str(folder / "bad/deep/model.bin"))]
+    assert [(note.kind, note.file) for note in report.notes] == [("unsupported-format", str(folder / "good/m.pt"))]
+    assert report == tensorio.check(folder, jobs=2) == pickle.loads(pickle.dumps(report))
+    (folder / "empty").mkdir()
+    assert kinds(folder / "empty") == kinds(folder / "nothing.onnx") == ["missing-file"]
+
+
+def test_the_command(cli, folder):
+    good, bad = cli("check", folder / "good"), cli("check", folder / "good", folder / "bad", "--jobs", 2)
+    assert good.code == 0 and ": ok (safetensors, 3 tensors)" in good.out and "PyTorch" in good.out
+    assert bad.code == 1 and "git-lfs-pointer" in bad.out and "git lfs pull" in bad.out
+    (report,) = json.loads(cli("check", folder / "bad", "--json").out)
+    assert report["ok"] is False and report["findings"][0]["offset"] == 0
+    assert cli("check", folder / "good" / "m.pt").code == 1 and cli("check", folder / "nothing").code == 2
+
+
+def test_names_cannot_steer_the_terminal(cli, tmp_path):
+    tensorio.save(tmp_path / "\x1b[2J.safetensors", {"\x1b[31m": np.full(2, np.nan)})
+    result = cli("check", tmp_path)
+    assert result.code == 1 and "\x1b" not in result.out
+
+
+def test_statistics_agree_with_numpy():
+    rng = np.random.default_rng(1)
+    arrays = {"far": rng.normal(1e9, 1, 600_000), "half": rng.normal(0, 99, 999).astype("f2"), "int": np.arange(-5, 99)}
+    arrays["far"][7] = np.nan
+    found = statistics([Tensor.of(*item) for item in arrays.items()])
+    for name, array in arrays.items():
+        x = array[np.isfinite(array)].astype(np.float64)
+        assert found[name] == pytest.approx((x.min(), x.max(), x.mean(), x.std(), x.size), rel=1e-7)
+
+
+def test_inspect_stats(cli, tmp_path):
+    tensorio.save(path := tmp_path / "m.npz", {"w": np.float32([1, 3]), "text": np.array(["a"]), "none": np.ones(0)})
+    assert cli("inspect", path, "--stats").out.splitlines()[-3].split()[-4:] == ["1", "3", "2", "1"]
+    records = json.loads(cli("inspect", path, "--stats", "--json").out)["tensors"]
+    assert [record["std"] for record in records] == [1, None, None]
+
+
+@pytest.mark.parametrize("form", SEVERAL_FILES)
+def test_naming_every_file_checks_the_model_once(form, cli, tmp_path):
+    entry = write_files(tmp_path, files_of(form))
+    result = cli("check", *sorted(tmp_path.iterdir()), "--json")
+    assert result.code == 0 and [report["source"] for report in json.loads(result.out)] == [str(entry)]
+
+
+@pytest.mark.parametrize(("cut", "suspected"), [(64, True), (65, False)])
+def test_a_few_missing_bytes_may_have_been_crs(cut, suspected):
+    files, name = damaged("safetensors", lambda data: data[:-cut], arrays={"a": np.full(999, 10, np.int16)})
+    assert ("text-mode" in refused(files, "truncated", name).message) == suspected
+
+
+@pytest.mark.parametrize(("start", "seen"), [(1021, True), (1022, False)])
+def test_a_file_of_the_right_size_is_judged_by_its_first_kibibyte(start, seen):
+    files, _ = damaged("tfjs", lambda data: (bytes(start) + b"\xef\xbf\xbd" + decoded(data))[: len(data)])
+    assert ("utf-8-replacement" in kinds(files)) == seen
+
+
+@pytest.mark.parametrize(("past", "kind"), [(0, "utf-8-replacement"), (1, "surplus-bytes")])
+def test_traces_are_looked_for_in_the_first_16_mib(past, kind):
+    files, name = damaged("tfjs", lambda data: bytes((16 << 20) - 3 + past) + b"\xef\xbf\xbd")
+    refused(files, kind, name)
+
+
+@pytest.mark.parametrize(("past", "found"), [(0, True), (1, False)])
+def test_crlf_is_undone_on_trial_in_up_to_16_mib(past, found):
+    stream = io.BytesIO()
+    np.save(stream, np.zeros((16 << 20) - 129 + past, np.uint8))
+    assert (kinds({"a.npy": stream.getvalue().replace(b"\n", b"\r\n")}) == ["line-endings"]) == found
+
+
+@pytest.mark.parametrize(("past", "found"), [(0, True), (1, False)])
+def test_a_lost_cr_is_put_back_on_trial_in_up_to_128_kib(past, found):
+    header = b"{'descr': '|u1', 'fortran_order': False, 'shape': (%d,), }" % (size := (128 << 10) - 2582 + past)
+    whole = b"\x93NUMPY\1\0\r\n" + header.ljust(0x0A0C) + b"\n" + bytes(size)
+    assert tensorio.check(whole).ok and len(whole) - 1 == (128 << 10) + past
+    assert (kinds({"a.npy": whole.replace(b"\r\n", b"\n")}) == ["line-endings"]) == found
+
+
+def test_weights_under_another_name(cli, tmp_path):
+    files = files_of("ncnn")
+    param = write_files(tmp_path, {"net.param": files["model.param"], "other.bin": files["model.bin"]})
+    other, out = tmp_path / "other.bin", tmp_path / "out.npz"
+    for command in (["inspect"], ["check"], ["explain"], ["convert", out], ["update", out, "-o", tmp_path / "b.param"]):
+        words = [command[0], param, *command[1:]]
+        assert cli(*words).code and cli(*words, "--weights", other).code == 0
+    assert cli("diff", param, out, "--weights-a", other).code == cli("diff", out, param, "--weights-b", other).code == 0
+    assert (tmp_path / "b.bin").read_bytes() == files["model.bin"]
+    tensorio.convert(param, out, weights=other, compress=True)
+    assert tensorio.diff(weights(), out).same
+
+
+def test_explain_names_a_failed_download():
+    with pytest.raises(tensorio.FormatError) as caught:
+        tensorio.docs.explain({"model.onnx.gz": gzip.compress(bytes(999))})
+    assert caught.value.kind == "gzip"
