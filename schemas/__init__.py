@@ -1,24 +1,19 @@
 """File layouts as plain `construct` schemas, one module per format. Nothing here opens a file."""
 
 from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
-
-__all__ = [
-    "barracuda",
-    "fields",
-    "gguf",
-    "ncnn",
-    "netpbm",
-    "npy",
-    "npz",
-    "onnx",
-    "safetensors",
-    "tfjs",
-    "unreal",
-]
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return import_module(f"{__name__}.{name}")
+    """A schema module or a dialect, imported when it is first used."""
+    for package in () if name.startswith("_") else (__name__, f"{__name__}.dialects"):
+        if find_spec(f"{package}.{name}"):
+            return import_module(f"{package}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    from pkgutil import iter_modules
+
+    return [module.name for module in iter_modules(__path__)]

@@ -10,3 +10,12 @@ from schemas import onnx as onnx
 from schemas import safetensors as safetensors
 from schemas import tfjs as tfjs
 from schemas import unreal as unreal
+from schemas import dialects as dialects
+from schemas import pickle as pickle
+from schemas import sentis as sentis
+from schemas import tflite as tflite
+from schemas import torch as torch
+from schemas import zip as zip
+from schemas.dialects import flatbuffers as flatbuffers
+from schemas.dialects import json as json
+from schemas.dialects import protobuf as protobuf

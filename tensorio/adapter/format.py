@@ -118,6 +118,10 @@ class Format(Generic[P]):
         """The tensors that the graph proves to be no weights: shapes, indices, axes, a sequence length."""
         return ()
 
+    def exported_shapes(self, parsed: P) -> Mapping[str, tuple[int, ...]]:
+        """The true shapes of tensors that are stored in another, for when they leave this format."""
+        return {}
+
     # Checking
 
     def verify(self, parsed: P) -> Iterator[Finding]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import threading
 from bisect import bisect_right
+from collections.abc import Iterable
 from typing import IO, Any, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -108,6 +109,9 @@ class File:
             self._starts.insert(index, start)
             self._windows.insert(index, buffer)
             return buffer, start
+
+    def prefetch(self, ranges: Iterable[tuple[int, int]]) -> None:
+        """Say which small ranges, as starts and stops, are about to be read. A distant file fetches them together."""
 
     def _read_ahead(self, start: int) -> int:
         """How much to read at `start`: twice the last time while reading goes straight on, and little after a jump."""
