@@ -13,9 +13,10 @@ import numpy as np
 from tensorio import codecs
 from tensorio.codecs import Array
 from tensorio.codecs.blocks import in_blocks
-from tensorio.errors import Error, MissingFileError
+from tensorio.errors import Error, FormatError, MissingFileError
 from tensorio.files import paths
 from tensorio.files.source import PathLike, SourceLike
+from tensorio.model import Model
 from tensorio.ops.loading import load
 from tensorio.ops.opening import open
 
@@ -108,8 +109,17 @@ class AssetLibrary:
             raise MissingFileError("no such file", path)
         return path
 
+    def _image(self, name: str) -> Model:
+        path = self._path("images", name)
+        try:
+            return open(path, format="netpbm")
+        except FormatError as error:
+            if error.kind != "surplus-bytes":
+                raise
+        return open(path, format="netpbm", strict=False)  # Arm's library ignores what follows the raster
+
     def _converted(self, name: str, format: str) -> Array:
-        with open(self._path("images", name), format="netpbm") as model:
+        with self._image(name) as model:
             facts, image = model.metadata["images"][0], next(iter(model.values()))
         maxval, dtype = facts.get("maxval", 0), np.dtype(FORMATS[format])
         if facts["depth"] == 3 and maxval == 255:
@@ -153,7 +163,7 @@ def validate_npy(source: SourceLike, dtype: Any, shape: Sequence[int], *, fastes
     wanted_type, wanted = codecs.dtype_of(dtype), tuple(map(operator.index, shape))
     with open(source, format="npy", header_only=True) as model:
         tensor, fortran = model.tensors["array"], model.metadata["fortran_order"]
-        label = model.source.label(model.files[0])
+        label = model.binding.source.label(model.files[0])
     found = tensor.shape[::-1] if fastest_first and not fortran else tensor.shape
     padded = found + (1,) * (len(wanted) - len(found)) if fastest_first else found
     if tensor.dtype != wanted_type or padded != wanted:

@@ -114,13 +114,16 @@ class Repeat(_List):
     `text` says in words when the list goes on.
     """
 
-    def __init__(self, subcon: Schema, ahead: bytes = b".", text: str = "to the end of the data") -> None:
+    def __init__(
+        self, subcon: Schema, ahead: bytes = b".", text: str = "to the end of the data", limit: int = MAX_COUNT
+    ) -> None:
         super().__init__(subcon)
+        self.limit = limit
         self.ahead = re.compile(ahead, re.DOTALL)
         self.text = text
 
     def goes_on(self, data: Data, position: int) -> bool:
-        buffer, first = window_of(data, position, _AHEAD)
+        buffer, first = window_of(data, max(position - 1, 0), _AHEAD)  # so that `\A` means the start
         return self.ahead.match(buffer, position - first) is not None
 
     def _parse(self, stream: Any, context: Any, path: str) -> Any:
@@ -129,8 +132,8 @@ class Repeat(_List):
         while self.goes_on(data, (start := stream.tell()) - base):
             if not self._parse_item(items, stream, context, path):
                 break
-            if stream.tell() <= start or len(items) > MAX_COUNT:
-                raise Malformed(f"repeats without advancing, or more than the limit of {MAX_COUNT:,} times")
+            if stream.tell() <= start or len(items) > self.limit:
+                raise Malformed(f"repeats without advancing, or more than the limit of {self.limit:,} times")
         return items
 
 

@@ -39,11 +39,12 @@ from typing import Any
 
 from construct import If, IfThenElse, Struct, Switch, Tell, len_, this
 
-from ..fields import Bounded, Call, Decimal, Marked, Repeat, Require, Surplus, Token, Word
+from ..fields import Bounded, Call, Decimal, Limit, Marked, Repeat, Require, Surplus, Token, View, Word
 from .leaves import COMMENT as COMMENT
 from .leaves import MAGIC as MAGIC
-from .leaves import MAX_DIMENSION, Delimiter, PamLines, Raster, TextRaster
+from .leaves import MAX_DIMENSION, Delimiter, TextRaster
 from .leaves import MAX_MAXVAL as MAX_MAXVAL
+from .pam import MAX_LINES, Pam
 
 PLAIN = ("P1", "P2", "P3")
 COLOUR = ("P3", "P6", "PF")
@@ -109,7 +110,7 @@ Floatmap = Bitmap + Struct(
 HEADERS: dict[str, Any] = {
     **dict.fromkeys(["P1", "P4"], Bitmap),
     **dict.fromkeys(["P2", "P3", "P5", "P6"], Pixmap),
-    "P7": PamLines(),
+    "P7": Pam,
     **dict.fromkeys(["Pf", "PF"], Floatmap),
 }
 
@@ -124,7 +125,7 @@ Image = Struct(
     "header" / Switch(this.magic, HEADERS) * "Its size and range.",
     "delimiter" / If(this.magic != "P7", _Delimiter) * "Ends the header. A comment may come before it.",
     "raster_start" / Tell * "The offset reached so far.",
-    "raster" / IfThenElse(_IS_TEXT, _Text, Raster(_SIZE)) * "The samples.",
+    "raster" / IfThenElse(_IS_TEXT, _Text, View(_SIZE)) * "The samples.",
     "gap" / Token(rb"\s*+", "whitespace, if any", [b"", b"\n"], b"") * "Netpbm's tools skip it. Empty after text.",
 )
 
@@ -133,3 +134,10 @@ File = Struct(
     Require(len_(this.images) > 0, "a file needs at least one image"),
     "surplus" / Surplus() * "Further bytes mean that a header is wrong.",
 )
+
+FILES = {"The file": File}
+LIMITS = [
+    Limit(MAX_DIMENSION, "The largest width, height or depth."),
+    Limit(MAX_MAXVAL, "The largest maxval."),
+    Limit(MAX_LINES, "The most lines in a PAM header."),
+]

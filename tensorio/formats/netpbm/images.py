@@ -1,4 +1,4 @@
-"""One image: what its header says, and the header and raster that suit a tensor."""
+"""The header and raster that suit a tensor."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ import numpy as np
 
 from tensorio import codecs
 from tensorio.codecs import Array, Codec, rasters
-from tensorio.codecs.strided import BottomUp
 from tensorio.errors import CastError, Error
+from tensorio.formats.netpbm.read import codec_of, facts_of
 from tensorio.schemas import fields, netpbm
 from tensorio.tensor import Tensor
 
@@ -24,25 +24,6 @@ _TEXT = {binary: text for text, binary in _BINARY.items()}
 _BY_DEPTH = {".pbm": {1: "P4"}, ".pgm": {1: "P5"}, ".ppm": {3: "P6"}, ".pfm": {1: "Pf", 3: "PF"}}
 _TUPLE_TYPES = {1: "GRAYSCALE", 2: "GRAYSCALE_ALPHA", 3: "RGB", 4: "RGB_ALPHA"}
 _FULL_RANGE = {"bool": 1, "uint8": 255, "uint16": netpbm.MAX_MAXVAL}
-_RASTERS = {"P1": rasters.Digits, "P2": rasters.Numbers, "P3": rasters.Numbers, "P4": rasters.BitRows}
-
-
-def codec_of(magic: str, header: Any, strict: bool = True) -> Codec:
-    if "scale" in header:
-        return BottomUp(np.dtype("<f4" if header["scale"].startswith("-") else ">f4"))
-    return _RASTERS.get(magic, rasters.Binary)(header.get("maxval", 1), strict)
-
-
-def facts_of(image: Any) -> dict[str, Any]:
-    magic, header = image["magic"], image["header"]
-    height, width, depth = (*map(int, netpbm.shape_of(magic, header)), 1)[:3]
-    facts: dict[str, Any] = {"magic": magic, "width": width, "height": height, "depth": depth}
-    facts |= {"scale": float(header["scale"])} if "scale" in header else {"maxval": int(header.get("maxval", 1))}
-    if magic == "P7":
-        return facts | {"tupltype": header["tupltype"], "comments": list(header["comments"])}
-    gaps = b"\n".join(text for text in (*header.values(), image["delimiter"]) if isinstance(text, bytes))
-    comments = [comment[1:].strip().decode("utf-8", "surrogateescape") for comment in re.findall(netpbm.COMMENT, gaps)]
-    return facts | {"comments": comments}
 
 
 def image_of(tensor: Tensor, suffix: str, plain: bool | None, given: Mapping[str, Any], old: Any = None) -> Any:

@@ -173,9 +173,9 @@ def test_sizes_that_do_not_add_up(data, kind):
         (b"Pf 1 1 -0.0\n\0\0\0\0", 7, "other than zero"),
         (b"\xef\xbb\xbfP2 1 1 9 1\n", 0, "byte-order mark"),
         (b"P7 332\n", 2, "xv thumbnail"),
-        (b"P7\nWIDTH 1\nWIDTH 1\n", 11, "repeated"),
+        (b"P7\nWIDTH 1\nWIDTH 1\nENDHDR\n", 11, "repeated"),
         (b"P7\nWIDTH 1\nENDHDR\n", 2, "no HEIGHT"),
-        (b"P7" + b"\n" * 10_000 + b"ENDHDR\n", 2, "limit of 10,000"),
+        (b"P7" + b"\n" * 10_002 + b"ENDHDR\n", 3, "limit of 10,000"),
     ],
     ids=range(15),
 )
