@@ -65,6 +65,10 @@ from .fields import (
 )
 
 VERSIONS = range(16, 21)
+LOADED_VERSIONS = (20, 16, 18)
+"""Those that Barracuda has loaded since 2.3."""
+TRAILER_START = rb"[\x01-\x40](\0{0,3}\Z|\0{3}[A-Za-z])"
+"""The length and the first letter of `ir_source`, which tell a trailer that was cut from any other surplus."""
 FLOAT32, FLOAT16 = 0, 1
 """The values of `weight_type`."""
 
@@ -197,3 +201,5 @@ File = Header + Struct(
     "trailer" / Trailing(Trailer) * "Where the model came from. May be absent in any version.",
     "surplus" / Surplus() * "Unity ignores further bytes, but they mean that the file is damaged.",
 )
+
+FILES = {"The model file": File}

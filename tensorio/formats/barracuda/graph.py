@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from tensorio.errors import Error
 
 LAST_4D_VERSION = 16
+KERNELS_3D = ("Conv3D", "Conv3DTrans")
 
 _AXIS_IN_8D = {0: 2, 1: 5, 2: 6, 3: 7}
 # ReduceL1, ArgMax and ArgMin have an axis too, but Unity leaves theirs as it is.
@@ -22,6 +23,8 @@ _FUSABLE = {
 }
 # Where the axes of a shorter shape go among S, R, N, T, D, H, W, C. A vector is taken as channels, as a bias is.
 _PLACES = {0: (), 1: (7,), 2: (2, 7), 3: (2, 6, 7), 4: (2, 5, 6, 7), 5: (2, 4, 5, 6, 7), 8: tuple(range(8))}
+_PLACES_OF_3D_KERNEL = (1, 2, 5, 6, 7)
+LOADED_RANKS = _PLACES.keys()
 
 
 class Layer(NamedTuple):
@@ -39,6 +42,19 @@ class Layer(NamedTuple):
     axis: int = -1
     alpha: float = 1.0
     beta: float = 0.0
+
+
+def layer_of(stored: Mapping[str, Any], tensors: Sequence[str]) -> Layer:
+    """A layer of the container in plain values."""
+    values = {name: stored[name] for name in Layer._fields if name in stored}
+    values |= {name: tuple(stored[name]) for name in ("inputs", "pad", "stride", "pool")}
+    values |= {name: _plain(stored[name]) for name in ("type", "activation")}
+    return Layer(**values | {"tensors": tuple(tensors)})
+
+
+def _plain(code: str | int) -> str | int:
+    """A member of an enum without construct's subclass."""
+    return code[:] if isinstance(code, str) else int(code)
 
 
 def axis_in_8d(type: str | int, axis: int) -> int:
@@ -62,9 +78,9 @@ def patched(layer: Layer, dataset_names: Sequence[str]) -> Iterator[Layer]:
     yield from added
 
 
-def stored_shape(shape: Sequence[int], version: int, name: str) -> list[int]:
+def stored_shape(shape: Sequence[int], version: int, name: str, is_3d_kernel: bool = False) -> list[int]:
     """A shape with the 4 or 8 entries that a writer of this version stores."""
-    places = _PLACES.get(len(shape))
+    places = _PLACES_OF_3D_KERNEL if is_3d_kernel and len(shape) == 5 else _PLACES.get(len(shape))
     if places is None or (version <= LAST_4D_VERSION and len(shape) > 4) or min(shape, default=1) < 1:
         raise Error(f"{name!r} has the shape {tuple(shape)}, which Barracuda version {version} cannot hold")
     sizes = dict(zip(places, shape, strict=True))
