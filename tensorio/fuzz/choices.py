@@ -1,82 +1,112 @@
-"""Where examples get their randomness: a sequence of small integers, in which 0 is always the simplest option."""
+"""`Drawing`: the choices of `fields.Draw`, made from picks."""
 
 from __future__ import annotations
 
 import math
 import random
 import struct
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from tensorio import codecs
 from tensorio.codecs import Array
-from tensorio.fuzz import values
-from tensorio.schemas import fields
+from tensorio.fuzz.scope import EVERYTHING, OutOfScope, Scope
+from tensorio.fuzz.tape import Pick, Tape
 
 T = TypeVar("T")
-Pick = Callable[[int], int]
-"""Given n, a number from 0 to n - 1."""
 
-_LARGE = 400
+_BUDGET = 400
 """After this many picks an example stops growing."""
+_BUDGET_PER_ITEM = 60
+"""What each item of a large list adds to that."""
 _MOST_PICKS = 900
 """Beyond this many picks, one more stands for all the rest, since hypothesis allows only so many."""
 _DEEP = 3
 _ALPHABET = "abcxyz019_./-: é層😀\"'<>&\\"
 _REALS = (0.0, 1.0, -1.0, 0.5, -0.0, 2.0**-149, 2.0**-126, 65504.0, 3.4028234663852886e38, -3.4028234663852886e38)
+_SIZES = tuple(2**power + step for power in (6, 8, 12, 16) for step in (-1, 0, 1, 40))
+LARGE = {"count": (33, 64, 65, 129, 256, 257, 300), "size": _SIZES, "text": _SIZES, "rank": (5, 8, 9, 16, 17, 32)}
+"""For each kind of quantity, the values that fill or overflow the arrays and integers that loaders keep it in."""
 
 
-class Tape:
-    """Picks that are recorded. They come from a seed, or replay `picks` and go on with zeros."""
+class Quantity(NamedTuple):
+    """Something that can be made large: a kind from `LARGE`, and the path of its field, if it is drawn for one."""
 
-    def __init__(self, seed: int | str | None = None, picks: Sequence[int] = ()) -> None:
-        self._random = None if seed is None else random.Random(seed)
-        self._replayed = iter(picks)
-        self.picks: list[int] = []
-        self.items: list[tuple[int, int, int]] = []
-        """For items of lists, as positions in `picks`: the list's count, the item's start and the item's end."""
+    kind: str
+    path: str
 
-    def __call__(self, options: int) -> int:
-        if self._random:  # not randrange, whose sequence may change between Python versions
-            pick = self._random.getrandbits(options.bit_length() + 16) % options
-        else:
-            pick = min(next(self._replayed, 0), options - 1)
-        self.picks.append(pick)
-        return pick
+
+class Stretch(NamedTuple):
+    """What makes an example large: the `instance`th draw of `quantity` gives `value`, or the most that it may."""
+
+    quantity: Quantity
+    instance: int
+    value: int
 
 
 class Drawing:
-    """Implements `fields.Draw` on top of a `Pick`."""
+    """Implements `fields.Draw`, but for `value`, which `values.SchemaDrawing` adds."""
 
-    def __init__(self, pick: Pick, unusual: bool = False) -> None:
+    def __init__(self, pick: Pick, scope: Scope = EVERYTHING, stretch: Stretch | None = None) -> None:
         self._pick = pick
-        self.unusual = unusual
-        self.spent = 0
+        self._stretch = stretch
+        self._spent = 0
+        self._budget = _BUDGET
+        self.scope = scope
+        self.unusual, self.runnable, self.ascii = scope.unusual, scope.runnable, scope.ascii
         self.depth = 0
         """How many recursive fields enclose the one being drawn."""
+        self.path = ""
+        """The field being drawn."""
+        self.overridden: Mapping[str, Callable[[], object]] = {}
+        """For a dialect's members, by path, what stands in for drawing them."""
+        self.tags: dict[str, set[str]] = {}
+        """The labels of the variants that were drawn, by axis."""
+        self.quantities: Counter[Quantity] = Counter()
+        """How often each thing that could have been large was drawn."""
 
     def pick(self, options: int) -> int:
         if options < 2:
             return 0
-        self.spent += 1
-        if self.spent == _MOST_PICKS:
+        self._spent += 1
+        if self._spent == _MOST_PICKS:
             self._pick = Tape(self._pick(1 << 16) or None)
         return self._pick(options)
 
-    def listed(self, item: Callable[[], object], most: int) -> None:
-        """Make up to `most` items, noting on a tape where each lies, so that a shrinker can take it out."""
+    def listed(self, item: Callable[[], object], count: Callable[[], int]) -> None:
+        """Make `count()` items, noting on a tape where each lies, so that a shrinker can take it out."""
         tape = self._pick if isinstance(self._pick, Tape) else Tape()
         counted_at = len(tape.picks)
-        for _ in range(self.count(most)):
+        for _ in range(count()):
             start = len(tape.picks)
             item()
             tape.items.append((counted_at, start, len(tape.picks)))
 
     @property
     def exhausted(self) -> bool:
-        return self.spent > _LARGE or self.depth > _DEEP
+        return self._spent > self._budget or self.depth > _DEEP
+
+    def large(self, kind: str, most: int | None, least: int = 0) -> int | None:
+        """The value of this quantity, if it is the one that makes the example large."""
+        if most is not None and most < LARGE[kind][0]:
+            return None
+        quantity, stretch = Quantity(kind, self.path), self._stretch
+        self.quantities[quantity] += 1
+        if not stretch or stretch.quantity != quantity or stretch.instance != self.quantities[quantity] - 1:
+            return None
+        if kind == "count":
+            self._budget = self._spent + _BUDGET + _BUDGET_PER_ITEM * stretch.value
+        return max(least, stretch.value if most is None else min(most, stretch.value))
+
+    def _few(self, least: int, most: int | None, usual: int) -> int:
+        """From `least` to `most` if that is small, else to about `usual`."""
+        top = most if most is not None and most <= 16 else max(usual, least)
+        return least + self.pick(top - least + 1)
 
     def integer(self, low: int, high: int) -> int:
         nearest = min(max(low, 0), high)
@@ -95,8 +125,21 @@ class Drawing:
     def choice(self, options: Sequence[T]) -> T:
         return options[self.pick(len(options))]
 
-    def count(self, most: int = 4, least: int = 0) -> int:
-        return least if self.exhausted else least + self.pick(most - least + 1)
+    def variant(self, axis: str, options: Sequence[T], label: Callable[[T], object] = str) -> T:
+        allowed = [option for option in options if self.scope.allows(axis, str(label(option)))]
+        if not allowed:
+            raise OutOfScope(axis)
+        option = self.choice(allowed)
+        self.tags.setdefault(axis, set()).add(str(label(option)))
+        return option
+
+    def count(self, most: int | None = None, least: int = 0) -> int:
+        usual = least if self.exhausted else self._few(least, most, 4)
+        return self.large("count", most, least) or usual
+
+    def size(self, most: int | None = None, least: int = 1) -> int:
+        usual = self._few(least, most, 5)
+        return self.large("size", most, least) or usual
 
     def real(self, finite: bool = False) -> float:
         if self.boolean():
@@ -111,33 +154,48 @@ class Drawing:
         seed = self.pick(1 << 16)
         return bytes([(0, 255)[seed]]) * size if seed < 2 else random.Random(seed).randbytes(size)
 
-    def text(self, alphabet: str | None = None, least: int = 0, most: int = 8) -> str:
+    def _letters(self, alphabet: str | None) -> str:
         letters = alphabet or _ALPHABET
-        length = least + self.pick(most - least + 1)
-        number = self.pick(len(letters) ** length)
-        return "".join(letters[number // len(letters) ** place % len(letters)] for place in range(length))
+        return "".join(filter(str.isascii, letters)) if self.ascii else letters
 
-    def names(self, count: int, alphabet: str | None = None) -> list[str]:
+    def text(self, alphabet: str | None = None, least: int = 0, most: int | None = None) -> str:
+        letters, length = self._letters(alphabet), self._few(least, most, 8)
+        number = self.pick(len(letters) ** length)
+        text = "".join(letters[number // len(letters) ** place % len(letters)] for place in range(length))
+        if size := self.large("text", most, least):
+            text += letters[0] * (size - len(text.encode()))
+        if most is not None:
+            text = text.encode()[:most].decode(errors="ignore").ljust(least, letters[0])
+        return text
+
+    def names(self, count: int, alphabet: str | None = None, most: int | None = None) -> list[str]:
         names: dict[str, None] = {}
+        narrow = [letter for letter in self._letters(alphabet) if letter.isascii()]
         for _ in range(count):
-            name = self.text(alphabet, least=1)
+            name = self.text(alphabet, 1, most)
+            # Counting in the alphabet always reaches a free name, whatever the picks are.
+            number = 0
             while name in names:
-                name += (alphabet or _ALPHABET)[0]
+                name, number = _numeral(number, narrow), number + 1
             names[name] = None
         return list(names)
 
-    def shape(self, least_rank: int = 0, most_rank: int = 4, least: int = 0) -> tuple[int, ...]:
+    def shape(self, least_rank: int = 0, most_rank: int | None = None, least: int = 0) -> tuple[int, ...]:
+        rank = self._few(least_rank, 4 if most_rank is None else min(most_rank, max(4, least_rank)), 4)
         shape: list[int] = []
-        for _ in range(least_rank + self.pick(most_rank - least_rank + 1)):
-            sizes = (1, 2, 3, 4, 5, 2, 3, 7, 0) if math.prod(shape) < 24 else (1,)
+        for _ in range(self.large("rank", most_rank, least_rank) or rank):
+            sizes = (1, 2, 3, 4, 5, 2, 3, 7, 0) if math.prod(filter(None, shape)) < 24 else (1,)
             shape.append(max(self.choice(sizes), least))
+        if shape and (size := self.large("size", None)):
+            shape = [max(1, least)] * len(shape)
+            shape[self.pick(len(shape))] = size
         return tuple(shape)
 
-    def array(self, dtype: Any, shape: Sequence[int], finite: bool = False) -> Array:
+    def array(self, dtype: DTypeLike, shape: Sequence[int], finite: bool = False) -> Array:
         dtype, size = codecs.dtype_of(dtype), math.prod(shape)
         if dtype.kind in "OU":
-            tape = Drawing(Tape(self.pick(1 << 16) or None))
-            texts = [tape.text(most=dtype.itemsize // 4 if dtype.kind == "U" else 8) for _ in range(size)]
+            tape = Drawing(Tape(self.pick(1 << 16) or None), self.scope)
+            texts = [tape.text() for _ in range(size)]  # numpy cuts each to the width of a `U` dtype
             return np.array(texts if dtype.kind == "U" else [text.encode() for text in texts], dtype).reshape(shape)
         name = codecs.name_of(dtype)
         raw = np.frombuffer(self.binary(size * dtype.itemsize), np.uint8)
@@ -151,8 +209,24 @@ class Drawing:
                     array[~np.isfinite(array)] = 1
         return array
 
-    def member(self, name: str, make: Callable[[], T]) -> T:
-        return make()
+    @contextmanager
+    def at(self, path: str, overridden: Mapping[str, Callable[[], object]] | None = None) -> Iterator[None]:
+        """Draw for the field at `path`."""
+        outer = self.path, self.overridden
+        self.path, self.overridden = path, self.overridden if overridden is None else overridden
+        try:
+            yield
+        finally:
+            self.path, self.overridden = outer
 
-    def value(self, schema: fields.Schema, overrides: Mapping[str, Any] | None = None, **params: Any) -> Any:
-        return values.generate(self, schema, overrides or {}, params)
+    def member(self, name: str, make: Callable[[], T]) -> T:
+        path = f"{self.path}.{name}".removeprefix(".")
+        override = self.overridden.get(path)
+        # An override may draw a dialect's values itself, and must not meet itself there.
+        with self.at(path, {} if override else None):
+            return cast(T, override()) if override else make()
+
+
+def _numeral(number: int, digits: Sequence[str]) -> str:
+    higher, digit = divmod(number, len(digits))
+    return (_numeral(higher - 1, digits) if higher else "") + digits[digit]

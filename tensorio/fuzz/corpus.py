@@ -18,8 +18,8 @@ from tensorio.codecs import Array
 from tensorio.errors import Error
 from tensorio.files import saving
 from tensorio.files.source import PathLike
-from tensorio.fuzz.choices import Tape
 from tensorio.fuzz.damage import Damaged, Fault, Subject
+from tensorio.fuzz.tape import Tape
 from tensorio.schemas import fields
 
 INDEX = "index.json"

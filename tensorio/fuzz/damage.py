@@ -16,7 +16,8 @@ from tensorio.compiler.trace import trace
 from tensorio.errors import Error
 from tensorio.files.source import Source
 from tensorio.fuzz import examples
-from tensorio.fuzz.choices import Drawing, Pick
+from tensorio.fuzz.choices import Drawing
+from tensorio.fuzz.tape import Pick
 from tensorio.schemas import fields
 
 Fault = tuple[str, str]

@@ -11,9 +11,12 @@ from tensorio.adapter.format import Example
 from tensorio.compiler import build_error
 from tensorio.compiler.trace import trace
 from tensorio.errors import Error
-from tensorio.fuzz.choices import Drawing, Pick, Tape
+from tensorio.fuzz.choices import LARGE, Drawing, Stretch
+from tensorio.fuzz.scope import OutOfScope, Scope
 from tensorio.fuzz.site import Unsatisfied
 from tensorio.fuzz.solver import settled
+from tensorio.fuzz.tape import Pick, Tape
+from tensorio.fuzz.values import SchemaDrawing
 from tensorio.schemas import fields
 
 _ATTEMPTS = 200
@@ -32,7 +35,7 @@ def draw_value(
     for attempt in range(_ATTEMPTS):
         if attempt == 2:  # one pick stands for all later attempts, which keeps the sequence short
             seed = pick(1 << 32)
-        draw = Drawing(pick if seed is None else Tape(seed + attempt), unusual)
+        draw = SchemaDrawing(pick if seed is None else Tape(seed + attempt), Scope(unusual))
         try:
             return _as_parsed(schema, draw.value(schema, overrides, **params), params)
         except Unsatisfied as failure:
@@ -64,8 +67,7 @@ def _as_parsed(schema: Any, value: Any, params: Mapping[str, Any]) -> Any:
 
 
 def draw_model(pick: Pick, format: str, unusual: bool) -> Example:
-    example: Example = registry.get(format).example(Drawing(pick, unusual))
-    return example
+    return registry.get(format).example(SchemaDrawing(pick, Scope(unusual)))
 
 
 def sample(schema: fields.Schema, seed: int = 0, *, unusual: bool = False, **params: Any) -> Any:
@@ -73,6 +75,29 @@ def sample(schema: fields.Schema, seed: int = 0, *, unusual: bool = False, **par
     return draw_value(Tape(seed), schema, {}, unusual, params)
 
 
-def example(format: str, seed: int = 0, *, unusual: bool = False) -> Example:
+def example(
+    format: str,
+    seed: int = 0,
+    *,
+    large: bool = False,
+    unusual: bool = False,
+    runnable: bool = False,
+    ascii: bool = False,
+    **only: str | list[str],
+) -> Example:
     """One model of a format. The same seed gives the same model. Needs no hypothesis."""
-    return draw_model(Tape(seed), format, unusual)
+    scope = Scope(unusual, runnable, ascii, {k: {v} if isinstance(v, str) else set(v) for k, v in only.items()})
+    make = registry.get(format).example
+    for attempt in range(_ATTEMPTS):
+        tape = f"{seed}/{attempt}" if attempt else seed
+        try:
+            made = make(draw := SchemaDrawing(Tape(tape), scope))
+            if large and draw.quantities:
+                other = Drawing(Tape(f"{seed}/large"))
+                quantity = other.choice(list(draw.quantities))
+                stretch = Stretch(quantity, other.pick(draw.quantities[quantity]), other.choice(LARGE[quantity.kind]))
+                made = make(SchemaDrawing(Tape(tape), scope, stretch))
+            return made
+        except OutOfScope:
+            continue
+    raise Error(f"no {format} model lies in this subset")

@@ -101,7 +101,9 @@ def _greedy_bytes(g: Generation, field: Any, site: Site) -> Any:
 def _field(g: Generation, field: Any, site: Site) -> Any:
     if type(field).draw is fields.Token.draw:
         return Pending(g, lambda hints: list(field.examples), lambda: field.draw(g.draw))
-    return field.draw(g.draw, *[g.size(arg, site) for arg in field.args])
+    arguments = [g.size(arg, site) for arg in field.args]
+    with g.draw.at(site.path, g.bound(site)):
+        return field.draw(g.draw, *arguments)
 
 
 @RULES.register(type(construct.Pickled), type(construct.Numpy))
@@ -204,7 +206,18 @@ def _delimited(g: Generation, field: Any, site: Site) -> Any:
 
 @RULES.register(construct.Prefixed)
 def _prefixed(g: Generation, field: Any, site: Site) -> Any:
-    return g.value(field.subcon, site.after(field.lengthfield, 0))
+    room = min(site.room, _greatest(field.lengthfield))
+    return g.value(field.subcon, site.after(field.lengthfield, 0)._replace(room=room))
+
+
+def _greatest(field: fields.Schema) -> int:
+    """The greatest count or length that a field is sure to hold."""
+    for inner in walk.descendants(field):
+        if isinstance(inner, fields.Bounded):
+            return min(inner.high, _greatest(inner.subcon))
+        if isinstance(inner, construct.FormatField):
+            return _range(8 * inner.length, inner.fmtstr[1].islower())[1] - inner.length
+    return 1 << 20 if field is construct.VarInt else 16
 
 
 @RULES.register(construct.Aligned)
@@ -369,12 +382,17 @@ def _array(g: Generation, field: Any, site: Site) -> Any:
 
 @RULES.register(fields.Counted)
 def _counted(g: Generation, field: Any, site: Site) -> Any:
-    return g.items(field.subcon, site.after(field.countfield, 0), min(4, field.limit), exactly=False)
+    return g.items(
+        field.subcon,
+        site.after(field.countfield, 0),
+        min(_greatest(field.countfield), field.limit, site.room),
+        exactly=False,
+    )
 
 
 @RULES.register(construct.GreedyRange, fields.Repeat)
 def _greedy_range(g: Generation, field: Any, site: Site) -> Any:
-    return g.items(field.subcon, site, min(4, site.room), exactly=False)
+    return g.items(field.subcon, site, site.room if site.room == Site(None).room else min(4, site.room), exactly=False)
 
 
 @RULES.register(construct.RepeatUntil)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from itertools import islice
 
-from tensorio.fuzz.choices import Tape
 from tensorio.fuzz.corpus import Case
 from tensorio.fuzz.damage import Subject
+from tensorio.fuzz.tape import Tape
 
 _TRIES = 500
 

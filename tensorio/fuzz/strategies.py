@@ -10,8 +10,9 @@ from tensorio.adapter import registry
 from tensorio.adapter.format import Example
 from tensorio.errors import Error
 from tensorio.fuzz import examples
-from tensorio.fuzz.choices import Drawing, Pick, Tape
+from tensorio.fuzz.choices import Drawing
 from tensorio.fuzz.damage import Damaged, Subject
+from tensorio.fuzz.tape import Pick, Tape
 from tensorio.schemas import fields
 
 try:

@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import io
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache, lru_cache
-from typing import TYPE_CHECKING, Any
+from functools import cache, lru_cache, partial
+from typing import Any
 
 import construct
 
 from tensorio.compiler import top_context, walk
+from tensorio.fuzz.choices import Drawing
 from tensorio.fuzz.overrides import checked
 from tensorio.fuzz.rules import RULES, by_trial
 from tensorio.fuzz.site import SIZE_LIMITS, TRIES, Site, Unsatisfied
 from tensorio.fuzz.solver import Items, Pending, Solver, constants, settled
-
-if TYPE_CHECKING:
-    from tensorio.fuzz.choices import Drawing
+from tensorio.schemas import fields
 
 
-def generate(draw: Drawing, schema: Any, overrides: Mapping[str, Any], params: dict[str, Any]) -> Any:
-    generation = Generation(draw, schema, {checked(schema, path): value for path, value in overrides.items()})
-    return settled(generation.named(schema, Site(top_context(params, parsing=True)), ""))
+class SchemaDrawing(Drawing):
+    """The whole of `fields.Draw`."""
+
+    def value(self, schema: fields.Schema, overrides: Mapping[str, object] | None = None, **params: object) -> Any:
+        given = {checked(schema, path): value for path, value in (overrides or {}).items()}
+        with self.at(self.path, {}):
+            return settled(Generation(self, schema, given).named(schema, Site(top_context(params, parsing=True)), ""))
 
 
 class Generation(Solver):
@@ -33,14 +36,27 @@ class Generation(Solver):
         """Where the next `Pointer` may put its data."""
 
     def value(self, field: Any, site: Site) -> Any:
-        return (RULES.of(field) or by_trial)(self, field, site)
+        outer, self.draw.path = self.draw.path, site.path
+        try:
+            return (RULES.of(field) or by_trial)(self, field, site)
+        finally:
+            self.draw.path = outer
+
+    def bound(self, site: Site) -> dict[str, Callable[[], object]]:
+        """The overrides that may lie inside the field at `site`, each ready to be called."""
+        paths = [path for path in self.overrides if path.startswith(site.path)]
+        return {path: partial(self.overriding, path, site) for path in paths}
+
+    def overriding(self, path: str, site: Site) -> object:
+        override = self.overrides[path]
+        with self.draw.at(path):
+            return override(site.context) if callable(override) else override
 
     def named(self, field: Any, site: Site, path: str) -> Any:
         """The value of a member or an item, which the caller may have overridden."""
         if path not in self.overrides:
             return self.value(field, site._replace(path=path.removesuffix("[]")))
-        override = self.overrides[path]
-        return override(site.context) if callable(override) else override
+        return self.overriding(path, site)
 
     def integer(self, low: int, high: int, site: Site, among: Sequence[int] | None = None) -> Pending:
         low, high = int(max(low, site.bounds[0])), int(min(high, site.bounds[1]))
@@ -62,13 +78,17 @@ class Generation(Solver):
 
         @cache
         def free() -> bytes:
-            room = site.room if size is None else size
+            with self.draw.at(site.path):
+                return drawn(site.room if size is None else size)
+
+        def drawn(room: int) -> bytes:
             if not site.encoding:
-                raw = self.draw.binary(self.draw.count(min(room, 16)) if size is None else size)
-                return bytes(b if b not in site.banned else min(set(range(1, 256)) - set(site.banned)) for b in raw)
-            text = self.draw.text().replace(site.banned.decode(site.encoding, "ignore"), "")
-            while text and len(encoded(text)) > room:
-                text = text[:-1]
+                raw = self.draw.binary(self.draw.size(room, least=0) if size is None else size)
+                stand_in = min(set(range(1, 256)) - set(site.banned))
+                return raw.translate(bytes.maketrans(site.banned, bytes([stand_in]) * len(site.banned)))
+            text = self.draw.text(most=room).replace(site.banned.decode(site.encoding, "ignore"), "")
+            while text and (excess := len(encoded(text)) - room) > 0:
+                text = text[: -max(1, excess // 4)]
             while size and len(encoded(text)) < size:
                 text += "a"
             return encoded(text)
@@ -144,7 +164,7 @@ class Generation(Solver):
             for _ in range(count):
                 add()
         else:
-            self.draw.listed(add, count)
+            self.draw.listed(add, partial(self.draw.count, count))
         return items
 
     def retried(self, site: Site, attempt: Callable[[int], Any]) -> Any:
