@@ -1,0 +1,58 @@
+"""NumPy's .npy: one array. The modules here also serve the members of an .npz."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from tensorio.adapter.format import Example, Files, Format, Repaired, build
+from tensorio.adapter.options import CastOptions
+from tensorio.adapter.parsed import Changes, Parsed
+from tensorio.adapter.reader import Reader
+from tensorio.adapter.registry import register
+from tensorio.errors import Finding
+from tensorio.formats import SUFFIXES
+from tensorio.formats.npy import read
+from tensorio.schemas import fields, npy
+
+
+@register
+class NpyFormat(Format[Parsed]):
+    """The one tensor is called `array`. `metadata` has the header's `version`, `descr` and `fortran_order`."""
+
+    name = "npy"
+    schema = npy.File
+    suffixes = SUFFIXES[name]
+    signature = npy.MAGIC
+    WriteOptions = CastOptions
+    weights_only = True
+
+    def read(self, reader: Reader, options: object) -> Parsed:
+        return read.read(reader)
+
+    def describe(self, parsed: Parsed) -> dict[str, Any]:
+        file = parsed.container
+        header = {key: value for key, value in file["header"].items() if key not in ("shape", "text")}
+        return {"version": f"{file['major']}.{file['minor']}", **header}
+
+    def verify(self, parsed: Parsed) -> Iterator[Finding]:
+        from tensorio.formats.npy import rules
+
+        return rules.findings(parsed.container, parsed.tensors[0], parsed.reader.source)
+
+    def repair(self, name: str, parsed: Parsed) -> Repaired:
+        from tensorio.formats.npy import rules
+
+        file, actions = rules.mended(parsed.container, parsed.tensors[0].name)
+        return Repaired({name: build(npy.File, file)}, actions)
+
+    def write(self, name: str, changes: Changes, base: Parsed | None, options: CastOptions) -> Files:
+        from tensorio.formats.npy import write
+
+        return write.write(name, changes, base, options)
+
+    def example(self, draw: fields.Draw) -> Example:
+        from tensorio.formats.npy import example
+
+        data, array = example.file_and_array(draw)
+        return Example({"model.npy": data}, {read.NAME: array})

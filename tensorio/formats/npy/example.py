@@ -1,0 +1,18 @@
+"""A .npy file for the fuzzer: a drawn header, and values that agree with it."""
+
+from __future__ import annotations
+
+from tensorio import codecs
+from tensorio.adapter.format import build
+from tensorio.formats.npy.read import codec_of
+from tensorio.schemas import fields, npy
+
+
+def file_and_array(draw: fields.Draw) -> tuple[bytes, codecs.Array]:
+    file = draw.value(npy.Preamble)
+    codec, shape = codec_of(file["header"]), file["header"]["shape"]
+    if codecs.kind_of(codec.dtype_name):
+        array = draw.array(codec.dtype.newbyteorder("="), shape).astype(codec.dtype)
+    else:
+        array = codec.decode(memoryview(draw.binary(npy.data_size(file["header"]))), shape)
+    return bytes(build(npy.File, {**file, "data": codec.encode(array)})), array
