@@ -44,6 +44,8 @@ class Node:
         """The constructs that ran for this field, outermost first."""
         self.inner: tuple[fields.Field, int, int, list[Any]] | None = None
         """If a `Field` ran: it, its start, the end of the data it could see, and its arguments."""
+        self.cut = False
+        """For a list: whether one of its items failed, which ends it if the data may be `partial`."""
         self._items = 0
 
     def walk(self) -> Iterator[Node]:
@@ -99,10 +101,11 @@ class Node:
         return FormatError(cause, None, node.start, node.path)
 
 
-def trace(schema: fields.Schema, data: memoryview | fields.Rope, **params: Any) -> Node:
-    """Parse `data` with the interpreter. A failure is recorded in the result, not raised."""
-    root = Node("", 0)
+def trace(schema: fields.Schema, data: fields.Data, start: int = 0, /, **params: Any) -> Node:
+    """Parse `data` from `start` with the interpreter. A failure is recorded in the result, not raised."""
+    root = Node("", start)
     cursor: Any = fields.Cursor(data)
+    cursor.position = start
     outer = _current.set(root)
     try:
         root.value = _instrumented(schema, None).parse_stream(cursor, **params)
@@ -160,6 +163,7 @@ def _instrumented(field: Any, label: str | None, mark: str = "") -> Any:
             node.value = note(stream, context, path)
         except Exception as error:
             node.error = error
+            parent.cut |= isinstance(parent.constructs[-1], fields.Counted | fields.Repeat | fields.Each)
             raise
         finally:
             node.stop = stream.tell()
