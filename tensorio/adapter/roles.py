@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from tensorio.adapter.format import Format
 from tensorio.codecs import Array
 from tensorio.errors import Error
 from tensorio.model import Model
 from tensorio.tensor import Role, Tensor
 
 _KERNEL = ("kd", "kh", "kw")
+_RECORD = "tensorio.layout"
+"""The key of the metadata that says in which layout a file was written."""
 
 
 class Transform(NamedTuple):
@@ -40,6 +43,27 @@ class Transform(NamedTuple):
             tuple(map(self.axes.index, range(len(split)))),
             None if self.before is None else shape,
         )
+
+
+def layout_record(format: Format[Any], layout: str | None) -> dict[str, str]:
+    """The metadata that tells later readers the layout of a new file. transformers refuses one without `format`."""
+    if layout is None or format.layout or not format.metadata_editable:
+        return {}
+    return {"format": "pt", _RECORD: layout}
+
+
+def recorded_layout(model: Model) -> str | None:
+    """The layout that `layout_record` wrote into a model, if any."""
+    return "torch" if _metadata(model).get(_RECORD) == "torch" else None
+
+
+def comes_from_torch(model: Model) -> bool:
+    """Whether the tensors are as PyTorch's modules held them. A module may hold a matrix either way round."""
+    return model.binding.format.layout == "torch" or _metadata(model).get("format") == "pt"
+
+
+def _metadata(model: Model) -> dict[str, Any]:
+    return model.metadata if model.binding.parsed.weights_only and model.binding.format.metadata_editable else {}
 
 
 def arranged(model: Model, layout: str | None) -> list[Tensor]:
