@@ -30,7 +30,7 @@ The wire format: <https://protobuf.dev/programming-guides/encoding/>.
 """
 
 from .dialects.protobuf import Package, Search, optional, packed, repeated, required
-from .fields import Table
+from .fields import Limit, Table
 
 MAX_FILE_BYTES = (1 << 31) - 1
 """The largest message that the protobuf library reads."""
@@ -309,6 +309,8 @@ ModelProto = _proto.message(
 )
 
 File = ModelProto
+FILES = {"The model": File}
+LIMITS = [Limit(MAX_FILE_BYTES, "bytes in a model file that is written; the rest goes into external data")]
 
 TENSORS = Search(
     ModelProto,
@@ -316,6 +318,7 @@ TENSORS = Search(
     {
         TensorProto: TensorProto.members.keys() - {"doc_string"},
         StringStringEntryProto: ["key", "value"],
+        Segment: ["begin", "end"],
         SparseTensorProto: ["dims"],
         AttributeProto: ["name"],
         NodeProto: ["output", "op_type"],

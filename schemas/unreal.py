@@ -89,3 +89,4 @@ Descriptor = Struct(
 )
 
 File = Descriptor
+FILES = {"OnnxExternalDataDescriptor": Descriptor}

@@ -6,12 +6,17 @@ import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from tensorio.adapter import registry, replacing
+from tensorio.adapter.binding import model_of
+from tensorio.adapter.format import build
+from tensorio.adapter.reader import Reader
 from tensorio.errors import Error, FormatError
-from tensorio.files import mapping, paths, saving
+from tensorio.files import paths, ranges
 from tensorio.files.saving import Progress
 from tensorio.files.source import UNNAMED, PathLike, Source, SourceLike
 from tensorio.formats.onnx import OnnxModel
-from tensorio.model import Model, build
+from tensorio.formats.onnx.write import as_it_stands
+from tensorio.model import Model
 from tensorio.ops.opening import open as open_model
 from tensorio.schemas import fields, unreal
 
@@ -51,7 +56,7 @@ class Bundle(NamedTuple):
             raise FormatError("the bundle has only one of its two buffers", next(iter(given)), kind="missing-file")
         if not given:
             return files
-        entries = Source({DESCRIPTOR: fields.joined(given[DESCRIPTOR])}).parse(unreal.Descriptor)["entries"]
+        entries = Reader(Source({DESCRIPTOR: fields.joined(given[DESCRIPTOR])})).parse(unreal.Descriptor)["entries"]
         _check_names([entry["path"] for entry in entries], self.name)
         data, start = given[BYTES], 0
         if missing := (total := sum(entry["size"] for entry in entries)) - len(data):
@@ -65,14 +70,17 @@ class Bundle(NamedTuple):
         return files
 
     def open(self, **options: Any) -> Model:
-        """The model, whose arrays are views of the buffers. Takes the options of `tensorio.open`."""
-        return OnnxModel.from_files(self.files(), **options)
+        """The model, whose arrays are views of the buffers. Takes `strict`, `header_only` and ONNX's options."""
+        files = {name: _file(name, data) for name, data in self.files().items()}
+        source = Source(dict.fromkeys(files, b"")).variant(files)
+        strict, header_only = options.pop("strict", True), options.pop("header_only", False)
+        return model_of(registry.get("onnx"), source, strict, header_only, options)
 
     def unpack(self, folder: PathLike, *, overwrite: bool | None = None, progress: Progress | None = None) -> str:
         """Write the model and its external files into a folder. Returns the model's path."""
-        files, path = self.files(), os.path.join(folder, self.name)
-        OnnxModel.from_files(files)  # refuses a model that lacks a file or a byte
-        OnnxModel.write_files(path, files, overwrite, progress)
+        path = os.path.join(folder, self.name)
+        self.open().close()  # refuses a model that lacks a file or a byte
+        replacing.write(path, self.files(), overwrite, progress)
         return path
 
     def save(self, folder: PathLike, *, overwrite: bool | None = None, progress: Progress | None = None) -> None:
@@ -82,7 +90,9 @@ class Bundle(NamedTuple):
                 raise Error(f"{other!r} belongs to another bundle, and this one has no such buffer to replace it")
         files = {self.name: self.file_data, **self.buffers}
         path = os.path.join(folder, self.name)
-        saving.write(path, files, overwrite=overwrite, progress=progress, owned=lambda path: files)
+        # The buffers beside a model that is replaced are a part of it, although it does not name them.
+        is_replacing = overwrite is None and os.path.isfile(path)
+        replacing.write(path, files, True if is_replacing else overwrite, progress)
 
 
 def bundle(source: SourceLike | Model, **options: Any) -> Bundle:
@@ -95,7 +105,7 @@ def bundle(source: SourceLike | Model, **options: Any) -> Bundle:
     if "." not in name or not file_type:
         raise Error(f"{name!r} has no extension, which Unreal takes the file type from")
     _check_names(model.locations, name)  # as the model has them: saving would replace some by names of its own
-    files, locations = model.as_it_stands(name)
+    files, locations = as_it_stands(name, model.binding.changes(model), model.parsed)
     parts = [files[paths.normal(location)] for location in locations]
     entries = [{"path": location, "size": len(part)} for location, part in zip(locations, parts, strict=True)]
     _check_names(locations, name)
@@ -104,7 +114,7 @@ def bundle(source: SourceLike | Model, **options: Any) -> Bundle:
 
 
 def read(path: PathLike) -> Bundle:
-    """A bundle that `Bundle.save` wrote, by its folder or its model's file. The files are mapped, not read."""
+    """A bundle that `Bundle.save` wrote, by its folder or its model's file. Large files are read when used."""
     path = os.fspath(path)
     if os.path.isdir(path):
         names = [name for name in os.listdir(path) if name not in (DESCRIPTOR, BYTES) and not name.startswith(".")]
@@ -114,12 +124,30 @@ def read(path: PathLike) -> Bundle:
         path = os.path.join(path, names[0])
     source = Source(path)
     stem, dot, file_type = source.entry.rpartition(".")
-    buffers = {key: source.read(key) for key in (DESCRIPTOR, BYTES) if source.exists(key)}
+    buffers = {key: source.read(key) for key in (DESCRIPTOR, BYTES) if key in source}
     return Bundle(file_type, source.data, buffers, stem) if dot else Bundle("onnx", source.data, buffers, file_type)
 
 
 def _flat(payload: Any) -> fields.Payload:
-    return payload if isinstance(payload, fields.Rope) else mapping.pinned(payload)
+    return payload if isinstance(payload, fields.Rope) else ranges.pinned(payload)
+
+
+class _Member(ranges.File):
+    """A file of a bundle that is not one buffer."""
+
+    def __init__(self, label: str, contents: fields.Rope) -> None:
+        super().__init__(label, len(contents))
+        self._contents = contents
+
+    def fill(self, start: int, memory: ranges.Bytes) -> None:
+        rest = memory.data
+        for part in fields.Rope([self._contents[start : start + len(memory)]]):
+            rest[: len(part)] = part
+            rest = rest[len(part) :]
+
+
+def _file(name: str, data: fields.Payload) -> ranges.File:
+    return _Member(name, data) if isinstance(data, fields.Rope) else ranges.Buffer(name, data)
 
 
 def _check_names(names: list[str], entry: str) -> None:

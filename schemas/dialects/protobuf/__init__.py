@@ -8,20 +8,23 @@ A message parses to a `Record`, and builds from one or from a plain dict.
 
 from .examples import drawn, spelled
 from .messages import Message, Package, optional, packed, repeated, required
-from .records import Record, copied, is_changed, origin_of, position
-from .search import Outline, Search, Trail
-from .wire import MAX_VARINT_BYTES, read_varint, text
+from .records import Record, as_read, copied, encoded, is_changed, origin_of, position
+from .search import Hit, Outline, Search, Trail
+from .wire import MAX_VARINT_BYTES, read_varint, signed, text
 
 __all__ = [
     "MAX_VARINT_BYTES",
+    "Hit",
     "Message",
     "Outline",
     "Package",
     "Record",
     "Search",
     "Trail",
+    "as_read",
     "copied",
     "drawn",
+    "encoded",
     "is_changed",
     "optional",
     "origin_of",
@@ -30,6 +33,7 @@ __all__ = [
     "read_varint",
     "repeated",
     "required",
+    "signed",
     "spelled",
     "text",
 ]

@@ -3,32 +3,40 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ...fields.base import Draw
 from .wire import DELIMITED, EIGHT_BYTES, END_GROUP, FOUR_BYTES, GROUP, VARINT, varint
 
 if TYPE_CHECKING:
-    from .messages import Member, Message
+    from .messages import Message, MessageField
 
 _DEEPEST = 6
 _UNKNOWN = 1000
 
 
-def drawn(draw: Draw, message: Message, depth: int = 0) -> dict[str, Any]:
-    """Some of a message's fields, with values that have the right types and nothing more."""
-    members = [member for member in message.members.values() if member.scalar or depth < _DEEPEST]
-    chosen = [draw.choice(members) for _ in range(draw.count(4) if members else 0)]
-    return {
-        member.name: [_item(draw, member, depth) for _ in range(draw.count(3))]
-        if member.repeated
-        else _item(draw, member, depth)
-        for member in members
-        if member in chosen or member.rule == "required"
-    }
+def drawn(draw: Draw, message: Message, given: Mapping[str, Any] = {}, depth: int = 0) -> dict[str, Any]:
+    """The `given` fields of a message, and some of the others with values of the right types and nothing more.
+
+    A field that is given as None is left out.
+    """
+    free = [member for member in message.members.values() if member.name not in given]
+    possible = [member for member in free if member.scalar or depth < _DEEPEST]
+    chosen = [draw.choice(possible) for _ in range(draw.count(4) if possible else 0)]
+
+    def make(member: MessageField) -> Any:
+        if member not in chosen and member.rule != "required":
+            return None
+        if member.repeated:
+            return [_item(draw, member, depth) for _ in range(draw.count(3, least=1))]
+        return _item(draw, member, depth)
+
+    values = {member.name: draw.member(member.name, partial(make, member)) for member in free}
+    return {name: value for name, value in {**values, **given}.items() if value is not None}
 
 
-def _item(draw: Draw, member: Member, depth: int) -> Any:
+def _item(draw: Draw, member: MessageField, depth: int) -> Any:
     match member.type:
         case "int32":
             return draw.integer(-(2**31), 2**31 - 1)
@@ -42,7 +50,7 @@ def _item(draw: Draw, member: Member, depth: int) -> Any:
             return draw.text()
         case "bytes":
             return draw.binary(draw.count(8))
-    return drawn(draw, member.message, depth + 1)
+    return drawn(draw, member.message, depth=depth + 1)
 
 
 def spelled(draw: Draw, message: Message, value: Mapping[str, Any]) -> bytes:

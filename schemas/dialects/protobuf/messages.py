@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, Self
 
-from ...fields.base import Draw, Field, Malformed, Span, Table
+from ...fields.base import Draw, Limit, Malformed, Span
 from ...fields.expressions import PARTIAL, STRICT
-from ...fields.rope import Payload
+from ...fields.rope import Data, Payload
+from .. import Dialect, Member, RecordType
 from .examples import drawn, spelled
-from .records import Origin, Record, encoded
-from .wire import DELIMITED, SCALARS, VARINT, check_depth, frame, frames, read_varint, varint
+from .origin import Origin
+from .records import Record, encoded
+from .wire import DELIMITED, MAX_DEPTH, MAX_VARINT_BYTES, SCALARS, VARINT, check_depth, read_varint, varint
 
 
-class Member:
+class MessageField:
     """A field of a message. `type` names a scalar type or a message of the same package."""
 
     name = doc = ""
@@ -44,39 +47,45 @@ class Member:
     def message(self) -> Message:
         return self.package[self.type]
 
+    def described(self) -> Member:
+        cells = {"Number": str(self.number), "Field": f"`{self.name}`", "Type": f"{self.rule} `{self.type}`"}
+        return Member(self.name, self.doc, cells, () if self.scalar else (self.type,))
 
-def optional(type: str, number: int, mark: str = "") -> Member:
-    return Member(type, number, "optional", mark)
+
+def optional(type: str, number: int, mark: str = "") -> MessageField:
+    return MessageField(type, number, "optional", mark)
 
 
-def required(type: str, number: int) -> Member:
+def required(type: str, number: int) -> MessageField:
     """A field without which the outermost message is refused."""
-    return Member(type, number, "required", "")
+    return MessageField(type, number, "required", "")
 
 
-def repeated(type: str, number: int, mark: str = "") -> Member:
-    return Member(type, number, "repeated", mark)
+def repeated(type: str, number: int, mark: str = "") -> MessageField:
+    return MessageField(type, number, "repeated", mark)
 
 
-def packed(type: str, number: int) -> Member:
+def packed(type: str, number: int) -> MessageField:
     """Repeated numbers that are written as one run. They build from a list, or from the bytes of such a run."""
-    return Member(type, number, "packed", "")
+    return MessageField(type, number, "packed", "")
 
 
 class Package(dict[str, "Message"]):
     """Messages that can name each other."""
 
-    def message(self, name: str, doc: str, *members: Member) -> Message:
+    def message(self, name: str, doc: str, *members: MessageField) -> Message:
         for member in members:
             member.package = self
         self[name] = Message(name, doc, members)
         return self[name]
 
 
-class Message(Field):
+class Message(Dialect):
     """A message that takes all remaining bytes. Parsing checks its own fields; inner messages wait until used."""
 
-    def __init__(self, title: str, doc: str, members: Iterable[Member]) -> None:
+    takes_rope = True
+
+    def __init__(self, title: str, doc: str, members: Iterable[MessageField]) -> None:
         super().__init__(STRICT, PARTIAL)
         self.title = title
         self.doc = doc
@@ -87,17 +96,17 @@ class Message(Field):
         return Record.subclass(self)
 
     @cached_property
-    def by_key(self) -> dict[int, Member]:
+    def by_key(self) -> dict[int, MessageField]:
         """A known number with another wire type is an unknown field."""
         return {key: member for member in self.members.values() for key in (member.key, member.run_key)}
 
-    def read(self, data: memoryview, start: int, /, *args: Any) -> tuple[Any, int]:
+    def read(self, data: Data, start: int, /, *args: Any) -> tuple[Any, int]:
         strict, partial = args
         origin = Origin(self, data, start, partial)
         lacking = {member.key: name for name, member in self.members.items() if member.rule == "required"}
         position, stop = start, len(data) + partial
         try:
-            for key, _, _, position in frames(data, start, stop, partial):  # noqa: B007
+            for key, _, _, position in origin.frames(start, stop):  # noqa: B007
                 lacking.pop(key, None)
         except Malformed as error:
             error.field = origin.path_to(position)
@@ -122,38 +131,42 @@ class Message(Field):
     def describe(self) -> str:
         return f"the protobuf message `{self.title}`, to the end"
 
-    def spans(self, data: memoryview, start: int, /, *args: Any) -> Iterable[Span]:
-        return self._spans(data, start, len(data), "", {}, 0)
+    def spans(self, data: Data, start: int, /, *args: Any) -> Iterable[Span]:
+        return self._spans(Origin(self, data, start), start, len(data), "", Counter(), 0)
 
     def _spans(
-        self, data: memoryview, start: int, stop: int, prefix: str, counts: dict[str, int], depth: int
+        self, origin: Origin, start: int, stop: int, prefix: str, counts: Counter[str], depth: int
     ) -> Iterator[Span]:
+        def next_item(name: str) -> str:
+            counts[name] += 1
+            return f"{name}[{counts[name] - 1}]"
+
         check_depth(depth, start)
         while start < stop:
-            key, _, first, last = frame(data, start, stop)
-            member, after_key = self.by_key.get(key), read_varint(data, start, stop)[1]
-            name = path = f"{prefix}.{member.name if member else f'unknown_{key >> 3}'}"
+            key, _, first, last = origin.frame(start, stop)
+            member = self.by_key.get(key)
+            after_key = start + read_varint(origin.read(start, first), 0, first - start)[1]
+            name = f"{prefix}.{member.name if member else f'unknown_{key >> 3}'}"
             is_run = member is not None and (member.rule == "packed" or key != member.key)
-            if member and member.repeated and not is_run:
-                path, counts[name] = f"{name}[{counts.get(name, 0)}]", counts.get(name, 0) + 1
+            path = next_item(name) if member and member.repeated and not is_run else name
             yield Span(start, after_key, f"{path}.tag", key)
             if key & 7 == DELIMITED:
                 yield Span(after_key, first, f"{path}.length", last - first, "length", varint, (first, last))
             if member and not member.scalar:
                 with suppress(Malformed if last > stop else ()):  # type: ignore[arg-type]
-                    yield from member.message._spans(data, first, min(last, stop), path, counts, depth + 1)
+                    yield from member.message._spans(origin, first, min(last, stop), path, counts, depth + 1)
             if last > stop:
-                next(frames(data, start, stop))  # raises
-            if not member or member.rule == "packed":
-                if first < last:
-                    yield Span(first, last, path, data[first:last], member.mark if member else "")
-            elif scalar := member.scalar:
-                for begin, end in scalar.items(data, first, last) if is_run else [(first, last)] * (first < last):
-                    if is_run:
-                        path, counts[name] = f"{name}[{counts.get(name, 0)}]", counts.get(name, 0) + 1
-                    encode = varint if scalar.form == VARINT else None
-                    yield Span(begin, end, path, scalar.decode(data[begin:end]), member.mark, encode)
+                next(origin.frames(start, stop))  # raises
             start = last
+            if first == last:
+                continue
+            if not member or member.rule == "packed" or member.type == "bytes":
+                yield Span(first, last, path, origin.piece(first, last), member.mark if member else "")
+            elif scalar := member.scalar:
+                raw, encode = origin.read(first, last), varint if scalar.form == VARINT else None
+                for begin, item in scalar.items(raw, first) if is_run else [(first, raw)]:
+                    path = next_item(name) if is_run else path
+                    yield Span(begin, begin + len(item), path, scalar.decode(item), member.mark, encode)
 
     def reachable(self) -> list[Message]:
         """This message and all that it can hold, nearest first."""
@@ -163,10 +176,10 @@ class Message(Field):
             messages += [other for other in inner if other not in messages]
         return messages
 
-    def tables(self) -> Iterable[Table]:
+    def record_types(self) -> Iterator[RecordType]:
         for message in self.reachable():
-            rows = [
-                (str(member.number), f"`{name}`", f"{member.rule} `{member.type}`", member.doc)
-                for name, member in message.members.items()
-            ]
-            yield Table(message.title, message.doc, ("Number", "Field", "Type", "Meaning"), rows)
+            yield RecordType(message.title, message.doc, [field.described() for field in message.members.values()])
+
+    def limits(self) -> Iterator[Limit]:
+        yield Limit(MAX_DEPTH, "messages within one another")
+        yield Limit(MAX_VARINT_BYTES, "bytes in a varint")

@@ -3,57 +3,19 @@
 from __future__ import annotations
 
 import struct
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from ...fields.base import Malformed
 from ...fields.rope import Payload, Rope, joined
-from .wire import DELIMITED, MAX_DEPTH, Extent, Framed, check_depth, concatenated, frame, frames, varint
+from .origin import Origin
+from .wire import DELIMITED, Extent, Framed, check_depth, concatenated, varint
 
 if TYPE_CHECKING:
-    from .messages import Member, Message
+    from .messages import Message, MessageField
 
 _Splice = tuple[int, int, Payload]
-
-
-class Origin:
-    """The bytes that a tree of records was parsed from."""
-
-    def __init__(self, message: Message, data: memoryview, start: int = 0, partial: bool = False) -> None:
-        self.message = message
-        self.data = data
-        self.partial = partial
-        self.root: list[Extent] = [(start, len(data))]
-        self.surplus: Payload = b""
-        self.translate: Callable[[Malformed], Exception] = lambda error: error
-        """Turns damage that is found after parsing into the error that its owner raises."""
-
-    def fault(self, error: Malformed) -> Exception:
-        """The exception for an error within the outermost message, which was whole: so nothing was truncated."""
-        kind = "malformed" if error.missing else error.kind
-        return self.translate(Malformed(str(error), error.offset, field=self.path_to(error.offset or 0), kind=kind))
-
-    def path_to(self, offset: int) -> str:
-        """The path of the innermost known field that starts at or holds an offset."""
-        message, (start, stop), steps = self.message, self.root[0], list[str]()
-        counts: Counter[int] = Counter()
-        with suppress(Malformed):
-            while start <= offset and len(steps) <= MAX_DEPTH:
-                key, _, first, last = frame(self.data, start, min(stop, len(self.data)))
-                if last <= offset:
-                    start = last
-                    counts[key] += 1
-                    continue
-                if not (member := message.by_key.get(key)):
-                    break
-                steps.append(f".{member.name}" + f"[{counts[key]}]" * (member.rule == "repeated"))
-                if member.scalar:
-                    break
-                message, start, stop, counts = member.message, first, last, Counter()
-        return "".join(steps)
 
 
 class Record:
@@ -98,7 +60,7 @@ class Record:
             index, by_key, origin = {}, self._message.by_key, self._origin
             try:
                 for start, stop in self._extents:
-                    for field in frames(origin.data, start, stop, origin.partial):
+                    for field in origin.frames(start, stop):
                         if member := by_key.get(field[0]):
                             index.setdefault(member.name, []).append(field)
             except Malformed as error:
@@ -106,22 +68,23 @@ class Record:
             self._frames = index
         return index
 
-    def _decode(self, member: Member) -> Any:
+    def _decode(self, member: MessageField) -> Any:
         found, origin, scalar = self._index().get(member.name, ()), self._origin, member.scalar
         if not scalar:
             record = member.message.record
             if member.repeated:
                 return [record(origin, [field[2:]]) for field in found]
             return record(origin, [field[2:] for field in found]) if found else None
-        data = origin.data
         if not member.repeated:
-            return scalar.decode(data[found[-1][2] : found[-1][3]]) if found else scalar.default
+            return scalar.decode(origin.read(*found[-1][2:])) if found else scalar.default
+        items = []
         try:
-            items = [
-                scalar.decode(data[start:stop])
-                for key, _, first, last in found
-                for start, stop in ([(first, last)] if key == member.key else scalar.items(data, first, last))
-            ]
+            for key, _, first, last in found:
+                raw = origin.read(first, last)
+                if key == member.key:
+                    items.append(scalar.decode(raw))
+                else:
+                    items += [scalar.decode(number) for _, number in scalar.items(raw, first)]
         except Malformed as error:
             raise origin.fault(error) from None
         return list(self._read.setdefault(member.name, items))
@@ -175,17 +138,17 @@ class Record:
         if not splices:
             return None
         splices.sort(key=lambda splice: splice[:2])
-        data, bodies, done = self._origin.data, [], 0
+        piece, bodies, done = self._origin.piece, [], 0
         for position, stop in self._extents:
             parts: list[Payload] = []
             while done < len(splices) and splices[done][1] <= stop:
                 start, end, new = splices[done]
-                parts += data[position:start], new
+                parts += piece(position, start), new
                 position, done = end, done + 1
-            bodies.append(concatenated([*parts, data[position:stop]]))
+            bodies.append(concatenated([*parts, piece(position, stop)]))
         return bodies
 
-    def _splices(self, member: Member, depth: int) -> list[_Splice]:
+    def _splices(self, member: MessageField, depth: int) -> list[_Splice]:
         """What to put in place of which bytes. A changed field stays where it was; a new one goes in number order."""
         value, index = self._values[member.name], self._index()
         found = index.get(member.name, [])
@@ -234,6 +197,11 @@ def copied(message: Message, value: Any) -> Record:
     return copy
 
 
+def as_read(record: Record) -> Record:
+    """A record of the same bytes that shares nothing with this one, and has none of its changes."""
+    return type(record)(record._origin, record._extents)
+
+
 def origin_of(record: Record) -> Origin:
     return record._origin
 
@@ -251,7 +219,7 @@ def encoded(message: Message, value: Any, depth: int = 0) -> Payload:
     """The bytes of a record, or those that the reference writer gives for a dict."""
     if isinstance(value, Record) and value._message.title == message.title:
         origin = value._origin
-        bodies = value._bodies(depth) or [origin.data[start:stop] for start, stop in value._extents]
+        bodies = value._bodies(depth) or [origin.piece(start, stop) for start, stop in value._extents]
         if value._extents is origin.root and origin.surplus:
             bodies.append(origin.surplus)
         return bodies[0] if len(bodies) == 1 else concatenated(bodies)
@@ -270,7 +238,7 @@ def _delimited(key: int, body: Payload) -> Payload:
     return head + body if isinstance(body, bytes) else concatenated([head, body])
 
 
-def _field(member: Member, value: Any, depth: int) -> Payload:
+def _field(member: MessageField, value: Any, depth: int) -> Payload:
     scalar, key = member.scalar, member.key
     if value is None:
         return b""

@@ -15,8 +15,10 @@ MAX_DEPTH = 100
 """How deep messages and groups may nest, as in the reference parser."""
 MAX_VARINT_BYTES = 10
 """The longest varint, which holds 64 bits."""
+SMALL = 4096
+"""Fewer bytes are copied, and more are left where they lie."""
 
-_WORTH_A_ROPE = 4096
+_BUFFERS = {bytes, memoryview}
 _MASK = (1 << 64) - 1
 _ONE_BYTE = [bytes([number]) for number in range(128)]
 
@@ -26,7 +28,7 @@ Framed = tuple[int, int, int, int]
 """A field's key, its start, and where its value starts and stops."""
 
 
-def read_varint(data: memoryview, start: int, stop: int) -> tuple[int, int]:
+def read_varint(data: bytes | memoryview, start: int, stop: int) -> tuple[int, int]:
     """The unsigned number at `start`, and the position after it. Bits beyond 64 are dropped."""
     value = shift = 0
     position = start
@@ -40,6 +42,11 @@ def read_varint(data: memoryview, start: int, stop: int) -> tuple[int, int]:
         if shift == 7 * MAX_VARINT_BYTES:
             raise Malformed(f"has a varint of more than {MAX_VARINT_BYTES} bytes", start)
     raise short(stop - start + 1, stop - start, start)
+
+
+def signed(number: int) -> int:
+    """The `int64` that an unsigned varint stands for."""
+    return number - (number >> 63 << 64)
 
 
 def varint(number: int) -> bytes:
@@ -60,7 +67,7 @@ def check_depth(depth: int, offset: int | None) -> None:
         raise Malformed(f"is nested deeper than the limit of {MAX_DEPTH} messages", offset)
 
 
-def frame(data: memoryview, start: int, stop: int, depth: int = 0) -> Framed:
+def frame(data: bytes | memoryview, start: int, stop: int, depth: int = 0) -> Framed:
     """The field at `start`. Its value may pass `stop`: that is for the caller to check."""
     key, first = read_varint(data, start, stop)
     form = key & 7
@@ -82,29 +89,9 @@ def frame(data: memoryview, start: int, stop: int, depth: int = 0) -> Framed:
     return key, start, first, inner[1]
 
 
-def frames(data: memoryview, start: int, stop: int, partial: bool = False) -> Iterator[Framed]:
-    """The fields of the message `data[start:stop]`. With `partial`, `stop` may lie past the end of cut-off data."""
-    cut = partial and stop > len(data)
-    stop = min(stop, len(data))
-    try:
-        while start < stop:
-            key = data[start]
-            if key & 0x87 == DELIMITED and key > 7 and start + 1 < stop and (size := data[start + 1]) < 128:
-                field = key, start, start + 2, start + 2 + size
-            else:
-                field = frame(data, start, stop)
-            if field[3] > stop and not (cut and field[0] & 7 == DELIMITED):
-                raise short(field[3] - field[2], stop - field[2], start)
-            yield field
-            start = field[3]
-    except Malformed as error:
-        if not (cut and error.missing):
-            raise
-
-
 def concatenated(parts: Sequence[Payload]) -> Payload:
     """Parts end to end: joined if they are small, else left where they are."""
-    if sum(map(len, parts)) < _WORTH_A_ROPE and Rope not in map(type, parts):
+    if sum(map(len, parts)) < SMALL and _BUFFERS.issuperset(map(type, parts)):
         return b"".join(parts)  # type: ignore[arg-type]
     return Rope(parts)
 
@@ -118,19 +105,23 @@ class Scalar(NamedTuple):
     decode: Callable[[memoryview], Any]
     encode: Callable[[Any], Payload]
 
-    def items(self, data: memoryview, start: int, stop: int) -> Iterator[Extent]:
-        """Where each number of a packed run lies."""
-        width = 4 if self.form == FOUR_BYTES else 8
-        while start < stop:
-            after = read_varint(data, start, stop)[1] if self.form == VARINT else start + width
-            if after > stop:
-                raise Malformed(f"has packed numbers that do not end on a multiple of {width} bytes", start)
-            yield start, after
+    def items(self, run: memoryview, base: int) -> Iterator[tuple[int, memoryview]]:
+        """The position and the bytes of each number of a packed run, which lies at `base`."""
+        start, width = 0, 4 if self.form == FOUR_BYTES else 8
+        while start < len(run):
+            try:
+                after = read_varint(run, start, len(run))[1] if self.form == VARINT else start + width
+            except Malformed as error:
+                error.offset = base + start
+                raise
+            if after > len(run):
+                raise Malformed(f"has packed numbers that do not end on a multiple of {width} bytes", base + start)
+            yield base + start, run[start:after]
             start = after
 
 
-def _integer(bits: int, signed: bool) -> Scalar:
-    low = -(1 << bits - 1) if signed else 0
+def _integer(bits: int, is_signed: bool) -> Scalar:
+    low = -(1 << bits - 1) if is_signed else 0
 
     def decode(raw: memoryview) -> int:
         return (read_varint(raw, 0, len(raw))[0] - low) % (1 << bits) + low
@@ -147,15 +138,15 @@ def _real(form: int, layout: struct.Struct) -> Scalar:
     return Scalar(form, 0.0, lambda raw: layout.unpack(raw)[0], layout.pack)
 
 
-def text(raw: memoryview) -> str:
+def text(raw: bytes | memoryview) -> str:
     """Strings are meant to be UTF-8, but parsers accept any bytes, so any must survive."""
     return str(raw, "utf-8", "surrogateescape")
 
 
 SCALARS = {
-    "int32": _integer(32, signed=True),
-    "int64": _integer(64, signed=True),
-    "uint64": _integer(64, signed=False),
+    "int32": _integer(32, is_signed=True),
+    "int64": _integer(64, is_signed=True),
+    "uint64": _integer(64, is_signed=False),
     "float": _real(FOUR_BYTES, struct.Struct("<f")),
     "double": _real(EIGHT_BYTES, struct.Struct("<d")),
     "string": Scalar(DELIMITED, "", text, lambda value: str.encode(value, "utf-8", "surrogateescape")),

@@ -1,84 +1,197 @@
-"""What an ONNX graph says: the model's metadata, and what its weights are for."""
+"""A model's nodes as plain objects, with each name that they read led to what defines it."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tensorio.schemas import onnx
+from tensorio.schemas import fields, onnx
 from tensorio.schemas.dialects import protobuf
-from tensorio.tensor import Role, Tensor
+from tensorio.schemas.dialects.protobuf import Outline, Record, text
+from tensorio.tensor import Tensor
 
-_NODES = protobuf.Search(
+_OUTLINE = protobuf.Search(
     onnx.ModelProto,
-    onnx.NodeProto,
-    {onnx.NodeProto: ["input", "op_type", "domain", "attribute"], onnx.AttributeProto: ["name", "i"]},
+    onnx.TensorProto,
+    {
+        onnx.ModelProto: ["graph", "functions", "training_info"],
+        onnx.TrainingInfoProto: ["initialization", "algorithm"],
+        onnx.FunctionProto: ["input", "output", "node"],
+        onnx.GraphProto: ["node", "initializer", "sparse_initializer", "input", "output"],
+        onnx.NodeProto: ["input", "output", "name", "op_type", "domain", "attribute"],
+        onnx.AttributeProto: ["name", "type", "i", "ints", "ref_attr_name", "t", "tensors", "g", "graphs"],
+        onnx.TensorProto: ["name"],
+        onnx.ValueInfoProto: ["name"],
+    },
 )
-_OPERATORS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "Gather"}
-"""`Gather` gives no role, but takes it from an embedding that a product uses too."""
-_KERNEL = ("kd", "kh", "kw")
-_BIAS = Role("other", ("out",))
 
 
-def described(model: protobuf.Record) -> dict[str, Any]:
-    graph = model.graph
-    constants = {tensor.name for tensor in graph.initializer} if model.ir_version < 4 else ()
-    plain = ("ir_version", "producer_name", "producer_version", "domain", "model_version", "doc_string")
-    return {
-        **{name: model[name] for name in plain},
-        "opsets": {entry.domain or "ai.onnx": entry.version for entry in model.opset_import},
-        "graph_name": graph.name,
-        "inputs": [{"name": value.name, **_type(value.type)} for value in graph.input if value.name not in constants],
-        "outputs": [{"name": value.name, **_type(value.type)} for value in graph.output],
-        "properties": {entry.key: entry.value for entry in model.metadata_props},
-    }
+class Value:
+    """What one name of a scope stands for: an input, a stored tensor, or the result of a node."""
+
+    __slots__ = ("is_input", "is_output", "maker", "name", "readers", "scope", "tensor")
+
+    def __init__(self, name: bytes, scope: int) -> None:
+        self.name = name
+        self.scope = scope
+        self.tensor: Tensor | None = None
+        self.maker: int | None = None
+        self.readers: list[tuple[int, int]] = []
+        """Each node that reads it, and as which of its inputs."""
+        self.is_input = self.is_output = False
 
 
-def _type(proto: protobuf.Record | None) -> dict[str, Any]:
-    """For a tensor its dtype and shape, where None is an unknown length or rank. For other values, their kind."""
-    kinds = [name for name in proto or () if name.endswith("_type")]
-    if proto is None or not kinds:
-        return {}
-    if "tensor" not in kinds[0]:
-        return {"type": kinds[0].removesuffix("_type")}
-    tensor = proto[kinds[0]]
-    shape = tensor.shape and [
-        dim.dim_value if "dim_value" in dim else dim.dim_param or None for dim in tensor.shape.dim
-    ]
-    return {"dtype": onnx.DATA_TYPES.get(tensor.elem_type, (None, None))[1], "shape": shape}
+class Node:
+    """`inputs` and `outputs` have None for one that is left out, or that nothing defines."""
+
+    __slots__ = ("index", "inputs", "op", "outline", "outputs", "scope")
+
+    def __init__(self, outline: Outline, scope: int, index: int) -> None:
+        self.outline = outline
+        self.scope = scope
+        self.index = index
+        """Its place among the nodes of its scope."""
+        self.op = text(outline.get("op_type", b""))
+        """The operator, after its domain and a colon unless that is the standard one."""
+        if outline.get("domain", b"") not in (b"", b"ai.onnx"):
+            self.op = f"{text(outline['domain'])}:{self.op}"
+        self.inputs: list[Value | None] = []
+        self.outputs: list[Value | None] = []
+
+    @property
+    def name(self) -> str:
+        """Its own name, or else that of its first result."""
+        return text(self.outline.get("name") or self.outline.get("output", [b""])[0])
+
+    def input(self, slot: int) -> Value | None:
+        return self.inputs[slot] if slot < len(self.inputs) else None
+
+    def attribute(self, name: bytes) -> Outline:
+        return next((found for found in self.outline.get("attribute", ()) if found.get("name") == name), {})
+
+    def number(self, name: bytes, default: int = 0) -> int:
+        """The value of an integer attribute."""
+        attribute = self.attribute(name)
+        return protobuf.signed(attribute.get("i", 0)) if attribute else default
 
 
-def roles(model: protobuf.Record, tensors: Mapping[str, Tensor]) -> dict[str, Role]:
-    """The weights and biases of convolutions and matrix products. One used in two ways, or named twice, has no role."""
-    data, found = protobuf.origin_of(model).data, dict[str, set[Role | None]]()
+class Scope:
+    """A graph or a function. Its nodes see its own names, and those of the scopes around it."""
 
-    def text(outline: protobuf.Outline, field: str) -> str:
-        return protobuf.text(data[slice(*outline[field])]) if field in outline else ""
+    def __init__(self, path: fields.Path, parent: Scope | None, owner: int | None) -> None:
+        self.path = path
+        """The way to its message from the `ModelProto`."""
+        self.parent = parent
+        self.owner = owner
+        """For a subgraph, the node that has it as an attribute."""
+        self.values: dict[bytes, Value] = {}
+        self.outputs: list[bytes] = []
+        self.redefined: list[bytes] = []
+        """The names that a node's result takes, although they were in use."""
 
-    for node, trail, _, _ in _NODES.find(model):
-        operator = text(node, "op_type")
-        if operator not in _OPERATORS or text(node, "domain") not in ("", "ai.onnx") or _in_function(trail):
-            continue
-        inputs = [protobuf.text(data[start:stop]) for start, stop in node.get("input", ())]
-        numbers = {text(attribute, "name"): attribute.get("i", 0) for attribute in node.get("attribute", ())}
-        rank = len(tensors[inputs[1]].shape) if inputs[1:] and inputs[1] in tensors else 0
-        for name, role in zip(inputs, (None, _weight_role(operator, rank, numbers), _BIAS), strict=False):
-            found.setdefault(name, set()).add(role)
-    unique = {name: uses.pop() for name, uses in found.items() if len(uses) == 1 and f"{name}#2" not in tensors}
-    return {name: role for name, role in unique.items() if role}
+    def find(self, name: bytes) -> Value | None:
+        scope: Scope | None = self
+        while scope is not None and name not in scope.values:
+            scope = scope.parent
+        return None if scope is None else scope.values[name]
+
+    def record(self, model: Record) -> Record:
+        """Its message under a `ModelProto`."""
+        found: Any = model
+        for step in self.path:
+            found = found[step]
+        record: Record = found
+        return record
 
 
-def _weight_role(operator: str, rank: int, numbers: Mapping[str, int]) -> Role | None:
-    kernel, groups = _KERNEL[max(5 - rank, 0) :], numbers.get("group", 1)
-    if operator == "Conv":
-        return Role("conv", ("out", "in", *kernel), groups)
-    if operator == "ConvTranspose":
-        return Role("transposed", ("in", "out", *kernel), groups)
-    return None if operator == "Gather" else Role("dense", ("out", "in") if numbers.get("transB") else ("in", "out"))
+class Graph:
+    """All scopes and nodes of a model, in file order. They refer to each other by index, which makes no cycles.
+
+    `tensors` are the model's by name, and `sites` the same by where their messages start.
+    """
+
+    def __init__(self, model: Record, tensors: Mapping[str, Tensor], sites: Mapping[int, Tensor]) -> None:
+        self.tensors = tensors
+        self.scopes: list[Scope] = []
+        self.nodes: list[Node] = []
+        self.stored: list[Value] = []
+        """The values that are tensors: initializers, and the results of `Constant` nodes."""
+        outline, hits = _OUTLINE.outlined(model)
+        for found, _, start, _ in hits:
+            found["tensor"] = sites.get(start)
+        main = self._add(outline.get("graph", {}), ("graph",), None)
+        for index, step in enumerate(outline.get("training_info", ())):
+            for name, graph in step.items():
+                self._add(graph, ("training_info", index, name), main)
+        for index, function in enumerate(outline.get("functions", ())):
+            self._add(function, ("functions", index), None)
+
+    def readers(self, value: Value | None) -> list[tuple[Node, int]]:
+        return [(self.nodes[index], slot) for index, slot in value.readers] if value else []
+
+    def maker(self, value: Value | None) -> Node | None:
+        return None if value is None or value.maker is None else self.nodes[value.maker]
+
+    def _add(self, outline: Outline, path: fields.Path, parent: Scope | None, owner: int | None = None) -> Scope:
+        scope, number = Scope(path, parent, owner), len(self.scopes)
+        self.scopes.append(scope)
+        values = scope.values
+        for name in _names(outline.get("input", ())):
+            if name in values:
+                scope.redefined.append(name)
+            values.setdefault(name, Value(name, number)).is_input = True
+        sparse = [found["values"] for found in outline.get("sparse_initializer", ()) if "values" in found]
+        for found in *outline.get("initializer", ()), *sparse:
+            name = found.get("name", b"")
+            values.setdefault(name, Value(name, number)).tensor = found["tensor"]
+        # Every name is defined before any is looked up, since runtimes sort the nodes themselves.
+        nodes = [Node(found, number, index) for index, found in enumerate(outline.get("node", ()))]
+        first = len(self.nodes)
+        self.nodes += nodes
+        for index, node in enumerate(nodes, first):
+            node.outputs = [self._result(scope, name, node, index) for name in node.outline.get("output", ())]
+        self.stored += [value for value in values.values() if value.tensor]
+        for index, node in enumerate(nodes, first):
+            for slot, name in enumerate(node.outline.get("input", ())):
+                node.inputs.append(value := (values.get(name) or scope.find(name)) if name else None)
+                if value:
+                    value.readers.append((index, slot))
+            for steps, inner in _subgraphs(node):
+                self._add(inner, (*path, "node", node.index, "attribute", *steps), scope, index)
+        scope.outputs = _names(outline.get("output", ()))
+        for value in filter(None, map(scope.find, scope.outputs)):
+            value.is_output = True
+        return scope
+
+    def _result(self, scope: Scope, name: bytes, node: Node, index: int) -> Value | None:
+        if not name:
+            return None
+        if name in scope.values:
+            scope.redefined.append(name)
+        scope.values[name] = value = Value(name, node.scope)
+        value.maker = index
+        if node.op == "Constant":
+            value.tensor = next(held_tensors(node), None)
+        return value
 
 
-def _in_function(trail: protobuf.Trail) -> bool:
-    """A function has names of its own, so its nodes say nothing of the model's tensors."""
-    while trail[2]:
-        trail = trail[2]
-    return trail[0] == "functions"
+def held_tensors(node: Node) -> Iterator[Tensor]:
+    """The tensors among a node's attributes."""
+    for attribute in node.outline.get("attribute", ()):
+        single = attribute.get("t") or attribute.get("sparse_tensor", {}).get("values")
+        for found in [single] if single else attribute.get("tensors", ()):
+            if found["tensor"]:
+                yield found["tensor"]
+
+
+def _subgraphs(node: Node) -> Iterator[tuple[fields.Path, Outline]]:
+    for index, attribute in enumerate(node.outline.get("attribute", ())):
+        if "g" in attribute:
+            yield (index, "g"), attribute["g"]
+        for number, graph in enumerate(attribute.get("graphs", ())):
+            yield (index, "graphs", number), graph
+
+
+def _names(items: list[Outline] | list[bytes]) -> list[bytes]:
+    """A graph describes its inputs and outputs, and a function only names them."""
+    return [item if isinstance(item, bytes) else item.get("name", b"") for item in items]

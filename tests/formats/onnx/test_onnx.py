@@ -61,7 +61,7 @@ def test_the_corpus(case):
             assert model.metadata[key] == facts[key]
         assert model.metadata["opsets"] == {domain or "ai.onnx": version for domain, version in facts["opset_import"]}
         assert [output["name"] for output in model.metadata["outputs"]] == [o["name"] for o in facts["outputs"]]
-        assert not list(model._verify())
+        assert tensorio.check(model).ok
 
 
 def test_names_metadata_and_views(tmp_path):
@@ -157,7 +157,7 @@ def test_damage_in_a_message_that_is_parsed_late_is_a_format_error():
     model = tensorio.open({"m.onnx": data})
     with pytest.raises(tensorio.FormatError, match=r"m.onnx, .*graph.input\[0\].type.tensor_type.shape.dim\[0\]"):
         _ = model.metadata
-    assert [error.offset for error in model._verify()] == [data.index(b"\x12\x7fbatch")]
+    assert [finding.offset for finding in tensorio.check(model).findings] == [data.index(b"\x12\x7fbatch")]
 
 
 def test_a_cut_file_is_refused_but_its_header_lists_what_came_before():
@@ -175,7 +175,7 @@ def test_a_cut_file_is_refused_but_its_header_lists_what_came_before():
             assert listed.items() <= whole.items()
             assert {name for name in ("constant", "inner", "raw") if whole[name][1] <= cut} <= listed.keys()
             assert model.metadata["producer_name"] == "tests"
-    assert [error.field for error in tensorio.open(data[:graph_end])._verify()] == ["opset_import"]
+    assert [finding.kind for finding in tensorio.check(data[:graph_end]).findings] == ["truncated"]
 
 
 def test_a_cut_after_a_graph_that_calls_a_function_is_refused():

@@ -131,7 +131,7 @@ def by_records(tree):
 
 def by_search(tree):
     def read(outline):
-        number, text = outline.get("number", 0), data[slice(*outline.get("text", (0, 0)))]
+        number, text = outline.get("number", 0), outline.get("text", b"")
         return (
             (number + 2**31) % 2**32 - 2**31,
             text.decode(errors="surrogateescape"),
@@ -140,7 +140,6 @@ def by_search(tree):
             [read(child) for child in outline.get("children", [])],
         )
 
-    data = Tree.build(tree)
     return read(Search(Tree, Tree, {Tree: WANTED}).find(tree)[0][0])
 
 

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from tensorio import codecs
+from tensorio.adapter import placing
 from tensorio.adapter.format import Example
 from tensorio.codecs import Array, sparse
 from tensorio.codecs.varints import Varints
-from tensorio.formats.onnx.external import DataFile, checksum
+from tensorio.formats.onnx.external import checksum
 from tensorio.schemas import fields, onnx
 from tensorio.schemas.dialects import protobuf
 
@@ -33,7 +34,7 @@ class _Maker:
     def __init__(self, draw: fields.Draw) -> None:
         self.draw = draw
         self.tensors: dict[str, Array] = {}
-        self.files: dict[str, DataFile] = {}
+        self.files: dict[str, bytes] = {}
         self.links: list[tuple[Proto, dict[str, str]]] = []
         self.names = 0
         self.ir_version = 10
@@ -55,7 +56,7 @@ class _Maker:
             "functions": [self.function() for _ in range(draw.count(1))],
         }
         model["ir_version"] = self.ir_version
-        companions = {location: bytes(file.content()) for location, file in self.files.items()}
+        companions = self.files
         for tensor, pairs in self.links:
             if draw.integer(0, 3) == 3:
                 pairs["checksum"] = checksum(companions[pairs["location"]])
@@ -141,8 +142,10 @@ class _Maker:
         raw = bytes(codecs.storage(dtype).encode(array))
         if self.has_external and may_leave and (raw or draw.unusual) and draw.boolean():
             location = draw.choice(_LOCATIONS)
-            file = self.files.setdefault(location, DataFile(draw.choice([1, 16])))
-            pairs = {"location": location, "offset": str(file.append(raw)), "length": str(len(raw))}
+            before = self.files.get(location, b"")
+            (offset,), added = placing.end_to_end([raw], draw.choice([1, 16]), start=len(before))
+            self.files[location] = before + bytes(added)
+            pairs = {"location": location, "offset": str(offset), "length": str(len(raw))}
             if draw.unusual and draw.boolean():
                 del pairs["length"]
             proto["data_location"] = onnx.EXTERNAL

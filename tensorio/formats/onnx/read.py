@@ -1,0 +1,249 @@
+"""From the `TensorProto`s of a model to tensors: their names, and where their bytes are."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import cache, cached_property, partial
+from math import prod
+from typing import TYPE_CHECKING, NamedTuple
+
+from tensorio import codecs
+from tensorio.adapter.parsed import Parsed
+from tensorio.adapter.reader import Reader
+from tensorio.codecs.pieces import Pieces
+from tensorio.codecs.sparse import Sparse
+from tensorio.codecs.varints import Varints
+from tensorio.errors import FormatError
+from tensorio.files.source import Source
+from tensorio.formats.onnx.external import Link, Linker
+from tensorio.formats.onnx.options import ReadOptions
+from tensorio.schemas import fields, onnx
+from tensorio.schemas.dialects import protobuf
+from tensorio.schemas.dialects.protobuf import Outline, Record, Trail, text
+from tensorio.tensor import Row, Storage, Tensor, as_row
+
+if TYPE_CHECKING:
+    from tensorio.formats.onnx.graph import Graph
+
+_CODECS = {code: codecs.storage(name) for code, (_, name, _) in onnx.DATA_TYPES.items() if name != "object"}
+_SPARSE_PARTS = {"values", "indices"}
+_varints = cache(Varints)
+
+_Form = tuple[int, tuple[int, ...], codecs.Codec | None, int]
+"""A data type, a shape, the codec for raw values (strings have none), and their size in bytes."""
+
+
+class SparseSite(NamedTuple):
+    """The `site` of a sparse tensor. That of a dense one is where its message starts."""
+
+    values: Tensor
+    indices: Tensor | None
+
+
+class Onnx(Parsed):
+    def __init__(self, container: Record, rows: Sequence[Row], links: list[Link], files: Iterable[str]) -> None:
+        super().__init__(container, rows, files)
+        self.as_read = protobuf.as_read(container)
+        """The `ModelProto`, which changes to `container` do not reach."""
+        self.links = links
+
+    @property
+    def locations(self) -> list[str]:
+        return list(dict.fromkeys(link.location for link in self.links))
+
+    @cached_property
+    def graph(self) -> Graph:
+        from tensorio.formats.onnx.graph import Graph
+
+        return Graph(self.as_read, self.named, {parts_of(tensor)[0].site: tensor for tensor in self.tensors})
+
+    def fault(self, tensor: Tensor, cause: str) -> FormatError:
+        return _fault(self.reader.source, self.as_read, tensor.name, cause, parts_of(tensor)[0].site)
+
+
+def read(reader: Reader, options: ReadOptions) -> Onnx:
+    model = reader.parse(onnx.File)
+    origin = protobuf.origin_of(model)
+    origin.translate = partial(_located, reader.source)
+    # The tensor in which a file is cut off is listed too, and reaches past the end.
+    size = origin.root[0][1] if reader.header_only else origin.size
+    lister = Lister(reader, model, reader.storage(None, 0, size), options)
+    rows, links = lister.rows(), lister.linker.links
+    parsed = Onnx(model, rows, links, [reader.entry, *(link.file for link in links)])
+    cut = lacking_opsets(reader.source, model) if reader.strict and not reader.header_only else None
+    if cut and any(node.domain for node in parsed.as_read.graph.node):  # which may call a function that was lost
+        raise cut
+    return parsed
+
+
+def lacking_opsets(source: Source, model: Record) -> FormatError | None:
+    if "opset_import" in model or model.ir_version < 3:
+        return None
+    cause = "names no operator set; that comes after the graph, so the end of the file may be lost"
+    return source.error(cause, None, len(source.data), "opset_import", kind="truncated", missing=1)
+
+
+class Lister:
+    """Lists the tensors under a parsed message. `storage` has the bytes that it was parsed from."""
+
+    def __init__(self, reader: Reader, record: Record, storage: Storage, options: ReadOptions) -> None:
+        self._reader = reader
+        self._record = record
+        self._storage = storage
+        self._options = options
+        self._forms: dict[tuple[int, ...], _Form] = {}
+        self._fault = partial(_fault, reader.source, record)
+        self.linker = Linker(reader, self._fault)
+
+    def rows(self) -> list[Row]:
+        header_only, size, rows = self._reader.header_only, protobuf.origin_of(self._record).size, list[Row]()
+        # For each sparse tensor: its index in `rows`, its outline, where it starts, and its values and indices.
+        sparse: dict[int, tuple[int, Outline, int, dict[str, Tensor]]] = {}
+        for outline, trail, start, stop in onnx.TENSORS.find(self._record, self._reader.strict and not header_only):
+            if stop <= size:
+                row = self._dense(_name(outline, trail), outline, start)
+            elif cut := self._cut_off(outline, trail, start):
+                row = cut
+            else:
+                continue
+            if trail[0] in _SPARSE_PARTS:
+                parts = sparse.setdefault(id(trail[1]), (len(rows), trail[1], start, {}))[3]
+                parts[trail[0]] = Tensor(*row)
+                if len(parts) > 1:
+                    continue
+            rows.append(row)
+        self.linker.check_sizes(self._options.shared_limit)
+        room = self._options.sparse_limit
+        for index, outline, start, parts in reversed(sparse.values()):
+            if header_only and not ("dims" in outline and "values" in parts):
+                del rows[index]
+                continue
+            tensor = self._sparse(outline, start, **parts)
+            rows[index] = as_row(tensor)
+            room -= tensor.size * codecs.plain(tensor.codec.dtype_name).size(1)
+            if room < 0 and not header_only:
+                cause = "makes the model's sparse tensors larger than the limit; to allow that, raise `sparse_limit`"
+                raise self._fault(tensor.name, f"has the dense shape {list(tensor.shape)}, which {cause}", start)
+        return rows
+
+    def _cut_off(self, outline: Outline, trail: Trail, start: int) -> Row | None:
+        """The tensor in which a truncated file ends, if the cut came after its name, shape and size."""
+        try:
+            row = self._dense(_name(outline, trail), outline, start)
+        except FormatError:
+            return None
+        tensor = Tensor(*row)
+        fits = tensor.storage is not self._storage or tensor.start + tensor.nbytes <= self._storage.size
+        return row if fits and tensor.nbytes and (trail[0] == "t" or "name" in outline) else None
+
+    def _form(self, name: str, key: tuple[int, ...], start: int) -> _Form:
+        """Checks a data type and dimensions. A model has few different ones."""
+        code, shape = key[0] & 0xFFFFFFFF, self._shape(name, key[1:], start)
+        if code not in onnx.DATA_TYPES:
+            raise self._fault(name, f"has the unknown data type {code}", start)
+        codec = _CODECS.get(code)
+        self._forms[key] = form = code, shape, codec, codec.size(prod(shape)) if codec else 0
+        return form
+
+    def _dense(self, name: str, outline: Outline, start: int) -> Row:
+        key = (outline.get("data_type", 0), *outline.get("dims", ()))
+        code, shape, codec, size = self._forms.get(key) or self._form(name, key, start)
+        if "segment" in outline and (outline["segment"].get("begin", 0), outline["segment"].get("end")) != (
+            0,
+            prod(shape),
+        ):
+            raise self._fault(name, "is a segment of a tensor, which is not supported", start)
+        if "data_location" in outline and outline["data_location"] == onnx.EXTERNAL:
+            if not codec:
+                raise self._fault(name, "holds strings, which cannot be external", start)
+            storage, offset = self.linker.linked(name, outline.get("external_data", ()), size, start)
+            return name, shape, codec, storage, offset, size, start
+        if codec and "raw_data" in outline:
+            first, last = outline["raw_data"]
+            if last - first != size and (self._reader.strict or last - first < size):
+                raise self._wrong_size(name, shape, code, last - first, start)
+            return name, shape, codec, self._storage, first, size, start
+        return self._typed(name, outline, self._forms[key], start)
+
+    def _typed(self, name: str, outline: Outline, form: _Form, start: int) -> Row:
+        """A tensor whose values are in the repeated field for its type, in any number of runs."""
+        code, shape, codec, least = form
+        _, dtype_name, field = onnx.DATA_TYPES[code]
+        runs = outline.get(field, [])
+        lengths, most = [last - first for first, last in runs], least
+        size = sum(lengths)
+        if not codec:
+            if len(runs) != prod(shape):
+                raise self._fault(name, f"has {len(runs):,} strings, which is not the shape {list(shape)}", start)
+            codec, least, most = Pieces(lengths), size, size
+        elif field not in ("float_data", "double_data"):
+            codec = _varints(dtype_name)
+            least = codec.entries(prod(shape))
+            most = least * protobuf.MAX_VARINT_BYTES
+        if not least <= size <= most:
+            raise self._wrong_size(name, shape, code, size, start)
+        if len(runs) < 2:
+            return name, shape, codec, self._storage, runs[0][0] if runs else start, size, start
+        data = self._storage.data
+        pieces = None if data is None else fields.Rope([data[first:last] for first, last in runs])
+        return name, shape, codec, Storage(pieces, self._storage.file, runs[0][0], size=size), 0, size, start
+
+    def _sparse(
+        self, outline: Outline, start: int, values: Tensor | None = None, indices: Tensor | None = None
+    ) -> Tensor:
+        if values is None:
+            raise self._fault(indices.name if indices else "", "is sparse but has no values", start)
+        name, shape = values.name, self._shape(values.name, tuple(outline.get("dims", ())), start)
+        fits = indices.shape in ((values.size,), (values.size, len(shape))) if indices else not values.size
+        if len(values.shape) != 1 or not (fits or self._reader.header_only):
+            raise self._fault(name, "is sparse, but its values are not a list with an index for each", start)
+        if indices and codecs.kind_of(indices.codec.dtype_name) != "int":
+            raise self._fault(name, f"has sparse indices of the type {indices.codec.dtype_name}", start)
+        return sparse_tensor(shape, values, indices)
+
+    def _shape(self, name: str, dims: tuple[int, ...], start: int) -> tuple[int, ...]:
+        if len(dims) > fields.MAX_RANK:
+            raise self._fault(name, f"has {len(dims):,} dimensions; the limit is {fields.MAX_RANK}", start)
+        if prod(filter(None, dims)) >> 63:
+            signed = list(map(protobuf.signed, dims))
+            raise self._fault(name, f"has the shape {signed}, which is negative or overflows", start)
+        return dims
+
+    def _wrong_size(self, name: str, shape: tuple[int, ...], code: int, size: int, start: int) -> FormatError:
+        cause = f"has {size:,} bytes of values, which is not {onnx.DATA_TYPES[code][1]} {list(shape)}"
+        return self._fault(name, cause, start)
+
+
+def _name(outline: Outline, trail: Trail) -> str:
+    """What the graph calls a tensor. One that has no name there is called after its node and attribute."""
+    place, holder, above = trail
+    if place in _SPARSE_PARTS:
+        place, holder, above = above
+    if place in {"initializer", "sparse_initializer", ""}:
+        return text(outline.get("name", b"")) or place
+    owner = above[1]
+    name = owner["output"][0] if "output" in owner else owner.get("name", b"")
+    operator = owner.get("op_type", b"")
+    if name and operator == b"Constant":
+        return text(name)
+    return f"{text(name or operator)}.{text(holder.get('name', b''))}"
+
+
+def sparse_tensor(shape: tuple[int, ...], values: Tensor, indices: Tensor | None) -> Tensor:
+    codec = Sparse(values.codec, values.size, (indices or values).array)
+    return Tensor(values.name, shape, codec, values.storage, values.start, values.nbytes, SparseSite(values, indices))
+
+
+def parts_of(tensor: Tensor) -> list[Tensor]:
+    """A tensor for each `TensorProto` that makes up this one."""
+    return list(filter(None, tensor.site)) if isinstance(tensor.site, SparseSite) else [tensor]
+
+
+def _fault(source: Source, record: Record, name: str, cause: str, start: int) -> FormatError:
+    """The error for the tensor whose message begins at `start`."""
+    field = protobuf.origin_of(record).path_to(start - 1).removeprefix(".")
+    return source.error(f"tensor {name!r} {cause}", None, start, field)
+
+
+def _located(source: Source, error: fields.Malformed) -> FormatError:
+    return source.error(str(error), None, error.offset, error.field.removeprefix("."), kind=error.kind)
