@@ -243,6 +243,8 @@ class _Scanner:
                 else:
                     outline[name] = [value]
             elif action >= _ONE:
+                if depth == MAX_DEPTH:
+                    check_depth(depth + 1, base + first)
                 at_hand = at + 2 <= len(data)  # with the padding
                 if action == _PASS and (idle := inner.forms) and at_hand:
                     ahead = first  # most nodes of a graph end here: nothing but short strings
@@ -261,8 +263,6 @@ class _Scanner:
                         outline.setdefault(name, []).append(child)
                     if inner.is_target:
                         self.hits.append((child, way, base + first, base + at))
-                if depth == MAX_DEPTH:
-                    check_depth(depth + 1, base + first)
                 if not at_hand:
                     self.walk(inner.steps, base + first, base + at, child, way, depth + 1)
                 elif (reached := self.scan(inner.steps, data, base, first, at, child, way, depth + 1)) < at:

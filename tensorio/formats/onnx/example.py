@@ -12,8 +12,7 @@ from tensorio.adapter.format import Example
 from tensorio.codecs import Array, sparse
 from tensorio.codecs.varints import Varints
 from tensorio.formats.onnx.external import checksum
-from tensorio.schemas import fields, onnx
-from tensorio.schemas.dialects import protobuf
+from tensorio.schemas import fields, onnx, protobuf
 
 Proto = dict[str, Any]
 

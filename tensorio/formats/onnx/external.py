@@ -88,8 +88,8 @@ class Linker:
             return reader.storage(file, 0, len(source.read(file)))
         except FormatError as error:
             if meant and meant != file:
-                fault = self._fault(name, f"{unportable(location)}. {meant!r} is there: {MENDABLE}", site)
-                fault.kind = "bad-location"
+                fault = self._fault(name, f"{unportable(location)}; it should be {meant!r}", site)
+                fault.kind = "runtime-rule"
                 raise fault from None
             if error.kind == "malformed":
                 raise self._fault(name, error.cause, site) from None
@@ -108,9 +108,6 @@ class Linker:
         if named > max(shared_limit, MAX_SHARING * stored):
             cause = f"and others name {named:,} bytes in external files of {stored:,}"
             raise self._fault(self.links[-1].name, f"{cause}; to allow that, raise `shared_limit`", self.links[-1].site)
-
-
-MENDABLE = "`tensorio repair` can mend this"
 
 
 def unportable(location: str) -> str | None:

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tensorio.schemas import fields, onnx
-from tensorio.schemas.dialects import protobuf
+from tensorio.schemas import fields, onnx, protobuf
 from tensorio.schemas.dialects.protobuf import Outline, Record, text
 from tensorio.tensor import Tensor
 

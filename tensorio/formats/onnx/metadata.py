@@ -6,8 +6,7 @@ from typing import Any
 
 from tensorio.formats.onnx import external
 from tensorio.formats.onnx.read import Onnx
-from tensorio.schemas import onnx
-from tensorio.schemas.dialects import protobuf
+from tensorio.schemas import onnx, protobuf
 
 
 def described(parsed: Onnx) -> dict[str, Any]:

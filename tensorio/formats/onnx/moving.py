@@ -17,8 +17,7 @@ from tensorio.files import paths
 from tensorio.formats.onnx import external
 from tensorio.formats.onnx.options import ReadOptions, WriteOptions
 from tensorio.formats.onnx.read import Lister, Onnx, parts_of
-from tensorio.schemas import fields, onnx
-from tensorio.schemas.dialects import protobuf
+from tensorio.schemas import fields, onnx, protobuf
 from tensorio.tensor import Storage, Tensor
 
 Edits = Sequence[tuple[Tensor, Tensor]]

@@ -17,8 +17,7 @@ from tensorio.errors import FormatError
 from tensorio.files.source import Source
 from tensorio.formats.onnx.external import Link, Linker
 from tensorio.formats.onnx.options import ReadOptions
-from tensorio.schemas import fields, onnx
-from tensorio.schemas.dialects import protobuf
+from tensorio.schemas import fields, onnx, protobuf
 from tensorio.schemas.dialects.protobuf import Outline, Record, Trail, text
 from tensorio.tensor import Row, Storage, Tensor, as_row
 

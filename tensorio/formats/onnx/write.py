@@ -15,8 +15,7 @@ from tensorio.formats.onnx import external
 from tensorio.formats.onnx.moving import Edits, Layout, Mover, Saved
 from tensorio.formats.onnx.options import WriteOptions
 from tensorio.formats.onnx.read import Onnx, SparseSite, parts_of, sparse_tensor
-from tensorio.schemas import fields, onnx
-from tensorio.schemas.dialects import protobuf
+from tensorio.schemas import fields, onnx, protobuf
 from tensorio.tensor import Tensor
 
 

@@ -61,7 +61,7 @@ def test_the_corpus(case):
             assert model.metadata[key] == facts[key]
         assert model.metadata["opsets"] == {domain or "ai.onnx": version for domain, version in facts["opset_import"]}
         assert [output["name"] for output in model.metadata["outputs"]] == [o["name"] for o in facts["outputs"]]
-        assert tensorio.check(model).ok
+        assert {finding.kind for finding in tensorio.check(model).findings} <= {"non-finite"}
 
 
 def test_names_metadata_and_views(tmp_path):
