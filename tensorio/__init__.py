@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from tensorio.ops.loading import load_async as load_async
     from tensorio.ops.loading import load_steps as load_steps
     from tensorio.ops.opening import open as open
+    from tensorio.ops.repairing import repair as repair
     from tensorio.ops.updating import update as update
     from tensorio.tensor import Tensor as Tensor
 
@@ -58,6 +59,7 @@ _HOMES = {
     "open": "ops.opening",
     "recover": "files.saving",
     "register": "adapter.registry",
+    "repair": "ops.repairing",
     "save": "ops.converting",
     "update": "ops.updating",
 }

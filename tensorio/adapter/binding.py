@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 from tensorio.adapter import metadata, registry
 from tensorio.adapter.format import Files, build, parse
 from tensorio.adapter.options import made
 from tensorio.adapter.parsed import Changes, Parsed
-from tensorio.adapter.registry import AnyFormat
+from tensorio.adapter.registry import Any
 from tensorio.errors import Error
 from tensorio.files.local import Access
 from tensorio.files.saving import Progress, Target
@@ -22,13 +22,16 @@ from tensorio.model import Model
 from tensorio.schemas import fields
 from tensorio.tensor import Tensor, as_array
 
+Opener: TypeAlias = Callable[[Source, bool, bool], Model]
+"""Makes a model of a source, given `strict` and `header_only`, with no diagnosis."""
+
 
 class Binding:
     def __init__(self, format: AnyFormat, parsed: Parsed, options: Mapping[str, Any]) -> None:
         self.format = format
         self.parsed = parsed
         self.source = parsed.reader.source
-        self._options = options
+        self.options = options
         self._users = [None]
         """One item for each open model that reads these files. Copies of a model share the list."""
 
@@ -132,7 +135,7 @@ class Binding:
         if not (source.is_on_disk() and (model.header_only or self._is_as_read(model))):
             headers = source.files.items() if model.header_only else ()
             files = {name: bytes(file.data) for name, file in headers} or model.to_bytes()
-        options = self.parsed.reopening(dict(self._options), files)
+        options = self.parsed.reopening(dict(self.options), files)
         place = (source.path, source.root, source.access) if files is None else (files, None, Access())
         return _reopened, (self.format, place, model.strict, model.header_only, options)
 

@@ -53,7 +53,7 @@ class Parsed:
         """The error for a tensor whose description is wrong. Override it to point at that description."""
         return self.reader.source.error(f"tensor {tensor.name!r} {cause}", tensor.file, tensor.offset, tensor.name)
 
-    def reopening(self, options: dict[str, Any], files: Mapping[str, bytes] | None) -> dict[str, Any]:
+    def reopening(self, options: dict[str, Any], files: Mapping[str, object] | None) -> dict[str, Any]:
         """The read options with which a pickled model is opened again: from its path, or else from `files`."""
         return options
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -21,7 +22,13 @@ F = TypeVar("F", bound=type[AnyFormat])
 
 ENTRY_POINTS = "tensorio.formats"
 VAGUE_SUFFIXES = (".json", ".bin")
-"""Suffixes that many other kinds of file have too."""
+"""Suffixes that mostly belong to other kinds of file."""
+SHARED_SUFFIXES = (*VAGUE_SUFFIXES, ".bc", ".ckpt", ".jit", ".nn", ".pam", ".param", ".pt", ".pth", ".task")
+"""Suffixes that some other kind of file has too."""
+WRAPPER = ".bytes"
+"""What Unity's users put after a file's own suffix, to have it imported as it is."""
+DISTINCTIVE: set[str] = set()
+"""The formats whose signature no other file has by chance."""
 
 _formats: dict[str, AnyFormat] = {}
 _loaders: dict[str, Callable[[], object]] = {}
@@ -31,9 +38,11 @@ _owners: dict[str, list[str]] = {}
 """The formats that have each suffix, plugins first."""
 
 
-def announce(name: str, suffixes: tuple[str, ...], load: Callable[[], object]) -> None:
+def announce(name: str, suffixes: tuple[str, ...], load: Callable[[], object], distinctive: bool) -> None:
     """Make a built-in format known without importing it. `load` must `register` it."""
     _loaders[name] = load
+    if distinctive:
+        DISTINCTIVE.add(name)
     _suffixes.setdefault(name, suffixes)
     for suffix in suffixes:
         _owners.setdefault(suffix, []).append(name)
@@ -117,6 +126,7 @@ def suffix_of(filename: str) -> str:
 
 def by_suffix(filename: str) -> list[str]:
     """The formats that a file name suggests, the likeliest first."""
+    filename = os.path.basename(filename).removesuffix(WRAPPER)
     if suffix_of(filename) in ("", ".bin"):  # a plugin may have it; any other suffix spares the search for them
         _load_plugins()
     return _owners.get(suffix_of(filename), [])

@@ -6,7 +6,6 @@ A module's docstring is its help: a summary line, then examples.
 from __future__ import annotations
 
 import argparse
-import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -17,6 +16,7 @@ COMMANDS = {
     "inspect": "list a model's metadata and tensors",
     "convert": "write a model in another format, dtype or file layout",
     "check": "find out why a model does not load, or gives garbage",
+    "repair": "write a copy without the faults that have one right mend",
     "diff": "tell whether two models hold the same weights",
     "update": "write weights into an existing model",
     "explain": "show what each byte of a model means",
@@ -49,19 +49,16 @@ def main(argv: Sequence[str] | None = None) -> int:
             command.set_defaults(run=module.run)
             import_module(f"{__name__}.options").make_format_flags(command, words[1:])
     args = parser.parse_args(words)
+    from tensorio.cli import common, process
     from tensorio.errors import Error, printable
 
-    if reconfigure := getattr(sys.stdout, "reconfigure", None):
-        reconfigure(errors="backslashreplace")  # a console that lacks a character in a tensor's name
     try:
-        code: int = args.run(args)
-        sys.stdout.flush()
+        with process.guarded():
+            code: int = args.run(args)
         return code
-    except BrokenPipeError:  # the reader, such as `head`, has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
     except (Error, OSError) as error:
-        print(f"tensorio: {printable(str(error))}", file=sys.stderr)
+        if sys.stderr is not None:
+            print(f"tensorio: {common.in_flags(printable(str(error)))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -3,7 +3,7 @@
 examples:
   tensorio check model.json
   tensorio check model.onnx --float16
-  tensorio check models/ --jobs 4 --json
+  tensorio check . --jobs 4 --exclude 'old/*' --allow non-finite
 """
 
 from __future__ import annotations
@@ -13,35 +13,46 @@ from argparse import ArgumentParser, Namespace
 
 from tensorio.cli import common, options
 from tensorio.errors import MissingFileError, printable
+from tensorio.files import paths
 from tensorio.model import counted
-from tensorio.ops.checking import Report, check_all
+from tensorio.ops.checking import Plan, Report, check_all, planned, planned_for_changes
 
 
 def arguments(parser: ArgumentParser) -> None:
     parser.add_argument("paths", nargs="+", metavar="PATH", help="a model, a folder to search, or - for standard input")
     parser.add_argument("--float16", action="store_true", help="also report what float16 would overflow or flush")
     parser.add_argument("-j", "--jobs", type=int, default=1, metavar="N", help="check this many models at a time")
+    text = "leave out these paths, written as in a .gitignore; may be repeated"
+    parser.add_argument("--exclude", action="append", default=[], metavar="PATTERN", help=text)
+    text = "report findings of this kind as notes; may be repeated"
+    parser.add_argument("--allow", action="append", default=[], metavar="KIND", help=text)
+    text = "check the models that these files belong to, and leave other files alone"
+    parser.add_argument("--changed", action="store_true", help=text)
     parser.add_argument("--format", help="the models' format, if it is not recognised")
-    options.add_format_options(parser, "ReadOptions")
     common.add_open_options(parser)
     common.add_json(parser)
+    options.add_format_options(parser, "ReadOptions")
 
 
 def run(args: Namespace) -> int:
-    for path in args.paths:
-        if path != "-" and not os.path.lexists(path):
+    named = [path for word in args.paths for path in common.expanded(word)]
+    for path in named:
+        if path != "-" and not paths.is_url(path) and not os.path.lexists(path):
             raise MissingFileError("no such file or folder", path)
-    sources = [common.source(path).read() if path == "-" else path for path in args.paths]
-    reports = []
+    if args.changed:
+        plan = planned_for_changes(named, args.exclude)
+    else:
+        plan = planned([common.source(path).read() if path == "-" else path for path in named], args.exclude)
     given = {"format": args.format, **options.format_options(args), **common.open_options(args)}
-    for report in check_all(sources, float16=args.float16, jobs=args.jobs, **given):
+    reports = []
+    for report in check_all(plan, float16=args.float16, jobs=args.jobs, allow=args.allow, **given):
         reports.append(report)
         if not args.json:
             _show(report)
     if args.json:
         common.print_json([{"ok": report.ok, **report._asdict()} for report in reports])
-    elif len(reports) > 1:
-        print(f"\n{sum(not report for report in reports):,} of {len(reports):,} with findings")
+    elif len(reports) != 1 or plan.ignored or plan.strangers or any(map(os.path.isdir, named)):
+        print(f"\n{_summary(plan, reports)}")
     return 0 if all(reports) else 1
 
 
@@ -52,6 +63,18 @@ def _show(report: Report) -> None:
     else:
         print(f"{printable(report.source)}: {verdict if report.findings else 'not checked'}")
     for finding in report.findings:
-        print(f"  {finding._replace(file=None) if finding.file == report.source else finding}")
+        print(f"  {common.in_flags(str(finding._replace(file=None) if finding.file == report.source else finding))}")
     for note in report.notes:
-        print(f"  note: {note}")
+        print(f"  note: {common.in_flags(str(note))}")
+
+
+def _summary(plan: Plan, reports: list[Report]) -> str:
+    checked = len(plan.models) + sum(not report for report in plan.reports)
+    unread = sum(len(report.notes) for report in plan.reports)
+    skipped = [
+        counted(plan.ignored, "ignored or excluded path"),
+        f"{counted(unread, 'model')} of other formats",
+        counted(plan.strangers, "other file"),
+    ]
+    failed = sum(not report for report in reports)
+    return f"{counted(checked, 'model')} checked, {failed:,} with findings; skipped {', '.join(skipped)}"

@@ -4,11 +4,24 @@ from __future__ import annotations
 
 import json
 import math
+import os
+import re
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
+
+from tensorio.errors import printable
+
+_SWITCHES = {"strict=False": "--no-strict", "overwrite=True": "--force"}
+_KEYWORD = re.compile(
+    r"""'(?:[^'\\\n]|\\.)*'(?!\w)"""  # a name from a file, which stays as it is
+    r"""|(?P<twin>`?--[a-z-]+(?: \w+)?`?) \(`?[a-z_]+=[^()]*\)"""
+    r"""|`(?P<name>[a-z_]+)=(?P<value>[^`]*)`"""
+    r"""|\b(?P<bare>strict|overwrite|dtype)=(?P<bare_value>'\w+'|\w+)"""
+    r"""|`tensorio\.(?P<job>convert|check|diff|update|repair)`"""
+)
 
 
 def source(text: str) -> Any:
@@ -21,9 +34,24 @@ def target(text: str) -> Any:
     return sys.stdout.buffer if text == "-" else text
 
 
-def add_open_options(parser: ArgumentParser) -> None:
+def expanded(word: str) -> list[str]:
+    """The paths that a pattern such as `model/*` stands for, since the shells of Windows leave that to programs."""
+    if os.path.lexists(word) or not set("*?[").intersection(word):
+        return [word]
+    import glob
+
+    return sorted(glob.glob(word)) or [word]
+
+
+def add_root(parser: ArgumentParser) -> None:
     parser.add_argument("--root", metavar="DIR", help="let the model name files anywhere in this folder")
-    parser.add_argument("--no-strict", dest="strict", action="store_false", help="keep surplus bytes; do not refuse")
+
+
+def add_open_options(parser: ArgumentParser) -> None:
+    add_root(parser)
+    parser.add_argument(
+        "--no-strict", dest="strict", action="store_false", help="accept faults that leave the weights intact"
+    )
 
 
 def open_options(args: Namespace) -> dict[str, Any]:
@@ -36,6 +64,28 @@ def add_force(parser: ArgumentParser) -> None:
 
 def add_json(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def in_flags(message: str) -> str:
+    """A message of the library, with the keywords that it offers spelled as the command's flags."""
+
+    def spelled(match: re.Match[str]) -> str:
+        name, value = match["name"] or match["bare"], match["value"] or match["bare_value"] or ""
+        if not name:
+            return match["twin"] or (f"`tensorio {match['job']}`" if match["job"] else match[0])
+        flag = _SWITCHES.get(f"{name}={value}") or "--" + name.replace("_", "-")
+        if value in ("", "True", "False", "..."):
+            return f"`{flag}`"
+        if value.startswith("["):  # a list is a repeated flag
+            return "`" + " ".join(f"{flag} {item}" for item in re.findall(r"""'[^']*'|"[^"]*\"""", value)) + "`"
+        return f"`{flag} {value.strip(chr(34) + chr(39))}`"
+
+    return _KEYWORD.sub(spelled, message)
+
+
+def say(text: str, beside: object) -> None:
+    """Tell what was done: on standard output, unless the model itself goes there."""
+    print(printable(text), file=sys.stdout if isinstance(beside, str) else sys.stderr)
 
 
 def jsonable(value: Any) -> Any:
@@ -64,7 +114,9 @@ def print_table(columns: Sequence[str], rows: Sequence[Sequence[str]], right: Co
     widths = [min(80, max(map(len, cells))) for cells in zip(columns, *rows, strict=True)]
     layout = "  ".join(f"{{:{'>' if name in right else '<'}{n}}}" for name, n in zip(columns, widths, strict=True))
     heading = layout.format(*columns).rstrip()
-    print(f"\x1b[1m{heading}\x1b[0m" if sys.stdout.isatty() else heading)
+    # A console of Windows shows escape codes as they are, unless the program that owns it has turned them on.
+    takes_codes = sys.stdout.isatty() and (sys.platform != "win32" or "WT_SESSION" in os.environ)
+    print(f"\x1b[1m{heading}\x1b[0m" if takes_codes and not os.environ.get("NO_COLOR") else heading)
     sys.stdout.write("".join(layout.format(*row).rstrip() + "\n" for row in rows))
 
 

@@ -104,7 +104,8 @@ class Local(File):
 
     def close(self) -> None:
         super().close()
-        self._descriptor = None
+        if self._path is not None:  # a file with no name could not be opened again, and nobody else can want it
+            self._descriptor = None
 
     def fill(self, start: int, memory: Bytes) -> None:
         descriptor, view = self._descriptor or self._reopened(), memory.data
@@ -132,8 +133,7 @@ class Local(File):
             raise self.changed()
 
     def _reopened(self) -> Descriptor:
-        if self._path is None:
-            raise FormatError("was closed before its values were read", self.label, kind="unreadable")
+        assert self._path is not None
         try:
             return open_for_reading(self._path)
         except FileNotFoundError:

@@ -82,3 +82,19 @@ def _blob_stores(folder: str) -> list[str]:
         return []
     stores = [os.path.join(repository, "blobs"), os.path.join(cache, "blobs")]
     return [store for store in stores if not os.path.islink(store)]
+
+
+def is_url(path: object) -> bool:
+    return False
+
+
+def shown(path: str) -> str:
+    return path
+
+
+def beside(path: str, name: str) -> str:
+    return os.path.join(os.path.dirname(path), name)
+
+
+def files_in(folder: str, storage_options: object = None) -> list[str]:
+    return sorted(entry.path for entry in os.scandir(folder) if not os.path.isdir(entry.path))

@@ -183,6 +183,24 @@ class Buffer(Snapshot):
         return self._contents, start
 
 
+class Composed(File):
+    """A file that has been laid out but not written, so that it can be opened on trial."""
+
+    def __init__(self, label: str, payload: fields.Payload) -> None:
+        self._rope = fields.Rope([payload])
+        super().__init__(label, len(self._rope))
+
+    @property
+    def data(self) -> fields.Data:
+        return self._rope.joined() if self.size < SMALL_FILE else super().data
+
+    def fill(self, start: int, memory: Bytes) -> None:
+        position = 0
+        for part in fields.Rope([self._rope[start : start + len(memory)]]):
+            memory.data[position : position + len(part)] = part
+            position += len(part)
+
+
 class Stream(File):
     """A seekable file object, from its position on. It must stay open while the model is in use."""
 

@@ -133,6 +133,19 @@ class Source:
             return paths.normal(name) in self._given
         return os.path.isfile(os.path.join(self.folder, name))
 
+    def beside(self, name: str) -> list[str]:
+        """The names of the files in the folder where the file `name` is, or should be."""
+        folder = posixpath.dirname(paths.normal(name))
+        if self.folder is None:
+            return [other for other in self._given if posixpath.dirname(other) == folder]
+        if not paths.stays_inside(name):
+            return []
+        try:
+            listed = paths.files_in(os.path.join(self.folder, folder), self.access.storage_options)
+        except OSError:
+            return []
+        return [posixpath.join(folder, os.path.basename(path)) for path in listed]
+
     def read(self, name: str) -> fields.Data:
         """The bytes of a file that the model names, as `data` gives the entry's."""
         return self.file(name).data
@@ -142,7 +155,7 @@ class Source:
         if name in self.files or (name := paths.normal(name)) in self.files:
             return self.files[name]
         if not (paths.stays_inside(name) if self.folder is None else paths.is_readable(self.folder, name, self.root)):
-            cause = f"names the file {name!r}, which lies outside its folder; to allow that, pass a wider root"
+            cause = f"names the file {name!r}, which lies outside its folder; to allow that, pass a wider `root=`"
             raise self.error(cause)
         if len(self.files) == 1 and self.path:
             self._refuse_half_saved(self.path)
@@ -152,6 +165,8 @@ class Source:
         if self.folder is not None:
             return self.files.setdefault(name, self._open(os.path.join(self.folder, name), self.label(name)))
         given = self._given[name]
+        if isinstance(given, File):
+            return self.files.setdefault(name, given)
         return self.files.setdefault(
             name, Buffer(self.label(name), given.encode() if isinstance(given, str) else given)
         )

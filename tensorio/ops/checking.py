@@ -3,33 +3,23 @@
 from __future__ import annotations
 
 import os
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from functools import cache, partial
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from tensorio import codecs
-from tensorio.codecs import Array, Codec
+from tensorio.adapter.options import Patterns
 from tensorio.errors import Error, Finding, FormatError, Note
+from tensorio.files import paths
 from tensorio.files.local import Access
 from tensorio.files.source import PathLike, Source, SourceLike
-from tensorio.host.collector import Paused
-from tensorio.model import Model, counted
-from tensorio.ops import stats
-from tensorio.ops.diagnosis import Diagnosis, advised, impostors
-from tensorio.ops.finding import companions_of, find_models
+from tensorio.model import Model
+from tensorio.ops import ignoring, scanning
+from tensorio.ops.diagnosis import Diagnosis
+from tensorio.ops.finding import Survey
 from tensorio.ops.opening import is_folder, opened, opener_for
-from tensorio.schemas import fields
-from tensorio.tensor import Tensor
 
-_SMALL = 1 << 14
-"""Tensors of fewer bytes are scanned in groups."""
-_GROUP = 1 << 18
-_HALF_OVERFLOW, _HALF_UNDERFLOW = 65520.0, 2.0**-25
-"""The least magnitude that float16 rounds to infinity, and the greatest that it rounds to zero."""
+MENDABLE = "`tensorio repair` can mend this"
 
 
 class Report(NamedTuple):
@@ -39,7 +29,7 @@ class Report(NamedTuple):
     format: str | None
     findings: list[Finding]
     notes: list[Finding]
-    """What was not looked at, and is no fault: a tensor that we cannot decode, another format's file in a folder."""
+    """What is no fault: a tensor that we cannot decode, another format's file in a folder, a kind that was allowed."""
     tensors: int = 0
 
     @property
@@ -50,19 +40,40 @@ class Report(NamedTuple):
         return self.ok
 
 
-def check(source: SourceLike | Model, *, float16: bool = False, jobs: int = 1, **options: Any) -> Report:
+class Plan(NamedTuple):
+    """What there is to check."""
+
+    models: list[SourceLike]
+    reports: list[Report]
+    """What a search had to say of a folder, besides its models."""
+    ignored: int
+    strangers: int
+
+
+def check(
+    source: SourceLike | Model,
+    *,
+    float16: bool = False,
+    jobs: int = 1,
+    exclude: Patterns = (),
+    allow: Patterns = (),
+    **options: Any,
+) -> Report:
     """Open a model and read all its values. Bad input is reported, not raised.
 
-    float16: also report the values that float16 would turn into infinity or zero.
+    float16: also report the values that converting to float16 would turn into infinity or zero.
     jobs: for a folder, which gives one report on all models below it, the number of processes.
+    exclude: for a folder, patterns of paths to leave out, as in a `.gitignore`.
+    allow: kinds of findings to report as notes.
     options: those of `open`.
     """
-    if not is_folder(source):
-        return _check_one(source, float16, **options)
-    reports = list(check_all([source], float16=float16, jobs=jobs, **options))
+    if isinstance(source, Model) or not is_folder(source, options.get("storage_options")):
+        return _allowing(allow, _check_one(source, float16, **options))
+    plan = planned([source], exclude, options.get("storage_options"))
+    reports = list(check_all(plan, float16=float16, jobs=jobs, allow=allow, **options))
     formats = {report.format for report in reports if report.format}
     return Report(
-        os.fspath(source),
+        paths.shown(os.fspath(source)),
         formats.pop() if len(formats) == 1 else None,
         [finding for report in reports for finding in report.findings],
         [note for report in reports for note in report.notes],
@@ -70,161 +81,134 @@ def check(source: SourceLike | Model, *, float16: bool = False, jobs: int = 1, *
     )
 
 
-def check_all(sources: Iterable[Any], *, float16: bool = False, jobs: int = 1, **options: Any) -> Iterator[Report]:
-    """A report for each model, in order. Folders are searched, with their subfolders but not the hidden ones."""
-    found: list[Any] = []
-    for source in _without_companions(list(sources)):
-        found += _search(os.fspath(source)) if is_folder(source) else [source]
-    work = partial(_check_one, float16=float16, **options)
-    if jobs < 2 or len(found) < 2:
-        yield from map(work, found)
-        return
-    from concurrent.futures import ProcessPoolExecutor
+def planned(
+    sources: Iterable[SourceLike], exclude: Patterns = (), storage_options: Mapping[str, Any] | None = None
+) -> Plan:
+    """The models among files and below folders. A file that belongs to another of them is checked with that one."""
+    patterns, access = _listed(exclude), Access(storage_options=storage_options)
+    excluded = ignoring.excluding(patterns, os.curdir)
+    models: list[SourceLike] = []
+    named: list[str] = []
+    reports, ignored, strangers = [], 0, 0
+    for source in sources:
+        if is_folder(source, storage_options):
+            survey = Survey(access)
+            survey.add_tree(os.fspath(source), patterns)
+            models += survey.models
+            reports += _reports_on(survey, paths.shown(os.fspath(source)))
+            ignored, strangers = ignored + survey.ignored, strangers + survey.strangers
+        elif not (isinstance(source, str | os.PathLike) and os.path.isfile(source)):
+            models.append(source)
+        elif ignoring.ignores(excluded, os.fspath(source), is_folder=False):
+            ignored += 1
+        else:
+            named.append(os.fspath(source))
+    if len(named) > 1:
+        survey = Survey(access)
+        survey.add_files(dict.fromkeys(named), named=True)
+        named = [*survey.models, *(finding.file or "" for finding in (*survey.findings, *survey.unread))]
+    return Plan([*named, *models], reports, ignored, strangers)
 
-    with ProcessPoolExecutor(min(jobs, len(found))) as pool:
-        yield from pool.map(work, found, chunksize=min(len(found) // (4 * jobs) + 1, 16))
+
+def planned_for_changes(files: Iterable[str], exclude: Patterns = ()) -> Plan:
+    """The models that any of these files belongs to, as a hook before a commit needs. Other files are left alone."""
+    excluded = ignoring.excluding(_listed(exclude), os.curdir)
+    by_folder: dict[str, set[str]] = defaultdict(set)
+    for path in files:
+        if not ignoring.ignores(excluded, path, is_folder=False):
+            by_folder[os.path.dirname(path) or os.curdir].add(os.path.abspath(path))
+    plan, used = Plan([], [], 0, 0), set[str]()
+    for folder, changed in by_folder.items():
+        survey = Survey()
+        survey.add_files(paths.files_in(folder))
+        for entry, own in survey.models.items():
+            if touched := changed.intersection(map(os.path.abspath, own)):
+                plan.models.append(entry)
+                used |= touched
+        for finding in survey.findings:
+            if os.path.abspath(finding.file or "") in changed:
+                plan.reports.append(Report(finding.file or "", None, [finding], []))
+    return plan._replace(strangers=sum(map(len, by_folder.values())) - len(used) - len(plan.reports))
 
 
-def _without_companions(sources: list[Any]) -> list[Any]:
-    """Leave out the files that belong to another of the sources, as `model/*` names them."""
-    files = [source for source in sources if isinstance(source, str | os.PathLike) and os.path.isfile(source)]
-    if len(files) < 2:
-        return sources
-    owned = {path: companions_of(path) for path in files}
-    # A file that leads to its entry, as ncnn's weights do, lists itself. Only an entry speaks for other files.
-    covered = set().union(*(paths for path, paths in owned.items() if os.path.abspath(path) not in paths))
-    return [s for s in sources if not (isinstance(s, str | os.PathLike) and os.path.abspath(s) in covered)]
+def _reports_on(survey: Survey, top: str) -> list[Report]:
+    reports = [Report(finding.file or top, None, [finding], []) for finding in survey.findings]
+    if survey.models and survey.unread:
+        reports.append(Report(top, None, [], survey.unread))
+    elif survey.unread:  # with nothing else to check, passing would vouch for what was never read
+        reports.append(Report(top, None, survey.unread, []))
+    elif not (survey.models or reports):
+        skipped = ", apart from what was skipped; name such a file or folder to check it" if survey.ignored else ""
+        reports.append(Report(top, None, [Finding("missing-file", f"the folder holds no model{skipped}", top)], []))
+    return reports
 
 
-def _search(top: str) -> list[str | Report]:
-    """The models below a folder, and ready reports on what else there is to say of it."""
-    models: list[str] = []
-    others: list[Finding] = []
-    faults: list[OSError] = []
-    for folder, subfolders, names in os.walk(top, onerror=faults.append):
-        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
-        models += find_models(folder)
-        unread = [name for name in sorted(names) if impostors.has_foreign_suffix(name) or name.endswith(".bin")]
-        for path in (os.path.join(folder, name) for name in unread):
-            with suppress(FormatError):
-                if os.path.isfile(path) and (cause := impostors.foreign(path, Source(path).head())):
-                    others.append(Finding("unsupported-format", cause, path, 0))
-    findings = [Finding("unreadable", f"cannot be read: {fault.strerror}", fault.filename) for fault in faults]
-    if not models:
-        findings, others = findings + others or [Finding("missing-file", "the folder holds no model", top)], []
-    return [*models, *([Report(top, None, findings, others)] if findings or others else [])]
+def check_all(
+    plan: Plan, *, float16: bool = False, jobs: int = 1, allow: Patterns = (), **options: Any
+) -> Iterator[Report]:
+    """A report for each model, in order, and then the plan's own."""
+    work, allowing = partial(_check_one, float16=float16, **options), partial(_allowing, _listed(allow))
+    if jobs < 2 or len(plan.models) < 2:
+        yield from map(allowing, map(work, plan.models))
+    else:
+        from concurrent.futures import ProcessPoolExecutor
+
+        with ProcessPoolExecutor(min(jobs, len(plan.models))) as pool:
+            yield from map(allowing, pool.map(work, plan.models, chunksize=min(len(plan.models) // (4 * jobs) + 1, 16)))
+    yield from map(allowing, plan.reports)
+
+
+def _listed(patterns: Patterns | None) -> list[str]:
+    return [patterns] if isinstance(patterns, str) else list(patterns or ())
+
+
+def _allowing(kinds: Patterns, report: Report) -> Report:
+    allowed: Collection[str] = _listed(kinds)
+    findings = [finding for finding in report.findings if finding.kind not in allowed]
+    return report._replace(findings=findings, notes=report.notes + [f for f in report.findings if f.kind in allowed])
 
 
 def _check_one(
-    source: Any,
+    source: SourceLike | Model,
     float16: bool,
     *,
     format: str | None = None,
     strict: bool = True,
     root: PathLike | None = None,
     in_memory: bool = False,
+    mmap: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Report:
-    if isinstance(source, Report):
-        return source
     if isinstance(source, Model):
-        return _scanned(source, float16)
+        return _report_on(source, float16)
     try:
-        files = Source(source, root, Access(in_memory))
+        files = Source(source, root, Access(in_memory, mmap, storage_options))
     except FormatError as error:
-        return Report(error.file or "", None, [_finding(error)], [])
+        return Report(error.file or "", None, [scanning.finding_of(error)], [])
     opener = opener_for(format, options)
     try:
-        model = opened(files, opener, strict)
-    except FormatError as error:
-        faults = [error, *Diagnosis(files, opener).other_faults(error)]
-        return Report(files.label(files.entry), format, [_finding(fault) for fault in faults], [])
-    with model:
-        return _scanned(model, float16)
+        try:
+            report = _report_on(opened(files, opener, strict), float16)
+        except FormatError as error:
+            faults = [error, *Diagnosis(files, opener).other_faults(error)]
+            report = Report(files.label(files.entry), format, list(map(scanning.finding_of, faults)), [])
+        if report.findings:
+            from tensorio.ops.repairing import can_mend
+
+            if can_mend(files, opener, report.findings):
+                report.findings[:] = [f._replace(message=f"{f.message}. {MENDABLE}") for f in report.findings]
+        return report
+    finally:
+        files.close()
 
 
-def _finding(error: FormatError, tensor: str | None = None) -> Finding:
-    message = advised(f"{error.field}: {error.cause}" if error.field else error.cause, error.kind)
-    return Finding(error.kind, message, error.file, error.offset, error.tensor or tensor, error.missing)
-
-
-def _scanned(model: Model, float16: bool) -> Report:
+def _report_on(model: Model, float16: bool) -> Report:
     if model.header_only:
         raise Error("a model opened for its header only has no values to check")
-    format, parsed, label = model.binding.format, model.binding.parsed, model.binding.source.label
-    report = Report(label(model.files[0]), model.format, [], [], len(model))
-    try:
-        model.metadata  # noqa: B018 - some formats parse it only now
-        for finding in format.verify(parsed):
-            (report.notes if isinstance(finding, Note) else report.findings).append(finding)
-    except FormatError as error:
-        report.findings.append(_finding(error))
-    with Paused():
-        tensors = _worth_a_look(list(model.current().values()), float16)
-        readable = [tensor for tensor in tensors if tensor.codec.decodable]
-        results = dict(zip(readable, stats.measured(readable, partial(_count, float16=float16)), strict=True))
-    divisors = cache(partial(format.expects_non_finite, parsed))
-    for tensor in tensors:
-        result = results.get(tensor)
-        if isinstance(result, list) and not any(result):
-            continue
-        file = None if tensor.file is None else label(tensor.file)
-        if result is None:
-            message = f"tensor {tensor.name!r} was not scanned: tensorio does not decode {tensor.encoding}"
-            report.notes.append(Finding("not-decoded", message, file, tensor.offset, tensor.name, tensor.size))
-        elif isinstance(result, FormatError):
-            report.findings.append(_finding(result, tensor.name)._replace(file=file))
-        else:
-            counts = sum(filter(None, result), Counter[str]())
-            if tensor.name in divisors():
-                del counts["infinite"], counts["NaN"]
-            report.findings.extend(_value_findings(tensor, file, counts))
-    return report
-
-
-def _worth_a_look(tensors: list[Tensor], float16: bool) -> list[Tensor]:
-    """The tensors that could hold a fault. Small ones are cleared many at once, as a call costs more than they do."""
-    by_codec: dict[Codec, list[Tensor]] = defaultdict(list)
-    for tensor in tensors:
-        if type(tensor.codec) is codecs.Plain:  # any other codec may find fault with the bytes
-            by_codec[tensor.codec].append(tensor)
-    cleared: set[Tensor] = set()
-    for codec, members in by_codec.items():
-        if codecs.kind_of(codec.dtype_name) not in ("float", "complex"):
-            cleared.update(members)
-        elif not float16:
-            small = [t for t in members if 0 < t.nbytes < _SMALL]
-            count = _GROUP // max((tensor.nbytes for tensor in small), default=1)
-            for group in (small[start : start + count] for start in range(0, len(small), count)):
-                if stats.all_finite(
-                    np.frombuffer(b"".join([fields.joined(tensor.payload) for tensor in group]), codec.dtype)
-                ):
-                    cleared.update(group)
-    return [tensor for tensor in tensors if tensor not in cleared]
-
-
-def _count(values: Array, float16: bool) -> Counter[str] | None:
-    """How many of a part's values are faulty in each way; None for the usual part that needs no counting."""
-    finite = stats.all_finite(values)
-    if finite and not (float16 and codecs.kind_of(codecs.name_of(values.dtype)) == "float"):
-        return None
-    values = values if values.dtype.kind in "fc" and values.itemsize > 2 else values.astype(np.float32)
-    masks = {} if finite else {"NaN": np.isnan(values), "infinite": np.isinf(values) & ~np.isnan(values)}
-    if float16 and values.dtype.kind == "f":
-        size = np.abs(values)
-        masks["float16-overflow"] = (size >= _HALF_OVERFLOW) & (size < np.inf)
-        masks["float16-underflow"] = (size <= _HALF_UNDERFLOW) & (size > 0)
-    return Counter({name: int(np.count_nonzero(mask)) for name, mask in masks.items()})
-
-
-def _value_findings(tensor: Tensor, file: str | None, counts: Counter[str]) -> Iterator[Finding]:
-    kinds = " and ".join(f"{counts[name]:,} {name}" for name in ("NaN", "infinite") if counts[name])
-    faults = {
-        "non-finite": (counts["NaN"] + counts["infinite"] if tensor.size > 1 else 0, f"holds {kinds}"),
-        "float16-overflow": (count := counts["float16-overflow"], f"would have {count:,} become infinite in float16"),
-        "float16-underflow": (count := counts["float16-underflow"], f"would have {count:,} become zero in float16"),
-    }
-    for kind, (count, what) in faults.items():
-        if count:
-            message = advised(f"tensor {tensor.name!r} {what}, of {counted(tensor.size, 'value')}", kind)
-            yield Finding(kind, message, file, tensor.offset, tensor.name, count)
+    report = Report(model.binding.source.label(model.files[0]), model.format, [], [], len(model))
+    for finding in scanning.findings(model, float16):
+        (report.notes if isinstance(finding, Note) else report.findings).append(finding)
+    # A file that has changed fails for each of its tensors, and that is one fault.
+    changed = [finding for finding in report.findings if finding.kind == "changed"]
+    return report._replace(findings=changed[:1]) if changed else report

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeAlias, TypeGuard
 
 from tensorio.adapter import registry
-from tensorio.adapter.binding import model_of
+from tensorio.adapter.binding import Opener, model_of
 from tensorio.adapter.options import names_of
 from tensorio.adapter.registry import AnyFormat
 from tensorio.errors import Error, FormatError
@@ -19,7 +19,6 @@ from tensorio.model import Model
 from tensorio.ops import quick_checks
 from tensorio.tensor import Tensor
 
-Opener: TypeAlias = Callable[[Source, bool, bool], Model]
 Weights: TypeAlias = SourceLike | Model
 """A source, an open model, or a mapping of names to arrays."""
 
@@ -91,7 +90,7 @@ def source_of(source: SourceLike, root: PathLike | None = None, access: Access |
             raise
     from tensorio.ops.finding import only_model
 
-    return Source(only_model(os.fspath(source)), root, access)
+    return Source(only_model(os.fspath(source), access), root, access)
 
 
 def opener_for(format: str | None, options: Mapping[str, Any]) -> Opener:
@@ -151,5 +150,5 @@ def is_arrays(weights: object) -> TypeGuard[Mapping[str, Any]]:
     return not isinstance(entry, bytes | bytearray | memoryview | mmap.mmap) or hasattr(entry, "dtype")
 
 
-def is_folder(source: object) -> TypeGuard[PathLike]:
+def is_folder(source: object, storage_options: Mapping[str, Any] | None = None) -> TypeGuard[PathLike]:
     return isinstance(source, str | os.PathLike) and os.path.isdir(source)

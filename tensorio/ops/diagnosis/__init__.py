@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from codecs import BOM_UTF8
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Iterator, Sequence
 from itertools import chain
 
+from tensorio.adapter.binding import Opener
 from tensorio.codecs import kind_of
-from tensorio.errors import Error, FormatError
+from tensorio.errors import FormatError
 from tensorio.files.source import Source
 from tensorio.model import Model
 from tensorio.ops.diagnosis import impostors, text_damage
+from tensorio.ops.diagnosis.trials import Trials
 from tensorio.ops.quick_checks import REPLACEMENT
 from tensorio.schemas import fields
 from tensorio.tensor import Tensor, end_of
@@ -21,19 +22,22 @@ ADVICE = {
     "html-page": "Check the address and any login, then download the file again",
     "gzip": "Unpack it with `gunzip`, or download it with `curl --compressed`",
     "truncated": "Download or copy the file again",
+    "zero-filled": "Download or copy the file again",
     "line-endings": "Get the file again in binary mode; in Git, mark it `binary` in .gitattributes",
     "utf-8-replacement": "Get the file again, and read and write it as binary",
     "missing-file": "Check the name, and keep all files of a model together",
-    "surplus-bytes": "Check that the files come from one export; `--no-strict` (`strict=False`) opens them as they are",
+    "surplus-bytes": "Check that the files come from one export",
     "shard-order": "Give the shards their original names and order",
     "checksum": "Download or copy the file again",
-    "malformed": "Export or download the model again",
+    "malformed": "Export the model again, or mend what wrote it",
     "unknown-format": "Check that this is the model's entry file",
     "non-finite": "Look at the training run, or at the cast that made this file",
     "float16-overflow": "Keep this tensor in a wider type",
     "float16-underflow": "Keep this tensor in a wider type if such small values matter",
 }
 """What to do about each kind of finding."""
+_CUT_OR_WRONG = "If the file is smaller than its original, copy it again; if not, a count or a size in it is wrong"
+_LENIENT = "`strict=False` opens the model as it is"
 
 _UNEXPLAINED = ("malformed", "truncated", "surplus-bytes", "unknown-format", "checksum", "shard-order", "missing-file")
 _PROOF_LIMIT = 16 << 20
@@ -43,9 +47,9 @@ _SEARCH_LIMIT = 128 << 10
 
 
 def advised(cause: str, kind: str) -> str:
-    """`cause`, followed by what to do."""
+    """`cause`, followed by what to do unless it says so already."""
     advice = ADVICE.get(kind, "")
-    return cause if advice in cause else f"{cause}. {advice}"
+    return cause if advice in cause or _CUT_OR_WRONG in cause else f"{cause}. {advice}"
 
 
 def foreign_error(source: Source) -> FormatError | None:
@@ -56,55 +60,79 @@ def foreign_error(source: Source) -> FormatError | None:
 
 def stand_in_error(source: Source, name: str) -> FormatError | None:
     """The error for a file that holds something else than what was asked for."""
-    if found := impostors.stand_in(fields.joined(source.read(name)[: 1 << 16])):
+    if found := impostors.stand_in(source.read(name)):
         return source.error(advised(found[1], found[0]), name, 0, kind=found[0])
     return None
 
 
 class Diagnosis:
-    """The study of one source. `opener(source, strict, header_only)` makes a model without any diagnosis."""
+    """The study of one source."""
 
-    def __init__(self, source: Source, opener: Callable[[Source, bool, bool], Model]) -> None:
-        self.source = source
-        self._opener = opener
-        self._start = source.variant({})
+    def __init__(self, source: Source, opener: Opener) -> None:
+        self.trials = Trials(source, opener)
+        self.source = self.trials.source
+        self._sampled: tuple[str | None, memoryview] = None, memoryview(b"")
 
-    @cached_property
-    def _files(self) -> dict[str, memoryview]:
-        return {name: fields.joined(file.data) for name, file in self._start.files.items()}
+    def _sample(self, name: str) -> memoryview:
+        """As much of a file as is searched for traces. Only one is kept, since shards may be many."""
+        if self._sampled[0] != name:
+            self._sampled = name, fields.joined(self.source.read(name)[: text_damage.SAMPLE])
+        return self._sampled[1]
 
     def of_failure(self, error: FormatError) -> FormatError:
         """The error that names the cause of `error`; that one itself if nothing more is known."""
         if error.kind not in _UNEXPLAINED:
             return error
-        files, source = self._files, self.source
-        failed = next((name for name in files if source.label(name) == error.file), None)
-        found = chain(
-            (stand_in_error(source, name) for name in files),
+        source = self.source
+        names, failed = list(source.files), self.trials.name_of(error)
+        as_text = [name for name in names if text_damage.may_have_been_text(source.read(name))]
+        present = failed if failed in names else None
+        causes = chain(
+            (stand_in_error(source, name) for name in names),
+            [self._zeroed(present)] if present else [],
             [foreign_error(source)] if failed == source.entry or error.kind == "missing-file" else [],
-            (self._decoded(name) for name in files if name != source.entry or not text_damage.is_text(files[name])),
-            self._lengthened(list(files)) if failed else [],
-            self._shortened(failed, error) if failed else [],
+            (self._decoded(name) for name in as_text if name != source.entry or not self._is_text(name)),
+            self._lengthened(as_text) if present else [],
+            self._shortened(present, error) if present else [],
         )
-        return next(filter(None, found), None) or self._with_loss(failed, error)
+        return next(filter(None, causes), None) or self._with_advice(failed, error)
 
     def of_model(self, model: Model, suspects: Sequence[str]) -> FormatError | None:
         """The damage to a model that did open. A valid model may hold any bytes, so this asks for more evidence."""
         for name in suspects:
             if error := stand_in_error(self.source, name):
                 return error
-        if not model.strict and (symptom := self._failure(self._variant({}))):
+        if not model.strict and (symptom := self.trials.failure({})):
             error = self.of_failure(symptom)
             return error if error.kind in ("line-endings", "utf-8-replacement") else None
+        suspects = [name for name in suspects if self._may_be_mangled(name)]
         by_file: dict[str | None, list[Tensor]] = {name: [] for name in suspects}
-        for tensor in model.binding.parsed.tensors:
+        for tensor in model.binding.parsed.tensors if suspects else ():
             by_file.get(tensor.file, []).append(tensor)
         return next(filter(None, (self._mangled(name, by_file[name], model) for name in suspects)), None)
 
+    def other_faults(self, known: FormatError) -> Iterator[FormatError]:
+        """The model's other files that are missing or were never fetched. Opening stops at the first."""
+        source, outline = self.source.variant({}), self.trials.outline
+        for name in [] if outline is None else outline.files[1:]:
+            try:
+                error = stand_in_error(source, name)
+            except FormatError as unread:
+                error = unread
+            if error and error.file != known.file:
+                yield error
+
+    def _is_text(self, name: str) -> bool:
+        return text_damage.is_text(self._sample(name))
+
+    def _may_be_mangled(self, name: str) -> bool:
+        data = self.source.read(name)
+        return _has_bom(data) or text_damage.may_have_been_text(data)
+
     def _mangled(self, name: str, tensors: list[Tensor], model: Model) -> FormatError | None:
         """Traces of text handling count if they account for a file's spare bytes, or are strewn over its numbers."""
-        data = self._files[name]
-        spare = len(data) - max(map(end_of, tensors), default=len(data))
+        data, size = self._sample(name), self.source.file(name).size
+        spare = size - max(map(end_of, tensors), default=size)
 
         def strewn(trace: bytes, least: int) -> bool:
             regions = [data[t.offset : end_of(t)] for t in tensors if _holds_numbers(t)]
@@ -126,42 +154,18 @@ class Diagnosis:
         proved = among_values and 0 < spare <= pairs and self._undoes_crlf([name])
         return self._crlf_error(name) if proved or strewn(b"\r\n", text_damage.BEYOND_CHANCE) else None
 
-    def other_faults(self, known: FormatError) -> Iterator[FormatError]:
-        """The model's other files that are missing or were never fetched. Opening stops at the first."""
-        for name in [] if self._outline is None else self._outline.files[1:]:
-            try:
-                self.source.read(name)
-                error = stand_in_error(self.source, name)
-            except FormatError as unread:
-                error = unread
-            if error and error.file != known.file:
-                yield error
-
-    @cached_property
-    def _outline(self) -> Model | None:
-        """The model as far as its headers tell."""
-        try:
-            return self._opener(self._variant({}), False, True)
-        except Error:
+    def _zeroed(self, name: str) -> FormatError | None:
+        """A file whose space was reserved but never filled. Weights may be zeros, but no header is."""
+        head = self.source.head(name)
+        has_header = name == self.source.entry or self.trials.outline is None
+        if not has_header or len(head) < 16 or any(head) or any(self._sample(name)):
             return None
-
-    def _variant(self, changed: Mapping[str, bytes]) -> Source:
-        return self._start.variant(changed)
-
-    def _mends(self, changed: Mapping[str, bytes]) -> bool:
-        """Whether the model opens with these files changed, or at least gets on to a file that it had not reached."""
-        error = self._failure(source := self._variant(changed))
-        return not error or any(source.label(name) == error.file for name in source.files.keys() - self._files.keys())
-
-    def _failure(self, source: Source) -> FormatError | None:
-        try:
-            self._opener(source, True, False)
-        except FormatError as error:
-            return error
-        return None
+        what = "holds nothing but zeros" if self.source.file(name).size <= text_damage.SAMPLE else "starts with zeros"
+        cause = f"{what}, as when a download or a copy reserves the space and then fails"
+        return self.source.error(advised(cause, "zero-filled"), name, 0, kind="zero-filled")
 
     def _decoded(self, name: str) -> FormatError | None:
-        data, kind = self._files[name], "utf-8-replacement"
+        data, kind = self._sample(name), "utf-8-replacement"
         if (offset := text_damage.first_replacement(data)) is not None:
             change = "each byte that is not UTF-8 became EF BF BD"
         elif text_damage.widened(data):
@@ -171,69 +175,79 @@ class Diagnosis:
         return self.source.error(advised(f"was decoded as text: {change}", kind), name, offset, kind=kind)
 
     def _lengthened(self, names: list[str]) -> Iterator[FormatError]:
-        names = [name for name in names if text_damage.only_crlf(self._files[name])]
-        yield from (self._crlf_error(name) for name in names if text_damage.crlf_throughout(self._files[name]))
+        names = [name for name in names if text_damage.only_crlf(self._sample(name))]
+        yield from (self._crlf_error(name) for name in names if text_damage.crlf_throughout(self._sample(name)))
         if names and self._undoes_crlf(names):
-            yield self._crlf_error(min(names, key=lambda name: text_damage.is_text(self._files[name])))
+            yield self._crlf_error(min(names, key=self._is_text))
 
     def _undoes_crlf(self, names: list[str]) -> bool:
-        small = sum(len(self._files[name]) for name in names) <= _PROOF_LIMIT
-        return small and self._mends({name: bytes(self._files[name]).replace(b"\r\n", b"\n") for name in names})
+        if sum(self.source.file(name).size for name in names) > _PROOF_LIMIT:
+            return False
+        return self.trials.mends({name: bytes(self.source.read(name)).replace(b"\r\n", b"\n") for name in names})
 
     def _crlf_error(self, name: str) -> FormatError:
-        return self._line_error("LF into CRLF", name, text_damage.first_crlf(self._files[name]))
+        return self._line_error(text_damage.LENGTHENED, name, text_damage.first_crlf(self._sample(name)))
 
     def _line_error(self, change: str, name: str, offset: int | None) -> FormatError:
         cause = advised(f"a text-mode transfer turned {change}, which shifts the bytes that follow", "line-endings")
         return self.source.error(cause, name, offset, kind="line-endings")
 
     def _shortened(self, failed: str, error: FormatError) -> Iterator[FormatError]:
-        data = self._files[failed]
-        if error.kind == "unknown-format" or text_damage.is_text(data) or _has_bom(data):
+        if error.kind == "unknown-format":
+            return
+        data, whole = self._sample(failed), self.source.read(failed)
+        if text_damage.is_text(data) or _has_bom(data):
             return
         if text_damage.lacks_crlf(data):
-            yield self._line_error("CRLF into LF", failed, None)
+            yield self._line_error(text_damage.SHORTENED, failed, None)
         if not text_damage.only_lf(data):
             return
         tensors = (tensor for tensor in self._outlined() if tensor.file == failed)
-        offset = text_damage.first_slip(data) or text_damage.first_shift(data, tensors)
+        offset = text_damage.first_slip(data) or text_damage.first_shift(data, whole, tensors)
         if offset is not None:
-            yield self._line_error("CRLF into LF", failed, offset)
-        if len(data) <= _SEARCH_LIMIT and error.missing != 1:  # one byte anywhere would mend a file that is one short
-            whole, tries = bytes(data), min(3 + 8192 // len(data), 16)
-            for offset in text_damage.line_feeds_before(whole, (error.offset or 0) + 8, tries):
-                if self._mends({failed: whole[:offset] + b"\r" + whole[offset:]}):
-                    yield self._line_error("CRLF into LF", failed, offset)
+            yield self._line_error(text_damage.SHORTENED, failed, offset)
+        if len(whole) <= _SEARCH_LIMIT and error.missing != 1:  # one byte anywhere would mend a file that is one short
+            text, tries = bytes(data), min(3 + 8192 // len(data), 16)
+            for offset in text_damage.line_feeds_before(text, (error.offset or 0) + 8, tries):
+                if self.trials.mends({failed: text[:offset] + b"\r" + text[offset:]}):
+                    yield self._line_error(text_damage.SHORTENED, failed, offset)
 
     def _outlined(self) -> list[Tensor]:
-        return [] if self._outline is None else self._outline.binding.parsed.tensors
+        outline = self.trials.outline
+        return [] if outline is None else outline.binding.parsed.tensors
 
-    def _with_loss(self, failed: str | None, error: FormatError) -> FormatError:
-        if error.kind != "truncated" or failed is None:
+    def _with_advice(self, failed: str | None, error: FormatError) -> FormatError:
+        """The error itself, with what it costs and only those ways out that would work."""
+        if failed is None:
             return error
-        cause, lost = error.cause, self._first_lost(failed)
-        if lost is not None and repr(lost) not in cause:
-            cause += f". The first tensor lost is {lost!r}"
-        if text_damage.could_have_lost(self._files[failed], error.missing):
-            cause += ". It holds LF but no CRLF, so a text-mode transfer may have removed these bytes"
-        cause = advised(cause, error.kind)
-        result = FormatError(cause, error.file, error.offset, error.field, error.kind, error.missing)
-        result.tensor = lost
-        return result
+        if error.kind == "missing-file" and (other := self.trials.stand_in_for(failed)):
+            error.cause += f". {other!r} lies beside it and has exactly the size needed: rename that"
+        elif error.kind == "truncated":
+            error.tensor = error.tensor or self._first_lost(failed)
+            if error.tensor is not None and repr(error.tensor) not in error.cause:
+                error.cause += f". The first tensor lost is {error.tensor!r}"
+            # Within a header, a wrong number and a cut look alike.
+            in_doubt = self.trials.outline is None and len(self.source.read(failed)) > (error.offset or 0)
+            error.cause = f"{error.cause}. {_CUT_OR_WRONG}" if in_doubt else advised(error.cause, error.kind)
+        elif error.kind in ("surplus-bytes", "malformed") and "strict" not in error.cause:
+            if not self.trials.failure({}, strict=False):
+                error.cause = f"{advised(error.cause, error.kind)}; {_LENIENT}"
+        return error
 
     def _first_lost(self, failed: str) -> str | None:
         """The first tensor that runs past the end of a file. It may start in an earlier one."""
-        if self._outline is None or failed not in self._outline.files:
+        outline = self.trials.outline
+        if outline is None or failed not in outline.files:
             return None
         room, total = {}, 0
-        for name in self._outline.files[self._outline.files.index(failed) :: -1]:
-            room[name] = total = total + len(self._files.get(name, b""))
+        for name in outline.files[outline.files.index(failed) :: -1]:
+            room[name] = total = total + (self.source.files[name].size if name in self.source.files else 0)
         placed = (t for t in self._outlined() if t.file in room and t.nbytes)
         lost = [t for t in placed if t.offset is None or end_of(t) > room[t.file or ""]]
         return min(lost, key=lambda t: (t.offset is None, (t.offset or 0) - room[t.file or ""])).name if lost else None
 
 
-def _has_bom(data: memoryview) -> bool:
+def _has_bom(data: fields.Data) -> bool:
     return bytes(data[: len(BOM_UTF8)]) == BOM_UTF8
 
 

@@ -7,6 +7,7 @@ import zlib
 from typing import NamedTuple
 
 from tensorio.ops.quick_checks import BEFORE_MARKUP, GZIP, HEAD
+from tensorio.schemas import fields
 
 _POINTER = rb"version https://(?:git-lfs|hawser)\.github\.com/spec/v1(?:.*?\nsize (\d{1,19}))?"
 _PAGE = (
@@ -16,6 +17,7 @@ _PAGE = (
     rb'|\{\s*"(?:errors?|message|detail|status|statusCode|code)"\s*:[ -~\s]{1,512}\}\s*\Z'
 )
 _SAMPLE = 1 << 16
+_COMMENTS = rb"(?:\xef\xbb\xbf)?(?:\s|#[^\n]*\n)*+"
 
 
 class Foreign(NamedTuple):
@@ -28,12 +30,11 @@ class Foreign(NamedTuple):
 
 _FOREIGN = (
     Foreign(
-        "a PyTorch checkpoint",
-        (".pt", ".pth", ".ckpt"),
-        rb"PK\x03\x04.{26}[^/\0]*/(?:data\.pkl|data/\d+|code/|version)(?!.{0,64}\.npy)|\x80.\x8a\x0a\x6c\xfc\x9c\x46",
-        "It holds a pickle, which can run code: load it with PyTorch and save it as safetensors",
+        "a GGML model from before GGUF",
+        (".ggml",),
+        rb"lmgg|fmgg|tjgg|algg",
+        "Current llama.cpp refuses it too: get its GGUF edition, or use llama.cpp's convert_llama_ggml_to_gguf.py",
     ),
-    Foreign("a TensorFlow Lite model", (".tflite",), rb".{4}TFL3", "Convert it to ONNX"),
     Foreign("an HDF5 file", (".h5", ".hdf5"), rb"\x89HDF\r?\n", "Convert a Keras model to TF.js or ONNX"),
     Foreign(
         "a Keras archive",
@@ -41,20 +42,40 @@ _FOREIGN = (
         rb"PK\x03\x04.{26}metadata\.json.{0,99}keras_version",
         "Convert it to TF.js or ONNX",
     ),
-    Foreign("a Unity Sentis model", (".sentis",), rb"(?:.{4}){1,2}STU1", "Use the ONNX file that it was imported from"),
     Foreign(
         "a pnnx graph",
         (".pnnx.param", ".pnnx.bin"),
         rb"7767517\s+\d+\s+\d+\s+pnnx\.",
         "Use the .ncnn.param file that pnnx writes beside it",
     ),
+    Foreign(
+        "a TensorFlow graph",
+        (".pb",),
+        # A GraphDef starts with a node: its name, then its operation. A SavedModel has a MetaGraphDef's list of them.
+        rb"\n[\x80-\xff]{0,4}[\0-\x7f]\n[\x01-\x7f][ -~]+\x12[\x02-\x20](?:Placeholder|Const|Var|NoOp)"
+        rb"|\x08\x01\x12[\x80-\xff]{1,4}[\0-\x7f]\n[\x80-\xff]{0,4}[\0-\x7f][\n\x12]",
+        "Convert it to TensorFlow Lite, TF.js or ONNX",
+    ),
+    Foreign(
+        "an ONNX model in protobuf's text format",
+        (".onnxtxt",),
+        _COMMENTS + rb"(?:<\s*)?(?:ir_version|producer_name)\s*:",
+        "Runtimes load only the binary form: load it with `onnx.load` and its text `format`, then `onnx.save` it",
+    ),
+    Foreign(
+        "a graph in protobuf's text format",
+        (),
+        _COMMENTS + rb'(?:name\s*:\s*"[^"\n]*"\s*)?(?:node|graph|layers?)\s*:?\s*\{\s*\w+\s*[:{]',
+        "Save it in the binary form with the framework that wrote it",
+    ),
+    Foreign("an ExecuTorch program", (".pte",), rb".{4}ET\d\d", "Use the PyTorch checkpoint that it was exported from"),
     Foreign("an ONNX Runtime model", (".ort",), rb".{4}ORTM", "Use the ONNX file that it was made from"),
     Foreign("a Core ML model", (".mlmodel",), b"", "Use the model that it was converted from"),
     Foreign("a Caffe model", (".caffemodel",), b"", "Convert it to ncnn or ONNX"),
 )
 
 
-def stand_in(data: memoryview) -> tuple[str, str] | None:
+def stand_in(data: fields.Data) -> tuple[str, str] | None:
     """The kind and the description of what a download left in a file's place, if it did."""
     head = bytes(data[:HEAD])
     if pointer := re.match(_POINTER, head, re.DOTALL):
@@ -67,26 +88,22 @@ def stand_in(data: memoryview) -> tuple[str, str] | None:
     return None
 
 
-def _inflates(data: memoryview) -> bool:
+def _inflates(data: fields.Data) -> bool:
     """Three bytes of magic turn up in weights by chance. A stream that goes on to make sense does not."""
     stream = zlib.decompressobj(wbits=31)
     try:
-        return len(stream.decompress(data[:_SAMPLE], _SAMPLE)) >= 256 or stream.eof
+        return len(stream.decompress(fields.joined(data[:_SAMPLE]), _SAMPLE)) >= 256 or stream.eof
     except zlib.error:
         return False
 
 
-def foreign(name: str, data: bytes) -> str | None:
+def foreign(name: str, head: bytes) -> str | None:
     """What a file is and what to do, if its content or else its name is that of a format that we do not read."""
-    head = bytes(data[:HEAD])
-    found = [kind for kind in _FOREIGN if kind.signature and re.match(kind.signature, head, re.DOTALL)]
-    verb = "is" if found else "is named as"
-    found += [kind for kind in _FOREIGN if name.lower().endswith(kind.suffixes)]
-    return (
-        f"{verb} {found[0].name} ({found[0].suffixes[0]}), which tensorio does not read. {found[0].way_out}"
-        if found
-        else None
-    )
+    by_content = [kind for kind in _FOREIGN if kind.signature and re.match(kind.signature, head, re.DOTALL)]
+    found = by_content or [kind for kind in _FOREIGN if name.lower().endswith(kind.suffixes)]
+    if not found:
+        return None
+    return f"{'is' if by_content else 'is named as'} {found[0].name}, which tensorio does not read. {found[0].way_out}"
 
 
 def has_foreign_suffix(name: str) -> bool:

@@ -11,16 +11,16 @@ import numpy as np
 
 from tensorio.codecs import plain
 from tensorio.ops.quick_checks import REPLACEMENT
+from tensorio.schemas import fields
 from tensorio.tensor import Tensor
 
 BEYOND_CHANCE = 8
 """In binary data one LF in 256 follows a CR, so this many in a row do not."""
 _LF, _CR = 10, 13
 _CHUNK = 1 << 16
-_SAMPLE = 16 << 20
-"""How much of a file is searched for traces."""
-_FEW = 64
-"""A transfer that breaks off seldom loses no more than this."""
+SAMPLE = 16 << 20
+"""How much of a file is searched for traces. The functions here are given no more."""
+LENGTHENED, SHORTENED = "LF into CRLF", "CRLF into LF"
 _WINDOW = 32
 # For each float type: its width, and the values of its top byte, less the sign, at the magnitudes that weights have.
 _USUAL = {
@@ -30,9 +30,24 @@ _USUAL = {
 }
 
 
+def may_have_been_text(data: fields.Data) -> bool:
+    """False as soon as a file shows both a lone LF and bytes that are no UTF-8, which weights do within a page or two."""
+    size = 1 << 12
+    while True:
+        start = fields.joined(data[:size])
+        try:
+            codecs.getincrementaldecoder("utf-8")().decode(start)
+        except UnicodeDecodeError:
+            if re.search(rb"\n(?<!\r\n)", start):
+                return False
+        if size >= min(len(data), SAMPLE):
+            return True
+        size *= 4
+
+
 def is_text(data: memoryview) -> bool:
     """Whether a file has no control character but white space."""
-    return not re.search(rb"[\0-\x08\x0e-\x1f]", data[:_SAMPLE])
+    return not re.search(rb"[\0-\x08\x0e-\x1f]", data)
 
 
 def count(data: memoryview, needle: bytes) -> int:
@@ -42,14 +57,14 @@ def count(data: memoryview, needle: bytes) -> int:
 
 def surroundings(data: memoryview, needle: bytes) -> set[bytes]:
     """The different settings in which `needle` occurs. A constant that happens to contain it gives just one or two."""
-    places = (match.span() for match in islice(re.finditer(needle, data[:_SAMPLE]), 256))
+    places = (match.span() for match in islice(re.finditer(needle, data), 256))
     return {bytes(data[max(start - 2, 0) : stop + 2]) for start, stop in places}
 
 
 def first_replacement(data: memoryview) -> int | None:
     """Where the first U+FFFD is, if the file is valid UTF-8 and such characters stand where numbers would."""
     decoder, replaced, wide = codecs.getincrementaldecoder("utf-8")(), 0, 0
-    for start in range(0, min(len(data), _SAMPLE), _CHUNK):
+    for start in range(0, len(data), _CHUNK):
         try:
             text = decoder.decode(data[start : start + _CHUNK])
         except UnicodeDecodeError:
@@ -64,8 +79,7 @@ def first_replacement(data: memoryview) -> int | None:
 
 def widened(data: memoryview) -> int:
     """How many bytes a binary file gained if it was read as Latin-1 and written as UTF-8; else 0."""
-    sample = data[:_SAMPLE]
-    if not re.fullmatch(rb"(?:[\0-\x7f]++|[\xc2\xc3](?:[\x80-\xbf]|\Z))*+", sample) or is_text(sample):
+    if not re.fullmatch(rb"(?:[\0-\x7f]++|[\xc2\xc3](?:[\x80-\xbf]|\Z))*+", data) or is_text(data):
         return 0
     gained = count(data, b"\xc2") + count(data, b"\xc3")
     return gained if gained >= max(BEYOND_CHANCE, len(data) // 16) else 0  # accents in names are rarer
@@ -77,18 +91,12 @@ def first_crlf(data: memoryview) -> int | None:
 
 def only_crlf(data: memoryview) -> int:
     """The number of CRLF pairs, if no LF stands alone; else 0."""
-    data = data[:_SAMPLE]
     return 0 if re.search(rb"\n(?<!\r\n)", data) else count(data, b"\r\n")
 
 
 def only_lf(data: memoryview) -> bool:
     """Whether there is an LF, but none after a CR."""
     return first_crlf(data) is None and _find(data, b"\n") is not None
-
-
-def could_have_lost(data: memoryview, missing: int) -> bool:
-    """Whether a binary file lacks so few bytes that each may have been a CR before an LF."""
-    return 0 < missing <= _FEW and only_lf(data) and not is_text(data) and missing <= count(data[:_SAMPLE], b"\n")
 
 
 def crlf_throughout(data: memoryview) -> bool:
@@ -99,7 +107,7 @@ def crlf_throughout(data: memoryview) -> bool:
 def lacks_crlf(data: memoryview) -> bool:
     """Whether CRLF is all but absent though the pairs next to it, such as 0C 0A and 0E 0A, are common."""
     pairs = np.zeros(256, np.int64)
-    for start in range(0, min(len(data), _SAMPLE), _CHUNK):
+    for start in range(0, len(data), _CHUNK):
         chunk = np.frombuffer(data[start : start + _CHUNK + 1], np.uint8)
         pairs += np.bincount(chunk[:-1][chunk[1:] == _LF], minlength=256)
     neighbours = pairs[[_CR - 2, _CR - 1, _CR + 1, _CR + 2]]
@@ -109,8 +117,8 @@ def lacks_crlf(data: memoryview) -> bool:
 
 def first_slip(data: memoryview) -> int | None:
     """An LF within a run of floats, after which they go on one byte early. This needs no knowledge of the layout."""
-    array = np.frombuffer(data[:_SAMPLE], np.uint8)
-    feeds = np.array([match.start() for match in islice(re.finditer(b"\n", data[:_SAMPLE]), 4096)], np.intp)
+    array = np.frombuffer(data, np.uint8)
+    feeds = np.array([match.start() for match in islice(re.finditer(b"\n", data), 4096)], np.intp)
     feeds = feeds[(feeds > 2 * _WINDOW + 4) & (feeds < array.size - 2 * _WINDOW - 4)]
     found = []
     for width, usual in _USUAL.values():
@@ -122,19 +130,19 @@ def first_slip(data: memoryview) -> int | None:
     return min(found, default=None)
 
 
-def first_shift(data: memoryview, tensors: Iterable[Tensor]) -> int | None:
+def first_shift(sample: memoryview, data: fields.Data, tensors: Iterable[Tensor]) -> int | None:
     """An offset, after some LF, where floats make sense only if read a byte or more earlier: bytes were lost before it.
 
     A file that is merely cut short has every value that is left in its place.
     """
-    line_feed = _find(data, b"\n") or 0
+    line_feed = _find(sample, b"\n") or 0
     floats = [t for t in tensors if t.codec in _USUAL and t.offset is not None and t.size >= _WINDOW]
     for tensor in floats[:: len(floats) // 64 + 1] + floats[-1:]:
         width, usual = _USUAL[tensor.codec]  # type: ignore[index]
         first, span = tensor.offset or 0, _WINDOW * width
         last = (min(tensor.nbytes, len(data) - first) - span) // width
         for start in (first + last * eighth // 8 * width for eighth in range(9) if last >= 0):
-            window = data[start : start + span]
+            window = bytes(data[start : start + span])
             fits = [sum(byte & 0x7F in usual for byte in window[phase::width]) for phase in range(width)]
             if (
                 start + span > line_feed
@@ -155,5 +163,5 @@ def line_feeds_before(data: bytes, stop: int, most: int) -> Iterator[int]:
 
 
 def _find(data: memoryview, needle: bytes) -> int | None:
-    match = re.search(needle, data[:_SAMPLE])
+    match = re.search(needle, data)
     return match.start() if match else None

@@ -1,0 +1,86 @@
+"""What a search of a project's tree passes over: other people's code, what Git ignores, and what the user excludes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, NamedTuple
+
+from tensorio.errors import Error
+
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
+
+_INSTALLED = ("node_modules", "__pycache__", "site-packages")
+_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
+
+
+class Rules(NamedTuple):
+    """Patterns as in a `.gitignore`, and the folder that they are relative to."""
+
+    folder: str
+    spec: GitIgnoreSpec
+
+
+def is_installed(folder: str) -> bool:
+    """Whether a folder is hidden, holds installed packages or is a virtual environment."""
+    name = os.path.basename(folder)
+    marked = any(os.path.lexists(os.path.join(folder, mark)) for mark in _ENVIRONMENT_MARKS)
+    return name.startswith(".") or name in _INSTALLED or marked
+
+
+def excluding(patterns: Iterable[str], top: str) -> list[Rules]:
+    """The user's patterns, which may be relative to the folder being searched or to the current one."""
+    spelled = [pattern.replace(os.sep, "/").removeprefix("./") for pattern in patterns]
+    if not spelled:
+        return []
+    from pathspec import GitIgnoreSpec
+
+    try:
+        spec = GitIgnoreSpec.from_lines(spelled)
+    except ValueError as error:
+        raise Error(f"cannot exclude by this pattern: {error}") from None
+    return [Rules(os.path.abspath(folder), spec) for folder in (top, os.curdir)]
+
+
+def of_folder(folder: str) -> list[Rules]:
+    """The rules of a folder's own `.gitignore`, if it has one."""
+    try:
+        with open(os.path.join(folder, ".gitignore"), encoding="utf-8-sig", errors="surrogateescape") as file:
+            lines = file.read().splitlines()
+    except OSError:
+        return []
+    from pathspec import GitIgnoreSpec
+
+    def is_valid(line: str) -> bool:  # Git passes over a bad line, and pathspec raises
+        try:
+            GitIgnoreSpec.from_lines([line])
+        except ValueError:
+            return False
+        return True
+
+    return [Rules(os.path.abspath(folder), GitIgnoreSpec.from_lines(filter(is_valid, lines)))]
+
+
+def inherited(top: str) -> list[Rules]:
+    """The rules of the folders above `top` in its repository. If they ignore it, then naming it overrules them."""
+    rules: list[Rules] = []
+    folder = os.path.abspath(top)
+    while not os.path.lexists(os.path.join(folder, ".git")):
+        if (parent := os.path.dirname(folder)) == folder:
+            return []
+        folder = parent
+        rules = of_folder(folder) + rules
+    return [] if ignores(rules, top, is_folder=True) else rules
+
+
+def ignores(rules: list[Rules], path: str, is_folder: bool) -> bool:
+    """The verdict of the last of `rules` that has one."""
+    for folder, spec in reversed(rules):
+        whole, prefix = os.path.abspath(path), os.path.join(folder, "")
+        if whole.startswith(prefix):
+            relative = whole.removeprefix(prefix).replace(os.sep, "/") + ("/" if is_folder else "")
+            verdict = spec.check_file(relative).include
+            if verdict is not None:
+                return verdict
+    return False

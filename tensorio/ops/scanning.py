@@ -1,0 +1,133 @@
+"""What is wrong with an open model: its format's rules, and every one of its values."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from functools import cache, partial
+
+import numpy as np
+
+from tensorio import codecs
+from tensorio.codecs import Array, Codec
+from tensorio.errors import Finding, FormatError, Note
+from tensorio.host.collector import Paused
+from tensorio.model import Model, counted
+from tensorio.ops import stats, zero_runs
+from tensorio.ops.diagnosis import advised
+from tensorio.schemas import fields
+from tensorio.tensor import Tensor
+
+_SMALL = 1 << 14
+"""Tensors of fewer bytes are scanned in groups."""
+_GROUP = 1 << 18
+_HALF_OVERFLOW, _HALF_UNDERFLOW = 65520.0, 2.0**-25
+"""The least magnitude that float16 rounds to infinity, and the greatest that it rounds to zero."""
+
+
+def findings(model: Model, float16: bool = False) -> Iterator[Finding]:
+    """The faults of a model, and `Note`s."""
+    yield from broken_rules(model)
+    yield from _bad_values(model, float16)
+
+
+def broken_rules(model: Model) -> Iterator[Finding]:
+    try:
+        model.binding.metadata_to_edit()  # some formats parse it only now
+        yield from model.binding.format.verify(model.binding.parsed)
+    except FormatError as error:
+        yield finding_of(error)
+
+
+def finding_of(error: FormatError) -> Finding:
+    finding = Finding.of(error)
+    return finding._replace(message=advised(finding.message, error.kind))
+
+
+def _bad_values(model: Model, float16: bool) -> Iterator[Finding]:
+    format, parsed, label = model.binding.format, model.binding.parsed, model.binding.source.label
+    with Paused():
+        tensors = _worth_a_look(list(model.current().values()), float16)
+        readable = [tensor for tensor in tensors if tensor.codec.decodable]
+        results = dict(zip(readable, stats.measured(readable, partial(_count, float16=float16)), strict=True))
+    expected = cache(partial(format.expects_non_finite, parsed))
+    castable = format.castable(parsed, "float16") if float16 else None
+    zeroed = []
+    for tensor in tensors:
+        result = results.get(tensor)
+        if isinstance(result, list) and not any(result):
+            continue
+        file = None if tensor.file is None else label(tensor.file)
+        if result is None:
+            message = f"tensor {tensor.name!r} was not scanned: tensorio does not decode {tensor.encoding}"
+            yield Note("not-decoded", message, file, tensor.offset, tensor.name, tensor.size)
+        elif isinstance(result, FormatError):
+            yield finding_of(result)._replace(file=file, tensor=tensor.name)
+        else:
+            counts = sum(filter(None, result), Counter[str]())
+            if counts["zeros"]:
+                zeroed.append(tensor.name)
+            if (counts["NaN"] or counts["infinite"]) and (tensor.name in expected() or _is_mask(tensor)):
+                del counts["infinite"], counts["NaN"]
+            if castable is not None and tensor.name not in castable:
+                del counts["float16-overflow"], counts["float16-underflow"]
+            yield from _value_findings(tensor, file, counts)
+    if model.unedited_rows():
+        yield from zero_runs.findings(parsed, zeroed)
+
+
+def _is_mask(tensor: Tensor) -> bool:
+    """Whether all values are 0 or minus infinity, as in what attention adds to its scores."""
+    parts = (values().astype(np.float32) for _, values in tensor.parts())
+    is_real = codecs.kind_of(tensor.codec.dtype_name) == "float"
+    with np.errstate(all="ignore"):
+        return is_real and all(((part == 0) | (part == -np.inf)).all() for part in parts)
+
+
+def _worth_a_look(tensors: list[Tensor], float16: bool) -> list[Tensor]:
+    """The tensors that could hold a fault. Small ones are cleared many at once, as a call costs more than they do."""
+    by_codec: dict[Codec, list[Tensor]] = defaultdict(list)
+    for tensor in tensors:
+        if type(tensor.codec) is codecs.Plain:  # any other codec may find fault with the bytes
+            by_codec[tensor.codec].append(tensor)
+    cleared: set[Tensor] = set()
+    for codec, members in by_codec.items():
+        if codecs.kind_of(codec.dtype_name) not in ("float", "complex"):
+            cleared.update(members)
+        elif not float16:
+            small = [t for t in members if 0 < t.nbytes < _SMALL]
+            count = _GROUP // max((tensor.nbytes for tensor in small), default=1)
+            for group in (small[start : start + count] for start in range(0, len(small), count)):
+                if stats.all_finite(
+                    np.frombuffer(b"".join([fields.joined(tensor.payload) for tensor in group]), codec.dtype)
+                ):
+                    cleared.update(group)
+    return [tensor for tensor in tensors if tensor not in cleared]
+
+
+def _count(values: Array, float16: bool) -> Counter[str] | None:
+    """How many of a part's values are faulty in each way; None for the usual part that needs no counting."""
+    finite, is_float = stats.all_finite(values), codecs.kind_of(codecs.name_of(values.dtype)) == "float"
+    counts = Counter(zeros=1) if is_float and zero_runs.may_hold_run(values) else None
+    if finite and not (float16 and is_float):
+        return counts
+    values = values if values.dtype.kind in "fc" and values.itemsize > 2 else values.astype(np.float32)
+    masks = {} if finite else {"NaN": np.isnan(values), "infinite": np.isinf(values) & ~np.isnan(values)}
+    if float16 and values.dtype.kind == "f":
+        size = np.abs(values)
+        masks["float16-overflow"] = (size >= _HALF_OVERFLOW) & (size < np.inf)
+        masks["float16-underflow"] = (size <= _HALF_UNDERFLOW) & (size > 0)
+    return Counter({name: int(np.count_nonzero(mask)) for name, mask in masks.items()}) + (counts or Counter())
+
+
+def _value_findings(tensor: Tensor, file: str | None, counts: Counter[str]) -> Iterator[Finding]:
+    kinds = " and ".join(f"{counts[name]:,} {name}" for name in ("NaN", "infinite") if counts[name])
+    faults = {
+        "non-finite": (counts["NaN"] + counts["infinite"] if tensor.size > 1 else 0, f"holds {kinds}"),
+        "float16-overflow": (count := counts["float16-overflow"], f"would have {count:,} become infinite in float16"),
+        "float16-underflow": (count := counts["float16-underflow"], f"would have {count:,} become zero in float16"),
+    }
+    for kind, (count, what) in faults.items():
+        if count:
+            message = advised(f"tensor {tensor.name!r} {what}, of {counted(tensor.size, 'value')}", kind)
+            yield Finding(kind, message, file, tensor.offset, tensor.name, count)

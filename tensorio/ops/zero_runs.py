@@ -1,0 +1,136 @@
+"""Runs of zeros that a failed download left in a model's weights.
+
+Sound models hold zeros too: biases, fresh LoRA matrices, padding rows, pruned channels. Those begin where a tensor or a
+row does. A download stops anywhere, in the middle of values that were dense until then.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Collection, Iterator
+from itertools import accumulate
+
+import numpy as np
+
+from tensorio import codecs
+from tensorio.adapter.parsed import Parsed
+from tensorio.codecs import Array
+from tensorio.errors import Finding
+from tensorio.ops.diagnosis import advised
+from tensorio.schemas import fields
+from tensorio.tensor import Tensor
+
+LEAST_RUN = 4096
+"""The shortest run that counts: one block of a disk."""
+_LEAST_ZERO_FILE = 1 << 16
+_BEFORE = 256
+"""How many bytes before a run must be dense."""
+_CHUNK = 1 << 20
+_MOST_RUNS = 64
+"""How many runs of one tensor are looked at. One with more is sparse by design."""
+_CAUSE = "as when a download or a copy reserves the space and then fails"
+
+
+def may_hold_run(values: Array) -> bool:
+    """A quick test of a flat block of values, which looks at one in every 512 bytes."""
+    probes = values[:: max(512 // values.itemsize, 1)]
+    return values.nbytes >= LEAST_RUN and probes.size - np.count_nonzero(probes) >= LEAST_RUN // 512 - 1
+
+
+def findings(parsed: Parsed, suspects: Collection[str]) -> Iterator[Finding]:
+    """`suspects` names the tensors in which the scan met many zeros. The end of each file is looked at too."""
+    source = parsed.reader.source
+    for name in parsed.files[1:] if not parsed.weights_only else ():
+        data = source.read(name)
+        if len(data) >= _LEAST_ZERO_FILE and _end_of_zeros(data, 0) == len(data):
+            yield Finding(
+                "zero-filled", advised(f"holds nothing but zeros, {_CAUSE}", "zero-filled"), source.label(name), 0
+            )
+            return
+    lasts = {storage.file: name for name, _, _, storage, _, size, _ in parsed.rows.values() if size}
+    tails = [name for name in lasts.values() if not any(bytes(Tensor(*parsed.rows[name]).payload[-64:]))]
+    if not (tails or suspects):
+        return
+    weights = _Weights([tensor for tensor in parsed.tensors if tensor.nbytes and tensor.codec.unit])
+    starts = {weights.start_of_tail(name) for name in tails if name in weights.places}
+    for name in suspects:
+        starts.update(weights.runs_in(name) if name in weights.places else ())
+    for start in sorted(starts):
+        if (size := weights.damage_at(start)) is not None:
+            tensor, within = weights.tensor_at(start)
+            cause = f"{size:,} bytes of weights are zeros, from the middle of tensor {tensor.name!r} on, {_CAUSE}"
+            offset = None if tensor.offset is None or not tensor.is_view else tensor.offset + within
+            yield Finding(
+                "zero-filled", advised(cause, "zero-filled"), source.label(tensor.file or ""), offset, tensor.name, size
+            )
+            return
+
+
+class _Weights:
+    """The stored bytes of all tensors end to end, so that a run is followed across headers and shards."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self.tensors = tensors
+        self.data = fields.Rope(tensor.payload for tensor in tensors)
+        self.starts = [0, *accumulate(tensor.nbytes for tensor in tensors)]
+        self.places = {tensor.name: index for index, tensor in enumerate(tensors)}
+
+    def tensor_at(self, position: int) -> tuple[Tensor, int]:
+        index = bisect_right(self.starts, position) - 1
+        return self.tensors[index], position - self.starts[index]
+
+    def start_of_tail(self, name: str) -> int:
+        """Where the zeros begin with which a tensor ends."""
+        position = self.starts[self.places[name] + 1]
+        while position:
+            first = max(position - _CHUNK, 0)
+            position = first + len(bytes(self.data[first:position]).rstrip(b"\0"))
+            if position > first:
+                break
+        return position
+
+    def runs_in(self, name: str) -> Iterator[int]:
+        """Where the runs begin that lie, at least in part, in a tensor."""
+        index = self.places[name]
+        position, stop, found = max(self.starts[index] - LEAST_RUN, 0), self.starts[index + 1], 0
+        while position < stop and found < _MOST_RUNS:
+            at = bytes(self.data[position : position + _CHUNK + LEAST_RUN]).find(bytes(LEAST_RUN))
+            if at < 0:
+                position += _CHUNK
+            else:
+                yield position + at
+                position, found = _end_of_zeros(self.data, position + at), found + 1
+
+    def damage_at(self, start: int) -> int | None:
+        """The length of the run that begins here, unless a sound model could have it."""
+        if not 0 < start < len(self.data):
+            return None
+        tensor, within = self.tensor_at(start)
+        before = bytes(self.data[max(start - _BEFORE, 0) : start])
+        is_dense = before.count(0) < len(before) // 4 and len(set(before)) >= len(before) // 6
+        holds_weights = codecs.kind_of(tensor.codec.dtype_name) == "float" or len(tensor.shape) > 1
+        if not (within and tensor.shape and is_dense and holds_weights):
+            return None
+        stop = _end_of_zeros(self.data, start)
+        # A last value may end in a zero byte or two, so the run seems to begin that much early.
+        row = tensor.codec.size(tensor.shape[-1] if len(tensor.shape) > 1 else 1)
+        is_short = tensor.codec.dtype_name != "float32" and -within % row <= 2
+        on_row = within % row == 0 or is_short
+        if stop - start < max(LEAST_RUN, 2 * row) or tensor.nbytes - within <= 2:
+            return None
+        lost = self.tensors[bisect_left(self.starts, start) : bisect_right(self.starts, stop) - 1]
+        swallows_matrix = any(sum(size > 1 for size in other.shape) > 1 for other in lost)
+        offset = tensor.offset or 0
+        on_block = (offset + within) % LEAST_RUN == 0 and offset % LEAST_RUN != 0
+        return stop - start if not on_row or swallows_matrix or on_block else None
+
+
+def _end_of_zeros(data: fields.Data, position: int) -> int:
+    step = LEAST_RUN
+    while position < len(data):
+        chunk = bytes(data[position : position + step])
+        rest = chunk.lstrip(b"\0")
+        position, step = position + len(chunk) - len(rest), min(4 * step, _CHUNK)
+        if rest:
+            break
+    return position
