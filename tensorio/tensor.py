@@ -28,10 +28,15 @@ class Role(NamedTuple):
     """What a model says that a tensor is for."""
 
     kind: str
-    """dense, conv, depthwise, transposed (convolution), or other: any tensor that PyTorch holds in the same order."""
+    """dense, conv, depthwise, transposed (convolution), recurrent, or other: what PyTorch holds in the same order."""
     axes: tuple[str, ...]
     """One name per axis: out, in, multiplier, kd, kh, kw, "1" for an axis that only pads the rank, or any other."""
     groups: int = 1
+    gates: str = ""
+    """For a recurrent tensor: the gates along the axis `gates`, as stored, in PyTorch's letters (`ifgo`, `rzn`, `h`).
+
+    In a bias, a letter that occurs once is the sum of both biases; twice, the input's and then the recurrent one.
+    """
 
 
 class Storage:

@@ -1,7 +1,22 @@
 """The constructs that construct lacks."""
 
-from .base import Draw, Field, Limit, Malformed, Path, Schema, Span, Table, key_step, read_widening, short, spelled
-from .binary import DotNetString, Filler, Strings, StringTable, Surplus, View, exact_float32
+from .base import (
+    FOLDED,
+    Detail,
+    Draw,
+    Field,
+    Limit,
+    Malformed,
+    Path,
+    Schema,
+    Span,
+    Table,
+    key_step,
+    read_widening,
+    short,
+    spelled,
+)
+from .binary import CountedText, DotNetString, Filler, Strings, StringTable, Surplus, View, exact_float32
 from .control import (
     ITEM,
     MAX_COUNT,
@@ -23,6 +38,7 @@ from .streams import Cursor, Sink, put
 from .text import Decimal, Token, Word
 
 __all__ = [
+    "FOLDED",
     "ITEM",
     "MAX_COUNT",
     "MAX_RANK",
@@ -31,10 +47,12 @@ __all__ = [
     "Bounded",
     "Call",
     "Counted",
+    "CountedText",
     "Cursor",
     "Data",
     "Decimal",
     "Deferred",
+    "Detail",
     "DotNetString",
     "Draw",
     "Each",

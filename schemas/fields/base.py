@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
@@ -99,6 +100,22 @@ class Span(NamedTuple):
     """For a number: the bytes that would stand here for another number."""
     covers: tuple[int, int] | None = None
     """For a length: the range of bytes that it measures."""
+    docs: str = ""
+    """What it means, where no member of a record type says so."""
+
+
+class Detail(NamedTuple):
+    """Which items of a list to give the parts of: the first `most`, and the one that holds the byte at `offset`."""
+
+    most: int = sys.maxsize
+    offset: int = -1
+
+    def wants(self, index: int, start: int, stop: int) -> bool:
+        return index < self.most or start <= self.offset < stop
+
+
+FOLDED = "folded"
+"""The mark of a span that stands for items which a `Detail` does not want. Its path is the list's."""
 
 
 class Table(NamedTuple):
@@ -179,6 +196,10 @@ class Field(Schema):
         for span in self.spans(buffer, start - first, *args):
             covers = span.covers and (span.covers[0] + first, span.covers[1] + first)
             yield span._replace(start=span.start + first, stop=span.stop + first, covers=covers)
+
+    def outline(self, data: Data, start: int, stop: int, detail: Detail, /, *args: Any) -> Iterable[Span]:
+        """As `spans_from`. A field that can hold long lists overrides it, to pass quickly over unwanted items."""
+        return self.spans_from(data, start, stop, *args)
 
     def arguments(self, context: Any) -> list[Any]:
         return [arg(context) if callable(arg) else arg for arg in self.args]

@@ -78,6 +78,9 @@ class Rope:
         """A buffer for a parser, and the position of its first byte. It has `least` bytes from `start`, if they exist."""
         return joined(self[start : start + max(least, _WINDOW)]), start
 
+    def prefetch(self, ranges: Iterable[tuple[int, int]]) -> None:
+        """Say which small ranges, as starts and stops, are about to be read. A distant file fetches them together."""
+
     def joined(self) -> memoryview:
         """All the bytes as one read-only buffer."""
         return memoryview(b"".join(iter(self)))  # given the rope itself, `join` would reserve an item per byte
@@ -103,6 +106,9 @@ class Readable(Protocol):
 
     def window(self, start: int, least: int) -> tuple[memoryview, int]:
         """As `Rope.window`."""
+
+    def prefetch(self, ranges: Iterable[tuple[int, int]]) -> None:
+        """As `Rope.prefetch`."""
 
 
 class Region(Rope):
@@ -143,6 +149,9 @@ class Region(Rope):
         buffer, first = self.file.window(self.start + start, min(least, self.size - start))
         first -= self.start
         return buffer[max(-first, 0) : self.size - first], max(first, 0)
+
+    def prefetch(self, ranges: Iterable[tuple[int, int]]) -> None:
+        self.file.prefetch((self.start + start, self.start + min(stop, self.size)) for start, stop in ranges)
 
     def joined(self) -> memoryview:
         return self.file.read(self.start, self.start + self.size)

@@ -25,6 +25,8 @@ class Reading(NamedTuple):
     start: int = 0
     stop: int | None = None
     """The window of those bytes that the schema saw. Its positions count from `start`."""
+    within: fields.Path = ()
+    """What `explain` calls the window, such as `("members", 3)`. The paths of its fields go on from there."""
 
     def data(self, source: Source) -> fields.Data:
         whole = source.joined(self.names)
@@ -50,6 +52,8 @@ class Reader:
         file: str | Sequence[str] | None = None,
         start: int = 0,
         stop: int | None = None,
+        *,
+        within: fields.Path = (),
         **params: Any,
     ) -> Any:
         """Parse the entry, another file, or several end to end. Only what the schema looks at is read.
@@ -60,7 +64,7 @@ class Reader:
         given = [self.source.entry] if file is None else [file] if isinstance(file, str) else file
         names = [name if name in self.source.files else paths.normal(name) for name in given]
         params = {"strict": self.strict and not self.header_only, "partial": self.header_only} | params
-        reading = Reading(schema, names, params, start, stop)
+        reading = Reading(schema, names, params, start, stop, within)
         data = reading.data(self.source)
         self.readings.append(reading)
         try:

@@ -103,22 +103,27 @@ def opener_for(format: str | None, options: Mapping[str, Any]) -> Opener:
 
 
 def opened(source: Source, opener: Opener, strict: bool, header_only: bool = False) -> Model:
-    """The model, or an error that names the cause. Files that were mangled are refused even if they parse."""
+    """As `diagnosed`, but an error closes the files."""
     try:
-        try:
-            model = opener(source, strict, header_only)
-        except FormatError as symptom:
-            from tensorio.ops.diagnosis import Diagnosis
-
-            raise Diagnosis(source, opener).of_failure(symptom) from symptom.__cause__
-        if not header_only and (suspects := quick_checks.suspects(model.binding.parsed)):
-            from tensorio.ops.diagnosis import Diagnosis
-
-            if damage := Diagnosis(source, opener).of_model(model, suspects):
-                raise damage
+        return diagnosed(source, opener, strict, header_only)
     except BaseException:
         source.close()  # the traceback, which the caller may keep, must not hold the files
         raise
+
+
+def diagnosed(source: Source, opener: Opener, strict: bool, header_only: bool = False) -> Model:
+    """The model, or an error that names the cause. Files that were mangled are refused even if they parse."""
+    try:
+        model = opener(source, strict, header_only)
+    except FormatError as symptom:
+        from tensorio.ops.diagnosis import Diagnosis
+
+        raise Diagnosis(source, opener).of_failure(symptom) from symptom.__cause__
+    if not header_only and (suspects := quick_checks.suspects(model.binding.parsed)):
+        from tensorio.ops.diagnosis import Diagnosis
+
+        if damage := Diagnosis(source, opener).of_model(model, suspects):
+            raise damage
     return model
 
 

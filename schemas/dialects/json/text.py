@@ -10,8 +10,8 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
-from ...fields.base import Draw, Limit, Malformed, Span, key_step
-from ...fields.rope import Payload
+from ...fields.base import FOLDED, Detail, Draw, Limit, Malformed, Span, key_step
+from ...fields.rope import Data, Payload
 from .. import Dialect, RecordType
 from .shapes import ANYTHING, Key, Shape
 
@@ -136,15 +136,18 @@ class Json(Dialect):
         return [Limit(MAX_JSON_BYTES, "The longest JSON text.")]
 
     def spans(self, data: memoryview, start: int, /, *args: Any) -> Iterable[Span]:
-        raw = bytes(data[start:])
+        return self.outline(data, start, len(data), Detail())
+
+    def outline(self, data: Data, start: int, stop: int, detail: Detail, /, *args: Any) -> Iterable[Span]:
+        raw, detail = bytes(data[start:]), detail._replace(offset=detail.offset - start)
         if not _is_utf8(raw):
             return
         text = raw.decode("latin-1")
         first = _skip(text, 0)
         try:
             stop, fault = _extent(text, first)
-            for span in _spans(text[:stop], first, stop, self.shape, ""):
-                yield span._replace(start=start + span.start, stop=start + span.stop)
+            for span in _spans(text[:stop], first, stop, self.shape, "", detail):
+                yield Span(start + span.start, start + span.stop, *span[2:])
         except (ValueError, RecursionError) as error:
             fault = error
         if fault:
@@ -241,13 +244,19 @@ def _revised(text: str, start: int, stop: int, old: Any, new: Any) -> str:
     return "".join(parts) + closing
 
 
-def _spans(text: str, start: int, stop: int, shape: Shape, path: str) -> Iterator[Span]:
+def _spans(text: str, start: int, stop: int, shape: Shape, path: str, detail: Detail) -> Iterator[Span]:
     if shape.types is ANYTHING.types or not text.startswith(("{", "["), start):
         value = _load(text[start:stop])
         yield Span(start, stop, path, value, shape.mark, b"%d".__mod__ if type(value) is int else None)
         return
     empty: Any = {} if text[start] == "{" else []
-    for key, member, first, last in _members(text, start):
+    for index, (key, member, first, last) in enumerate(_members(text, start)):
+        if not detail.wants(index, member, stop):  # nor is any later one wanted
+            yield Span(member, stop, path, None, FOLDED)
+            return
+        if not detail.wants(index, member, last):
+            yield Span(member, _skip(text, last), path, None, FOLDED)
+            continue
         if member < first:
             yield Span(member, first, f"{path}{key_step(key)}.(key)", key)
-        yield from _spans(text, first, last, shape.child(empty, key), path + key_step(key))
+        yield from _spans(text, first, last, shape.child(empty, key), path + key_step(key), detail)
