@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import construct
 
-from tensorio.compiler.build_rules import RULES, call_out, echoes
-from tensorio.compiler.generator import Generator, Vectors
-from tensorio.compiler.traits import numeric
+from tensorio.compiler import walk
+from tensorio.compiler.generator import Generator, Need, Vectors
+from tensorio.compiler.traits import echoes, numeric
+from tensorio.schemas import fields
 
 
 class Builder(Generator):
@@ -19,25 +19,32 @@ class Builder(Generator):
     verb = "build"
     parameters = "value, stream, context"
 
-    def __init__(self, known: set[Any], nested: bool) -> None:
-        super().__init__(known, nested)
+    def __init__(self, rules: walk.Rules[str | None], known: set[Need], nested: bool) -> None:
+        super().__init__(rules, known, nested)
         self.writer = "write"
         self.bits: list[tuple[str, int]] | None = None
         """Inside `Bitwise`: each value so far, with its width."""
         self._order = ""
         self._run: list[tuple[str, str | None]] = []
 
-    def body(self, schema: Any) -> None:
+    def body(self, schema: fields.Schema) -> None:
         self.line("write = stream.write")
         self.step(f"return {self.build(schema, 'value', self.nested)}")
 
-    def build(self, field: Any, value: str, wanted: bool = False) -> str:
-        rule = RULES.of(field)
+    def build(self, field: fields.Schema, value: str, wanted: bool = False) -> str:
+        """Emit the code for a field. Returns the variable with its result, if that is `wanted`."""
+        rule = self.rules.of(field)
         if rule and self.too_deep and self.bits is None:
-            rule = call_out
-        return (rule and rule(self, field, value, wanted)) or self.observe(
-            f"{self.constant(field, f'{value}_field')}._build({value}, {self.stream}, {self.context()}, '')", value
-        )
+            return self.call_out(field, value)
+        with self.inside(field):
+            if rule and (result := rule(self, field, value, wanted)):
+                return result
+            call = f"{self.interpreter_of(field, value)}._build({value}, {self.stream}, {self.context()}, '')"
+            return self.observe(call, value)
+
+    def call_out(self, field: fields.Schema, value: str) -> str:
+        """Build a field in a function of its own."""
+        return self.observe(f"{self.subroutine(field)}({value}, {self.stream}, {self.context()})", value)
 
     def observe(self, call: str, hint: str) -> str:
         self.settle()
@@ -63,12 +70,12 @@ class Builder(Generator):
     def tell(self) -> str:
         return self.observe(f"{self.stream}.tell()", "position")
 
-    def apart(self, field: Any, value: str, wanted: bool) -> tuple[str, str]:
+    def apart(self, field: fields.Schema, value: str, wanted: bool) -> tuple[str, str]:
         """Build a field into bytes of its own. Returns those and the result."""
         if type(field) is construct.NullStripped:
             field = field.subcon
         if field is construct.GreedyBytes:
-            self.refuse(f"type({value}) is not bytes")
+            self.hand_over(f"type({value}) is not bytes")
             return value, value
         self.settle()
         outer = self.stream, self.writer
@@ -86,8 +93,10 @@ class Builder(Generator):
         with self.block(f"for {target if self.scope.live else f'{item} in {items}'}"):
             yield item
 
-    def items(self, field: Any, items: str, wanted: bool) -> str:
+    def items(self, field: fields.Schema, items: str, wanted: bool, counted: bool = True) -> str:
         if (number := numeric(field)) and not self.scope.live:
+            if not counted:
+                self.hand_over(f"not hasattr({items}, '__len__')")
             vectors = self.constant(Vectors(number), f"{items}_vectors")
             self.step(f"if len({items}): {self.writer}({vectors}[len({items})].pack(*{items}))")
             return self.assign(items, f"ListContainer({items})") if wanted else "None"
@@ -99,12 +108,12 @@ class Builder(Generator):
     def results(self, wanted: bool) -> str:
         return self.assign("built", "ListContainer()") if wanted else "None"
 
-    def collect(self, built: str, field: Any, item: str) -> None:
+    def collect(self, built: str, field: fields.Schema, item: str) -> None:
         result = self.build(field, item, built != "None")
         if built != "None":
             self.line(f"{built}.append({result})")
 
-    def member(self, field: Any, value: str, wanted: bool) -> str:
+    def member(self, field: fields.Schema, value: str, wanted: bool) -> str:
         """Build a member of the current scope and make its result visible to the members after it."""
         scope = self.scope
         referred = (scope.number, field.name) in self.known

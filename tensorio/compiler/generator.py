@@ -14,21 +14,53 @@ from contextlib import contextmanager
 from functools import cache, lru_cache
 from itertools import count
 from types import MethodType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import construct
 from construct import expr
 
 from tensorio.compiler import walk
+from tensorio.compiler.lambdas import as_expression
 from tensorio.schemas import fields
 
 _MAX_INDENT = 15  # CPython allows 20 nested blocks
-_OPERATORS: dict[Any, str] = {op: text for op, text in vars(expr)["opnames"].items() if op is not operator.contains}
+_OPERATORS = {op: text for op, text in vars(expr)["opnames"].items() if op is not operator.contains}
 _serial = count(1)
+
+Need: TypeAlias = int | tuple[int, str | None]
+"""The number of a scope that must be live, or that and the name of a field which an expression refers to."""
 
 
 class Mismatch(Exception):
-    """Generated code found something wrong or unusual. The interpreter says what."""
+    """Generated code found something wrong. The interpreter says what, and it is a bug if that finds nothing."""
+
+
+class HandOver(BaseException):
+    """A value has a form that only the interpreter builds from, such as a number for `Bytes`.
+
+    Not an `Exception`, so that an interpreted `Select` around the field cannot take it for a failure.
+    """
+
+
+class Generated(NamedTuple):
+    """A generated function, and the source that tracebacks and debuggers show for it."""
+
+    function: Callable[..., Any]
+    source: str
+    interpreted: list[str]
+    """The paths of the fields that it leaves to the interpreter."""
+    subroutines: list[tuple[str, object, Callable[[], Generated]]]
+    """For each function that it calls: the field's path, what identifies the function, and what generates it."""
+
+    def all_interpreted(self) -> Iterator[str]:
+        """`interpreted`, with those of the subroutines, each under the first path that reaches it."""
+        pending, seen = [("", self)], set()
+        for prefix, generated in pending:
+            yield from (f"{prefix}.{path}".strip(".") for path in generated.interpreted)
+            for path, key, generate in generated.subroutines:
+                if key not in seen:
+                    seen.add(key)
+                    pending.append((f"{prefix}.{path}".strip("."), generate()))
 
 
 class _Opaque(Exception):
@@ -38,7 +70,7 @@ class _Opaque(Exception):
 class Vectors(dict[int, struct.Struct]):
     """`struct` formats for any number of values of one numeric field."""
 
-    def __init__(self, field: Any) -> None:
+    def __init__(self, field: construct.FormatField[object, object]) -> None:
         self.format = "{}%d{}".format(*field.fmtstr)
 
     def __missing__(self, length: int) -> struct.Struct:
@@ -52,6 +84,7 @@ _RUNTIME = {
     "Cursor": fields.Cursor,
     "EnumInteger": construct.core.EnumInteger,
     "ExplicitError": construct.ExplicitError,
+    "HandOver": HandOver,
     "ListContainer": construct.ListContainer,
     "Mismatch": Mismatch,
     "as_index": operator.index,
@@ -74,7 +107,7 @@ class Scope:
         self.live = live
         self.source = source
         """When building: the variable with the values given for this struct."""
-        self.locals: dict[Any, str] = {}
+        self.locals: dict[str | None, str] = {}
 
 
 class Generator:
@@ -86,36 +119,44 @@ class Generator:
 
     verb: ClassVar[str]
     parameters: ClassVar[str]
+    reserved: ClassVar[tuple[str, ...]] = ("write",)
+    """Other variables that the function has."""
 
-    def __init__(self, known: set[Any], nested: bool) -> None:
+    def __init__(self, rules: walk.Rules[str | None], known: set[Need], nested: bool) -> None:
+        self.rules = rules
         self.known = known
-        self.needs: set[Any] = set()
+        self.needs: set[Need] = set()
         self.nested = nested
         self.lines: list[str] = []
         self.indent = 1
-        self.namespace: dict[str, Any] = dict(_RUNTIME)
+        self.namespace: dict[str, object] = dict(_RUNTIME)
         self.scope = Scope(None, 0, "context", 0 in known)
         self.stream = "stream"
+        self.path: list[str] = []
+        """The names that lead to the field at hand."""
+        self._interpreted: list[str] = []
+        self._subroutines: list[tuple[str, object, Callable[[], Generated]]] = []
         self._scopes = count(1)
-        self._constants: dict[Any, str] = {}
-        self._packers: dict[str, Any] = {}
-        self._uses = dict.fromkeys([*_RUNTIME, *self.parameters.split(", "), "write"], 1)
+        self._constants: dict[object, str] = {}
+        self._packers: dict[str, object] = {}
+        self._uses = dict.fromkeys([*_RUNTIME, *self.parameters.split(", "), *self.reserved], 1)
 
     @classmethod
-    def generate(cls, schema: Any, nested: bool = False) -> tuple[Callable[..., Any], str]:
-        """The function and its source, which tracebacks and debuggers can show."""
-        generator = cls(set(), nested)
+    def generate(cls, rules: walk.Rules[str | None], schema: fields.Schema, nested: bool = False) -> Generated:
+        generator = cls(rules, set(), nested)
         generator.body(schema)
         if generator.needs:
-            generator = cls(generator.needs, nested)
+            generator = cls(rules, generator.needs, nested)
             generator.body(schema)
         source = "\n".join([f"def {cls.verb}({cls.parameters}):", *generator.lines, ""])
         filename = f"<tensorio: {cls.verb} {schema.name or type(schema).__name__} #{next(_serial)}>"
         linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
         exec(compile(source, filename, "exec"), generator.namespace)
-        return generator.namespace[cls.verb], source
+        function = generator.namespace[cls.verb]
+        assert callable(function)
+        return Generated(function, source, generator._interpreted, generator._subroutines)
 
-    def body(self, schema: Any) -> None:
+    def body(self, schema: fields.Schema) -> None:
         raise NotImplementedError
 
     def settle(self) -> None:
@@ -150,7 +191,10 @@ class Generator:
     def refuse(self, condition: str) -> None:
         self.line(f"if {condition}: raise Mismatch")
 
-    def fresh(self, hint: Any) -> str:
+    def hand_over(self, condition: str) -> None:
+        self.line(f"if {condition}: raise HandOver")
+
+    def fresh(self, hint: object) -> str:
         name = re.sub(r"[^A-Za-z0-9]+", "_", str(hint))[:32].strip("_")
         if not name[:1].isalpha() or keyword.iskeyword(name) or hasattr(builtins, name):
             name = f"the_{name or 'value'}"
@@ -161,7 +205,7 @@ class Generator:
         self._uses[unique] = 1
         return unique
 
-    def assign(self, hint: Any, value: str) -> str:
+    def assign(self, hint: object, value: str) -> str:
         """A variable that holds `value`, which is evaluated here and once."""
         if value.isidentifier():
             return value
@@ -174,7 +218,7 @@ class Generator:
         function = self._packers.setdefault(format, layout.pack if verb == "pack" else layout.unpack_from)
         return self.constant(function, f"{verb}_{format[1:]}"), layout.size
 
-    def constant(self, value: Any, hint: Any = "constant") -> str:
+    def constant(self, value: object, hint: object = "constant") -> str:
         if value is None or (type(value) in (bool, int, str, bytes) and len(repr(value)) < 80):
             return f"({value})" if type(value) is int and value < 0 else repr(value)
         key = (id(value.__self__), value.__func__) if isinstance(value, MethodType) else id(value)
@@ -186,7 +230,7 @@ class Generator:
     # Scopes and expressions
 
     @contextmanager
-    def scoped(self, field: Any, source: str = "") -> Iterator[Scope]:
+    def scoped(self, field: fields.Schema, source: str = "") -> Iterator[Scope]:
         parent, number = self.scope, next(self._scopes)
         live = number in self.known
         self.scope = Scope(parent, number, self.fresh("context") if live else "", live, source)
@@ -196,11 +240,11 @@ class Generator:
         yield self.scope
         self.scope = parent
 
-    def define(self, name: Any, value: str) -> None:
+    def define(self, name: str, value: str) -> None:
         self.scope.locals[name] = value
         self.publish(name, value)
 
-    def publish(self, name: Any, value: str) -> None:
+    def publish(self, name: str, value: str) -> None:
         if self.scope.live:
             self.line(f"{self.scope.context}[{self.constant(name)}] = {value}")
 
@@ -212,14 +256,14 @@ class Generator:
             scope = scope.parent
         return self.scope.context or "None"
 
-    def evaluate(self, value: Any, hint: Any) -> str:
+    def evaluate(self, value: object, hint: str) -> str:
         """A variable for a constant, a `this` expression or a lambda."""
         try:
             return self.assign(hint, self._translate(value))
         except _Opaque:
             return self.observe(f"{self.constant(value, f'{hint}_of')}({self.context()})", hint)
 
-    def is_last(self, field: Any, item: str, items: str) -> str:
+    def is_last(self, field: construct.RepeatUntil[object, object], item: str, items: str) -> str:
         """The test that ends a `RepeatUntil`."""
         predicate = self.constant(field.predicate, "is_last")
         if isinstance(field.predicate, expr.ExprMixin):  # an expression sees only the item and the list
@@ -241,15 +285,13 @@ class Generator:
         elif kind is fields.Call:
             function, args = node.function, node.args
         else:
-            from tensorio.compiler.lambdas import as_expression
-
             if (expression := as_expression(node)) is None:
                 raise _Opaque
             return self._translate(expression)
         name = self.constant(function, getattr(function, "__name__", "function"))
         return f"{name}({', '.join(map(self._translate, args))})"
 
-    def _resolve(self, keys: list[Any]) -> str:
+    def _resolve(self, keys: list[str]) -> str:
         scope = self.scope
         while scope.parent and keys[:1] in (["_"], ["_root"], ["_params"]):
             if keys[0] == "_root" and not scope.parent.parent and not self.nested:
@@ -275,14 +317,35 @@ class Generator:
     def too_deep(self) -> bool:
         return self.indent > _MAX_INDENT
 
-    def subroutine(self, field: Any) -> str:
+    @contextmanager
+    def inside(self, field: fields.Schema) -> Iterator[None]:
+        """Keep `path` up to date while a field is generated."""
+        outer = self.path
+        # `Renamed` repeats the name of a field that it only documents.
+        if type(field) is construct.Renamed and field.name and field.subcon.name != field.name:
+            self.path = [*outer, field.name]
+        yield
+        self.path = outer
+
+    def interpreter_of(self, field: fields.Schema, hint: str) -> str:
+        """The name of a field that has no rule, for the generated code to call."""
+        self._interpreted.append(".".join(self.path))
+        return self.constant(field, f"{hint}_field")
+
+    def subroutine(self, field: fields.Schema) -> str:
         """A call that gives the function for a recursive or deeply nested field, generated when first reached."""
-        bind, generate = vars(field).get("subconfunc", lambda: field), type(self).generate
+        bind, generator, rules = vars(field).get("subconfunc", lambda: field), type(self).generate, self.rules
         if isinstance(field, fields.Recursive):
             self.line(f"{self.constant(field.check_depth, 'check_depth')}({self.context()})")
-        return f"{self.constant(cache(lambda: _nested_function(generate, bind())), f'nested_{self.verb}')}()"
+        generate = cache(lambda: _nested(generator, rules, bind()))
+        # By code, since a function may make a new schema at each call.
+        key = getattr(bind, "__code__", bind) if "subconfunc" in vars(field) else field
+        self._subroutines.append((".".join(self.path), key, generate))
+        return f"{self.constant(generate, f'nested_{self.verb}')}().function"
 
-    def branches(self, field: Any) -> Iterator[Any]:
+    def branches(
+        self, field: construct.IfThenElse[object, object] | construct.Switch[object, object]
+    ) -> Iterator[fields.Schema]:
         """Open one block for each branch of an `IfThenElse` or a `Switch`, and yield the construct that goes in it."""
         if isinstance(field, construct.IfThenElse):
             tests, default = [(self.evaluate(field.condfunc, "condition"), field.thensubcon)], field.elsesubcon
@@ -300,5 +363,5 @@ class Generator:
 
 
 @lru_cache(maxsize=256)
-def _nested_function(generate: Any, schema: Any) -> Any:
-    return generate(schema, nested=True)[0]
+def _nested(generate: Callable[..., Generated], rules: walk.Rules[str | None], schema: fields.Schema) -> Generated:
+    return generate(rules, schema, nested=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dis
 import operator
 from types import FunctionType
 from typing import Any
@@ -15,10 +14,12 @@ from tensorio.schemas import fields
 _OPERATORS = {text: op for op, text in vars(expr)["opnames"].items() if op not in (operator.neg, operator.pos)}
 
 
-def as_expression(function: Any) -> Any:
+def as_expression(function: object) -> object:
     """The expression, if the function only reads its context, constants and arithmetic; else None."""
     if type(function) is not FunctionType or function.__code__.co_argcount != 1:
         return None
+    import dis  # slow to import, and no built-in schema has a lambda
+
     stack: list[Any] = []
     for step in dis.get_instructions(function):
         name, symbol = step.opname, step.argrepr

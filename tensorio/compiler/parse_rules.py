@@ -4,20 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
 
 import construct
 
 from tensorio.compiler import walk
-from tensorio.compiler.traits import fixed_size, is_plain_bitwise, numeric, stops_early, strips_bytes
+from tensorio.compiler.parser import Parser
+from tensorio.compiler.traits import encoding_of, fixed_size, numeric, plain_bitwise_size, stops_early, strips_bytes
 from tensorio.schemas import fields
 
-if TYPE_CHECKING:
-    from tensorio.compiler.parser import Parser
-
-RULES: walk.Rules[Callable[[Parser, Any, str], str | None]] = walk.Rules()
-TOKENS = "tokens"
-"""The kind of a run of fields that one regular expression reads."""
+RULES: walk.Rules[str | None] = walk.Rules()
 _UNROLLED = 16
 
 
@@ -25,17 +20,17 @@ _UNROLLED = 16
 
 
 @RULES.register(construct.FormatField)
-def _number(g: Parser, field: Any, hint: str) -> str:
+def _number(g: Parser, field: construct.FormatField[object, object], hint: str) -> str:
     return g.merge(field.fmtstr[0] * (field.length > 1), field.fmtstr[1], hint)
 
 
 @RULES.register(type(construct.Flag))
-def _flag(g: Parser, field: Any, hint: str) -> str:
+def _flag(g: Parser, field: fields.Schema, hint: str) -> str:
     return g.assign(hint, f"{g.take_bits(1)} == 1") if g.bits else g.merge("", "?", hint)
 
 
 @RULES.register(construct.BytesInteger)
-def _bytes_integer(g: Parser, field: Any, hint: str) -> str | None:
+def _bytes_integer(g: Parser, field: construct.BytesInteger, hint: str) -> str | None:
     if not fixed_size(field.length) or callable(field.swapped):
         return None
     raw, order = g.merge("", f"{field.length}s", hint), "little" if field.swapped else "big"
@@ -44,18 +39,17 @@ def _bytes_integer(g: Parser, field: Any, hint: str) -> str | None:
 
 
 @RULES.register(construct.BitsInteger)
-def _bits_integer(g: Parser, field: Any, hint: str) -> str | None:
-    if not g.bits:
+def _bits_integer(g: Parser, field: construct.BitsInteger, hint: str) -> str | None:
+    if not (g.bits and fixed_size(field.length)):
         return None
     bits, sign = g.take_bits(field.length), 1 << field.length - 1
     return g.assign(hint, f"({bits} ^ {sign}) - {sign}" if field.signed else bits)
 
 
 @RULES.register(construct.Transformed)
-def _bitwise(g: Parser, field: Any, hint: str) -> str | None:
-    if not is_plain_bitwise(field):
+def _bitwise(g: Parser, field: construct.Transformed[object, object], hint: str) -> str | None:
+    if not (size := plain_bitwise_size(field)):
         return None
-    size = field.decodeamount
     whole = construct.BytesInteger(size) if size > 1 else construct.Byte
     g.bits, g.bits_left = g.parse(whole, "bits"), 8 * size
     value = g.parse(field.subcon, hint)
@@ -64,7 +58,7 @@ def _bitwise(g: Parser, field: Any, hint: str) -> str | None:
 
 
 @RULES.register(type(construct.VarInt))
-def _varint(g: Parser, field: Any, hint: str) -> str:
+def _varint(g: Parser, field: fields.Schema, hint: str) -> str:
     value, byte, shift = g.fresh(hint), g.fresh("byte"), g.fresh("shift")
     g.step(f"{value} = {byte} = {g.byte()}; pos += 1")
     with g.block(f"if {byte} > 127"):
@@ -76,20 +70,20 @@ def _varint(g: Parser, field: Any, hint: str) -> str:
 
 
 @RULES.register(type(construct.ZigZag))
-def _zigzag(g: Parser, field: Any, hint: str) -> str:
+def _zigzag(g: Parser, field: fields.Schema, hint: str) -> str:
     folded = g.parse(construct.VarInt, hint)
     return g.assign(hint, f"{folded} >> 1 ^ -({folded} & 1)")
 
 
 @RULES.register(construct.Bytes)
-def _bytes(g: Parser, field: Any, hint: str) -> str:
+def _bytes(g: Parser, field: construct.Bytes, hint: str) -> str:
     if fixed_size(field.length):
         return g.merge("", f"{field.length}s", hint)
     return g.take(g.evaluate(field.length, "size"), hint)
 
 
 @RULES.register(type(construct.GreedyBytes))
-def _greedy_bytes(g: Parser, field: Any, hint: str) -> str:
+def _greedy_bytes(g: Parser, field: fields.Schema, hint: str) -> str:
     g.settle()
     value = g.assign(hint, f"{g.data}[pos:].tobytes()")
     g.line(f"pos += len({value})")
@@ -97,37 +91,35 @@ def _greedy_bytes(g: Parser, field: Any, hint: str) -> str:
 
 
 @RULES.register(construct.NullTerminated)
-def _null_terminated(g: Parser, field: Any, hint: str) -> str | None:
+def _null_terminated(g: Parser, field: construct.NullTerminated[object, object], hint: str) -> str | None:
     unit = len(field.term)
     if field.subcon is not construct.GreedyBytes or field.include or not (field.consume and field.require and unit):
         return None
     term = re.escape(field.term)
-    text = g.merge(TOKENS, b"[^%s]*" % term if unit == 1 else b"(?:(?!%s).{%d})*" % (term, unit), hint)
-    g.merge(TOKENS, term, "terminator")
+    text = g.token(b"[^%s]*" % term if unit == 1 else b"(?:(?!%s).{%d})*" % (term, unit), hint)
+    g.token(term, "terminator")
     return text
 
 
 @RULES.register(fields.Field, fields.View)
-def _field(g: Parser, field: Any, hint: str) -> str:
+def _field(g: Parser, field: fields.Field, hint: str) -> str:
     args = [g.evaluate(arg, f"{hint}_argument") for arg in field.args]
     if type(field).read is fields.View.read and args:
         return g.view(args[0], hint)
-    if type(field).read is fields.Token.read:
-        raw = g.merge(TOKENS, field.pattern, hint)
+    if isinstance(field, fields.Token) and type(field).read is fields.Token.read:
+        raw = g.token(field.pattern, hint)
         return g.assign(hint, f"{g.constant(field.decode, f'decode_{hint}')}({raw})") if field.decode else raw
-    read, value = g.reader(field), g.fresh(hint)
-    g.step(f"{value}, pos = {read}({', '.join([g.data, 'pos', *args])})")
-    return value
+    return g.field(field, args, hint)
 
 
 @RULES.register(fields.DotNetString)
-def _dotnet_string(g: Parser, field: Any, hint: str) -> str:
+def _dotnet_string(g: Parser, field: fields.DotNetString, hint: str) -> str:
     """ASCII inline, where a unit is a byte; anything else by the field's own `read`."""
     units, text = g.merge(field.prefix.format[0], field.prefix.format[1], "units"), g.fresh(hint)
     g.settle()
     g.line(f"{text} = {g.ahead(units)}.tobytes().decode('latin-1')")
     g.line(f"if len({text}) == {units} and {text}.isascii(): pos += {units}")
-    g.line(f"else: {text}, pos = {g.reader(field)}({g.data}, pos - {field.prefix.size})")
+    g.line(f"else: {text}, pos = {g.reading(field, f'pos - {field.prefix.size}', [])}")
     return text
 
 
@@ -135,37 +127,37 @@ def _dotnet_string(g: Parser, field: Any, hint: str) -> str:
 
 
 @RULES.register(type(construct.Pass))
-def _pass(g: Parser, field: Any, hint: str) -> str:
+def _pass(g: Parser, field: fields.Schema, hint: str) -> str:
     return "None"
 
 
 @RULES.register(construct.Computed)
-def _computed(g: Parser, field: Any, hint: str) -> str:
+def _computed(g: Parser, field: construct.Computed[object], hint: str) -> str:
     return g.evaluate(field.func, hint)
 
 
 @RULES.register(construct.Check, fields.Require)
-def _check(g: Parser, field: Any, hint: str) -> str:
+def _check(g: Parser, field: construct.Check | fields.Require, hint: str) -> str:
     g.refuse(f"not {g.evaluate(field.func, 'holds')}")
     return "None"
 
 
 @RULES.register(type(construct.Error))
-def _error(g: Parser, field: Any, hint: str) -> str:
+def _error(g: Parser, field: fields.Schema, hint: str) -> str:
     g.line("raise ExplicitError")
     return "None"
 
 
 @RULES.register(type(construct.Tell))
-def _tell(g: Parser, field: Any, hint: str) -> str:
+def _tell(g: Parser, field: fields.Schema, hint: str) -> str:
     g.step(f"{(position := g.fresh(hint))} = pos")
     return position
 
 
 @RULES.register(type(construct.Terminated))
-def _terminated(g: Parser, field: Any, hint: str) -> str:
+def _terminated(g: Parser, field: fields.Schema, hint: str) -> str:
     g.settle()
-    g.refuse(f"pos < len({g.data})")
+    g.refuse(f"pos < {g.end}")
     return "None"
 
 
@@ -173,40 +165,40 @@ def _terminated(g: Parser, field: Any, hint: str) -> str:
 
 
 @RULES.register(construct.Subconstruct, construct.Renamed, construct.Rebuild, construct.Default)
-def _transparent(g: Parser, field: Any, hint: str) -> str:
+def _transparent(g: Parser, field: construct.Subconstruct[object, object, object, object], hint: str) -> str:
     return g.parse(field.subcon, hint)
 
 
 @RULES.register(construct.Const)
-def _const(g: Parser, field: Any, hint: str) -> str:
+def _const(g: Parser, field: construct.Const[object, object], hint: str) -> str:
     value = g.parse(field.subcon, hint)
     g.refuse(f"not {value} == {g.constant(field.value, f'expected_{hint}')}")
     return value
 
 
 @RULES.register(fields.Bounded)
-def _bounded(g: Parser, field: Any, hint: str) -> str:
+def _bounded(g: Parser, field: fields.Bounded, hint: str) -> str:
     value = g.parse(field.subcon, hint)
     g.refuse(f"not {field.low} <= {value} <= {field.high}")
     return value
 
 
 @RULES.register(fields.Mapped)
-def _mapped(g: Parser, field: Any, hint: str) -> str:
+def _mapped(g: Parser, field: fields.Mapped, hint: str) -> str:
     return g.assign(hint, f"{g.constant(field.decode, f'decode_{hint}')}({g.parse(field.subcon, hint)})")
 
 
 @RULES.register(construct.Adapter)
-def _adapter(g: Parser, field: Any, hint: str) -> str:
-    kind, raw = type(field), g.parse(field.subcon, hint)
-    if kind is construct.StringEncoded:
-        return g.assign(hint, f"{raw}.decode({g.constant(field.encoding)})")
-    if kind is construct.Enum:
+def _adapter(g: Parser, field: construct.Adapter[object, object, object, object], hint: str) -> str:
+    raw = g.parse(field.subcon, hint)
+    if encoding := encoding_of(field):
+        return g.assign(hint, f"{raw}.decode({g.constant(encoding)})")
+    if type(field) is construct.Enum:
         labels = g.constant(field.decmapping, f"{hint}_labels")
         return g.assign(hint, f"{labels}[{raw}] if {raw} in {labels} else EnumInteger({raw})")
-    if kind is construct.Mapping:
+    if type(field) is construct.Mapping:
         return g.assign(hint, f"{g.constant(field.decmapping, f'{hint}_labels')}[{raw}]")
-    if kind is construct.FlagsEnum:
+    if type(field) is construct.FlagsEnum:
         flags = [
             f", {g.constant(construct.core.BitwisableString(name), name)}: {raw} & {int(mask)} == {int(mask)}"
             for name, mask in field.flags.items()
@@ -216,7 +208,7 @@ def _adapter(g: Parser, field: Any, hint: str) -> str:
 
 
 @RULES.register(construct.Prefixed)
-def _prefixed(g: Parser, field: Any, hint: str) -> str | None:
+def _prefixed(g: Parser, field: construct.Prefixed[object, object], hint: str) -> str | None:
     if field.includelength and not numeric(field.lengthfield):
         return None
     size = g.parse(field.lengthfield, f"{hint}_size")
@@ -226,42 +218,49 @@ def _prefixed(g: Parser, field: Any, hint: str) -> str | None:
 
 
 @RULES.register(construct.FixedSized)
-def _fixed_sized(g: Parser, field: Any, hint: str) -> str:
+def _fixed_sized(g: Parser, field: construct.FixedSized[object, object], hint: str) -> str:
     if fixed_size(field.length) and strips_bytes(field.subcon):
         return g.assign(hint, f"{g.merge('', f'{field.length}s', hint)}.rstrip({field.subcon.pad!r})")
     return g.within(g.evaluate(field.length, "size"), field.subcon, hint)
 
 
-@RULES.register(construct.Padded, construct.Aligned)
-def _padded(g: Parser, field: Any, hint: str) -> str:
-    aligned = isinstance(field, construct.Aligned)
-    if g.bits:
+@RULES.register(construct.Padded)
+def _padded(g: Parser, field: construct.Padded[object, object], hint: str) -> str:
+    if field.subcon is construct.Pass and fixed_size(field.length):
+        if not g.bits:
+            return g.merge("", f"{field.length}x", None)
         g.take_bits(field.length)
         return "None"
-    if not aligned and field.subcon is construct.Pass and fixed_size(field.length):
-        return g.merge("", f"{field.length}x", None)
-    size = g.evaluate(field.modulus if aligned else field.length, "size")
-    g.refuse(f"{size} < {2 if aligned else 0}")
+    size = g.evaluate(field.length, "size")
+    g.refuse(f"{size} < 0")
+    return _then_gap(g, field.subcon, hint, lambda start: f"{start} + {size} - pos")
+
+
+@RULES.register(construct.Aligned)
+def _aligned(g: Parser, field: construct.Aligned[object, object], hint: str) -> str:
+    modulus = g.evaluate(field.modulus, "modulus")
+    g.refuse(f"{modulus} < 2")
+    return _then_gap(g, field.subcon, hint, lambda start: f"({start} - pos) % {modulus}")
+
+
+def _then_gap(g: Parser, field: fields.Schema, hint: str, gap: Callable[[str], str]) -> str:
     start = _tell(g, field, "start")
-    value = g.parse(field.subcon, hint)
+    value = g.parse(field, hint)
     g.settle()
-    g.skip(g.assign("gap", f"({start} - pos) % {size}" if aligned else f"{start} + {size} - pos"))
+    g.skip(g.assign("gap", gap(start)))
     return value
 
 
 @RULES.register(construct.LazyBound, fields.Recursive)
-def call_out(g: Parser, field: Any, hint: str) -> str:
-    function, value = g.subroutine(field), g.fresh(hint)
-    g.step(f"{value}, pos = {function}({g.data}, pos, {g.stream}, {g.context()})")
-    g.jumped()
-    return value
+def _recursive(g: Parser, field: construct.LazyBound[object, object] | fields.Recursive, hint: str) -> str:
+    return g.call_out(field, hint)
 
 
 # Structures
 
 
 @RULES.register(construct.Struct)
-def _struct(g: Parser, field: Any, hint: str) -> str | None:
+def _struct(g: Parser, field: construct.Struct, hint: str) -> str | None:
     if stops_early(field):
         return None
     values, container = g.members(field), g.assign(hint, "Container()")
@@ -272,12 +271,12 @@ def _struct(g: Parser, field: Any, hint: str) -> str | None:
 
 
 @RULES.register(construct.Sequence)
-def _sequence(g: Parser, field: Any, hint: str) -> str | None:
+def _sequence(g: Parser, field: construct.Sequence, hint: str) -> str | None:
     return None if stops_early(field) else g.assign(hint, f"ListContainer([{', '.join(g.members(field))}])")
 
 
 @RULES.register(construct.FocusedSeq)
-def _focused(g: Parser, field: Any, hint: str) -> str | None:
+def _focused(g: Parser, field: construct.FocusedSeq, hint: str) -> str | None:
     names = [subcon.name for subcon in field.subcons]
     if callable(field.parsebuildfrom) or names.count(field.parsebuildfrom) != 1:
         return None
@@ -285,7 +284,9 @@ def _focused(g: Parser, field: Any, hint: str) -> str | None:
 
 
 @RULES.register(construct.IfThenElse, construct.Switch)
-def _branch(g: Parser, field: Any, hint: str) -> str:
+def _branch(
+    g: Parser, field: construct.IfThenElse[object, object] | construct.Switch[object, object], hint: str
+) -> str:
     value = g.fresh(hint)
     for subcon in g.branches(field):
         g.line(f"{value} = {g.parse(subcon, hint)}")
@@ -293,7 +294,7 @@ def _branch(g: Parser, field: Any, hint: str) -> str:
 
 
 @RULES.register(construct.Select)
-def _select(g: Parser, field: Any, hint: str) -> str:
+def _select(g: Parser, field: construct.Select, hint: str) -> str:
     value = g.fresh(hint)
     with g.block("while True"):
         for subcon in field.subcons:
@@ -305,10 +306,10 @@ def _select(g: Parser, field: Any, hint: str) -> str:
 
 
 @RULES.register(fields.Trailing)
-def _trailing(g: Parser, field: Any, hint: str) -> str:
+def _trailing(g: Parser, field: fields.Trailing, hint: str) -> str:
     g.line(f"{(value := g.fresh(hint))} = None")
     strict = g.evaluate(fields.STRICT, "strict")
-    with g.block(f"if pos < len({g.data})"), g.attempt(f"if {strict}: raise"):
+    with g.block(f"if pos < {g.end}"), g.attempt(f"if {strict}: raise"):
         g.line(f"{value} = {g.parse(field.subcon, hint)}")
     return value
 
@@ -317,7 +318,7 @@ def _trailing(g: Parser, field: Any, hint: str) -> str:
 
 
 @RULES.register(construct.Array)
-def _array(g: Parser, field: Any, hint: str) -> str | None:
+def _array(g: Parser, field: construct.Array[object, object], hint: str) -> str | None:
     if field.discard:
         return None
     if type(field.count) is int and 0 <= field.count <= _UNROLLED and numeric(field.subcon) and not g.scope.live:
@@ -328,14 +329,14 @@ def _array(g: Parser, field: Any, hint: str) -> str | None:
 
 
 @RULES.register(fields.Counted)
-def _counted(g: Parser, field: Any, hint: str) -> str:
+def _counted(g: Parser, field: fields.Counted, hint: str) -> str:
     count = g.parse(field.countfield, f"{hint}_count")
-    fits = "" if numeric(field.subcon) else f" or {count} > len({g.data}) - pos"
+    fits = "" if numeric(field.subcon) else f" or {count} > {g.end} - pos"
     return g.array(count, f"not 0 < {count} <= {field.limit}{fits}", field.subcon, hint)
 
 
 @RULES.register(construct.GreedyRange)
-def _greedy_range(g: Parser, field: Any, hint: str) -> str | None:
+def _greedy_range(g: Parser, field: construct.GreedyRange[object, object], hint: str) -> str | None:
     if field.discard or stops_early(field):
         return None
     items = g.assign(hint, "ListContainer()")
@@ -345,7 +346,7 @@ def _greedy_range(g: Parser, field: Any, hint: str) -> str | None:
 
 
 @RULES.register(construct.RepeatUntil)
-def _repeat_until(g: Parser, field: Any, hint: str) -> str | None:
+def _repeat_until(g: Parser, field: construct.RepeatUntil[object, object], hint: str) -> str | None:
     if field.discard or not callable(field.predicate):
         return None
     items = g.assign(hint, "ListContainer()")
@@ -356,19 +357,18 @@ def _repeat_until(g: Parser, field: Any, hint: str) -> str | None:
 
 
 @RULES.register(fields.Repeat)
-def _repeat(g: Parser, field: Any, hint: str) -> str:
+def _repeat(g: Parser, field: fields.Repeat, hint: str) -> str:
     items = g.assign(hint, "ListContainer()")
-    goes_on = g.constant(field.goes_on if g.windowed else field.ahead.match, f"more_{hint}")
-    with g.block(f"while {goes_on}({g.data}, pos)"):
+    with g.block(f"while {g.goes_on(field, hint)}"):
         start = _tell(g, field, "start")
         g.append(items, f"len({items})", field.subcon, hint)
         g.settle()
-        g.refuse(f"pos <= {start} or len({items}) > {fields.MAX_COUNT}")
+        g.refuse(f"pos <= {start} or len({items}) > {field.limit}")
     return items
 
 
 @RULES.register(fields.Each)
-def _each(g: Parser, field: Any, hint: str) -> str:
+def _each(g: Parser, field: fields.Each, hint: str) -> str:
     elements, items = g.evaluate(field.elements, "elements"), g.assign(hint, "ListContainer()")
     with g.scoped(field), g.block(f"for {(element := g.fresh('element'))} in {elements}"):
         g.define("item", element)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
-from typing import Any
 
 import construct
 
-from tensorio.compiler.generator import Generator, Mismatch, Vectors
-from tensorio.compiler.parse_rules import RULES, TOKENS, call_out
+from tensorio.compiler import walk
+from tensorio.compiler.generator import Generator, Need, Vectors
 from tensorio.compiler.traits import numeric, strips_bytes
 from tensorio.schemas import fields
+
+TOKENS = "tokens"
+"""The kind of a run of fields that one regular expression reads."""
 
 
 class _Run:
@@ -22,7 +23,8 @@ class _Run:
     def __init__(self, kind: str, line: int) -> None:
         self.kind = kind
         self.line = line
-        self.codes: list[Any] = []
+        self.codes: list[str] = []
+        """`struct` codes, or patterns as Latin-1."""
         self.names: list[str] = []
 
 
@@ -31,26 +33,37 @@ class Parser(Generator):
 
     verb = "parse"
     parameters = "data, pos, stream, context"
-    windowed = False
 
-    def __init__(self, known: set[Any], nested: bool) -> None:
-        super().__init__(known, nested)
+    def __init__(self, rules: walk.Rules[str | None], known: set[Need], nested: bool) -> None:
+        super().__init__(rules, known, nested)
         self.data = "data"
+        self.end = "len(data)"
+        """The end of the data that the field at hand may see."""
         self.bits = ""
         """Inside `Bitwise`: the integer that holds the bits, of which `bits_left` are unread."""
         self.bits_left = 0
         self._run: _Run | None = None
 
-    def body(self, schema: Any) -> None:
+    def body(self, schema: fields.Schema) -> None:
         self.step(f"return {self.parse(schema, 'result')}, pos")
 
-    def parse(self, field: Any, hint: str) -> str:
-        rule = RULES.of(field) if field.parsed is None else None
+    def parse(self, field: fields.Schema, hint: str) -> str:
+        """Emit the code for a field. Returns the variable with its value."""
+        rule = self.rules.of(field) if field.parsed is None else None
         if rule and self.too_deep and not self.bits:
-            rule = call_out
-        return (rule and rule(self, field, hint)) or self.observe(
-            f"{self.constant(field, f'{hint}_field')}._parsereport({self.stream}, {self.context()}, '')", hint
-        )
+            return self.call_out(field, hint)
+        with self.inside(field):
+            if rule and (value := rule(self, field, hint)):
+                return value
+            call = f"{self.interpreter_of(field, hint)}._parsereport({self.stream}, {self.context()}, '')"
+            return self.observe(call, hint)
+
+    def call_out(self, field: fields.Schema, hint: str) -> str:
+        """Parse a field in a function of its own."""
+        function, value = self.subroutine(field), self.fresh(hint)
+        self.step(f"{value}, pos = {function}({self.data}, pos, {self.stream}, {self.context()})")
+        self.jumped()
+        return value
 
     def observe(self, call: str, hint: str) -> str:
         self.step(f"{self.stream}.position = pos")
@@ -59,7 +72,7 @@ class Parser(Generator):
         self.jumped()
         return result
 
-    def merge(self, kind: str, code: Any, hint: str | None) -> str:
+    def merge(self, kind: str, code: str, hint: str | None) -> str:
         """Add a field to the current run. `kind` is a byte order, `""` where any will do, or `TOKENS`."""
         run = self._run
         if run and run.kind != kind and (TOKENS in (run.kind, kind) or (run.kind and kind)):
@@ -74,14 +87,16 @@ class Parser(Generator):
         run.names.append(self.fresh(hint))
         return run.names[-1]
 
+    def token(self, pattern: bytes, hint: str) -> str:
+        return self.merge(TOKENS, pattern.decode("latin-1"), hint)
+
     def settle(self) -> None:
         run, self._run = self._run, None
         if run is None:
             return
         targets = ", ".join(run.names) + "," * (len(run.names) == 1) or "()"
-        if run.kind == TOKENS:  # atomic groups: a token never gives back what it matched, as when read alone
-            regex = re.compile(b"".join(b"((?>%s))" % pattern for pattern in run.codes), re.DOTALL)
-            lines = self.matching(targets, regex)
+        if run.kind == TOKENS:
+            lines = self.matching(targets, [code.encode("latin-1") for code in run.codes])
         else:
             unpack, size = self.packer((run.kind or "<") + "".join(run.codes), "unpack")
             lines = self.unpacking(f"{targets} =", unpack, str(size))
@@ -91,13 +106,20 @@ class Parser(Generator):
     # How bytes are reached. `WindowedParser` differs in these alone.
 
     def jumped(self) -> None:
-        """Note that the position may have gone back, or that the data ends elsewhere."""
+        """Note that the position may have gone back."""
+
+    @contextmanager
+    def narrowed(self, stop: str) -> Iterator[None]:
+        """The code in this block sees no byte from `stop` on."""
+        outer, self.end = self.end, stop
+        yield
+        self.end = outer
 
     def unpacking(self, targets: str, unpack: str, size: str) -> list[str]:
         return [f"{targets} {unpack}({self.data}, pos)", f"pos += {size}"]
 
-    def matching(self, targets: str, regex: re.Pattern[bytes]) -> list[str]:
-        match, matched = self.constant(regex.match, "match_tokens"), self.fresh("matched")
+    def matching(self, targets: str, patterns: Sequence[bytes]) -> list[str]:
+        match, matched = self.constant(joined_tokens(patterns).match, "match_tokens"), self.fresh("matched")
         return [f"{targets} = ({matched} := {match}({self.data}, pos)).groups()", f"pos = {matched}.end()"]
 
     def byte(self) -> str:
@@ -108,9 +130,19 @@ class Parser(Generator):
         """An expression for a memoryview of the next `size` bytes, or of fewer."""
         return f"{self.data}[pos:pos + {size}]"
 
-    def reader(self, field: Any) -> str:
-        """The function that reads a `Field`."""
-        return self.constant(field.read, f"read_{type(field).__name__}")
+    def goes_on(self, field: fields.Repeat, hint: str) -> str:
+        """The test that another item follows."""
+        return f"{self.constant(field.ahead.match, f'more_{hint}')}({self.data}, pos)"
+
+    def reading(self, field: fields.Field, start: str, args: Sequence[str]) -> str:
+        """The call that gives a leaf's value and the position after it."""
+        return f"{self.constant(field.read, f'read_{type(field).__name__}')}({', '.join([self.data, start, *args])})"
+
+    def field(self, field: fields.Field, args: Sequence[str], hint: str) -> str:
+        self.step(f"{(value := self.fresh(hint))}, pos = {self.reading(field, 'pos', args)}")
+        return value
+
+    # What several rules share
 
     def take(self, size: str, hint: str) -> str:
         """The next `size` bytes, as `bytes`."""
@@ -123,19 +155,19 @@ class Parser(Generator):
     def view(self, size: str, hint: str) -> str:
         """The next `size` bytes, unread. With `partial=True`, those of them that there are."""
         self.step(f"{(name := self.fresh(hint))} = {self.data}[pos:(pos := pos + {size})]")
-        with self.block(f"if len({name}) != {size}"):
+        with self.block(f"if {size} < 0 or pos > {self.end} and {size}"):
             self.refuse(f"{size} < 0 or not {self.evaluate(fields.PARTIAL, 'partial')}")
         return name
 
     def skip(self, size: str) -> None:
         self.step(f"pos += {size}")
-        self.refuse(f"{size} < 0 or {size} and pos > len({self.data})")
+        self.refuse(f"{size} < 0 or {size} and pos > {self.end}")
 
     def take_bits(self, width: int) -> str:
         self.bits_left -= width
         return f"{self.bits}{f' >> {self.bits_left}' if self.bits_left else ''} & {(1 << width) - 1}"
 
-    def within(self, size: str, field: Any, hint: str) -> str:
+    def within(self, size: str, field: fields.Schema, hint: str) -> str:
         """Parse a field from the next `size` bytes alone."""
         if field is construct.GreedyBytes:
             return self.take(size, hint)
@@ -143,20 +175,19 @@ class Parser(Generator):
             return self.assign(hint, f"{self.take(size, hint)}.rstrip({field.pad!r})")
         self.settle()
         stop = self.assign("stop", f"pos + {size}")
-        self.refuse(f"{size} < 0 or {size} and {stop} > len({self.data})")
+        self.refuse(f"{size} < 0 or {size} and {stop} > {self.end}")
         outer = self.data, self.stream
         self.data = self.assign("window", f"{self.data}[:{stop}]")
-        self.jumped()
         if self.scope.live:
             self.line(f"{self.stream}.position = {stop}")
             self.stream = self.assign("stream", f"Cursor({self.data}, pos)")
-        value = self.parse(field, hint)
-        self.step(f"pos = {stop}")
+        with self.narrowed(stop):
+            value = self.parse(field, hint)
+            self.step(f"pos = {stop}")
         self.data, self.stream = outer
-        self.jumped()
         return value
 
-    def array(self, count: str, invalid: str, field: Any, hint: str) -> str:
+    def array(self, count: str, invalid: str, field: fields.Schema, hint: str) -> str:
         """`count` items. `invalid` is the test that refuses a count other than 0."""
         items = self.assign(hint, "ListContainer()")
         with self.block(f"if {count}"):
@@ -171,13 +202,13 @@ class Parser(Generator):
                     self.append(items, index, field, hint)
         return items
 
-    def append(self, items: str, index: str, field: Any, hint: str) -> str:
+    def append(self, items: str, index: str, field: fields.Schema, hint: str) -> str:
         self.publish("_index", index)
         item = self.parse(field, f"{hint}_item")
         self.line(f"{items}.append({item})")
         return item
 
-    def members(self, field: Any) -> list[str]:
+    def members(self, field: construct.Struct | construct.Sequence | construct.FocusedSeq) -> list[str]:
         with self.scoped(field):
             values = []
             for subcon in field.subcons:
@@ -200,57 +231,6 @@ class Parser(Generator):
                 self.line(line)
 
 
-class WindowedParser(Parser):
-    """The same parser for a `Rope`, such as a file that is not in memory.
-
-    `buffer` holds the bytes from `first` to `edge`, and is replaced whenever a field would pass its edge.
-    """
-
-    windowed = True
-
-    def __init__(self, known: set[Any], nested: bool) -> None:
-        super().__init__(known, nested)
-        self._uses.update(buffer=1, first=1, edge=1)
-
-    def body(self, schema: Any) -> None:
-        self.jumped()
-        super().body(schema)
-
-    def jumped(self) -> None:
-        self.step("edge = -1")
-
-    def _need(self, size: str) -> str:
-        return f"if pos + {size} > edge: buffer, first, edge = {self.constant(_window, 'window_at')}({self.data}, pos, {size})"
-
-    def unpacking(self, targets: str, unpack: str, size: str) -> list[str]:
-        return [self._need(size), f"{targets} {unpack}(buffer, pos - first)", f"pos += {size}"]
-
-    def matching(self, targets: str, regex: re.Pattern[bytes]) -> list[str]:
-        read = self.constant(partial(fields.read_widening, partial(_tokens, regex)), "match_tokens")
-        return [f"({targets}), pos = {read}({self.data}, pos)"]
-
-    def byte(self) -> str:
-        self.step(self._need("1"))
-        return "buffer[pos - first]"
-
-    def ahead(self, size: str) -> str:
-        self.refuse(f"{size} < 0")
-        self.step(self._need(size))
-        return f"buffer[pos - first:pos - first + {size}]"
-
-    def reader(self, field: Any) -> str:
-        return self.constant(field.read_from, f"read_{type(field).__name__}")
-
-
-def _window(data: fields.Rope, position: int, size: int) -> tuple[memoryview, int, int]:
-    if size and position + size > len(data):  # before a damaged size has the rest of the file read
-        raise Mismatch
-    buffer, first = data.window(position, size)
-    return buffer, first, first + len(buffer)
-
-
-def _tokens(regex: re.Pattern[bytes], buffer: memoryview, start: int) -> tuple[tuple[bytes, ...], int]:
-    match = regex.match(buffer, start)
-    if match is None:
-        raise fields.Malformed("the tokens do not match")
-    return match.groups(), match.end()
+def joined_tokens(patterns: Sequence[bytes]) -> re.Pattern[bytes]:
+    """Atomic groups: a token never gives back what it matched, as when it is read alone."""
+    return re.compile(b"".join(b"((?>%s))" % pattern for pattern in patterns), re.DOTALL)

@@ -8,7 +8,7 @@ from typing import Any
 
 from tensorio.adapter import registry
 from tensorio.adapter.format import Example
-from tensorio.compiler import build_error
+from tensorio.compiler.failures import build_error
 from tensorio.compiler.trace import trace
 from tensorio.errors import Error
 from tensorio.fuzz.choices import LARGE, Drawing, Stretch

@@ -19,7 +19,7 @@ from tensorio.schemas import fields
 if TYPE_CHECKING:
     from tensorio.fuzz.values import Generation
 
-RULES: walk.Rules[Callable[[Generation, Any, Site], Any]] = walk.Rules()
+RULES: walk.Rules[Any] = walk.Rules()
 _MOST_DEPTH = 12
 
 
@@ -29,7 +29,7 @@ def _at(expression: Any, site: Site) -> Any:
 
 def by_trial(g: Generation, field: Any, site: Site) -> Any:
     """A class that parses or builds its own way. It may take what its base class does, or parse drawn bytes."""
-    inherited = next((RULES[cls] for cls in type(field).__mro__ if cls in RULES), None)
+    inherited = next((RULES.by_class[cls] for cls in type(field).__mro__ if cls in RULES.by_class), None)
 
     def attempt(number: int) -> Any:
         if number % 3 == 0 and inherited:

@@ -52,12 +52,14 @@ def assert_parses_alike(schema, data):
 
     def generated():
         view = memoryview(data)
-        value, stop = tensorio.compile(schema)._parser[0](view, 0, fields.Cursor(view), top_context({}, parsing=True))
+        value, stop = tensorio.compile(schema).parser.function(
+            view, 0, fields.Cursor(view), top_context({}, parsing=True)
+        )
         return shown(value), stop
 
     def through_windows():
         region = fields.Region(Stingy(data), 0, len(data))
-        parser = tensorio.compile(schema)._windowed_parser[0]
+        parser = tensorio.compile(schema).windowed_parser.function
         value, stop = parser(region, 0, fields.Cursor(region), top_context({}, parsing=True))
         return shown(value), stop
 
@@ -71,7 +73,7 @@ def assert_parses_alike(schema, data):
 
 
 def generated_build(schema, value):
-    tensorio.compile(schema)._builder[0](value, stream := io.BytesIO(), top_context({}, parsing=False))
+    tensorio.compile(schema).builder.function(value, stream := io.BytesIO(), top_context({}, parsing=False))
     return stream.getvalue()
 
 
@@ -158,7 +160,7 @@ def test_an_error_names_the_field_and_offset_and_pickles():
 
 
 def test_generated_code_shows_in_tracebacks():
-    parser = tensorio.compile(c.Struct("width" / c.Int32ul))._parser[0]
+    parser = tensorio.compile(c.Struct("width" / c.Int32ul)).parser.function
     with pytest.raises(Exception, match="buffer") as caught:
         parser(memoryview(b""), 0, None, None)
     assert "width, = unpack_L(data, pos)" in "".join(traceback.format_exception(caught.value))

@@ -1,0 +1,40 @@
+"""No built-in schema needs the interpreter, which is over ten times slower."""
+
+import pytest
+
+import tensorio
+from tensorio import fuzz, schemas
+from tensorio.adapter import registry
+from tensorio.compiler import Compiled, trace
+
+FILES = {
+    f"{name}: {title}": schema
+    for name in dir(schemas)
+    for title, schema in getattr(getattr(schemas, name), "FILES", {}).items()
+}
+
+
+@pytest.mark.parametrize("title", FILES)
+def test_every_field_has_generated_code(title):
+    assert tensorio.compile(FILES[title]).interpreted == []
+
+
+@pytest.fixture
+def no_interpreter(monkeypatch):
+    def fail(*arguments, **keywords):
+        pytest.fail("generated code handed over to the interpreter")
+
+    monkeypatch.setattr(trace, "trace", fail)
+    monkeypatch.setattr(Compiled, "_interpret", fail)
+
+
+def read_and_rebuild(source, format):
+    with tensorio.open(source, format=format) as model:
+        return model.to_bytes()
+
+
+@pytest.mark.parametrize("format", registry.names())
+def test_generated_models_are_never_handed_over(format, no_interpreter):
+    for seed in range(12):
+        files = fuzz.example(format, seed, large=seed == 0).files
+        assert read_and_rebuild(files, format)
