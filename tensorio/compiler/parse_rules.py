@@ -112,8 +112,8 @@ def _field(g: Parser, field: fields.Field, hint: str) -> str:
     return g.field(field, args, hint)
 
 
-@RULES.register(fields.DotNetString)
-def _dotnet_string(g: Parser, field: fields.DotNetString, hint: str) -> str:
+@RULES.register(fields.CountedText)
+def _counted_text(g: Parser, field: fields.CountedText, hint: str) -> str:
     """ASCII inline, where a unit is a byte; anything else by the field's own `read`."""
     units, text = g.merge(field.prefix.format[0], field.prefix.format[1], "units"), g.fresh(hint)
     g.settle()

@@ -6,6 +6,7 @@ import tensorio
 from tensorio import fuzz, schemas
 from tensorio.adapter import registry
 from tensorio.compiler import Compiled, trace
+from tests.support import corpus_cases
 
 FILES = {
     f"{name}: {title}": schema
@@ -38,3 +39,8 @@ def test_generated_models_are_never_handed_over(format, no_interpreter):
     for seed in range(12):
         files = fuzz.example(format, seed, large=seed == 0).files
         assert read_and_rebuild(files, format)
+
+
+@pytest.mark.parametrize("case", corpus_cases())
+def test_real_models_are_never_handed_over(case, no_interpreter):
+    assert read_and_rebuild(case["path"], None)
