@@ -36,10 +36,11 @@ parts). Only the first has the other keys, and it may hold no tensors. A `split.
 `docs/gguf.md`, `src/gguf.cpp`, `src/ggml-common.h` and `src/ggml-quants.c` in <https://github.com/ggml-org/ggml>.
 """
 
-from .blocks import TYPES, GgmlType, tables
+from .blocks import REMOVED_TYPES, TYPES, GgmlType, tables
 from .layout import (
     ALIGNMENT,
     BYTE_ORDERS,
+    LIMITS,
     MAX_ALIGNMENT,
     MAX_KEYS,
     MAX_NESTING,
@@ -57,14 +58,19 @@ from .layout import (
     fits_key,
 )
 
+FILES = {"The file": File}
+
 __all__ = [
     "ALIGNMENT",
     "BYTE_ORDERS",
+    "FILES",
+    "LIMITS",
     "MAX_ALIGNMENT",
     "MAX_KEYS",
     "MAX_NESTING",
     "MAX_TENSORS",
     "NUMBERS",
+    "REMOVED_TYPES",
     "TYPES",
     "Contents",
     "Entry",

@@ -179,6 +179,19 @@ TYPES = {
 }
 
 
+REMOVED_TYPES = {
+    4: "Q4_2",
+    5: "Q4_3",
+    31: "Q4_0_4_4",
+    32: "Q4_0_4_8",
+    33: "Q4_0_8_8",
+    36: "IQ4_NL_4_4",
+    37: "IQ4_NL_4_8",
+    38: "IQ4_NL_8_8",
+}
+"""The ids that ggml once had, with their names."""
+
+
 def byte_size(type: str | int, dimensions: Any) -> int | None:
     """The bytes of a tensor; None if it has values of an unknown type."""
     count, known = math.prod(dimensions), TYPES.get(type)  # type: ignore[arg-type]

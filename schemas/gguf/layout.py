@@ -32,6 +32,7 @@ from ..fields import (
     Call,
     Counted,
     Filler,
+    Limit,
     Mapped,
     Marked,
     Recursive,
@@ -45,15 +46,18 @@ from .blocks import TYPES, byte_size
 from .leaves import Bools, Data, FinalPadding
 
 MAX_KEYS = 1 << 16
-"""The most metadata keys."""
 MAX_TENSORS = 1 << 20
-"""The most tensors in one file."""
 MAX_ELEMENTS = 1 << 30
-"""The most elements in one array."""
 MAX_NESTING = 8
-"""How many arrays may lie one inside another."""
 MAX_ALIGNMENT = 1 << 24
-"""The largest `general.alignment`."""
+LIMITS = [
+    Limit(MAX_KEYS, "The most metadata keys."),
+    Limit(MAX_TENSORS, "The most tensors in one file."),
+    Limit(MAX_ELEMENTS, "The most elements in one array."),
+    Limit(MAX_NESTING, "How many arrays may lie one inside another."),
+    Limit(MAX_ALIGNMENT, "The largest `general.alignment`."),
+    Limit(MAX_RANK, "The most dimensions of a tensor."),
+]
 DEFAULT_ALIGNMENT = 32
 ALIGNMENT = "general.alignment"
 
@@ -85,7 +89,7 @@ encode = methodcaller("encode", "utf-8", "surrogateescape")
 
 
 def fits_key(key: str, type: str, value: Any) -> bool:
-    return key != ALIGNMENT or (type == "uint32" and 0 < value <= MAX_ALIGNMENT and not value & value - 1)
+    return key != ALIGNMENT or ("int" in type and 0 < value <= MAX_ALIGNMENT and not value & value - 1)
 
 
 def alignment_of(entries: Any) -> int:
@@ -144,7 +148,7 @@ def _layout(order: Any, size_code: Any) -> _Layout:
         "type" / value_type * "Of the value. Loaders expect one particular type for each key that they know.",
         _KnownType,
         "value" / Switch(this.type, values, default=Error) * "A `bool` other than 0 is true.",
-        Require(_FITS_KEY, f"{ALIGNMENT} must be a uint32 and a power of two up to {MAX_ALIGNMENT:,}"),
+        Require(_FITS_KEY, f"{ALIGNMENT} must be an integer and a power of two up to {MAX_ALIGNMENT:,}"),
     )
     tensor = Struct(
         "name" / string * "What the loader asks for.",
@@ -167,7 +171,7 @@ def _contents(order: str, size_code: str) -> Any:
 
 
 _KnownType = Require(Call("{0} is listed", _CODES.__contains__, this.type), "has the unknown type {0}", this.type)
-_FITS_KEY = Call(f"`{ALIGNMENT}` is a uint32 and a power of two", fits_key, this.key, this.type, this.value)
+_FITS_KEY = Call(f"`{ALIGNMENT}` is a power of two", fits_key, this.key, this.type, this.value)
 _SIZE = Call("the product of {1} / values a block x bytes a block", byte_size, this.type, this.dimensions)
 _ALIGNMENT = Call(f"the value of `{ALIGNMENT}`, or {DEFAULT_ALIGNMENT}", alignment_of, this.contents.entries)
 _DATA_SIZE = Call("the largest `offset` + `size`", _data_size, this.contents.tensors)

@@ -4,13 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from tensorio import codecs
 from tensorio.errors import CastError, Error
 from tensorio.schemas import fields, gguf
+
+Entry: TypeAlias = dict[str, Any]
+"""A value of `gguf.Entry`."""
+
+ARCHITECTURE = "general.architecture"
+FILE_TYPE = "general.file_type"
 
 _INFERRED = {bool: ["bool"], int: ["uint32", "int32", "int64", "uint64"], float: ["float32", "float64"]}
 """For a Python number with no type to keep, the first of these that holds it. They are what llama.cpp expects most."""
@@ -69,13 +75,31 @@ class _Float(float):
     type: str
 
 
-def values_of(entries: Any, order: str) -> dict[str, Any]:
+def integer(entries: Sequence[Entry], key: str) -> int | None:
+    """The value of a key, if it is there and is an integer."""
+    return next((entry["value"] for entry in entries if entry["key"] == key and "int" in entry["type"]), None)
+
+
+def text(entries: Sequence[Entry], key: str) -> str | None:
+    """The value of a key, if it is there and is a string."""
+    return next((entry["value"] for entry in entries if entry["key"] == key and entry["type"] == "string"), None)
+
+
+def repeats(entries: Sequence[Entry]) -> Iterator[tuple[int, bool]]:
+    """The index of each entry whose key came before, and whether it has the same type and value as there."""
+    seen: dict[str, Entry] = {}
+    for index, entry in enumerate(entries):
+        if (first := seen.setdefault(entry["key"], entry)) is not entry:
+            yield index, first == entry
+
+
+def values_of(entries: Sequence[Entry], order: str) -> dict[str, Any]:
     return {entry["key"]: _value(entry["type"], entry["value"], order) for entry in entries}
 
 
 def _value(type: str, value: Any, order: str) -> Any:
     if type == "array":
-        return _array_value(value, order)
+        return _array_value(_detached(value), order)
     if type in ("string", "float32", "uint32"):
         return value
     if type == "bool":
@@ -83,6 +107,16 @@ def _value(type: str, value: Any, order: str) -> Any:
     number = _Float(value) if type == "float64" else _Int(value)
     number.type = str(type)
     return number
+
+
+def _detached(array: Mapping[str, Any]) -> dict[str, Any]:
+    """An array with its numbers read from the file, so that it outlives the model."""
+    elements = array["elements"]
+    if array["type"] == "array":
+        elements = [_detached(inner) for inner in elements]
+    elif isinstance(elements, fields.Rope):
+        elements = fields.joined(elements)
+    return {**array, "elements": elements}
 
 
 def _array_value(array: Any, order: str) -> Any:
@@ -95,16 +129,16 @@ def _dtype(type: str, order: Any) -> codecs.DType:
     return np.dtype(str(type)).newbyteorder(order) if order == ">" else np.dtype(str(type))
 
 
-def entries_of(metadata: Mapping[str, Any], order: str) -> list[Any]:
+def entries_of(metadata: Mapping[str, Any], order: str) -> list[Entry]:
     return [entry_of(key, value, order) for key, value in metadata.items()]
 
 
-def entry_of(key: str, value: Any, order: str, old: Any = None) -> dict[str, Any]:
+def entry_of(key: str, value: Any, order: str, old: Entry | None = None) -> Entry:
     """The entry for a value. A Python number takes the type that it has in the entry `old`, if that holds it."""
     if not isinstance(key, str) or not key:
         raise Error(f"a GGUF metadata key is a str that is not empty, not {key!r}")
     try:
-        type, stored = _typed(value, order, old and old["type"], old and old["value"])
+        type, stored = _typed(value, order, old["type"] if old else None, old["value"] if old else None)
     except (TypeError, ValueError) as error:
         raise Error(f"metadata {key!r}: {error}") from None
     if key == gguf.ALIGNMENT and type in gguf.NUMBERS and isinstance(stored, int):

@@ -1,0 +1,19 @@
+"""The options of opening and saving GGUF."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tensorio.adapter.options import CastOptions, option
+
+
+@dataclass
+class ReadOptions:
+    block_order: str | None = option(
+        "the byte order of quantized and BF16 tensors in a big-endian file", choices=("little", "big")
+    )
+
+
+@dataclass
+class WriteOptions(CastOptions):
+    dequantize: bool = option("store quantized tensors as floats", False, parse=bool)
