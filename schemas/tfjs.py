@@ -56,7 +56,7 @@ from construct import IfThenElse, Int32ul, Struct, this
 from .dialects.json.shapes import ANYTHING, Either, Items, Null, Number, Object, Text, Whole
 from .dialects.json.text import Document as Document
 from .dialects.json.text import Json
-from .fields import MAX_RANK, Call, Draw, Each, Field, Malformed, Payload, Strings, Surplus, Table, View
+from .fields import MAX_RANK, Call, Draw, Each, Field, Limit, Malformed, Payload, Strings, Surplus, Table, View
 
 MANIFEST = "weightsManifest"
 TOPOLOGY = "modelTopology"
@@ -64,6 +64,13 @@ STORAGE_PREFIX = "tensorflowjs_models/"
 
 DTYPES = {"float32": 4, "int32": 4, "bool": 1, "complex64": 8, "string": 4}
 """The bytes per value of each dtype. For a string, those of its length."""
+FOREIGN_DTYPES = {
+    **{f"{kind}{8 * size}": size for kind in ("int", "uint") for size in (1, 2, 4, 8) if (kind, size) != ("int", 4)},
+    "float16": 2,
+    "float64": 8,
+}
+"""The same for dtypes that some writers use and that TensorFlow.js refuses."""
+_WIDTHS = DTYPES | FOREIGN_DTYPES
 QUANTIZATIONS = {"uint8": 1, "uint16": 2, "float16": 2}
 """The bytes per value of each quantization."""
 DECODES_TO = {"uint8": ("float32", "int32"), "uint16": ("float32", "int32"), "float16": ("float32",)}
@@ -87,8 +94,8 @@ Entry = Object(
     "Entry",
     "name" / Text() * "What the topology calls this tensor. If it is repeated, TensorFlow.js keeps the last.",
     "shape" / Items(Whole("dimension"), most=MAX_RANK) * "Outermost first; empty for a scalar.",
-    "dtype" / Text(DTYPES) * "The type of the decoded values.",
-    "quantization" / Quantization.optional() * "How the values are stored, if not as `dtype`.",
+    "dtype" / Text(_WIDTHS) * "The type of the decoded values. TensorFlow.js loads only the first five.",
+    "quantization" / Either(Quantization, Null()).optional() * "How values are stored. TensorFlow.js refuses null.",
     "group" / ANYTHING.optional() * 'A label, `"model"` or `"optimizer"`. It does not affect the layout.',
 )
 
@@ -120,7 +127,8 @@ def count_of(entry: dict[str, Any]) -> int:
 
 def stored_size(entry: dict[str, Any]) -> int:
     """The bytes that an entry's tensor takes. For strings, the least that it can take."""
-    width = QUANTIZATIONS[entry["quantization"]["dtype"]] if "quantization" in entry else DTYPES[entry["dtype"]]
+    quantization = entry.get("quantization")
+    width = QUANTIZATIONS[quantization["dtype"]] if quantization else _WIDTHS[entry["dtype"]]
     return width * count_of(entry)
 
 
@@ -154,7 +162,7 @@ class Base64(Field):
         return binascii.b2a_base64(bytes(value), newline=False)
 
     def draw(self, draw: Draw, /, *args: Any) -> Any:
-        return draw.binary(draw.count(16))
+        return draw.binary(draw.size(least=0))
 
     def describe(self) -> str:
         return "base64 with `=` padding and no line breaks, to the end"
@@ -176,6 +184,13 @@ STORAGE_ITEMS = {
     "weight_data": Struct("data" / Base64() * "Decodes to the bytes of one group."),
     "model_metadata": Struct("document" / Json(Object("Keys")) * "The other keys of `model.json`."),
 }
+
+LIMITS = [Limit(MAX_RANK, "The most dimensions of a tensor.")]
+
+
+def tables() -> list[Table]:
+    return [VALUE_SIZES]
+
 
 FILES = {
     "The JSON file": File,

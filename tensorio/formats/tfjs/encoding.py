@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from fnmatch import translate
 
 import numpy as np
@@ -26,10 +26,22 @@ _SINGLE = UNQUANTIZED["float32"]
 _OVERFLOWS = 2.0**128 - 2.0**103
 
 
-def stored(tensors: list[Tensor], quantize: Quantize = None, default: str | None = None) -> list[Tensor]:
-    """The tensors under TensorFlow.js's codecs. With no rule and no `default`, a quantized one stays as it is."""
-    wanted = _rules([tensor.name for tensor in tensors], quantize)
-    return [_stored(tensor, wanted.get(tensor.name, default)) for tensor in tensors]
+def stored(
+    tensors: list[Tensor], quantize: Quantize = None, default: str | None = None, spared: Collection[str] = ()
+) -> list[Tensor]:
+    """The tensors under TensorFlow.js's codecs. With no rule and no `default`, or if `spared`, one keeps its precision."""
+    rules = _rules([tensor.name for tensor in tensors], quantize)
+
+    def wanted(tensor: Tensor) -> str | None:
+        if tensor.name in spared:
+            return None
+        rule = rules.get(tensor.name)
+        # People quantize to shrink a model. Wider codes would not bring back what narrower ones have lost.
+        if tfjs.QUANTIZATIONS.get(rule or "", 0) > tfjs.QUANTIZATIONS.get(quantization_of(tensor.codec), math.inf):
+            return None
+        return rule or default
+
+    return [_stored(tensor, wanted(tensor)) for tensor in tensors]
 
 
 def _rules(names: list[str], quantize: Quantize) -> dict[str, str]:
@@ -96,7 +108,17 @@ def _quantized(tensor: Tensor, kind: str) -> Tensor:
     raise CastError(f"tensor {tensor.name!r}: {cause}; quantize it as 'float16' or 'none'")
 
 
-def replacement(old: Tensor, array: Array) -> Tensor:
+def assigned(new: Tensor, old: Tensor | None) -> Tensor:
+    """How a new value is held. In place of `old` it keeps that one's shape, dtype and kind of quantization."""
+    if old is None:
+        new = _stored(new, None)
+        return new.replaced(new.codec, fields.joined(new.payload))
+    if new.shape != old.shape:
+        raise Error(f"tensor {old.name!r} has the shape {old.shape}; got {new.shape}. To change that, delete it first")
+    return _replacement(old, codecs.cast(new.array(), old.dtype, old.name))
+
+
+def _replacement(old: Tensor, array: Array) -> Tensor:
     """`old` with new values, quantized as it was. Integers that its codes cannot hold exactly are stored plain."""
     codec, kind = old.codec, quantization_of(old.codec)
     if isinstance(codec, Affine) and np.isfinite(array).all():

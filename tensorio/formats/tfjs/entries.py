@@ -3,28 +3,21 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from itertools import chain
+from operator import itemgetter
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from tensorio import codecs
 from tensorio.codecs import Array, Codec, half
 from tensorio.codecs.affine import Affine
+from tensorio.errors import MENDABLE
 from tensorio.schemas import fields, tfjs
 from tensorio.tensor import Tensor
 
-Entry = dict[str, Any]
-
-
-class Site:
-    """Where a tensor was read from, and the codec that its entry states."""
-
-    __slots__ = ("codec", "entry", "group")
-
-    def __init__(self, group: int, entry: Entry) -> None:
-        self.group = group
-        self.entry = entry
-        self.codec = _codec_of(entry)
+Entry: TypeAlias = dict[str, Any]
+"""An item of a group's `weights`."""
 
 
 class _Strings(Codec):
@@ -53,21 +46,52 @@ class _Halves(Codec):
 
 STRINGS, HALVES = _Strings(), _Halves()
 UNQUANTIZED = {name: STRINGS if name == "string" else codecs.plain(name) for name in tfjs.DTYPES}
+_ALWAYS_MENDABLE = ("uint8", "uint16", "int8", "int16", "float16")
 
 
-def _codec_of(entry: Entry) -> Codec:
-    """Raises `Malformed` for a quantization that TensorFlow.js refuses."""
-    if "quantization" not in entry:
-        return UNQUANTIZED[entry["dtype"]]
-    dtype, quantization = entry["dtype"], entry["quantization"]
+def codec_of(entry: Entry, strict: bool = False) -> Codec:
+    """Raises `Malformed`, with the key at fault as its `field`, for an entry that TensorFlow.js refuses.
+
+    Unless `strict`, one whose values are plain all the same is accepted.
+    """
+    dtype, quantization = entry["dtype"], entry.get("quantization")
+    if quantization is None:
+        if strict and (dtype not in UNQUANTIZED or "quantization" in entry):
+            raise refusal(entry)
+        return UNQUANTIZED.get(dtype) or codecs.plain(dtype)
     stored = quantization["dtype"]
     if dtype not in tfjs.DECODES_TO[stored]:
-        raise fields.Malformed(f"tensor {entry['name']!r} is {dtype}, which cannot be quantized as {stored}")
-    if stored == "float16":
+        cause = f"is {dtype}, which cannot be quantized as {stored}"
+    elif stored == "float16":
         return HALVES
-    if "min" not in quantization or "scale" not in quantization:
-        raise fields.Malformed(f"tensor {entry['name']!r} is quantized as {stored}, which needs `min` and `scale`")
-    return Affine(stored, dtype, quantization["min"], quantization["scale"])
+    elif "min" in quantization and "scale" in quantization:
+        return Affine(stored, dtype, quantization["min"], quantization["scale"])
+    else:
+        cause = f"is quantized as {stored}, which needs `min` and `scale`"
+    raise fields.Malformed(f"tensor {entry['name']!r} {cause}", field="quantization")
+
+
+def is_foreign(entry: Entry) -> bool:
+    """Whether TensorFlow.js refuses an entry although its values are plain."""
+    return entry["dtype"] not in UNQUANTIZED or entry.get("quantization", {}) is None
+
+
+def refusal(entry: Entry) -> fields.Malformed:
+    """Why TensorFlow.js refuses an entry that `is_foreign`."""
+    name, dtype = entry["name"], entry["dtype"]
+    if dtype in UNQUANTIZED:
+        cause = f"tensor {name!r} has the quantization null, which TensorFlow.js refuses; {MENDABLE}"
+        return fields.Malformed(cause, field="quantization")
+    condition = "" if dtype in _ALWAYS_MENDABLE else "if 32 bits hold its values, "
+    cause = f"tensor {name!r} has the dtype {dtype}, which TensorFlow.js refuses; {condition}{MENDABLE}"
+    return fields.Malformed(cause, field="dtype")
+
+
+def shapes_of(entries: list[Entry]) -> list[tuple[int, ...]]:
+    shapes = list(map(tuple, map(itemgetter("shape"), entries)))
+    if float in set(map(type, chain.from_iterable(shapes))):  # to JavaScript, 3.0 is 3
+        return [tuple(map(int, shape)) for shape in shapes]
+    return shapes
 
 
 def quantization_of(codec: Codec) -> str:
@@ -76,19 +100,21 @@ def quantization_of(codec: Codec) -> str:
 
 def entry_of(tensor: Tensor) -> Entry:
     """The entry for a tensor that has one of these codecs. If it was read, its name and other keys are kept."""
-    codec, site = tensor.codec, tensor.site
-    if site and site.codec is codec:
-        kept: Entry = site.entry
-        return kept
+    codec = tensor.codec
+    old: Entry = tensor.site or {"name": tensor.name, "shape": list(tensor.shape)}
     dtype = "string" if codec is STRINGS else codec.dtype_name
-    entry: Entry = dict(site.entry) if site else {"name": tensor.name, "shape": list(tensor.shape), "dtype": dtype}
+    stated: dict[str, object] = {}
     if isinstance(codec, Affine):
         stated = {"dtype": codec.stored, "min": codec.minimum, "scale": codec.scale}
     elif codec is HALVES:
         stated = {"dtype": "float16"}
+    before = old.get("quantization") or {}
+    if old.get("dtype") == dtype and (stated.items() <= before.items() if stated else not before):
+        return old
+    entry = old | {"dtype": dtype}
+    if stated:
+        others = {key: value for key, value in before.items() if key not in ("min", "scale")}
+        entry["quantization"] = stated | (others or {"original_dtype": dtype}) | stated
     else:
         entry.pop("quantization", None)
-        return entry
-    others = {key: value for key, value in entry.get("quantization", {}).items() if key not in ("min", "scale")}
-    entry["quantization"] = stated | (others or {"original_dtype": dtype}) | stated
     return entry

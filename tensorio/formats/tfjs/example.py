@@ -4,59 +4,65 @@ from __future__ import annotations
 
 import math
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
 
+from tensorio.adapter.format import Example, build
 from tensorio.adapter.names import unique_names
 from tensorio.codecs import Array
-from tensorio.formats.tfjs import writing
-from tensorio.formats.tfjs.entries import STRINGS, Entry, Site
+from tensorio.formats.tfjs import shards
+from tensorio.formats.tfjs.entries import STRINGS, Entry, codec_of
 from tensorio.formats.tfjs.groups import Group
-from tensorio.model import Example, build
 from tensorio.schemas import fields, tfjs
-from tensorio.tensor import Tensor
+from tensorio.tensor import Storage, Tensor
+
+_MOST_SHARDS = 8
 
 
 def example(draw: fields.Draw) -> Example:
-    root = tfjs.FileText.shape.draw(draw)
-    manifest = root if isinstance(root, list) else root.get(tfjs.MANIFEST) or []
+    name = draw.variant("entry", ["model.json", "model.json", "weights_manifest.json"])
+    keys = tfjs.ModelJson.draw(draw) if name == "model.json" else None
+    manifest = tfjs.Manifest.draw(draw) if keys is None else keys.get(tfjs.MANIFEST) or []
     if not any(group["weights"] for group in manifest):
-        manifest = [*manifest, {"paths": [], "weights": [tfjs.Entry.draw(draw) for _ in range(draw.count(3))]}]
-    entries = [(number, entry) for number, group in enumerate(manifest) for entry in group["weights"]]
+        count = draw.count(least=min(draw.integer(0, 7), 1))
+        manifest = [*manifest, {"paths": [], "weights": [tfjs.Entry.draw(draw) for _ in range(count)]}]
+    entries = [entry for group in manifest for entry in group["weights"]]
     tensors: list[Tensor] = []
     arrays: list[Array] = []
-    for (number, entry), name in zip(entries, draw.names(len(entries)), strict=True):
-        entry["name"] = entries[0][1]["name"] if draw.unusual and arrays and draw.boolean() else name
+    for entry, label in zip(entries, draw.names(len(entries)), strict=True):
+        entry["name"] = entries[0]["name"] if draw.unusual and arrays and draw.boolean() else label
         payload, values = _values(draw, entry)
-        site = Site(number, entry)
-        tensors.append(Tensor(entry["name"], values.shape, site.codec, payload, site=site))
+        tensors.append(Tensor(entry["name"], values.shape, codec_of(entry), Storage(payload), site=entry))
         arrays.append(values)
-    layout = [Group(group | {"paths": []}, [], []) for group in manifest]
-    largest = max((tensor.nbytes for tensor in tensors), default=0)
-    shard_size = draw.integer(largest // 3 + 1, largest + 8) if draw.boolean() else None
-    name = "weights_manifest.json" if isinstance(root, list) else "model.json"
-    manifest, shards = writing.sharded(name, layout, tensors, shard_size)
-    document = tfjs.FileText.spelled(draw, manifest if isinstance(root, list) else root | {tfjs.MANIFEST: manifest})
-    files = {name: build(tfjs.File, {"document": document}), **shards}
+    total = sum(tensor.nbytes for tensor in tensors)
+    is_sharded = draw.variant("storage", ["whole", "sharded"]) == "sharded"
+    shard_size = draw.integer(total // _MOST_SHARDS + 1, total + 8) if is_sharded else None
+    manifest, files = shards.sharded(name, [Group(group | {"paths": []}) for group in manifest], tensors, shard_size)
+    document = tfjs.FileText.spelled(draw, manifest if keys is None else keys | {tfjs.MANIFEST: manifest})
+    files = {name: build(tfjs.File, {"document": document}), **files}
     names = unique_names([tensor.name for tensor in tensors])
     return Example({file: bytes(data) for file, data in files.items()}, dict(zip(names, arrays, strict=True)))
 
 
 def _values(draw: fields.Draw, entry: Entry) -> tuple[fields.Payload, Array]:
     """Make a drawn entry consistent. Returns its bytes, and its values worked out one by one, without the codecs."""
-    dtype, shape = entry["dtype"], tuple(entry["shape"])
-    if "quantization" not in entry or dtype not in tfjs.DECODES_TO[entry["quantization"]["dtype"]]:
+    dtype = entry["dtype"] = draw.variant("dtype", ["float32", *tfjs.DTYPES])
+    shape = draw.shape()
+    entry["shape"] = list(shape)
+    possible = [kind for kind, dtypes in tfjs.DECODES_TO.items() if dtype in dtypes and entry.get("quantization")]
+    kind = draw.variant("quantization", [*possible, "none"])
+    if kind == "none":
         entry.pop("quantization", None)
         values = draw.array(object if dtype == "string" else dtype, shape)
         return STRINGS.encode(values) if dtype == "string" else values.tobytes(), values
     quantization = entry["quantization"]
-    codes = draw.array(quantization["dtype"], shape)
+    quantization["dtype"] = kind
+    codes = draw.array(kind, shape)
     with np.errstate(all="ignore"):
-        if quantization["dtype"] == "float16":
+        if kind == "float16":
             return codes.tobytes(), codes.astype(np.float32)
         minimum, scale = (quantization.setdefault(key, draw.integer(-3, 3)) for key in ("min", "scale"))
-        exact: list[Any] = [float(code) * scale + minimum for code in codes.ravel().tolist()]
+        exact: list[float] = [float(code) * scale + minimum for code in codes.ravel().tolist()]
         if dtype == "int32":
             exact = [(math.floor(Fraction(value) + Fraction(1, 2)) + 2**31) % 2**32 - 2**31 for value in exact]
         return codes.tobytes(), np.array(exact).astype(dtype).reshape(shape)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
+from tensorio.adapter.binding import model_of
 from tensorio.codecs import Array
 from tensorio.errors import Error
 from tensorio.files.source import Source
-from tensorio.formats.tfjs.adapter import TfjsModel
+from tensorio.formats.tfjs.format import TfjsFormat, TfjsModel
+from tensorio.formats.tfjs.read import Tfjs
 from tensorio.formats.tfjs.entries import entry_of
 from tensorio.model import Model
 from tensorio.schemas import tfjs
@@ -23,10 +25,10 @@ def encode_weights(
 
     `tensors` maps names to arrays, or lists pairs or, as in JavaScript, `{"name": ..., "tensor": ...}`.
     """
-    from tensorio.formats.tfjs import encoding, writing
+    from tensorio.formats.tfjs import encoding, shards
 
     listed = list(map(_named, tensors.items() if isinstance(tensors, Mapping) else tensors))
-    entries, data = writing.laid_out(encoding.stored(listed, default="none"))
+    entries, data = shards.laid_out(encoding.stored(listed, default="none"))
     return bytes(data), entries if group is None else [entry | {"group": group} for entry in entries]
 
 
@@ -40,14 +42,21 @@ def _named(item: Any) -> Tensor:
 def decode_weights(buffer: Any, specs: Sequence[Mapping[str, Any]], *, strict: bool = True) -> dict[str, Array]:
     """The arrays that `tf.io.decodeWeights` gives: read-only views of `buffer`, unless they are quantized or strings.
 
-    `buffer` may be a list of shards. With `strict=False`, bytes beyond the last tensor are ignored.
+    `buffer` may be a list or tuple of shards. With `strict=False`, bytes beyond the last tensor are ignored.
     """
-    shards = {f"buffer[{n}]": shard for n, shard in enumerate(buffer)} if type(buffer) is list else {"buffer": buffer}
+    shards = {"buffer": buffer}
+    if isinstance(buffer, list | tuple):
+        shards = {f"buffer[{number}]": shard for number, shard in enumerate(buffer)}
+    for name, shard in shards.items():
+        try:
+            memoryview(shard)
+        except TypeError:
+            raise Error(f"{name} must be bytes or another buffer, not {shard!r:.60}") from None
     try:
         manifest = json.dumps([{"paths": list(shards), "weights": specs}], default=_plain).encode()
     except (TypeError, ValueError) as error:
         raise Error(f"the specs are not JSON values: {error}") from None
-    return dict(TfjsModel(Source({"specs": manifest, **shards}), strict=strict))
+    return dict(model_of(TfjsFormat(), Source({"specs": manifest, **shards}), strict))
 
 
 def _plain(value: Any) -> Any:
@@ -56,35 +65,37 @@ def _plain(value: Any) -> Any:
 
 def artifacts_info(model: Model) -> dict[str, Any]:
     """What `tf.io.getModelArtifactsInfoForJSON` says of the model with its edits: the date, and three byte counts."""
-    from tensorio.formats.tfjs import storage
+    from tensorio.formats.tfjs import local_storage, write
 
-    model = _tfjs(model)
-    tensors = list(model._tensors.values())
-    size = sum(tensor.nbytes for tensor in tensors) + len(model._surplus())
-    has_specs = tensors or model._groups or model.topology is None or model._keys.get(tfjs.MANIFEST) is not None
-    return storage.info(model.topology, list(map(entry_of, tensors)) if has_specs else None, size)
+    parsed, tensors = _parsed(model), list(model.current().values())
+    size = sum(tensor.nbytes for tensor in tensors) + len(write.surplus_of(parsed.groups))
+    has_specs = tensors or parsed.groups or parsed.topology is None or parsed.keys.get(tfjs.MANIFEST) is not None
+    return local_storage.info(parsed.topology, list(map(entry_of, tensors)) if has_specs else None, size)
 
 
 def to_local_storage(model: Model, name: str) -> dict[str, str]:
     """The keys and strings that `model.save("localstorage://" + name)` leaves in a browser."""
-    from tensorio.formats.tfjs import storage
+    from tensorio.formats.tfjs import local_storage, write
 
-    model = _tfjs(model)
+    parsed = _parsed(model)
     if not name or model.header_only:
         raise Error("local storage needs a name for the model, and a model that was opened with its weights")
-    header = {key: value for key, value in model._header().items() if key != tfjs.MANIFEST}
-    items = storage.written(header, list(model._tensors.values()), model._surplus(), {})
+    changes = model.binding.changes(model)
+    keys = {key: value for key, value in write.keys_of(changes, parsed).items() if key != tfjs.MANIFEST}
+    surplus = write.surplus_of([group for group in parsed.groups if group.copies == 1])
+    items = local_storage.written(keys, changes.tensors, surplus, {})
     return {f"{tfjs.STORAGE_PREFIX}{name}/{item}": text.decode() for item, text in items.items()}
 
 
 def from_local_storage(store: Mapping[str, Any], name: str | None = None, *, strict: bool = True) -> TfjsModel:
     """Open a model from the keys and strings of a browser's local storage. `name` chooses among several."""
-    from tensorio.formats.tfjs import storage
+    from tensorio.formats.tfjs import local_storage
 
-    return TfjsModel(Source(storage.items_of(store, storage.prefix_in(store, name))), strict=strict)
+    items = local_storage.items_of(store, local_storage.prefix_in(store, name))
+    return cast(TfjsModel, model_of(TfjsFormat(), Source(items), strict))
 
 
-def _tfjs(model: Model) -> TfjsModel:
+def _parsed(model: Model) -> Tfjs:
     if not isinstance(model, TfjsModel):
         raise Error(f"this needs a TensorFlow.js model from `tensorio.open`, not {model!r:.60}")
-    return model
+    return cast(Tfjs, model.binding.parsed)

@@ -1,153 +1,150 @@
-"""Reading one group of a manifest from its shards, and saying why if they do not fit it."""
+"""Reading one group of a manifest from its shards."""
 
 from __future__ import annotations
 
 import re
-from bisect import bisect_right
-from collections import Counter
-from itertools import accumulate
-from typing import Any, NamedTuple
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, repeat
+from operator import itemgetter, sub
+from typing import Any
 
-from tensorio.errors import FormatError, MissingFileError
-from tensorio.files.source import Source
-from tensorio.formats.tfjs.entries import STRINGS, Site
+from tensorio.adapter.reader import Reader, Reading
+from tensorio.codecs import Codec
+from tensorio.errors import MENDABLE, FormatError
+from tensorio.formats.tfjs import entries, misfits
+from tensorio.formats.tfjs.entries import STRINGS, Entry
 from tensorio.schemas import fields, tfjs
-from tensorio.tensor import Tensor
-
-_NUMBERED = re.compile(r"shard(\d{1,9})of(\d{1,9})")
+from tensorio.tensor import Row, Storage
 
 
-class Group(NamedTuple):
-    """A group as it was read."""
-
+@dataclass
+class Group:
     stated: dict[str, Any]
     """Its object in the manifest."""
-    files: list[str]
-    sizes: list[int]
+    files: list[str] = field(default_factory=list)
+    number: int = 0
+    path: fields.Path = ()
+    """The field that lists its entries."""
+    sizes: list[int] = field(default_factory=list)
+    """Of its shards, once they have been read."""
     surplus: fields.Payload = b""
+    copies: int = 1
+    """How many times over the shards hold the weights. The further copies are the `surplus`."""
+
+    @property
+    def entries(self) -> list[Entry]:
+        listed: list[Entry] = self.stated["weights"]
+        return listed
+
+    def without_surplus(self) -> Group:
+        return replace(self, surplus=b"", copies=1)
+
+    def codecs(self, reader: Reader, file: str | None = None) -> list[Codec]:
+        """The codec of each entry. The entries were read from `file`, by default the model's entry."""
+        found: list[Codec] = []
+        try:
+            for entry in self.entries:
+                found.append(entries.codec_of(entry, reader.strict))
+        except fields.Malformed as error:
+            raise reader.fault((*self.path, len(found), error.field), str(error), file) from None
+        return found
 
 
-def sites_of(source: Source, entries: list[Any], number: int, field: str, reading: int = 0) -> list[Site]:
-    """`field` is the path of `entries` in that reading of the source."""
-    sites: list[Site] = []
-    try:
-        for entry in entries:
-            sites.append(Site(number, entry))
-    except fields.Malformed as error:
-        raise source.field_error(str(error), f"{field}[{len(sites)}].quantization", reading) from None
-    return sites
-
-
-def read(
-    source: Source, stated: dict[str, Any], files: list[str], sites: list[Site], strict: bool, header_only: bool = False
-) -> tuple[Group, list[Tensor]]:
-    """With `header_only`, shards that are missing or do not fit leave the tensors without payloads."""
-    try:
-        parsed = source.parse(tfjs.Weights, files, entries=stated["weights"], strict=strict and not header_only)
-    except FormatError as error:
-        if header_only and (isinstance(error, MissingFileError) or error.kind == "truncated"):
-            return Group(stated, files, []), _listed(source, files, sites)
-        if error.kind in ("truncated", "surplus-bytes"):
-            raise _misfit(source, files, sites, error) from None
-        raise
-    sizes = [len(source.read(file)) for file in files]
-    if strict and not header_only and (short := _displaced(files, sizes)) is not None:
+def read(reader: Reader, group: Group, codecs: list[Codec], is_last: bool) -> list[Row]:
+    """A group's tensors. Sets what `group` says of its shards. `is_last` tells that no later group has any."""
+    source, files = reader.source, group.files
+    sizes = list(map(tfjs.stored_size, group.entries))
+    if reader.header_only and not all(file in source for file in files):
+        return _unread_rows(reader, group, codecs, sizes)
+    group.sizes = [len(source.read(file)) for file in files]
+    if STRINGS not in codecs and sum(sizes) == sum(group.sizes):
+        # The schema would only slice the shards at these sizes, so that is left to whoever repeats the reading.
+        reader.readings.append(Reading(tfjs.Weights, files, {"entries": group.entries}))
+    else:
+        try:
+            parsed = reader.parse(tfjs.Weights, files, entries=group.entries, strict=False, partial=False)
+        except FormatError as error:
+            if error.kind != "truncated":
+                raise
+            if reader.header_only:
+                return _unread_rows(reader, group, codecs, sizes)
+            raise _too_short(reader, group, sizes, error) from None
+        sizes = [len(getattr(values, "raw", values)) for values in parsed["weights"]]
+        group.surplus = parsed["surplus"]
+        if len(group.surplus) and not reader.header_only:
+            # Surplus in an earlier group shifts the later ones, since TensorFlow.js joins them all.
+            group.copies = misfits.copies(source.joined(files), sum(sizes)) if is_last else 1
+            if reader.strict and group.copies == 1:
+                raise too_long(reader, group)
+    if reader.strict and not reader.header_only and (short := misfits.displaced(files, group.sizes)) is not None:
         cause = "is the one short shard of its group but not the last, so shard files were probably swapped"
         raise source.error(f"{cause}; if the order is right, pass strict=False", files[short], 0, kind="shard-order")
-    homes, starts = files or [source.entry], [0, *accumulate(sizes[:-1])]
-    tensors, position = [], 0
-    for site, values in zip(sites, parsed["weights"], strict=True):
-        entry, codec = site.entry, site.codec
-        payload, shard = values.raw if codec is STRINGS else values, bisect_right(starts, position) - 1
-        offset = position - starts[shard]
-        tensor = Tensor(entry["name"], tuple(map(int, entry["shape"])), codec, payload, homes[shard], offset, site)
-        tensors.append(tensor)
-        position += tensor.nbytes
-    return Group(stated, files, sizes, parsed["surplus"]), tensors
+    shards = [reader.storage(file, 0, size) for file, size in zip(files, group.sizes, strict=True)]
+    return _rows(group, codecs, sizes, shards or [reader.storage(None, 0, 0)])
 
 
-def _listed(source: Source, files: list[str], sites: list[Site]) -> list[Tensor]:
-    """Tensors have a place up to the first strings, if the size of a whole shard is known."""
-    sizes = [tfjs.stored_size(site.entry) for site in sites]
-    total = sum(sizes)
-    whole = max((len(source.read(file)) for file in files if source.exists(file)), default=0)
-    if len(files) == 1 or not (len(files) - 1) * whole < total <= len(files) * whole:
-        whole = 0
-    tensors, position, placed = [], 0, bool(files)
-    for site, size in zip(sites, sizes, strict=True):
-        shape = tuple(map(int, site.entry["shape"]))
-        tensor = Tensor(site.entry["name"], shape, site.codec, None, site=site, nbytes=size)
-        tensors.append(tensor)
-        if placed and (whole or len(files) == 1 or not position):
-            shard = min(position // whole, len(files) - 1) if whole else 0
-            tensor.file, tensor.offset = files[shard], position - shard * whole
-        position += size
-        placed = placed and not (site.codec is STRINGS and size)
-    return tensors
+def _rows(group: Group, codecs: list[Codec], sizes: list[int], shards: list[Storage]) -> list[Row]:
+    """A tensor is a window on its shard. One that goes on into the next has a storage of its own."""
+    positions = [0, *accumulate(sizes)]
+    bounds = [0, *accumulate(shard.size for shard in shards)]
+    storages: list[Storage] = []
+    starts: list[int] = []
+    for number, shard in enumerate(shards):
+        first = len(starts)
+        stop = len(sizes) if shard is shards[-1] else bisect_left(positions, bounds[number + 1], first, len(sizes))
+        storages += repeat(shard, stop - first)
+        starts += map(sub, positions[first:stop], repeat(bounds[number]))
+        if stop > first and positions[stop] > bounds[number + 1]:
+            touched = shards[number : bisect_right(bounds, positions[stop] - 1)]
+            storages[-1], starts[-1] = _straddling(touched, starts[-1], sizes[stop - 1]), 0
+    names = map(itemgetter("name"), group.entries)
+    return list(zip(names, entries.shapes_of(group.entries), codecs, storages, starts, sizes, group.entries))
 
 
-def _misfit(source: Source, files: list[str], sites: list[Site], error: FormatError) -> FormatError:
-    sizes = [len(source.read(file)) for file in files]
-    found, missing, lost = sum(sizes), 0, ""
-    if error.kind == "truncated":
-        first = int(re.findall(r"\d+", error.field or "0")[0])
-        missing = error.missing + sum(tfjs.stored_size(site.entry) for site in sites[first + 1 :])
-        needed, lost = found + missing, f"; tensor {sites[first].entry['name']!r} and those after it do not fit"
-        amount = f"{missing:,} bytes too short"
-        if any(site.codec is STRINGS for site in sites[first:]):
-            amount = f"at least {amount}"
-    else:
-        entries = [site.entry for site in sites]
-        needed = found - len(source.parse(tfjs.Weights, files, entries=entries, strict=False)["surplus"])
-        amount = f"{found - needed:,} bytes too long"
-    culprit, likely = _likely_cause(files, sizes, needed)
-    group = f"group {sites[0].group + 1}" if sites else "a group with no tensors"
-    cause = f"{group} is {amount}: its shards hold {found:,} bytes and its tensors take {needed:,}{lost}. {likely}"
-    offset = max(min(sizes[culprit], sizes[culprit] + needed - found), 0) if files else 0
-    return source.error(cause, files[culprit] if files else None, offset, error.field, kind=error.kind, missing=missing)
+def _straddling(shards: list[Storage], start: int, size: int) -> Storage:
+    if shards[0].data is None:
+        return Storage(None, shards[0].file, start, size=size)
+    whole = fields.Rope(shard.data or b"" for shard in shards)
+    return Storage(whole[start : start + size], shards[0].file, start)
 
 
-def _likely_cause(files: list[str], sizes: list[int], needed: int) -> tuple[int, str]:
-    """The index of the shard to blame, and a sentence."""
-    found, last = sum(sizes), len(files) - 1
-    promised = int(match[2]) if files and (match := _NUMBERED.search(files[0])) else len(files)
-    if not files or promised != len(files):
-        return last, f"The manifest lists {len(files)} of its {promised or 'needed'} shards"
-    counts = Counter(sizes[:-1])
-    usual = max(counts, key=lambda size: (counts[size], size if found < needed else -size), default=0)
-    odd = [index for index, size in enumerate(sizes[:-1]) if size != usual]
-    if len(sizes) == 2 and sizes[0] < sizes[1] and found < needed:
-        odd = [0]
-    if not odd and found > needed > 0 and found in (2 * needed, 4 * needed):
-        return last, "The shards are probably from a less quantized export than the manifest"
-    culprit = odd[0] if odd else last
-    if found > needed:
-        return culprit, "This shard was probably altered in transfer, or is from another export of the model"
-    likely = "The download of this shard was probably cut short"
-    if needed in (2 * found, 4 * found):
-        likely += ", or the shards are from a more quantized export than the manifest"
-    return culprit, likely
+def _unread_rows(reader: Reader, group: Group, codecs: list[Codec], sizes: list[int]) -> list[Row]:
+    """With shards missing or cut short. Tensors have a place up to the first strings, if a whole shard's size is known."""
+    source, files, total = reader.source, group.files, sum(sizes)
+    whole = max((len(source.read(file)) for file in files if file in source), default=0)
+    is_known = len(files) == 1 or (len(files) - 1) * whole < total <= len(files) * whole
+    shard_sizes = [whole] * (len(files) - 1) + [total] if is_known else [total]
+    shards = [Storage(None, file, 0, size=size) for file, size in zip(files, shard_sizes, strict=False)]
+    rows = _rows(group, codecs, sizes, shards or [Storage(None, size=total)])
+    strings = (index for index, codec in enumerate(codecs) if codec is STRINGS and sizes[index])
+    placed = 1 + (next(strings, len(rows)) if is_known else 0)
+    nowhere = Storage(None, size=total)
+    return rows[:placed] + [(*row[:3], nowhere, 0, *row[5:]) for row in rows[placed:]]
 
 
-def _displaced(files: list[str], sizes: list[int]) -> int | None:
-    """Among shards that are named as the converter's, whose last alone is short, the index of a short one before it."""
-    short = [index for index, size in enumerate(sizes) if size != sizes[-1]]
-    if len(short) == 1 and sizes[short[0]] < sizes[-1] and all(map(_NUMBERED.search, files)):
-        return short[0]
-    return None
+def _too_short(reader: Reader, group: Group, least_sizes: list[int], error: FormatError) -> FormatError:
+    first = int(re.findall(r"\d+", error.field or "0")[0])
+    missing = error.missing + sum(least_sizes[first + 1 :])
+    at_least = "at least " if any(entry["dtype"] == "string" for entry in group.entries[first:]) else ""
+    lost = f"; tensor {group.entries[first]['name']!r} and those after it do not fit"
+    fault = _misfit(reader, group, sum(group.sizes) + missing, f"{at_least}{missing:,} bytes too short", lost)
+    fault.field, fault.kind, fault.missing = error.field, "truncated", missing
+    return fault
 
 
-def disorder(files: list[str]) -> str | None:
-    """Why shards that are numbered in their names seem to be listed in the wrong order, if they do."""
-    if len(files) < 2:
-        return None
-    parts = [re.split(r"(\d{1,9})", file) for file in files]
-    numbers = [list(map(int, part[1::2])) for part in parts]
-    if numbers == sorted(numbers) or any(part[::2] != parts[0][::2] for part in parts):
-        return None
-    lexical = files == sorted(files)
-    if not lexical and not _NUMBERED.search(files[0]):
-        return None
-    index = next(index for index in range(1, len(files)) if numbers[index] < numbers[index - 1])
-    order = "in lexical rather than numeric order" if lexical else "out of order"
-    return f"lists its shards {order} ({files[index - 1]!r} before {files[index]!r}), which scrambles the values"
+def too_long(reader: Reader, group: Group) -> FormatError:
+    fault = _misfit(reader, group, sum(group.sizes) - len(group.surplus), f"{len(group.surplus):,} bytes too long")
+    fault.field, fault.kind = "surplus", "surplus-bytes"
+    return fault
+
+
+def _misfit(reader: Reader, group: Group, needed: int, amount: str, lost: str = "") -> FormatError:
+    files, sizes, found = group.files, group.sizes, sum(group.sizes)
+    shard, sentence, weights_intact = misfits.likely_cause(files, sizes, needed)
+    cause = f"group {group.number + 1} is {amount}: its shards hold {found:,} bytes and its tensors take {needed:,}"
+    cause += f"{lost}. {sentence}"
+    if weights_intact:
+        cause += f". If bytes were only added at its end, {MENDABLE}"
+    offset = max(min(sizes[shard], sizes[shard] + needed - found), 0) if files else 0
+    return reader.source.error(cause, files[shard] if files else None, offset)

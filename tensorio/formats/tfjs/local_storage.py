@@ -11,14 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from tensorio.adapter.format import build
 from tensorio.errors import Error, FormatError
-from tensorio.files.source import Source
-from tensorio.formats.tfjs import groups, writing
-from tensorio.model import build
+from tensorio.formats.tfjs import shards
 from tensorio.schemas import fields, tfjs
 from tensorio.tensor import Tensor
 
-_OPTIONAL = ("info", "model_topology", "model_metadata")
 _STRING_OR_NUMBER = r'("(?:[^"\\]|\\.)*+")|-?(?:\d[\d.e+-]*|Infinity|NaN)'
 
 
@@ -43,34 +41,11 @@ def items_of(store: Mapping[str, Any], prefix: str) -> dict[str, bytes]:
     }
 
 
-def read(source: Source, strict: bool, header_only: bool) -> tuple[dict[str, Any], groups.Group, list[Tensor]]:
-    """From a source whose files are the items: what each parses to, the one group, and its tensors."""
-    parsed = {"weight_specs": source.parse(tfjs.STORAGE_ITEMS["weight_specs"], "weight_specs")}
-    entries = parsed["weight_specs"]["document"].value
-    sites = groups.sites_of(source, entries, 0, "document")
-    for item in ("weight_data", *_OPTIONAL):
-        if source.exists(item) or (item not in _OPTIONAL and not header_only):
-            parsed[item] = source.parse(tfjs.STORAGE_ITEMS[item], item)
-    decoded = Source({"weight_data": parsed.get("weight_data", {}).get("data", b"")})
-    group, tensors = groups.read(decoded, {"weights": entries}, ["weight_data"], sites, strict, header_only)
-    for tensor in tensors:  # the bytes lie in no file as they are, so they have no offset and give no view
-        tensor.offset, tensor.payload = None, fields.Rope([tensor.payload or b""])
-    return parsed, group, tensors
-
-
-def header_of(parsed: Mapping[str, Any]) -> dict[str, Any]:
-    """What `model.json` would hold beside the manifest."""
-    header = dict(parsed["model_metadata"]["document"].value) if "model_metadata" in parsed else {}
-    if "model_topology" in parsed and (topology := parsed["model_topology"]["document"].value) is not None:
-        header[tfjs.TOPOLOGY] = topology
-    return header
-
-
 def written(
     header: Mapping[str, Any], tensors: list[Tensor], surplus: fields.Payload, before: Mapping[str, Any]
 ) -> dict[str, bytes]:
     """The items of a model. Those that were parsed `before` keep their text where it holds, and `info` its date."""
-    entries, data = writing.laid_out(tensors, surplus)
+    entries, data = shards.laid_out(tensors, surplus)
     keys = dict(header)
     topology = keys.pop(tfjs.TOPOLOGY, None)
     items = {"weight_data": bytes(build(tfjs.STORAGE_ITEMS["weight_data"], {"data": data}))}
