@@ -2,7 +2,6 @@
 
 from functools import cache, partial
 from operator import methodcaller
-from struct import calcsize
 from typing import Any, NamedTuple
 
 from construct import (
@@ -16,7 +15,6 @@ from construct import (
     If,
     Int8ul,
     Int32ul,
-    LazyBound,
     Prefixed,
     Rebuild,
     Struct,
@@ -39,11 +37,10 @@ from ..fields import (
     Require,
     Strings,
     Surplus,
-    View,
     exact_float32,
 )
 from .blocks import TYPES, byte_size
-from .leaves import Bools, Data, FinalPadding
+from .leaves import Bools, Data, FinalPadding, Numbers, Variant
 
 MAX_KEYS = 1 << 16
 MAX_TENSORS = 1 << 20
@@ -101,10 +98,6 @@ def _data_size(tensors: Any) -> int | None:
     return None if any(t["offset"] >= end for t in tensors if t["size"] is None) else end
 
 
-def _width(type: str) -> int:
-    return calcsize("<" + NUMBERS[type])
-
-
 def _count(number: Any, limit: int, items: Any) -> Any:
     return Marked("count", Rebuild(Bounded(number, 0, limit), len_(items)))
 
@@ -123,9 +116,8 @@ def _layout(order: Any, size_code: Any) -> _Layout:
     string = Marked("text", Mapped(Prefixed(size, GreedyBytes), decode, encode, string_type, methodcaller("text")))
     value_type = Marked("tag", Enum(uint32, **{name: code for code, name in enumerate(_CODES)}))
     inner_array = Recursive(lambda: array, MAX_NESTING + 2)  # inside a file, its contents and an entry
-    numbers = View(this.count * Call("the size of {0}", _width, this.type))
     elements = {
-        **dict.fromkeys(NUMBERS, numbers),
+        **{name: Numbers(this.count, order + code) for name, code in NUMBERS.items()},
         "bool": Bools(this.count),
         "string": Strings(this.count, size),
         "array": Array(this.count, inner_array),
@@ -181,8 +173,8 @@ _TO_DATA = -this.contents_end % this.alignment
 ValueArray, Entry, TensorInfo, Contents = _layout("<", "Q")
 
 # The rare layouts are made and compiled only when a file has one.
-_Narrow = LazyBound(partial(_contents, "<", "L"))
-_BigEndian = LazyBound(partial(_contents, ">", "Q"))
+_Narrow = Variant(partial(_contents, "<", "L"), "`Contents`, but with uint32 for each count, length and dimension")
+_BigEndian = Variant(partial(_contents, ">", "Q"), "`Contents`, but big-endian throughout")
 _VERSIONS = {1: _Narrow, 2: Contents, 3: Contents, 2 << 24: _BigEndian, 3 << 24: _BigEndian}
 
 Head = Struct(

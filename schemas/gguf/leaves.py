@@ -2,13 +2,51 @@
 
 from __future__ import annotations
 
+import struct
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from ..fields import STRICT, Draw, Filler, Malformed, Payload, View
+from construct import LazyBound
+
+from ..fields import STRICT, Draw, Filler, Malformed, Payload, Schema, Span, View
+
+_SHOWN = 16
 
 
-class Bools(View):
-    """`size` truth values, a byte each."""
+class Variant(LazyBound):  # type: ignore[type-arg]
+    """A schema that is made only when a file needs it. `text` says how it differs from the usual one."""
+
+    def __init__(self, make: Callable[[], Schema], text: str) -> None:
+        super().__init__(make)
+        self.text = text
+
+    def describe(self) -> str:
+        return self.text
+
+
+class Numbers(View):
+    """`count` numbers of the `struct` format `code`, as their bytes."""
+
+    def __init__(self, count: Any, code: str) -> None:
+        self.number = struct.Struct(code)
+        super().__init__(count * self.number.size)
+
+    def describe(self) -> str:
+        return "{0} bytes of numbers"
+
+    def spans(self, data: memoryview, start: int, /, *args: Any) -> Iterable[Span]:
+        """One span, whose value is the first few numbers."""
+        raw, stop = self.read(data, start, *args)
+        first = [number for (number,) in self.number.iter_unpack(bytes(raw[: _SHOWN * self.number.size]))]
+        more = len(raw) // self.number.size - len(first)
+        yield Span(start, stop, "", [*first, f"and {more:,} more"] if more else first, self.mark)
+
+
+class Bools(Numbers):
+    """`count` truth values, a byte each."""
+
+    def __init__(self, count: Any) -> None:
+        super().__init__(count, "<?")
 
     def draw(self, draw: Draw, /, *args: Any) -> Any:
         return bytes(draw.boolean() for _ in range(args[0]))

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from tensorio import codecs
-from tensorio.adapter.format import Example, Files, Format, Repaired
+from tensorio.adapter.format import Example, Files, Format
 from tensorio.adapter.parsed import Changes
 from tensorio.adapter.reader import Reader
 from tensorio.adapter.registry import register
-from tensorio.errors import Finding
 from tensorio.formats import SUFFIXES
 from tensorio.formats.gguf import metadata, options, precision, read
 from tensorio.formats.gguf.read import Gguf
@@ -23,7 +22,7 @@ class GgufModel(Model):
     """`metadata` has the keys of the file, or of a split model's first part."""
 
     def __setitem__(self, name: str, values: Any) -> None:
-        # numpy promotes freely, as in `model[name] + np.zeros(3)`, and llama.cpp crashes on a type that it does not expect.
+        # numpy promotes freely, as in `model[name] + np.zeros(3)`, and llama.cpp crashes on an unexpected type.
         old = self.current().get(name)
         if old is not None and precision.is_for_llama_cpp(self.container["contents"]["entries"]):
             values = codecs.cast(as_array(name, values), old.dtype, name)

@@ -22,8 +22,8 @@ MAX_DIMENSIONS = 4
 """What ggml loads. Other readers of GGUF, such as ComfyUI's, take more."""
 
 _AMBIGUOUS = (
-    "in a big-endian file they may be in either byte order. Open it with block_order='little' if gguf-py's writer made "
-    "it, or 'big' if it was converted or made on a big-endian machine"
+    "in a big-endian file they may be in either byte order. Open it with `block_order='little'` if gguf-py's writer "
+    "made it, or `block_order='big'` if it was converted or made on a big-endian machine"
 )
 
 

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from tensorio.adapter import placing
 from tensorio.adapter.parsed import Parsed
 from tensorio.adapter.reader import Reader
-from tensorio.errors import MENDABLE, FormatError
+from tensorio.errors import FormatError
 from tensorio.formats.gguf import ggml_types, metadata, parts
 from tensorio.formats.gguf.ggml_types import Orders
 from tensorio.formats.gguf.metadata import Entry, integer
@@ -98,12 +98,14 @@ def _parse(reader: Reader, name: str) -> Part:
         # Which of two alignments counts decides where the weights are, so they are not intact.
         if reader.strict or (entries[index]["key"] == gguf.ALIGNMENT and not agrees):
             raise reader.fault((*ENTRIES, index), repeated_key(entries[index]["key"], agrees), name)
+    for index, entry in enumerate(entries if reader.strict else ()):
+        if entry["key"] == gguf.ALIGNMENT and entry["type"] != "uint32":
+            raise reader.fault((*ENTRIES, index), f"{gguf.ALIGNMENT} is {entry['type']}; ggml needs uint32", name)
     return part
 
 
 def repeated_key(key: str, agrees: bool) -> str:
-    ending = f"the same value; {MENDABLE}" if agrees else "another value"
-    return f"the key {key!r} is repeated, which ggml and gguf-py refuse, with {ending}"
+    return f"the key {key!r} is repeated with {'the same' if agrees else 'another'} value; ggml refuses any repeat"
 
 
 def _check_total(reader: Reader, parsed: dict[str, Part]) -> None:
@@ -176,7 +178,7 @@ def comfy_shapes(parsed: Gguf) -> dict[str, tuple[int, ...]]:
     shapes = {}
     for key, value in metadata.values_of(integers, parsed.orders.plain).items():
         name, shape = key.removeprefix(_COMFY_SHAPE), tuple(value.tolist())
-        if name in parsed.rows and len(shape) <= fields.MAX_RANK and min(shape, default=0) >= 0:
-            if prod(shape) == parsed.named[name].size:
-                shapes[name] = shape
+        is_shape = len(shape) <= fields.MAX_RANK and min(shape, default=1) > 0
+        if is_shape and name in parsed.rows and prod(shape) == parsed.named[name].size:
+            shapes[name] = shape
     return shapes

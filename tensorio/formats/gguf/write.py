@@ -75,7 +75,7 @@ def _for_llama_cpp(tensor: Tensor) -> Tensor:
     if cause := ggml_types.beyond_limits(tensor.name, tensor.shape):
         raise Error(f"tensor {tensor.name!r} {cause}, so llama.cpp would not load this model")
     if tensor.codec.dtype_name == "float64":
-        raise Error(f"tensor {tensor.name!r}: llama.cpp crashes on float64 values; use the dtype float32")
+        raise Error(f"tensor {tensor.name!r}: llama.cpp crashes on float64 values; pass `dtype='float32'`")
     if tensor.codec.dtype_name in ("float16", "bfloat16") and precision.needs_f32(tensor):
         return tensor.encoded(codecs.plain("float32"))
     return tensor

@@ -29,7 +29,7 @@ _OVERFLOWS = 2.0**128 - 2.0**103
 def stored(
     tensors: list[Tensor], quantize: Quantize = None, default: str | None = None, spared: Collection[str] = ()
 ) -> list[Tensor]:
-    """The tensors under TensorFlow.js's codecs. With no rule and no `default`, or if `spared`, one keeps its precision."""
+    """The tensors under TensorFlow.js's codecs. `default` is the quantization of those that `quantize` leaves out."""
     rules = _rules([tensor.name for tensor in tensors], quantize)
 
     def wanted(tensor: Tensor) -> str | None:
@@ -85,7 +85,7 @@ def _require_exact(tensor: Tensor, target: str) -> None:
     def check(values: Array) -> None:
         if not np.array_equal(codecs.cast(values, np.dtype(target), tensor.name), values, equal_nan=True):
             cause = f"TensorFlow.js has no {tensor.codec.dtype_name}, and {target} would change its values"
-            raise CastError(f"tensor {tensor.name!r}: {cause}; to round them, pass dtype={target!r}")
+            raise CastError(f"tensor {tensor.name!r}: {cause}; to round them, pass `dtype={target!r}`")
 
     _each_part(tensor, check)
 

@@ -12,7 +12,6 @@ import numpy as np
 from tensorio import codecs
 from tensorio.codecs import Array, Codec, half
 from tensorio.codecs.affine import Affine
-from tensorio.errors import MENDABLE
 from tensorio.schemas import fields, tfjs
 from tensorio.tensor import Tensor
 
@@ -46,7 +45,6 @@ class _Halves(Codec):
 
 STRINGS, HALVES = _Strings(), _Halves()
 UNQUANTIZED = {name: STRINGS if name == "string" else codecs.plain(name) for name in tfjs.DTYPES}
-_ALWAYS_MENDABLE = ("uint8", "uint16", "int8", "int16", "float16")
 
 
 def codec_of(entry: Entry, strict: bool = False) -> Codec:
@@ -78,13 +76,9 @@ def is_foreign(entry: Entry) -> bool:
 
 def refusal(entry: Entry) -> fields.Malformed:
     """Why TensorFlow.js refuses an entry that `is_foreign`."""
-    name, dtype = entry["name"], entry["dtype"]
-    if dtype in UNQUANTIZED:
-        cause = f"tensor {name!r} has the quantization null, which TensorFlow.js refuses; {MENDABLE}"
-        return fields.Malformed(cause, field="quantization")
-    condition = "" if dtype in _ALWAYS_MENDABLE else "if 32 bits hold its values, "
-    cause = f"tensor {name!r} has the dtype {dtype}, which TensorFlow.js refuses; {condition}{MENDABLE}"
-    return fields.Malformed(cause, field="dtype")
+    key = "quantization" if entry["dtype"] in UNQUANTIZED else "dtype"
+    cause = f"tensor {entry['name']!r} has the {key} {entry[key] or 'null'}, which TensorFlow.js refuses"
+    return fields.Malformed(cause, field=key)
 
 
 def shapes_of(entries: list[Entry]) -> list[tuple[int, ...]]:

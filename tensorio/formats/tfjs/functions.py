@@ -10,9 +10,9 @@ from tensorio.adapter.binding import model_of
 from tensorio.codecs import Array
 from tensorio.errors import Error
 from tensorio.files.source import Source
+from tensorio.formats.tfjs.entries import entry_of
 from tensorio.formats.tfjs.format import TfjsFormat, TfjsModel
 from tensorio.formats.tfjs.read import Tfjs
-from tensorio.formats.tfjs.entries import entry_of
 from tensorio.model import Model
 from tensorio.schemas import tfjs
 from tensorio.tensor import Tensor

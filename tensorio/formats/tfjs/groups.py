@@ -11,7 +11,7 @@ from typing import Any
 
 from tensorio.adapter.reader import Reader, Reading
 from tensorio.codecs import Codec
-from tensorio.errors import MENDABLE, FormatError
+from tensorio.errors import FormatError
 from tensorio.formats.tfjs import entries, misfits
 from tensorio.formats.tfjs.entries import STRINGS, Entry
 from tensorio.schemas import fields, tfjs
@@ -79,7 +79,7 @@ def read(reader: Reader, group: Group, codecs: list[Codec], is_last: bool) -> li
                 raise too_long(reader, group)
     if reader.strict and not reader.header_only and (short := misfits.displaced(files, group.sizes)) is not None:
         cause = "is the one short shard of its group but not the last, so shard files were probably swapped"
-        raise source.error(f"{cause}; if the order is right, pass strict=False", files[short], 0, kind="shard-order")
+        raise source.error(f"{cause}; if the order is right, pass `strict=False`", files[short], 0, kind="shard-order")
     shards = [reader.storage(file, 0, size) for file, size in zip(files, group.sizes, strict=True)]
     return _rows(group, codecs, sizes, shards or [reader.storage(None, 0, 0)])
 
@@ -99,7 +99,8 @@ def _rows(group: Group, codecs: list[Codec], sizes: list[int], shards: list[Stor
             touched = shards[number : bisect_right(bounds, positions[stop] - 1)]
             storages[-1], starts[-1] = _straddling(touched, starts[-1], sizes[stop - 1]), 0
     names = map(itemgetter("name"), group.entries)
-    return list(zip(names, entries.shapes_of(group.entries), codecs, storages, starts, sizes, group.entries))
+    shapes = entries.shapes_of(group.entries)
+    return list(zip(names, shapes, codecs, storages, starts, sizes, group.entries, strict=True))
 
 
 def _straddling(shards: list[Storage], start: int, size: int) -> Storage:
@@ -110,7 +111,7 @@ def _straddling(shards: list[Storage], start: int, size: int) -> Storage:
 
 
 def _unread_rows(reader: Reader, group: Group, codecs: list[Codec], sizes: list[int]) -> list[Row]:
-    """With shards missing or cut short. Tensors have a place up to the first strings, if a whole shard's size is known."""
+    """For shards that are missing or cut. If a whole shard's size is known, tensors before any strings are placed."""
     source, files, total = reader.source, group.files, sum(sizes)
     whole = max((len(source.read(file)) for file in files if file in source), default=0)
     is_known = len(files) == 1 or (len(files) - 1) * whole < total <= len(files) * whole
@@ -141,10 +142,8 @@ def too_long(reader: Reader, group: Group) -> FormatError:
 
 def _misfit(reader: Reader, group: Group, needed: int, amount: str, lost: str = "") -> FormatError:
     files, sizes, found = group.files, group.sizes, sum(group.sizes)
-    shard, sentence, weights_intact = misfits.likely_cause(files, sizes, needed)
+    shard, sentence, _ = misfits.likely_cause(files, sizes, needed)
     cause = f"group {group.number + 1} is {amount}: its shards hold {found:,} bytes and its tensors take {needed:,}"
     cause += f"{lost}. {sentence}"
-    if weights_intact:
-        cause += f". If bytes were only added at its end, {MENDABLE}"
     offset = max(min(sizes[shard], sizes[shard] + needed - found), 0) if files else 0
     return reader.source.error(cause, files[shard] if files else None, offset)

@@ -25,7 +25,7 @@ def prefix_in(store: Mapping[str, Any], name: str | None) -> str:
     first, last = tfjs.STORAGE_PREFIX, "/weight_specs"
     names = [key[len(first) : -len(last)] for key in store if key.startswith(first) and key.endswith(last)]
     if name not in names and (name is not None or len(names) != 1):
-        holds = f"the models {', '.join(map(repr, names[:8]))}; choose one with name=" if names else "no model"
+        holds = f"the models {', '.join(map(repr, names[:8]))}; choose one with `name=...`" if names else "no model"
         raise FormatError(f"the local storage holds {holds}")
     return f"{first}{names[0] if name is None else name}/"
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from tensorio.adapter.parsed import Parsed
 from tensorio.adapter.reader import Reader
-from tensorio.errors import MENDABLE, FormatError
+from tensorio.errors import FormatError
 from tensorio.files import paths
 from tensorio.files.source import Source
 from tensorio.formats.tfjs import groups, misfits
@@ -96,7 +96,7 @@ def _read_manifest(reader: Reader, container: Any, manifest: list[Any], path: fi
                 raise reader.fault((*path, number, "paths", index), f"the file {file!r} is used twice")
             listed[file] = None
         if reader.strict and not reader.header_only and (cause := misfits.disorder(files)):
-            raise reader.fault((*path, number, "paths"), f"group {number + 1} {cause}; {MENDABLE}", kind="shard-order")
+            raise reader.fault((*path, number, "paths"), f"group {number + 1} {cause}", kind="shard-order")
         found.append(Group(stated, files, number, (*path, number, "weights")))
     reader.source.expect(list(listed)[1:])
     last = next((group for group in reversed(found) if group.files), None)

@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 
 import tensorio
+from tensorio.adapter.parsed import Changes
 from tensorio.formats import tfjs
+from tensorio.formats.tfjs.options import WriteOptions
 from tensorio.tensor import Role, Tensor
 from tests.support import contents, corpus_path, exactly, write_files
 
@@ -75,7 +77,7 @@ def test_many_mapped_shards_need_no_descriptors(tmp_path):
         (entry(shape=[-1]), "shape[0]", "non-negative"),
         (entry(shape=[0.5, 4]), "shape[0]", "integer"),
         (entry(shape=[1] * 65), "shape", "at most 64"),
-        (entry(quantization=None), "quantization", "None"),
+        (entry(quantization=None), "quantization", "null"),
         (entry(quantization={"dtype": "uint8", "min": 0}), "quantization", "`scale`"),
         (entry(dtype="int32", quantization={"dtype": "float16"}), "quantization", "cannot be quantized"),
         (entry(dtype="string", quantization={"dtype": "uint8"}), "quantization", "cannot be quantized"),
@@ -288,7 +290,7 @@ def test_a_shard_size_merges_groups():
 def test_values_that_span_shards_are_computed_once():
     calls = []
     tensor = Tensor.lazy("w", RAMP.shape, RAMP.dtype, lambda: calls.append(1) or RAMP)
-    _, *shards = tfjs.TfjsModel._create("model.json", [tensor], None, shard_size=7).values()
+    _, *shards = tfjs.TfjsFormat().write("model.json", Changes([tensor]), None, WriteOptions(shard_size=7)).values()
     assert (b"".join(map(bytes, shards)), len(calls)) == (RAMP.tobytes(), 1)
 
 
