@@ -58,14 +58,14 @@ KEYS = [
         "a str or a list",
         "The element type.",
         accepts=lambda value: element_type(value) is not None,
-        draw=lambda draw: draw.choice(EXAMPLES),
+        draw=lambda draw: draw.variant("dtype", EXAMPLES, lambda descr: element_type(descr).name),
     ),
     Key(
         "fortran_order",
         "True or False",
         "Whether the first index varies fastest, not the last.",
         accepts=lambda value: isinstance(value, bool),
-        draw=lambda draw: draw.boolean(),
+        draw=lambda draw: draw.variant("order", [False, True], lambda fortran: "Fortran" if fortran else "C"),
         given=bool,
     ),
     Key(

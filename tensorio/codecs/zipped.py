@@ -1,206 +1,219 @@
-"""The members of a ZIP archive: checking, inflating and deflating them, in blocks and on all cores."""
+"""The contents of ZIP members: checking, inflating and deflating them."""
 
 from __future__ import annotations
 
-import zlib
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
-from typing import Any, NamedTuple
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
+from zlib_ng import zlib_ng
 
-from tensorio.codecs.base import Array, Codec
+from tensorio.codecs.base import Array, Codec, Plain
 from tensorio.host import threads
-from tensorio.schemas import fields, npz
+from tensorio.schemas import fields
+from tensorio.schemas import zip as pkzip
 
-_BLOCK = 1 << 21
+_BLOCK = 1 << 20
 _STEP = 1 << 18
 
-
-def _times(a: int, b: int) -> int:
-    """The product of two polynomials, modulo that of CRC-32. The highest bit is the constant term."""
-    product = 0
-    for bit in range(31, -1, -1):
-        product ^= b * (a >> bit & 1)
-        b = b >> 1 ^ 0xEDB88320 * (b & 1)
-    return product
+crc32 = zlib_ng.crc32
 
 
-@lru_cache(maxsize=1024)
-def _shift(size: int) -> int:
-    return 1 << 31 - 8 * size if size < 2 else _times(_shift(size // 2), _shift(size - size // 2))
+class Packed:
+    """A member's bytes as they lie in an archive. `crc` and `size` are those before compression.
 
+    A `crc` of None is not checked.
+    """
 
-def _appended(crc: int, next_crc: int, next_size: int) -> int:
-    """The CRC of two blocks end to end."""
-    return _times(_shift(next_size), crc) ^ next_crc if crc else next_crc
+    __slots__ = ("crc", "data", "is_checked", "method", "size")
 
-
-def _compare(found: int, stated: int) -> None:
-    if found != stated:
-        raise fields.Malformed(f"is damaged: its CRC-32 is {found:08x}, not the stated {stated:08x}", kind="checksum")
-
-
-class _Member(Codec):
-    """The values of one member, whose bytes before compression have the CRC `crc`. `inner` decodes them."""
-
-    def __init__(self, inner: Codec, crc: int) -> None:
-        self.inner = inner
-        self.crc = crc
-        self.dtype = inner.dtype
-        self.dtype_name = inner.dtype_name
-
-
-class Stored(_Member):
-    """A view into `contents`. No part is given out before the whole has been checked, once."""
-
-    is_view = True
-
-    def __init__(self, inner: Codec, crc: int, contents: memoryview) -> None:
-        super().__init__(inner, crc)
-        self.name, self.unit = inner.name, inner.unit
-        self._unchecked: memoryview | None = contents
-        if len(contents) > _BLOCK:
-            self._unclaimed = iter(range(0, len(contents), _BLOCK))
-            self._sums: dict[int, int] = {}
-
-    def decode(self, raw: memoryview, shape: tuple[int, ...]) -> Array:
-        if (contents := self._unchecked) is not None:
-            _compare(zlib.crc32(contents) if len(contents) <= _BLOCK else self._shared_crc(contents), self.crc)
-            self._unchecked = None
-        return self.inner.decode(raw, shape)
-
-    def _shared_crc(self, contents: memoryview) -> int:
-        """Threads that ask at the same time share the blocks out, and none waits: it redoes a block still under way."""
-
-        def block(start: int) -> int:
-            if start not in self._sums:
-                self._sums[start] = zlib.crc32(contents[start : start + _BLOCK])
-            return self._sums[start]
-
-        threads.spread(lambda _: list(map(block, self._unclaimed)), range(threads.CORES))
-        crc = 0
-        for start in range(0, len(contents), _BLOCK):
-            crc = _appended(crc, block(start), min(_BLOCK, len(contents) - start))
-        return crc
-
-
-class Compressed(_Member):
-    """`size` bytes when inflated, of which the values are all but the first `skip`."""
-
-    def __init__(self, inner: Codec, method: int, crc: int, size: int, skip: int) -> None:
-        super().__init__(inner, crc)
-        self.name = npz.METHODS[method]
+    def __init__(self, data: fields.Payload, method: int, crc: int | None, size: int) -> None:
+        self.data = data
         self.method = method
-        self.size_inflated = size
-        self.skip = skip
+        self.crc = crc
+        self.size = size
+        self.is_checked = False
 
-    def decode(self, raw: memoryview, shape: tuple[int, ...]) -> Array:
-        lead = -self.skip % 64  # so that the values are aligned
+    def pieces(self) -> Iterator[bytes | memoryview]:
+        """The bytes before compression, and never more than `size`. Raises `Malformed` if they are not as stated."""
+        total = found = 0
+        for piece in fields.Rope([self.data]) if self.method == pkzip.STORED else self._inflated(self.size + 1, _STEP):
+            if (total := total + len(piece)) > self.size:
+                raise _damaged(f"it inflates to more than the {self.size:,} bytes stated")
+            found = crc32(piece, found)
+            yield piece
+        if total < self.size:
+            raise _damaged(f"it inflates to {total:,} bytes, not the {self.size:,} stated")
+        self.compare(found)
+
+    def compare(self, found: int) -> None:
+        if self.crc is not None and found != self.crc:
+            raise _damaged(f"its CRC-32 is {found:08x}, not the stated {self.crc:08x}")
+        self.is_checked = True
+
+    def check(self) -> None:
+        if not self.is_checked:
+            for _ in self.pieces():
+                pass
+
+    def head(self, size: int) -> bytes:
+        """The first `size` bytes before compression, or all that there are, unchecked."""
+        if self.method == pkzip.STORED:
+            return bytes(self.data[:size])
+        return b"".join(self._inflated(size, 1 << 8))
+
+    def unpacked(self, skip: int = 0) -> memoryview:
+        """The bytes before compression from `skip` on, checked, in new memory that is aligned for any dtype."""
+        lead = -skip % 64
         try:
-            buffer = np.empty(lead + self.size_inflated, np.uint8).data[lead:]
+            buffer = np.empty(lead + self.size, np.uint8).data[lead:]
         except MemoryError:
-            raise fields.Malformed(f"inflates to {self.size_inflated:,} bytes, more than there is memory for") from None
+            raise fields.Malformed(f"inflates to {self.size:,} bytes, more than there is memory for") from None
         position = 0
-        for piece in checked(raw, self.method, self.crc, self.size_inflated):
+        for piece in self.pieces():
             buffer[position : position + len(piece)] = piece
             position += len(piece)
-        return self.inner.decode(buffer[self.skip :], shape)
+        return buffer[skip:]
 
-
-def inflated(raw: memoryview, method: int, most: int, step: int = _STEP) -> Iterator[bytes]:
-    """Pieces of a compressed stream, until it ends or they add up to `most` bytes."""
-    inflater, failure = _inflater(method)
-    try:
-        if method == npz.LZMA:  # the head of a .lzma file of unknown size, from the properties in ZIP's own
-            inflater.decompress(bytes(raw[4:9]) + b"\xff" * 8)
-            raw = raw[9:]
-        for start in range(0, len(raw), step):
-            pending: bytes | memoryview = raw[start : start + step]
-            while not inflater.eof and (piece := inflater.decompress(pending, min(most, _BLOCK))):
-                yield piece
-                pending, most = getattr(inflater, "unconsumed_tail", b""), most - len(piece)
-                if not most:
+    def _inflated(self, most: int, step: int) -> Iterator[bytes]:
+        """Pieces of the compressed stream, until it ends or they add up to `most` bytes."""
+        (inflater, failure), data, start = _inflater(self.method), self.data, 0
+        try:
+            if self.method == pkzip.LZMA:  # the head of a .lzma file of unknown size, from the properties in ZIP's own
+                inflater.decompress(bytes(data[4:9]) + b"\xff" * 8)
+                start = 9
+            while start < len(data):
+                pending: bytes | memoryview = fields.joined(data[start : start + step])
+                start, step = start + step, min(2 * step, _STEP)
+                while not inflater.eof and (piece := inflater.decompress(pending, min(most, _BLOCK))):
+                    yield piece
+                    pending, most = getattr(inflater, "unconsumed_tail", b""), most - len(piece)
+                    if not most:
+                        return
+                if inflater.eof:
                     return
-            if inflater.eof:
-                return
-    except (failure, MemoryError) as error:
-        raise fields.Malformed(f"is damaged: {error}", kind="checksum") from None
-    raise fields.Malformed("is damaged: its compressed stream does not end", kind="checksum")
+        except (failure, MemoryError) as error:
+            if isinstance(error, OSError) and error.errno:  # the file's fault, and not bzip2's
+                raise
+            raise _damaged(str(error)) from None
+        raise _damaged("its compressed stream does not end")
+
+
+def _damaged(cause: str) -> fields.Malformed:
+    return fields.Malformed(f"is damaged: {cause}", kind="checksum")
 
 
 def _inflater(method: int) -> tuple[Any, type[Exception]]:
     """A decompressor, and what it raises."""
-    if method == npz.BZIP2:
+    if method == pkzip.BZIP2:
         import bz2
 
         return bz2.BZ2Decompressor(), OSError
-    if method == npz.LZMA:
+    if method == pkzip.LZMA:
         import lzma
 
         return lzma.LZMADecompressor(lzma.FORMAT_ALONE), lzma.LZMAError
-    return zlib.decompressobj(-zlib.MAX_WBITS), zlib.error
+    return zlib_ng.decompressobj(-zlib_ng.MAX_WBITS), zlib_ng.error
 
 
-def checked(contents: fields.Payload, method: int, crc: int, size: int) -> Iterator[bytes | memoryview]:
-    """A member's bytes before compression, in pieces and never more than `size`. Raises if they are not as stated."""
-    raw, total, found = fields.joined(contents), 0, 0
-    for piece in (raw,) if method == npz.STORED else inflated(raw, method, size + 1):
-        if (total := total + len(piece)) > size:
-            raise fields.Malformed(f"is damaged: it inflates to more than the {size:,} bytes stated", kind="checksum")
-        found = zlib.crc32(piece, found)
-        yield piece
-    if total < size:
-        raise fields.Malformed(f"is damaged: it inflates to {total:,} bytes, not the {size:,} stated", kind="checksum")
-    _compare(found, crc)
+class _Member(Codec):
+    """Values that `inner` decodes from the contents of a member, `skip` bytes in."""
+
+    def __init__(self, inner: Codec, packed: Packed, skip: int) -> None:
+        self.inner = inner
+        self.packed = packed
+        self.skip = skip
+        self.dtype_name = inner.dtype_name
+
+    @property
+    def dtype(self) -> np.dtype[Any]:  # type: ignore[override]
+        return self.inner.dtype
 
 
-class Packed(NamedTuple):
-    """A member ready to be written. `crc` and `size` are those before compression."""
+class Stored(_Member):
+    """A window on a member that is not compressed. No value is given out before the whole has been checked, once.
 
-    contents: fields.Payload
-    method: int
-    crc: int
-    size: int
+    `head_crc` is that of the bytes before the window, if it is known.
+    """
+
+    _waiting = threading.Lock()
+
+    def __init__(self, inner: Codec, packed: Packed, skip: int = 0, head_crc: int = 0) -> None:
+        super().__init__(inner, packed, skip)
+        self.name, self.unit, self.is_view = inner.name, inner.unit, inner.is_view
+        self._head_crc = head_crc
+
+    def strides(self, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+        return self.inner.strides(shape)
+
+    def _is_all(self, size: int) -> bool:
+        """Whether so many bytes and `head_crc` cover the member, which then need not be read a second time."""
+        return self.skip + size == self.packed.size and bool(self._head_crc or not self.skip)
+
+    def decode(self, raw: memoryview, shape: tuple[int, ...]) -> Array:
+        if not self.packed.is_checked:
+            if self._is_all(len(raw)):
+                self.packed.compare(crc32(raw, self._head_crc))
+            else:
+                with self._waiting:  # the threads that decode its parts must not each read all of it
+                    self.packed.check()
+        return self.inner.decode(raw, shape)
+
+    def tally(self, size: int) -> Callable[[int, memoryview], None] | None:
+        if type(self.inner) is not Plain or not self._is_all(size):
+            return None
+        sums: dict[int, tuple[int, int]] = {}
+        lock, left = threading.Lock(), size
+
+        def add(start: int, piece: memoryview) -> None:
+            nonlocal left
+            if self.packed.is_checked:
+                return
+            crc = crc32(piece)
+            with lock:
+                left -= 0 if start in sums else len(piece)
+                sums[start] = crc, len(piece)
+                if left:
+                    return
+            found = self._head_crc
+            for _, (crc, length) in sorted(sums.items()):
+                found = zlib_ng.crc32_combine(found, crc, length)
+            self.packed.compare(found)
+
+        return add
 
 
-def pack(files: Sequence[tuple[fields.Rope, bool]]) -> list[Packed]:
-    """Each file with its CRC, and deflated if its flag says so. The result does not depend on the number of cores.
+class Compressed(_Member):
+    """The tensor's stored bytes are the whole compressed member, and its values `size` bytes of the inflated one."""
+
+    def __init__(self, inner: Codec, packed: Packed, skip: int, size: int) -> None:
+        super().__init__(inner, packed, skip)
+        self.name = pkzip.METHODS[packed.method]
+        self._size = size
+
+    def decode(self, raw: memoryview, shape: tuple[int, ...]) -> Array:
+        packed = Packed(raw, self.packed.method, self.packed.crc, self.packed.size)
+        return self.inner.decode(packed.unpacked(self.skip)[: self._size], shape)
+
+
+def pack(files: Sequence[tuple[fields.Payload, bool]]) -> list[Packed]:
+    """Each file with its CRC, and deflated if its flag says so.
 
     A header precedes its member, so computed parts of a stored file are made here and again when they are written.
     """
-    blocks = [_blocks(rope) for rope, _ in files]
-    jobs = [(n, k) for n, cut in enumerate(blocks) for k in range(len(cut))]
-    done: dict[tuple[int, int], tuple[int, bytes]] = {}
-
-    def work(n: int, k: int) -> None:
-        crc, pieces = 0, []
-        deflater = zlib.compressobj(wbits=-zlib.MAX_WBITS) if files[n][1] else None
-        for part in blocks[n][k]:
-            crc = zlib.crc32(part, crc)
-            if deflater:
-                pieces.append(deflater.compress(part))
-        if deflater:  # streams that end on a flush can be joined
-            pieces.append(deflater.flush(zlib.Z_FINISH if k + 1 == len(blocks[n]) else zlib.Z_SYNC_FLUSH))
-        done[n, k] = crc, b"".join(pieces)
-
-    batches = list(threads.batches(jobs, lambda job: len(blocks[job[0]][job[1]]), _BLOCK))
-    threads.spread(lambda batch: list(map(work, *zip(*batch, strict=True))), batches)
-    packed = []
-    for n, (rope, deflate) in enumerate(files):
-        crc = 0
-        for k, block in enumerate(blocks[n]):
-            crc = _appended(crc, done[n, k][0], len(block))
-        contents = fields.Rope(done[n, k][1] for k in range(len(blocks[n]))) if deflate else rope
-        packed.append(Packed(contents, npz.DEFLATED if deflate else npz.STORED, crc, len(rope)))
-    return packed
+    batches = list(threads.batches(files, lambda file: len(file[0]), _BLOCK))
+    done = threads.spread(lambda batch: [_packed(*file) for file in batch], batches)
+    return [packed for batch in done for packed in batch]
 
 
-def _blocks(rope: fields.Rope) -> list[fields.Rope]:
-    if len(rope) <= _BLOCK:
-        return [rope]
-    parts: list[bytes | memoryview | fields.Deferred] = []
-    for part in rope.parts:
-        whole = isinstance(part, fields.Deferred)
-        parts += [part] if whole else [part[start : start + _BLOCK] for start in range(0, len(part), _BLOCK)]
-    return [fields.Rope(batch) for batch in threads.batches(parts, len, _BLOCK)]
+def _packed(data: fields.Payload, deflate: bool) -> Packed:
+    crc, pieces = 0, []
+    deflater = zlib_ng.compressobj(wbits=-zlib_ng.MAX_WBITS) if deflate else None
+    for piece in data if isinstance(data, fields.Rope) else (data,):
+        crc = crc32(piece, crc)
+        if deflater:
+            pieces.append(deflater.compress(piece))
+    if deflater:
+        return Packed(fields.Rope([*pieces, deflater.flush()]), pkzip.DEFLATED, crc, len(data))
+    return Packed(data, pkzip.STORED, crc, len(data))

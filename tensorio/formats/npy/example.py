@@ -9,7 +9,7 @@ from tensorio.schemas import fields, npy
 
 
 def file_and_array(draw: fields.Draw) -> tuple[bytes, codecs.Array]:
-    file = draw.value(npy.Preamble)
+    file = draw.value(npy.Preamble, {"major": draw.variant("version", [1, 2, 3])})
     codec, shape = codec_of(file["header"]), file["header"]["shape"]
     if codecs.kind_of(codec.dtype_name):
         array = draw.array(codec.dtype.newbyteorder("="), shape).astype(codec.dtype)

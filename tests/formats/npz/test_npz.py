@@ -10,13 +10,13 @@ import zlib
 import numpy as np
 import pytest
 from hypothesis import given
-from tests.test_npy import by_numpy
+from tests.formats.npy.test_npy import by_numpy
 
 import tensorio
 from tensorio import codecs, fuzz
 from tensorio.codecs.zipped import Packed
-from tensorio.formats.npz import archive
-from tensorio.model import build
+from tensorio.formats.archive.write import Item, laid_out
+from tensorio.schemas import zip as pkzip
 from tensorio.schemas import fields, npz
 from tests.support import contents, missing
 
@@ -149,9 +149,9 @@ def test_the_crc_is_computed_on_first_read_only_and_a_failure_is_not_forgotten(d
         with pytest.raises(tensorio.FormatError, match="damaged"):
             model["x"]
     model, sizes, crc32 = tensorio.open(saved_by_numpy(ARRAYS)), [], zlib.crc32
-    monkeypatch.setattr(zlib, "crc32", lambda data: sizes.append(len(data)) or crc32(data))
+    monkeypatch.setattr(codecs.zipped, "crc32", lambda data, crc: sizes.append(len(data)) or crc32(data, crc))
     assert np.array_equal(model["w"], model["w"])
-    assert sizes == [128 + 48]
+    assert sizes == [48]
 
 
 def test_a_damaged_magic_does_not_hide_a_tensor():
@@ -300,8 +300,8 @@ def test_two_entries_cannot_share_a_member():
 
 
 def test_more_members_than_the_end_record_can_count():
-    items = [archive.Item(str(n), Packed(b"", npz.STORED, 0, 0)) for n in range(65536)]
-    data = bytes(build(npz.File, archive.laid_out(items)))
+    items = [Item(str(n), Packed(b"", pkzip.STORED, 0, 0)) for n in range(65536)]
+    data = bytes(laid_out(items))
     assert len(zipfile.ZipFile(io.BytesIO(data)).namelist()) == 65536
     assert len(tensorio.open({"a.npz": data}).metadata["other_members"]) == 65536
 
@@ -313,11 +313,11 @@ def test_a_member_and_an_offset_beyond_4_gb(tmp_path):
     )
     huge = fields.Rope([head.getvalue(), fields.Deferred(count, bytes)])
     items = [
-        archive.Item("huge.npy", Packed(huge, npz.STORED, 0, len(huge))),
-        archive.Item("w.npy", Packed(last, npz.STORED, zlib.crc32(last), len(last))),
+        Item("huge.npy", Packed(huge, pkzip.STORED, 0, len(huge))),
+        Item("w.npy", Packed(last, pkzip.STORED, zlib.crc32(last), len(last))),
     ]
     with open(tmp_path / "a.npz", "wb") as file:
-        for part in build(npz.File, archive.laid_out(items)).parts:  # the huge one is left as a hole
+        for part in laid_out(items).parts:  # the huge one is left as a hole
             file.seek(len(part), io.SEEK_CUR) if isinstance(part, fields.Deferred) else file.write(part)
     model = tensorio.open(tmp_path / "a.npz")
     assert model.tensors["huge"].shape == (count,)

@@ -1,0 +1,59 @@
+"""The faults of an archive that parses, and mending them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+
+from tensorio.compiler import compile
+from tensorio.errors import Finding, FormatError
+from tensorio.formats.archive.read import Archive, Member, name_of
+from tensorio.formats.archive.write import Item, Style, laid_out, rewritten
+from tensorio.schemas import fields
+from tensorio.schemas import zip as pkzip
+
+_MENDABLE = "`tensorio repair` can mend this"
+
+
+def findings(archive: Archive, unchecked: Iterable[Member]) -> Iterator[Finding]:
+    """The members that no reader sees, and wrong CRCs among the `unchecked`."""
+    label = archive.reader.source.label(archive.file)
+    for name, offset in _unlisted(archive):
+        message = f"the member {name!r} is not in the directory, so it is not read. {_MENDABLE}"
+        yield Finding("surplus-bytes", message, label, offset)
+    for member in unchecked:
+        try:
+            if member.is_readable:
+                member.packed.check()
+        except fields.Malformed as error:
+            yield Finding.of(archive.error(member, error))
+
+
+def lead_findings(archive: Archive, loader: str) -> Iterator[Finding]:
+    """For a loader that knows an archive by its first bytes."""
+    if not archive.reader.source.head(archive.file).startswith((pkzip.MEMBER, pkzip.END)):
+        message = f"{archive.start:,} bytes precede the archive, so `{loader}` does not take it for one. {_MENDABLE}"
+        yield Finding("surplus-bytes", message, archive.reader.source.label(archive.file), 0, amount=archive.start)
+
+
+def mended(items: Sequence[Item], archive: Archive) -> tuple[fields.Rope, list[str]]:
+    """A file that is an archive of these items and nothing else, and what was dropped from the old one."""
+    actions = [f"dropped the member {name!r}, which is not in the directory" for name, _ in _unlisted(archive)]
+    if archive.start:
+        actions.append(f"dropped the {archive.start:,} bytes before the first member")
+    if surplus := len(archive.container["surplus"]):
+        actions.append(f"dropped the {surplus:,} bytes after the archive")
+    if not actions:
+        return rewritten(items, archive), []
+    return laid_out(items, style=Style(comment=archive.container["end"]["comment"])), actions
+
+
+def _unlisted(archive: Archive) -> Iterator[tuple[str, int]]:
+    """The names and offsets of members in the gaps. A tool that deletes by rewriting only the directory leaves them."""
+    archive.locate()
+    data = archive.reader.source.read(archive.file)
+    gaps = [(stop - len(member.record["gap"]), stop) for member, stop in archive.extents()]
+    for start, stop in [(max(archive.origin, 0), archive.start), *gaps]:
+        if start < stop and bytes(data[start : start + len(pkzip.MEMBER)]) == pkzip.MEMBER:
+            with suppress(FormatError):
+                yield name_of(compile(pkzip.Header).parse(data[start:stop])), start

@@ -1,0 +1,44 @@
+"""What `numpy.load` makes of an archive that parses, and mending what it refuses."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tensorio.adapter.format import Repaired, build
+from tensorio.codecs import zipped
+from tensorio.errors import Finding, Note
+from tensorio.formats.archive import rules as archive_rules
+from tensorio.formats.archive.write import Item
+from tensorio.formats.npy import rules as npy_rules
+from tensorio.formats.npz.read import Npz
+from tensorio.schemas import npy, npz
+from tensorio.schemas import zip as pkzip
+
+
+def findings(parsed: Npz) -> Iterator[Finding]:
+    """The CRC of a tensor is checked when it is read, so only those of the other members are checked here."""
+    source = parsed.reader.source
+    yield from archive_rules.findings(parsed.archive, parsed.others())
+    yield from archive_rules.lead_findings(parsed.archive, "numpy.load")
+    for tensor in parsed.tensors:
+        yield from npy_rules.findings(parsed.heads[tensor.site].preamble, tensor, source)
+        if (stem := tensor.site.name.removesuffix(npz.SUFFIX)) != tensor.name:
+            message = f"the name {stem!r} is used again, for tensor {tensor.name!r}; `numpy.load` gives only the last"
+            yield Note("stale-copy", message, source.label(source.entry), tensor.offset, tensor.name)
+
+
+def repaired(name: str, parsed: Npz) -> Repaired:
+    items, actions = [], []
+    for member in parsed.archive.members:
+        item, head = Item.of(member), parsed.heads.get(member)
+        if head and not head.codec.dtype.hasobject:
+            contents, stop = parsed.archive.contents(member), head.data_start + head.data_size
+            file = {**head.preamble, "data": contents[head.data_start : stop], "surplus": contents[stop:]}
+            file, done = npy_rules.mended(file, member.name)
+            if done:
+                (packed,) = zipped.pack([(build(npy.File, file), member.packed.method != pkzip.STORED)])
+                item = item._replace(packed=packed)
+                actions += done
+        items.append(item)
+    data, done = archive_rules.mended(items, parsed.archive)
+    return Repaired({name: data}, actions + done)
