@@ -67,7 +67,9 @@ def _has_wide_sizes(extra: bytes, contents: Payload) -> bool:
     return ZIP64 in records(extra) or len(contents) >= IN_ZIP64
 
 
-_WIDE = Call("`extra` has a zip64 record or `contents` is 4 GiB or more", _has_wide_sizes, this._.extra, this._.contents)
+_WIDE = Call(
+    "`extra` has a zip64 record or `contents` is 4 GiB or more", _has_wide_sizes, this._.extra, this._.contents
+)
 
 Descriptor = Struct(
     "signature" / Token(b"(?:%s)?" % DESCRIPTOR, "`PK\\7\\8`, or nothing", [DESCRIPTOR], DESCRIPTOR) * "Optional.",

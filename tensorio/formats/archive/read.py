@@ -8,7 +8,7 @@ from typing import Any
 
 from tensorio.adapter.reader import Reader
 from tensorio.codecs.zipped import Packed
-from tensorio.errors import Finding, FormatError
+from tensorio.errors import FormatError
 from tensorio.schemas import fields
 from tensorio.schemas import zip as pkzip
 from tensorio.schemas.zip.extras import widened
@@ -122,7 +122,9 @@ class Archive:
         if size != stored_size and member.is_readable:
             method = member.packed.method
             if method == pkzip.STORED or (method == pkzip.DEFLATED and size > pkzip.MAX_RATIO * stored_size):
-                raise fields.Malformed(f"is {size:,}, which {stored_size:,} bytes in the archive cannot give", field="size")
+                raise fields.Malformed(
+                    f"is {size:,}, which {stored_size:,} bytes in the archive cannot give", field="size"
+                )
         return member
 
     def _check_inflation(self) -> None:
@@ -146,7 +148,9 @@ class Archive:
         slots = {member.offset - first: (member.stored_size, stop - first) for member, stop in self.extents()}
         places = [*(member.offset for member in self.members), self.stop]
         self.reader.source.file(self.file).prefetch((max(place - before, 0), place + after) for place in places)
-        found = self.reader.parse(pkzip.Members, self.file, first, self.stop, within=("members",), slots=slots, partial=False)
+        found = self.reader.parse(
+            pkzip.Members, self.file, first, self.stop, within=("members",), slots=slots, partial=False
+        )
         records = {first + record["start"]: record for record in found}
         for number, member in enumerate(self.members):
             entry, record = member.entry, records.get(member.offset)
@@ -187,8 +191,6 @@ class Archive:
 
     def _fault(self, path: fields.Path, cause: str) -> FormatError:
         return self.reader.fault(path, cause, self.file)
-
-
 
 
 def read(reader: Reader, file: str | None = None, start: int = 0, stop: int | None = None) -> Archive:

@@ -12,14 +12,12 @@ from tensorio.formats.archive.write import Item, Style, laid_out, rewritten
 from tensorio.schemas import fields
 from tensorio.schemas import zip as pkzip
 
-_MENDABLE = "`tensorio repair` can mend this"
-
 
 def findings(archive: Archive, unchecked: Iterable[Member]) -> Iterator[Finding]:
     """The members that no reader sees, and wrong CRCs among the `unchecked`."""
     label = archive.reader.source.label(archive.file)
     for name, offset in _unlisted(archive):
-        message = f"the member {name!r} is not in the directory, so it is not read. {_MENDABLE}"
+        message = f"the member {name!r} is not in the directory, so it is not read"
         yield Finding("surplus-bytes", message, label, offset)
     for member in unchecked:
         try:
@@ -32,7 +30,7 @@ def findings(archive: Archive, unchecked: Iterable[Member]) -> Iterator[Finding]
 def lead_findings(archive: Archive, loader: str) -> Iterator[Finding]:
     """For a loader that knows an archive by its first bytes."""
     if not archive.reader.source.head(archive.file).startswith((pkzip.MEMBER, pkzip.END)):
-        message = f"{archive.start:,} bytes precede the archive, so `{loader}` does not take it for one. {_MENDABLE}"
+        message = f"{archive.start:,} bytes precede the archive, so `{loader}` does not take it for one"
         yield Finding("surplus-bytes", message, archive.reader.source.label(archive.file), 0, amount=archive.start)
 
 

@@ -53,7 +53,9 @@ class Style(NamedTuple):
     """The values of the fields that nothing else decides."""
 
 
-def laid_out(items: Sequence[Item], old: Archive | None = None, start: int = 0, style: Style | None = None) -> fields.Rope:
+def laid_out(
+    items: Sequence[Item], old: Archive | None = None, start: int = 0, style: Style | None = None
+) -> fields.Rope:
     """An archive, from its first member on, which is said to lie at the offset `start`.
 
     The comment and the last bytes of the `old` archive are kept. So are its gaps and its order of members in the file,

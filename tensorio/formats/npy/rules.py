@@ -22,13 +22,13 @@ def findings(preamble: Mapping[str, Any], tensor: Tensor, source: Source) -> Ite
     header, dtype = preamble["header"], npy.element_type(preamble["header"]["descr"])
     if _has_misplaced_longs(preamble):
         message = f"tensor {tensor.name!r} has a header of version 3 with numbers such as `2L`, which numpy refuses"
-        yield Finding("runtime-refuses", f"{message}. `tensorio repair` can mend this", *place)
+        yield Finding("runtime-rule", message, *place)
     if (size := len(header["text"])) > _MOST_CHARACTERS:
         message = (
             f"tensor {tensor.name!r} has a header of {size:,} characters, "
-            f"so `numpy.load` refuses it unless it is given `max_header_size={size}`"
+            f"so `numpy.load` refuses it unless its max_header_size is raised"
         )
-        yield Note("needs-option", message, *place)
+        yield Note("runtime-rule", message, *place)
     if dtype.kind == "V" and dtype.names is None and dtype.itemsize in _OPAQUE:
         message = (
             f"tensor {tensor.name!r} has no number type, and was not scanned. It is likely {_OPAQUE[dtype.itemsize]}, "

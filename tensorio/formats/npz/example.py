@@ -14,7 +14,9 @@ def example(draw: fields.Draw) -> Example:
     count = draw.count(least=min(draw.integer(0, 7), 1))
     drawn = {name: file_and_array(draw) for name in draw.names(count, "ab_./ é重<", most=60_000)}
     methods = [draw.variant("compression", ["stored", "deflate"]) for _ in drawn]
-    packed = zipped.pack([(data, method == "deflate") for (data, _), method in zip(drawn.values(), methods, strict=True)])
+    packed = zipped.pack(
+        [(data, method == "deflate") for (data, _), method in zip(drawn.values(), methods, strict=True)]
+    )
     items = [Item(name + npz.SUFFIX, member) for name, member in zip(drawn, packed, strict=True)]
     data = bytes(laid_out(items, style=style(draw)))
     return Example({"model.npz": data}, {name: array for name, (_, array) in drawn.items()})

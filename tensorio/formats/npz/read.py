@@ -81,7 +81,9 @@ def _row(reader: Reader, whole: Storage, member: Member, head: Head) -> Row:
     elif needed > packed.size - skip and packed.size:  # a streamed member that is cut off states no size
         raise fields.short(needed, packed.size - skip)
     elif needed < packed.size - skip and reader.strict:
-        raise fields.Malformed(f"{packed.size - skip - needed:,} bytes follow the end of the data", kind="surplus-bytes")
+        raise fields.Malformed(
+            f"{packed.size - skip - needed:,} bytes follow the end of the data", kind="surplus-bytes"
+        )
     elif packed.method == pkzip.STORED:
         window = Reading(npy.Preamble, [reader.entry], {}, start, start + skip, ("members", member.name, "contents"))
         reader.readings.append(window)

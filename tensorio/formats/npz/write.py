@@ -38,7 +38,10 @@ def _edited(tensors: list[Tensor], restructured: bool, base: Npz, compress: bool
         if old is None or tensor not in as_read:
             files[tensor] = file_of(tensor, base.heads[old].preamble if old else None), deflate
         elif deflate != compressed:
-            files[tensor] = fields.Rope([fields.Deferred(old.packed.size, partial(base.archive.contents, old))]), deflate
+            files[tensor] = (
+                fields.Rope([fields.Deferred(old.packed.size, partial(base.archive.contents, old))]),
+                deflate,
+            )
     if not (files or restructured):
         return build(npz.File, base.container)
     packed = dict(zip(files, zipped.pack(list(files.values())), strict=True))

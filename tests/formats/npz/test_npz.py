@@ -10,14 +10,14 @@ import zlib
 import numpy as np
 import pytest
 from hypothesis import given
-from tests.formats.npy.test_npy import by_numpy
 
 import tensorio
 from tensorio import codecs, fuzz
 from tensorio.codecs.zipped import Packed
 from tensorio.formats.archive.write import Item, laid_out
-from tensorio.schemas import zip as pkzip
 from tensorio.schemas import fields, npz
+from tensorio.schemas import zip as pkzip
+from tests.formats.npy.test_npy import by_numpy
 from tests.support import contents, missing
 
 ARRAYS = {
