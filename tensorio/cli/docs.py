@@ -15,7 +15,7 @@ from argparse import ArgumentParser, Namespace
 
 from tensorio import docs
 from tensorio.cli import common
-from tensorio.docs.origin import page_names
+from tensorio.docs.reference.subject import page_names
 from tensorio.errors import Error
 
 

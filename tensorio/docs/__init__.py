@@ -1,8 +1,8 @@
-"""Reference pages made from schemas, and any file explained byte by byte."""
+"""What a schema tells people: its reference page, and the meaning of every byte of a file."""
 
 from tensorio import formats as formats  # which makes the built-in ones known to the registry
+from tensorio.docs.explaining.explanation import Explanation, explain
+from tensorio.docs.explaining.spans import Span
 from tensorio.docs.reference import render
-from tensorio.docs.spans import Span
-from tensorio.docs.tiling import Explanation, explain
 
 __all__ = ["Explanation", "Span", "explain", "render"]

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 import struct
 from collections.abc import Callable
-from typing import Any, Protocol
+from types import FunctionType
+from typing import Any, Protocol, TypeAlias, TypeVar, cast
 
 import construct as c
 
 from tensorio.compiler import walk
-from tensorio.docs.expressions import TIMES, code, condition, filled, operand, words
+from tensorio.docs.reference.expressions import TIMES, code, condition, filled, operand, words
 from tensorio.schemas import fields
 
+F = TypeVar("F", bound=fields.Schema)
+Wrapper: TypeAlias = "c.Subconstruct[Any, Any, Any, Any]"
+
+MEMBERS = ("Offset", "Size", "Field", "Type", "Present", "Meaning")
+"""The columns of a structure's table."""
 CODES = ("Value", "Name")
 """The columns of an enum's table."""
-_IF: Any = c.IfThenElse
 
 
 class Writer(Protocol):
@@ -24,23 +30,25 @@ class Writer(Protocol):
     unit: str
     """What sizes count just now: byte or bit."""
 
-    def __call__(self, field: Any, name: str | None = None) -> str:
+    def __call__(self, field: fields.Schema, name: str | None = None) -> str:
         """The phrase for a construct inside the current one. `name` is what it is called there."""
 
-    def bound(self, field: Any) -> str:
-        """The phrase for the construct that a recursive field stands for."""
+    def bound(self, bind: Callable[[], fields.Schema]) -> str:
+        """The phrase for the construct that the function of a recursive field gives."""
 
-    def table(self, field: Any, fill: Callable[[Writer, Any], fields.Table]) -> str:
+    def table(self, field: F, fill: Callable[[Writer, F], fields.Table]) -> str:
         """A link to the construct's own table, which `fill` makes the first time."""
 
 
-def phrase(say: Writer, field: Any) -> str:
-    """The type of a field in a few words of Markdown."""
+def phrase(say: Writer, field: fields.Schema) -> str:
+    """The type of a field in a few words of Markdown. A class with `describe` says it itself."""
+    if describe := getattr(type(field), "describe", None):
+        return filled(describe(field), vars(field).get("args", ()))
     rule = next(_RULES[cls] for cls in type(field).__mro__ if cls in _RULES)
     return rule(say, field)
 
 
-def fixed_size(field: Any) -> int | None:
+def fixed_size(field: fields.Schema) -> int | None:
     try:
         size = field.sizeof()
     except Exception:  # a schema's own function may fail in any way without its context
@@ -48,21 +56,21 @@ def fixed_size(field: Any) -> int | None:
     return size if isinstance(size, int) else None
 
 
-def _size(say: Writer, field: Any) -> str:
+def _size(say: Writer, field: fields.Schema) -> str:
     field = walk.unnamed(field)
     if (size := fixed_size(field)) is not None:
         return f"{size:,}"
     if isinstance(field, c.Array) and (item := fixed_size(field.subcon)):
-        return operand(field.count) + f" {TIMES} {item}" * (item > 1) + f" {say.unit}s"
+        return f"{operand(field.count)} {TIMES} {item} {say.unit}s" if item > 1 else f"{operand(field.count)} {say.unit}s"
     return "varies"
 
 
-def _members(say: Writer, field: Any) -> fields.Table:
+def _members(say: Writer, field: c.Struct | c.Sequence | c.Union | c.FocusedSeq) -> fields.Table:
     rows, offset = [], 0
     placed = True
     for member in field.subcons:
         inner, present = walk.unnamed(member), ""
-        if type(inner) is _IF and inner.elsesubcon is c.Pass:
+        if type(inner) is c.IfThenElse and inner.elsesubcon is c.Pass:
             inner, present = inner.thensubcon, f"if {condition(inner.condfunc)}"
         elif isinstance(inner, fields.Trailing):
             inner, present = inner.subcon, "if any bytes remain"
@@ -78,12 +86,12 @@ def _members(say: Writer, field: Any) -> fields.Table:
             placed, offset = placed and size is not None, offset + (size or 0)
     if all(row[1] in ("", "varies") for row in rows):
         rows = [("", "", *row[2:]) for row in rows]
-    text = "Each field is another view of the same bytes." * isinstance(field, c.Union)
+    text = "Each field is another view of the same bytes." if isinstance(field, c.Union) else ""
     text = "Offsets and sizes are in bits." if say.unit == "bit" else text
-    return fields.Table("", text, ("Offset", "Size", "Field", "Type", "Present", "Meaning"), rows)
+    return fields.Table("", text, MEMBERS, rows)
 
 
-def _codes(say: Writer, field: Any) -> fields.Table:
+def _codes(say: Writer, field: c.Enum | c.FlagsEnum) -> fields.Table:
     if isinstance(field, c.FlagsEnum):
         rows = [(f"{mask:#x}", code(name)) for name, mask in field.flags.items()]
         return fields.Table("", "Any combination of these bits.", CODES, rows)
@@ -91,7 +99,7 @@ def _codes(say: Writer, field: Any) -> fields.Table:
     return fields.Table("", "", CODES, [(words(raw), name) for name, raw in named])
 
 
-def _cases(say: Writer, field: Any) -> fields.Table:
+def _cases(say: Writer, field: c.Switch[object, object]) -> fields.Table:
     keys: dict[tuple[str, str], list[str]] = {}
     for key, case in field.cases.items():
         hint = key if isinstance(key, str) else None
@@ -105,13 +113,13 @@ def _number(kind: str, bits: int, order: str) -> str:
     return f"{kind}{bits}{order if bits > 8 else ''}"
 
 
-def _format_field(say: Writer, field: Any) -> str:
+def _format_field(say: Writer, field: c.FormatField[object, object]) -> str:
     order, letter = field.fmtstr
     kind = "float" if letter in "efd" else "bool" if letter == "?" else "int" if letter.islower() else "uint"
     return _number(kind, 8 * struct.calcsize(field.fmtstr), {"<": "le", ">": "be", "=": " (native order)"}[order])
 
 
-def _integer(say: Writer, field: Any) -> str:
+def _integer(say: Writer, field: c.BytesInteger | c.BitsInteger) -> str:
     kind, in_bits = "int" if field.signed else "uint", isinstance(field, c.BitsInteger)
     if not (in_bits or callable(field.length) or callable(field.swapped)):
         return _number(kind, 8 * field.length, "le" if field.swapped else "be")
@@ -121,26 +129,26 @@ def _integer(say: Writer, field: Any) -> str:
     return f"{kind} of {_amount(field.length, 'bit' if in_bits else 'byte')}{order}"
 
 
-def _amount(count: Any, noun: str) -> str:
-    return f"{operand(count)} {noun}" + "s" * (callable(count) or count != 1)
+def _amount(count: object, noun: str) -> str:
+    return f"{operand(count)} {noun}{'s' if callable(count) or count != 1 else ''}"
 
 
-def _item(say: Writer, field: Any) -> str:
+def _item(say: Writer, field: Wrapper) -> str:
     text = say(field.subcon)
     return f"({text})" if ", " in text or ": " in text else text
 
 
-def _counted(say: Writer, count: Any, items: Any, limit: int = fields.MAX_COUNT) -> str:
-    most = f" (at most {limit:,})" * (limit != fields.MAX_COUNT)
+def _counted(say: Writer, count: fields.Schema, items: Wrapper, limit: int = fields.MAX_COUNT) -> str:
+    most = "" if limit == fields.MAX_COUNT else f" (at most {limit:,})"
     return f"{say(count)} count{most}, then that many {_item(say, items)}"
 
 
-def _each(say: Writer, field: Any) -> str:
+def _each(say: Writer, field: fields.Each) -> str:
     item = say(field.subcon)
     return f"for each {field.text}, {item}" if " " in item else f"{item}, one for each {field.text}"
 
 
-def _focused(say: Writer, field: Any) -> str:
+def _focused(say: Writer, field: c.FocusedSeq) -> str:
     if [member.name for member in field.subcons] == ["count", "items"]:
         count, items = map(walk.unnamed, field.subcons)
         if isinstance(count, c.Rebuild) and isinstance(items, c.Array):  # as `PrefixedArray` makes them
@@ -148,26 +156,26 @@ def _focused(say: Writer, field: Any) -> str:
     return say.table(field, _members)
 
 
-def _prefixed(say: Writer, field: Any) -> str:
-    itself = ", itself included" * bool(field.includelength)
+def _prefixed(say: Writer, field: c.Prefixed[object, object]) -> str:
+    itself = ", itself included" if field.includelength else ""
     return f"{say(field.lengthfield)} size in bytes{itself}, then {_within(say, field.subcon)}"
 
 
-def _within(say: Writer, field: Any) -> str:
+def _within(say: Writer, field: fields.Schema) -> str:
     """A field that is given its length."""
     fills = field is c.GreedyBytes or (type(field) is fields.View and not field.args)
     return "bytes" if fills else say(field)
 
 
-def _string(say: Writer, field: Any) -> str:
+def _string(say: Writer, field: c.StringEncoded) -> str:
     name = re.sub(r"UTF[_-]?", "UTF-", field.encoding.upper()).replace("_", "-") + " text"
     text, count = re.subn(r"(^|then |hold )bytes", rf"\1{name}", say(field.subcon), count=1)
     return text if count else f"{text} of {name}"
 
 
-def _transformed(say: Writer, field: Any) -> str:
-    decode = vars(field).get("decodefunc") or field.decoder
-    known: dict[Any, str] = {
+def _transformed(say: Writer, field: Wrapper) -> str:
+    decode = vars(field).get("decodefunc") or vars(field)["decoder"]
+    known: dict[object, str] = {
         c.lib.bytes2bits: "in bits, the most significant first",
         c.lib.bits2bytes: "in whole bytes",
         c.lib.swapbytes: "with its bytes reversed",
@@ -180,49 +188,47 @@ def _transformed(say: Writer, field: Any) -> str:
     return f"{inner}, {known.get(decode) or f'decoded by {words(decode)}'}"
 
 
-def _select(say: Writer, field: Any) -> str:
+def _select(say: Writer, field: c.Select) -> str:
     if len(field.subcons) == 2 and field.subcons[1] is c.Pass:
         return f"{say(field.subcons[0])}, if that parses"
     return "the first that parses of: " + "; ".join(map(say, field.subcons))
 
 
-def _either(say: Writer, field: Any) -> str:
+def _either(say: Writer, field: c.IfThenElse[object, object]) -> str:
     return f"if {condition(field.condfunc)}: {say(field.thensubcon)}; otherwise {say(field.elsesubcon)}"
 
 
-def _constant(say: Writer, field: Any) -> str:
+def _constant(say: Writer, field: c.Const[object, object]) -> str:
     value = words(field.value)
     return f"the bytes {value}" if isinstance(field.subcon, c.Bytes) else f"{say(field.subcon)}, always {value}"
 
 
-def _padded(say: Writer, field: Any) -> str:
+def _padded(say: Writer, field: c.Padded[object, object]) -> str:
     if field.subcon is c.Pass:
         return f"{_amount(field.length, say.unit)} of padding"
     return f"{say(field.subcon)}, padded to {_amount(field.length, say.unit)}"
 
 
-def _validated(say: Writer, field: Any) -> str:
+def _validated(say: Writer, field: c.ExprValidator[object, object]) -> str:
     return f"{say(field.subcon)}, where {words(_given(field._validate))}"
 
 
-def _given(wrapper: Any) -> Any:
+def _given(wrapper: object) -> object:
     """The user's function, inside the lambda that `ExprAdapter` and `ExprValidator` put around it."""
-    return wrapper.__closure__[0].cell_contents
+    return next(iter(inspect.getclosurevars(cast(FunctionType, wrapper)).nonlocals.values()))
 
 
-def _wrapped(say: Writer, field: Any) -> str:
-    """A class that has no rule of its own: what it says of itself, or else its name."""
-    if describe := getattr(field, "describe", None):
-        return filled(describe(), vars(field).get("args", ()))
+def _wrapped(say: Writer, field: fields.Schema) -> str:
+    """A class that has no rule is called by its name."""
     inner = "; ".join(map(say, walk.children(field)))
     return f"{inner}, through {code(type(field).__name__)}" if inner else code(type(field).__name__)
 
 
-def _inner(say: Writer, field: Any) -> str:
+def _inner(say: Writer, field: Wrapper) -> str:
     return say(field.subcon)
 
 
-def _fixed(text: str) -> Callable[[Writer, Any], str]:
+def _fixed(text: str) -> Callable[[Writer, fields.Schema], str]:
     return lambda say, field: text
 
 
@@ -274,9 +280,9 @@ _RULES: dict[type, Callable[[Writer, Any], str]] = {
     c.RestreamData: lambda say, f: f"not stored: {words(f.datafunc)} read as {say(f.subcon)}",
     c.ExprValidator: _validated,
     c.ExprAdapter: lambda say, f: f"{say(f.subcon)}, decoded as {words(_given(f._decode))}",
-    c.LazyBound: lambda say, f: say.bound(f),
+    c.LazyBound: lambda say, f: say.bound(f.subconfunc),
     c.Compiled: lambda say, f: say(f.defersubcon),
-    fields.Recursive: lambda say, f: f"{say.bound(f)}, inside at most {f.limit} structures",
+    fields.Recursive: lambda say, f: f"{say.bound(f.subconfunc)}, inside at most {f.limit} structures",
     fields.Counted: lambda say, f: _counted(say, f.countfield, f, f.limit),
     fields.Repeat: lambda say, f: f"{_item(say, f)}, repeated {f.text}",
     fields.Each: _each,

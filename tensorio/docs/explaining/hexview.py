@@ -6,11 +6,13 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
-from tensorio.docs.folding import outline
-from tensorio.docs.spans import Span, value_text
-from tensorio.docs.tiling import Explanation
+from tensorio.docs.explaining import folding, paths
+from tensorio.docs.explaining.spans import Span
+from tensorio.docs.explaining.tiling import Tiling
+from tensorio.docs.explaining.values import value_text
 from tensorio.errors import printable
 from tensorio.model import counted
+from tensorio.schemas import fields
 
 Line = list[tuple[str, str]]
 """Pieces of text, each after its style: a span's kind, `heading` or nothing."""
@@ -35,18 +37,24 @@ _ANSI = {
 }
 
 
-def lines(explanation: Explanation, everything: bool = False) -> Iterator[Line]:
-    files = explanation.by_file() if everything else outline(explanation, _MOST_SPANS, _MOST_FILES)
-    for index, (name, spans) in enumerate(files.items()):
-        data = explanation.files[name]
-        yield from [[]] * bool(index)
+def lines(tiling: Tiling, everything: bool = False) -> Iterator[Line]:
+    faulty = tiling.fault.span.file if tiling.fault else None
+    names = [name for index, name in enumerate(tiling.files) if everything or index < _MOST_FILES or name == faulty]
+    for index, name in enumerate(names):
+        data, spans = tiling.files[name], tiling.spans[name]
+        if not everything:  # the entry gets the largest share
+            spans = folding.shortened(spans, _MOST_SPANS // len(names) if index else _MOST_SPANS)
+        shown = (span for span in spans if span.kind != "folded")
+        tiling.prefetch(name, ((span.start, min(span.stop, span.start + _ROWS_OF_A_FIELD * WIDTH)) for span in shown))
+        if index:
+            yield []
         yield [("heading", f"{printable(name)}: {counted(len(data), 'byte')}")]
         for group, main in _grouped(spans):
             yield from field_lines(data, group, main)
-    if hidden := len(explanation.files) - len(files):
+    if hidden := len(tiling.files) - len(names):
         yield from ([], [("folded", f"{counted(hidden, 'more file')} not shown")])
-    if explanation.error:
-        yield from ([], [("fault", f"error: {explanation.error}")])
+    if tiling.complaint:
+        yield from ([], [("fault", f"error: {tiling.complaint}")])
 
 
 def _grouped(spans: Sequence[Span]) -> Iterator[tuple[list[Span], Span]]:
@@ -85,16 +93,16 @@ def _leads_to(lead: Span, span: Span) -> bool:
     if {lead.kind, span.kind} & {"tensor", "data", "fault", "folded"} or span.kind == "filler":
         return False
     if lead.kind == "filler":
-        return lead.size <= 2 * WIDTH and (lead.path.endswith("(syntax)") or isinstance(lead.value, bytes))
-    owner = "".join(lead.steps[:-1])
+        return lead.size <= 2 * WIDTH and (lead.path.endswith(paths.SYNTAX) or isinstance(lead.value, bytes))
+    owner = paths.parent(lead.path)
     firsts = {".(key)": "[0]", ".tag": ".length"}
-    return span.path in (owner, owner + firsts.get("".join(lead.steps[-1:]), ""))
+    return span.path in (owner, owner + firsts.get(lead.path[len(owner) :], ""))
 
 
-def field_lines(data: memoryview, group: Sequence[Span], main: Span) -> Iterator[Line]:
+def field_lines(data: fields.Data, group: Sequence[Span], main: Span) -> Iterator[Line]:
     """The lines of spans that follow each other, labelled by `main`."""
     start, stop, digits = group[0].start, group[-1].stop, max(4, len(f"{len(data):x}"))
-    rows = 1 if main.kind in ("tensor", "data", "filler", "folded") and main.size > 2 * WIDTH else _ROWS_OF_A_FIELD
+    rows = 1 if main.kind in ("tensor", "data", "filler", "fault") and main.size > 2 * WIDTH else _ROWS_OF_A_FIELD
     end = start if main.kind == "folded" else min(stop, start + rows * WIDTH)
     for first in range(start, max(end, start + 1), WIDTH):
         last = min(first + WIDTH, end)
@@ -109,10 +117,12 @@ def field_lines(data: memoryview, group: Sequence[Span], main: Span) -> Iterator
 
 
 def _label(span: Span) -> Line:
-    path = printable(span.path[:_LONGEST_PATH]) + "..." * (len(span.path) > _LONGEST_PATH)
-    if span.kind in ("filler", "folded", "fault"):
-        return [(span.kind, f"{path}{' <-- FAULT' * (span.kind == 'fault')}: {value_text(span)}")]
-    return [("", f"{'tensor ' * (span.kind == 'tensor')}{path} = "), (span.kind, value_text(span))]
+    path = printable(span.path[:_LONGEST_PATH]) + ("..." if len(span.path) > _LONGEST_PATH else "")
+    if span.kind == "fault":
+        return [(span.kind, f"{path} <-- FAULT: {value_text(span)}")]
+    if span.kind in ("filler", "folded"):
+        return [(span.kind, f"{path}: {value_text(span)}")]
+    return [("", f"tensor {path} = " if span.kind == "tensor" else f"{path} = "), (span.kind, value_text(span))]
 
 
 def as_text(lines: Iterable[Line], colour: bool = False) -> str:

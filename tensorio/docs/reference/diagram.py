@@ -15,7 +15,7 @@ class Box(NamedTuple):
 
 
 def _label(names: list[str]) -> str:
-    return ", ".join(names[:2]) + ", ..." * (len(names) > 2)
+    return ", ".join(names[:2]) + (", ..." if len(names) > 2 else "")
 
 
 def _quoted(text: str) -> str:
@@ -27,7 +27,8 @@ def mermaid(boxes: Mapping[int, Box]) -> str:
     lines = [f"  {ids[key]}[{_quoted(box.title)}]" for key, box in boxes.items()]
     for key, box in boxes.items():
         for inner, names in box.holds.items():
-            lines.append(f"  {ids[key]} -->{f'|{_quoted(_label(names))}|' * bool(names)} {ids[inner]}")
+            label = f"|{_quoted(_label(names))}|" if names else ""
+            lines.append(f"  {ids[key]} -->{label} {ids[inner]}")
     return "\n".join(["flowchart LR", *lines])
 
 
@@ -45,9 +46,9 @@ def tree(boxes: Mapping[int, Box]) -> str:
     def item(key: int, parent: int | None, names: list[str]) -> str:
         box, is_home = boxes[key], parents[key] == parent
         inside = "".join(item(inner, key, via) for inner, via in box.holds.items()) if is_home else ""
-        via = f"<small>{escape(_label(names))}</small>" * bool(names)
+        via = f"<small>{escape(_label(names))}</small>" if names else ""
         link = f'<a class="{"box" if is_home else "box again"}" href="#{escape(box.anchor)}">'
-        return f"<li>{link}{via}{escape(box.title)}</a>{f'<ul>{inside}</ul>' * bool(inside)}</li>"
+        return f"<li>{link}{via}{escape(box.title)}</a>{f'<ul>{inside}</ul>' if inside else ''}</li>"
 
     roots = "".join(item(key, None, []) for key, parent in parents.items() if parent is None)
     return f'<div class="diagram"><ul>{roots}</ul></div>'

@@ -8,15 +8,15 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import count
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from tensorio import codecs
 from tensorio.adapter import registry
-from tensorio.docs import hexview
-from tensorio.docs.spans import Span
-from tensorio.docs.tiling import Explanation, explain
+from tensorio.docs.explaining import hexview
+from tensorio.docs.explaining.explanation import Explanation, explain
+from tensorio.docs.explaining.spans import Span
 from tensorio.fuzz.choices import Drawing, Tape
 from tensorio.schemas import fields
 
@@ -61,7 +61,7 @@ class _Plain(Drawing):
         rank = min(max(least_rank, 2), most_rank)
         return tuple(max(size, least) for size in (*[1] * rank, 2, 2))[2:]
 
-    def array(self, dtype: Any, shape: Sequence[int], finite: bool = False) -> codecs.Array:
+    def array(self, dtype: object, shape: Sequence[int], finite: bool = False) -> codecs.Array:
         dtype = codecs.dtype_of(dtype)
         if dtype.kind not in "iuf":
             return super().array(dtype, shape, finite=True)
@@ -69,7 +69,7 @@ class _Plain(Drawing):
 
 
 class _Candidate(NamedTuple):
-    merit: tuple[Any, ...]
+    merit: tuple[int, ...]
     lines: list[hexview.Line]
     picks: list[int]
     spans: Sequence[Span] = ()
@@ -111,7 +111,7 @@ def _names_by_field(spans: Sequence[Span]) -> dict[str, str]:
     return names
 
 
-def _candidate(format: str | None, schema: Any, tape: Tape, renamed: Mapping[str, str] | None = None) -> _Candidate:
+def _candidate(format: str | None, schema: fields.Schema, tape: Tape, renamed: Mapping[str, str] | None = None) -> _Candidate:
     draw = _Plain(tape, renamed or {})
     with suppress(Exception):  # a schema's own functions may refuse a drawn value in any way
         if format:
@@ -119,12 +119,12 @@ def _candidate(format: str | None, schema: Any, tape: Tape, renamed: Mapping[str
         else:
             spans = explain({"example": schema.build(draw.value(schema))}, schema=schema)
         if spans and not spans.error:
-            lines = list(hexview.lines(spans, everything=True))
+            lines = list(spans.lines(everything=True))
             return _Candidate(_merit(lines, spans), lines, tape.picks, spans)
     return _Candidate((), [], [])
 
 
-def _merit(lines: list[hexview.Line], spans: Explanation) -> tuple[Any, ...]:
+def _merit(lines: list[hexview.Line], spans: Explanation) -> tuple[int, ...]:
     """Best is an example that has a tensor, is short, holds ordinary numbers, and shows many fields in few bytes."""
     tensors = [span.value for span in spans if span.kind == "tensor" and span.value.size > 3]
     is_ordinary = any(tensor.encoding == "raw" and tensor.dtype in (np.float32, np.uint8) for tensor in tensors)

@@ -27,7 +27,7 @@ TIMES = "\N{MULTIPLICATION SIGN}"
 _OR, _AND, _COMPARISON, _BITS, _SUM, _PRODUCT, _ATOM = range(1, 8)
 _WORDS = 0
 """The rank of a phrase, which needs parentheses inside any arithmetic."""
-_OPERATORS: dict[Any, tuple[str, int]] = {
+_OPERATORS: dict[object, tuple[str, int]] = {
     operator.eq: ("is", _COMPARISON),
     operator.ne: ("is not", _COMPARISON),
     operator.gt: (">", _COMPARISON),
@@ -48,7 +48,7 @@ _OPERATORS: dict[Any, tuple[str, int]] = {
     operator.mod: ("mod", _PRODUCT),
     operator.pow: ("to the power of", _PRODUCT),
 }
-_LOGIC: dict[Any, tuple[str, int]] = {operator.and_: ("and", _AND), operator.or_: ("or", _OR)}
+_LOGIC: dict[object, tuple[str, int]] = {operator.and_: ("and", _AND), operator.or_: ("or", _OR)}
 _FUNCTIONS = {len: "length", sum: "sum", min: "smallest", max: "largest", abs: "magnitude"}
 _SCOPES = ("_", "_root", "_params")
 _LISTED = 32
@@ -60,23 +60,23 @@ def code(text: str) -> str:
     return f"{fence} {printable(text)} {fence}" if "`" in text else f"`{printable(text)}`"
 
 
-def words(value: Any) -> str:
+def words(value: object) -> str:
     """An expression, a function of the context or a constant."""
     return _ranked(value)[0]
 
 
-def operand(value: Any) -> str:
+def operand(value: object) -> str:
     """As `words`, to stand before a noun or a multiplication sign."""
     is_product = isinstance(value, _Binary) and value.op is operator.mul
     return _above(value, _PRODUCT if is_product else _ATOM)
 
 
-def condition(value: Any) -> str:
+def condition(value: object) -> str:
     """As `words`, to stand after "if"."""
-    return words(value) + " is not 0" * (isinstance(value, _Binary) and not _is_truth(value))
+    return f"{words(value)} is not 0" if isinstance(value, _Binary) and not _is_truth(value) else words(value)
 
 
-def filled(template: str, args: Collection[Any]) -> str:
+def filled(template: str, args: Collection[object]) -> str:
     """A text in which `{0}`, `{1}` stand for expressions. Between backticks, a constant stands bare."""
 
     def argument(match: re.Match[str]) -> str:
@@ -90,12 +90,12 @@ def filled(template: str, args: Collection[Any]) -> str:
     return text.replace(" x ", f" {TIMES} ")
 
 
-def _above(value: Any, least: int) -> str:
+def _above(value: object, least: int) -> str:
     text, rank = _ranked(value)
     return text if rank >= least or (rank == _WORDS and least <= _COMPARISON and "," not in text) else f"({text})"
 
 
-def _ranked(value: Any) -> tuple[str, int]:
+def _ranked(value: object) -> tuple[str, int]:
     if isinstance(value, fields.Call):
         text = filled(value.text, value.args)
         return text, _ATOM if re.fullmatch("`[^`]*`", text) else _WORDS
@@ -120,13 +120,13 @@ def _ranked(value: Any) -> tuple[str, int]:
     return (_function(value) if callable(value) else _constant(value)), _ATOM
 
 
-def _is_truth(value: Any) -> bool:
+def _is_truth(value: object) -> bool:
     if isinstance(value, _Binary) and value.op in _LOGIC:
         return _is_truth(value.lhs) or _is_truth(value.rhs)
     return isinstance(value, (_Binary, _Unary)) and _ranked(value)[1] == _COMPARISON
 
 
-def _field(keys: list[Any]) -> str:
+def _field(keys: list[str | int]) -> str:
     keys = [key for key in keys if not (isinstance(key, str) and key in _SCOPES)]
     if any(map(callable, keys)):
         return " at ".join(words(key) if callable(key) else code(str(key)) for key in keys)
@@ -135,11 +135,11 @@ def _field(keys: list[Any]) -> str:
     return code("".join(map(fields.key_step, keys)).removeprefix(".")) if keys else "the value"
 
 
-def _constant(value: Any) -> str:
+def _constant(value: object) -> str:
     if isinstance(value, bool) or value is None:
         return {True: "true", False: "false", None: "nothing"}[value]
     if isinstance(value, int):
-        return f"{value:d}" + f" ({value:#x})" * (value > 0xFFFF and value % 1000 != 0)
+        return f"{value:d} ({value:#x})" if value > 0xFFFF and value % 1000 else f"{value:d}"
     if isinstance(value, enum.Enum):
         return code(value.name)
     if isinstance(value, float):
@@ -154,11 +154,11 @@ def _constant(value: Any) -> str:
     if isinstance(value, Collection):
         items = sorted(value, key=str) if isinstance(value, set | frozenset) else islice(value, _LISTED)
         texts = [words(item) + (f": {words(value[item])}" if isinstance(value, Mapping) else "") for item in items]
-        return f"[{', '.join(texts)}{', ...' * (len(value) > len(texts))}]"
+        return f"[{', '.join(texts)}{', ...' if len(value) > len(texts) else ''}]"
     return f"a {code(type(value).__name__)}"
 
 
-def _function(function: Any) -> str:
+def _function(function: object) -> str:
     """The expression that a function returns, with the context left out; or else what is known of it."""
     name = getattr(function, "__name__", type(function).__name__)
     if not isinstance(function, FunctionType):
@@ -167,7 +167,7 @@ def _function(function: Any) -> str:
         return code(ast.unparse(_Plain(function).visit(body)))
     if name != "<lambda>":
         summary = (inspect.getdoc(function) or "").partition("\n")[0].rstrip(".")
-        return f"the result of {code(name)}" + f" ({summary})" * bool(summary)
+        return f"the result of {code(name)}" + (f" ({summary})" if summary else "")
     used = [*function.__code__.co_names, *(item for item in function.__code__.co_consts if isinstance(item, str))]
     return "a function of " + (", ".join(code(item) for item in used if item not in _SCOPES) or "the context")
 
@@ -175,17 +175,12 @@ def _function(function: Any) -> str:
 def _returned(compiled: CodeType) -> ast.expr | None:
     """From the source, if it is there: the body of a lambda, or of a function that only returns."""
     bodies: list[ast.expr] = []
+    wanted = compiled.co_firstlineno, compiled.co_name
     with suppress(SyntaxError):
         for node in ast.walk(ast.parse("".join(linecache.getlines(compiled.co_filename)))):
-            if isinstance(node, ast.Lambda) and (node.lineno, "<lambda>") == (
-                compiled.co_firstlineno,
-                compiled.co_name,
-            ):
+            if isinstance(node, ast.Lambda) and (node.lineno, "<lambda>") == wanted:
                 bodies.append(node.body)
-            elif isinstance(node, ast.FunctionDef) and (node.lineno, node.name) == (
-                compiled.co_firstlineno,
-                compiled.co_name,
-            ):
+            elif isinstance(node, ast.FunctionDef) and (node.lineno, node.name) == wanted:
                 bodies += [only.value for only in node.body[:1] if isinstance(only, ast.Return) and only.value]
     places = [(line, column) for line, _, column, end in compiled.co_positions() if line and column is not None and end]
 
@@ -193,6 +188,7 @@ def _returned(compiled: CodeType) -> ast.expr | None:
         first, last = (body.lineno, body.col_offset), (body.end_lineno or 0, body.end_col_offset or 0)
         return any(first <= place < last for place in places)
 
+    # Several lambdas may start on one line.
     return next(filter(holds_the_code, bodies), None) if len(bodies) > 1 else next(iter(bodies), None)
 
 

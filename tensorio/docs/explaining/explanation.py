@@ -1,0 +1,132 @@
+"""`explain`, and the list of spans that it returns."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import chain
+from typing import Any, overload
+
+from tensorio.docs.explaining import hexview, opened, viewer
+from tensorio.docs.explaining.naming import Focus
+from tensorio.docs.explaining.spans import Span
+from tensorio.docs.explaining.tiling import Tiling, faulty_file
+from tensorio.errors import Error
+from tensorio.files.local import Access
+from tensorio.files.source import PathLike, SourceLike
+from tensorio.ops import opening
+from tensorio.schemas import fields
+
+_MOST_ITEMS = 1000
+"""Of a longer list, a view that is not asked for everything names only so many items."""
+
+
+class Explanation(Sequence[Span]):
+    """Spans that cover each of `files` exactly once, file by file and in order.
+
+    They are found when first used. `at`, `text` and `html` find only those that they need, and so stay quick.
+    """
+
+    def __init__(self, model: opened.Opened) -> None:
+        self.format = model.format
+        self.files = model.files
+        """The bytes of each file by relative name, the entry first. A large file's are read as slices are used."""
+        self.error = model.error
+        """Why the model does not open, if it does not. The span at that place has the kind `fault`."""
+        self._opened = model
+        self._latest: Tiling | None = None
+
+    @cached_property
+    def _spans(self) -> list[Span]:
+        if self._opened.model is not None and not self.error:
+            self._opened.model.binding.give_roles({tensor.name: tensor for tensor in self._opened.tensors})
+        return list(chain.from_iterable(self._tiling(everything=True).spans.values()))
+
+    def _tiling(self, everything: bool = False) -> Tiling:
+        if self._latest is None or (everything and not self._latest.is_whole):
+            offset = self.error.offset if self.error and self.error.offset is not None else -1
+            focus = Focus(_MOST_ITEMS, faulty_file(self._opened) or "", offset)
+            self._latest = Tiling(self._opened, None if everything else focus)
+        return self._latest
+
+    def __len__(self) -> int:
+        return len(self._spans)
+
+    @overload
+    def __getitem__(self, index: int) -> Span: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Span]: ...
+    def __getitem__(self, index: int | slice) -> Span | list[Span]:
+        return self._spans[index]
+
+    def __iter__(self) -> Iterator[Span]:
+        return iter(self._spans)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Explanation | list) and self._spans == list(other)
+
+    def __repr__(self) -> str:
+        return f"<explanation of the {self.format} {next(iter(self.files))!r}>"
+
+    def at(self, offset: int, file: str | None = None) -> Span:
+        """The span that holds a byte of the entry, or of another of the model's files."""
+        name = next(iter(self.files)) if file is None else file
+        if name not in self.files:
+            raise Error(f"the model has no file {name!r}; its files are {', '.join(list(self.files)[:8])}")
+        if not 0 <= offset < len(self.files[name]):
+            raise Error(f"{name!r} has {len(self.files[name]):,} bytes, so none at offset {offset:,}")
+        # The first byte that is asked for may be the only one. For more, it pays to name them all.
+        is_first = self._latest is None and not self.error
+        tiling = Tiling(self._opened, Focus(_MOST_ITEMS, name, offset)) if is_first else self._tiling(everything=True)
+        spans = tiling.spans[name]
+        span = spans[bisect_right(spans, offset, key=lambda span: span.start) - 1]
+        self._latest = tiling
+        return self.at(offset, name) if span.kind == "folded" else span
+
+    def meaning(self, span: Span) -> str:
+        """What the schema says of the span's field, in Markdown."""
+        sentence = self._tiling().meanings[span.file].of(span.field)
+        if span.kind == "tensor" and sentence:
+            return f"In `{span.within}`: {sentence}"
+        return sentence
+
+    def lines(self, everything: bool = False) -> Iterator[hexview.Line]:
+        """The lines of `text`, each as pieces of text after their styles."""
+        return hexview.lines(self._tiling(everything), everything)
+
+    def text(self, colour: bool = False, everything: bool = False) -> str:
+        """A hex view with one field to a line. Long lists are cut short unless `everything` is asked for."""
+        return hexview.as_text(self.lines(everything), colour)
+
+    def html(self, everything: bool = False) -> str:
+        """A self-contained page with a map of the bytes, a field tree and a hex view. It has every tensor."""
+        return viewer.page(self._tiling(everything), everything)
+
+
+def explain(
+    source: SourceLike,
+    *,
+    format: str | None = None,
+    schema: fields.Schema | None = None,
+    keywords: Mapping[str, object] | None = None,
+    strict: bool = True,
+    root: PathLike | None = None,
+    in_memory: bool = False,
+    mmap: bool = False,
+    storage_options: Mapping[str, object] | None = None,
+    **options: Any,
+) -> Explanation:
+    """Name every byte of a model. A damaged model is explained as far as it goes, and `error` says what is wrong.
+
+    The arguments are those of `tensorio.open`. With a `schema`, the source is one file of that layout instead.
+    `options` then go to its `parse`, and so do `keywords`, which may have the names of arguments here, such as `format`.
+    """
+    files = opening.source_of(source, root, Access(in_memory, mmap, storage_options))
+    try:
+        if schema is not None:
+            return Explanation(opened.by_schema(files, schema, strict, {**options, **(keywords or {})}))
+        return Explanation(opened.by_format(files, format, strict, options))
+    except BaseException:
+        files.close()  # the traceback, which the caller may keep, must not hold the files
+        raise

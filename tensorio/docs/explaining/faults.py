@@ -1,0 +1,78 @@
+"""Which bytes are marked for an error, and the sentence that goes with the mark."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tensorio.docs.explaining import paths
+from tensorio.docs.explaining.places import holder_of
+from tensorio.docs.explaining.spans import Span
+from tensorio.errors import FormatError
+from tensorio.model import counted
+from tensorio.schemas import fields
+from tensorio.tensor import Tensor, end_of
+
+
+class Fault(NamedTuple):
+    span: Span
+    cause: str
+
+    def __str__(self) -> str:
+        return str(FormatError(self.cause, self.span.file, self.span.start, self.span.path))
+
+
+def marked(
+    file: str, spans: list[Span], error: FormatError, tensors: Sequence[Tensor], broken: Span | None
+) -> Fault | None:
+    """The mark in a file whose `spans` cover it. `broken` is where parsing failed, if it did."""
+    size = spans[-1].stop if spans else 0
+    if error.kind == "truncated":
+        return _cut(file, spans, size, error, tensors)
+    if error.offset is None:
+        return None
+    start, path = min(error.offset, size), error.field or "(fault)"
+    if broken and broken.file == file and start < broken.start <= size:
+        # The error is that of a whole optional structure, of which the first fields were sound.
+        start, path = broken.start, broken.path
+    if start == size:
+        return Fault(Span(file, size, size, path, error, "fault"), error.cause)
+    hit = _at(spans, start)
+    if hit.kind == "tensor":
+        path = _path_of(hit.value, hit.within)
+    elif not _is_gap(hit):
+        path = hit.path
+    # A cause reads on from the name of its field.
+    cause = f"{error.field}: {error.cause}" if error.field and error.field != path else error.cause
+    return Fault(Span(file, start, hit.stop, path, error, "fault"), cause)
+
+
+def _cut(file: str, spans: list[Span], size: int, error: FormatError, tensors: Sequence[Tensor]) -> Fault:
+    """What is left of the tensor or field in which the file ends. That is nothing if it ends between two."""
+    cause = f"{error.field}: {error.cause}" if error.field else error.cause
+    places = [(tensor.offset, tensor) for tensor in tensors if tensor.file == file and tensor.offset is not None]
+    hits = [(start, tensor) for start, tensor in places if start <= size < end_of(tensor)]
+    if hits:
+        start, tensor = min(hits, key=lambda hit: hit[0])
+        path = _path_of(tensor, holder_of(_at(spans, start)) if start < size else "")
+        left = f"the file ends after {size - start:,} of this tensor's {counted(tensor.nbytes, 'byte')}"
+        return Fault(Span(file, start, size, path, error, "fault"), f"{left}; {cause}")
+    last, start, path = spans[-1] if spans else None, size, error.field or "(end)"
+    if last and _is_gap(last):
+        start = max(last.start, min(error.offset or 0, size))
+    elif last and last.kind == "data" and error.offset == last.start:
+        start, path = last.start, last.path
+    return Fault(Span(file, start, size, path, error, "fault"), error.cause if path == error.field else cause)
+
+
+def _at(spans: list[Span], offset: int) -> Span:
+    return spans[bisect_right(spans, offset, key=lambda span: span.start) - 1]
+
+
+def _is_gap(span: Span) -> bool:
+    return span.kind != "tensor" and span.path.endswith((paths.NOT_READ, paths.MORE))
+
+
+def _path_of(tensor: Tensor, within: str) -> str:
+    return (within + fields.key_step(tensor.name)).removeprefix(".")

@@ -1,0 +1,187 @@
+"""The fields of each file, found by repeating a format's readings under the tracer."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import NamedTuple
+
+from tensorio.adapter.reader import Reading
+from tensorio.compiler.trace import Node, trace
+from tensorio.docs.explaining import paths
+from tensorio.docs.explaining.meanings import Meanings
+from tensorio.docs.explaining.opened import Opened
+from tensorio.docs.explaining.spans import Span, innermost
+from tensorio.schemas import fields
+from tensorio.schemas.dialects import Dialect
+
+_KINDS = {"payload": "data", "text": "text", fields.FOLDED: "folded"}
+_KINDS |= dict.fromkeys(["count", "length", "offset", "dimension"], "size")
+_INSIDE, _OUTSIDE = "inside", "outside"
+"""The kinds of a gap until it is labelled: in a field that has a grammar of its own, or in no field."""
+_TEXT = bytes(range(32, 127)) + b"\t\r\n\v\f\xef\xbb\xbf"
+_LOOKED_AT = 256
+"""How many bytes of a gap tell what it is."""
+_ENOUGH = 60_000
+_FEW = 16
+"""Once a shortened view has `_ENOUGH` spans, as after some of many shards, lists keep only this many items."""
+
+
+class Focus(NamedTuple):
+    """What a shortened view names: the first `most` items of each list, and whatever holds one byte."""
+
+    most: int
+    file: str = ""
+    offset: int = -1
+
+
+class Fields:
+    """The fields of a model's files. Without a `focus`, all of them."""
+
+    def __init__(self, opened: Opened, focus: Focus | None) -> None:
+        self._opened = opened
+        self._files = opened.files
+        self._found: dict[str, list[Span]] = {name: [] for name in self._files}
+        self.meanings = {name: Meanings() for name in self._files}
+        self.shortened: set[str] = set()
+        """The files of which some fields were passed over."""
+        self.broken: Span | None = None
+        """The start and path of the field at which parsing failed, if it did."""
+        turns: Counter[int] = Counter()
+        total = 0
+        for reading in opened.readings:
+            group, detail = _Group(self._files, reading), fields.Detail()
+            if focus:
+                detail = fields.Detail(focus.most if total < _ENOUGH else _FEW, group.position(focus))
+            # The readings with one schema, such as those of an archive's members, are a list too.
+            turns[id(reading.schema)] += 1
+            if detail.wants(turns[id(reading.schema)] - 1, 0, len(group.data)):
+                total += self._add(reading, group, detail)
+            else:
+                self.shortened.update(reading.names)
+
+    def _add(self, reading: Reading, group: _Group, detail: fields.Detail) -> int:
+        """Trace one reading. Returns the number of its fields."""
+        root = trace(reading.schema, group.data, detail, **reading.params)
+        if root.error and not self._opened.error:  # the format tried this schema, and went on with another
+            return 0
+        prefix = fields.spelled(reading.within) or (f"(at {reading.start})" if reading.start else "")
+        meanings = self.meanings[reading.names[0]] if reading.names else Meanings()
+        self.meanings |= dict.fromkeys(reading.names, meanings)
+        spans: list[Span] = []
+        for part in root.spans(group.data, detail):
+            path = paths.joined(prefix, part.path) if prefix else part.path
+            if part.mark == fields.FOLDED:
+                self.shortened.update(reading.names)
+                _fold(spans, Span(group.first, part.start, part.stop, paths.below(path, paths.MORE), None, "folded"))
+                continue
+            spans.append(Span(group.first, part.start, part.stop, path or "(unnamed)", part.value, _kind(part)))
+            if part.docs:
+                meanings.stated[path] = part.docs
+        # The extents come first, so that a field with the same bytes wins.
+        reached = max((span.stop for span in spans), default=0)
+        extents = [*_extents(root, prefix, group.first, reached, meanings)]
+        for span in group.placed([*extents, *spans]):
+            self._found[span.file].append(span)
+        if root.error:
+            node = root.broken()
+            self.broken = group.at(node.start, paths.joined(prefix, node.path))
+        return len(spans)
+
+    def of(self, name: str) -> list[Span]:
+        """Spans that cover a file exactly once. They can be taken only once."""
+        whole = Span(name, 0, len(self._files[name]), "", None, _OUTSIDE)
+        spans = list(innermost([whole, *self._found.pop(name)]))
+        for index, span in enumerate(spans):
+            if span.kind in (_INSIDE, _OUTSIDE):
+                owner, step = span.path, self._step_for(span)
+                if span.kind == _INSIDE and 0 < index < len(spans) - 1:
+                    owner = max(owner, paths.common(spans[index - 1].path, spans[index + 1].path), key=len)
+                kind = "folded" if step == paths.MORE else "filler"
+                spans[index] = Span(name, span.start, span.stop, paths.below(owner, step), None, kind)
+        return spans
+
+    def _step_for(self, gap: Span) -> str:
+        if gap.kind == _INSIDE:
+            head = bytes(self._files[gap.file][gap.start : min(gap.stop, gap.start + _LOOKED_AT)])
+            if not head.strip(_TEXT):
+                return paths.SYNTAX
+            if gap.size <= _LOOKED_AT and not any(head):
+                return paths.PADDING
+        if gap.file in self.shortened:
+            return paths.MORE
+        return paths.NOT_READ if self._opened.error and gap.kind == _OUTSIDE else paths.UNUSED
+
+
+def _fold(spans: list[Span], folded: Span) -> None:
+    if spans and spans[-1].path == folded.path and spans[-1].stop == folded.start:
+        folded = folded._replace(start=spans.pop().start)
+    spans.append(folded)
+
+
+def _kind(part: fields.Span) -> str:
+    value = part.value
+    if part.mark in _KINDS:
+        return _KINDS[part.mark]
+    if isinstance(value, memoryview | fields.Rope) or (isinstance(value, bytes) and value.isspace()):
+        return "filler"
+    return "filler" if value is None else "text" if type(value) is str else "value"
+
+
+def _extents(root: Node, prefix: str, file: str, reached: int, meanings: Meanings) -> Iterator[Span]:
+    """The fields that may have gaps between their parts. On the way, every field's sentence is noted."""
+    seen = set()
+    for node in root.walk():
+        path = paths.joined(prefix, node.path)
+        if path not in seen:  # a field without a name has its parent's path
+            seen.add(path)
+            for field in node.constructs:
+                if field.docs:
+                    meanings.stated.setdefault(path, field.docs)
+                    break
+        if node.inner and isinstance(node.inner[0], Dialect):
+            meanings.dialects[path] = node.inner[0]
+        if node.inner and type(node.inner[0]).spans is not fields.Field.spans:
+            yield Span(file, node.inner[1], reached if node.error else node.stop, path, None, _INSIDE)
+
+
+class _Group:
+    """The bytes that one reading saw: a window on some files end to end."""
+
+    def __init__(self, files: dict[str, fields.Data], reading: Reading) -> None:
+        self._names = reading.names
+        self._start = reading.start
+        self._starts = [0, *accumulate(len(files[name]) for name in reading.names)]
+        self.first = reading.names[0] if reading.names else ""
+        whole = files[self.first] if len(reading.names) == 1 else fields.Rope(files[name] for name in reading.names)
+        self.data = whole[reading.start : reading.stop]
+
+    def position(self, focus: Focus) -> int:
+        """Where in the window the focus is."""
+        if focus.file not in self._names:
+            return -1
+        return self._starts[self._names.index(focus.file)] + focus.offset - self._start
+
+    def at(self, position: int, path: str) -> Span | None:
+        """An empty span at a position in the window."""
+        if not self._names:
+            return None
+        index = min(bisect_right(self._starts, self._start + position), len(self._names)) - 1
+        offset = self._start + position - self._starts[index]
+        return Span(self._names[index], offset, offset, path, None, "fault")
+
+    def placed(self, spans: list[Span]) -> Iterator[Span]:
+        """Spans of the window as spans of its files. One that runs past the end, as in a cut file, stops there."""
+        size, is_file = len(self.data), len(self._names) == 1 and not self._start
+        for span in spans:
+            if is_file and span.start < span.stop <= size:
+                yield span
+                continue
+            start, stop = self._start + span.start, self._start + min(span.stop, size)
+            while start < stop:
+                index = bisect_right(self._starts, start) - 1
+                first, end = self._starts[index], min(stop, self._starts[index + 1])
+                yield Span(self._names[index], start - first, end - first, *span[3:])
+                start = end

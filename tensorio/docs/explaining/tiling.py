@@ -1,0 +1,47 @@
+"""`Tiling`: a model's fields, its tensors and its fault, put together so that every byte has one span."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from tensorio.docs.explaining import faults, places
+from tensorio.docs.explaining.naming import Fields, Focus
+from tensorio.docs.explaining.opened import Opened
+from tensorio.docs.explaining.spans import Span, overlaid
+from tensorio.host.collector import Paused
+
+
+class Tiling:
+    """With a `focus`, the rest of each long list is a span of the kind `folded`. No tensor is left out."""
+
+    def __init__(self, opened: Opened, focus: Focus | None = None) -> None:
+        self.opened = opened
+        self.files = opened.files
+        self.fault: faults.Fault | None = None
+        with Paused():
+            named = Fields(opened, focus)
+            tensors: dict[str, list[Span]] = {name: [] for name in self.files}
+            for piece in places.pieces(opened.tensors, opened.source):
+                tensors[piece.file].append(piece)
+            self.spans = {name: places.with_tensors(named.of(name), tensors.pop(name)) for name in self.files}
+        self.meanings = named.meanings
+        self.is_whole = not named.shortened
+        if opened.error and (name := faulty_file(opened)):
+            self.fault = faults.marked(name, self.spans[name], opened.error, opened.tensors, named.broken)
+            if self.fault:
+                self.spans[name] = list(overlaid(self.spans[name], [self.fault.span]))
+
+    @property
+    def complaint(self) -> str:
+        """The error, at the place of its mark."""
+        return str(self.fault or self.opened.error or "")
+
+    def prefetch(self, file: str, ranges: Iterable[tuple[int, int]]) -> None:
+        """Say which bytes a view is about to show, so that a distant file is not asked for them one by one."""
+        self.opened.source.files[file].prefetch(ranges)
+
+
+def faulty_file(opened: Opened) -> str | None:
+    """The file that the error is in. An error has the name that the user gave, which may start with a folder."""
+    source, error = opened.source, opened.error
+    return next((name for name in source.files if error and source.label(name) == error.file), None)

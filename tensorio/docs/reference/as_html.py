@@ -1,0 +1,59 @@
+"""A reference page as HTML: its Markdown, with a list of contents, a drawn diagram and a coloured example."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from html import escape
+from itertools import cycle, pairwise
+
+from markdown_it import MarkdownIt
+from markdown_it.token import Token
+
+from tensorio.docs import webpage
+from tensorio.docs.reference import diagram, phrases
+from tensorio.docs.reference.page import Page, anchors
+
+
+def document(page: Page) -> str:
+    markdown = MarkdownIt("commonmark", {"html": False}).enable("table")
+    tokens = markdown.parse(page.markdown())
+    example = "\n".join(
+        "".join(f'<span class="{style}">{escape(text)}</span>' for style, text in line) for line in page.example
+    )
+    drawn = {"mermaid": diagram.tree(page.boxes), "hexdump": f'<pre class="hexdump">{example}</pre>'}
+    for token in tokens:
+        if token.type == "fence" and token.info in drawn:
+            token.type, token.content = "html_block", drawn[token.info]
+    _label_cells(tokens)
+    links = _anchor_headings(tokens)
+    main = markdown.renderer.render(tokens, markdown.options, {})
+    # The style sheet shows one of the two lists: beside the text, or folded above it in a narrow window.
+    contents = f"<nav><div>{links}</div><details><summary>Contents</summary>{links}</details></nav>"
+    body = f"{contents}\n<main>\n{main}</main>"
+    return webpage.document(page.subject.title.replace("`", ""), body, "reference/page.css")
+
+
+def _anchor_headings(tokens: Sequence[Token]) -> str:
+    """Give each heading its anchor. Returns the links to the sections."""
+    headings = [(token, inline.content) for token, inline in pairwise(tokens) if token.type == "heading_open"]
+    links = []
+    for (token, text), anchor in zip(headings, anchors(text for _, text in headings), strict=True):
+        token.attrSet("id", anchor)
+        if token.tag in ("h2", "h3"):
+            links.append(f'<a class="{token.tag}" href="#{anchor}">{escape(text.replace("`", ""))}</a>')
+    return "".join(links)
+
+
+def _label_cells(tokens: Sequence[Token]) -> None:
+    """Tell each cell its column, so that a narrow window can show a row as a card."""
+    table, columns, turns = tokens[0], list[str](), cycle([""])
+    for token, following in pairwise(tokens):
+        if token.type == "table_open":
+            table, columns = token, []
+        elif token.type == "th_open":
+            columns.append(following.content)
+        elif token.type == "thead_close":
+            turns = cycle(columns)
+            table.attrSet("class", "codes" if tuple(columns) == phrases.CODES else "fields")
+        elif token.type == "td_open":
+            token.attrSet("data-column", next(turns))
