@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
-from functools import cache, lru_cache
-from typing import Any
+from functools import cache, lru_cache, partial
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, cast
 
 import construct
 
-from tensorio.compiler import walk
+from tensorio.compiler import parse_rules, walk
+from tensorio.compiler.generator import Generated
+from tensorio.compiler.parser import Parser
+from tensorio.compiler.windowed import WindowedParser
 from tensorio.errors import FormatError
 from tensorio.schemas import fields
+
+if TYPE_CHECKING:
+    from construct.core import Context
 
 _LISTS = (construct.Array, construct.GreedyRange, construct.RepeatUntil, fields.Counted, fields.Repeat, fields.Each)
 _STRUCTS = (construct.Struct, construct.Sequence, construct.FocusedSeq, construct.Union)
@@ -27,58 +33,99 @@ _REENCODED = (
 )
 _PREFIXES = {"countfield": "count", "lengthfield": "length"}
 _ITEM = "[]"
+_READ_LESS = "stream read less"
+"""How construct's message for data that ends too early starts."""
+_EVERYTHING = fields.Detail()
 _current: ContextVar[Node] = ContextVar("the field being traced")
+
+
+class Inner(NamedTuple):
+    """A `Field` as it ran."""
+
+    field: fields.Field
+    start: int
+    end: int
+    """Of the data that it could see."""
+    args: list[object]
 
 
 class Node:
     """One field as it was parsed. If it failed, `error` is set and `stop` is how far it came."""
 
-    def __init__(self, path: str, start: int, mark: str = "") -> None:
+    __slots__ = (
+        "children",
+        "constructs",
+        "cut",
+        "detail",
+        "error",
+        "inner",
+        "items",
+        "mark",
+        "path",
+        "start",
+        "stop",
+        "value",
+    )
+
+    def __init__(self, path: str, start: int, detail: fields.Detail, mark: str = "") -> None:
         self.path = path
         self.start = self.stop = start
+        self.detail = detail
         self.mark = mark
-        self.value: Any = None
+        self.value: object = None
         self.error: Exception | None = None
         self.children: list[Node] = []
-        self.constructs: list[Any] = []
+        self.constructs: list[fields.Schema] = []
         """The constructs that ran for this field, outermost first."""
-        self.inner: tuple[fields.Field, int, int, list[Any]] | None = None
-        """If a `Field` ran: it, its start, the end of the data it could see, and its arguments."""
+        self.inner: Inner | None = None
         self.cut = False
         """For a list: whether one of its items failed, which ends it if the data may be `partial`."""
-        self._items = 0
+        self.items = 0
+        """For a list: how many items it has begun."""
 
     def walk(self) -> Iterator[Node]:
-        yield self
-        for child in self.children:
-            yield from child.walk()
+        pending = [self]
+        while pending:
+            node = pending.pop()
+            yield node
+            pending += reversed(node.children)
 
-    def spans(self, data: Any) -> Iterator[fields.Span]:
+    def spans(self, data: fields.Data) -> Iterator[fields.Span]:
         """The leaves under this node, in the order parsed. Bytes that no leaf names, such as padding, are left out."""
-        parts = [span for child in self.children for span in child.spans(data)]
-        if parts and self._prefixed:
-            parts[0] = parts[0]._replace(covers=(parts[0].stop, self.stop))
-        yield from parts
+        kinds = set(map(type, self.constructs))
+        if construct.Peek in kinds:  # the fields after a look ahead name its bytes
+            return
+        is_prefixed = any(issubclass(kind, construct.Prefixed) for kind in kinds)
+        for child in self.children:
+            if is_prefixed and child is self.children[0]:
+                yield from (length._replace(covers=(length.stop, self.stop)) for length in child.spans(data))
+            else:
+                yield from child.spans(data)
         start = self.children[-1].stop if self.children else self.start
         if self.inner:
             field, start, end, args = self.inner
+            seen, prefix = data if end == len(data) else data[:end], self.path
             with suppress(fields.Malformed):
-                for span in field.spans_from(data if end == len(data) else data[:end], start, self.stop, *args):
+                for span in field.outline(seen, start, self.stop, self.detail, *args):
                     start = self.stop
-                    yield span._replace(path=(self.path + span.path).removeprefix("."))
-        if start < self.stop and not self.error and (self._prefixed or self.inner or not self.children):
+                    yield fields.Span(span[0], span[1], (prefix + span[2]).removeprefix("."), *span[3:])
+        if start < self.stop and not self.error and (is_prefixed or self.inner or not self.children):
             yield fields.Span(start, self.stop, self.path, self.value, self.mark, self._encoder())
 
-    @property
-    def _prefixed(self) -> bool:
-        return any(isinstance(field, construct.Prefixed) for field in self.constructs)
-
-    def _encoder(self) -> Any:
-        leaf = self.constructs[-1]
+    def _encoder(self) -> Callable[[int], bytes] | None:
+        leaf = self.constructs[-1] if self.constructs else None
         if isinstance(leaf, fields.Decimal):
             return leaf.encode
-        integer = isinstance(leaf, construct.FormatField) and leaf.fmtstr[1] not in "efd?"
-        return leaf.build if integer or isinstance(leaf, construct.BytesInteger) or leaf is construct.VarInt else None
+        if isinstance(leaf, construct.FormatField):
+            return None if leaf.fmtstr[1] in "efd?" else leaf.build
+        return leaf.build if isinstance(leaf, construct.BytesInteger) or leaf is construct.VarInt else None
+
+    def broken(self) -> Node:
+        """Of a failed trace, the innermost field that failed, even if one around it gave an error of its own instead."""
+        node = self
+        while node.children and node.children[-1].error:
+            node = node.children[-1]
+        return node
 
     def failure(self) -> FormatError:
         """The error of a failed trace, placed at the innermost field that raised it."""
@@ -92,7 +139,7 @@ class Node:
             field = (node.path + error.field).removeprefix(".")
             return FormatError(str(error), None, offset, field, error.kind, error.missing)
         cause = str(error).rpartition("\n")[2][:200]
-        if isinstance(error, construct.StreamError) and cause.startswith("stream read less"):
+        if isinstance(error, construct.StreamError) and cause.startswith(_READ_LESS):
             needed, left = (int(word.rstrip(",")) for word in cause.split()[-3::2])
             error = fields.short(needed, left)
             return FormatError(str(error), None, node.start, node.path, error.kind, error.missing)
@@ -101,14 +148,19 @@ class Node:
         return FormatError(cause, None, node.start, node.path)
 
 
-def trace(schema: fields.Schema, data: fields.Data, start: int = 0, /, **params: Any) -> Node:
-    """Parse `data` from `start` with the interpreter. A failure is recorded in the result, not raised."""
-    root = Node("", start)
-    cursor: Any = fields.Cursor(data)
+def trace(
+    schema: fields.Schema, data: fields.Data, start: int = 0, detail: fields.Detail = _EVERYTHING, /, **params: object
+) -> Node:
+    """Parse `data` from `start` with the interpreter. A failure is recorded in the result, not raised.
+
+    The items of a list that `detail` does not want are one node with the mark `fields.FOLDED`.
+    """
+    root = Node("", start, detail)
+    cursor = fields.Cursor(data)
     cursor.position = start
     outer = _current.set(root)
     try:
-        root.value = _instrumented(schema, None).parse_stream(cursor, **params)
+        root.value = _instrumented(schema, None).parse_stream(cast(IO[bytes], cursor), **params)
     except Exception as error:
         root.error = error
     finally:
@@ -118,45 +170,37 @@ def trace(schema: fields.Schema, data: fields.Data, start: int = 0, /, **params:
 
 
 @lru_cache(maxsize=1024)
-def _instrumented(field: Any, label: str | None, mark: str = "") -> Any:
+def _instrumented(field: fields.Schema, label: str | None, mark: str = "") -> fields.Schema:
     """A copy of `field` that records itself: with a `label` as a node of its own, else in the current one."""
-
-    def child(attribute: str, subcon: Any) -> Any:
-        if attribute in _PREFIXES:
-            return _instrumented(subcon, _PREFIXES[attribute], _PREFIXES[attribute])
-        if isinstance(field, _STRUCTS):
-            return _instrumented(subcon, walk.member_name(field, subcon))
-        if isinstance(field, (*_REENCODED, fields.Field)):
-            return subcon
-        if isinstance(field, construct.Pointer):
-            return _instrumented(subcon, "")
-        return _instrumented(subcon, _ITEM if isinstance(field, _LISTS) else None)
-
-    clone = walk.rewritten(field, child)
+    clone: Any = walk.rewritten(field, partial(_instrumented_child, field))
     if bind := vars(field).get("subconfunc"):
         clone.subconfunc = cache(lambda: _instrumented(bind(), None))
-    parse = clone._parsereport
+    if type(field) in (construct.Prefixed, construct.FixedSized):
+        clone._parse = partial(_parse_in_window, clone)
+    parse: Callable[[fields.Cursor, Context, str], object] = clone._parsereport
+    leaf, own_mark = field if isinstance(field, fields.Field) else None, _mark_of(field)
 
-    def note(stream: Any, context: Any, path: str) -> Any:
+    def note(stream: fields.Cursor, context: Context, path: str) -> object:
         node = _current.get()
         node.constructs.append(field)
-        if isinstance(field, fields.Marked | fields.Field):
-            node.mark = node.mark or field.mark
-        elif isinstance(field, construct.Const | construct.StringEncoded):
-            node.mark = node.mark or ("tag" if isinstance(field, construct.Const) else "text")
-        if isinstance(field, fields.Field):
+        node.mark = node.mark or own_mark
+        if leaf is not None:
             start = stream.tell()
-            node.inner = field, start, stream.seek(0, 2), field.arguments(context)
+            node.inner = Inner(leaf, start, stream.seek(0, 2), leaf.arguments(context))
             stream.seek(start)
         return parse(stream, context, path)
 
-    def nest(stream: Any, context: Any, path: str) -> Any:
+    def nest(stream: fields.Cursor, context: Context, path: str) -> object:
         parent = _current.get()
-        step = f"[{parent._items}]" if label == _ITEM else f".{label}" if label else ""
-        parent._items += label == _ITEM
         if parent.children and parent.children[-1].error:  # an attempt that the parent has backed out of
             parent.children.pop()
-        node = Node((parent.path + step).removeprefix("."), stream.tell(), mark)
+        step = f".{label}" if label else ""
+        if label == _ITEM:
+            parent.items += 1
+            if parent.items > parent.detail.most and (passed := _passed_over(field, parent, stream, context)):
+                return passed[0]
+            step = f"[{parent.items - 1}]"
+        node = Node((parent.path + step).removeprefix("."), stream.tell(), parent.detail, mark)
         parent.children.append(node)
         outer = _current.set(node)
         try:
@@ -168,8 +212,73 @@ def _instrumented(field: Any, label: str | None, mark: str = "") -> Any:
         finally:
             node.stop = stream.tell()
             _current.reset(outer)
-        node.children = [child for child in node.children if not child.error]
+        if node.children and node.children[-1].error:
+            node.children.pop()
         return node.value
 
     clone._parsereport = note if label is None else nest
-    return clone
+    return cast(fields.Schema, clone)
+
+
+def _instrumented_child(field: fields.Schema, attribute: str, child: fields.Schema) -> fields.Schema:
+    if attribute in _PREFIXES:
+        return _instrumented(child, _PREFIXES[attribute], _PREFIXES[attribute])
+    if isinstance(field, _STRUCTS):
+        return _instrumented(child, walk.member_name(field, child))
+    if isinstance(field, (*_REENCODED, fields.Field)):
+        return child
+    if isinstance(field, construct.Pointer):
+        return _instrumented(child, "")
+    return _instrumented(child, _ITEM if isinstance(field, _LISTS) else None)
+
+
+def _mark_of(field: fields.Schema) -> str:
+    if isinstance(field, fields.Marked | fields.Field):
+        return field.mark
+    if isinstance(field, construct.Const):
+        return "tag"
+    return "text" if isinstance(field, construct.StringEncoded) else ""
+
+
+def _parse_in_window(field: Any, stream: fields.Cursor, context: Context, path: str) -> object:
+    """As `Prefixed` and `FixedSized` parse, but without reading all that they hold, which may be a payload."""
+    if not isinstance(stream, fields.Cursor):
+        return type(field)._parse(field, stream, context, path)
+    refusal: type[construct.ConstructError]
+    if type(field) is construct.FixedSized:
+        size, refusal = field.length(context) if callable(field.length) else field.length, construct.PaddingError
+    else:
+        size, refusal = field.lengthfield._parsereport(stream, context, path), construct.StreamError
+        size -= field.lengthfield._sizeof(context, path) if field.includelength else 0
+    if size < 0:
+        raise refusal(f"length must be non-negative, found {size}", path)
+    first, stop = stream.position, stream.position + size
+    if size and stop > len(stream.data):
+        left = max(len(stream.data) - first, 0)
+        raise construct.StreamError(f"{_READ_LESS} than specified amount, expected {size}, found {left}", path)
+    stream.position = stop
+    return field.subcon._parsereport(fields.Cursor(stream.data[:stop], first), context, path)
+
+
+def _passed_over(item: fields.Schema, parent: Node, stream: fields.Cursor, context: Context) -> tuple[object] | None:
+    """An item's value, from generated code, which is far quicker. None if it is to be traced after all."""
+    if not isinstance(stream, fields.Cursor):
+        return None
+    start = stream.position
+    parse = _parser(item, isinstance(stream.data, fields.Rope)).function
+    try:
+        value, stop = parse(stream.data, start, stream, context)
+    except Exception:  # the interpreter says what is wrong
+        stop = None
+    if stop is None or parent.detail.wants(parent.items - 1, start, stop):
+        stream.position = start
+        return None
+    if not parent.children or parent.children[-1].mark != fields.FOLDED:
+        parent.children.append(Node(parent.path, start, parent.detail, fields.FOLDED))
+    stream.position = parent.children[-1].stop = stop
+    return (value,)
+
+
+@lru_cache(maxsize=64)
+def _parser(item: fields.Schema, windowed: bool) -> Generated:
+    return (WindowedParser if windowed else Parser).generate(parse_rules.RULES, item, nested=True)

@@ -11,7 +11,7 @@ import pytest
 import tensorio
 from tensorio import docs, fuzz
 from tensorio.adapter import registry
-from tensorio.docs.folding import outline
+from tensorio.docs.explaining.folding import shortened
 from tests.support import ROOT, corpus_cases, write_files
 
 TINY = ROOT / "samples" / "tiny.nn"

@@ -10,9 +10,9 @@ from construct import len_, this
 from tensorio import docs
 from tensorio.adapter import registry
 from tensorio.compiler import walk
-from tensorio.docs.expressions import TIMES, words
-from tensorio.docs.origin import Origin, page_names
-from tensorio.docs.reference import anchors
+from tensorio.docs.reference.expressions import TIMES, words
+from tensorio.docs.reference.subject import page_names
+from tensorio.docs.reference.page import anchors
 from tensorio.schemas import barracuda, fields
 from tests.support import ROOT
 

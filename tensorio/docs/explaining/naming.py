@@ -64,14 +64,14 @@ class Fields:
 
     def _add(self, reading: Reading, group: _Group, detail: fields.Detail) -> int:
         """Trace one reading. Returns the number of its fields."""
-        root = trace(reading.schema, group.data, detail, **reading.params)
+        root = trace(reading.schema, group.data, 0, detail, **reading.params)
         if root.error and not self._opened.error:  # the format tried this schema, and went on with another
             return 0
         prefix = fields.spelled(reading.within) or (f"(at {reading.start})" if reading.start else "")
         meanings = self.meanings[reading.names[0]] if reading.names else Meanings()
         self.meanings |= dict.fromkeys(reading.names, meanings)
         spans: list[Span] = []
-        for part in root.spans(group.data, detail):
+        for part in root.spans(group.data):
             path = paths.joined(prefix, part.path) if prefix else part.path
             if part.mark == fields.FOLDED:
                 self.shortened.update(reading.names)
@@ -141,10 +141,10 @@ def _extents(root: Node, prefix: str, file: str, reached: int, meanings: Meaning
                 if field.docs:
                     meanings.stated.setdefault(path, field.docs)
                     break
-        if node.inner and isinstance(node.inner[0], Dialect):
-            meanings.dialects[path] = node.inner[0]
-        if node.inner and type(node.inner[0]).spans is not fields.Field.spans:
-            yield Span(file, node.inner[1], reached if node.error else node.stop, path, None, _INSIDE)
+        if node.inner and isinstance(node.inner.field, Dialect):
+            meanings.dialects[path] = node.inner.field
+        if node.inner and type(node.inner.field).spans is not fields.Field.spans:
+            yield Span(file, node.inner.start, reached if node.error else node.stop, path, None, _INSIDE)
 
 
 class _Group:

@@ -27,7 +27,9 @@ def value_text(span: Span) -> str:
     value = span.value
     if span.kind == "tensor":
         is_piece = span.size < value.nbytes
-        piece = f", bytes {span.before:,} to {span.before + span.size - 1:,} of its {value.nbytes:,}" if is_piece else ""
+        piece = (
+            f", bytes {span.before:,} to {span.before + span.size - 1:,} of its {value.nbytes:,}" if is_piece else ""
+        )
         return form_text(value) + piece + ("" if span.before else first_values(value))
     if span.kind == "folded":
         return f"{counted(span.size, 'byte')} not shown" + (f", with {counted(value, 'tensor')}" if value else "")

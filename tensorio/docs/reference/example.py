@@ -111,7 +111,9 @@ def _names_by_field(spans: Sequence[Span]) -> dict[str, str]:
     return names
 
 
-def _candidate(format: str | None, schema: fields.Schema, tape: Tape, renamed: Mapping[str, str] | None = None) -> _Candidate:
+def _candidate(
+    format: str | None, schema: fields.Schema, tape: Tape, renamed: Mapping[str, str] | None = None
+) -> _Candidate:
     draw = _Plain(tape, renamed or {})
     with suppress(Exception):  # a schema's own functions may refuse a drawn value in any way
         if format:

@@ -61,7 +61,9 @@ def _size(say: Writer, field: fields.Schema) -> str:
     if (size := fixed_size(field)) is not None:
         return f"{size:,}"
     if isinstance(field, c.Array) and (item := fixed_size(field.subcon)):
-        return f"{operand(field.count)} {TIMES} {item} {say.unit}s" if item > 1 else f"{operand(field.count)} {say.unit}s"
+        return (
+            f"{operand(field.count)} {TIMES} {item} {say.unit}s" if item > 1 else f"{operand(field.count)} {say.unit}s"
+        )
     return "varies"
 
 
