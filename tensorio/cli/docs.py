@@ -10,10 +10,10 @@ examples:
 from __future__ import annotations
 
 import os
-import sys
 from argparse import ArgumentParser, Namespace
 
 from tensorio import docs
+from tensorio.adapter import replacing
 from tensorio.cli import common
 from tensorio.docs.reference.subject import page_names
 from tensorio.errors import Error
@@ -42,7 +42,5 @@ def run(args: Namespace) -> int:
 
 def write_page(text: str, path: str, force: bool) -> None:
     """Write UTF-8 to a file, or for `-` to standard output."""
-    from tensorio.files import saving
-
     files = {os.path.basename(path): text.encode()}
-    saving.write(sys.stdout.buffer if path == "-" else path, files, overwrite=force)
+    replacing.write(common.target(path), files, overwrite=force, progress=None)

@@ -104,6 +104,6 @@ def _print_byte(spans: docs.Explanation, span: docs.Span, offset: int, colour: b
     data = spans.files[span.file]
     place = f"{printable(span.file)}, offset {offset} ({offset:#x}): {data[offset]:#04x}"
     print(f"{place}, byte {offset - span.start:,} of the {counted(span.size, 'byte')} from offset {span.start}")
-    sys.stdout.write(hexview.as_text(hexview.field_lines(data, [span], span), colour))
+    sys.stdout.write(hexview.as_text(spans.lines_of(span), colour))
     if meaning := spans.meaning(span):
         print(meaning)

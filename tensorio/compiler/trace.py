@@ -121,7 +121,7 @@ class Node:
         return leaf.build if isinstance(leaf, construct.BytesInteger) or leaf is construct.VarInt else None
 
     def broken(self) -> Node:
-        """Of a failed trace, the innermost field that failed, even if one around it gave an error of its own instead."""
+        """Of a failed trace, the innermost field that failed, even if one around it raised another error."""
         node = self
         while node.children and node.children[-1].error:
             node = node.children[-1]

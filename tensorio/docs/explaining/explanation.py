@@ -22,6 +22,29 @@ _MOST_ITEMS = 1000
 """Of a longer list, a view that is not asked for everything names only so many items."""
 
 
+class LargeFile:
+    """The bytes of a file that is not in memory. As with a memoryview, a slice is a buffer and an item a number."""
+
+    def __init__(self, data: fields.Rope) -> None:
+        self._data = data
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    @overload
+    def __getitem__(self, index: int) -> int: ...
+    @overload
+    def __getitem__(self, index: slice) -> memoryview: ...
+    def __getitem__(self, index: int | slice) -> int | memoryview:
+        if isinstance(index, slice):
+            return fields.joined(self._data[index])
+        offset = range(len(self))[index]
+        return self[offset : offset + 1][0]
+
+    def __bytes__(self) -> bytes:
+        return bytes(self._data)
+
+
 class Explanation(Sequence[Span]):
     """Spans that cover each of `files` exactly once, file by file and in order.
 
@@ -30,8 +53,10 @@ class Explanation(Sequence[Span]):
 
     def __init__(self, model: opened.Opened) -> None:
         self.format = model.format
-        self.files = model.files
-        """The bytes of each file by relative name, the entry first. A large file's are read as slices are used."""
+        self.files = {
+            name: data if isinstance(data, memoryview) else LargeFile(data) for name, data in model.files.items()
+        }
+        """The bytes of each file by relative name, the entry first."""
         self.error = model.error
         """Why the model does not open, if it does not. The span at that place has the kind `fault`."""
         self._opened = model
@@ -95,6 +120,9 @@ class Explanation(Sequence[Span]):
         """The lines of `text`, each as pieces of text after their styles."""
         return hexview.lines(self._tiling(everything), everything)
 
+    def lines_of(self, span: Span) -> Iterator[hexview.Line]:
+        return hexview.field_lines(self._opened.files[span.file], [span], span)
+
     def text(self, colour: bool = False, everything: bool = False) -> str:
         """A hex view with one field to a line. Long lists are cut short unless `everything` is asked for."""
         return hexview.as_text(self.lines(everything), colour)
@@ -120,7 +148,7 @@ def explain(
     """Name every byte of a model. A damaged model is explained as far as it goes, and `error` says what is wrong.
 
     The arguments are those of `tensorio.open`. With a `schema`, the source is one file of that layout instead.
-    `options` then go to its `parse`, and so do `keywords`, which may have the names of arguments here, such as `format`.
+    `options` then go to its `parse`. So do `keywords`, which may be called like an argument here, such as `format`.
     """
     files = opening.source_of(source, root, Access(in_memory, mmap, storage_options))
     try:

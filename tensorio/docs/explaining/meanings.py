@@ -32,7 +32,7 @@ class Meanings:
 
     def of(self, path: str, is_value: bool = True) -> str:
         """A field's sentence in Markdown, or nothing. `is_value` is False for a structure."""
-        if not path or (sentence := self.stated.get(path)):
+        if not path or path in self.stated:
             return self.stated.get(path, "")
         parent = paths.parent(path)
         step = path[len(parent) :].removeprefix(".")

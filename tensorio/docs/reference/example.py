@@ -11,13 +11,15 @@ from itertools import count
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from tensorio import codecs
 from tensorio.adapter import registry
 from tensorio.docs.explaining import hexview
 from tensorio.docs.explaining.explanation import Explanation, explain
 from tensorio.docs.explaining.spans import Span
-from tensorio.fuzz.choices import Drawing, Tape
+from tensorio.fuzz.tape import Tape
+from tensorio.fuzz.values import SchemaDrawing
 from tensorio.schemas import fields
 
 _SEEDS = 100
@@ -25,10 +27,11 @@ _FRUITLESS_SEEDS = 10
 _PICKS_IN_ALL = 20_000
 _SIMPLIFIED_PICKS = 100
 _MOST_LINES = 60
+_LONGEST_WORD = 16
 _WORDS = ("alpha", "beta", "gamma", "delta", "kappa", "sigma", "theta", "omega")
 
 
-class _Plain(Drawing):
+class _Plain(SchemaDrawing):
     """Choices that are easy to find again in hex."""
 
     def __init__(self, tape: Tape, renamed: Mapping[str, str]) -> None:
@@ -40,8 +43,12 @@ class _Plain(Drawing):
     def integer(self, low: int, high: int) -> int:
         return super().integer(low, high) if high - low <= 32 else min(max(low, 0) + self.pick(4), high)
 
-    def count(self, most: int = 4, least: int = 0) -> int:
-        return min(most, least + self.choice([0, 1, 1]))
+    def count(self, most: int | None = None, least: int = 0) -> int:
+        more = self.choice([0, 1, 1])
+        return least if most == least else least + more
+
+    def size(self, most: int | None = None, least: int = 1) -> int:
+        return max(least, 2 if most is None else min(most, 2))
 
     def real(self, finite: bool = False) -> float:
         return self.choice([1.0, 0.5])
@@ -49,19 +56,19 @@ class _Plain(Drawing):
     def binary(self, size: int) -> bytes:
         return bytes(index % 256 for index in range(size))
 
-    def text(self, alphabet: str | None = None, least: int = 0, most: int = 8) -> str:
-        word = next(self._words)
-        if least <= len(word) <= most and set(word) <= set(alphabet or word):
-            better = self._renamed.get(word, word)
-            return better if least <= len(better) <= most and set(better) <= set(alphabet or better) else word
+    def text(self, alphabet: str | None = None, least: int = 0, most: int | None = None) -> str:
+        word, most = next(self._words), _LONGEST_WORD if most is None else most
+        for text in (self._renamed.get(word, word), word):
+            if least <= len(text) <= most and set(text) <= set(alphabet or text):
+                return text
         letters = [letter for letter in alphabet or word if letter.isascii() and letter.isalnum()] or alphabet or word
         return letters[next(self._turns) % len(letters)] * max(least, min(most, 1))
 
-    def shape(self, least_rank: int = 0, most_rank: int = 4, least: int = 0) -> tuple[int, ...]:
-        rank = min(max(least_rank, 2), most_rank)
+    def shape(self, least_rank: int = 0, most_rank: int | None = None, least: int = 0) -> tuple[int, ...]:
+        rank = max(least_rank, 2 if most_rank is None else min(most_rank, 2))
         return tuple(max(size, least) for size in (*[1] * rank, 2, 2))[2:]
 
-    def array(self, dtype: object, shape: Sequence[int], finite: bool = False) -> codecs.Array:
+    def array(self, dtype: DTypeLike, shape: Sequence[int], finite: bool = False) -> codecs.Array:
         dtype = codecs.dtype_of(dtype)
         if dtype.kind not in "iuf":
             return super().array(dtype, shape, finite=True)
