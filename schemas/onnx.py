@@ -228,6 +228,53 @@ AttributeProto = _proto.message(
     "sparse_tensors" / repeated("SparseTensorProto", 23) * "Sparse tensors.",
 )
 
+DeviceGroup = _proto.message(
+    "IntIntListEntryProto",
+    "A group of devices that one number stands for.",
+    "key" / optional("int64", 1) * "The number.",
+    "value" / repeated("int64", 2) * "The devices.",
+)
+
+SimpleShardedDimProto = _proto.message(
+    "SimpleShardedDimProto",
+    "An even split of a length, which is given by its value or by its name.",
+    "dim_value" / optional("int64", 1) * "A fixed length.",
+    "dim_param" / optional("string", 2) * "A name for a length that varies.",
+    "num_shards" / optional("int64", 3) * "Into how many parts it is split.",
+)
+
+ShardedDimProto = _proto.message(
+    "ShardedDimProto",
+    "How one axis is split over devices.",
+    "axis" / optional("int64", 1) * "Negative to count from the last.",
+    "simple_sharding" / repeated("SimpleShardedDimProto", 2) * "More than one if the axis is several that were merged.",
+)
+
+ShardingSpecProto = _proto.message(
+    "ShardingSpecProto",
+    "How one value is split over devices.",
+    "tensor_name" / optional("string", 1) * "An input or output of the node.",
+    "device" / repeated("int64", 2) * "A device, or a group of them, for each part.",
+    "index_to_device_group_map" / repeated("IntIntListEntryProto", 3) * "The groups.",
+    "sharded_dim" / repeated("ShardedDimProto", 4) * "The axes that are split.",
+)
+
+NodeDeviceConfigurationProto = _proto.message(
+    "NodeDeviceConfigurationProto",
+    "How a node's work is spread over one set of devices.",
+    "configuration_id" / optional("string", 1) * "The `name` of one of the model's configurations.",
+    "sharding_spec" / repeated("ShardingSpecProto", 2) * "The values that are split.",
+    "pipeline_stage" / optional("int32", 3) * "The stage of a pipeline in which the node runs.",
+)
+
+DeviceConfigurationProto = _proto.message(
+    "DeviceConfigurationProto",
+    "A set of devices on which the model can run.",
+    "name" / optional("string", 1) * "By which nodes refer to it.",
+    "num_devices" / optional("int32", 2) * "How many there are.",
+    "device" / repeated("string", 3) * "Their names, if they have any.",
+)
+
 NodeProto = _proto.message(
     "NodeProto",
     "One use of an operator or function.",
@@ -240,7 +287,7 @@ NodeProto = _proto.message(
     "domain" / optional("string", 7) * "The operator's set; empty for the standard one.",
     "overload" / optional("string", 8) * "Chooses among functions of the same name.",
     "metadata_props" / repeated(_ENTRY, 9) * _PROPERTIES,
-    "device_configurations" / repeated("bytes", 10) * "Messages on splitting the work. They hold no tensors.",
+    "device_configurations" / repeated("NodeDeviceConfigurationProto", 10) * "How its work is split.",
 )
 
 TensorAnnotation = _proto.message(
@@ -305,7 +352,7 @@ ModelProto = _proto.message(
     "metadata_props" / repeated(_ENTRY, 14) * _PROPERTIES,
     "training_info" / repeated("TrainingInfoProto", 20) * "Steps of training.",
     "functions" / repeated("FunctionProto", 25) * "Operators of the model's own.",
-    "configuration" / repeated("bytes", 26) * "Messages on the devices to run on. They hold no tensors.",
+    "configuration" / repeated("DeviceConfigurationProto", 26) * "The sets of devices to run on.",
 )
 
 File = ModelProto

@@ -6,11 +6,11 @@
 A message parses to a `Record`, and builds from one or from a plain dict.
 """
 
-from .examples import drawn, spelled
+from .examples import drawn, drawn_value, spelled
 from .messages import Message, Package, optional, packed, repeated, required
-from .records import Record, as_read, copied, encoded, is_changed, origin_of, position
+from .records import Record, as_read, copied, encoded, is_changed, origin_of, position, size_of
 from .search import Hit, Outline, Search, Trail
-from .wire import MAX_VARINT_BYTES, read_varint, signed, text
+from .wire import MAX_VARINT_BYTES, read_varint, signed, spelling, text
 
 __all__ = [
     "MAX_VARINT_BYTES",
@@ -24,6 +24,7 @@ __all__ = [
     "as_read",
     "copied",
     "drawn",
+    "drawn_value",
     "encoded",
     "is_changed",
     "optional",
@@ -34,6 +35,8 @@ __all__ = [
     "repeated",
     "required",
     "signed",
+    "size_of",
     "spelled",
+    "spelling",
     "text",
 ]

@@ -21,19 +21,24 @@ def drawn(draw: Draw, message: Message, given: Mapping[str, Any] = {}, depth: in
 
     A field that is given as None is left out.
     """
-    free = [member for member in message.members.values() if member.name not in given]
-    possible = [member for member in free if member.scalar or depth < _DEEPEST]
-    chosen = [draw.choice(possible) for _ in range(draw.count(4) if possible else 0)]
 
     def make(member: MessageField) -> Any:
-        if member not in chosen and member.rule != "required":
-            return None
-        if member.repeated:
-            return [_item(draw, member, depth) for _ in range(draw.count(3, least=1))]
-        return _item(draw, member, depth)
+        # Numbers and texts are cheap. Messages stop once the example is large or deep.
+        is_possible = member.scalar is not None or depth < _DEEPEST
+        if member.rule == "required" or (is_possible and (draw.boolean() if member.scalar else draw.count(1))):
+            return drawn_value(draw, member, depth)
+        return None
 
+    free = [member for member in message.members.values() if member.name not in given]
     values = {member.name: draw.member(member.name, partial(make, member)) for member in free}
     return {name: value for name, value in {**values, **given}.items() if value is not None}
+
+
+def drawn_value(draw: Draw, member: MessageField, depth: int = 0) -> Any:
+    """A value for a field that is present."""
+    if member.repeated:
+        return [_item(draw, member, depth) for _ in range(draw.count(3, least=1))]
+    return _item(draw, member, depth)
 
 
 def _item(draw: Draw, member: MessageField, depth: int) -> Any:
@@ -49,7 +54,7 @@ def _item(draw: Draw, member: MessageField, depth: int) -> Any:
         case "string":
             return draw.text()
         case "bytes":
-            return draw.binary(draw.count(8))
+            return draw.binary(draw.size(least=0))
     return drawn(draw, member.message, depth=depth + 1)
 
 

@@ -197,9 +197,9 @@ def copied(message: Message, value: Any) -> Record:
     return copy
 
 
-def as_read(record: Record) -> Record:
-    """A record of the same bytes that shares nothing with this one, and has none of its changes."""
-    return type(record)(record._origin, record._extents)
+def as_read(record: Record, surplus: bool = True) -> Record:
+    """A record of the same bytes that has none of this one's changes and, if so wished, not the `surplus` after it."""
+    return type(record)(record._origin, record._extents if surplus else list(record._extents))
 
 
 def origin_of(record: Record) -> Origin:
@@ -209,6 +209,12 @@ def origin_of(record: Record) -> Origin:
 def position(value: Any, root: Record) -> int | None:
     """Where a message started in the bytes that `root` was parsed from, if it comes from there."""
     return value._extents[0][0] if isinstance(value, Record) and value._origin is root._origin else None
+
+
+def size_of(record: Record, name: str) -> int:
+    """How many bytes the value of a field had when it was parsed. They are not read."""
+    _, _, first, last = record._index()[name][-1]
+    return last - first
 
 
 def is_changed(record: Record) -> bool:

@@ -143,13 +143,18 @@ def text(raw: bytes | memoryview) -> str:
     return str(raw, "utf-8", "surrogateescape")
 
 
+def spelling(value: str) -> bytes:
+    """The inverse of `text`."""
+    return str.encode(value, "utf-8", "surrogateescape")
+
+
 SCALARS = {
     "int32": _integer(32, is_signed=True),
     "int64": _integer(64, is_signed=True),
     "uint64": _integer(64, is_signed=False),
     "float": _real(FOUR_BYTES, struct.Struct("<f")),
     "double": _real(EIGHT_BYTES, struct.Struct("<d")),
-    "string": Scalar(DELIMITED, "", text, lambda value: str.encode(value, "utf-8", "surrogateescape")),
+    "string": Scalar(DELIMITED, "", text, spelling),
     "bytes": Scalar(
         DELIMITED, b"", lambda raw: raw, lambda value: value if isinstance(value, Rope) else memoryview(value).cast("B")
     ),

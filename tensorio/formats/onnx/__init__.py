@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-from tensorio.adapter.format import Example, Files, Format, Operator, Scaled
+from tensorio.adapter.format import Example, Files, Format, Operator, Repaired, Scaled
 from tensorio.adapter.parsed import Changes
 from tensorio.adapter.reader import Reader
 from tensorio.adapter.registry import register
@@ -93,6 +93,16 @@ class OnnxFormat(Format[Onnx]):
         from tensorio.formats.onnx import rules
 
         return rules.findings(parsed)
+
+    def repair(self, name: str, parsed: Onnx) -> Repaired:
+        from tensorio.formats.onnx import repair
+
+        return repair.repaired(name, parsed)
+
+    def castable(self, parsed: Onnx, dtype: str) -> Collection[str]:
+        from tensorio.formats.onnx import precision
+
+        return precision.castable(parsed, dtype)
 
     def store(self, tensor: Tensor, old: Tensor | None, dtype: DType | None) -> Tensor:
         from tensorio.formats.onnx import write

@@ -43,17 +43,18 @@ class Value:
 class Node:
     """`inputs` and `outputs` have None for one that is left out, or that nothing defines."""
 
-    __slots__ = ("index", "inputs", "op", "outline", "outputs", "scope")
+    __slots__ = ("domain", "index", "inputs", "op", "outline", "outputs", "scope")
 
     def __init__(self, outline: Outline, scope: int, index: int) -> None:
         self.outline = outline
         self.scope = scope
         self.index = index
         """Its place among the nodes of its scope."""
+        self.domain = "" if outline.get("domain", b"ai.onnx") == b"ai.onnx" else text(outline["domain"])
         self.op = text(outline.get("op_type", b""))
         """The operator, after its domain and a colon unless that is the standard one."""
-        if outline.get("domain", b"") not in (b"", b"ai.onnx"):
-            self.op = f"{text(outline['domain'])}:{self.op}"
+        if self.domain:
+            self.op = f"{self.domain}:{self.op}"
         self.inputs: list[Value | None] = []
         self.outputs: list[Value | None] = []
 
@@ -130,6 +131,12 @@ class Graph:
 
     def maker(self, value: Value | None) -> Node | None:
         return None if value is None or value.maker is None else self.nodes[value.maker]
+
+    def enclosing(self, index: int, scope: int) -> int:
+        """The node of `scope` that has the node `index` in a subgraph, at any depth, or else that node itself."""
+        while (inner := self.nodes[index].scope) != scope and (owner := self.scopes[inner].owner) is not None:
+            index = owner
+        return index
 
     def _add(self, outline: Outline, path: fields.Path, parent: Scope | None, owner: int | None = None) -> Scope:
         scope, number = Scope(path, parent, owner), len(self.scopes)

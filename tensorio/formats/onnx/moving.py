@@ -45,11 +45,13 @@ class Layout(NamedTuple):
     alignment: int = _ALIGNMENT
     threshold: int = 1024
     """Smaller tensors stay in the model: runtimes need shapes and axes before they read external data."""
+    staying: frozenset[Tensor] = frozenset()
+    """Tensors that stay whatever their size."""
 
     @classmethod
     def of(cls, options: WriteOptions) -> Self | None:
         """The layout that a user asks for, if any."""
-        given = {name: value for name in cls._fields if (value := getattr(options, name)) is not None}
+        given = {name: value for name in cls._fields if (value := getattr(options, name, None)) is not None}
         layout = cls(**given)
         if layout.external not in ("inline", "one", "per-tensor"):
             raise Error(f"external must be 'inline', 'one' or 'per-tensor', not {layout.external!r}")
@@ -174,7 +176,7 @@ class Mover:
             if slot.is_external:
                 self.rewritten.add(slot.old.file)
             movable = must or slot.is_external or not any(steps.issubset(slot.path) for steps in _OVERLOOKED)
-            stays = layout.external == "inline" or not movable or _is_text(slot.new)
+            stays = layout.external == "inline" or not movable or _is_text(slot.new) or slot.old in layout.staying
             if not stays and _raw_size(slot.new) >= max(layout.threshold, 1):
                 leaving.append(slot)
             elif slot.is_external or slot.new is not slot.old:

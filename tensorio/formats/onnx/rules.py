@@ -1,13 +1,29 @@
-"""What makes onnxruntime refuse a model that parses, and mending what has one right mend."""
+"""What makes onnxruntime 1.32 refuse a model that parses."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from graphlib import CycleError, TopologicalSorter
+from itertools import islice
+from typing import TypeVar
 
-from tensorio.errors import Finding
-from tensorio.formats.onnx import external
+from tensorio.errors import Finding, Note
+from tensorio.formats.onnx import external, signatures, uses
+from tensorio.formats.onnx.graph import Node, Scope
 from tensorio.formats.onnx.read import Onnx, lacking_opsets
-from tensorio.schemas import onnx
+from tensorio.schemas import onnx, protobuf
+
+T = TypeVar("T")
+
+_LATEST_IR = 14
+_LATEST_RUN_OPSET = 28
+_BUILT_IN = ("com.microsoft", "com.ms.internal")
+"""The start of the domains of onnxruntime's own operators."""
+_LEFTOVERS = ("aten", "prim", "org.pytorch", "pkg.onnxscript", "pkg.torch")
+"""The start of the domains of what PyTorch's exporters could not translate."""
+_MOST = 20
+"""One wrong operator set can fault every node, so only so many are listed."""
+_EXPORT = "Export the model again, or undo the edit of its graph"
 
 
 def findings(parsed: Onnx) -> Iterator[Finding]:
@@ -16,3 +32,166 @@ def findings(parsed: Onnx) -> Iterator[Finding]:
     onnx.TENSORS.verify(parsed.as_read)
     if cut := lacking_opsets(source, parsed.as_read):
         yield Finding.of(cut)
+        return
+    rules = _Rules(parsed)
+    yield from rules.versions()
+    yield from islice(rules.graph_faults(), _MOST)
+    yield from islice(rules.external_faults(), _MOST)
+    for operator in list(rules.foreign)[:_MOST]:
+        message = f"the operator {operator!r} is not built into onnxruntime: the application must register it"
+        yield Note("custom-operator", message, rules.file)
+
+
+class _Rules:
+    def __init__(self, parsed: Onnx) -> None:
+        self._parsed = parsed
+        self._model = parsed.as_read
+        self._graph = graph = parsed.graph
+        self._types = {value: value.tensor.codec.dtype_name for value in graph.stored if value.tensor}
+        self._functions = {(found.domain, found.name): index for index, found in enumerate(self._model.functions)}
+        self.file = parsed.reader.source.label(parsed.files[0])
+        self.foreign: dict[str, None] = {}
+        """The operators that neither the runtime nor the model defines."""
+
+    def _fault(self, cause: str, advice: str = _EXPORT) -> Finding:
+        return Finding("runtime-rule", f"{cause}. {advice}", self.file)
+
+    def versions(self) -> Iterator[Finding]:
+        model, older = self._model, "Export it for an older version"
+        if "ir_version" not in model:
+            yield self._fault("the model states no IR version, without which onnxruntime refuses it")
+        elif model.ir_version > _LATEST_IR:
+            yield self._fault(f"the model has IR version {model.ir_version}; onnxruntime reads {_LATEST_IR}", older)
+        if "opset_import" not in model:
+            yield self._fault("the model names no operator set, without which onnxruntime refuses it")
+        if len(self._parsed.reader.source.data) > onnx.MAX_FILE_BYTES:
+            yield self._fault("protobuf reads no file of 2 GiB or more", "Convert it with `external='one'`")
+        for domain, version in _opsets(model).items():
+            if version > signatures.LATEST_OPSETS.get(domain, version):
+                yield self._fault(f"onnxruntime has no version {version} of the set {domain or 'ai.onnx'!r}", older)
+            elif not domain and version > _LATEST_RUN_OPSET:
+                message = f"operator set {version} needs a later onnxruntime than 1.32, which has {_LATEST_RUN_OPSET}"
+                yield Note("runtime-rule", message, self.file)
+
+    def graph_faults(self) -> Iterator[Finding]:
+        """Those of the main graph and of the functions that it calls. The runtime looks at nothing else."""
+        graph, nodes = self._graph, dict[int, list[Node]]()
+        for node in graph.nodes:
+            nodes.setdefault(node.scope, []).append(node)
+        scopes: dict[object, list[int]] = {}
+        for number, scope in enumerate(graph.scopes):
+            scopes.setdefault(scope.path[1] if scope.path[0] == "functions" else scope.path[0], []).append(number)
+        calls: dict[object, set[int]] = {"graph": set()}
+        waiting: list[int | str] = ["graph"]
+        for caller in waiting:
+            opsets = _opsets(self._model) | (_opsets(self._model.functions[caller]) if isinstance(caller, int) else {})
+            for number in scopes[caller]:
+                scope, record = graph.scopes[number], graph.scopes[number].record(self._model)
+                is_function = len(scope.path) == 2
+                causes = list(self._name_faults(scope, is_function))
+                causes += () if is_function else self._input_faults(scope, record)
+                for node in nodes.get(number, ()):
+                    name = node.domain, protobuf.text(node.outline.get("op_type", b""))
+                    if (called := self._functions.get(name)) is not None:
+                        calls[caller].add(called)
+                    causes += [
+                        f"node {node.name!r} ({node.op}) {end}" for end in self._node_faults(node, opsets, called)
+                    ]
+                causes += self._declaration_faults(scope, record.value_info + ([] if is_function else record.output))
+                yield from (self._fault(f"{cause}, so onnxruntime refuses the model") for cause in causes)
+            waiting += (new := sorted(calls[caller] - calls.keys()))
+            calls |= {called: set() for called in new}
+        if _circle(calls):
+            yield self._fault("a function calls itself, so onnxruntime refuses the model")
+        if circle := _circle(self._dependencies()):
+            yield self._fault(f"node {graph.nodes[circle[0]].name!r} depends on its own result, so it cannot run")
+
+    def _name_faults(self, scope: Scope, is_function: bool) -> Iterator[str]:
+        for name in scope.redefined:
+            yield f"the name {protobuf.text(name)!r} is defined twice"
+        for name in scope.outputs:
+            if name not in scope.values and not is_function:
+                cause = "comes straight from an outer graph" if scope.find(name) else "is produced by nothing"
+                yield f"the output {protobuf.text(name)!r} {cause}"
+        if b"" in scope.values and scope.values[b""].tensor:
+            yield "an initializer has no name"
+
+    def _input_faults(self, scope: Scope, record: protobuf.Record) -> Iterator[str]:
+        for info in record.input:
+            value, dtype = scope.values[protobuf.spelling(info.name)], _dtype(info)
+            if dtype and self._types.setdefault(value, dtype) != dtype:
+                yield f"the input {info.name!r} is declared as {dtype}, but its initializer is {self._types[value]}"
+            has_kind = info.type and any(name.endswith("_type") for name in info.type)
+            is_typed = dtype or (has_kind and "tensor_type" not in info.type)
+            if not (is_typed or value.tensor or scope.parent) and value.readers:
+                yield f"the input {info.name!r} has no type"
+
+    def _declaration_faults(self, scope: Scope, infos: Iterable[protobuf.Record]) -> Iterator[str]:
+        for info in infos:
+            value = scope.values.get(protobuf.spelling(info.name))
+            if value and (value.maker is not None or value.tensor) and value in self._types:
+                if (dtype := _dtype(info)) and dtype != self._types[value]:
+                    yield f"{info.name!r} is declared as {dtype}, but is {self._types[value]}"
+
+    def _node_faults(self, node: Node, opsets: dict[str, int], function: int | None) -> Iterator[str]:
+        for name, value in zip(node.outline.get("input", ()), node.inputs, strict=True):
+            if name and value is None:
+                yield f"reads {protobuf.text(name)!r}, which nothing produces"
+        if function is not None or node.domain.startswith(_BUILT_IN):
+            return
+        if node.domain in signatures.LATEST_OPSETS:
+            # For a set that the model does not name, onnxruntime takes its latest.
+            opset = opsets.get(node.domain, signatures.LATEST_OPSETS[node.domain])
+            yield from signatures.faults(node, opset, self._types)
+        elif node.domain.startswith(_LEFTOVERS):
+            yield "is an operator of PyTorch that the exporter left untranslated"
+        elif node.domain not in opsets:
+            yield f"is of the domain {node.domain!r}, which the model does not import"
+        else:
+            self.foreign[node.op] = None
+
+    def _dependencies(self) -> dict[int, set[int]]:
+        """For each node, those that must run before it. Empty if the file's order shows that there is no circle."""
+        graph = self._graph
+        edges: dict[int, set[int]] = {}
+        is_sorted = True
+        for index, node in enumerate(graph.nodes):
+            for value in node.inputs:
+                if value and value.maker is not None:
+                    reader = graph.enclosing(index, value.scope)
+                    edges.setdefault(reader, set()).add(value.maker)
+                    is_sorted = is_sorted and value.maker < reader
+        return {} if is_sorted else edges
+
+    def external_faults(self) -> Iterator[Finding]:
+        links = self._parsed.links
+        for link in {link.location: link for link in reversed(links)}.values():
+            if cause := external.unportable(link.location):
+                yield self._fault(f"tensor {link.name!r} {cause}", "It must be a path from the model's folder")
+        for link in islice((link for link in links if link.has_odd_keys), 1):
+            cause = f"tensor {link.name!r} has an unknown or repeated key in `external_data`, which onnxruntime refuses"
+            yield self._fault(cause, "Remove that key")
+        needed = {tensor.site for tensor in uses.needed_for_shapes(self._graph)} if links else ()
+        for link in islice((link for link in links if link.site in needed), 1):
+            cause = f"tensor {link.name!r} gives a shape, which onnxruntime cannot read from an external file"
+            fault = self._fault(cause, "Keep small tensors in the model")
+            # A model with operators of its own is not for onnxruntime as it comes.
+            yield Note(*fault) if self.foreign else fault
+
+
+def _opsets(record: protobuf.Record) -> dict[str, int]:
+    return {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in record.opset_import}
+
+
+def _dtype(info: protobuf.Record) -> str | None:
+    """The dtype that a `ValueInfoProto` gives a dense tensor."""
+    code = info.type.tensor_type.elem_type if info.type and info.type.tensor_type else 0
+    return onnx.DATA_TYPES[code][1] if code in onnx.DATA_TYPES else None
+
+
+def _circle(edges: Mapping[T, Iterable[T]]) -> list[T]:
+    try:
+        TopologicalSorter(edges).prepare()
+    except CycleError as error:
+        return list(error.args[1])
+    return []

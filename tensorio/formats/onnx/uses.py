@@ -42,12 +42,17 @@ WEIGHTED = {
     "QLinearMatMul": Weighted("dense", 3),
 }
 _NORMS = {"BatchNormalization", "InstanceNormalization", "LayerNormalization", "GroupNormalization", "RMSNormalization"}
-_RECURRENT = {"LSTM", "GRU", "RNN"}
+_GATES = {"LSTM": "iofg", "GRU": "zrn", "RNN": "h"}
+"""The recurrent operators, and the order of their gates in PyTorch's letters."""
 _RECURRENT_BIAS = 3
 _RECURRENT_WEIGHTS = (1, 2, _RECURRENT_BIAS, 7)
 _SETTINGS = {"Resize", "Upsample", "Pad", "Clip", "Range", "OneHot", "Dropout", "NonMaxSuppression", "Pow", "CastLike"}
 """Operators whose inputs after the first say how to work, as attributes would."""
 _COMPARING = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Where", "Min", "Max", "Clip", "Pad"}
+_SHAPING = {"ConstantOfShape": (0,), "Range": (0, 1, 2), "Slice": (1, 2, 3, 4), "Resize": (2, 3)}
+_SHAPING |= dict.fromkeys(["Reshape", "Expand", "Squeeze", "Unsqueeze", "Pad", "Tile", "TopK", "Split", "OneHot"], (1,))
+_SHAPING |= {f"Reduce{name}": (1,) for name in ("Sum", "Mean", "Max", "Min", "Prod", "L1", "L2")}
+"""The inputs on whose values the shape of a result depends."""
 _KERNEL = ("kd", "kh", "kw")
 _VECTOR = Role("other", ("out",))
 _MASKED = -1e4
@@ -132,6 +137,12 @@ def _role(graph: Graph, node: Node, slot: int, rank: int) -> Iterator[Role | Non
         else:
             channels = ("out", "in") if weighted.kind == "conv" else ("in", "out")
             yield Role(weighted.kind, (*channels, *_KERNEL[max(5 - rank, 0) :]), node.number(b"group", 1))
+    elif node.op in _GATES and slot in (1, 2):
+        yield Role("recurrent", ("direction", "gates", "in"), gates=_GATES[node.op])
+    elif node.op in _GATES and slot == _RECURRENT_BIAS:
+        yield Role("recurrent", ("direction", "gates"), gates=_GATES[node.op] * 2)
+    elif node.op == "PRelu" and slot:
+        yield Role("other", ("out", *["1"] * (rank - 1)))
     elif _is_bias(graph, node, slot) or (node.op in _NORMS and slot):
         yield _VECTOR
     elif weighted or node.op == "Gather":  # an embedding that a product uses too is no dense layer's weight alone
@@ -150,7 +161,7 @@ def _is_bias(graph: Graph, node: Node, slot: int) -> bool:
 
 def _is_weight(graph: Graph, node: Node, slot: int) -> bool:
     """Whether an input of a node is one that training sets."""
-    if node.op in _RECURRENT:
+    if node.op in _GATES:
         return slot in _RECURRENT_WEIGHTS
     if node.op in WEIGHTED:
         return slot in (0, *WEIGHTED[node.op][1:])
@@ -172,23 +183,23 @@ def _is_constant(graph: Graph, value: Value, tensor: Tensor) -> bool:
     if weight_uses := [use for use in uses if _is_weight(graph, *use)]:
         # Exporters spell out a bias or a norm's scale that the layer does not have.
         neutral = {_neutral(graph, *use) for use in weight_uses}
-        return len(neutral) == 1 and None not in neutral and _has_only(tensor, lambda values: values == min(neutral))
+        return len(neutral) == 1 and None not in neutral and has_only(tensor, lambda values: values == min(neutral))
     if not tensor.shape or (uses and tensor.codec.dtype_name in ("int64", "int32", "bool")):
         return True
     if uses and all(_is_setting(graph, *use) for use in uses):
         return True
     if not uses or codecs.kind_of(tensor.codec.dtype_name) != "float":
         return False
-    first = tensor.parts(FEW)[0][1]()[0]
+    first = (tensor.part(0, 1) if tensor.codec.unit else tensor.array()).flat[0]
     is_table = any(node.op == "Gather" for node, _ in graph.readers(value))
-    return not is_table and (_has_only(tensor, lambda values: values == first) or is_mask(tensor))
+    return not is_table and (has_only(tensor, lambda values: values == first) or is_mask(tensor))
 
 
 def _neutral(graph: Graph, node: Node, slot: int) -> int | None:
     """The value with which an input has no effect, if there is one."""
     if node.op in _NORMS:
         return {1: 1, 2: 0}.get(slot)
-    return 0 if _is_bias(graph, node, slot) or (node.op in _RECURRENT and slot == _RECURRENT_BIAS) else None
+    return 0 if _is_bias(graph, node, slot) or (node.op in _GATES and slot == _RECURRENT_BIAS) else None
 
 
 def _is_setting(graph: Graph, node: Node, slot: int) -> bool:
@@ -198,10 +209,10 @@ def _is_setting(graph: Graph, node: Node, slot: int) -> bool:
 
 
 def is_mask(tensor: Tensor) -> bool:
-    return _has_only(tensor, lambda values: (values == 0) | (values <= _MASKED))
+    return has_only(tensor, lambda values: (values == 0) | (values <= _MASKED))
 
 
-def _has_only(tensor: Tensor, test: Callable[[Array], Array]) -> bool:
+def has_only(tensor: Tensor, test: Callable[[Array], Array]) -> bool:
     """Whether all values pass a test. Of a real weight only the first few are read."""
     if tensor.codec.dtype_name == "object":
         return False
@@ -214,18 +225,33 @@ def _has_only(tensor: Tensor, test: Callable[[Array], Array]) -> bool:
 
 def non_finite(graph: Graph) -> set[str]:
     """The tensors in which infinity or NaN is meant: masks, bounds, fills, and the thresholds of trees."""
-    holders = (node for node in graph.nodes if node.op == "ConstantOfShape" or node.op.startswith("ai.onnx.ml:"))
+    holders = (node for node in graph.nodes if node.op == "ConstantOfShape" or node.domain == "ai.onnx.ml")
     found = {tensor.name for node in holders for tensor in held_tensors(node)}
     for value in graph.stored:
         uses = list(final_readers(graph, value, RECODING | MOVING))
-        if value.tensor is None or codecs.kind_of(value.tensor.codec.dtype_name) != "float":
+        if not uses or value.tensor is None or codecs.kind_of(value.tensor.codec.dtype_name) != "float":
             continue
-        if uses and all(node.op in _COMPARING for node, _ in uses):
+        if all(node.op in _COMPARING for node, _ in uses) or _masks(graph, value.tensor, uses):
             found.add(value.tensor.name)
-        elif all(
-            node.op in ("Add", "Where") or "Attention" in node.op or not _is_weight(graph, node, slot)
-            for node, slot in uses
-        ):
-            if is_mask(value.tensor):
-                found.add(value.tensor.name)
     return found
+
+
+def _masks(graph: Graph, tensor: Tensor, uses: list[tuple[Node, int]]) -> bool:
+    """Whether a tensor takes scores out with -inf. One that reaches a softmax may also bias those that stay."""
+    if any(node.op != "Add" and _is_weight(graph, node, slot) for node, slot in uses):
+        return False
+    sums = [result for node, _ in uses for result in node.outputs if result]
+    after = [node.op for result in sums for node, _ in final_readers(graph, result, RECODING | MOVING | {"Add"})]
+    is_for_scores = any("Softmax" in op for op in after) or any("Attention" in node.op for node, _ in uses)
+    is_bias = any(_is_bias(graph, *use) for use in uses)
+    return has_only(tensor, lambda values: values < np.inf) if is_for_scores and not is_bias else is_mask(tensor)
+
+
+def needed_for_shapes(graph: Graph) -> list[Tensor]:
+    """The tensors whose values onnxruntime reads to infer shapes, which it does before it opens external data."""
+    return [
+        value.tensor
+        for node in graph.nodes
+        for slot in _SHAPING.get(node.op, ())
+        if (value := node.input(slot)) and value.tensor
+    ]

@@ -11,7 +11,7 @@ from tensorio.adapter.format import Files, needs_graph
 from tensorio.adapter.parsed import Changes
 from tensorio.codecs import Array, sparse
 from tensorio.errors import BuildError, Error
-from tensorio.formats.onnx import external
+from tensorio.formats.onnx import external, precision, uses
 from tensorio.formats.onnx.moving import Edits, Layout, Mover, Saved
 from tensorio.formats.onnx.options import WriteOptions
 from tensorio.formats.onnx.read import Onnx, SparseSite, parts_of, sparse_tensor
@@ -45,10 +45,18 @@ def write(name: str, changes: Changes, base: Onnx | None, options: WriteOptions)
         raise needs_graph("onnx")
     layout = Layout.of(options)
     if options.dtype is not None:
-        raise Error("the dtype of an ONNX model cannot be changed")
+        return _recast(name, changes, base, options, layout).files
     if layout:
         return Save(name, base, base.container, changes.edits).laid_out(layout).files
     return as_it_stands(name, changes, base).files
+
+
+def _recast(name: str, changes: Changes, base: Onnx, options: WriteOptions, layout: Layout | None) -> Saved:
+    if is_container_changed(base):
+        raise Error("changes to `container` cannot be saved along with a change of dtype; save them first")
+    model, edits = precision.recast(base, changes.tensors, options)
+    save = Save(name, base, model, edits)
+    return save.laid_out(layout) if layout else save.in_place(changes.keeps_names(name), compact=True)
 
 
 def as_it_stands(name: str, changes: Changes, base: Onnx) -> Saved:
@@ -95,6 +103,9 @@ class Save:
     def laid_out(self, wished: Layout) -> Saved:
         """Move the values as a layout says, and further out if the entry would be too large."""
         is_container_changed(self._base)
+        # With the usual threshold these are too small to leave anyway.
+        is_low = wished.threshold < Layout().threshold
+        wished = wished._replace(staying=frozenset(uses.needed_for_shapes(self._base.graph) if is_low else ()))
         outside = wished._replace(external="one") if wished.external == "inline" else wished
         for layout, must in dict.fromkeys([(wished, False), (outside, False), (outside, True)]):
             saved = self._moved(self._parts(), partial(Mover.laid_out, name=self._name, layout=layout, must=must))

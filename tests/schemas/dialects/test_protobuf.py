@@ -115,7 +115,7 @@ def test_the_messages_are_those_of_the_reference():
         }
         for name, member in message.members.items():
             code = theirs.fields_by_name[name].type
-            assert (5 if code == 14 else 12 if "configuration" in name else code) == codes.get(member.type, 11)
+            assert (5 if code == 14 else code) == codes.get(member.type, 11)
     assert {code: names[0] for code, names in onnx.DATA_TYPES.items()} == {
         code: name for name, code in reference.TensorProto.DataType.items() if code
     }

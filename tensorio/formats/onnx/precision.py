@@ -1,0 +1,167 @@
+"""Storing float32 weights in 16 bits, each behind a `Cast`, and undoing that. What the model computes in stays.
+
+A tensor keeps its name. It is the `Cast`'s result that gets a new one, which the tensor's readers are given.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+from tensorio import codecs
+from tensorio.adapter.casting import kept
+from tensorio.adapter.names import unique_names
+from tensorio.errors import Error
+from tensorio.formats.onnx import uses
+from tensorio.formats.onnx.graph import Graph, Node, Scope, Value
+from tensorio.formats.onnx.moving import CODES, Edits
+from tensorio.formats.onnx.options import WriteOptions
+from tensorio.formats.onnx.read import Onnx, SparseSite
+from tensorio.schemas import onnx, protobuf
+from tensorio.tensor import Tensor
+
+_FIRST_OPSET = {"float16": 6, "bfloat16": 13}
+"""The narrow types, and the first operator set whose `Cast` takes each."""
+_LEAST_VALUES = 256
+"""A smaller tensor would save little more than its `Cast` takes."""
+_FLOAT = CODES["float32"]
+_FLOAT16_LEAST = -65504
+
+_EXACT = {"Range", "OneHot", "NonMaxSuppression", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
+_EXACT |= {"Floor", "Ceil", "Round", "Mod", "Sin", "Cos", "Tan", "Log", "Reciprocal", "BitCast"}
+"""Operators whose result can jump when an input is rounded."""
+_EXACT_AFTER_FIRST = {"Resize", "Upsample", "Div", "Pow", "Clip", "Pad", "GridSample", "RoiAlign", "MaxRoiPool"}
+_QUANTIZED = ("Quant", "quant", "QLinear", ":Q", "Integer", "NBits", "Bnb4")
+"""Parts of the names of operators on quantized values. Their float inputs are scales, or must fall on the same step."""
+
+
+def castable(parsed: Onnx, dtype: str) -> dict[str, Value]:
+    """The weights that a request for `dtype` changes, by name."""
+    graph, found = parsed.graph, {}
+    for value in graph.stored:
+        tensor = value.tensor
+        # From IR version 4 on, an initializer that is also an input is a default, for which a caller may pass float32.
+        is_public = value.is_output or (value.is_input and (value.scope > 0 or parsed.as_read.ir_version >= 4))
+        if tensor is None or is_public or isinstance(tensor.site, SparseSite) or tensor.codec.dtype_name == dtype:
+            continue
+        if tensor.codec.dtype_name in _FIRST_OPSET:
+            changes = bool(value.readers) and all(_widens(node) for node, _ in graph.readers(value))
+        else:
+            is_large = tensor.codec.dtype_name == "float32" and tensor.size >= _LEAST_VALUES
+            changes = is_large and not _is_needed_exactly(graph, value, tensor)
+        if changes:
+            found[tensor.name] = value
+    return found
+
+
+def _widens(node: Node) -> bool:
+    return node.op == "Cast" and node.number(b"to") == _FLOAT
+
+
+def _is_needed_exactly(graph: Graph, value: Value, tensor: Tensor) -> bool:
+    for node, slot in uses.final_readers(graph, value, uses.MOVING | {"Identity"}):
+        if node.op in _EXACT or (slot and node.op in _EXACT_AFTER_FIRST) or any(map(node.op.__contains__, _QUANTIZED)):
+            return True
+        if node.op == "Cast" and "float" not in onnx.DATA_TYPES.get(node.number(b"to"), ("", "", ""))[1]:
+            return True  # indices that are kept as floats
+    # A mask of float32's least value, which float16 lacks.
+    is_mask = uses.has_only(tensor, lambda values: (values == 0) | (values < _FLOAT16_LEAST))
+    return is_mask and not uses.has_only(tensor, lambda values: values == 0)
+
+
+def recast(parsed: Onnx, tensors: list[Tensor], options: WriteOptions) -> tuple[protobuf.Record, Edits]:
+    """A new `ModelProto` with the `Cast`s that `options.dtype` needs, and the edits that go with it."""
+    dtype = codecs.name_of(codecs.dtype_of(options.dtype))
+    if dtype != "float32" and dtype not in _FIRST_OPSET:
+        raise Error(
+            f"an ONNX model's weights can be stored as float16, bfloat16 or float32, but not as {dtype}. "
+            "To cast the weights alone, convert to .safetensors or .npz"
+        )
+    spared = kept(tensors, options)
+    chosen = {name: value for name, value in castable(parsed, dtype).items() if name not in spared}
+    model = protobuf.as_read(parsed.as_read)
+    if chosen:
+        _check_support(model, dtype)
+        rewiring = _Rewiring(parsed.graph, model)
+        if dtype == "float32":
+            rewiring.remove_casts(chosen.values())
+        else:
+            rewiring.add_casts([v for name, v in chosen.items() if parsed.named[name].codec.dtype_name == "float32"])
+        rewiring.finish(dict.fromkeys(chosen.values(), CODES[dtype]))
+    new = [tensor.encoded(codecs.storage(dtype)) if tensor.name in chosen else tensor for tensor in tensors]
+    return model, [(parsed.named[tensor.name], tensor) for tensor in new if parsed.named[tensor.name] is not tensor]
+
+
+def _check_support(model: protobuf.Record, dtype: str) -> None:
+    if "training_info" in model:
+        raise Error("the precision of a model with training steps cannot be changed, as they write to its weights")
+    version = next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), 0)
+    if version < _FIRST_OPSET.get(dtype, 0):
+        has = f"has operator set {version}" if version else "does not use the standard operators"
+        raise Error(f"a Cast from {dtype} needs operator set {_FIRST_OPSET[dtype]}, and this model {has}")
+
+
+class _Rewiring:
+    """Changes to the nodes of `model`, a fresh record of the bytes that `graph` describes."""
+
+    def __init__(self, graph: Graph, model: protobuf.Record) -> None:
+        self._graph = graph
+        self._records = [scope.record(model) for scope in graph.scopes]
+        self._added: dict[int, dict[int, list[object]]] = defaultdict(lambda: defaultdict(list))
+        """For each scope, the new nodes that go before the node of each index."""
+        self._removed: dict[int, set[int]] = defaultdict(set)
+        self._gone: set[Value] = set()
+
+    def add_casts(self, weights: list[Value]) -> None:
+        taken = list({protobuf.text(name) for scope in self._graph.scopes for name in scope.values})
+        names = unique_names([*taken, *(f"{protobuf.text(value.name)}_float32" for value in weights)])
+        to = {"name": "to", "i": _FLOAT, "type": onnx.ATTRIBUTE_TYPES["i"]}
+        for value, name in zip(weights, names[len(taken) :], strict=True):
+            cast = {"input": [protobuf.text(value.name)], "output": [name], "op_type": "Cast", "attribute": [to]}
+            self._added[value.scope][self._first_use(value)].append(cast)
+            self._rename_uses(value, name)
+
+    def _first_use(self, value: Value) -> int:
+        """The index of the first node of a value's scope that reads it, itself or in a subgraph."""
+        graph = self._graph
+        indexes = [graph.nodes[graph.enclosing(reader, value.scope)].index for reader, _ in value.readers]
+        return min(indexes, default=len(self._records[value.scope].node))
+
+    def remove_casts(self, weights: Iterable[Value]) -> None:
+        graph = self._graph
+        for value in weights:
+            for cast, _ in graph.readers(value):
+                results = [result for result in cast.outputs if result]
+                readers = [node for result in results for node, _ in graph.readers(result)]
+                is_hidden = any(graph.scopes[node.scope].find(value.name) is not value for node in readers)
+                if is_hidden or any(result.is_output for result in results):
+                    continue  # its result's name is needed, and a cast from float32 to float32 does no harm
+                self._removed[cast.scope].add(cast.index)
+                self._gone.update(results)
+                for result in results:
+                    self._rename_uses(result, protobuf.text(value.name))
+
+    def _rename_uses(self, value: Value, name: str) -> None:
+        for node, slot in self._graph.readers(value):
+            self._records[node.scope].node[node.index].input[slot] = name
+
+    def finish(self, types: Mapping[Value, int]) -> None:
+        """Put the nodes in place, and have every description of these values state their new `types`."""
+        for number, (scope, record) in enumerate(zip(self._graph.scopes, self._records, strict=True)):
+            added, removed = self._added[number], self._removed[number]
+            if added or removed:
+                nodes: list[object] = []
+                for index, node in enumerate(record.node):
+                    nodes += added.get(index, ())
+                    if index not in removed:
+                        nodes.append(node)
+                record.node = nodes + added[len(record.node)]
+            for info in [*record.input, *record.value_info] if number == 0 else record.value_info:
+                if (value := _described(scope, info)) in types and info.type and info.type.tensor_type:
+                    info.type.tensor_type.elem_type = types[value]
+            if self._gone:
+                record.value_info = [info for info in record.value_info if _described(scope, info) not in self._gone]
+
+
+def _described(scope: Scope, info: protobuf.Record) -> Value | None:
+    return scope.find(protobuf.spelling(info.name))

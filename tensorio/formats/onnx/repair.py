@@ -1,0 +1,45 @@
+"""Mending the faults of an ONNX model that have exactly one right mend."""
+
+from __future__ import annotations
+
+from tensorio.adapter.format import Repaired
+from tensorio.formats.onnx import external, uses
+from tensorio.formats.onnx.moving import Layout
+from tensorio.formats.onnx.read import Onnx, parts_of
+from tensorio.formats.onnx.write import Save
+from tensorio.schemas import onnx, protobuf
+
+
+def repaired(name: str, parsed: Onnx) -> Repaired:
+    model, actions = protobuf.as_read(parsed.as_read, surplus=False), []
+    if surplus := len(protobuf.origin_of(model).surplus):
+        actions.append(f"dropped {surplus:,} bytes after the model")
+    tensors = {part.site: part for tensor in parsed.tensors for part in parts_of(tensor)}
+    links = {link.site: link for link in parsed.links}
+    for record, _, _ in onnx.TENSORS.opened(model, parsed.as_read, sorted(tensors)):
+        tensor = tensors[protobuf.position(record, parsed.as_read)]
+        if link := links.get(tensor.site):
+            actions += _mend_entries(record, link)
+        elif "raw_data" in record and protobuf.size_of(record, "raw_data") > tensor.nbytes and tensor.codec.unit:
+            record.raw_data = tensor.payload
+            actions.append(f"dropped the bytes after the values of tensor {tensor.name!r}")
+    save, stranded = Save(name, parsed, model, []), [t for t in uses.needed_for_shapes(parsed.graph) if t.site in links]
+    if stranded:
+        actions.append(
+            f"moved small tensors, such as the shape {stranded[0].name!r}, from external data into the model"
+        )
+    saved = save.laid_out(Layout()) if stranded else save.in_place(keep_names=name == parsed.files[0])
+    return Repaired(saved.files, list(dict.fromkeys(actions)))
+
+
+def _mend_entries(record: protobuf.Record, link: external.Link) -> list[str]:
+    entries = [(entry.key, entry.value) for entry in record.external_data]
+    # A key with two different values has no one right mend, so both stay.
+    mended = [entry for entry in dict.fromkeys(entries) if protobuf.spelling(entry[0]) in external.KEYS]
+    actions = ["removed unknown and repeated keys from `external_data`"] if mended != entries else []
+    if external.unportable(link.location):
+        mended = [(key, link.file if (key, value) == ("location", link.location) else value) for key, value in mended]
+        actions.append(f"replaced the location {link.location!r} by a path from the model's folder")
+    if actions:
+        record.external_data = [{"key": key, "value": value} for key, value in mended]
+    return actions
