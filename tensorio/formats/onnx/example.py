@@ -24,8 +24,8 @@ _VERSIONS = {10: (21, 22), 8: (17, 16), 14: (28, 28)}
 """For each IR version: an operator set of its time, and its last data type."""
 _COMPUTED = (1, 2, 3, 4, 5, 6, 7, 9, 10, 11, 12, 13, 16, 17, 18, 19, 20)
 """The data types that onnxruntime casts to float32."""
-_SPARSE = (1, 7, 10, 8)
-_FLOAT, _INT64 = 1, 7
+_FLOAT, _INT64, _STRING = 1, 7, 8
+_SPARSE = (_FLOAT, _INT64, 10)
 _LOCATIONS = ("model.onnx.data", "weights/part 2.bin", "权重")
 _DOMAIN = "example"
 _DEEPEST = 2
@@ -171,7 +171,7 @@ class _Maker:
         elif member.type == "TensorProto":
             value = self.dense(f"{owner}.{name}", self.data_type(), draw.shape())
         elif member.type == "SparseTensorProto":
-            value = self.sparse(f"{owner}.{name}", self.data_type(_SPARSE), draw.shape(1, least=1))
+            value = self.sparse(f"{owner}.{name}", self.data_type((*_SPARSE, _STRING)), draw.shape(1, least=1))
         held = protobuf.drawn_value(draw, member) if value is None else [value] if member.repeated else value
         return self.drawn(
             onnx.AttributeProto, **dict.fromkeys(onnx.ATTRIBUTE_TYPES) | self.attribute(name, member.name, held)
@@ -231,7 +231,7 @@ class _Maker:
         dense.reshape(-1)[:: draw.integer(1, 3)] = b"" if dense.dtype.hasobject else 0
         values, places = sparse.split(dense, coordinates=draw.boolean())
         stored = self.stored(name, code, values, may_leave=True)
-        has_indices = values.size or draw.runnable or draw.boolean()
+        has_indices = values.size or draw.runnable or not draw.unusual or draw.boolean()
         indices = self.stored("", _INT64, places, may_leave=draw.unusual) if has_indices else None
         return self.drawn(onnx.SparseTensorProto, dims=list(shape), values=stored, indices=indices)
 

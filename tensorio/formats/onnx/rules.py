@@ -10,7 +10,7 @@ from typing import TypeVar
 from tensorio.errors import Finding, Note
 from tensorio.formats.onnx import external, signatures, uses
 from tensorio.formats.onnx.graph import Node, Scope
-from tensorio.formats.onnx.read import Onnx, lacking_opsets
+from tensorio.formats.onnx.read import Onnx, SparseSite, lacking_opsets
 from tensorio.schemas import onnx, protobuf
 
 T = TypeVar("T")
@@ -113,6 +113,9 @@ class _Rules:
             if name not in scope.values and not is_function:
                 cause = "comes straight from an outer graph" if scope.find(name) else "is produced by nothing"
                 yield f"the output {protobuf.text(name)!r} {cause}"
+        for tensor in filter(None, (value.tensor for value in scope.values.values())):
+            if isinstance(tensor.site, SparseSite) and (not tensor.site.indices or tensor.dtype.hasobject):
+                yield f"the sparse tensor {tensor.name!r} has no indices, or holds strings"
         if b"" in scope.values and scope.values[b""].tensor:
             yield "an initializer has no name"
 
@@ -129,9 +132,9 @@ class _Rules:
     def _declaration_faults(self, scope: Scope, infos: Iterable[protobuf.Record]) -> Iterator[str]:
         for info in infos:
             value = scope.values.get(protobuf.spelling(info.name))
-            if value and (value.maker is not None or value.tensor) and value in self._types:
-                if (dtype := _dtype(info)) and dtype != self._types[value]:
-                    yield f"{info.name!r} is declared as {dtype}, but is {self._types[value]}"
+            is_known = value in self._types and (value.maker is not None or value.tensor)
+            if value and is_known and _dtype(info) not in (None, self._types[value]):
+                yield f"{info.name!r} is declared as {_dtype(info)}, but is {self._types[value]}"
 
     def _node_faults(self, node: Node, opsets: dict[str, int], function: int | None) -> Iterator[str]:
         for name, value in zip(node.outline.get("input", ()), node.inputs, strict=True):

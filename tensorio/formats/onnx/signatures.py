@@ -2,7 +2,7 @@
 
 A row of `signatures.txt` is `operator first-version inputs > outputs | attributes`. A parameter is a dtype, `_` for
 any type, or a letter that stands for one type throughout the node: a float type for `FGHKLM`, an integer type for
-`IJNOPQ`. With `?` it may be left out, and with `*` it may repeat. An attribute is `name:field`, and `!` if it is needed.
+`IJNOPQ`. With `?` it may be left out, and with `*` it may repeat. An attribute is `name:field`, with `!` if needed.
 `removed` ends an operator's life, and `any` is for one that onnxruntime adds to the standard.
 """
 
