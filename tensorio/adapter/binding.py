@@ -132,11 +132,12 @@ class Binding:
     def pickled(self, model: Model) -> tuple[Any, ...]:
         source = self.source
         files: dict[str, bytes] | None = None
-        if not (source.is_on_disk() and (model.header_only or self._is_as_read(model))):
+        address = source.address()
+        if not (address and (model.header_only or self._is_as_read(model))):
             headers = source.files.items() if model.header_only else ()
             files = {name: bytes(file.data) for name, file in headers} or model.to_bytes()
         options = self.parsed.reopening(dict(self.options), files)
-        place = (source.path, source.root, source.access) if files is None else (files, None, Access())
+        place = (address, source.root, source.access) if files is None else (files, None, Access())
         return _reopened, (self.format, place, model.strict, model.header_only, options)
 
     def _is_as_read(self, model: Model) -> bool:

@@ -10,7 +10,7 @@ from tensorio.adapter import registry
 from tensorio.adapter.format import Files, parse
 from tensorio.adapter.parsed import Parsed
 from tensorio.errors import Error
-from tensorio.files import paths, saving
+from tensorio.files import paths, places, saving
 from tensorio.files.local import Local
 from tensorio.files.source import Source
 
@@ -48,6 +48,8 @@ def write(
     them changes a file of the `origins`, the models being read, unless that model is the one at `target`.
     """
     entry, *companions = files
+    if places.is_url(target):
+        raise Error(f"cannot write to {paths.shown(target)}: give a local path, or a file object such as `fsspec.open` makes")
     try:
         if not isinstance(target, str | os.PathLike) or saving.is_device(target):
             if companions:

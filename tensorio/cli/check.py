@@ -11,9 +11,11 @@ from __future__ import annotations
 import os
 from argparse import ArgumentParser, Namespace
 
+from contextlib import nullcontext
+
 from tensorio.cli import common, options
 from tensorio.errors import MissingFileError, printable
-from tensorio.files import paths
+from tensorio.files import places
 from tensorio.model import counted
 from tensorio.ops.checking import Plan, Report, check_all, planned, planned_for_changes
 
@@ -37,7 +39,7 @@ def arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int:
     named = [path for word in args.paths for path in common.expanded(word)]
     for path in named:
-        if path != "-" and not paths.is_url(path) and not os.path.lexists(path):
+        if path != "-" and not places.is_url(path) and not os.path.lexists(path):
             raise MissingFileError("no such file or folder", path)
     if args.changed:
         plan = planned_for_changes(named, args.exclude)
@@ -45,10 +47,12 @@ def run(args: Namespace) -> int:
         plan = planned([common.source(path).read() if path == "-" else path for path in named], args.exclude)
     given = {"format": args.format, **options.format_options(args), **common.open_options(args)}
     reports = []
-    for report in check_all(plan, float16=args.float16, jobs=args.jobs, allow=args.allow, **given):
-        reports.append(report)
-        if not args.json:
-            _show(report)
+    distant = args.jobs < 2 and any(map(places.is_url, named))
+    with common.progress_bar("Fetching") if distant else nullcontext() as progress:
+        for report in check_all(plan, float16=args.float16, jobs=args.jobs, allow=args.allow, progress=progress, **given):
+            reports.append(report)
+            if not args.json:
+                _show(report)
     if args.json:
         common.print_json([{"ok": report.ok, **report._asdict()} for report in reports])
     elif len(reports) != 1 or plan.ignored or plan.strangers or any(map(os.path.isdir, named)):

@@ -36,7 +36,7 @@ def target(text: str) -> Any:
 
 def expanded(word: str) -> list[str]:
     """The paths that a pattern such as `model/*` stands for, since the shells of Windows leave that to programs."""
-    if os.path.lexists(word) or not set("*?[").intersection(word):
+    if "://" in word or os.path.lexists(word) or not set("*?[").intersection(word):
         return [word]
     import glob
 

@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Mapping
 from functools import cache
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from tensorio.errors import FormatError
 from tensorio.files import ranges
@@ -186,6 +186,13 @@ def opened(label: str, path: str | None, descriptor: Descriptor, access: Access)
     _outwait(stamp.modified)
     file = (Mapped if access.mmap else Local)(label, path, descriptor, stamp)
     return Buffer(label, ranges.whole(file)) if access.in_memory else file, stamp
+
+
+def unnamed(label: str, file: IO[bytes]) -> File:
+    """A temporary file that has just been written. It stays readable after `file` is closed."""
+    file.flush()
+    descriptor = Descriptor(os.dup(file.fileno()))
+    return Local(label, None, descriptor, Stamp.of(os.fstat(descriptor.number)))
 
 
 def _outwait(modified: int) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ntpath
 import os
 import posixpath
+import re
 
 from tensorio.errors import Error
 
@@ -84,17 +85,9 @@ def _blob_stores(folder: str) -> list[str]:
     return [store for store in stores if not os.path.islink(store)]
 
 
-def is_url(path: object) -> bool:
-    return False
-
-
-def shown(path: str) -> str:
-    return path
-
-
-def beside(path: str, name: str) -> str:
-    return os.path.join(os.path.dirname(path), name)
-
-
-def files_in(folder: str, storage_options: object = None) -> list[str]:
-    return sorted(entry.path for entry in os.scandir(folder) if not os.path.isdir(entry.path))
+def shown(text: str) -> str:
+    """A place, or any text with URLs in it, without the passwords and signed queries that those may hold."""
+    if "://" not in text:
+        return text
+    text = re.sub(r"(?<=://)[^/\s]*:[^/\s]*@|(?<=http://)[^/\s]*@|(?<=https://)[^/\s]*@", "", text)
+    return re.sub(r"(://[^?\n]*)\?[^\s'\"]*", r"\1", text)

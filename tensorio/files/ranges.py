@@ -7,7 +7,7 @@ memory of its own: numpy and torch can write through a read-only array, and that
 from __future__ import annotations
 
 import threading
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 from typing import IO, Any, TypeAlias
 from weakref import WeakValueDictionary
@@ -24,8 +24,6 @@ SMALL_FILE = 1 << 17
 """A smaller file is read whole when it is opened: one read costs less than two windows."""
 _BLOCK = 1 << 16
 """Small tensors are lent from blocks of this size, since a read for each would cost more than their bytes."""
-_MOST_KEPT = 1 << 24
-"""The bytes of windows that one file keeps."""
 _PAGE = 4096
 
 
@@ -58,6 +56,8 @@ class File:
     """A range of no more bytes is taken from a larger read, which serves its neighbours too."""
     least_window = 1 << 9
     """What is read for a parser that has just skipped a payload."""
+    most_kept = 1 << 24
+    """The bytes of windows that one file keeps."""
 
     def __init__(self, label: str, size: int) -> None:
         self.label = label
@@ -97,18 +97,34 @@ class File:
 
     def window(self, start: int, least: int) -> tuple[memoryview, int]:
         with self._lock:
-            index = bisect_right(self._starts, start)
-            if index and start + least <= self._starts[index - 1] + len(self._windows[index - 1]):
-                return self._windows[index - 1], self._starts[index - 1]
+            if kept := self.kept_at(start, least):
+                return kept
             stop = min(start + max(least, self._read_ahead(start)), self.size)
             buffer = self._fresh(start, stop - start).data
-            self._last_read = range(start, stop)
-            self._kept += len(buffer)
-            if self._kept > _MOST_KEPT:
-                self._starts, self._windows, self._kept, index = [], [], len(buffer), 0
-            self._starts.insert(index, start)
-            self._windows.insert(index, buffer)
+            self.keep(start, buffer)
             return buffer, start
+
+    def kept_at(self, start: int, least: int) -> tuple[memoryview, int] | None:
+        """A window that has been read already and has `least` bytes from `start`."""
+        with self._lock:
+            index = bisect_right(self._starts, start) - 1
+            if index >= 0 and start + least <= self._starts[index] + len(self._windows[index]):
+                return self._windows[index], self._starts[index]
+            return None
+
+    def keep(self, start: int, buffer: memoryview) -> None:
+        """Hold a window for later reads. No window lies within another, so the last to start before a byte has it."""
+        with self._lock:
+            self._last_read = range(start, start + len(buffer))
+            if self.kept_at(start, len(buffer)):
+                return
+            if self._kept + len(buffer) > self.most_kept:
+                self._starts, self._windows, self._kept = [], [], 0
+            first = last = bisect_left(self._starts, start)
+            while last < len(self._starts) and self._starts[last] + len(self._windows[last]) <= self._last_read.stop:
+                last += 1
+            self._starts[first:last], self._windows[first:last] = [start], [buffer]
+            self._kept += len(buffer)
 
     def prefetch(self, ranges: Iterable[tuple[int, int]]) -> None:
         """Say which small ranges, as starts and stops, are about to be read. A distant file fetches them together."""
@@ -148,9 +164,19 @@ class File:
         with self._lock:
             return self._lent.setdefault((start, size), memory)
 
+    def read_into(self, start: int, memory: Bytes) -> None:
+        """`fill`, but what the windows hold of the first bytes is not read again."""
+        done = 0
+        while done < len(memory) and (kept := self.kept_at(start + done, 1)):
+            part = kept[0][start + done - kept[1] :][: len(memory) - done]
+            memory.data[done : done + len(part)] = part
+            done += len(part)
+        if done < len(memory):
+            self.fill(start + done, memory[done:] if done else memory)
+
     def _fresh(self, start: int, size: int) -> Bytes:
         memory = memory_for(start, size)
-        self.fill(start, memory)
+        self.read_into(start, memory)
         memory.flags.writeable = False
         return memory
 
@@ -232,5 +258,5 @@ class Stream(File):
 def whole(file: File) -> Bytes:
     """All of a file, read now."""
     memory = memory_for(0, file.size)
-    file.fill(0, memory)
+    file.read_into(0, memory)
     return memory

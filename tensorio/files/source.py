@@ -1,4 +1,4 @@
-"""Where a model's files come from: a path, a buffer, a binary file, or a mapping of names to buffers."""
+"""Where a model's files come from: a path, a URL, a buffer, a binary file, or a mapping of names to buffers."""
 
 from __future__ import annotations
 
@@ -7,14 +7,19 @@ import io
 import os
 import posixpath
 import sys
-from collections.abc import Mapping, Sequence
-from typing import IO, Any, TypeAlias
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
 from tensorio.errors import Error, FormatError, MissingFileError
-from tensorio.files import local, paths, ranges
+from tensorio.files import local, paths, places, ranges
 from tensorio.files.local import Access, Stamp
 from tensorio.files.ranges import Buffer, File, Snapshot, Stream
+from tensorio.host import threads
 from tensorio.schemas import fields
+
+if TYPE_CHECKING:
+    from tensorio.files.stores import Store
 
 PathLike: TypeAlias = str | os.PathLike[str]
 SourceLike: TypeAlias = PathLike | bytes | bytearray | memoryview | IO[bytes] | Mapping[str, Any]
@@ -23,6 +28,8 @@ UNNAMED = "<memory>"
 """The entry's name when the source is a bare buffer or stream."""
 HEAD = 4096
 """How many bytes of a file are looked at to tell what it is."""
+_FIRST_OF_ENTRY, _FIRST_OF_COMPANION = 1 << 16, 1 << 14
+"""The bytes that the first request for a file asks for."""
 _DECOMPRESSORS = ("gzip", "bz2", "lzma", "zipfile", "compression.zstd._zstdfile")
 """Modules whose file objects seek backwards by unpacking from the start again."""
 
@@ -42,7 +49,21 @@ class Source:
         """The state in which each file on disk was opened, by its absolute path."""
         self._given: dict[str, Any] = {}
         self._shown = ""
-        if isinstance(source, str | os.PathLike):
+        self.store: Store | None = None
+        """The entry's folder, if it lies behind a URL."""
+        self._failures: dict[str, FormatError] = {}
+        """Why distant files could not be opened, so that they are asked for once."""
+        if isinstance(source, str) and source.startswith("file://"):
+            from urllib.request import url2pathname
+
+            source = url2pathname(source.removeprefix("file://"))
+        if places.is_url(source):
+            self.store = places.store_of(source, self.access.storage_options)
+            self.entry = self.store.name
+            if self.store.ends_in_slash:
+                raise FormatError("is a folder", paths.shown(source), kind="unreadable")
+            self.files[self.entry] = self._fetch(self.store, self.entry, _FIRST_OF_ENTRY)
+        elif isinstance(source, str | os.PathLike):
             self._locate(os.fspath(source))
             self.files[self.entry] = self.trusted(source)
         elif isinstance(source, Mapping):
@@ -114,21 +135,28 @@ class Source:
         """The first `HEAD` bytes of the entry, or of another file."""
         return bytes(self.read(self.entry if name is None else name)[:HEAD])
 
-    def is_on_disk(self) -> bool:
-        """Whether opening `path` again would give the files that were read, none replaced or changed since."""
+    def address(self) -> str | None:
+        """The URL or path at which the model can be opened again. None if it has none, or its files have changed."""
+        if self.store is not None:
+            return self.store.url_of(self.entry)
         try:
             same = all(Stamp.of(os.stat(path)) == stamp for path, stamp in self.stamps.items())
-            return same and self.path is not None and os.path.isfile(self.path)
         except OSError:
-            return False
+            return None
+        return self.path if same and self.path is not None and os.path.isfile(self.path) else None
 
     def label(self, name: str) -> str:
         """A file's name as messages show it."""
-        return os.path.join(self._shown, name)
+        return os.path.join(self._shown, name) if self.store is None else self.store.label(name)
 
     def __contains__(self, name: str) -> bool:
         if name in self.files:
             return True
+        if self.store is not None:
+            try:
+                return paths.stays_inside(name) and bool(self._companion(self.store, paths.normal(name)))
+            except FormatError:
+                return False
         if self.folder is None:
             return paths.normal(name) in self._given
         return os.path.isfile(os.path.join(self.folder, name))
@@ -136,12 +164,10 @@ class Source:
     def beside(self, name: str) -> list[str]:
         """The names of the files in the folder where the file `name` is, or should be."""
         folder = posixpath.dirname(paths.normal(name))
-        if self.folder is None:
-            return [other for other in self._given if posixpath.dirname(other) == folder]
-        if not paths.stays_inside(name):
-            return []
+        if self.folder is None or not paths.stays_inside(name):  # a distant folder is not searched
+            return [other for other in self._given if posixpath.dirname(other) == folder and self.store is None]
         try:
-            listed = paths.files_in(os.path.join(self.folder, folder), self.access.storage_options)
+            listed = places.listing(os.path.join(self.folder, folder))[0]
         except OSError:
             return []
         return [posixpath.join(folder, os.path.basename(path)) for path in listed]
@@ -155,8 +181,10 @@ class Source:
         if name in self.files or (name := paths.normal(name)) in self.files:
             return self.files[name]
         if not (paths.stays_inside(name) if self.folder is None else paths.is_readable(self.folder, name, self.root)):
-            cause = f"names the file {name!r}, which lies outside its folder; to allow that, pass a wider `root=`"
-            raise self.error(cause)
+            way_out = "" if self.folder is None else "; to allow that, pass a wider `root=`"
+            raise self.error(f"names the file {name!r}, which lies outside its folder{way_out}")
+        if self.store is not None:
+            return self.files.setdefault(name, self._companion(self.store, name))
         if len(self.files) == 1 and self.path:
             self._refuse_half_saved(self.path)
         if name not in self:
@@ -173,10 +201,48 @@ class Source:
 
     def expect(self, names: Sequence[str]) -> None:
         """Say which files are about to be read, so that a distant source can fetch their headers side by side."""
+        if self.store is not None:
+            from tensorio.files import remote
+
+            threads.spread(self.__contains__, list(dict.fromkeys(names)), remote.AT_ONCE)
+
+    def _companion(self, store: Store, name: str) -> File:
+        if name not in self._given and name not in self._failures:
+            try:
+                self._given[name] = self._fetch(store, name, _FIRST_OF_COMPANION)
+            except FormatError as error:
+                self._failures[name] = error.with_traceback(None)
+        if name in self._failures:
+            raise copy.copy(self._failures[name])
+        file: File = self._given[name]
+        return file
+
+    def _fetch(self, store: Store, name: str, first: int) -> File:
+        file = store.open(name, first)
+        return Buffer(file.label, ranges.whole(file)) if self.access.in_memory else file
+
+    def scheduled(
+        self,
+        payloads: Iterable[fields.Payload],
+        progress: Callable[[int, int], object] | None = None,
+        small_first: bool = True,
+    ) -> AbstractContextManager[None]:
+        """For a job that is about to read these payloads: if they are distant, fetch them ahead, neighbours together.
+
+        With `small_first`, the job takes the small ones before all others. `progress` gets the bytes done and in all.
+        """
+        if self.store is None:
+            return nullcontext()
+        from tensorio.files import remote
+
+        return remote.scheduled(payloads, progress, small_first)
 
     def trusted(self, path: PathLike) -> File:
         """A file that the user named, wherever it lies."""
         shown = os.fspath(path)
+        if places.is_url(shown):
+            store = places.store_of(shown, self.access.storage_options)
+            return self._fetch(store, store.name, _FIRST_OF_COMPANION)
         try:
             return self._open(shown if os.path.isabs(shown) else os.path.join(os.getcwd(), shown), shown)
         except MissingFileError:

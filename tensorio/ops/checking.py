@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 
 from tensorio.adapter.options import Patterns
 from tensorio.errors import Error, Finding, FormatError, Note
-from tensorio.files import paths
+from tensorio.files import paths, places
 from tensorio.files.local import Access
+from tensorio.files.saving import Progress
 from tensorio.files.source import PathLike, Source, SourceLike
 from tensorio.model import Model
 from tensorio.ops import ignoring, scanning
 from tensorio.ops.diagnosis import Diagnosis
 from tensorio.ops.finding import Survey
-from tensorio.ops.opening import is_folder, opened, opener_for
+from tensorio.ops.opening import opened, opener_for
 
 MENDABLE = "`tensorio repair` can mend this"
 
@@ -65,9 +66,9 @@ def check(
     jobs: for a folder, which gives one report on all models below it, the number of processes.
     exclude: for a folder, patterns of paths to leave out, as in a `.gitignore`.
     allow: kinds of findings to report as notes.
-    options: those of `open`.
+    options: those of `open`; and `progress`, which for a URL is called with the bytes fetched and the bytes in all.
     """
-    if isinstance(source, Model) or not is_folder(source, options.get("storage_options")):
+    if isinstance(source, Model) or not places.is_folder(source, options.get("storage_options")):
         return _allowing(allow, _check_one(source, float16, **options))
     plan = planned([source], exclude, options.get("storage_options"))
     reports = list(check_all(plan, float16=float16, jobs=jobs, allow=allow, **options))
@@ -91,7 +92,7 @@ def planned(
     named: list[str] = []
     reports, ignored, strangers = [], 0, 0
     for source in sources:
-        if is_folder(source, storage_options):
+        if places.is_folder(source, storage_options):
             survey = Survey(access)
             survey.add_tree(os.fspath(source), patterns)
             models += survey.models
@@ -120,7 +121,7 @@ def planned_for_changes(files: Iterable[str], exclude: Patterns = ()) -> Plan:
     plan, used = Plan([], [], 0, 0), set[str]()
     for folder, changed in by_folder.items():
         survey = Survey()
-        survey.add_files(paths.files_in(folder))
+        survey.add_files(places.listing(folder)[0])
         for entry, own in survey.models.items():
             if touched := changed.intersection(map(os.path.abspath, own)):
                 plan.models.append(entry)
@@ -172,6 +173,7 @@ def _check_one(
     source: SourceLike | Model,
     float16: bool,
     *,
+    progress: Progress | None = None,
     format: str | None = None,
     strict: bool = True,
     root: PathLike | None = None,
@@ -181,7 +183,7 @@ def _check_one(
     **options: Any,
 ) -> Report:
     if isinstance(source, Model):
-        return _report_on(source, float16)
+        return _report_on(source, float16, progress)
     try:
         files = Source(source, root, Access(in_memory, mmap, storage_options))
     except FormatError as error:
@@ -189,7 +191,7 @@ def _check_one(
     opener = opener_for(format, options)
     try:
         try:
-            report = _report_on(opened(files, opener, strict), float16)
+            report = _report_on(opened(files, opener, strict), float16, progress)
         except FormatError as error:
             faults = [error, *Diagnosis(files, opener).other_faults(error)]
             report = Report(files.label(files.entry), format, list(map(scanning.finding_of, faults)), [])
@@ -203,12 +205,12 @@ def _check_one(
         files.close()
 
 
-def _report_on(model: Model, float16: bool) -> Report:
+def _report_on(model: Model, float16: bool, progress: Progress | None) -> Report:
     if model.header_only:
         raise Error("a model opened for its header only has no values to check")
     report = Report(model.binding.source.label(model.files[0]), model.format, [], [], len(model))
-    for finding in scanning.findings(model, float16):
+    for finding in scanning.findings(model, float16, progress):
         (report.notes if isinstance(finding, Note) else report.findings).append(finding)
     # A file that has changed fails for each of its tensors, and that is one fault.
-    changed = [finding for finding in report.findings if finding.kind == "changed"]
+    changed = [finding for finding in report.findings if finding.kind in ("changed", "unreadable")]
     return report._replace(findings=changed[:1]) if changed else report

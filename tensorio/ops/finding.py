@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from tensorio.adapter import registry
 from tensorio.adapter.format import parse
 from tensorio.errors import Error, Finding, FormatError
-from tensorio.files import paths
+from tensorio.files import paths, places
 from tensorio.files.local import Access
 from tensorio.files.source import Source
 from tensorio.ops import ignoring
@@ -43,30 +43,36 @@ class Survey:
 
     def add_tree(self, top: str, exclude: Iterable[str] = ()) -> None:
         """Search a folder and those below it. Links are followed, but no folder is searched twice."""
-        excluded, visited = ignoring.excluding(exclude, top), {paths.identity(top)}
-        pending = [(top, ignoring.inherited(top))]
+        excluded, visited = ignoring.excluding(exclude, top), {paths.identity(top) or top}
+        pending = [(top, [] if places.is_url(top) else ignoring.inherited(top))]
         while pending:
             folder, rules = pending.pop()
             try:
-                entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+                files, subfolders = places.listing(folder, self.access.storage_options)
             except OSError as error:
-                self.findings.append(Finding("unreadable", f"cannot be read: {error.strerror}", folder))
+                cause = error.cause if isinstance(error, FormatError) else f"cannot be read: {error.strerror}"
+                self.findings.append(Finding("unreadable", cause, paths.shown(folder)))
+                continue
+            except FormatError as error:
+                self.findings.append(Finding.of(error))
                 continue
             rules = rules + ignoring.of_folder(folder)
-            files, subfolders = [], []
-            for entry in entries:
-                is_folder = os.path.isdir(entry.path)
-                if any(ignoring.ignores(some, entry.path, is_folder) for some in (rules, excluded)):
-                    self.ignored += 1
-                elif is_folder and ignoring.is_installed(entry.path):
-                    self.ignored += 1
-                elif not is_folder:
-                    files.append(entry.path)
-                elif (identity := paths.identity(entry.path)) not in visited:
+            self.ignored += len(files) + len(subfolders)
+            files = [path for path in files if not any(ignoring.ignores(some, path, False) for some in (rules, excluded))]
+            subfolders = [
+                path
+                for path in subfolders
+                if not (ignoring.is_installed(path) or any(ignoring.ignores(some, path, True) for some in (rules, excluded)))
+            ]
+            self.ignored -= len(files) + len(subfolders)
+            self.add_files(dict.fromkeys(files))
+            # A folder that is also reached through a link is searched under its own name.
+            fresh = []
+            for path in sorted(subfolders, key=os.path.islink):
+                if (identity := paths.identity(path) or path) not in visited:
                     visited.add(identity)
-                    subfolders.append((entry.path, rules))
-            self.add_files(files)
-            pending += reversed(subfolders)
+                    fresh.append(path)
+            pending += [(path, rules) for path in sorted(fresh, reverse=True)]
         self._drop_second_names()
 
     def add_files(self, files: Collection[str], named: bool = False) -> None:
@@ -89,7 +95,7 @@ class Survey:
 
     def _add(self, path: str, neighbours: Collection[str]) -> bool:
         """Note the file if it is a model's entry or was meant to be. False if it is something else, as far as it shows."""
-        name = os.path.basename(path)
+        name = places.name_of(path)
         if name.startswith("._"):  # what macOS keeps of a file's attributes on a foreign disk
             return False
         suffix = registry.suffix_of(name.removesuffix(registry.WRAPPER)) if registry.by_suffix(name) else ""
@@ -97,7 +103,7 @@ class Survey:
         by_name = is_foreign or (
             bool(suffix) and (suffix not in registry.VAGUE_SUFFIXES or bool(_USUAL_NAME.search(name)))
         )
-        if not paths.is_url(path) and not os.path.isfile(path):
+        if not places.is_url(path) and not os.path.isfile(path):
             if by_name and not os.path.exists(path):
                 self._fault("missing-file", f"is a link to {os.readlink(path)!r}, which does not exist", path)
             return by_name
@@ -123,7 +129,7 @@ class Survey:
             elif is_lost:
                 self.models[path] = [path]
             return is_lost
-        unread = impostors.foreign(path, head) if suffix or by_name else None
+        unread = impostors.foreign(source.entry, head) if suffix or by_name else None
         format = None if unread and "pnnx" in unread else registry.by_content(source)
         files, has_tensors = None, False
         if format or (by_name and suffix):
@@ -135,16 +141,16 @@ class Survey:
         if (
             unread
             and not has_tensors
-            and (suffix in ("", *registry.SHARED_SUFFIXES) or impostors.has_foreign_suffix(path))
+            and (suffix in ("", *registry.SHARED_SUFFIXES) or impostors.has_foreign_suffix(source.entry))
         ):
-            self.unread.append(Finding("unsupported-format", unread, path, 0))
+            self.unread.append(Finding("unsupported-format", unread, paths.shown(path), 0))
             return True
         if format is not None:
-            is_model = has_tensors or format.name in registry.by_suffix(path) or format.name in registry.DISTINCTIVE
+            is_model = has_tensors or format.name in registry.by_suffix(source.entry) or format.name in registry.DISTINCTIVE
         else:
             is_model = has_tensors or (by_name and not _is_stranger(path, source, suffix, neighbours))
         if is_model:
-            own = [paths.beside(path, file) for file in files] if files else [path]
+            own = [places.beside(path, file) for file in files] if files else [path]
             self.models[own[0] if _key(own[0]) != _key(path) else path] = own
             self._claimed.update(map(_key, own))
             if not suffix:
@@ -152,7 +158,7 @@ class Survey:
         return is_model
 
     def _fault(self, kind: str, cause: str, path: str) -> None:
-        self.findings.append(Finding(kind, advised(cause, kind), path, 0))
+        self.findings.append(Finding(kind, advised(cause, kind), paths.shown(path), 0))
 
     def _drop_second_names(self) -> None:
         """In a cache, models are links to blobs with no suffix. The blobs are then not checked on their own too."""
@@ -162,17 +168,17 @@ class Survey:
                 paths.identity(file) for entry, files in self.models.items() if entry not in unnamed for file in files
             }
             for path in unnamed:
-                if paths.identity(path) in known:
+                if (paths.identity(path) or path) in known:
                     self.models.pop(path, None)
 
 
 def _key(path: str) -> str:
-    return path if paths.is_url(path) else os.path.normcase(os.path.abspath(path))
+    return path if places.is_url(path) else os.path.normcase(os.path.abspath(path))
 
 
 def _rank(path: str) -> tuple[int, str]:
     """An index or a manifest comes before the shards that it names, so those are never opened on their own."""
-    suffix = registry.suffix_of(os.path.basename(path).removesuffix(registry.WRAPPER))
+    suffix = registry.suffix_of(places.name_of(path).removesuffix(registry.WRAPPER))
     return 0 if suffix.endswith(".json") else 2 if suffix in ("", ".bin") else 1, path
 
 
@@ -204,18 +210,18 @@ def _is_stranger(path: str, source: Source, suffix: str, neighbours: Collection[
 def belongs_to_a_model(path: str) -> bool:
     """Whether some model in a file's folder names it."""
     survey = Survey()
-    survey.add_files(paths.files_in(os.path.dirname(path)))
+    survey.add_files(places.listing(os.path.dirname(path))[0])
     return any(_key(path) in map(_key, files[1:]) for files in survey.models.values())
 
 
 def only_model(folder: str, access: Access | None = None) -> str:
     """The entry of the one model that lies directly in a folder."""
     survey = Survey(access or Access())
-    survey.add_files(paths.files_in(folder, survey.access.storage_options))
+    survey.add_files(places.listing(folder, survey.access.storage_options)[0])
     lost = [finding.file for finding in survey.findings if finding.file]
-    found = [path for path in survey.models if registry.by_suffix(path)] or list(survey.models) or lost[:1]
+    found = [path for path in survey.models if registry.by_suffix(places.name_of(path))] or list(survey.models) or lost[:1]
     if len(found) != 1:
-        names = ", ".join(repr(os.path.basename(path)) for path in found[:8])
+        names = ", ".join(repr(places.name_of(path)) for path in found[:8])
         holds = f"{len(found)} models; name one: {names}" if found else "no model"
         raise Error(f"the folder {paths.shown(folder)!r} holds {holds}")
     return found[0]

@@ -24,7 +24,7 @@ class Rules(NamedTuple):
 
 def is_installed(folder: str) -> bool:
     """Whether a folder is hidden, holds installed packages or is a virtual environment."""
-    name = os.path.basename(folder)
+    name = os.path.basename(folder.rstrip("/"))
     marked = any(os.path.lexists(os.path.join(folder, mark)) for mark in _ENVIRONMENT_MARKS)
     return name.startswith(".") or name in _INSTALLED or marked
 

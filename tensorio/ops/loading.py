@@ -179,7 +179,7 @@ def _direct_jobs(tensor: Tensor, region: fields.Region, arrays: dict[str, Any], 
     arrays[tensor.name] = ndarray(tensor.shape, tensor.dtype, memory)
     width = tensor.dtype.itemsize
     pieces = [(start, memory[start : start + step * width]) for start in range(0, len(memory), step * width)]
-    return [(len(piece) // width, partial(file.fill, region.start + start, piece)) for start, piece in pieces]
+    return [(len(piece) // width, partial(file.read_into, region.start + start, piece)) for start, piece in pieces]
 
 
 def _waiting(work: Callable[[], Any], budget: float, progress: Progress) -> Generator[Progress, None, Any]:

@@ -12,6 +12,7 @@ from tensorio.adapter.binding import Opener, model_of
 from tensorio.adapter.options import names_of
 from tensorio.adapter.registry import AnyFormat
 from tensorio.errors import Error, FormatError
+from tensorio.files import places
 from tensorio.files.local import Access
 from tensorio.files.source import PathLike, Source, SourceLike
 from tensorio.host.collector import Paused
@@ -85,8 +86,8 @@ def source_of(source: SourceLike, root: PathLike | None = None, access: Access |
         raise Error("this model is open already; `to_bytes()` gives a source of it")
     try:
         return Source(source, root, access)
-    except FormatError:
-        if not is_folder(source):
+    except FormatError as error:
+        if error.kind not in ("missing-file", "unreadable") or not places.is_folder(source, access and access.storage_options):
             raise
     from tensorio.ops.finding import only_model
 
@@ -153,7 +154,3 @@ def is_arrays(weights: object) -> TypeGuard[Mapping[str, Any]]:
         return False
     entry = next(iter(weights.values()), None)
     return not isinstance(entry, bytes | bytearray | memoryview | mmap.mmap) or hasattr(entry, "dtype")
-
-
-def is_folder(source: object, storage_options: Mapping[str, Any] | None = None) -> TypeGuard[PathLike]:
-    return isinstance(source, str | os.PathLike) and os.path.isdir(source)

@@ -159,5 +159,4 @@ def _spooled(source: Source, name: str, chunks: Iterable[bytes]) -> File:
 
     with tempfile.TemporaryFile() as file:
         file.writelines(chunks)
-        file.seek(0)
-        return local.opened(source.label(name), None, local.Descriptor(os.dup(file.fileno())), Access())[0]
+        return local.unnamed(source.label(name), file)

@@ -11,6 +11,7 @@ import numpy as np
 from tensorio import codecs
 from tensorio.codecs import Array, Codec
 from tensorio.errors import Finding, FormatError, Note
+from tensorio.files.saving import Progress
 from tensorio.host.collector import Paused
 from tensorio.model import Model, counted
 from tensorio.ops import stats, zero_runs
@@ -25,10 +26,13 @@ _HALF_OVERFLOW, _HALF_UNDERFLOW = 65520.0, 2.0**-25
 """The least magnitude that float16 rounds to infinity, and the greatest that it rounds to zero."""
 
 
-def findings(model: Model, float16: bool = False) -> Iterator[Finding]:
+def findings(model: Model, float16: bool = False, progress: Progress | None = None) -> Iterator[Finding]:
     """The faults of a model, and `Note`s."""
     yield from broken_rules(model)
-    yield from _bad_values(model, float16)
+    try:
+        yield from _bad_values(model, float16, progress)
+    except FormatError as error:  # the file has changed, or can no longer be read
+        yield finding_of(error)
 
 
 def broken_rules(model: Model) -> Iterator[Finding]:
@@ -44,9 +48,10 @@ def finding_of(error: FormatError) -> Finding:
     return finding._replace(message=advised(finding.message, error.kind))
 
 
-def _bad_values(model: Model, float16: bool) -> Iterator[Finding]:
+def _bad_values(model: Model, float16: bool, progress: Progress | None) -> Iterator[Finding]:
     format, parsed, label = model.binding.format, model.binding.parsed, model.binding.source.label
-    with Paused():
+    scanned = (tensor.payload for tensor in model.current().values() if _may_be_faulty(tensor.codec))
+    with model.binding.source.scheduled(scanned, progress), Paused():
         tensors = _worth_a_look(list(model.current().values()), float16)
         readable = [tensor for tensor in tensors if tensor.codec.decodable]
         results = dict(zip(readable, stats.measured(readable, partial(_count, float16=float16)), strict=True))
@@ -84,6 +89,10 @@ def _is_mask(tensor: Tensor) -> bool:
         return is_real and all(((part == 0) | (part == -np.inf)).all() for part in parts)
 
 
+def _may_be_faulty(codec: Codec) -> bool:
+    return type(codec) is not codecs.Plain or codecs.kind_of(codec.dtype_name) in ("float", "complex")
+
+
 def _worth_a_look(tensors: list[Tensor], float16: bool) -> list[Tensor]:
     """The tensors that could hold a fault. Small ones are cleared many at once, as a call costs more than they do."""
     by_codec: dict[Codec, list[Tensor]] = defaultdict(list)
@@ -92,7 +101,7 @@ def _worth_a_look(tensors: list[Tensor], float16: bool) -> list[Tensor]:
             by_codec[tensor.codec].append(tensor)
     cleared: set[Tensor] = set()
     for codec, members in by_codec.items():
-        if codecs.kind_of(codec.dtype_name) not in ("float", "complex"):
+        if not _may_be_faulty(codec):
             cleared.update(members)
         elif not float16:
             small = [t for t in members if 0 < t.nbytes < _SMALL]
