@@ -139,11 +139,13 @@ class Model(MutableMapping[str, Array]):
 
     def render(self, name: str | None = None, **options: Any) -> Mapping[str, fields.Payload]:
         """The files that `save` would write for an entry called `name`, with no payload read or copied."""
-        return self.binding.render(self, name, options)
+        with self.binding.laid_out(self, name, options) as files:
+            return files
 
     def to_bytes(self, name: str | None = None, **options: Any) -> dict[str, bytes]:
         """Save to memory. The result is a source that `tensorio.open` takes."""
-        return {file: bytes(payload) for file, payload in self.render(name, **options).items()}
+        with self.binding.laid_out(self, name, options) as files:
+            return {file: bytes(payload) for file, payload in files.items()}
 
     def save(
         self, path: Target, *, overwrite: bool | None = None, progress: Progress | None = None, **options: Any

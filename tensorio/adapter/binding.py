@@ -5,19 +5,19 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any, TypeAlias
 
 from tensorio.adapter import metadata, registry
 from tensorio.adapter.format import Files, build, parse
-from tensorio.adapter.options import made
 from tensorio.adapter.parsed import Changes, Parsed
 from tensorio.adapter.registry import Any
 from tensorio.errors import Error
 from tensorio.files.local import Access
+from tensorio.files.ranges import Composed
 from tensorio.files.saving import Progress, Target
 from tensorio.files.source import Source
-from tensorio.host.collector import Paused
 from tensorio.model import Model
 from tensorio.schemas import fields
 from tensorio.tensor import Tensor, as_array
@@ -65,7 +65,7 @@ class Binding:
             raise Error("a model opened for its header only cannot be edited")
         is_fixed = not self.parsed.weights_only
         old = tensors[name] if is_fixed else tensors.get(name)
-        strings = is_fixed and old is not None and old.codec.dtype_name == "object"
+        strings = old is not None and old.codec.dtype_name == "object" and (is_fixed or not hasattr(values, "dtype"))
         array = as_array(name, values, object if strings else None).copy()  # as `bytes_`, they would lose final NULs
         array.flags.writeable = False
         new = Tensor.of(name, array)
@@ -82,16 +82,19 @@ class Binding:
             return Changes(tensors, lambda: self._metadata_as_read, self.parsed, in_place=in_place)
         return Changes(tensors, lambda: edited, self.parsed, metadata_as_read=self._metadata_as_read, in_place=in_place)
 
-    def render(self, model: Model, name: str | None, options: Mapping[str, Any], in_place: bool = False) -> Files:
+    def laid_out(
+        self, model: Model, name: str | None, options: Mapping[str, Any], in_place: bool = False
+    ) -> AbstractContextManager[Files]:
+        """The files of the model with its edits. Use them within the block, which explains a refused cast."""
+        from tensorio.adapter import writing
+
         format = self.format
         if model.header_only:
             raise Error("a model opened for its header only cannot be saved")
         changes = self.changes(model, in_place)
         if changes.metadata_changed and not format.metadata_editable:
             raise Error(f"changes to the metadata of {format.name} models cannot be saved; edit `container` instead")
-        given: object = made(format.WriteOptions, options, f"saving {format.name}")
-        with Paused():
-            return format.write(name or self.source.entry, changes, self.parsed, given)
+        return writing.laid_out(format, name or self.source.entry, changes, self.parsed, options)
 
     def save(
         self,
@@ -118,7 +121,7 @@ class Binding:
         overwrite: bool | None,
         progress: Progress | None,
         *others: Parsed,
-    ) -> None:
+    ) -> Files:
         """`save`, whatever the target's name suggests. `others` are further models that values are read from."""
         from tensorio.adapter import replacing
 
@@ -126,8 +129,10 @@ class Binding:
         name = entry_name(target)
         if in_place and name is not None and name.casefold() == model.files[0].casefold():
             name = model.files[0]  # where case is ignored, the companions must not be named anew
-        files = self.render(model, name, options, in_place)
-        replacing.write(target, files, overwrite, progress, [self.parsed, *others])
+        payloads = (tensor.payload for tensor in model.current().values())
+        with self.source.scheduled(payloads), self.laid_out(model, name, options, in_place) as files:
+            replacing.write(target, files, overwrite, progress, [self.parsed, *others])
+        return files
 
     def pickled(self, model: Model) -> tuple[Any, ...]:
         source = self.source
@@ -174,6 +179,14 @@ def model_in_memory(format: str, files: Files, **options: Any) -> Model:
     """The model of files that were just built."""
     source = Source({name: fields.joined(payload) for name, payload in files.items()})
     return model_of(registry.get(format), source, options=options)
+
+
+def reread(origin: Binding | AnyFormat, files: Files) -> Model:
+    """The model of files that have been laid out but not written. `origin` is the model that they are of, if any."""
+    composed = {name: Composed(name, payload) for name, payload in files.items()}
+    if not isinstance(origin, Binding):
+        return model_of(origin, Source(composed))
+    return model_of(origin.format, Source(composed), options=origin.parsed.reopening(dict(origin.options), composed))
 
 
 def _reopened(

@@ -49,7 +49,9 @@ def write(
     """
     entry, *companions = files
     if places.is_url(target):
-        raise Error(f"cannot write to {paths.shown(target)}: give a local path, or a file object such as `fsspec.open` makes")
+        raise Error(
+            f"cannot write to {paths.shown(target)}: give a local path, or a file object such as `fsspec.open` makes"
+        )
     try:
         if not isinstance(target, str | os.PathLike) or saving.is_device(target):
             if companions:

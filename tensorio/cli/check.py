@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import os
 from argparse import ArgumentParser, Namespace
-
 from contextlib import nullcontext
 
 from tensorio.cli import common, options
@@ -49,7 +48,9 @@ def run(args: Namespace) -> int:
     reports = []
     distant = args.jobs < 2 and any(map(places.is_url, named))
     with common.progress_bar("Fetching") if distant else nullcontext() as progress:
-        for report in check_all(plan, float16=args.float16, jobs=args.jobs, allow=args.allow, progress=progress, **given):
+        for report in check_all(
+            plan, float16=args.float16, jobs=args.jobs, allow=args.allow, progress=progress, **given
+        ):
             reports.append(report)
             if not args.json:
                 _show(report)

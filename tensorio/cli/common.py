@@ -9,7 +9,7 @@ import re
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from tensorio.errors import printable
@@ -77,7 +77,11 @@ def in_flags(message: str) -> str:
         if value in ("", "True", "False", "..."):
             return f"`{flag}`"
         if value.startswith("["):  # a list is a repeated flag
-            return "`" + " ".join(f"{flag} {item}" for item in re.findall(r"""'[^']*'|"[^"]*\"""", value)) + "`"
+            import ast
+            import shlex
+
+            with suppress(ValueError, SyntaxError):
+                return "`" + " ".join(f"{flag} {shlex.quote(str(item))}" for item in ast.literal_eval(value)) + "`"
         return f"`{flag} {value.strip(chr(34) + chr(39))}`"
 
     return _KEYWORD.sub(spelled, message)

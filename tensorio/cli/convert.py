@@ -23,6 +23,11 @@ def arguments(parser: ArgumentParser) -> None:
     parser.add_argument("output", type=common.target, help="the file to write, or - for standard output")
     parser.add_argument("--format", help="the output's format, if its name does not say")
     parser.add_argument("--dtype", help="cast the float tensors (or, for an integer dtype, the integer ones)")
+    text = "leave the tensors whose names match at their precision; may be repeated"
+    parser.add_argument("--keep", action="append", metavar="PATTERN", help=text)
+    parser.add_argument(
+        "--dequantize", action="store_true", help="turn quantized tensors into the floats that they stand for"
+    )
     options.add_selection(parser, "write the weights in PyTorch's axis order")
     common.add_open_options(parser)
     common.add_force(parser)
@@ -31,6 +36,8 @@ def arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     given = options.format_options(args) | options.selection(args) | common.open_options(args)
+    outcomes: list[object] = []
+    given |= {"keep": args.keep, "dequantize": args.dequantize, "outcome": outcomes.append}
     with common.progress_bar("Writing") as progress:
         left = tensorio.convert(
             args.model, args.output, args.dtype, format=args.format, overwrite=args.force, progress=progress, **given
@@ -38,4 +45,5 @@ def run(args: Namespace) -> int:
     if left:
         heading = "Left as stored, since the model does not say what they are for:"
         print(heading, *map(printable, left), sep="\n  ", file=sys.stderr)
+    common.say(common.in_flags(str(outcomes[0])), beside=args.output)
     return 0

@@ -16,7 +16,7 @@ def cast(array: Array, dtype: DType, name: str) -> Array:
     """`array` as `dtype`, rounded to nearest even; the same array if it has that dtype already.
 
     Raises `CastError`, naming the tensor, for a finite value that would overflow, a NaN or infinity that the dtype
-    lacks, and any value that an integer or bool dtype does not hold exactly.
+    lacks, and any integer, or value for an integer or bool dtype, that is not held exactly.
     """
     if array.dtype == dtype and dtype.kind != "O":
         return array
@@ -33,7 +33,9 @@ def cast(array: Array, dtype: DType, name: str) -> Array:
         return array.astype(dtype)
     if source == target:  # only the byte order differs
         return array.astype(dtype)
-    if array.dtype.kind in "biu" and target not in BITS and np.can_cast(array.dtype, dtype):
+    # numpy calls int64 to float64 safe, although it rounds.
+    rounds = array.itemsize == 8 and dtype.kind in "fc"
+    if array.dtype.kind in "biu" and target not in BITS and np.can_cast(array.dtype, dtype) and not rounds:
         return array.astype(dtype)
     if source == "bfloat16" and target in ("float16", "float32"):
         return cast(array.astype(np.float32), dtype, name)
@@ -81,7 +83,9 @@ def _within(array: Array, bound: float) -> bool:
 
 
 def _lost(values: Array, result: Array, target: str) -> Any:
-    if kind_of(target) in ("int", "bool"):
+    if values.dtype.kind in "iu" and result.dtype.kind == "c":
+        result = result.real
+    if kind_of(target) in ("int", "bool") or values.dtype.kind in "iu":
         return (result != values) | (result.astype(values.dtype) != values)
     finite = np.isfinite(values)
     lost = finite != np.isfinite(result)

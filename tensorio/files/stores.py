@@ -140,7 +140,9 @@ class WebStore(Store):
         if self.ends_in_slash or "." in self.name:
             return self.ends_in_slash
         try:  # servers send the visitor of a folder on to its name with a slash
-            return bool(self.asking(self.name, lambda: self._system.info(self.url))["url"].partition("?")[0].endswith("/"))
+            return bool(
+                self.asking(self.name, lambda: self._system.info(self.url))["url"].partition("?")[0].endswith("/")
+            )
         except FormatError:
             return False
 
@@ -208,7 +210,9 @@ def _state_of(response: Any, label: str, start: int) -> dict[str, Any]:
     if status not in (200, 206):
         raise FormatError(f"the server answers with HTTP {status}", label, kind="unreadable")
     if start and status == 200 and "html" in headers.get("Content-Type", ""):
-        raise FormatError("the server now sends an HTML page, such as a login, instead of the file", label, kind="html-page")
+        raise FormatError(
+            "the server now sends an HTML page, such as a login, instead of the file", label, kind="html-page"
+        )
     size = None
     if status == 206:
         stated = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", headers.get("Content-Range", ""))

@@ -3,22 +3,37 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
-from typing import Any
+import math
+import os
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tensorio.adapter import registry, replacing, roles
-from tensorio.adapter.binding import entry_name
-from tensorio.adapter.names import branch, selected
-from tensorio.adapter.options import Patterns, made
-from tensorio.adapter.parsed import Changes, Parsed
-from tensorio.adapter.registry import AnyFormat
+from tensorio import codecs
+from tensorio.adapter import registry, replacing, roles, writing
+from tensorio.adapter.binding import Binding, entry_name, reread
+from tensorio.adapter.format import Files
+from tensorio.adapter.names import selected
+from tensorio.adapter.options import Patterns, names_of
+from tensorio.adapter.parsed import Changes
+from tensorio.adapter.registry import TYPE_CHECKING, Any
 from tensorio.errors import Error
 from tensorio.files.saving import Progress, Target
-from tensorio.files.source import SourceLike
+from tensorio.files.source import Source, SourceLike
 from tensorio.host.collector import Paused
-from tensorio.model import Model
+from tensorio.model import Model, counted
+from tensorio.ops.arranging import arranged, scales_of
 from tensorio.ops.opening import open, open_taking
 from tensorio.tensor import Tensor
+
+if TYPE_CHECKING:
+    from tensorio.ops.outcome import Outcome
+
+
+class _Output(NamedTuple):
+    path: Target
+    overwrite: bool | None
+    progress: Progress | None
 
 
 def save(
@@ -41,14 +56,14 @@ def save(
     if not isinstance(tensors, Mapping):
         raise Error("`tensors` must map names to arrays, as in {'array': values}")
     options["dtype"] = dtype
+    output = _Output(path, overwrite, progress)
     target = _target_format(path, format, tensors.format if isinstance(tensors, Model) else None)
     if not isinstance(tensors, Model):
         with Paused():
             listed = [Tensor.of(*item) for item in tensors.items()]
-        _create(path, target, listed, metadata, options, overwrite, progress, [])
+        _create(output, target, listed, metadata, options, None)
     elif target.name != tensors.format:
-        listed = [tensor.renamed(tensor.name) for tensor in tensors.current().values()]
-        _create(path, target, listed, metadata, options, overwrite, progress, [tensors.binding.parsed])
+        _create(output, target, _exported(tensors, list(tensors.current().values())), metadata, options, tensors)
     else:
         with copy.copy(tensors) as model:
             if metadata is not None:
@@ -66,35 +81,129 @@ def convert(
     select: str | None = None,
     include: Patterns = (),
     exclude: Patterns = (),
+    dequantize: bool = False,
     overwrite: bool | None = None,
     progress: Progress | None = None,
+    outcome: Callable[[Outcome], object] | None = None,
     **options: Any,
 ) -> list[str]:
     """Write a model under a new name, in the format that the name or `format` says.
 
     Within one format everything is kept. Between formats only the weights are, so the target must be a format that
-    needs no graph. Values are streamed. `layout="torch"` writes them in PyTorch's order. `include` and `exclude`
-    choose tensors by name or pattern. The options of `open` apply to the source; the rest is as in `save`.
+    needs no graph. Values are streamed. `layout`, `select` and `dequantize` are as in `load`. `include` and `exclude`
+    choose tensors by name or pattern. `outcome` is called with the sizes and the worst error, which takes a second pass.
+    The options of `open` apply to the source; the rest is as in `save`.
     Returns the names of the tensors that `layout` left as stored, because their role is unknown.
     """
     options["dtype"] = dtype
+    output = _Output(path, overwrite, progress)
     with copy.copy(source) if isinstance(source, Model) else open_taking(source, options) as model:
         target = _target_format(path, format, model.format)
-        tensors = selected(branch(roles.arranged(model, layout), select), include, exclude)
+        tensors = selected(arranged(model, layout, select, dequantize), include, exclude)
         left = roles.unarranged(model, [tensor.name for tensor in tensors]) if layout and not select else []
+        quantized = [] if dequantize else _quantized_among(model, tensors, select, dtype)
+        origin: Binding | AnyFormat
         if target.name != model.format or select:
-            tensors = [tensor.renamed(tensor.name) for tensor in tensors]
-            _create(path, target, tensors, None, options, overwrite, progress, [model.binding.parsed])
-            return left
-        if not target.weights_only and (layout or len(tensors) < len(model)):
-            raise Error(
-                f"the graph of this {target.name} model needs all its tensors, in its own layout. "
-                "Convert to a format that holds only weights, such as .safetensors"
+            if quantized:  # as floats, their bare integers would pass for weights
+                keep = options.get("keep") or ()
+                options["keep"] = [*([keep] if isinstance(keep, str) else keep), *quantized]
+            tensors = _exported(model, tensors)
+            origin, files = (
+                target,
+                _create(output, target, tensors, roles.layout_record(target, layout), options, model),
             )
-        for name in model.keys() - {tensor.name for tensor in tensors}:
-            del model[name]
-        model.binding.write(model, path, options, overwrite, progress)
+        else:
+            _narrow(model, tensors, layout, dequantize, options)
+            origin, files = model.binding, model.binding.write(model, path, options, overwrite, progress)
+        if outcome:
+            outcome(_outcome(model, tensors, origin, files, path, options, dequantize, len(quantized)))
         return left
+
+
+def _quantized_among(model: Model, tensors: list[Tensor], select: str | None, dtype: object) -> list[str]:
+    """If a float dtype is asked for: the tensors that it leaves alone, since they are integers beside a scale."""
+    if dtype is None or codecs.kind_of(codecs.name_of(codecs.dtype_of(dtype))) != "float":
+        return []
+    if all(codecs.kind_of(tensor.codec.dtype_name) != "int" for tensor in tensors):
+        return []
+    scaled, prefix = scales_of(model), "" if select is None else select.removesuffix(".") + "."
+    return [tensor.name for tensor in tensors if prefix + tensor.name in scaled]
+
+
+def _exported(model: Model, tensors: list[Tensor]) -> list[Tensor]:
+    """Tensors with their true shapes, and without their notes of a place in this model."""
+    shapes = model.binding.format.exported_shapes(model.binding.parsed)
+    exported = []
+    for tensor in tensors:
+        shape = shapes.get(tensor.name, tensor.shape)
+        exported.append(tensor.renamed(tensor.name, shape if math.prod(shape) == tensor.size else None))
+    return exported
+
+
+def _narrow(model: Model, tensors: list[Tensor], layout: str | None, dequantize: bool, options: dict[str, Any]) -> None:
+    """Edit a model so that it holds `tensors`, for saving in its own format."""
+    format = model.binding.format
+    if not format.weights_only and (layout or len(tensors) < len(model)):
+        raise Error(
+            f"the graph of this {format.name} model needs all its tensors, in its own layout. "
+            "Convert to a format that holds only weights, such as .safetensors"
+        )
+    if dequantize and "dequantize" in names_of(format.WriteOptions):
+        options["dequantize"] = True
+    elif dequantize:
+        current = model.current()
+        floats = [tensor for tensor in tensors if tensor is not current[tensor.name]]
+        if floats and not format.weights_only:
+            raise Error(
+                f"the graph of this {format.name} model expects its integers. "
+                "To get the weights as floats, convert to a format that holds only weights, such as .safetensors"
+            )
+        for tensor in floats:
+            tensor.site = current[tensor.name].site
+            model.put(tensor)
+    for name in model.keys() - {tensor.name for tensor in tensors}:
+        del model[name]
+
+
+def _outcome(
+    model: Model,
+    tensors: list[Tensor],
+    origin: Binding | AnyFormat,
+    files: Files,
+    path: Target,
+    options: Mapping[str, Any],
+    dequantize: bool,
+    quantized: int,
+) -> Outcome:
+    from tensorio.ops.outcome import Outcome, precision, worst_error
+
+    sizes = sum(file.size for file in model.binding.source.files.values()), sum(map(len, files.values()))
+    if not dequantize and all(options.get(name) is None for name in ("dtype", "quantize")):
+        return Outcome(*sizes, len(tensors), 0, reason="no other precision was asked for")
+    if isinstance(path, str | os.PathLike) and os.path.isfile(path):  # reading is quicker than casting again
+        written = Source(path)
+        folder = os.path.dirname(path)
+        files = {
+            name: (written.trusted(os.path.join(folder, name)).data if number else written.data)
+            for number, name in enumerate(files)
+        }
+    after = reread(origin, files).current()
+    # A file of one array has a name of its own for it.
+    new = list(after.values()) if len(after) == len(tensors) == 1 else [after.get(tensor.name) for tensor in tensors]
+    stored = model.binding.parsed.named
+    pairs = [(old, now) for old, now in zip(tensors, new, strict=True) if now is not None]
+    changed = [(old, now) for old, now in pairs if precision(stored.get(old.name, old)) != precision(now)]
+    quantized += sum(precision(now)[1] is not None for old, now in pairs if precision(old) == precision(now))
+    if quantized and options.get("dtype") is not None:
+        reason = f"{counted(quantized, 'quantized tensor')} stayed so; `dequantize=True` makes floats of them"
+    elif changed:
+        reason = ""
+    elif options.get("dtype") is None:
+        reason = "none is quantized" if dequantize else "they are stored that way already"
+    else:
+        reason = "each has that dtype already, or is kept, or must stay as it is for the runtime"
+    with model.binding.source.scheduled(old.payload for old, _ in changed):
+        return Outcome(*sizes, len(tensors), len(changed), *worst_error(changed), reason)
 
 
 def private(source: SourceLike | Model, **options: Any) -> Model:
@@ -114,19 +223,19 @@ def _target_format(path: Target, format: str | None, source_format: str | None) 
 
 
 def _create(
-    path: Target,
+    output: _Output,
     format: AnyFormat,
     tensors: list[Tensor],
     metadata: Mapping[str, Any] | None,
     options: Mapping[str, Any],
-    overwrite: bool | None,
-    progress: Progress | None,
-    origins: list[Parsed],
-) -> None:
+    origin: Model | None,
+) -> Files:
+    """Write a new model of tensors, which may come from the model `origin`."""
     if not isinstance(metadata, Mapping | None):
         raise Error(f"metadata maps names to values, but this is {metadata!r:.60}")
-    name = entry_name(path) or "model" + "".join(format.suffixes[:1])
-    given: object = made(format.WriteOptions, options, f"saving {format.name}")
-    with Paused():
-        files = format.write(name, Changes(tensors, lambda: metadata or {}), None, given)
-    replacing.write(path, files, overwrite, progress, origins)
+    name = entry_name(output.path) or "model" + "".join(format.suffixes[:1])
+    fetching = nullcontext() if origin is None else origin.binding.source.scheduled(t.payload for t in tensors)
+    with fetching, writing.laid_out(format, name, Changes(tensors, lambda: metadata or {}), None, options) as files:
+        origins = [] if origin is None else [origin.binding.parsed]
+        replacing.write(output.path, files, output.overwrite, output.progress, origins)
+    return files

@@ -58,11 +58,15 @@ class Survey:
                 continue
             rules = rules + ignoring.of_folder(folder)
             self.ignored += len(files) + len(subfolders)
-            files = [path for path in files if not any(ignoring.ignores(some, path, False) for some in (rules, excluded))]
+            files = [
+                path for path in files if not any(ignoring.ignores(some, path, False) for some in (rules, excluded))
+            ]
             subfolders = [
                 path
                 for path in subfolders
-                if not (ignoring.is_installed(path) or any(ignoring.ignores(some, path, True) for some in (rules, excluded)))
+                if not (
+                    ignoring.is_installed(path) or any(ignoring.ignores(some, path, True) for some in (rules, excluded))
+                )
             ]
             self.ignored -= len(files) + len(subfolders)
             self.add_files(dict.fromkeys(files))
@@ -146,7 +150,9 @@ class Survey:
             self.unread.append(Finding("unsupported-format", unread, paths.shown(path), 0))
             return True
         if format is not None:
-            is_model = has_tensors or format.name in registry.by_suffix(source.entry) or format.name in registry.DISTINCTIVE
+            is_model = (
+                has_tensors or format.name in registry.by_suffix(source.entry) or format.name in registry.DISTINCTIVE
+            )
         else:
             is_model = has_tensors or (by_name and not _is_stranger(path, source, suffix, neighbours))
         if is_model:
@@ -219,7 +225,9 @@ def only_model(folder: str, access: Access | None = None) -> str:
     survey = Survey(access or Access())
     survey.add_files(places.listing(folder, survey.access.storage_options)[0])
     lost = [finding.file for finding in survey.findings if finding.file]
-    found = [path for path in survey.models if registry.by_suffix(places.name_of(path))] or list(survey.models) or lost[:1]
+    found = (
+        [path for path in survey.models if registry.by_suffix(places.name_of(path))] or list(survey.models) or lost[:1]
+    )
     if len(found) != 1:
         names = ", ".join(repr(places.name_of(path)) for path in found[:8])
         holds = f"{len(found)} models; name one: {names}" if found else "no model"

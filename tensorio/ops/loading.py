@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Collection, Generator, Iterable
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,8 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from tensorio.adapter.names import branch
-from tensorio.adapter.roles import arranged
 from tensorio.codecs import Array, Plain
 from tensorio.errors import Error
 from tensorio.files import ranges
@@ -21,12 +19,15 @@ from tensorio.files.source import SourceLike
 from tensorio.host import threads
 from tensorio.host.collector import Paused
 from tensorio.model import Model
+from tensorio.ops.arranging import arranged
 from tensorio.ops.opening import open, using
 from tensorio.schemas import fields
 from tensorio.tensor import PART, Row, Tensor, as_row
 
 _SMALL = 1 << 16
 """Tensors of fewer bytes are not worth a thread."""
+_STRETCH = 1 << 25
+"""How many bytes of a distant model are taken before going on to the next ones."""
 _STEP = 1 << 16
 """Values per step of `load_steps`: a fraction of a millisecond for any codec."""
 
@@ -48,16 +49,33 @@ class Progress(NamedTuple):
 
 
 def load(
-    source: SourceLike | Model, *, layout: str | None = None, select: str | None = None, **options: Any
+    source: SourceLike | Model,
+    *,
+    layout: str | None = None,
+    select: str | None = None,
+    dequantize: bool = False,
+    progress: Callable[[int, int], object] | None = None,
+    **options: Any,
 ) -> dict[str, Array]:
     """Every tensor as a writable, aligned array that does not depend on the file.
 
-    With `layout="torch"`, weights whose role the model states come in PyTorch's axis order. The rest is as in `open`.
+    layout: with "torch", weights whose role the model states come in PyTorch's axis order.
+    select: one branch of a nested checkpoint, such as "state_dict", without that prefix.
+    dequantize: integers that are stored beside a scale come as the float32 values that they stand for.
+    progress: for a URL, called with the bytes fetched and the bytes in all.
+    options: those of `open`.
     """
-    with _model_of(source, options) as model, Paused():
-        if layout is None and select is None and (rows := model.unedited_rows()):
-            return _copies(rows.values())
-        return _copies(map(as_row, _tensors(model, layout, select)))
+    with _model_of(source, options) as model:
+        rows: Collection[Row] = () if layout or select or dequantize else model.unedited_rows().values()
+        rows = rows or list(map(as_row, arranged(model, layout, select, dequantize)))
+        files = model.binding.source
+        if files.store is None:
+            with Paused():
+                return _copies(rows)
+        # Distant bytes are taken in the order that they arrive, so that they need not wait in memory.
+        with files.scheduled((Tensor(*row).payload for row in rows), progress, small_first=False):
+            stretches = threads.batches(list(rows), lambda row: row[5], _STRETCH)
+            return {name: array for stretch in stretches for name, array in _copies(stretch).items()}
 
 
 def _copies(rows: Iterable[Row]) -> dict[str, Array]:
@@ -132,18 +150,18 @@ def _model_of(source: SourceLike | Model, options: dict[str, Any]) -> AbstractCo
     return using(source, **options)
 
 
-def _tensors(model: Model, layout: str | None, select: str | None) -> list[Tensor]:
-    return branch(arranged(model, layout), select)
-
-
 def _listed(
-    source: SourceLike | Model, layout: str | None = None, select: str | None = None, **options: Any
+    source: SourceLike | Model,
+    layout: str | None = None,
+    select: str | None = None,
+    dequantize: bool = False,
+    **options: Any,
 ) -> list[Tensor]:
     """The tensors of a source. Its files stay open for as long as they do."""
     if isinstance(source, Model):
         with _model_of(source, options) as model:
-            return _tensors(model, layout, select)
-    return _tensors(open(source, **options), layout, select)
+            return arranged(model, layout, select, dequantize)
+    return arranged(open(source, **options), layout, select, dequantize)
 
 
 def _copy(tensor: Tensor) -> Array:
@@ -153,10 +171,8 @@ def _copy(tensor: Tensor) -> Array:
 
 def _jobs(tensor: Tensor, arrays: dict[str, Any], step: int) -> list[_Job]:
     """Reserve a tensor's place in `arrays`. Returns the jobs that fill it, each with its number of values."""
-    if tensor.is_view and tensor.nbytes and isinstance(region := tensor.payload, fields.Region):
-        direct = _direct_jobs(tensor, region, arrays, step)
-        if direct:
-            return direct
+    if type(tensor.codec) is Plain and tensor.nbytes and (direct := _direct_jobs(tensor, arrays, step)):
+        return direct
     parts = tensor.parts(step)
     if len(parts) < 2:
         arrays[tensor.name] = None
@@ -170,16 +186,21 @@ def _jobs(tensor: Tensor, arrays: dict[str, Any], step: int) -> list[_Job]:
     return [(count, partial(fill, number * stride, values)) for number, (count, values) in enumerate(parts)]
 
 
-def _direct_jobs(tensor: Tensor, region: fields.Region, arrays: dict[str, Any], step: int) -> list[_Job]:
-    """Jobs that read a file straight into the array. There are none if the values need more than that."""
-    file = region.file
-    if not (isinstance(file, ranges.File) and type(tensor.codec) is Plain):
+def _direct_jobs(tensor: Tensor, arrays: dict[str, Any], step: int) -> list[_Job]:
+    """Jobs that read plain values from their files straight into the array. There are none if they lie in memory."""
+    payload = fields.Rope([tensor.payload])
+    regions = [part for part in payload.parts if isinstance(part, fields.Region)]
+    if len(regions) < len(payload.parts):
         return []
-    memory = ranges.memory_for(region.start, tensor.nbytes)
+    memory, width = ranges.memory_for(regions[0].start, tensor.nbytes), tensor.dtype.itemsize
     arrays[tensor.name] = ndarray(tensor.shape, tensor.dtype, memory)
-    width = tensor.dtype.itemsize
-    pieces = [(start, memory[start : start + step * width]) for start in range(0, len(memory), step * width)]
-    return [(len(piece) // width, partial(file.read_into, region.start + start, piece)) for start, piece in pieces]
+    jobs: list[_Job] = []
+    for first, region in zip(payload.ends, regions, strict=False):
+        assert isinstance(region.file, ranges.File)
+        for start in range(0, region.size, step * width):
+            piece = memory[first + start : first + min(start + step * width, region.size)]
+            jobs.append((len(piece) // width, partial(region.file.read_into, region.start + start, piece)))
+    return jobs
 
 
 def _waiting(work: Callable[[], Any], budget: float, progress: Progress) -> Generator[Progress, None, Any]:

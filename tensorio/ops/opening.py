@@ -87,7 +87,9 @@ def source_of(source: SourceLike, root: PathLike | None = None, access: Access |
     try:
         return Source(source, root, access)
     except FormatError as error:
-        if error.kind not in ("missing-file", "unreadable") or not places.is_folder(source, access and access.storage_options):
+        if error.kind not in ("missing-file", "unreadable") or not places.is_folder(
+            source, access and access.storage_options
+        ):
             raise
     from tensorio.ops.finding import only_model
 

@@ -8,12 +8,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from tensorio.adapter import replacing
-from tensorio.adapter.binding import Opener, entry_name, model_of
+from tensorio.adapter.binding import Opener, entry_name, reread
 from tensorio.adapter.format import Repaired
 from tensorio.errors import Error, Finding, FormatError, Note
 from tensorio.files import local
 from tensorio.files.local import Access
-from tensorio.files.ranges import Composed, File
+from tensorio.files.ranges import File
 from tensorio.files.saving import Progress, Target
 from tensorio.files.source import PathLike, Source, SourceLike
 from tensorio.model import Model
@@ -78,10 +78,8 @@ def _mended(source: Source, opener: Opener, name: str | None, scan: bool) -> tup
     binding = model.binding
     # A compressed entry keeps its name on disk, but its copy must not.
     repaired = binding.format.repair(name or model.files[0].removesuffix(".gz"), binding.parsed)
-    files = {file: Composed(file, payload) for file, payload in repaired.files.items()}
     try:
-        options = binding.parsed.reopening(dict(binding.options), files)
-        result = model_of(binding.format, Source(files), options=options)
+        result = reread(binding, repaired.files)
         found = scanning.findings(result) if scan else scanning.broken_rules(result)
         faults = [finding for finding in found if not isinstance(finding, Note)]
     except FormatError as error:
