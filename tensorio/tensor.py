@@ -192,8 +192,24 @@ class Tensor:
         try:
             return self.codec.decode(raw, self.shape)
         except fields.Malformed as error:
-            offset = (self.offset or 0) + (error.offset or 0)
-            raise FormatError(str(error), self.file, offset, self.name, error.kind, error.missing) from None
+            raise self._fault(error) from None
+
+    def _fault(self, error: fields.Malformed) -> FormatError:
+        offset = (self.offset or 0) + (error.offset or 0)
+        return FormatError(str(error), self.file, offset, self.name, error.kind, error.missing)
+
+    def tally(self) -> Callable[[int, memoryview], None] | None:
+        """As `Codec.tally`, with errors that name this tensor."""
+        add = self.codec.tally(self.nbytes)
+
+        def checked(start: int, piece: memoryview) -> None:
+            assert add is not None
+            try:
+                add(start, piece)
+            except fields.Malformed as error:
+                raise self._fault(error) from None
+
+        return None if add is None else checked
 
     def parts(self, step: int = PART) -> list[tuple[int, Callable[[], Array]]]:
         """The values in C order, as pairs of a count and a function that gives that many as a flat array.
@@ -205,7 +221,15 @@ class Tensor:
             return [(size, lambda: self.array().reshape(-1))] if size else []
         step = max(step // unit[0], 1) * unit[0]
         cuts = [(start, min(step, size - start)) for start in range(0, size, step)]
-        return [(count, partial(self.part, start, count)) for start, count in cuts]
+        part = self.part if (add := self.tally()) is None else partial(self._tallied_part, add)
+        return [(count, partial(part, start, count)) for start, count in cuts]
+
+    def _tallied_part(self, add: Callable[[int, memoryview], None], start: int, count: int) -> Array:
+        """Decoding one part would read all the others too, to check them."""
+        first = self.codec.size(start)
+        raw = fields.joined(self.payload[first : first + self.codec.size(count)])
+        add(first, raw)
+        return np.ndarray(count, self.dtype, raw)
 
     def part(self, start: int, count: int) -> Array:
         """`count` values in C order from `start`, a multiple of the codec's `unit`. Only their bytes are read."""

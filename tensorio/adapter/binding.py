@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 from tensorio.adapter import metadata, registry
 from tensorio.adapter.format import Files, build, parse
 from tensorio.adapter.parsed import Changes, Parsed
-from tensorio.adapter.registry import Any
+from tensorio.adapter.registry import AnyFormat
 from tensorio.errors import Error
 from tensorio.files.local import Access
 from tensorio.files.ranges import Composed

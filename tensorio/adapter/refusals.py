@@ -43,7 +43,7 @@ def of_cast(
 
 
 def of_dtypes(error: Error, tensors: Sequence[Tensor], format: str, write_alone: Callable[[Tensor], object]) -> Error:
-    """A new model was refused. If that is for values that the format cannot hold, say which, and how to leave them out."""
+    """If a new model was refused for values that the format cannot hold: which, and how to leave them out."""
     samples = {tensor.codec.dtype_name: tensor for tensor in reversed(tensors)}
     refused = []
     for name, tensor in samples.items():

@@ -72,7 +72,7 @@ def run(args: Namespace) -> int:
         elif tensors:
             print()
             rows = [
-                cells(tensor) + [*starmap(_cell, more.items())] for tensor, more in zip(tensors, extras, strict=True)
+                [*cells(tensor), *starmap(_cell, more.items())] for tensor, more in zip(tensors, extras, strict=True)
             ]
             common.print_table([*COLUMNS, *extras[0]], rows, right=["size", "share", *_FIGURES])
     return 0

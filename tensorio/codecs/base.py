@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import cached_property, lru_cache
 from typing import Any, TypeAlias
 
@@ -46,6 +47,13 @@ class Codec:
     def refit(self, array: Array) -> Codec:
         """The codec of this kind that suits new values, for those with parameters such as a range."""
         return self
+
+    def tally(self, size: int) -> Callable[[int, memoryview], None] | None:
+        """If `size` stored bytes are plain values that only need checking, as by a CRC: what checks them in pieces.
+
+        It takes each piece's start and bytes, in any order and from any thread, and raises `Malformed` at the last.
+        """
+        return None
 
     def strides(self, shape: tuple[int, ...]) -> tuple[int, ...] | None:
         """The bytes from one value to the next along each axis, if `is_view`."""

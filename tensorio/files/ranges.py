@@ -52,6 +52,8 @@ def memory_for(start: int, size: int) -> Bytes:
 class File:
     """A subclass says how to `fill` memory from the file."""
 
+    distant = False
+    """Whether each read is a request over a network."""
     small = 1 << 13
     """A range of no more bytes is taken from a larger read, which serves its neighbours too."""
     least_window = 1 << 9

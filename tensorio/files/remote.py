@@ -28,6 +28,7 @@ _HEADER_SHARE = 0.018
 
 
 class Remote(File):
+    distant = True
     least_window = 1 << 12
     most_kept = 1 << 26
 

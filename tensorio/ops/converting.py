@@ -16,7 +16,7 @@ from tensorio.adapter.format import Files
 from tensorio.adapter.names import selected
 from tensorio.adapter.options import Patterns, names_of
 from tensorio.adapter.parsed import Changes
-from tensorio.adapter.registry import TYPE_CHECKING, Any
+from tensorio.adapter.registry import AnyFormat
 from tensorio.errors import Error
 from tensorio.files.saving import Progress, Target
 from tensorio.files.source import Source, SourceLike
@@ -91,7 +91,7 @@ def convert(
 
     Within one format everything is kept. Between formats only the weights are, so the target must be a format that
     needs no graph. Values are streamed. `layout`, `select` and `dequantize` are as in `load`. `include` and `exclude`
-    choose tensors by name or pattern. `outcome` is called with the sizes and the worst error, which takes a second pass.
+    choose tensors by name or pattern. `outcome` is called with the sizes and the worst error, after a second pass.
     The options of `open` apply to the source; the rest is as in `save`.
     Returns the names of the tensors that `layout` left as stored, because their role is unknown.
     """
@@ -178,7 +178,7 @@ def _outcome(
     from tensorio.ops.outcome import Outcome, precision, worst_error
 
     sizes = sum(file.size for file in model.binding.source.files.values()), sum(map(len, files.values()))
-    if not dequantize and all(options.get(name) is None for name in ("dtype", "quantize")):
+    if not dequantize and all(value is None for value in options.values()):
         return Outcome(*sizes, len(tensors), 0, reason="no other precision was asked for")
     if isinstance(path, str | os.PathLike) and os.path.isfile(path):  # reading is quicker than casting again
         written = Source(path)
@@ -199,7 +199,7 @@ def _outcome(
     elif changed:
         reason = ""
     elif options.get("dtype") is None:
-        reason = "none is quantized" if dequantize else "they are stored that way already"
+        reason = "none is quantized" if dequantize else "each is stored at that precision already"
     else:
         reason = "each has that dtype already, or is kept, or must stay as it is for the runtime"
     with model.binding.source.scheduled(old.payload for old, _ in changed):

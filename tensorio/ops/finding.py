@@ -98,7 +98,7 @@ class Survey:
         return _key(path) in self._claimed
 
     def _add(self, path: str, neighbours: Collection[str]) -> bool:
-        """Note the file if it is a model's entry or was meant to be. False if it is something else, as far as it shows."""
+        """Note the file if it is a model's entry, or was meant to be. False if it seems to be something else."""
         name = places.name_of(path)
         if name.startswith("._"):  # what macOS keeps of a file's attributes on a foreign disk
             return False

@@ -26,6 +26,8 @@ from tensorio.tensor import PART, Row, Tensor, as_row
 
 _SMALL = 1 << 16
 """Tensors of fewer bytes are not worth a thread."""
+_CACHED = 1 << 20
+"""The bytes of one read: few enough that a checksum finds them in the cache."""
 _STRETCH = 1 << 25
 """How many bytes of a distant model are taken before going on to the next ones."""
 _STEP = 1 << 16
@@ -171,7 +173,7 @@ def _copy(tensor: Tensor) -> Array:
 
 def _jobs(tensor: Tensor, arrays: dict[str, Any], step: int) -> list[_Job]:
     """Reserve a tensor's place in `arrays`. Returns the jobs that fill it, each with its number of values."""
-    if type(tensor.codec) is Plain and tensor.nbytes and (direct := _direct_jobs(tensor, arrays, step)):
+    if tensor.nbytes and (direct := _direct_jobs(tensor, arrays, step)):
         return direct
     parts = tensor.parts(step)
     if len(parts) < 2:
@@ -187,19 +189,29 @@ def _jobs(tensor: Tensor, arrays: dict[str, Any], step: int) -> list[_Job]:
 
 
 def _direct_jobs(tensor: Tensor, arrays: dict[str, Any], step: int) -> list[_Job]:
-    """Jobs that read plain values from their files straight into the array. There are none if they lie in memory."""
+    """Jobs that read plain values from their files straight into the array. There are none for any others."""
+    add = tensor.tally()
+    if type(tensor.codec) is not Plain and add is None:
+        return []
     payload = fields.Rope([tensor.payload])
     regions = [part for part in payload.parts if isinstance(part, fields.Region)]
     if len(regions) < len(payload.parts):
         return []
     memory, width = ranges.memory_for(regions[0].start, tensor.nbytes), tensor.dtype.itemsize
     arrays[tensor.name] = ndarray(tensor.shape, tensor.dtype, memory)
+
+    def read(file: ranges.File, offset: int, start: int, size: int) -> None:
+        file.read_into(offset, piece := memory[start : start + size])
+        if add:
+            add(start, piece.data)
+
     jobs: list[_Job] = []
+    stride = min(step * width, _CACHED)
     for first, region in zip(payload.ends, regions, strict=False):
         assert isinstance(region.file, ranges.File)
-        for start in range(0, region.size, step * width):
-            piece = memory[first + start : first + min(start + step * width, region.size)]
-            jobs.append((len(piece) // width, partial(region.file.read_into, region.start + start, piece)))
+        for start in range(0, region.size, stride):
+            size = min(stride, region.size - start)
+            jobs.append((size // width, partial(read, region.file, region.start + start, first + start, size)))
     return jobs
 
 

@@ -72,7 +72,7 @@ def open_taking(source: SourceLike, options: dict[str, Any]) -> Model:
 
 @contextmanager
 def using(source: SourceLike | Model, **options: Any) -> Iterator[Model]:
-    """The model of a source, closed afterwards. A model that is open already stays so. `options` are those of `open`."""
+    """The model of a source, closed afterwards. One that is open already stays so. `options` are those of `open`."""
     if isinstance(source, Model):
         yield source
     else:

@@ -124,9 +124,9 @@ def _undone(error: FormatError, trials: Trials) -> tuple[dict[str, File], str] |
         return {name: _spooled(source, name, _unpacked(source, name))}, f"unpacked {name!r}, which was gzip"
     if error.kind == "line-endings" and text_damage.LENGTHENED in error.cause:
         return {name: _spooled(source, name, _with_lf(source.read(name)))}, f"turned CRLF back into LF in {name!r}"
-    if error.kind == "missing-file" and (other := trials.stand_in_for(name)):
-        if source.folder is None or not belongs_to_a_model(os.path.join(source.folder, other)):
-            return {name: source.file(other)}, f"took {other!r} for the missing {name!r}"
+    other = trials.stand_in_for(name) if error.kind == "missing-file" else None
+    if other and not (source.folder and belongs_to_a_model(os.path.join(source.folder, other))):
+        return {name: source.file(other)}, f"took {other!r} for the missing {name!r}"
     if error.kind == "shard-order" and (pair := trials.swap_for(name)):
         first, second = pair
         return {first: source.file(second), second: source.file(first)}, f"swapped {first!r} and {second!r} back"
