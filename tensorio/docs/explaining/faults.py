@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tensorio.docs.explaining import paths
 from tensorio.docs.explaining.places import holder_of
 from tensorio.docs.explaining.spans import Span
-from tensorio.errors import FormatError
+from tensorio.errors import FormatError, printable
 from tensorio.model import counted
 from tensorio.schemas import fields
 from tensorio.tensor import Tensor, end_of
@@ -17,10 +17,20 @@ from tensorio.tensor import Tensor, end_of
 
 class Fault(NamedTuple):
     span: Span
-    cause: str
+    """Its value is the error."""
+    remark: str = ""
+    """What is wrong with the marked bytes, if the error speaks of a larger field."""
+
+    @property
+    def brief(self) -> str:
+        """What to say beside the mark."""
+        return printable(self.remark or self.span.value.cause)
 
     def __str__(self) -> str:
-        return str(FormatError(self.cause, self.span.file, self.span.start, self.span.path))
+        span, error = self.span, self.span.value
+        # A cause reads on from the name of its field.
+        cause = f"{error.field}: {error.cause}" if error.field and error.field != span.path else error.cause
+        return str(FormatError(f"{self.remark}; {cause}" if self.remark else cause, span.file, span.start, span.path))
 
 
 def marked(
@@ -37,33 +47,30 @@ def marked(
         # The error is that of a whole optional structure, of which the first fields were sound.
         start, path = broken.start, broken.path
     if start == size:
-        return Fault(Span(file, size, size, path, error, "fault"), error.cause)
+        return Fault(Span(file, size, size, path, error, "fault"))
     hit = _at(spans, start)
     if hit.kind == "tensor":
         path = _path_of(hit.value, hit.within)
     elif not _is_gap(hit):
         path = hit.path
-    # A cause reads on from the name of its field.
-    cause = f"{error.field}: {error.cause}" if error.field and error.field != path else error.cause
-    return Fault(Span(file, start, hit.stop, path, error, "fault"), cause)
+    return Fault(Span(file, start, hit.stop, path, error, "fault"))
 
 
 def _cut(file: str, spans: list[Span], size: int, error: FormatError, tensors: Sequence[Tensor]) -> Fault:
     """What is left of the tensor or field in which the file ends. That is nothing if it ends between two."""
-    cause = f"{error.field}: {error.cause}" if error.field else error.cause
     places = [(tensor.offset, tensor) for tensor in tensors if tensor.file == file and tensor.offset is not None]
     hits = [(start, tensor) for start, tensor in places if start <= size < end_of(tensor)]
     if hits:
         start, tensor = min(hits, key=lambda hit: hit[0])
         path = _path_of(tensor, holder_of(_at(spans, start)) if start < size else "")
         left = f"the file ends after {size - start:,} of this tensor's {counted(tensor.nbytes, 'byte')}"
-        return Fault(Span(file, start, size, path, error, "fault"), f"{left}; {cause}")
+        return Fault(Span(file, start, size, path, error, "fault"), left)
     last, start, path = spans[-1] if spans else None, size, error.field or "(end)"
     if last and _is_gap(last):
         start = max(last.start, min(error.offset or 0, size))
     elif last and last.kind == "data" and error.offset == last.start:
         start, path = last.start, last.path
-    return Fault(Span(file, start, size, path, error, "fault"), error.cause if path == error.field else cause)
+    return Fault(Span(file, start, size, path, error, "fault"))
 
 
 def _at(spans: list[Span], offset: int) -> Span:

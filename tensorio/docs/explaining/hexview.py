@@ -50,6 +50,8 @@ def lines(tiling: Tiling, everything: bool = False) -> Iterator[Line]:
             yield []
         yield [("heading", f"{printable(name)}: {counted(len(data), 'byte')}")]
         for group, main in _grouped(spans):
+            if tiling.fault and main.kind == "fault":
+                main = main._replace(value=tiling.fault.brief)
             yield from field_lines(data, group, main)
     if hidden := len(tiling.files) - len(names):
         yield from ([], [("folded", f"{counted(hidden, 'more file')} not shown")])

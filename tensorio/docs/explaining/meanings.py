@@ -61,8 +61,10 @@ class Meanings:
             found = dialect, list(_record_types(dialect).values())[:1]
         elif path and (found := self._found_at(parent := paths.parent(path))):
             step = path[len(parent) :].removeprefix(".")
-            if paths.index_of(step) is None:
-                titled = _record_types(found[0])
+            titled = _record_types(found[0])
+            if paths.index_of(step) is not None and parent in self.dialects:  # a list in place of the outermost record
+                found = found[0], list(titled.values())
+            elif paths.index_of(step) is None:
                 titles = (title for member in self._members(parent, step) for title in member.holds)
                 found = found[0], [titled[title] for title in dict.fromkeys(titles) if title in titled]
         self._records[path] = found

@@ -35,8 +35,8 @@ def value_text(span: Span) -> str:
         return f"{counted(span.size, 'byte')} not shown" + (f", with {counted(value, 'tensor')}" if value else "")
     if span.kind == "filler" or (span.kind == "data" and not isinstance(value, np.ndarray)):
         return counted(span.size, "byte")
-    if isinstance(value, FormatError):
-        return printable(value.cause)
+    if span.kind == "fault":
+        return printable(value.cause if isinstance(value, FormatError) else value)
     return _shortened(_text(value))
 
 

@@ -20,7 +20,7 @@ from tensorio.tensor import Tensor
 _SCRIPTS = ("model", "scroller", "tree", "hex", "map", "viewer")
 _WHOLE_FILES = 1 << 16
 """A model of up to this size has all its bytes in the page."""
-_SHOWN_BYTES = {"tensor": 64, "data": 64}
+_SHOWN_BYTES = {"tensor": 64, "data": 64, "fault": 64}
 _SHOWN_OTHERWISE = 256
 _MOST_READ = 5000
 """Unless everything is asked for, only so many tensors have their first bytes and values in the page."""
@@ -29,8 +29,8 @@ _BODY = """<header>
 <h1></h1><p id="totals"></p><p id="error" role="alert" hidden></p>
 <div id="map" aria-label="Where the bytes go"></div>
 <div id="tools"><ul id="legend"></ul>
-<input id="search" type="search" placeholder="Search names and values" aria-label="Search names and values">
-<input id="goto" placeholder="Go to offset: 64 or 0x40" aria-label="Go to offset" autocomplete="off"></div>
+<input id="search" type="search" placeholder="Search" aria-label="Search names and values">
+<input id="goto" placeholder="Go to offset" aria-label="Go to offset" autocomplete="off"></div>
 </header>
 <main><div id="tree" role="tree" aria-label="Fields" tabindex="0"><ul role="none"></ul></div>
 <footer aria-live="polite"><b id="path"></b> <span id="value"></span><p id="place"></p><p id="meaning"></p></footer>
@@ -83,6 +83,7 @@ def _model(tiling: Tiling, everything: bool) -> dict[str, object]:
     return {
         "totals": " \N{MIDDLE DOT} ".join(totals),
         "error": tiling.complaint,
+        "brief": tiling.fault.brief if tiling.fault else "",
         "legend": [(kind, byte_size(size), size / total) for kind, size in sizes.most_common() if size],
         "files": files,
         "tensors": list(_tensor_rows(tensors, list(tiling.files), texts, read)),

@@ -88,7 +88,7 @@ function grow(file) {
       tensors[value].leaves.push(leaf);
       claim(leaf, tensorNode(file, leaf.node, tensors[value], before, size));
     } else if (leaf.kind === "fault") {
-      fault = Object.assign(leaf, { value: model.texts[value] });
+      fault = leaf;
     } else {
       // Punctuation has no value, and belongs to the structure around it.
       if (value || leaf.kind === "folded") Object.assign(leaf.node, { kind: leaf.kind, value: model.texts[value] });
@@ -99,7 +99,7 @@ function grow(file) {
   if (fault) {
     // Only the marked bytes are wrong, so a field that has others gets a child for them.
     const node = fault.node.size ? Object.assign(newNode(file, fault.node, "(fault)"), { isMark: true }) : fault.node;
-    claim(fault, Object.assign(node, { kind: "fault", value: fault.value }));
+    claim(fault, Object.assign(node, { kind: "fault", value: model.brief }));
     model.fault = fault;
   }
 }
@@ -128,7 +128,12 @@ function summary(node) {
   const isList = children.length > 30 || children.some((child) => indexOf(child) >= 0);
   const member = (pattern) => !isList && children.find((child) => !child.tensor && pattern.test(child.step));
   const [name, value] = [member(/^\.(name|key|id)$/), member(/^\.value$/)];
-  if (name && name.value) return value ? `${name.value} = ${summary(value)}` : name.value;
+  if (name?.value && value) {
+    // A value that is a structure, such as a type, a count and the items, is shown by its last field.
+    const isStructure = !value.value && !value.children.some((child) => indexOf(child) >= 0 || child.kind === "folded");
+    return `${name.value} = ${summary((isStructure && childrenOf(value).at(-1)) || value)}`;
+  }
+  if (name?.value) return name.value;
   if (node.tensors === 1 && children.some((child) => child.tensor)) return children.find((child) => child.tensor).step;
   if (node.tensors) return counted(node.tensors, "tensor");
   if (children.some((child) => child.kind === "folded")) return "";
