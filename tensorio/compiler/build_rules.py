@@ -109,7 +109,7 @@ def _null_terminated(g: Builder, field: construct.NullTerminated[object, object]
     return result
 
 
-@RULES.register(fields.Field)
+@RULES.register(fields.Field, fields.View)
 def _field(g: Builder, field: fields.Field, value: str, wanted: bool) -> str:
     args = [g.evaluate(arg, f"{value}_argument") for arg in field.args]
     write = g.constant(field.write, f"write_{type(field).__name__}")

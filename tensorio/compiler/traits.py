@@ -70,7 +70,14 @@ def strips_bytes(field: fields.Schema) -> TypeGuard[construct.NullStripped[objec
 
 
 _ECHOING_GROUPS = construct.Struct, construct.Array, construct.Renamed, fields.Counted, fields.Marked, fields.Bounded
-_ECHOING_LEAVES = construct.FormatField, type(construct.Flag), construct.Adapter, fields.Mapped, fields.Field
+_ECHOING_LEAVES = (
+    construct.FormatField,
+    type(construct.Flag),
+    construct.Adapter,
+    fields.Mapped,
+    fields.Field,
+    fields.View,
+)
 
 
 def echoes(field: fields.Schema) -> bool:
