@@ -20,6 +20,7 @@ A large model is several such files beside an index, by a convention of the Hugg
 `safetensors/src/tensor.rs` and the README in <https://github.com/huggingface/safetensors>.
 """
 
+from operator import itemgetter
 from typing import Any
 
 from construct import Int64ul, Prefixed, Struct, Tell, this
@@ -78,18 +79,15 @@ def entries_of(header: Any) -> dict[str, Any]:
     """The tensors' entries in a header, by name."""
     entries = dict(header.value if isinstance(header, Document) else header)
     entries.pop(METADATA, None)
-    return (
-        dict(zip(entries, Entry.keyed(entries.values()), strict=True))
-        if list in map(type, entries.values())
-        else entries
-    )
-
-
-def data_size(header: Any) -> int:
-    return max([entry["data_offsets"][1] for entry in entries_of(header).values()], default=0)
+    return dict(zip(entries, Entry.keyed(entries.values()), strict=True))
 
 
 HeaderText = Json(Entries, multiple=8, embedded=True)
+
+
+def data_size(header: Any) -> int:
+    return int(max(map(itemgetter(1), HeaderText.columns(header).cells["data_offsets"]), default=0))
+
 
 File = Struct(
     "header" / Prefixed(Bounded(Int64ul, 0, MAX_HEADER_BYTES), HeaderText) * "Every tensor's type, shape and place.",

@@ -101,9 +101,12 @@ class Model(MutableMapping[str, Array]):
         if row is None:
             return self.current()[name].view()
         _, shape, codec, storage, start, size, _ = row
-        if type(codec) is Plain and size and storage.origin is not None:
-            return ndarray(shape, codec.dtype, *storage.lend(start, size))
-        return Tensor(*row).view()
+        origin = storage.origin
+        if type(codec) is not Plain or origin is None or storage.whole or not size:
+            return Tensor(*row).view()
+        # The usual case, spelled out: for a small tensor, each call on the way costs as much as making the array.
+        memory, offset = origin.lend(storage.first + start, size)
+        return ndarray(shape, codec.dtype, memory, offset)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._rows or self.current())

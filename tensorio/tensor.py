@@ -45,7 +45,7 @@ class Storage:
     `Storage(data)` is for bytes that lie in no file as they are, such as decoded or assigned ones.
     """
 
-    __slots__ = ("_first", "data", "file", "origin", "size", "start", "whole")
+    __slots__ = ("data", "file", "first", "origin", "size", "start", "whole")
 
     def __init__(
         self,
@@ -66,15 +66,16 @@ class Storage:
         """What lends the bytes to the user's arrays: the file in which they lie at `start`, or else a copy."""
         self.whole = whole
         """Whether it is read as one, so that all its tensors share memory. Otherwise each reads its own window."""
-        self._first = start if origin is not None and start is not None else 0
+        self.first = start if origin is not None and start is not None else 0
+        """Where the bytes start in `origin`."""
 
-    def lend(self, start: int, size: int) -> tuple[Any, int]:
+    def lend(self, start: int, size: int) -> tuple[memoryview, int]:
         """As `File.lend`, from the start of the storage."""
         if self.origin is None:
             self.origin = Snapshot("", fields.joined(self.data or b""))
         if not self.whole:
-            return self.origin.lend(self._first + start, size)
-        memory, offset = self.origin.lend(self._first, self.size)
+            return self.origin.lend(self.first + start, size)
+        memory, offset = self.origin.lend(self.first, self.size)
         return memory, offset + start
 
 
@@ -178,7 +179,7 @@ class Tensor:
         if type(self.storage.data) is fields.Rope or not len(payload):
             return fields.joined(payload).toreadonly()
         memory, offset = self.storage.lend(self.start, self.nbytes)
-        return memoryview(memory)[offset : offset + self.nbytes]
+        return memory[offset : offset + self.nbytes]
 
     def view(self) -> Array:
         """The values for a user: a read-only view if `is_view`, else decoded anew."""

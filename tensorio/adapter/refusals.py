@@ -53,9 +53,9 @@ def of_dtypes(error: Error, tensors: Sequence[Tensor], format: str, write_alone:
             if name in str(alone) and repr(tensor.name) in str(alone):
                 refused.append(name)
     names = [tensor.name for tensor in tensors if tensor.codec.dtype_name in refused]
-    if not names or isinstance(error, CastError):
-        return error
     kinds = " or ".join(dict.fromkeys(map(_in_words, refused)))
+    if not names or (len(tensors) == 1 and refused[0] in kinds):  # then the format's own words say more
+        return error
     message = f"{format} cannot hold {kinds}, as in {'tensors' if len(names) > 1 else 'tensor'} {_listed(names)}"
     if len(names) < len(tensors):
         spared = {tensor.name for tensor in tensors}.difference(names)

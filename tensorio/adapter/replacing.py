@@ -61,7 +61,7 @@ def write(
         else:
             _write_to_folder(os.fspath(target), files, overwrite, progress, list(origins))
     except OSError as error:
-        raise Error(f"cannot write {getattr(target, 'name', target)!s}: {error.strerror or error}") from error
+        raise saving.failure(target, error) from error
 
 
 def _write_to_folder(

@@ -151,7 +151,7 @@ class Mapped(Local):
         super().close()
         self._pages = None
 
-    def lend(self, start: int, size: int) -> tuple[Any, int]:
+    def lend(self, start: int, size: int) -> tuple[memoryview, int]:
         if self._pages is None:
             with self._lock:
                 self._pages = self._pages or self._map()

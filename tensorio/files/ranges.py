@@ -25,6 +25,7 @@ SMALL_FILE = 1 << 17
 _BLOCK = 1 << 16
 """Small tensors are lent from blocks of this size, since a read for each would cost more than their bytes."""
 _PAGE = 4096
+_NO_BLOCK = -1, memoryview(b"")
 
 
 def pinned(buffer: Any) -> memoryview:
@@ -71,7 +72,7 @@ class File:
         self._kept = 0
         self._last_read = range(0)
         self._lent: WeakValueDictionary[tuple[int, int], Bytes] | None = None
-        self._block: tuple[int, Any] = (-1, None)
+        self._block: tuple[int, memoryview] = _NO_BLOCK
         """The block that was last lent from, and its start. It stays, as the next tensor is likely in it."""
 
     @property
@@ -86,7 +87,7 @@ class File:
     def close(self) -> None:
         """Let go of the file and of what was read from it. What has been lent stays valid."""
         with self._lock:
-            self._starts, self._windows, self._kept, self._block = [], [], 0, (-1, None)
+            self._starts, self._windows, self._kept, self._block = [], [], 0, _NO_BLOCK
 
     def changed(self) -> FormatError:
         return FormatError("has changed since it was opened; open it again", self.label, kind="changed")
@@ -140,18 +141,18 @@ class File:
             return min(2 * len(last), 1 << 20)
         return self.least_window
 
-    def lend(self, start: int, size: int) -> tuple[Any, int]:
+    def lend(self, start: int, size: int) -> tuple[memoryview, int]:
         """Read-only memory with `size` bytes from `start`, and where in it they begin.
 
         Asking again gives the same memory for as long as an array has it as its base.
         """
         if size > self.small:
-            return self._shared(start, size), 0
+            return self._shared(start, size).data, 0
         first, block = self._block
         offset = start % _BLOCK
         if start - offset != first:
             first = start - offset
-            block = self._shared(first, min(_BLOCK + self.small, self.size - first))
+            block = self._shared(first, min(_BLOCK + self.small, self.size - first)).data
             self._block = first, block
         return block, offset
 
@@ -207,7 +208,7 @@ class Buffer(Snapshot):
     def __init__(self, label: str, buffer: Any) -> None:
         super().__init__(label, pinned(buffer))
 
-    def lend(self, start: int, size: int) -> tuple[Any, int]:
+    def lend(self, start: int, size: int) -> tuple[memoryview, int]:
         return self._contents, start
 
 

@@ -32,6 +32,23 @@ _BATCH = 1 << 20
 _STEP = 1 << 24
 
 
+def save_file(target: Target, payload: fields.Payload, overwrite: bool) -> None:
+    """Write one file that is no model, such as a page or a script."""
+    try:
+        if not isinstance(target, str | os.PathLike) or is_device(target):
+            stream(target, payload, None)
+        elif os.path.lexists(target) and not overwrite:
+            raise Error(f"{os.fspath(target)!r} exists; pass --force (overwrite=True) to replace it")
+        else:
+            replace({os.fspath(target): payload}, None)
+    except OSError as error:
+        raise failure(target, error) from error
+
+
+def failure(target: Target, error: OSError) -> Error:
+    return Error(f"cannot write {getattr(target, 'name', target)!s}: {error.strerror or error}")
+
+
 def recover(path: PathLike) -> bool:
     """Finish a save to `path` that was killed while moving its files into place. False if there was none."""
     journal, folder = paths.journal_of(os.fspath(path)), os.path.dirname(path) or os.curdir

@@ -11,7 +11,8 @@ from copy import copy
 from functools import partial
 from itertools import chain
 from operator import itemgetter
-from typing import Any, Self
+from types import GenericAlias
+from typing import Annotated, Any, Literal, Self
 
 from ...fields.base import Draw
 from .. import Member, RecordType
@@ -49,6 +50,12 @@ class Shape:
 
     def _accepts(self, values: list[Any]) -> bool:
         return True
+
+    def annotation(self) -> Any:
+        """A type by which msgspec decodes the usual values of this shape, and refuses all that `accepts` would."""
+        from msgspec import Meta
+
+        return Annotated[str, Meta(pattern="(?!)")]  # nothing fits, so the text is read the slow way
 
     def child(self, value: Any, key: Key) -> Shape:
         """The shape of `value[key]`."""
@@ -98,6 +105,9 @@ class Text(Shape):
     def _accepts(self, values: list[Any]) -> bool:
         return not self.choices or set(values).issubset(self.choices)
 
+    def annotation(self) -> Any:
+        return Literal[tuple(self.choices)] if self.choices else str
+
     def draw(self, draw: Draw) -> Any:
         return draw.choice(self.choices) if self.choices else draw.text()
 
@@ -115,6 +125,11 @@ class Natural(Shape):
     def _accepts(self, values: list[Any]) -> bool:
         # With none negative, a small sum settles it at a third of the cost of `max`.
         return bool(min(values) >= 0 and (sum(values) <= self.most or max(values) <= self.most))
+
+    def annotation(self) -> Any:
+        from msgspec import Meta
+
+        return Annotated[int, Meta(ge=0, le=self.most)]
 
     def draw(self, draw: Draw) -> Any:
         return draw.integer(0, 5 if self.mark else self.most)
@@ -159,11 +174,18 @@ class Items(Shape):
             return False
         return self.item.accepts(list(chain.from_iterable(values)))
 
+    def annotation(self) -> Any:
+        from msgspec import Meta
+
+        return Annotated[
+            GenericAlias(tuple, (self.item.annotation(), ...)), Meta(min_length=self.least, max_length=self.most)
+        ]
+
     def child(self, value: Any, key: Key) -> Shape:
         return self.item
 
     def draw(self, draw: Draw) -> Any:
-        return [self.item.draw(draw) for _ in range(draw.count(min(self.most or 3, self.least + 3), self.least))]
+        return [self.item.draw(draw) for _ in range(draw.count(self.most, self.least))]
 
     def objects(self) -> list[Object]:
         return self.item.objects()
@@ -182,6 +204,9 @@ class Object(Shape):
         self.types = frozenset({dict, list} if positional else {dict})
         self.text = f"a `{title}` object"
 
+    def required_names(self) -> list[str]:
+        return [name for name, member in self.members.items() if member.required]
+
     def keyed(self, values: Iterable[Any]) -> list[Any]:
         """The values as dicts, whichever way they were written."""
         return [value if type(value) is dict else dict(zip(self.members, value, strict=True)) for value in values]
@@ -197,6 +222,13 @@ class Object(Shape):
         except (KeyError, ValueError):
             return False
         return self.others is ANYTHING or self.others.accepts(list(chain.from_iterable(map(self._others_in, values))))
+
+    def annotation(self) -> Any:
+        from msgspec import defstruct
+
+        # An object with any further key is refused, and then read the slow way.
+        members = [(name, self.members[name].annotation()) for name in self.required_names()]
+        return defstruct(self.title, members, forbid_unknown_fields=True, gc=False)
 
     def _others_in(self, value: dict[str, Any]) -> Iterable[Any]:
         if not self.members.keys().isdisjoint(value.keys()):
@@ -215,9 +247,13 @@ class Object(Shape):
     def draw(self, draw: Draw) -> Any:
         present = [member for member in self.members.values() if member.required or draw.boolean()]
         value = {member.name: draw.member(member.name, partial(member.draw, draw)) for member in present}
-        keys = [] if self.others is ANYTHING else draw.names(draw.count(3))
+        keys = [] if self.others is ANYTHING else draw.names(draw.count(least=self.usual_least(draw)))
         others = [key for key in keys if key not in self.members]
         return value | {key: draw.member(OTHERS, partial(self.others.draw, draw)) for key in others}
+
+    def usual_least(self, draw: Draw) -> int:
+        """A table of records is seldom empty."""
+        return int(isinstance(self.others, Object) and draw.integer(0, 7) < 7)
 
     def objects(self) -> list[Object]:
         return [self]

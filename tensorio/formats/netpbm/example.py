@@ -10,18 +10,20 @@ from tensorio.schemas import fields, netpbm
 
 
 def example(draw: fields.Draw) -> Example:
+    draw.variant("entry", [".pnm"])
+    sizes = dict.fromkeys(["header.width", "header.height"], lambda context: draw.size())
     made: list[Any] = []
     arrays = []
     for _ in range(draw.count(3, 1)):
         # Netpbm reads PFM with a tool of its own, which takes one image and no comments.
         usual = [magic for magic in netpbm.HEADERS if not made or (magic[1].isdigit() and magic not in netpbm.PLAIN)]
-        magic = draw.choice(list(netpbm.HEADERS) if draw.unusual else usual)
+        magic = draw.variant("version", list(netpbm.HEADERS) if draw.unusual else usual)
         alone = magic[1] in "fF" and not draw.unusual
         gaps = {"header.before_width": b"\n", "header.before_height": b" ", "header.before_last": b"\n"}
-        image = draw.value(netpbm.Image, {"magic": magic, **(gaps if alone else {})})
+        image = draw.value(netpbm.Image, {"magic": magic, **sizes, **(gaps if alone else {})})
         header = image["header"]
         codec = codec_of(magic, header)
-        array = draw.array(codec.dtype_name, netpbm.shape_of(magic, header))
+        array = draw.array(draw.variant("dtype", [codec.dtype_name]), netpbm.shape_of(magic, header))
         if "scale" not in header:
             array = (array.astype(int) % (header.get("maxval", 1) + 1)).astype(array.dtype)
         arrays.append(array.astype(codec.dtype))

@@ -10,7 +10,13 @@ from tensorio.tensor import Tensor
 
 
 def example(draw: fields.Draw) -> Example:
-    drawn = draw.value(safetensors.File, {"data": b""})
+    entry_suffix = draw.variant("entry", [".safetensors"] * 4 + [".safetensors.index.json"])
+    rules = {
+        "header.*.dtype": lambda _: draw.variant("dtype", list(safetensors.DTYPES), safetensors.DTYPES.__getitem__),
+        "header.*.shape": lambda _: list(draw.shape(least=int(draw.integer(0, 7) < 7))),
+        "data": b"",
+    }
+    drawn = draw.value(safetensors.File, rules)
     header = drawn["header"].value
     entries, metadata = safetensors.entries_of(header), header.get(safetensors.METADATA)
     arrays = {}
@@ -18,7 +24,7 @@ def example(draw: fields.Draw) -> Example:
         shape = (*entry["shape"], 4) if BITS[entry["dtype"]] < 8 else entry["shape"]  # which fills whole bytes
         arrays[name] = draw.array(safetensors.DTYPES[entry["dtype"]], shape)
     tensors = [Tensor.of(*item) for item in arrays.items()]
-    if draw.integer(0, 4) == 4:
+    if entry_suffix != ".safetensors":
         groups = [write.in_reference_order(group) for group in write.cut(tensors, draw.integer(1, 64))]
         files = write.sharded("model.safetensors.index.json", groups, {}, metadata, entries)
         tensors = [tensor for group in groups for tensor in group]

@@ -61,12 +61,10 @@ def read(reader: Reader) -> Safetensors:
 
 def _rows(reader: Reader, name: str, file: Any) -> list[Row]:
     """A file's tensors in the order of their data. They are made a column at a time, which keeps the work in C."""
-    entries = safetensors.entries_of(file["header"])
+    _, entries, cells = safetensors.HeaderText.columns(file["header"])
     if not entries:
         return []
-    codes = list(map(itemgetter("dtype"), entries.values()))
-    shapes = list(map(tuple, map(itemgetter("shape"), entries.values())))
-    spans = list(map(itemgetter("data_offsets"), entries.values()))
+    codes, shapes, spans = cells["dtype"], list(map(tuple, cells["shape"])), cells["data_offsets"]
     starts, stops = list(map(itemgetter(0), spans)), list(map(itemgetter(1), spans))
     storage = reader.storage(name, file["data_start"], max(stops))
     types, sizes = map(CODECS.__getitem__, codes), map(sub, stops, starts)
@@ -90,4 +88,4 @@ def _fault(reader: Reader, file: str | None, key: str, cause: str) -> FormatErro
 
 
 def metadata_of(file: Any) -> dict[str, Any]:
-    return file["header"].value.get(safetensors.METADATA) or {}
+    return safetensors.HeaderText.columns(file["header"]).members.get(safetensors.METADATA) or {}
