@@ -13,10 +13,10 @@ import os
 from argparse import ArgumentParser, Namespace
 
 from tensorio import docs
-from tensorio.adapter import replacing
 from tensorio.cli import common
 from tensorio.docs.reference.subject import page_names
 from tensorio.errors import Error
+from tensorio.files import saving
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -42,5 +42,4 @@ def run(args: Namespace) -> int:
 
 def write_page(text: str, path: str, force: bool) -> None:
     """Write UTF-8 to a file, or for `-` to standard output."""
-    files = {os.path.basename(path): text.encode()}
-    replacing.write(common.target(path), files, overwrite=force, progress=None)
+    saving.save_file(common.target(path), text.encode(), force)

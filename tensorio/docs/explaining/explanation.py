@@ -20,6 +20,9 @@ from tensorio.schemas import fields
 
 _MOST_ITEMS = 1000
 """Of a longer list, a view that is not asked for everything names only so many items."""
+_MOST_ITEMS_IF_HUGE = 200
+_HUGE = 20_000
+"""With more tensors than this, listing them takes most of the time that anyone would wait."""
 
 
 class LargeFile:
@@ -60,6 +63,7 @@ class Explanation(Sequence[Span]):
         self.error = model.error
         """Why the model does not open, if it does not. The span at that place has the kind `fault`."""
         self._opened = model
+        self._most_items = _MOST_ITEMS if len(model.tensors) < _HUGE else _MOST_ITEMS_IF_HUGE
         self._latest: Tiling | None = None
 
     @cached_property
@@ -71,7 +75,7 @@ class Explanation(Sequence[Span]):
     def _tiling(self, everything: bool = False) -> Tiling:
         if self._latest is None or (everything and not self._latest.is_whole):
             offset = self.error.offset if self.error and self.error.offset is not None else -1
-            focus = Focus(_MOST_ITEMS, faulty_file(self._opened) or "", offset)
+            focus = Focus(self._most_items, faulty_file(self._opened) or "", offset)
             self._latest = Tiling(self._opened, None if everything else focus)
         return self._latest
 
@@ -103,7 +107,7 @@ class Explanation(Sequence[Span]):
             raise Error(f"{name!r} has {len(self.files[name]):,} bytes, so none at offset {offset:,}")
         # The first byte that is asked for may be the only one. For more, it pays to name them all.
         is_first = self._latest is None and not self.error
-        tiling = Tiling(self._opened, Focus(_MOST_ITEMS, name, offset)) if is_first else self._tiling(everything=True)
+        tiling = Tiling(self._opened, Focus(self._most_items, name, offset)) if is_first else self._tiling(everything=True)
         spans = tiling.spans[name]
         span = spans[bisect_right(spans, offset, key=lambda span: span.start) - 1]
         self._latest = tiling
