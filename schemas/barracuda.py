@@ -202,4 +202,4 @@ File = Header + Struct(
     "surplus" / Surplus() * "Unity ignores further bytes, but they mean that the file is damaged.",
 )
 
-FILES = {"The model file": File}
+FILES = {"The `.nn` or `.bc` file": File}

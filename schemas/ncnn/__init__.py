@@ -10,7 +10,7 @@ with the digits `7767517`. So does a `.pnnx.param`, which is another format. Num
 
 ## Getting the values
 
-1. Read each layer's type and params from the graph.
+1. Read each layer's type and params from the graph. "Layer types" has the params' names and defaults.
 2. Look the type up in "Blobs by layer". A type that is not there has no blobs. Work out its "Terms by layer", and
    keep the rows whose condition holds. Each is one blob, of as many values as the product of its shape, in C order.
 3. Read the blobs from the `.bin` in that order, each as its storage says in "Storage tags". The last must end at the
@@ -25,9 +25,9 @@ A tensor's name is `<layer name>.<member>`. In a binary graph the layer's positi
 
 - Convolution weights are output-first, those of deconvolutions too, and no kernel is flipped. `in` counts the input
   channels of one group. "DepthWise" means any grouped convolution.
-- In `RNN`, `GRU` and `LSTM`, `D` is the number of directions and `H` the hidden size. The gates lie one after another:
-  input, forget, output, cell in `LSTM`, and reset, update, new in `GRU`. The rows of `bias_c_data` are sums of the
-  input and hidden biases, except that `GRU` keeps the two of its new gate apart, the input's first.
+- The gates of a recurrent layer lie one after another: input, forget, output, cell in `LSTM`, and reset, update, new
+  in `GRU`. The rows of `bias_c_data` are sums of the input and hidden biases, except that `GRU` keeps the two of its
+  new gate apart, the input's first.
 - `Gemm` multiplies an `M` by `K` matrix with a `K` by `N` one.
 
 ## Quantized weights
@@ -50,23 +50,25 @@ Scales do not fix the tag: a layer with int8 scales may store floats, which are 
 - Binary graph: [ncnn2mem.cpp](https://github.com/Tencent/ncnn/blob/master/tools/ncnn2mem.cpp)
 """
 
-from ..fields import Table
+from ..fields import Limit, Table
 from . import binary, notation, params, text, types, weights
 from .binary import BinaryFile, BinaryLayer, BinaryParam, BinaryString
 from .layers import LAYOUTS, layout_tables
-from .text import File, Layer
+from .text import File, Layer, MiscountedFile
 from .types import type_table
 from .weights import StoredBlob, Weights, tag_table
 
 __all__ = [
     "FILES",
     "LAYOUTS",
+    "LIMITS",
     "BinaryFile",
     "BinaryLayer",
     "BinaryParam",
     "BinaryString",
     "File",
     "Layer",
+    "MiscountedFile",
     "StoredBlob",
     "Weights",
     "binary",
@@ -79,6 +81,10 @@ __all__ = [
 ]
 
 FILES = {"Text graph (.param)": File, "Binary graph (.param.bin)": BinaryFile, "Weights (.bin)": Weights}
+LIMITS = [
+    Limit(text.MAX_ITEMS, "The most layers or edges in a graph, and inputs or outputs of a layer, as in ncnn."),
+    Limit(notation.MAX_VALUES, "The most values in a blob."),
+]
 
 
 def tables() -> list[Table]:

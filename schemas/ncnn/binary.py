@@ -4,14 +4,31 @@ from __future__ import annotations
 
 import re
 import struct
+from collections.abc import Iterable
 from typing import Any
 
 from construct import Array, Bytes, Const, Int32sl, Struct, Switch, this
 
-from ..fields import Bounded, Call, Counted, Filler, Malformed, Mapped, Marked, Repeat, Schema, Surplus
+from ..fields import (
+    Bounded,
+    Call,
+    Counted,
+    Draw,
+    Field,
+    Filler,
+    Malformed,
+    Marked,
+    Payload,
+    Repeat,
+    Schema,
+    Span,
+    Surplus,
+    exact_float32,
+    short,
+)
+from . import params, types
 from .params import ARRAY_KEY, IDS, MAX_TEXT
 from .text import MAGIC, MAX_ITEMS
-from .types import FIRST_CUSTOM
 
 STRING_KEY = -23400
 _END = -233
@@ -24,28 +41,59 @@ def id_of(key: int) -> int:
     return abs(_BASES[_FORMS[key]] - key)
 
 
-def as_float(word: int) -> Any:
-    """The float32 that has the bits of a param's int32."""
-    return _SINGLE.unpack(_WORD.pack(word))[0]
+def as_float(word: int) -> float:
+    """The float32 that has the bits of an int32."""
+    return float(_SINGLE.unpack(_WORD.pack(word))[0])
 
 
-def as_word(value: float) -> Any:
+def as_word(value: float) -> int:
     """The inverse of `as_float`."""
-    return _WORD.unpack(_SINGLE.pack(value))[0]
+    return int(_WORD.unpack(_SINGLE.pack(value))[0])
 
 
-def _known(key: int) -> int:
-    if key not in _FORMS:
-        raise Malformed(f"is {key}, which is no key of a param with an id from 0 to {IDS[-1]}")
-    return key
+class _Key(Field):
+    """The key of a param, in a layer whose type has the index that is given."""
+
+    mark = "tag"
+
+    def read(self, data: memoryview, start: int, /, *args: Any) -> tuple[int, int]:
+        if len(data) - start < _WORD.size:
+            raise short(_WORD.size, len(data) - start)
+        return self._checked(_WORD.unpack_from(data, start)[0]), start + _WORD.size
+
+    def write(self, value: int, /, *args: Any) -> Payload:
+        return _WORD.pack(self._checked(value))
+
+    def _checked(self, key: int) -> int:
+        if key not in _FORMS:
+            raise Malformed(f"is {key}, which is no key of a param with an id from 0 to {IDS[-1]}")
+        return key
+
+    def draw(self, draw: Draw, /, *args: Any) -> int:
+        return draw.choice(list(_FORMS))
+
+    def describe(self) -> str:
+        return "int32, little-endian"
+
+    def spans(self, data: memoryview, start: int, /, *args: Any) -> Iterable[Span]:
+        key, stop = self.read(data, start)
+        yield Span(start, stop, "", params.Key.of(key, id_of(key), types.name_of(args[0])), self.mark, _WORD.pack)
+
+
+def _form_of(key: int, type_index: int) -> str:
+    form = _FORMS[key]
+    if form == "string":
+        return form
+    kind = "float" if types.reads_floats(types.name_of(type_index), id_of(key)) else "int"
+    return kind if form == "number" else f"{kind}s"
 
 
 def _count(least: int, most: int = MAX_ITEMS) -> Schema:
     return Marked("count", Bounded(Int32sl, least, most))
 
 
-_Key = Marked("tag", Mapped(Int32sl, _known, _known, "int32, little-endian", lambda draw: draw.choice(list(_FORMS))))
-_Edge = Bounded(Int32sl, 0, MAX_ITEMS - 1)
+_Edge = Marked("offset", Bounded(Int32sl, 0, MAX_ITEMS - 1))
+_Float = exact_float32("<")
 
 BinaryString = Struct(
     "length" / Marked("length", Bounded(Int32sl, 0, MAX_TEXT)) * "In bytes.",
@@ -54,19 +102,26 @@ BinaryString = Struct(
 )
 
 _Value = Switch(
-    Call("the form that {0} stands for", _FORMS.get, this.key),
-    {"number": Int32sl, "array": Counted(Int32sl, Int32sl), "string": BinaryString},
+    Call('the form that {0} stands for, of floats if "Layer types" says so for {1}', _form_of, this.key, this._.type),
+    {
+        "int": Marked("dimension", Int32sl),
+        "float": _Float,
+        "ints": Counted(Int32sl, Int32sl),
+        "floats": Counted(Int32sl, _Float),
+        "string": BinaryString,
+    },
 )
 
+_KEY_TEXT = f"For a number, its id (0 to {IDS[-1]}); an array, {ARRAY_KEY} - id; a string, {STRING_KEY} - id."
 BinaryParam = Struct(
-    "key" / _Key * f"For a number, its id (0 to {IDS[-1]}); an array, {ARRAY_KEY} - id; a string, {STRING_KEY} - id.",
-    "value" / _Value * 'A number may be the bits of a float32: see "Layer types".',
+    "key" / _Key(this._.type) * _KEY_TEXT,
+    "value" / _Value * "Nothing marks a float, so those of a custom layer read as the integers with the same bits.",
 )
 
 _Params = Repeat(BinaryParam, b"(?!%s)" % re.escape(Int32sl.build(_END)), f"until the next int32 is {_END}")
 
 BinaryLayer = Struct(
-    "type" / Bounded(Int32sl, 0, 2 * FIRST_CUSTOM - 1) * 'An index: see "Layer types".',
+    "type" / Marked("tag", Bounded(Int32sl, 0, 2 * types.FIRST_CUSTOM - 1)) * 'An index: see "Layer types".',
     "input_count" / _count(0) * "Edges that the layer reads.",
     "output_count" / _count(0) * "Edges that the layer makes.",
     "edges" / Array(this.input_count + this.output_count, _Edge) * "Indexes of the inputs, then of the outputs.",

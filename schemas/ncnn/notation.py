@@ -1,7 +1,7 @@
-"""The notation in which a layer's blobs are declared.
+"""The notation in which a layer's params and blobs are declared.
 
-An expression is integer arithmetic in Python's spelling, with comparisons, `and`, `or`, `in` and `if`/`else`.
-`pN` is the param with id N. Only the values of params come from a file, never an expression.
+An expression is integer arithmetic in Python's spelling, with comparisons, `and`, `or`, `in` and `if`/`else`. It
+refers to a param by its name, or as `pN` by its id. Only the values of params come from a file, never an expression.
 """
 
 from __future__ import annotations
@@ -10,11 +10,39 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from ..fields import MAX_RANK, Malformed
 
+Number: TypeAlias = int | float
+Value: TypeAlias = Number | str | tuple[Number, ...]
+Values: TypeAlias = Mapping[int, Value]
+"""A layer's params by id."""
+
 RAW, TAGGED, PACKED = STORAGES = "raw", "tagged", "packed"
+ARRAY_KINDS = ("ints", "floats", "bits")
+MAX_VALUES = 2**31 - 1
+"""The most values in a blob."""
+
+
+class Param(NamedTuple):
+    """What a layer calls one of its params, and how it reads it."""
+
+    name: str
+    kind: str = "int"
+    """int, float, text, or one of `ARRAY_KINDS`."""
+    default: str = "0"
+    """For an int, an expression."""
+
+
+def declared(declarations: str) -> dict[int, Param]:
+    """Params by id, from words such as `1:kernel_w`, `11:kernel_h=kernel_w` (a default) and `2:eps:float` (a kind)."""
+    params = {}
+    for word in declarations.split():
+        described, _, default = word.partition("=")
+        id, name, *kind = described.split(":")
+        params[int(id)] = Param(name, kind[0] if kind else "int", default or "0")
+    return params
 
 
 class Blob(NamedTuple):
@@ -31,6 +59,10 @@ class Blob(NamedTuple):
     """The number of values, if a param states it. The shape must then hold exactly that many."""
     role: str = ""
     """What it is for, if PyTorch has the like: a kind of `Role`, then the names of the axes."""
+    groups: str = "1"
+    """For a convolution's weight: the number of groups."""
+    gates: str = ""
+    """For a recurrent layer's: PyTorch's letter for each gate, in the stored order."""
     scales: str = ""
     """The member with its scales, for when it is quantized."""
     by_column: bool = False
@@ -39,8 +71,8 @@ class Blob(NamedTuple):
     """If packed: the numbers in a row."""
     input_scales: str = ""
     """If packed: the member that may hold a factor for each column."""
-    groups: str = "1"
-    """For a convolution's weight: the number of groups."""
+    scales_results: bool = False
+    """Whether it scales what the layer reads or writes, to or from int8."""
 
 
 class Slot(NamedTuple):
@@ -55,38 +87,37 @@ class Slot(NamedTuple):
 class Layout:
     """The blobs of a layer type, in file order.
 
-    `terms` are definitions between semicolons, for the other expressions to use. One such as `p11 = p1` gives a
-    param's default, which is otherwise 0. `requires` is a condition that the params must meet.
-    `samples` tells the fuzzer what to choose from, where small numbers will not do: `p0 = 1, 2; p6 = p0, 3 * p0`.
+    `params` names the params, as `declared` reads them. `terms` are definitions between semicolons, for the other
+    expressions to use; one such as `p11 = p1` gives a default. `requires` is a condition that the params must meet.
     """
 
-    def __init__(self, *blobs: Blob, terms: str = "", requires: str = "", samples: str = "") -> None:
+    def __init__(self, *blobs: Blob, params: str = "", terms: str = "", requires: str = "") -> None:
         for blob in blobs:
             if blob.storage not in STORAGES:
                 raise ValueError(f"the storage of {blob.member!r} must be one of {', '.join(STORAGES)}")
         self.blobs = blobs
+        self.params = params
         self.terms = terms
         self.requires = requires
-        self.samples = samples
 
     @cached_property
-    def expression(self) -> str:
+    def _expression(self) -> str:
         """All that `slots` needs: each blob's stated size and shape, or 0 for its absence."""
         rows = [f"({blob.when or 1}) and ({blob.size or None}, {_as_tuple(blob.shape)})" for blob in self.blobs]
         return f"({self.requires or 1}) and ({''.join(row + ', ' for row in rows)}0,)"
 
-    def value(self, expression: str, params: Mapping[int, Any]) -> Any:
+    def value(self, expression: str, values: Values) -> Any:
         """What an expression comes to for a layer with these params. Raises `Malformed`."""
         try:
-            return _function(self.terms, expression)(params.get)
+            return _function(self.params, self.terms, expression)(values.get)
         except ZeroDivisionError:
             raise Malformed("has a size of 0 in its params, or lacks one") from None
         except (SyntaxError, NameError, TypeError, ValueError) as error:
             raise Malformed(f"has a layout that is not valid notation: {error}") from None
 
-    def slots(self, params: Mapping[int, Any]) -> list[Slot]:
+    def slots(self, values: Values) -> list[Slot]:
         """The blobs that a layer with these params reads. Raises `Malformed`."""
-        if not (rows := self.value(self.expression, params)):
+        if not (rows := self.value(self._expression, values)):
             raise Malformed(f"has params that break the rule `{self.requires}`")
         slots = {}
         for blob, row in zip(self.blobs, rows, strict=False):
@@ -97,7 +128,7 @@ class Layout:
                 size = math.prod(shape)
                 if stated is not None and stated != size:
                     raise Malformed(f"has {stated:,} values in {blob.member}, which do not fill a shape {list(shape)}")
-                if min(shape) < 1 or size >= 1 << 31 or len(shape) > MAX_RANK:
+                if min(shape) < 1 or size > MAX_VALUES or len(shape) > MAX_RANK:
                     raise Malformed(f"gives {blob.member} the shape {list(shape)}; a blob has 1 to 2**31 - 1 values")
                 slots[blob.member] = Slot(blob, shape, size, blob.storage == TAGGED)
         return list(slots.values())
@@ -115,25 +146,43 @@ def definitions(text: str) -> dict[str, str]:
     return {name.strip(): expression.strip() for name, _, expression in pairs}
 
 
-def ids_in(text: str) -> list[int]:
-    """The params that some notation mentions."""
-    return sorted(set(map(int, re.findall(r"\bp(\d+)\b", text))))
+def names_in(expression: str) -> list[str]:
+    return re.findall(r"[A-Za-z_]\w*", expression)
 
 
 @lru_cache(maxsize=1024)
-def _function(terms: str, expression: str) -> Callable[[Any], Any]:
-    """An expression as a function of `params.get`. As in ncnn, a param that is not an integer counts as absent."""
-    if foreign := re.search(r"[^\w ;,()<>=!%*/+-]", f"{terms} {expression}"):
+def _function(declarations: str, terms: str, expression: str) -> Callable[[Callable[[int], object]], Any]:
+    """An expression as a function of `values.get`. As in ncnn, a param of the wrong kind counts as absent."""
+    if foreign := re.search(r"[^\w\s:;,()<>=!%*/+-]", f"{declarations} {terms} {expression}"):
         raise SyntaxError(f"{foreign[0]!r} is not allowed")
+    params = {param.name: (id, param) for id, param in declared(declarations).items()}
     defined = definitions(terms)
-    zeros = {f"p{id}": "0" for id in ids_in(f"{terms} {expression}") if f"p{id}" not in defined}
-    lines = []
-    for name, value in (zeros | defined).items():
-        if ids_in(name):
-            lines.append(f"{name} = _given if _type(_given := _get({name[1:]})) is _int else ({value})")
+    lines: dict[str, str] = {}
+
+    def define(name: str) -> None:
+        """Add the line that gives a name its value, after the lines that it needs."""
+        if by_id := re.fullmatch(r"p(\d+)", name):
+            id, param = int(by_id[1]), Param(name, default=defined.pop(name, "0"))
+        elif name in params:
+            id, param = params.pop(name)
         else:
-            lines.append(f"{name} = ({value})")
-    namespace: dict[str, Any] = {"__builtins__": {}, "_type": type, "_int": int}
-    exec("\n ".join(["def evaluate(_get):", *lines, f"return {expression}"]), namespace)
-    function: Callable[[Any], Any] = namespace["evaluate"]
+            if name in defined:
+                lines[name] = needing(defined.pop(name))
+            return
+        wanted = "_tuple" if param.kind in ARRAY_KINDS else "_str" if param.kind == "text" else "_int"
+        default = needing(param.default) if wanted == "_int" else f"{wanted}()"
+        lines[name] = f"_given if _type(_given := _get({id})) is {wanted} else {default}"
+
+    def needing(source: str) -> str:
+        for name in names_in(source):
+            if name not in lines:
+                define(name)
+        return f"({source})"
+
+    result = needing(expression)
+    namespace: dict[str, Any] = {f"_{kind.__name__}": kind for kind in (type, int, str, tuple)}
+    namespace["__builtins__"] = {function.__name__: function for function in (len, min, max, all)}
+    body = [f"{name} = {source}" for name, source in lines.items()]
+    exec("\n ".join(["def evaluate(_get):", *body, f"return {result}"]), namespace)
+    function: Callable[[Callable[[int], object]], Any] = namespace["evaluate"]
     return function

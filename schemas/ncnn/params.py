@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 import re
 import struct
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Iterator
+from typing import Any
 
-from ..fields import Draw, Malformed, Span, Table, Token
-
-Number: TypeAlias = int | float
-Value: TypeAlias = Number | str | tuple[Number, ...]
+from ..fields import Draw, Limit, Malformed, Span, Table, Token
+from . import types
+from .notation import Number, Value, Values
 
 IDS = range(32)
 ARRAY_KEY = -23300
@@ -24,10 +23,15 @@ _QUOTE = ord('"')
 _SINGLE = struct.Struct("<f")
 _PAIR = rb'[^\s=]*="[^"]*"\S*|\S+'
 _STRING = rb'"([^"\0\r\n]{0,%d})"|([A-Za-z][^\s\0]{0,%d})' % (MAX_TEXT, MAX_TEXT - 1)
+_SUFFIXED_FLOAT = rb"(?<=[=,])([+-]?(?=[0-9]*[.eE])(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?)[fFlL](?=,|\Z)"
+"""Such as `2.f`. Older releases of ncnn stop reading a float at the first character that is no part of one."""
 
 
 class Reader(dict[bytes, tuple[int, Value]]):
     """Reads param lists. A graph repeats few distinct pairs, so each is parsed once per reader."""
+
+    old_spelling: bytes | None = None
+    """The first pair with a float that only older releases of ncnn accept."""
 
     def pairs(self, text: bytes) -> Iterator[tuple[int, Value]]:
         """Each id with its value, in order. Raises `Malformed`."""
@@ -38,6 +42,9 @@ class Reader(dict[bytes, tuple[int, Value]]):
         try:
             pair = self[word] = _pair(_KEYS[key] if key in _KEYS else _number(key), text)
         except ValueError as error:
+            if (newer := _without_suffixes(word)) != word:
+                self.old_spelling = self.old_spelling or word
+                return self[newer]
             raise Malformed(f"the param {word[:60].decode('utf-8', 'replace')!r} {error}") from None
         return pair
 
@@ -76,6 +83,10 @@ def _number(text: bytes) -> Number:
     return _int32(number) if type(number) is int else _float32(number)
 
 
+def _decimal(value: int) -> bytes:
+    return b"%d" % value
+
+
 def _int32(value: int) -> int:
     if not -(1 << 31) <= value < 1 << 31:
         raise ValueError("does not fit an int32")
@@ -89,7 +100,7 @@ def _float32(value: float) -> float:
     return value
 
 
-def spelled(params: Mapping[int, Value]) -> bytes:
+def spelled(params: Values) -> bytes:
     """Params as pnnx writes them: the keys sorted as text, and arrays with a count. Raises `Malformed`."""
     words = []
     for key in sorted(params, key=str):
@@ -128,39 +139,87 @@ def _spelled_number(value: Number) -> bytes:
     return re.sub(rb"e\+?(-?)0?", rb"e\1", text) if b"." in text else text + b".0"
 
 
+def without(text: bytes, id: int) -> bytes:
+    """A param list with every use of an id left out, and the rest as it is spelled."""
+    reader = Reader()
+    return re.sub(rb"\s+(%s)" % _PAIR, lambda match: b"" if reader[match[1]][0] == id else match[0], text)
+
+
+def respelled(text: bytes) -> bytes:
+    """A param list whose floats have no suffix of C's."""
+    return re.sub(_PAIR, lambda match: _without_suffixes(match[0]), text)
+
+
+def _without_suffixes(word: bytes) -> bytes:
+    return word if re.match(rb'[^=]*=[A-Za-z"]', word) else re.sub(_SUFFIXED_FLOAT, rb"\1", word)
+
+
+class Key(int):
+    """A param's key as it is stored, which shows its id and what the layer calls it."""
+
+    text = ""
+
+    @classmethod
+    def of(cls, key: int, id: int, type: str) -> Key:
+        made, param = cls(key), types.params_of(type).get(id)
+        made.text = " ".join(filter(None, [str(id), param and param.name, key != id and f"(as {key})"]))
+        return made
+
+    def __str__(self) -> str:
+        return self.text
+
+    __repr__ = __str__
+
+
 class Params(Token):
-    """The rest of a layer's line, as it is spelled. A `Reader` checks it and gives the values."""
+    """The rest of the line of a layer of some `type`, as it is spelled. A `Reader` checks it and gives the values."""
 
     mark = "text"
 
-    def __init__(self) -> None:
+    def __init__(self, type: object) -> None:
         examples = [b"", b" 0=1", b"\t1=.5  2=+7 ", b" -23303=2,2.0,3 4=0.1, 5=1,2", b' 6=abc 7="two words" 6=1e-5']
         super().__init__(rb"(?:[ \t\v\f][^\r\n]*)?", "`id=value` pairs to the end of the line", examples, b"")
+        self.args = (type,)
 
     def draw(self, draw: Draw, /, *args: Any) -> Any:
-        return draw.choice(self.examples) + spelled({draw.choice(IDS[:-2]): draw.real(finite=True)}) * draw.count(1)
+        text = draw.choice(self.examples)
+        return text + spelled({draw.choice(IDS[:-2]): draw.real(finite=True)}) if draw.boolean() else text
 
     def spans(self, data: memoryview, start: int, /, *args: Any) -> Iterable[Span]:
         text, stop = self.read(data, start)
-        done = start
-        for match in re.finditer(_PAIR, text):
-            key, value = Reader()[match[0]]
-            yield Span(done, start + match.start(), ".gap", text[done - start : match.start()])
-            yield Span(start + match.start(), done := start + match.end(), f"[{key}]", value, self.mark)
+        done, reader = start, Reader()
+        for index, match in enumerate(re.finditer(_PAIR, text)):
+            first, key = start + match.start(), match[0].partition(b"=")[0]
+            try:
+                id, value = reader[match[0]]
+            except Malformed:
+                break
+            middle = first + len(key)
+            yield Span(done, first, f"[{index}].gap", text[done - start : match.start()])
+            yield Span(first, middle, f"[{index}].id", Key.of(int(key), id, args[0]), "tag", _decimal)
+            yield Span(middle, middle + 1, f"[{index}].equals", b"=")
+            done = start + match.end()
+            mark, encode = ("dimension", _decimal) if isinstance(value, int) else ("text", None)
+            yield Span(middle + 1, done, f"[{index}].value", value, mark, encode)
         if start < done < stop:
-            yield Span(done, stop, ".gap", text[done - start :])
+            yield Span(done, stop, ".rest", text[done - start :])
+
+    def limits(self) -> Iterable[Limit]:
+        yield Limit(IDS[-1], "The highest id of a param.")
+        yield Limit(MAX_TEXT, "The most bytes in a name or a string.")
+        yield Limit(_MAX_DIGITS, "The most characters in a number.")
 
     def tables(self) -> Iterable[Table]:
         text = (
             f"Each pair follows spaces or tabs and has none around `=` or `,`. Ids are 0 to {IDS[-1]}, in any order; "
-            "the last use of an id counts. On every layer, 30 is a shape hint and 31 a feature mask. "
+            "the last use of an id counts. "
             "A float where the layer wants an integer is ignored. An integer where it wants a float is converted, "
             "but releases before 1.0.20261020 take it as the float's bits. "
             f"A number has at most {_MAX_DIGITS} characters, and there is no infinity or NaN."
         )
         rows = [
             ("int32", "`0=-233`", "Decimal digits, with an optional sign."),
-            ("float32", "`1=1.000000e-5`", "A number that holds `.`, `e` or `E`."),
+            ("float32", "`1=1.000000e-5`", "A number that holds `.`, `e` or `E`. Older releases also take `2.f`."),
             (
                 "string",
                 '`0=abc`, `6="a b"`',

@@ -9,7 +9,7 @@ from typing import Any
 
 from construct import Array, Struct, this
 
-from ..fields import Bounded, Decimal, Draw, Field, Malformed, Marked, Payload, Schema, Span, Token, Word
+from ..fields import Bounded, Decimal, Draw, Field, Malformed, Marked, Payload, Repeat, Schema, Span, Token, Word
 from .params import MAX_TEXT, Params
 
 MAGIC = 7767517
@@ -43,7 +43,8 @@ class Names(Field):
         return bytes(value)
 
     def draw(self, draw: Draw, /, *args: Any) -> Any:
-        return "".join(draw.choice([" ", "\t"]) + draw.choice(_NAMES) for _ in range(args[0])).encode()
+        names = [name for name in _NAMES if name.isascii() or not draw.ascii]
+        return "".join(draw.choice([" ", "\t"]) + draw.choice(names) for _ in range(args[0])).encode()
 
     def describe(self) -> str:
         return f"{{0}} names of {_NAME_TEXT}, each after white space"
@@ -76,18 +77,31 @@ Layer = Struct(
     "between_counts" / _Gap * "Usually one space.",
     "output_count" / _count(0) * "Edges that the layer makes.",
     "edges" / Names(this.input_count + this.output_count) * 'The inputs, then the outputs. ncnn calls them "blobs".',
-    "params" / Params() * "An id that is absent has the layer's default.",
+    "params" / Params(this.type) * "An id that is absent has the layer's default.",
     "end" / _LineEnd * "LF or CRLF.",
 )
 
-File = Struct(
-    "lead" / _Lead * "Normally empty. ncnn itself refuses a BOM.",
-    "magic" / Marked("tag", _Magic) * "Files from before October 2017 lack it, and no longer load.",
-    "after_magic" / _Break * "Usually a line end.",
-    "layer_count" / _count(1) * "Layers in the graph.",
-    "between_counts" / _Gap * "Usually one space.",
-    "edge_count" / _count(1) * "At least the number of outputs of all layers.",
-    "after_counts" / _Break * "Usually a line end.",
-    "layers" / Array(this.layer_count, Layer) * "In the order that they run and read their weights.",
-    "rest" / _Rest * "Normally empty. ncnn ignores it.",
-)
+_LAYER_START = rb"\S+[ \t]+\S+[ \t]+\+?[0-9]+[ \t]+\+?[0-9]+\s"
+
+
+def _graph(layers: Schema, least: int) -> Schema:
+    return Struct(
+        "lead" / _Lead * "Normally empty. ncnn itself refuses a BOM.",
+        "magic" / Marked("tag", _Magic) * "Files from before October 2017 lack it, and no longer load.",
+        "after_magic" / _Break * "Usually a line end.",
+        "layer_count" / _count(least) * "Layers in the graph.",
+        "between_counts" / _Gap * "Usually one space.",
+        "edge_count" / _count(least) * "At least the number of outputs of all layers.",
+        "after_counts" / _Break * "Usually a line end.",
+        "layers" / layers * "In the order that they run and read their weights.",
+        "rest" / _Rest * "Normally empty. ncnn ignores it.",
+    )
+
+
+File = _graph(Array(this.layer_count, Layer), least=1)
+MiscountedFile = _graph(Repeat(Layer, _LAYER_START, "while a line starts like a layer", MAX_ITEMS), least=0)
+"""A graph with the layers that it has, whatever `layer_count` says."""
+
+
+def starts_with_layer(text: Payload) -> bool:
+    return re.match(_LAYER_START, bytes(text[: 4 * MAX_TEXT])) is not None

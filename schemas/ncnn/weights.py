@@ -6,7 +6,7 @@ from operator import attrgetter
 
 from construct import Computed, If, Int32ul, Struct, Tell, this
 
-from ..fields import ITEM, Call, Each, Filler, Mapped, Surplus, Table, View, option
+from ..fields import ITEM, Call, Each, Filler, Mapped, Marked, Surplus, Table, View, option
 from .notation import PACKED, RAW, TAGGED, Slot
 
 TAGS = {"float32": 0, "float16": 0x01306B47, "bfloat16": 0x01348B83, "int8": 0x000D4B38}
@@ -28,11 +28,6 @@ def size_of(slot: Slot, tag: int | None) -> int:
     return slot.values * _WIDTHS.get(slot.blob.storage if tag is None else tag, 1)
 
 
-def least_size(slot: Slot) -> int:
-    """The fewest bytes that a whole blob can take, whatever its tag."""
-    return 4 * slot.tagged + (size_of(slot, None) + 3) // 4 * 4
-
-
 def has_codebook(tag: int | None) -> bool:
     return tag is not None and tag not in DTYPES
 
@@ -43,7 +38,7 @@ _has_codebook = Call('{0} is there and is none of those in "Storage tags"', has_
 _size = Call("the number of values x the bytes per value", size_of, ITEM, this.tag)
 
 StoredBlob = Struct(
-    "tag" / If(_is_tagged, _Tag) * 'How the values are stored: see "Storage tags".',
+    "tag" / If(_is_tagged, Marked("tag", _Tag)) * 'How the values are stored: see "Storage tags".',
     "codebook" / If(_has_codebook, View(1024)) * "256 float32. Each value is then a uint8 index into them.",
     "offset" / Tell * "Where the values start, always a multiple of 4.",
     "size" / Computed(_size) * "In bytes.",
@@ -55,6 +50,12 @@ Weights = Struct(
     "blobs" / Each(option("slots", ()), StoredBlob, 'blob of each layer: see "Blobs by layer"') * "In layer order.",
     "surplus" / Surplus() * "ncnn ignores what follows, though it means that the files do not match.",
 )
+
+
+def whole_size(slot: Slot, dtype: str) -> int:
+    """The bytes of a blob with its tag and padding. If it has a tag, that says `dtype`."""
+    size = size_of(slot, TAGS[dtype] if slot.tagged else None)
+    return slot.tagged * _Tag.sizeof() + size + -size % 4
 
 
 def tag_table() -> Table:

@@ -14,12 +14,10 @@ def divided(values: Array, scales: Array) -> Array:
     return quotients
 
 
-def from_blocks(rows: Array, scales: Array, bits: int, block: int, columns: int) -> Array:
-    """Rows of packed two's-complement numbers, lowest bit first, with one scale for each `block` of a row."""
-    width = scales.shape[1] * block
-    whole = np.zeros((len(rows), width * bits // 8), np.uint8)
-    whole[:, : rows.shape[1]] = rows
-    numbers = regrouped(whole.reshape(-1), 3, 8, 24 // bits, bits)[: len(rows) * width]
-    signed = (numbers << 8 - bits).view(np.int8) >> 8 - bits
-    values = divided(signed.reshape(*scales.shape, block), scales[..., None])
-    return np.ascontiguousarray(values.reshape(-1, width)[:, :columns])
+def unpacked(rows: Array, bits: int, columns: int) -> Array:
+    """The first `columns` two's-complement numbers of 4, 6 or 8 bits in each row of bytes, lowest bit first."""
+    # Three bytes hold a whole number of values at each of these widths.
+    whole = np.pad(rows, [(0, 0), (0, -rows.shape[1] % 3)])
+    numbers = regrouped(whole.reshape(-1), 3, 8, 24 // bits, bits).reshape(len(rows), -1)[:, :columns]
+    signed: Array = (numbers << 8 - bits).view(np.int8) >> 8 - bits
+    return signed

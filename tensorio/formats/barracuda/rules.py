@@ -13,7 +13,6 @@ from tensorio.formats.barracuda import graph, write
 from tensorio.formats.barracuda.read import HALF, SINGLE, Barracuda, Record, dataset_of
 from tensorio.schemas import barracuda, fields
 
-_MENDABLE = "`tensorio repair` can mend this"
 _MOST_BYTES = 2**31 - 1
 """The loader counts the bytes of the weights in an int32."""
 
@@ -22,18 +21,16 @@ def findings(parsed: Barracuda) -> Iterator[Finding]:
     file, reader = parsed.container, parsed.reader
 
     def finding(message: str, path: fields.Path, tensor: str | None = None) -> Finding:
-        return Finding("runtime", message, reader.source.label(reader.entry), reader.offset_of(path), tensor)
+        return Finding("runtime-rule", message, reader.source.label(reader.entry), reader.offset_of(path), tensor)
 
     if file["version"] not in barracuda.LOADED_VERSIONS:
-        message = (
-            f"Barracuda 2.3 and later refuse version {file['version']}, but would load the same model as version 20"
-        )
-        yield finding(f"{message}; {_MENDABLE}", ("magic",))
+        message = f"Barracuda 2.3 and later refuse version {file['version']}, but load the same model as version 20"
+        yield finding(message, ("magic",))
     if len(file["weights"]) > _MOST_BYTES:
         yield finding("Barracuda refuses 2 GiB of weights or more; float16 would halve them", ("weights",))
     if halves := _misread_halves(parsed):
-        message = f"{len(halves):,} float16 tensors lie among float32 ones, first {halves[0]!r}, and Unity reads all as float32"
-        yield finding(f"{message}; {_MENDABLE}", ("weights",), halves[0])
+        message = f"Unity misreads {halves[0]!r} as float32: it knows float16 only as the type of all the weights"
+        yield finding(message, ("weights",), halves[0])
     shapes = [(tensor.name, dataset_of(tensor)["shape"]) for tensor in parsed.tensors]
     shapes += [(memory["input"], memory["shape"]) for memory in file["memories"]]
     if odd := [(name, len(shape)) for name, shape in shapes if len(shape) not in graph.LOADED_RANKS]:
@@ -43,8 +40,7 @@ def findings(parsed: Barracuda) -> Iterator[Finding]:
         )
     properties = _properties(file)
     if repeated := [key for key, count in Counter(item["key"] for item in properties).items() if count > 1]:
-        advice = _MENDABLE if _distinct_keys(properties) else "remove all but one of its values through `container`"
-        yield finding(f"Unity refuses metadata that repeats the key {repeated[0]!r}; {advice}", ("trailer", "metadata"))
+        yield finding(f"Unity refuses metadata that repeats the key {repeated[0]!r}", ("trailer", "metadata"))
 
 
 def _misread_halves(parsed: Barracuda) -> list[str]:

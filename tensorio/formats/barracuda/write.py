@@ -1,4 +1,4 @@
-"""A Barracuda model with its edits: over the old bytes where they fit, and otherwise laid out as Unity's writer does."""
+"""A Barracuda model with its edits: over the old bytes where they fit, or else laid out as Unity's writer does."""
 
 from __future__ import annotations
 

@@ -1,10 +1,97 @@
 """ncnn: a graph in `.param` or `.param.bin`, and its weights in `.bin`."""
 
-from tensorio.formats.ncnn.adapter import NcnnModel, build
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+from tensorio.adapter.format import Example, Files, Format, Operator, Repaired, Scaled
+from tensorio.adapter.parsed import Changes
+from tensorio.adapter.reader import Reader
+from tensorio.adapter.registry import register
+from tensorio.codecs import DType
+from tensorio.errors import Finding
+from tensorio.files.source import Source
+from tensorio.formats import SUFFIXES
+from tensorio.formats.ncnn import names, options, read, roles, write
 from tensorio.formats.ncnn.graph import Layer
+from tensorio.formats.ncnn.model import NcnnModel, build
+from tensorio.formats.ncnn.read import Ncnn
 from tensorio.formats.ncnn.script import inference_script
-from tensorio.schemas import ncnn
+from tensorio.schemas import fields, ncnn
+from tensorio.tensor import Role, Tensor
 
 Blob, Layout = ncnn.notation.Blob, ncnn.notation.Layout
 
 __all__ = ["Blob", "Layer", "Layout", "NcnnModel", "build", "inference_script"]
+
+
+@register
+class NcnnFormat(Format[Ncnn]):
+    """Each blob is a tensor called `<layer>.<member>`, with its logical shape."""
+
+    name = "ncnn"
+    schema = ncnn.File
+    suffixes = SUFFIXES[name]
+    signature = read.SIGNATURE
+    ReadOptions = options.ReadOptions
+    WriteOptions = options.WriteOptions
+    model = NcnnModel
+
+    def recognises(self, head: bytes, files: Source) -> bool:
+        if super().recognises(head, files):
+            return True
+        # Weights have no signature and other formats use their suffix, so only the graph beside them can tell.
+        graph = names.graph_beside(files)
+        return graph is not None and re.match(read.SIGNATURE, files.head(graph)) is not None
+
+    def read(self, reader: Reader, options: options.ReadOptions) -> Ncnn:
+        return read.read(reader, options)
+
+    def describe(self, parsed: Ncnn) -> dict[str, Any]:
+        return roles.described(parsed)
+
+    def roles(self, parsed: Ncnn) -> Mapping[str, Role]:
+        return roles.roles(parsed)
+
+    def operators(self, parsed: Ncnn) -> Iterable[Operator]:
+        return [Operator(it.name, it.type, it.inputs, it.outputs, it.tensors) for it in parsed.layers()]
+
+    def scales(self, parsed: Ncnn) -> Mapping[str, Scaled]:
+        from tensorio.formats.ncnn import scales
+
+        return scales.of_model(parsed.plan, parsed.named)
+
+    def constants(self, parsed: Ncnn) -> Collection[str]:
+        return roles.result_scales(parsed) | roles.indices(parsed)
+
+    def verify(self, parsed: Ncnn) -> Iterator[Finding]:
+        from tensorio.formats.ncnn import rules
+
+        return rules.findings(parsed)
+
+    def expects_non_finite(self, parsed: Ncnn) -> Collection[str]:
+        # The rules look at scales themselves, and a negative index has the bits of a NaN.
+        return roles.weight_scales(parsed) | roles.result_scales(parsed) | roles.indices(parsed)
+
+    def repair(self, name: str, parsed: Ncnn) -> Repaired:
+        from tensorio.formats.ncnn import repair
+
+        return repair.repaired(name, parsed)
+
+    def store(self, tensor: Tensor, old: Tensor | None, dtype: DType | None) -> Tensor:
+        if old is not None and not old.codec.is_view:  # a codebook would round the new values
+            return tensor.encoded(read.SINGLE)
+        return super().store(tensor, old, dtype)
+
+    def castable(self, parsed: Ncnn, dtype: str) -> Collection[str]:
+        return {tensor.name for tensor in write.castable(parsed.plan, parsed.tensors)}
+
+    def write(self, name: str, changes: Changes, base: Ncnn | None, options: options.WriteOptions) -> Files:
+        return write.write(name, changes, base, options)
+
+    def example(self, draw: fields.Draw) -> Example:
+        from tensorio.formats.ncnn import example
+
+        return example.example(draw)

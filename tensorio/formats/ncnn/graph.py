@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import count
+from operator import itemgetter
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from tensorio.errors import BuildError
 from tensorio.schemas import fields, ncnn
 
+Record: TypeAlias = dict[str, Any]
+"""A struct of a schema: a graph, a layer, a param, the weights or a blob."""
+Number: TypeAlias = ncnn.notation.Number
+Value: TypeAlias = ncnn.notation.Value
+
 _COLUMN = 24
+"""pnnx pads types and names to this width."""
 
 
 class Layer(NamedTuple):
@@ -27,24 +34,31 @@ class Layer(NamedTuple):
     """The names of its tensors in the model. Building ignores this."""
 
 
-def is_binary(file: Any) -> bool:
+def is_binary(file: Record) -> bool:
     return isinstance(file["magic"], int)
 
 
-def layers_of(file: Any) -> list[Layer]:
+def layers_of(file: Record) -> list[Layer]:
     """The layers of either form. Raises `Malformed`."""
     if is_binary(file):
         return [_from_binary(number, stored) for number, stored in enumerate(file["layers"])]
     reader = ncnn.params.Reader()
     return [
-        _layer(stored, stored["type"], stored["name"], stored["edges"].split(), _text, reader.pairs(stored["params"]))
-        for stored in file["layers"]
+        _layer(it, it["type"], it["name"], list(map(_text, it["edges"].split())), dict(reader.pairs(it["params"])))
+        for it in file["layers"]
     ]
 
 
-def _layer(stored: Any, type: str, name: str, edges: Any, spell: Callable[[Any], str], pairs: Iterable[Any]) -> Layer:
-    names, inputs = tuple(map(spell, edges)), stored["input_count"]
-    return Layer(type, name, names[:inputs], names[inputs:], dict(pairs))
+def _layer(stored: Record, type: str, name: str, edges: list[str], params: dict[int, Value]) -> Layer:
+    inputs = stored["input_count"]
+    return Layer(type, name, tuple(edges[:inputs]), tuple(edges[inputs:]), params)
+
+
+def edges_needed(file: Record) -> int:
+    """The least `edge_count` with which ncnn can number the outputs of all layers."""
+    if is_binary(file):
+        return 1 + int(max((edge for layer in file["layers"] for edge in layer["edges"]), default=0))
+    return sum(map(itemgetter("output_count"), file["layers"]))
 
 
 def _text(raw: bytes) -> str:
@@ -55,24 +69,31 @@ def _raw(text: str) -> bytes:
     return str.encode(text, "utf-8", "surrogateescape")
 
 
-def _from_binary(number: int, stored: Any) -> Layer:
-    index, types = stored["type"], ncnn.types.TYPES
-    name = types[index] if index < len(types) else f"type{index}"
-    floats = ncnn.types.FLOAT_IDS.get(name, ())
+def _from_binary(number: int, stored: Record) -> Layer:
+    type = ncnn.types.name_of(stored["type"])
+    return _layer(stored, type, str(number), list(map(str, stored["edges"])), binary_params(type, stored["params"]))
 
-    def typed(id: int, value: Any) -> Any:
+
+def binary_params(type: str, entries: Iterable[Record]) -> dict[int, Value]:
+    number = _as_is if type in ncnn.types.INDEXES else _guessed
+    params: dict[int, Value] = {}
+    for entry in entries:
+        id, value = ncnn.binary.id_of(entry["key"]), entry["value"]
         if isinstance(value, list):
-            return tuple(typed(id, item) for item in value)
-        if not isinstance(value, int):
-            return _text(value["text"])
-        if index < len(types) and id not in floats:
-            return value
-        real = ncnn.binary.as_float(value)
-        # Only a custom layer knows its types. Integers of everyday size are tiny or NaN as floats, and the reverse.
-        return real if id in floats or 1e-12 <= abs(real) <= 1e12 else value
+            params[id] = tuple(map(number, value))
+        else:
+            params[id] = _text(value["text"]) if isinstance(value, dict) else number(value)
+    return params
 
-    pairs = [(id := ncnn.binary.id_of(param["key"]), typed(id, param["value"])) for param in stored["params"]]
-    return _layer(stored, name, str(number), stored["edges"], str, pairs)
+
+def _as_is(value: Number) -> Number:
+    return value
+
+
+def _guessed(word: Number) -> Number:
+    """Only a custom layer knows its types. Integers of everyday size are tiny or NaN as floats, and the reverse."""
+    real = ncnn.binary.as_float(int(word))
+    return real if 1e-12 <= abs(real) <= 1e12 else word
 
 
 def numbered_edges(layers: Sequence[Layer]) -> tuple[list[list[int]], int]:
@@ -87,7 +108,7 @@ def numbered_edges(layers: Sequence[Layer]) -> tuple[list[list[int]], int]:
     return numbered, next(fresh)
 
 
-def text_file(layers: Sequence[Layer]) -> dict[str, Any]:
+def text_file(layers: Sequence[Layer]) -> Record:
     """The container of a text graph as pnnx writes it."""
     stored = []
     for layer in layers:
@@ -118,18 +139,18 @@ def _gap(name: str) -> bytes:
     return b" " * max(_COLUMN + 1 - len(_raw(name)), 1)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     """numpy's numbers and any sequence as Python's own numbers and a tuple."""
     value = value.tolist() if hasattr(value, "tolist") else value
     return tuple(map(_plain, value)) if isinstance(value, list | tuple) else value
 
 
-def _typed(type: str, id: int, value: Any) -> Any:
+def _typed(type: str, id: int, value: object) -> Any:
     """A param as the kind of number that a built-in layer reads.
 
     ncnn ignores `2.0` where it wants an integer, and older releases take `6` for the bits of a float.
     """
-    wants_float = id in ncnn.types.FLOAT_IDS.get(type, ())
+    wants_float = ncnn.types.reads_floats(type, id)
     if wants_float and isinstance(value, tuple):
         return tuple(_typed(type, id, item) for item in value)
     if type in ncnn.types.INDEXES and isinstance(value, int | float) and abs(value) < 1 << 31 and value % 1 == 0:
@@ -137,15 +158,15 @@ def _typed(type: str, id: int, value: Any) -> Any:
     return value
 
 
-def _counts(layer: Layer) -> dict[str, Any]:
+def _counts(layer: Layer) -> Record:
     return {"input_count": len(layer.inputs), "output_count": len(layer.outputs)}
 
 
-def _file(stored: list[dict[str, Any]], edges: int) -> dict[str, Any]:
+def _file(stored: list[Record], edges: int) -> Record:
     return {"magic": ncnn.text.MAGIC, "layer_count": len(stored), "edge_count": max(edges, 1), "layers": stored}
 
 
-def binary_file(layers: Sequence[Layer]) -> dict[str, Any]:
+def binary_file(layers: Sequence[Layer]) -> Record:
     """The container of a binary graph as ncnn2mem writes it."""
     custom = dict.fromkeys(layer.type for layer in layers if layer.type not in ncnn.types.INDEXES)
     indexes = {name: int(match[1]) for name in custom if (match := re.fullmatch(r"type([1-4]\d\d|50\d|51[01])", name))}
@@ -154,24 +175,30 @@ def binary_file(layers: Sequence[Layer]) -> dict[str, Any]:
     indexes |= ncnn.types.INDEXES | {name: next(free) for name in custom if name not in indexes}
     numbered, total = numbered_edges(layers)
     stored = [
-        {"type": indexes[layer.type], "edges": edges, "params": _binary_params(layer), **_counts(layer)}
+        {"type": indexes[layer.type], "edges": edges, "params": _binary_entries(layer), **_counts(layer)}
         for layer, edges in zip(layers, numbered, strict=True)
     ]
     return _file(stored, total)
 
 
-def _binary_params(layer: Layer) -> list[dict[str, Any]]:
-    floats = ncnn.types.FLOAT_IDS.get(layer.type, ())
-
-    def word(id: int, value: float) -> Any:
+def _binary_entries(layer: Layer) -> list[Record]:
+    def number(id: int, value: Number) -> Number:
         # The text loader converts an integer where a float is wanted. The binary loader takes the bits as they are.
-        return ncnn.binary.as_word(value) if id in floats or isinstance(value, float) else value
+        if ncnn.types.reads_floats(layer.type, id):
+            return float(value)
+        return ncnn.binary.as_word(value) if isinstance(value, float) else value
 
-    def entry(id: int, value: Any) -> dict[str, Any]:
+    def entry(id: int, value: Value) -> Record:
         if isinstance(value, str):
             return {"key": ncnn.binary.STRING_KEY - id, "value": {"length": len(_raw(value)), "text": _raw(value)}}
         if isinstance(value, tuple):
-            return {"key": ncnn.params.ARRAY_KEY - id, "value": [word(id, item) for item in value]}
-        return {"key": id, "value": word(id, value)}
+            return {"key": ncnn.params.ARRAY_KEY - id, "value": [number(id, item) for item in value]}
+        return {"key": id, "value": number(id, value)}
 
-    return [entry(*pair) for pair in layer.params.items()]
+    return [entry(id, value) for id, value in layer.params.items() if not _is_ignored(layer.type, id, value)]
+
+
+def _is_ignored(type: str, id: int, value: Value) -> bool:
+    """The text loader gives a layer its default for a float where it wants an integer."""
+    param = ncnn.types.params_of(type).get(id)
+    return param is not None and param.kind == "int" and isinstance(value, float)

@@ -1,30 +1,53 @@
-"""How a graph and its weights find each other: `X.param` or `X.param.bin` goes with `X.bin`."""
+"""How a graph and its weights find each other: `X.param` or `X.param.bin` goes with `X.bin`.
+
+Unity imports only files of certain suffixes, so there `X.param.bytes` goes with `X.bin.bytes`.
+"""
 
 from __future__ import annotations
 
 import os
+import re
 
 from tensorio.files.source import Source
 
 TEXT, BINARY, WEIGHTS = ".param", ".param.bin", ".bin"
+_PARTS = re.compile(r"(.*?)(\.param\.bin|\.param|\.bin)(\.bytes|)", re.IGNORECASE | re.DOTALL)
 
 
-def is_weights(name: str) -> bool:
-    return name.lower().endswith(WEIGHTS) and not name.lower().endswith(BINARY)
+def _parts(name: str) -> tuple[str, str, str]:
+    """A name's stem, its suffix in lower case, and Unity's suffix if it has that."""
+    if match := _PARTS.fullmatch(name):
+        return match[1], match[2].lower(), match[3]
+    return os.path.splitext(name)[0], "", ""
+
+
+def kind_of(name: str) -> str:
+    """`TEXT`, `BINARY` or `WEIGHTS`, or nothing for any other name."""
+    return _parts(name)[1]
+
+
+def _named_like(name: str, *suffixes: str) -> list[str]:
+    stem, _, wrapper = _parts(name)
+    spellings = [stem + spelled for suffix in suffixes for spelled in (suffix, suffix.upper())]
+    if wrapper:
+        spellings = [spelling + wrapper for spelling in spellings] + spellings
+    return [spelling for spelling in spellings if spelling.lower() != name.lower()]
 
 
 def weights_for(graph: str) -> list[str]:
     """The names that the weights of a graph may have, the usual one first."""
-    stem = graph[: -len(BINARY)] if graph.lower().endswith(BINARY) else os.path.splitext(graph)[0]
-    return [name for name in (stem + WEIGHTS, stem + WEIGHTS.upper()) if name.lower() != graph.lower()]
+    return _named_like(graph, WEIGHTS)
 
 
 def weights_to_write(graph: str) -> str:
     return next(iter(weights_for(graph)), graph + WEIGHTS)
 
 
+def other_graph(source: Source) -> str | None:
+    """A graph beside the entry that has the same stem, the text form first."""
+    return next((name for name in _named_like(source.entry, TEXT, BINARY) if name in source), None)
+
+
 def graph_beside(source: Source) -> str | None:
-    """If the entry is named like weights: the graph that goes with it, the text form first."""
-    stem = source.entry[: -len(WEIGHTS)]
-    names = [stem + spelled for suffix in (TEXT, BINARY) for spelled in (suffix, suffix.upper())]
-    return next(filter(source.exists, names), None) if is_weights(source.entry) else None
+    """If the entry is named like weights: the graph that goes with it."""
+    return other_graph(source) if kind_of(source.entry) == WEIGHTS else None

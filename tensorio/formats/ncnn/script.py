@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from numpy.typing import DTypeLike
+
 from tensorio import codecs
+from tensorio.adapter import registry
+from tensorio.adapter.binding import model_of
 from tensorio.errors import Error
 from tensorio.files.source import PathLike, Source
-from tensorio.formats.ncnn.adapter import NcnnModel
+from tensorio.formats.ncnn.model import NcnnModel
 from tensorio.model import Model
 
 _MAT_RANK = 4
@@ -78,7 +82,7 @@ if __name__ == "__main__":
 def inference_script(
     model: Model | PathLike,
     shapes: Sequence[Sequence[int]] | Mapping[str, Sequence[int]],
-    dtypes: Any = "float32",
+    dtypes: DTypeLike | Sequence[DTypeLike] = "float32",
     *,
     inputs: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
@@ -92,29 +96,30 @@ def inference_script(
     by default there is none.
     """
     if not isinstance(model, Model):
-        model = NcnnModel(Source(model), header_only=True)
+        with model_of(registry.get("ncnn"), Source(model), header_only=True) as opened:
+            return inference_script(opened, shapes, dtypes, inputs=inputs, outputs=outputs, batch_axis=batch_axis)
     if not isinstance(model, NcnnModel):
         raise Error(f"the script is for ncnn, and this is a {model.format} model")
-    folder, metadata = model.source.folder, model.metadata
-    if folder is None or isinstance(model._options.get("weights"), memoryview):
+    folder, metadata = model.parsed.reader.source.folder, model.metadata
+    if folder is None or model.parsed.weights_given_as_bytes:
         raise Error("the script loads the model from its files; save the model and open that")
     if isinstance(shapes, Mapping):
         inputs, shapes = list(shapes), list(shapes.values())
     edges = {edge for layer in model.layers for edge in (*layer.inputs, *layer.outputs)}
     inputs = inputs or _numbered("in", edges) or metadata["inputs"]
     outputs = outputs or _numbered("out", edges) or metadata["outputs"]
-    dtypes = dtypes if isinstance(dtypes, list | tuple) else [dtypes] * len(shapes)
+    each: Sequence[Any] = dtypes if isinstance(dtypes, list | tuple) else [dtypes] * len(shapes)
     axes = batch_axis if isinstance(batch_axis, Mapping) else dict.fromkeys([*inputs, *outputs], batch_axis)
     axes = {edge: _axis(axis) for edge, axis in axes.items()}
-    for edge in sorted({*inputs, *outputs, *axes} - edges):
-        raise Error(f"the graph has no edge {edge!r}")
-    if not len(inputs) == len(shapes) == len(dtypes):
+    if unknown := {*inputs, *outputs, *axes} - edges:
+        raise Error(f"the graph has no edge {min(unknown)!r}")
+    if not len(inputs) == len(shapes) == len(each):
         raise Error(f"give one shape and dtype for each input: {', '.join(map(repr, inputs))}")
     binary = metadata["form"] == "binary"
-    key: Any = int if binary else _for_c
+    key: Callable[[str], object] = int if binary else _for_c
     given = [
         (key(edge), _shape(edge, shape, axes.get(edge)), _dtype(edge, dtype), axes.get(edge))
-        for edge, shape, dtype in zip(inputs, shapes, dtypes, strict=True)
+        for edge, shape, dtype in zip(inputs, shapes, each, strict=True)
     ]
     graph, *weights = [os.path.normpath(os.path.join(folder, name)) for name in model.files]
     return _SCRIPT.format(
@@ -156,7 +161,7 @@ def _shape(edge: str, shape: Sequence[int], axis: int | None) -> tuple[int, ...]
     return sizes
 
 
-def _dtype(edge: str, spec: Any) -> str:
+def _dtype(edge: str, spec: DTypeLike) -> str:
     dtype = codecs.dtype_of(spec)
     if dtype.kind not in "fiub" or dtype.name in codecs.BITS:
         raise Error(f"input {edge!r} must be of one of numpy's float, integer or bool types, not {dtype.name}")

@@ -1,0 +1,34 @@
+"""Mending the faults of an ncnn model that have exactly one right mend."""
+
+from __future__ import annotations
+
+from tensorio.adapter.format import Repaired
+from tensorio.errors import Error
+from tensorio.formats.ncnn import graph, misfit, rules, write
+from tensorio.formats.ncnn.options import WriteOptions
+from tensorio.formats.ncnn.read import Ncnn
+from tensorio.schemas import ncnn
+
+
+def repaired(name: str, parsed: Ncnn) -> Repaired:
+    file, plan, actions = dict(parsed.container), parsed.plan, []
+    if file.get("lead", b"").strip():
+        file["lead"] = b""
+        actions.append("removed the byte order mark")
+    if plan.old_spelling:
+        file["layers"] = [{**layer, "params": ncnn.params.respelled(layer["params"])} for layer in file["layers"]]
+        actions.append(f"respelled floats such as {plan.old_spelling.decode('ascii', 'replace')!r} without the suffix")
+    if file["layer_count"] != len(plan.steps):
+        actions.append(f"changed the layer count from {file['layer_count']:,} to {len(plan.steps):,}")
+        file["layer_count"] = len(plan.steps)
+    if (needed := max(rules.edges_needed(file, graph.layers_of(file)), 1)) > file["edge_count"]:
+        actions.append(f"changed the edge count from {file['edge_count']:,} to {needed:,}")
+        file["edge_count"] = needed
+    if surplus := len(file.pop("surplus", b"")):
+        actions.append(f"dropped {surplus:,} bytes after the last layer of the graph")
+    if surplus := len(parsed.weights["surplus"]):
+        if doubts := misfit.doubts(plan, parsed.weights["blobs"]):
+            raise Error(f"{surplus:,} bytes of the weights are left over, but they may be no surplus. {doubts[0]}")
+        actions.append(f"dropped {surplus:,} bytes after the last weights")
+    weights = write.weights_of(plan, parsed.tensors, WriteOptions(), {**parsed.weights, "surplus": b""})
+    return Repaired(write.files_of(name, parsed, write.graph_as(name, parsed, file, plan), weights), actions)
