@@ -127,7 +127,7 @@ def _read_text(reader: Reader, options: ReadOptions, weights: str | None) -> Ncn
         if not reader.strict:
             return recounted
         stated, found = recounted.container["layer_count"], len(recounted.plan.steps)
-        cause = f"is {stated:,}, but the graph has {found:,} layers, the last of them {recounted.plan.layers[-1]}"
+        cause = f"is {stated:,}, but the graph has {found:,} layers, and ends with {recounted.plan.layers[-1]}"
         raise reader.fault(("layer_count",), cause, kind="wrong-count") from None
     if not reader.strict and ncnn.text.starts_with_layer(parsed.container["rest"]):
         return _recounted(reader, options, weights) or parsed

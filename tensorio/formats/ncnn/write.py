@@ -60,9 +60,9 @@ def graph_as(name: str, base: Ncnn, file: Record, plan: Plan) -> bytes:
                 if old.type in plan.layouts:
                     layouts[new.type] = plan.layouts[old.type]
         data = bytes(build(schema, file))
-        if data != base.reader.source.data:
-            if Plan(compile(schema).parse(data, strict=False), layouts).outline() != plan.outline():
-                raise BuildError("the graph would read other weights than the model has; make a new one with `build`")
+        is_changed = data != base.reader.source.data
+        if is_changed and Plan(compile(schema).parse(data, strict=False), layouts).outline() != plan.outline():
+            raise BuildError("the graph would read other weights than the model has; make a new one with `build`")
     except fields.Malformed as error:
         raise BuildError(str(error)) from None
     return data

@@ -69,12 +69,12 @@ def test_the_graph():
     assert lists(model) == VALUES
     assert model.layers[1] == ("InnerProduct", "fc", ("x",), ("y",), {0: 1, 1: 1, 2: 3}, tuple(VALUES)[:2])
     assert (model.metadata["inputs"], model.metadata["outputs"]) == (["x"], ["z"])
-    assert model.tensors["fc.weight_data"].role == ("dense", ("out", "in"), 1)
+    assert model.tensors["fc.weight_data"].role == ("dense", ("out", "in"), 1, "")
 
 
 def test_grouped_roles():
     graph = one_layer(b"DeconvolutionDepthWise up 0 1 x 0=4 1=1 6=4 7=2")
-    assert opened(graph, bytes(20)).tensors["up.weight_data"].role == ("transposed", ("out", "in", "kh", "kw"), 2)
+    assert opened(graph, bytes(20)).tensors["up.weight_data"].role == ("transposed", ("out", "in", "kh", "kw"), 2, "")
 
 
 @pytest.mark.parametrize(
@@ -134,8 +134,8 @@ def test_param_limits(fits, past):
         (b"7767517\n1 1000001\n", "1,000,000"),
         (one_layer(b"X x 1000001 0"), "1,000,000"),
         (one_layer(b"X x 0 1000001"), "1,000,000"),
-        (GRAPH.replace(b"3 3", b"4 3"), "the data ends"),
-        (GRAPH.replace(b"3 3", b"2 3"), "goes on after the 2 layers"),
+        (GRAPH.replace(b"3 3", b"4 3"), "is 4, but the graph has 3 layers"),
+        (GRAPH.replace(b"3 3", b"2 3"), "is 2, but the graph has 3 layers"),
         (GRAPH.replace(b"3 3", b"3 2"), "the layers use 3 edges"),
         (GRAPH.replace(b"0=1 1=1", b"0=2 1=1"), "3 values in weight_data"),
         (GRAPH.replace(b"0=2", b"0=2.0"), "slope_data the shape [0]"),
@@ -168,7 +168,7 @@ def test_short_weights_name_the_first_tensor_lost():
     error = refusal(weights=WEIGHTS[:18])
     assert (error.kind, error.file, error.field, error.missing) == ("truncated", "m.bin", "fc.bias_data", 10)
     listed = opened(weights=WEIGHTS[:18], header_only=True).tensors
-    assert [(t.shape, t.offset) for t in listed.values()] == [((1, 3), 4), ((1,), None), ((2,), None)]
+    assert [(t.shape, t.offset) for t in listed.values()] == [((1, 3), 4), ((1,), 16), ((2,), None)]
     assert tensorio.open({"m.param": GRAPH}, header_only=True).files == ["m.param", "m.bin"]
 
 
@@ -354,8 +354,8 @@ def test_examples_reach_every_row_of_the_table_and_every_tag():
     rows, tags = set(), set()
     for seed in range(600):
         model = tensorio.open(fuzz.example("ncnn", seed).files)
-        rows.update((step.type, slot.blob) for _, step in model._plan.steps for slot in step.slots)
-        tags.update(tensor.site["tag"] for tensor in model._stored)
+        rows.update((step.type, slot.blob) for _, step in model.parsed.plan.steps for slot in step.slots)
+        tags.update(tensor.site["tag"] for tensor in model.parsed.tensors)
     assert len(ncnn.LAYOUTS) == 34
     assert {(type, blob) for type, layout in ncnn.LAYOUTS.items() for blob in layout.blobs} - rows == set()
     assert tags == {None, 0, 1, 0x01306B47, 0x01348B83, 0x000D4B38, 0x0002C056}
