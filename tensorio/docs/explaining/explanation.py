@@ -107,7 +107,9 @@ class Explanation(Sequence[Span]):
             raise Error(f"{name!r} has {len(self.files[name]):,} bytes, so none at offset {offset:,}")
         # The first byte that is asked for may be the only one. For more, it pays to name them all.
         is_first = self._latest is None and not self.error
-        tiling = Tiling(self._opened, Focus(self._most_items, name, offset)) if is_first else self._tiling(everything=True)
+        tiling = (
+            Tiling(self._opened, Focus(self._most_items, name, offset)) if is_first else self._tiling(everything=True)
+        )
         spans = tiling.spans[name]
         span = spans[bisect_right(spans, offset, key=lambda span: span.start) - 1]
         self._latest = tiling

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import accumulate
 from typing import NamedTuple
 
 from tensorio.adapter import registry
@@ -17,7 +18,7 @@ from tensorio.model import Model
 from tensorio.ops import opening
 from tensorio.ops.diagnosis import Diagnosis
 from tensorio.schemas import fields
-from tensorio.tensor import Storage, Tensor, end_of
+from tensorio.tensor import Storage, Tensor
 
 
 class Opened(NamedTuple):
@@ -35,6 +36,28 @@ class Opened(NamedTuple):
         opened = self.source.files
         listed = [name for name in (self.model.files if self.model is not None else ()) if name in opened]
         return {name: opened[name].data for name in [*listed, *opened]}
+
+    @property
+    def faulty_file(self) -> str | None:
+        """The file that the error is in. An error has the name that the user gave, which may start with a folder."""
+        source, error = self.source, self.error
+        return next((name for name in source.files if error and source.label(name) == error.file), None)
+
+    def _joined_with_fault(self) -> tuple[Sequence[str], Sequence[str]]:
+        """The files that are read end to end with the faulty one: those up to it, and those after it."""
+        if (faulty := self.faulty_file) is None:
+            return (), ()
+        names = next((each.names for each in self.readings if len(each.names) > 1 and faulty in each.names), [faulty])
+        return names[: names.index(faulty) + 1], names[names.index(faulty) + 1 :]
+
+    def starts_around_fault(self) -> dict[str, int]:
+        """Where the faulty file starts, and each that a tensor may run into it from, if they are put end to end."""
+        names = self._joined_with_fault()[0]
+        return dict(zip(names, accumulate((self.source.files[name].size for name in names), initial=0), strict=False))
+
+    def shifted_files(self) -> set[str]:
+        """The shards after one that is cut short. Read end to end, all their bytes would be misplaced."""
+        return set(self._joined_with_fault()[1]) if self.error and self.error.kind == "truncated" else set()
 
 
 def by_schema(source: Source, schema: fields.Schema, strict: bool, keywords: Mapping[str, object]) -> Opened:
@@ -67,13 +90,18 @@ def by_format(source: Source, name: str | None, strict: bool, options: Mapping[s
         return Opened(format.name, source, readers[0].readings, None, model.binding.parsed.tensors, model)
 
     # A lenient reading may come further, and place the tensors.
+    lenient = None
     for header_only in (False, True):
-        with suppress(FormatError):
-            model = opener(source, False, header_only)
-            _open_companions(model, source)
-            tensors = [_with_values(tensor, source) for tensor in model.binding.parsed.tensors]
-            return Opened(format.name, source, _furthest(readers[0], readers[-1], error), error, tensors, model)
-    return Opened(format.name, source, _furthest(readers[0], readers[-1], error), error)
+        if lenient is None:
+            with suppress(FormatError):
+                lenient = opener(source, False, header_only)
+    # Where both have read the same bytes, it is the strict reading that shows the fault.
+    both = {(id(each.schema), *each.names, each.start): each for each in [*readers[-1].readings, *readers[0].readings]}
+    damaged = Opened(format.name, source, list(both.values()), error, (), lenient)
+    if lenient is None:
+        return damaged
+    _open_companions(lenient, source)
+    return damaged._replace(tensors=list(_with_values(lenient.binding.parsed.tensors, damaged)))
 
 
 def _recognised(source: Source) -> registry.AnyFormat:
@@ -89,18 +117,16 @@ def _open_companions(model: Model, source: Source) -> None:
             source.file(name)
 
 
-def _furthest(strict: Reader, lenient: Reader, error: FormatError) -> list[Reading]:
-    """The readings of both. Where both read the same bytes, only a cut is better shown by the lenient one."""
-    readings = [*lenient.readings, *strict.readings]
-    if error.kind == "truncated":
-        readings = [*strict.readings, *lenient.readings]
-    return list({(id(each.schema), *each.names, each.start): each for each in readings}.values())
-
-
-def _with_values(tensor: Tensor, source: Source) -> Tensor:
-    """A tensor that only a header gave, with its bytes if they are all there."""
-    file = source.files.get(tensor.file or "")
-    if tensor.storage.data is not None or file is None or tensor.offset is None or end_of(tensor) > file.size:
-        return tensor
-    storage = Storage(file.data[tensor.offset : end_of(tensor)], tensor.file, tensor.offset, origin=file)
-    return Tensor(tensor.name, tensor.shape, tensor.codec, storage)
+def _with_values(tensors: Sequence[Tensor], damaged: Opened) -> Iterator[Tensor]:
+    """Give the tensors that only a header listed their bytes, if those are all there."""
+    files, shifted, starts = damaged.source.files, damaged.shifted_files(), damaged.starts_around_fault()
+    shards = fields.Rope(files[name].data for name in starts)
+    for tensor in tensors:
+        name, offset, storage = tensor.file or "", tensor.offset, None
+        if name in shifted:
+            storage = Storage(None, size=tensor.nbytes)
+        elif tensor.storage.data is None and name in files and offset is not None:
+            data, start = (shards, starts[name] + offset) if name in starts else (files[name].data, offset)
+            if start + tensor.nbytes <= len(data):
+                storage = Storage(data[start : start + tensor.nbytes], name, offset)
+        yield Tensor(tensor.name, tensor.shape, tensor.codec, storage) if storage else tensor

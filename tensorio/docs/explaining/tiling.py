@@ -26,8 +26,8 @@ class Tiling:
             self.spans = {name: places.with_tensors(named.of(name), tensors.pop(name)) for name in self.files}
         self.meanings = named.meanings
         self.is_whole = not named.shortened
-        if opened.error and (name := faulty_file(opened)):
-            self.fault = faults.marked(name, self.spans[name], opened.error, opened.tensors, named.broken)
+        if opened.error and (name := opened.faulty_file):
+            self.fault = faults.marked(name, self.spans[name], opened.error, opened, named.broken)
             if self.fault:
                 self.spans[name] = list(overlaid(self.spans[name], [self.fault.span]))
 
@@ -39,9 +39,3 @@ class Tiling:
     def prefetch(self, file: str, ranges: Iterable[tuple[int, int]]) -> None:
         """Say which bytes a view is about to show, so that a distant file is not asked for them one by one."""
         self.opened.source.files[file].prefetch(ranges)
-
-
-def faulty_file(opened: Opened) -> str | None:
-    """The file that the error is in. An error has the name that the user gave, which may start with a folder."""
-    source, error = opened.source, opened.error
-    return next((name for name in source.files if error and source.label(name) == error.file), None)
