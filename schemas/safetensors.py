@@ -82,7 +82,9 @@ def entries_of(header: Any) -> dict[str, Any]:
     return dict(zip(entries, Entry.keyed(entries.values()), strict=True))
 
 
-HeaderText = Json(Entries, multiple=8, embedded=True)
+# Some writers put numbers in the metadata. The reference refuses that, but the weights are intact.
+_AnyMetadata = Object("Entries", METADATA / Either(Object("Metadata"), Null()).optional(), others=Entry)
+HeaderText = Json(Entries, multiple=8, embedded=True, lenient=_AnyMetadata)
 
 
 def data_size(header: Any) -> int:

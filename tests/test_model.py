@@ -15,7 +15,6 @@ import pytest
 
 import tensorio
 from tensorio.adapter.names import unique_names
-from tensorio.host.collector import Paused
 from tests.support import ROOT, contents
 
 TINY = ROOT / "samples/tiny.nn"
@@ -45,7 +44,7 @@ def test_every_kind_of_source(path, source):
     assert contents(tensorio.open(source(path))) == contents(ARRAYS)
 
 
-def test_an_open_file_is_mapped_or_read_from_where_it_stands(path, tmp_path):
+def test_an_open_file_is_read_from_where_it_stands(path, tmp_path):
     with open(path, "rb") as file:
         model = tensorio.open(file)
     assert (model.files, contents(model)) == (["m.safetensors"], contents(ARRAYS))
@@ -240,7 +239,7 @@ def test_a_dtype_keeps_its_byte_order_where_the_format_has_a_choice(tmp_path, ol
     ("target", "options", "message"),
     [
         ("a.safetensors", {"tensors": {"a": [[1], [1, 2]]}}, "'a' is not an array"),
-        ("a.safetensors", {"metadata": ["note"]}, "maps str to str"),
+        ("a.safetensors", {"metadata": ["note"]}, "maps names to values"),
         ("a.safetensors.index.json", {"shard_size": "1MB"}, "positive number"),
         ("a.safetensors.index.json", {"shard_size": 0}, "positive number"),
         ("new/", {}, "is a folder"),
@@ -253,23 +252,6 @@ def test_wrong_arguments_of_save_are_named_and_leave_nothing(tmp_path, monkeypat
     with pytest.raises(tensorio.Error, match=message):
         tensorio.save(target, **{"tensors": {"a": [1]}, "format": "safetensors"} | options)
     assert not os.listdir()
-
-
-def test_overlapping_pauses_leave_the_collector_on(monkeypatch):
-    other = Paused()
-    other.__enter__()
-
-    def still_off():  # another thread's pause ends just after this one has looked
-        other.__exit__()
-        return False
-
-    with monkeypatch.context() as patch:
-        patch.setattr(gc, "isenabled", still_off)
-        with Paused():
-            pass
-    enabled = gc.isenabled()
-    gc.enable()
-    assert enabled
 
 
 @pytest.mark.parametrize("as_file", [False, True])

@@ -8,8 +8,7 @@ import stat
 import sys
 import threading
 import time
-from collections.abc import Mapping
-from functools import cache
+from collections.abc import Callable, Mapping
 from typing import IO, Any, NamedTuple
 
 from tensorio.errors import FormatError
@@ -21,6 +20,10 @@ _WORTH_A_THREAD = 1 << 20
 """Bytes to read that take longer than starting a thread for them."""
 _MOST_AT_ONCE = 1 << 30
 """macOS refuses a read of 2 GB."""
+_MAPS_HOLD_DESCRIPTORS = sys.platform != "win32" and sys.version_info < (3, 13)
+_MOST_HELD = 1024
+_held: set[int] = set()
+"""The descriptors of the files that stay open between reads."""
 
 
 class Access(NamedTuple):
@@ -49,7 +52,6 @@ class Descriptor:
 
     def __init__(self, number: int) -> None:
         self.number = number
-        self.counted = False
         self._seeking = threading.Lock()
 
     def read_into(self, memory: memoryview, start: int) -> int:
@@ -59,21 +61,22 @@ class Descriptor:
             file.seek(start)
             return file.readinto(memory) or 0
 
-    def __del__(self, close: Any = os.close) -> None:  # bound now, as `os` may be gone when Python exits
+    def __del__(self, close: Callable[[int], None] = os.close, held: set[int] = _held) -> None:
+        # Both are bound now, as this module may be gone when Python exits.
+        held.discard(self.number)
         close(self.number)
-        if self.counted:
-            _spare_descriptors().append(None)
 
+    def hold(self) -> bool:
+        """Count this file among those that stay open, unless that would leave too few descriptors to the host."""
+        most = _MOST_HELD
+        if sys.platform != "win32":
+            import resource
 
-@cache
-def _spare_descriptors() -> list[None]:
-    """One item for each file that may yet be held open. Most descriptors are left to the host program."""
-    if sys.platform == "win32":
-        return [None] * 1024
-    import resource
-
-    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return [None] * (1024 if limit == resource.RLIM_INFINITY else min(limit // 4, 1024))
+            limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+            most = most if limit == resource.RLIM_INFINITY else min(limit // 4, most)
+        if len(_held) < most:
+            _held.add(self.number)
+        return self.number in _held
 
 
 def open_for_reading(path: str) -> Descriptor:
@@ -95,12 +98,7 @@ class Local(File):
         super().__init__(label, stamp.size)
         self.stamp = stamp
         self._path = path
-        try:
-            _spare_descriptors().pop()
-            descriptor.counted = True
-        except IndexError:
-            pass
-        self._descriptor = descriptor if descriptor.counted or path is None else None
+        self._descriptor = descriptor if path is None or descriptor.hold() else None
 
     def close(self) -> None:
         super().close()
@@ -152,12 +150,10 @@ class Mapped(Local):
         self._pages = None
 
     def lend(self, start: int, size: int) -> tuple[memoryview, int]:
-        if self._pages is None:
-            with self._lock:
-                self._pages = self._pages or self._map()
-        pages = self._pages
-        if self._descriptor is None:  # before Python 3.13 a map holds a descriptor, so it goes with its last view
-            self._pages = None
+        if self._descriptor is None and _MAPS_HOLD_DESCRIPTORS:  # and none can be spared
+            return super().lend(start, size)
+        with self._lock:
+            pages = self._pages = self._pages or self._map()
         return pages, start
 
     def _map(self) -> memoryview:

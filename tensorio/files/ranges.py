@@ -47,7 +47,7 @@ def memory_for(start: int, size: int) -> Bytes:
     # page, as numpy's own alignment often has it. So the two are put half a page apart.
     memory = np.empty(size + _PAGE, np.uint8)
     skip = (start // 64 * 64 + _PAGE // 2 - memory.__array_interface__["data"][0]) % _PAGE
-    return np.frombuffer(memory.data[skip : skip + size], np.uint8)  # not a slice: views must keep this very array
+    return memory[skip : skip + size]
 
 
 class File:
@@ -180,8 +180,7 @@ class File:
     def _fresh(self, start: int, size: int) -> Bytes:
         memory = memory_for(start, size)
         self.read_into(start, memory)
-        memory.flags.writeable = False
-        return memory
+        return np.frombuffer(memory.data.toreadonly(), np.uint8)
 
 
 class Snapshot(File):

@@ -14,17 +14,12 @@ import pytest
 
 import tensorio
 from tensorio.files import saving
-from tests.support import ROOT, contents, write_files
+from tests.support import ROOT, contents, posix_only, snapshot, write_files
 
-posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX processes, links or pipes")
 OLD = {"a": np.zeros(40_000, np.float32), "b": np.zeros(3, np.float32)}
 NEW = {name: array + 1 for name, array in OLD.items()}
 ENTRIES = {"one.safetensors": {}, "m.safetensors.index.json": {"shard_size": 16}}
 STEPS = [(saving, "_fill"), (os, "fsync"), (os, "replace"), (os, "unlink")]
-
-
-def snapshot(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 def fail_at(monkeypatch, number, steps, action):
@@ -148,7 +143,7 @@ def test_a_read_only_folder(tmp_path):
     tensorio.save(tmp_path / "m.index.json", OLD)
     before = snapshot(tmp_path)
     script = """if True:
-        import os, tensorio, tensorio.files.saving, tensorio.compiler.builder
+        import os, tensorio, tensorio.adapter.replacing
         tensorio.open("m.index.json").to_bytes()
         if os.geteuid() == 0:
             os.seteuid(65534)
@@ -193,17 +188,3 @@ def test_a_companion_must_be_a_regular_file(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(tensorio.FormatError, match="no such file"):
         tensorio.open(index_naming(tmp_path, "pipe"))
-
-
-@posix_only
-def test_more_mapped_shards_than_descriptors(tmp_path):
-    import resource
-
-    tensorio.save(tmp_path / "m.index.json", {str(n): np.full(1 << 17, n, np.uint8) for n in range(200)}, shard_size=1)
-    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (128, limits[1]))
-    try:
-        views = list(tensorio.open(tmp_path / "m.index.json").values())
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-    assert [view[-1] for view in views] == list(range(200))

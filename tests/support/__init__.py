@@ -14,6 +14,7 @@ from tensorio.adapter import registry
 ROOT = Path(__file__).parents[2]
 CORPUS = Path(os.environ["TENSORIO_CORPUS"]) if os.environ.get("TENSORIO_CORPUS") else None
 NO_CORPUS = pytest.mark.skip(reason="TENSORIO_CORPUS does not name a corpus of third-party files")
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX processes, links or pipes")
 
 
 def corpus_cases(*folders):
@@ -62,6 +63,11 @@ def exactly(array):
 def contents(tensors):
     """A mapping of arrays in a form that compares bit for bit."""
     return {name: exactly(tensors[name]) for name in tensors}
+
+
+def snapshot(folder):
+    """The bytes of the files in a folder, by sorted name."""
+    return {path.name: path.read_bytes() for path in sorted(folder.iterdir()) if path.is_file()}
 
 
 def write_files(folder, files):

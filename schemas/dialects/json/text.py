@@ -13,6 +13,7 @@ from types import GenericAlias
 from typing import Any, NamedTuple
 
 from ...fields.base import FOLDED, Detail, Draw, Limit, Malformed, Span, key_step
+from ...fields.expressions import STRICT
 from ...fields.rope import Data, Payload
 from .. import Dialect, RecordType
 from .shapes import ANYTHING, Key, Object, Shape
@@ -75,12 +76,22 @@ class Json(Dialect):
 
     New text is compact, or indented by `indent`, and is padded with spaces to a multiple of `multiple` bytes.
     An `embedded` text must be plain UTF-8; a file of its own may also be as editors save it (BOM, UTF-16).
+    When parsing with `strict=False`, a text may have the `lenient` shape instead, and be padded with zeros.
     """
 
     takes_rope = True
 
-    def __init__(self, shape: Shape, *, indent: int | None = None, multiple: int = 1, embedded: bool = False) -> None:
-        super().__init__()
+    def __init__(
+        self,
+        shape: Shape,
+        *,
+        indent: int | None = None,
+        multiple: int = 1,
+        embedded: bool = False,
+        lenient: Shape | None = None,
+    ) -> None:
+        super().__init__(*([STRICT] if lenient else []))
+        self.lenient = lenient
         self.shape = shape
         self.indent = indent
         self.multiple = multiple
@@ -90,8 +101,16 @@ class Json(Dialect):
         if len(data) - start > MAX_JSON_BYTES:
             raise Malformed(f"is {len(data) - start:,} bytes of JSON; the limit is {MAX_JSON_BYTES:,}")
         raw = bytes(data[start:])
-        if len(raw) >= _WORTH_MSGSPEC and (document := self._read_quickly(raw, start)):
-            return document, len(data)
+        if self.lenient and not args[0]:
+            try:
+                return self._read(raw, start, self.shape), len(data)
+            except Malformed:
+                return Document(self._read(raw.rstrip(b"\0"), start, self.lenient).value, raw), len(data)
+        return self._read(raw, start, self.shape), len(data)
+
+    def _read(self, raw: bytes, start: int, shape: Shape) -> Document:
+        if len(raw) >= _WORTH_MSGSPEC and shape is self.shape and (document := self._read_quickly(raw, start)):
+            return document
         try:
             value = json.loads(
                 raw.decode() if self.embedded else raw, parse_constant=partial(_refuse_constant, raw, start)
@@ -102,12 +121,15 @@ class Json(Dialect):
             cut = error.msg.startswith("Unterminated") or _UNFINISHED.fullmatch(error.doc, error.pos) is not None
             raise self._unreadable(f"is not valid JSON: {error}", offset, cut and error.msg != "Extra data") from None
         except UnicodeDecodeError as error:
-            cause, offset = f"is not {error.encoding} text: {error.reason}", len(data) - len(error.object) + error.start
+            cause, offset = (
+                f"is not {error.encoding} text: {error.reason}",
+                start + len(raw) - len(error.object) + error.start,
+            )
             raise self._unreadable(cause, offset, error.reason.endswith("data")) from None
         except (ValueError, RecursionError) as error:
             raise Malformed(f"is not valid JSON: {error}") from None
-        self._check(value, raw, start)
-        return Document(value, raw), len(data)
+        _check(shape, value, raw, start)
+        return Document(value, raw)
 
     def _read_quickly(self, raw: bytes, start: int) -> Document | None:
         """None for all that msgspec refuses. `json` then reads it, or says what is wrong."""
@@ -116,7 +138,7 @@ class Json(Dialect):
         try:
             if self._records is None:
                 value = msgspec.json.decode(raw)
-                self._check(value, raw, start)
+                _check(self.shape, value, raw, start)
                 return Document(value, raw)
             assert isinstance(self.shape, Object)
             texts = msgspec.json.decode(raw, type=dict[str, msgspec.Raw])
@@ -159,24 +181,18 @@ class Json(Dialect):
             return Malformed(cause, offset, kind="truncated", missing=1)
         return Malformed(cause, offset)
 
-    def _check(self, value: Any, raw: bytes = b"", start: int = 0) -> None:
-        if not self.shape.accepts([value]):
-            keys, cause = self.shape.fault(value)
-            offset = start + _locate(raw.decode("latin-1"), keys) if _is_utf8(raw) else None
-            raise Malformed(cause, offset, field="".join(map(key_step, keys)))
-
     def write(self, value: Any, /, *args: Any) -> Payload:
         document = value if isinstance(value, Document) else Document(value)
         if document.is_unread:
             return document.text
-        old = json.loads(document.text) if document.text else None
+        old = json.loads(document.text.rstrip(b"\0") if self.lenient else document.text) if document.text else None
         if document.text and _same(old, document.value):
             return document.text
-        self._check(document.value)
+        _check(self.shape, document.value)
         if _is_utf8(document.text):
             text = document.text.decode("latin-1")
             start = _skip(text, 0)
-            stop = len(text.rstrip(" \t\r\n"))
+            stop = len(text.rstrip(" \t\r\n\0"))
             raw = (text[:start] + _revised(text, start, stop, old, document.value) + text[stop:]).encode("latin-1")
         else:
             raw = _dump(document.value, self.indent) + b"\n" * (self.indent is not None)
@@ -230,6 +246,13 @@ class Json(Dialect):
             fault = error
         if fault:
             raise Malformed(f"is not valid JSON: {fault}")
+
+
+def _check(shape: Shape, value: Any, raw: bytes = b"", start: int = 0) -> None:
+    if not shape.accepts([value]):
+        keys, cause = shape.fault(value)
+        offset = start + _locate(raw.decode("latin-1"), keys) if _is_utf8(raw) else None
+        raise Malformed(cause, offset, field="".join(map(key_step, keys)))
 
 
 def _refuse_constant(raw: bytes, start: int, name: str) -> None:

@@ -27,11 +27,18 @@ _EXTENT = itemgetter(4, 5)
 
 class Safetensors(Parsed):
     def __init__(
-        self, container: Any, rows: Sequence[Row], shards: dict[str, Any], index: hub_index.Sharded | None = None
+        self,
+        container: Any,
+        rows: Sequence[Row],
+        shards: dict[str, Any],
+        untiled: set[str],
+        index: hub_index.Sharded | None = None,
     ) -> None:
         super().__init__(container, rows, index.files if index else ())
         self.index = index
         self.schema = safetensors.Index if index else safetensors.File
+        self.untiled = untiled
+        """The files whose tensors leave gaps or share bytes, which only a lenient reading accepts."""
         self._shards = shards
 
     @property
@@ -44,26 +51,31 @@ class Safetensors(Parsed):
 
 
 def read(reader: Reader) -> Safetensors:
-    source, shards = reader.source, dict[str, Any]()
+    source, shards, untiled = reader.source, dict[str, Any](), set[str]()
 
     def read_file(name: str) -> list[Row]:
         shards[name] = reader.parse(safetensors.File, name)
-        return _rows(reader, name, shards[name])
+        rows, are_in_order = _rows(reader, name, shards[name])
+        if not are_in_order:
+            rows.sort(key=_EXTENT)
+            if not _are_tiled(reader, name, rows):
+                untiled.add(name)
+        return rows
 
     head = source.head()
     is_file = re.match(SIGNATURE, head, re.DOTALL)
     if not is_file and (hub_index.names_index(source.entry) or hub_index.first_shard(head, source) is not None):
         index = hub_index.read(reader, read_file)
-        return Safetensors(index.container, index.rows, shards, index)
+        return Safetensors(index.container, index.rows, shards, untiled, index)
     rows = read_file(source.entry)
-    return Safetensors(shards[source.entry], rows, shards)
+    return Safetensors(shards[source.entry], rows, shards, untiled)
 
 
-def _rows(reader: Reader, name: str, file: Any) -> list[Row]:
-    """A file's tensors in the order of their data. They are made a column at a time, which keeps the work in C."""
+def _rows(reader: Reader, name: str, file: Any) -> tuple[list[Row], bool]:
+    """A file's tensors, made a column at a time to keep the work in C, and whether they simply follow one another."""
     _, entries, cells = safetensors.HeaderText.columns(file["header"])
     if not entries:
-        return []
+        return [], True
     codes, shapes, spans = cells["dtype"], list(map(tuple, cells["shape"])), cells["data_offsets"]
     starts, stops = list(map(itemgetter(0), spans)), list(map(itemgetter(1), spans))
     storage = reader.storage(name, file["data_start"], max(stops))
@@ -75,12 +87,16 @@ def _rows(reader: Reader, name: str, file: Any) -> list[Row]:
                 raise _fault(
                     reader, name, key, f"has {code} values of the shape {list(shape)}, which fill no whole bytes"
                 )
-    if starts[0] or starts[1:] != stops[:-1]:
-        rows.sort(key=_EXTENT)
-        if misplaced := placing.first_misplaced(map(_EXTENT, rows)):
-            cause = "overlaps the tensor before it, or leaves a gap after that one"
-            raise _fault(reader, name, rows[misplaced[0]][0], cause)
-    return rows
+    return rows, starts[0] == 0 and starts[1:] == stops[:-1]
+
+
+def _are_tiled(reader: Reader, name: str, rows: list[Row]) -> bool:
+    """Whether sorted tensors cover their data exactly. A lenient reading allows gaps, and twins on the same bytes."""
+    misplaced = placing.first_misplaced(map(_EXTENT, rows))
+    if misplaced and (reader.strict or placing.overlapping(list(set(map(_EXTENT, rows))))):
+        cause = "overlaps the tensor before it, or leaves a gap after that one"
+        raise _fault(reader, name, rows[misplaced[0]][0], cause)
+    return not misplaced
 
 
 def _fault(reader: Reader, file: str | None, key: str, cause: str) -> FormatError:

@@ -31,7 +31,7 @@ def write(name: str, changes: Changes, base: Safetensors | None, options: WriteO
         return _resharded(name, tensors, changes.metadata, base, options.shard_size)
     files = _laid_out_anew(tensors, changes.metadata, base) if anew else _overlaid(changes, base)
     if base.index:
-        return _indexed(name, files, changes, base, anew)
+        return indexed(name, files, changes, base, anew)
     (file,) = files.values()
     if not anew and changes.metadata_changed:
         file["header"] = file["header"].updated({safetensors.METADATA: _checked(changes.metadata)})
@@ -57,14 +57,17 @@ def _laid_out_anew(tensors: list[Tensor], metadata: Mapping[str, Any], base: Saf
     return files
 
 
-def _indexed(name: str, files: dict[str, Any], changes: Changes, base: Safetensors, anew: bool) -> Files:
+def indexed(name: str, files: dict[str, Any], changes: Changes, base: Safetensors, anew: bool) -> Files:
     """The shards, and the index brought up to date with them."""
     index, metadata = base.container["index"], dict(changes.metadata)
     homes = index.value["weight_map"]
     if anew:
-        found = {key: shard for shard, file in files.items() for key in safetensors.entries_of(file["header"])}
+        keys = {shard: safetensors.entries_of(file["header"]) for shard, file in files.items()}
+        found = {key: shard for shard in files for key in keys[shard]}
+        # Of two copies of a tensor, the one that the index names still counts.
+        found |= {key: shard for key, shard in homes.items() if key in keys.get(shard, ())}
         homes = {key: found[key] for key in [*homes, *found] if key in found}
-        files = {shard: file for shard, file in files.items() if safetensors.entries_of(file["header"])}
+        files = {shard: file for shard, file in files.items() if keys[shard]}
         metadata["total_size"] = _total_size(files)
     if not changes.keeps_names(name):
         names = dict(zip(files, hub_index.shard_names(name, len(files), _SUFFIX), strict=True))

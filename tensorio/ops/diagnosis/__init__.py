@@ -37,6 +37,7 @@ ADVICE = {
 }
 """What to do about each kind of finding."""
 _CUT_OR_WRONG = "If the file is smaller than its original, copy it again; if not, a count or a size in it is wrong"
+_RENAME = "has exactly the size needed: rename that"
 _LENIENT = "`strict=False` opens the model as it is"
 
 _UNEXPLAINED = ("malformed", "truncated", "surplus-bytes", "unknown-format", "checksum", "shard-order", "missing-file")
@@ -49,7 +50,7 @@ _SEARCH_LIMIT = 128 << 10
 def advised(cause: str, kind: str) -> str:
     """`cause`, followed by what to do unless it says so already."""
     advice = ADVICE.get(kind, "")
-    return cause if advice in cause or _CUT_OR_WRONG in cause else f"{cause}. {advice}"
+    return cause if any(said in cause for said in (advice, _CUT_OR_WRONG, _RENAME)) else f"{cause}. {advice}"
 
 
 def foreign_error(source: Source) -> FormatError | None:
@@ -221,7 +222,7 @@ class Diagnosis:
         if failed is None:
             return error
         if error.kind == "missing-file" and (other := self.trials.stand_in_for(failed)):
-            error.cause += f". {other!r} lies beside it and has exactly the size needed: rename that"
+            error.cause += f". {other!r} lies beside it and {_RENAME}"
         elif error.kind == "truncated":
             error.tensor = error.tensor or self._first_lost(failed)
             if error.tensor is not None and repr(error.tensor) not in error.cause:
@@ -229,9 +230,8 @@ class Diagnosis:
             # Within a header, a wrong number and a cut look alike.
             in_doubt = self.trials.outline is None and len(self.source.read(failed)) > (error.offset or 0)
             error.cause = f"{error.cause}. {_CUT_OR_WRONG}" if in_doubt else advised(error.cause, error.kind)
-        elif error.kind in ("surplus-bytes", "malformed") and "strict" not in error.cause:
-            if not self.trials.failure({}, strict=False):
-                error.cause = f"{advised(error.cause, error.kind)}; {_LENIENT}"
+        elif "strict" not in error.cause and not self.trials.failure({}, strict=False):
+            error.cause = f"{advised(error.cause, error.kind)}; {_LENIENT}"
         return error
 
     def _first_lost(self, failed: str) -> str | None:

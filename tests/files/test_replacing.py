@@ -1,0 +1,199 @@
+"""Which files a save replaces, leaves alone and removes."""
+
+import io
+import json
+import os
+import shutil
+import signal
+import stat
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import tensorio
+from tests.support import ROOT, contents, posix_only, snapshot, write_files
+from tests.support.small_models import MAKERS, NAMED_TENSORS, files_of, weights
+
+LARGE = weights(300)
+
+
+@pytest.mark.parametrize("options", [{}, {"mmap": True}])
+@pytest.mark.parametrize("form", MAKERS)
+def test_saving_over_the_open_model_twice(form, tmp_path, options):
+    entry = write_files(tmp_path, files := files_of(form, LARGE))
+    with tensorio.open(entry, **options) as model:
+        expected, name = tensorio.load(model), next(iter(model))
+        view = model[name]
+        for factor in (1, 0):
+            expected[name] = model[name] = (view * factor).astype(view.dtype)
+            model.save(entry)
+            assert contents(tensorio.load(entry)) == contents(expected)
+        assert view.any()
+    del view
+    assert [name for name in snapshot(tmp_path) if not (options and name.startswith("."))] == sorted(files)
+
+
+@pytest.mark.parametrize("form", NAMED_TENSORS)
+def test_converting_and_updating_in_place(form, tmp_path):
+    entry = write_files(tmp_path, files := files_of(form, LARGE))
+    doubled = {name: array * 2 for name, array in tensorio.load(entry).items()}
+    tensorio.update(entry, doubled, entry)
+    tensorio.convert(entry, entry)
+    assert (contents(tensorio.load(entry)), list(snapshot(tmp_path))) == (contents(doubled), sorted(files))
+
+
+def test_a_second_graph_for_the_same_weights_never_changes_them(tmp_path):
+    source, binary = write_files(tmp_path, files_of("ncnn", LARGE)), tmp_path / "model.param.bin"
+    tensorio.convert(source, binary)
+    before = snapshot(tmp_path)
+    for overwrite in (None, True):
+        with pytest.raises(tensorio.Error, match="belongs to the model being read"):
+            tensorio.convert(source, binary, "float16", overwrite=overwrite)
+    assert snapshot(tmp_path) == before
+
+
+def test_a_copy_of_an_entry_keeps_the_data_that_it_shares(tmp_path):
+    tensorio.convert(
+        write_files(tmp_path / "in", files_of("onnx", LARGE)), model := tmp_path / "model.onnx", external="one"
+    )
+    shutil.copy(model, original := tmp_path / "orig.onnx")
+    for options in ({"external": "one", "alignment": 1 << 20}, {"external": "inline"}):
+        try:
+            tensorio.convert(original, model, **options)
+        except tensorio.Error as error:
+            assert "belongs to the model being read" in str(error)
+        assert contents(tensorio.load(original)) == contents(tensorio.load(model)) == contents(LARGE)
+
+
+@posix_only
+def test_the_source_is_known_by_identity_and_not_by_spelling(tmp_path):
+    source = write_files(tmp_path / "real", files_of("ncnn", LARGE))
+    (tmp_path / "link").symlink_to(tmp_path / "real")
+    with pytest.raises(tensorio.Error, match="belongs to the model being read"):
+        tensorio.convert(source, tmp_path / "link" / "model.param.bin", "float16", overwrite=True)
+
+
+def test_where_case_is_ignored_the_source_is_still_known(tmp_path):
+    source = write_files(tmp_path, files_of("ncnn", LARGE))
+    if not (tmp_path / "MODEL.BIN").exists():
+        pytest.skip("this file system minds case")
+    with pytest.raises(tensorio.Error, match="belongs to the model being read"):
+        tensorio.convert(source, tmp_path / "MODEL.param.bin", "float16", overwrite=True)
+
+
+def test_save_keeps_all_that_convert_does(tmp_path):
+    tensorio.save(tmp_path / "m.gguf", LARGE, {"tokenizer.ggml.tokens": ["a", "b"]})
+    tensorio.save(tmp_path / "m.safetensors", LARGE, {"note": "kept"})
+    write_files(tmp_path, files_of("tfjs", LARGE))
+    before = snapshot(tmp_path)
+    for name in ("m.gguf", "m.safetensors", "model.json"):
+        with tensorio.open(tmp_path / name) as model:
+            tensorio.save(tmp_path / name, model)
+    assert snapshot(tmp_path) == before
+    with tensorio.open(tmp_path / "m.safetensors") as model:
+        tensorio.save(tmp_path / "n.safetensors", model, {"other": "text"})
+        assert model.metadata == {"note": "kept"}
+    assert tensorio.open(tmp_path / "n.safetensors").metadata == {"other": "text"}
+
+
+@pytest.mark.parametrize("name", ["config.json", "notes.txt"])
+def test_a_file_that_is_no_model_is_not_replaced(tmp_path, name):
+    (path := tmp_path / name).write_text('{"hidden_size": 3}')
+    format = "tfjs" if name == "config.json" else "npz"
+    with pytest.raises(tensorio.Error, match="is no model"):
+        tensorio.save(path, LARGE, format=format)
+    assert snapshot(tmp_path) == {name: b'{"hidden_size": 3}'}
+    tensorio.save(path, LARGE, format=format, overwrite=True)
+    tensorio.save(path, LARGE, format=format)
+    assert contents(tensorio.load(path)) == contents(LARGE)
+
+
+@pytest.mark.parametrize("entry", ["model.json", "model.safetensors.index.json"])
+def test_resharding_in_place_removes_the_old_shards(tmp_path, entry):
+    tensorio.save(path := tmp_path / entry, LARGE, shard_size=400_000)
+    (tmp_path / "notes.bin").write_bytes(b"mine")
+    for size in (800_000, 400_000, 10**9):
+        tensorio.convert(path, path, shard_size=size)
+        with tensorio.open(tmp_path) as model:
+            assert sorted([*model.files, "notes.bin"]) == list(snapshot(tmp_path))
+            assert contents(model) == contents(LARGE)
+
+
+def test_shards_that_another_model_names_are_not_removed(tmp_path):
+    tensorio.save(path := tmp_path / "model.json", LARGE, shard_size=400_000)
+    shutil.copy(path, tmp_path / "backup.json")
+    tensorio.convert(path, path, shard_size=10**9)
+    assert contents(tensorio.load(tmp_path / "backup.json")) == contents(tensorio.load(path)) == contents(LARGE)
+
+
+def test_a_file_object_whose_write_returns_nothing():
+    class Sink:
+        def __init__(self):
+            self.parts = []
+
+        def write(self, data):
+            self.parts.append(bytes(data))
+
+    class Full(io.RawIOBase):
+        def write(self, data):
+            return None
+
+    tensorio.save(sink := Sink(), LARGE, format="safetensors")
+    assert contents(tensorio.load(b"".join(sink.parts))) == contents(LARGE)
+    with pytest.raises(tensorio.Error, match="takes no more"):
+        tensorio.save(Full(), LARGE, format="safetensors")
+
+
+@posix_only
+@pytest.mark.slow
+def test_a_terminated_command_leaves_no_temporary_file(tmp_path):
+    tensorio.save(source := tmp_path / "m.safetensors", LARGE)
+    script = """if True:
+        import os, signal, sys
+        from tensorio.cli import main
+        from tensorio.files import saving
+        saving._fill = lambda *_: os.kill(os.getpid(), signal.SIGTERM)
+        main(["convert", *sys.argv[1:]])
+    """
+    result = subprocess.run([sys.executable, "-c", script, source, tmp_path / "out.npz"], cwd=ROOT, check=False)
+    assert (result.returncode, os.listdir(tmp_path)) == (128 + signal.SIGTERM, [source.name])
+
+
+@pytest.mark.skipif(os.name != "posix" or os.geteuid() != 0, reason="only root can give a file away")
+def test_root_leaves_the_files_with_their_owner(tmp_path):
+    tensorio.save(path := tmp_path / "model.json", LARGE)
+    for file in tmp_path.iterdir():
+        os.chown(file, 1234, 5678)
+    tensorio.convert(path, path, shard_size=400_000)
+    assert {(file.stat().st_uid, file.stat().st_gid) for file in tmp_path.iterdir()} == {(1234, 5678)}
+
+
+@pytest.mark.parametrize("form", ["safetensors", "tfjs"])
+def test_a_read_only_target_is_replaced_and_stays_read_only(form, tmp_path):
+    entry = write_files(tmp_path, files := files_of(form, LARGE))
+    for name in files:
+        (tmp_path / name).chmod(stat.S_IREAD)
+    tensorio.update(entry, {"a": np.zeros((300, 300))}, entry)
+    assert not tensorio.load(entry)["a"].any()
+    assert {file.name: file.stat().st_mode & stat.S_IWRITE for file in tmp_path.iterdir()} == dict.fromkeys(files, 0)
+
+
+def test_a_save_that_the_first_release_left_half_done_is_finished(tmp_path):
+    """The files are as 0.1.0 leaves them when it is killed after putting the first of two shards in place."""
+    old, new = (files_of("safetensors-sharded", dict(list(weights(seed=seed).items())[:2])) for seed in (0, 1))
+    entry, first, second = old
+    left = {
+        entry: old[entry],
+        first: new[first],
+        second: old[second],
+        ".tensorio-0a1b2c3d4e5f-0.tmp.old": old[first],
+        ".tensorio-0a1b2c3d4e5f-1.tmp": new[second],
+        ".tensorio-0a1b2c3d4e5f-2.tmp": new[entry],
+        f".{entry}.saving": json.dumps({"token": "0a1b2c3d4e5f", "files": [first, second, entry]}).encode(),
+    }
+    path = write_files(tmp_path, left)
+    assert [finding.kind for finding in tensorio.check(path).findings] == ["interrupted-save"]
+    assert tensorio.recover(path)
+    assert snapshot(tmp_path) == new
