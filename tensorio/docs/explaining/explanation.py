@@ -11,7 +11,7 @@ from typing import Any, overload
 from tensorio.docs.explaining import hexview, opened, viewer
 from tensorio.docs.explaining.naming import Focus
 from tensorio.docs.explaining.spans import Span
-from tensorio.docs.explaining.tiling import Tiling, faulty_file
+from tensorio.docs.explaining.tiling import Tiling
 from tensorio.errors import Error
 from tensorio.files.local import Access
 from tensorio.files.source import PathLike, SourceLike
@@ -75,7 +75,7 @@ class Explanation(Sequence[Span]):
     def _tiling(self, everything: bool = False) -> Tiling:
         if self._latest is None or (everything and not self._latest.is_whole):
             offset = self.error.offset if self.error and self.error.offset is not None else -1
-            focus = Focus(self._most_items, faulty_file(self._opened) or "", offset)
+            focus = Focus(self._most_items, self._opened.faulty_file or "", offset)
             self._latest = Tiling(self._opened, None if everything else focus)
         return self._latest
 

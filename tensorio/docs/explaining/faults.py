@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensorio.docs.explaining import paths
+from tensorio.docs.explaining.opened import Opened
 from tensorio.docs.explaining.places import holder_of
 from tensorio.docs.explaining.spans import Span
 from tensorio.errors import FormatError, printable
 from tensorio.model import counted
 from tensorio.schemas import fields
-from tensorio.tensor import Tensor, end_of
+from tensorio.tensor import Tensor
 
 
 class Fault(NamedTuple):
@@ -33,13 +33,11 @@ class Fault(NamedTuple):
         return str(FormatError(f"{self.remark}; {cause}" if self.remark else cause, span.file, span.start, span.path))
 
 
-def marked(
-    file: str, spans: list[Span], error: FormatError, tensors: Sequence[Tensor], broken: Span | None
-) -> Fault | None:
+def marked(file: str, spans: list[Span], error: FormatError, opened: Opened, broken: Span | None) -> Fault | None:
     """The mark in a file whose `spans` cover it. `broken` is where parsing failed, if it did."""
     size = spans[-1].stop if spans else 0
     if error.kind == "truncated":
-        return _cut(file, spans, size, error, tensors)
+        return _cut(file, spans, size, error, opened)
     if error.offset is None:
         return None
     start, path = min(error.offset, size), error.field or "(fault)"
@@ -56,19 +54,26 @@ def marked(
     return Fault(Span(file, start, hit.stop, path, error, "fault"))
 
 
-def _cut(file: str, spans: list[Span], size: int, error: FormatError, tensors: Sequence[Tensor]) -> Fault:
+def _cut(file: str, spans: list[Span], size: int, error: FormatError, opened: Opened) -> Fault:
     """What is left of the tensor or field in which the file ends. That is nothing if it ends between two."""
-    places = [(tensor.offset, tensor) for tensor in tensors if tensor.file == file and tensor.offset is not None]
-    hits = [(start, tensor) for start, tensor in places if start <= size < end_of(tensor)]
+    starts = opened.starts_around_fault()
+    # A tensor that begins in an earlier shard has a negative start.
+    places = [
+        (starts[tensor.file] + tensor.offset - starts[file], tensor)
+        for tensor in opened.tensors
+        if tensor.file in starts and tensor.offset is not None
+    ]
+    hits = [(start, tensor) for start, tensor in places if start <= size < start + tensor.nbytes]
     if hits:
         start, tensor = min(hits, key=lambda hit: hit[0])
-        path = _path_of(tensor, holder_of(_at(spans, start)) if start < size else "")
         left = f"the file ends after {size - start:,} of this tensor's {counted(tensor.nbytes, 'byte')}"
+        start = max(start, 0)
+        path = _path_of(tensor, holder_of(_at(spans, start)) if start < size else "")
         return Fault(Span(file, start, size, path, error, "fault"), left)
     last, start, path = spans[-1] if spans else None, size, error.field or "(end)"
     if last and _is_gap(last):
         start = max(last.start, min(error.offset or 0, size))
-    elif last and last.kind == "data" and error.offset == last.start:
+    elif last and last.kind == "data" and (error.offset == last.start or last.path == error.field):
         start, path = last.start, last.path
     return Fault(Span(file, start, size, path, error, "fault"))
 

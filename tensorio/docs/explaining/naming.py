@@ -43,6 +43,7 @@ class Fields:
     def __init__(self, opened: Opened, focus: Focus | None) -> None:
         self._opened = opened
         self._files = opened.files
+        self._shifted = opened.shifted_files()
         self._found: dict[str, list[Span]] = {name: [] for name in self._files}
         self.meanings = {name: Meanings() for name in self._files}
         self.shortened: set[str] = set()
@@ -80,14 +81,18 @@ class Fields:
             spans.append(Span(group.first, part.start, part.stop, path or "(unnamed)", part.value, _kind(part)))
             if part.docs:
                 meanings.stated[path] = part.docs
+        if root.error:
+            node = root.broken()
+            path = paths.joined(prefix, node.path)
+            self.broken = group.at(node.start, path)
+            if node.mark == "payload" and not node.children:  # what there is of it may hold whole tensors
+                spans.append(Span(group.first, node.start, len(group.data), path, group.data[node.start :], "data"))
         # The extents come first, so that a field with the same bytes wins.
         reached = max((span.stop for span in spans), default=0)
         extents = [*_extents(root, prefix, group.first, reached, meanings)]
         for span in group.placed([*extents, *spans]):
-            self._found[span.file].append(span)
-        if root.error:
-            node = root.broken()
-            self.broken = group.at(node.start, paths.joined(prefix, node.path))
+            if span.file not in self._shifted:
+                self._found[span.file].append(span)
         return len(spans)
 
     def of(self, name: str) -> list[Span]:

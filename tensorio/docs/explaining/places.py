@@ -58,7 +58,7 @@ def _address(buffer: memoryview) -> int:
     return int(np.frombuffer(buffer, np.uint8).__array_interface__["data"][0])
 
 
-def with_tensors(spans: list[Span], tensors: list[Span]) -> list[Span]:
+def with_tensors(spans: list[Span], tensors: list[Span], is_sound: bool) -> list[Span]:
     """A file's fields, with its tensors in place of those that hold them. Shared bytes go to the first tensor."""
     if not tensors:
         return spans
@@ -76,7 +76,7 @@ def with_tensors(spans: list[Span], tensors: list[Span]) -> list[Span]:
                 previous = placed.pop()
                 start, before, within = previous.start, previous.before, owner
         placed.append(Span(file, start, stop, name, tensor, kind, within, before))
-    holders = {span.within for span in placed}
+    holders = {span.within for span in placed if is_sound}  # in a damaged model, a tensor may have been left out
     return [
         span._replace(path=paths.below(span.path, paths.UNUSED), value=None, kind="filler")
         if span.kind == "data" and span.path in holders

@@ -23,7 +23,8 @@ class Tiling:
             tensors: dict[str, list[Span]] = {name: [] for name in self.files}
             for piece in places.pieces(opened.tensors, opened.source):
                 tensors[piece.file].append(piece)
-            self.spans = {name: places.with_tensors(named.of(name), tensors.pop(name)) for name in self.files}
+            is_sound = opened.error is None
+            self.spans = {name: places.with_tensors(named.of(name), tensors[name], is_sound) for name in self.files}
         self.meanings = named.meanings
         self.is_whole = not named.shortened
         if opened.error and (name := opened.faulty_file):
