@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from tensorio import codecs
-from tensorio.adapter.format import Example, Files, Format
+from tensorio.adapter.format import Example, Files, Format, Repaired
 from tensorio.adapter.parsed import Changes
 from tensorio.adapter.reader import Reader
 from tensorio.adapter.registry import register
+from tensorio.errors import Finding
 from tensorio.formats import SUFFIXES
 from tensorio.formats.gguf import metadata, options, precision, read
 from tensorio.formats.gguf.read import Gguf
@@ -49,6 +50,16 @@ class GgufFormat(Format[Gguf]):
 
     def exported_shapes(self, parsed: Gguf) -> Mapping[str, tuple[int, ...]]:
         return read.comfy_shapes(parsed)
+
+    def verify(self, parsed: Gguf) -> Iterator[Finding]:
+        from tensorio.formats.gguf import rules
+
+        return rules.findings(parsed)
+
+    def repair(self, name: str, parsed: Gguf) -> Repaired:
+        from tensorio.formats.gguf import rules
+
+        return rules.repaired(name, parsed)
 
     def castable(self, parsed: Gguf, dtype: str) -> Collection[str]:
         plan = precision.planned(parsed.tensors, parsed.entries, options.WriteOptions(dtype))

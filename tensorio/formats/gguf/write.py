@@ -20,7 +20,7 @@ from tensorio.formats.gguf.read import Gguf, Part
 from tensorio.schemas import gguf
 from tensorio.tensor import Tensor
 
-_VERSION = 3
+VERSION = 3
 _FILE_TYPES = {"float32": 0, "float16": 1, "bfloat16": 32}
 """llama.cpp's number for a model that is mostly plain values of a dtype."""
 
@@ -33,7 +33,7 @@ def write(name: str, changes: Changes, base: Gguf | None, options: WriteOptions)
         as_read = set(base.tensors if base else ())
         tensors = [tensor if tensor in as_read else _for_llama_cpp(tensor) for tensor in tensors]
     if base is None:
-        return built(names, laid_out(cut(tensors, len(names)), entries, _VERSION, Orders()))
+        return built(names, laid_out(cut(tensors, len(names)), entries, VERSION, Orders()))
     if all(map(is_, tensors, changes.tensors)) and _lies_as_read(len(names), entries, changes, base):
         return built(names, _overlaid(entries, changes, base))
     if _was_listed_anew(base):

@@ -55,9 +55,40 @@ class TfjsFormat(Format[Tfjs]):
         return {key: value for key, value in parsed.keys.items() if key not in read.MODEL_KEYS}
 
     def roles(self, parsed: Tfjs) -> Mapping[str, Role]:
-        from tensorio.formats.tfjs.roles import roles
+        from tensorio.formats.tfjs import graph, layers
 
-        return roles(parsed.topology, parsed.rows)
+        if model := layers.model_in(parsed.topology):
+            return layers.roles(model, parsed.rows)
+        return graph.roles(parsed.topology, parsed.rows) if graph.is_graph(parsed.topology) else {}
+
+    def operators(self, parsed: Tfjs) -> Iterable[Operator]:
+        from tensorio.formats.tfjs import graph, layers
+
+        if model := layers.model_in(parsed.topology):
+            return layers.operators(model, parsed.rows)
+        return graph.operators(parsed.topology, parsed.rows) if graph.is_graph(parsed.topology) else ()
+
+    def constants(self, parsed: Tfjs) -> Collection[str]:
+        from tensorio.formats.tfjs import graph
+
+        if not graph.is_graph(parsed.topology):
+            return ()
+        return {tensor.name for tensor in parsed.tensors if tensor.site["dtype"] in ("int32", "bool", "string")}
+
+    def verify(self, parsed: Tfjs) -> Iterator[Finding]:
+        from tensorio.formats.tfjs import rules
+
+        return rules.findings(parsed)
+
+    def expects_non_finite(self, parsed: Tfjs) -> Collection[str]:
+        from tensorio.formats.tfjs import graph
+
+        return graph.bounds(parsed.topology, parsed.rows) if graph.is_graph(parsed.topology) else ()
+
+    def repair(self, name: str, parsed: Tfjs) -> Repaired:
+        from tensorio.formats.tfjs import repair
+
+        return repair.repaired(self, name, parsed)
 
     def store(self, tensor: Tensor, old: Tensor | None, dtype: DType | None) -> Tensor:
         from tensorio.formats.tfjs import encoding

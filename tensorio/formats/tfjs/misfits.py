@@ -61,6 +61,14 @@ def copies(data: fields.Data, needed: int) -> int:
     return count if not is_constant and first == ends(1) == ends(count - 1) else 1
 
 
+def repeats_throughout(data: fields.Data, count: int) -> bool:
+    """Whether `data` is `count` equal parts, judged by every byte."""
+    size = len(data) // count
+    earlier, later = data[: len(data) - size], data[size:]
+    cuts = (slice(start, start + _KIB**2) for start in range(0, len(later), _KIB**2))
+    return all(bytes(earlier[cut]) == bytes(later[cut]) for cut in cuts)
+
+
 def displaced(files: list[str], sizes: list[int]) -> int | None:
     """Among shards that are named as the converter's, whose last alone is short, the index of a short one before it."""
     short = [index for index, size in enumerate(sizes) if size != sizes[-1]]

@@ -57,6 +57,10 @@ class Tfjs(Parsed):
     def topology(self) -> Any:
         return self.keys.get(tfjs.TOPOLOGY)
 
+    @property
+    def entries(self) -> list[Entry]:
+        return [entry for group in self.groups for entry in group.entries]
+
     def path_of(self, entry: Entry) -> fields.Path:
         return next((*g.path, index) for g in self.groups for index, other in enumerate(g.entries) if other is entry)
 

@@ -1,0 +1,191 @@
+"""What `tf.loadLayersModel` 4.22 refuses or misreads in a topology, and in the weights that it is given for one."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from tensorio.formats.tfjs import layers
+from tensorio.formats.tfjs.entries import Entry
+from tensorio.formats.tfjs.layers import Config, Layer, Slot
+
+_WITH_WEIGHTS = """BatchNormalization Bidirectional Conv1D Conv2D Conv2DTranspose Conv3D Conv3DTranspose ConvLSTM2D
+    ConvLSTM2DCell Dense DepthwiseConv2D Embedding GRU GRUCell LSTM LSTMCell LayerNormalization PReLU RNN
+    SeparableConv2D SimpleRNN SimpleRNNCell StackedRNNCells TimeDistributed"""
+_LAYERS = {*layers.WITHOUT_WEIGHTS, *layers.MODELS, *_WITH_WEIGHTS.split()}
+_ONLY_IN_KERAS = (
+    r"Lambda|TFOpLambda|SlicingOpLambda|TensorFlowOpLayer|KerasLayer|Normalization|GroupNormalization|UnitNormalization"
+    r"|\w*Attention|EinsumDense|Subtract|Identity|TextVectorization|\w+Lookup|Random[A-Z]\w+|ActivityRegularization"
+    r"|(?:\w*Conv\w*|Cropping|UpSampling|ZeroPadding|SpatialDropout|Global\w+Pooling)[123]D(?:Transpose)?"
+)
+_SETTINGS = {
+    "activation": """elu gelu hardSigmoid linear logSoftmax mish relu relu6 selu sigmoid softmax softplus softsign
+        swish tanh""",
+    "initializer": """Constant GlorotNormal GlorotUniform HeNormal HeUniform Identity LeCunNormal LeCunUniform Ones
+        Orthogonal RandomNormal RandomUniform TruncatedNormal VarianceScaling Zeros""",
+    "regularizer": "L1L2",
+    "constraint": "MaxNorm MinMaxNorm NonNeg UnitNorm",
+}
+"""The classes that TensorFlow.js has for each kind of setting, which is the last word of its key."""
+_KERAS_3 = "as Keras 3 writes it. Export with tf_keras, or as a graph model"
+
+
+class Fault(NamedTuple):
+    cause: str
+    tensor: str | None = None
+    is_certain: bool = True
+    """False if the application may have made up for it, as by registering a class."""
+
+
+def faults(model: Config, entries: list[Entry], keras_version: str) -> Iterator[Fault]:
+    listed = layers.layers_of(model)
+    for layer in listed:
+        for cause, is_certain in _layer_faults(layer, layer.kind, layer.config, keras_version.startswith("3.")):
+            yield Fault(f"layer {layer.name!r} {cause}", is_certain=is_certain)
+    for stated in (model, *(layer.stated for layer in listed if layer.kind in layers.MODELS)):
+        yield from map(Fault, _wiring_faults(stated))
+    if entries:  # without any, the layers get random weights, as for training
+        yield from _weight_faults(listed, of_the_model(entries))
+
+
+def of_the_model(entries: list[Entry]) -> list[Entry]:
+    return [entry for entry in entries if entry.get("group") != "optimizer"]
+
+
+def _layer_faults(layer: Layer, kind: str, config: Config, is_keras_3: bool) -> Iterator[tuple[str, bool]]:
+    if kind not in _LAYERS:
+        is_keras = re.fullmatch(_ONLY_IN_KERAS, kind) or str(layer.stated.get("module")).startswith("keras")
+        advice = "Export the model as a graph model" if is_keras else "The application must register it"
+        yield f"is of the class {kind!r}, which TensorFlow.js lacks. {advice}", bool(is_keras)
+        return
+    if kind == "InputLayer" and not _has_input_shape(config):
+        stated = f"has 'batch_shape', {_KERAS_3}" if "batch_shape" in config else "has no shape"
+        yield f"needs 'batch_input_shape' for TensorFlow.js, but {stated}", True
+    for key, value in config.items():
+        if name := _unknown_class(key, value):
+            yield f"has the {key} {name!r}, which TensorFlow.js lacks. Export the model as a graph model", True
+        if _is_misread(kind, key, value, is_keras_3):
+            yield f"has {key} {value!r}, which TensorFlow.js does not follow. Export the model as a graph model", True
+    match config.get("layer", config.get("cell")):
+        case {"class_name": str(inner), "config": dict(settings)} if config is layer.config:
+            yield from _layer_faults(layer, inner, settings, is_keras_3)
+
+
+def _has_input_shape(config: Config) -> bool:
+    keys = ("batch_input_shape", "input_shape", "batchInputShape", "inputShape")
+    return any(config.get(key) is not None for key in keys)
+
+
+def _unknown_class(key: str, value: Any) -> str | None:
+    """The class that a setting names, if TensorFlow.js lacks it."""
+    kind = key.rpartition("_")[2]
+    name = value.get("class_name") if isinstance(value, dict) else value
+    if kind not in _SETTINGS or not isinstance(name, str):
+        return None
+    spelled, known = re.sub(r"_+(\w|$)", lambda match: match[1].upper(), name), _SETTINGS[kind].split()
+    if isinstance(value, str) and kind != "activation":  # a short form, such as `glorot_uniform`
+        spelled, known = spelled.lower(), _SETTINGS[kind].lower().split()
+    return None if spelled in known else name
+
+
+def _is_misread(kind: str, key: str, value: Any, is_keras_3: bool) -> bool:
+    """Whether TensorFlow.js refuses a setting, or ignores it and so computes something else than Keras."""
+    match key, value:
+        case "reset_after" | "keepdims", True:
+            return True
+        case "groups", int(groups):
+            return groups > 1
+        case "dilation_rate", list(rates):
+            return kind == "DepthwiseConv2D" and any(rate != 1 for rate in rates)
+        case "negative_slope", slope:  # it reads `alpha`, whose default this is
+            return kind == "LeakyReLU" and slope != 0.3
+        case "activation" | "recurrent_activation", "hard_sigmoid":  # Keras 3 changed its slope
+            return is_keras_3
+    return False
+
+
+def _wiring_faults(model: Config) -> Iterator[str]:
+    """Of one model, without those nested in it."""
+    config = model["config"]
+    own = [
+        stated for stated in (config if isinstance(config, list) else config.get("layers") or ()) if _is_layer(stated)
+    ]
+    if model["class_name"] == "Sequential":
+        kind, first = (own[0]["class_name"], own[0]["config"]) if own else ("", {})
+        if kind in _LAYERS - {"InputLayer", "Embedding", *layers.MODELS} and not _has_input_shape(first):
+            yield f"the first layer, {first.get('name')!r}, has no 'batch_input_shape', which TensorFlow.js needs"
+        return
+    if not isinstance(config, dict):
+        return
+    kinds = {str(stated.get("name")): stated["class_name"] for stated in own}
+    nodes = [stated.get("inbound_nodes") for stated in own]
+    ends = [config.get("input_layers"), config.get("output_layers")]
+    if any(isinstance(node, dict) for listed in nodes if isinstance(listed, list) for node in listed):
+        yield f"TensorFlow.js needs 'inbound_nodes' as lists, not with 'args' {_KERAS_3}"
+    if not all(isinstance(end, list) and all(isinstance(item, list) for item in end) for end in ends):
+        yield "TensorFlow.js needs 'input_layers' and 'output_layers' as lists of lists. Export with tf_keras"
+    for name, call in dict.fromkeys(layers.references([nodes, ends])):
+        if name not in kinds:
+            yield f"the topology reads the layer {name!r}, which it does not have. Export the model again"
+        elif kinds[name] in layers.MODELS and call == 0:
+            yield f"the nested model {name!r} is not connected for TensorFlow.js, {_KERAS_3}"
+
+
+def _is_layer(stated: Any) -> bool:
+    return (
+        isinstance(stated, dict)
+        and isinstance(stated.get("class_name"), str)
+        and isinstance(stated.get("config"), dict)
+    )
+
+
+def slot_name(name: str, slots: dict[str, Slot]) -> str:
+    """The name under which TensorFlow.js looks a weight up: its own, or else that less its last step but one."""
+    steps = name.split("/")
+    return name if name in slots else "/".join([*steps[:-2], steps[-1]])
+
+
+def _weight_faults(listed: list[Layer], entries: list[Entry]) -> Iterator[Fault]:
+    named = list(layers.slots_of(listed))
+    slots = dict(named)
+    if entries and re.match(r"\d", entries[0]["name"].rpartition("/")[2]):
+        return  # such weights are matched by their order within each layer
+    for name, count in Counter(name for name, _ in named).items():
+        if count > 1:
+            yield Fault(f"{count} layers have a weight {name!r}, which TensorFlow.js refuses. Give them distinct names")
+    # A class that we do not know may have any weights.
+    unknown = tuple(f"{layer.name}/" for layer in listed if not layers.has_known_weights(layer))
+    unset, strays = dict(slots), []
+    for name, entry in {entry["name"]: entry for entry in entries}.items():
+        if slot := unset.pop(slot_name(name, slots), None):
+            yield from _misfits(entry, slot)
+        elif not name.startswith(unknown):
+            strays.append(name)
+    if strays:
+        cause = f"TensorFlow.js finds no layer for the {_listing('tensor', strays)}"
+        wanted = f", and no tensor for the {_listing('weight', list(unset))}" if unset else ""
+        yield Fault(
+            f"{cause}{wanted}. Check that topology and weights are of one export", strays[0], not unknown or bool(unset)
+        )
+    elif unset:
+        cause = f"the manifest lacks the {_listing('weight', list(unset))}, which TensorFlow.js needs"
+        yield Fault(f"{cause}. Export the model again", next(iter(unset)))
+
+
+def _misfits(entry: Entry, slot: Slot) -> Iterator[Fault]:
+    name, shape, needed = entry["name"], entry["shape"], slot.shape
+    if entry["dtype"] in ("int32", "bool", "complex64", "string"):
+        yield Fault(f"tensor {name!r} is {entry['dtype']}, but layer {slot.layer.name!r} needs float32", name)
+    if needed is None:
+        return
+    if len(shape) != len(needed) or any(type(b) is int and a != b for a, b in zip(shape, needed, strict=True)):
+        spelled = ", ".join(str(size) if type(size) is int else "?" for size in needed)
+        cause = f"tensor {name!r} has the shape {shape}, but layer {slot.layer.name!r} needs [{spelled}]"
+        yield Fault(f"{cause}. Check that topology and weights are of one export", name)
+
+
+def _listing(noun: str, names: list[str]) -> str:
+    more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
+    return f"{noun}{'s' if len(names) > 1 else ''} {', '.join(map(repr, names[:3]))}{more}"
