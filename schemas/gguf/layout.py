@@ -139,7 +139,7 @@ def _layout(order: Any, size_code: Any) -> _Layout:
         "key" / string * "Unique in the file. By convention lower-case words joined by dots.",
         "type" / value_type * "Of the value. Loaders expect one particular type for each key that they know.",
         _KnownType,
-        "value" / Switch(this.type, values, default=Error) * "A `bool` other than 0 is true.",
+        "value" / Switch(this.type, values, default=Error) * "As `type` says. A `bool` is true unless it is 0.",
         Require(_FITS_KEY, f"{ALIGNMENT} must be an integer and a power of two up to {MAX_ALIGNMENT:,}"),
     )
     tensor = Struct(

@@ -26,8 +26,8 @@ function artifacts(entry) {
   const root = JSON.parse(fs.readFileSync(entry, "utf8"));
   const shard = (name) => own(fs.readFileSync(path.join(path.dirname(entry), name)));
   return tf.io.getModelArtifactsForJSON(Array.isArray(root) ? { weightsManifest: root } : root, async (manifest) => {
-    const shards = manifest.flatMap((group) => group.paths.map(shard));
-    return [tf.io.getWeightSpecs(manifest), own(Buffer.concat(shards.map((buffer) => Buffer.from(buffer))))];
+    // As a list, which is how a browser's loader passes them on.
+    return [tf.io.getWeightSpecs(manifest), manifest.flatMap((group) => group.paths.map(shard))];
   });
 }
 
@@ -47,7 +47,36 @@ function localStorageHandler(name, store) {
   return handler;
 }
 
+function loaded(model) {
+  const handler = { load: async () => model };
+  if (model.modelTopology?.node) return require("@tensorflow/tfjs-converter").loadGraphModel(handler);
+  return require("@tensorflow/tfjs-layers").loadLayersModel(handler);
+}
+
 const jobs = {
+  // Gives {error}, or with an input {output}. A model without a topology is only decoded.
+  async run(entry, input) {
+    tf.disposeVariables();
+    try {
+      const model = await artifacts(entry);
+      if (model.modelTopology == null) return tf.io.decodeWeights(model.weightData, model.weightSpecs) && {};
+      const network = await loaded(model);
+      return input ? { output: await exported(network.predict(imported(input))) } : {};
+    } catch (error) {
+      return { error: error.message };
+    }
+  },
+  // Saves a layers model with the random weights that TensorFlow.js gives it.
+  async make(topology, entry) {
+    const model = await loaded({ modelTopology: topology });
+    let saved;
+    await model.save(tf.io.withSaveHandler(async (made) => (saved = made)));
+    const weightsManifest = [{ paths: ["weights.bin"], weights: saved.weightSpecs }];
+    fs.mkdirSync(path.dirname(entry), { recursive: true });
+    fs.writeFileSync(entry, JSON.stringify({ modelTopology: saved.modelTopology, weightsManifest }));
+    fs.writeFileSync(path.join(path.dirname(entry), "weights.bin"), Buffer.from(saved.weightData));
+    return {};
+  },
   decode: async (entry) => decoded(await artifacts(entry)),
   async encode(tensors, group) {
     const named = tensors.map(([name, array]) => ({ name, tensor: imported(array) }));

@@ -122,6 +122,9 @@ def repaired(name: str, parsed: Gguf) -> Repaired:
     entries = _retyped(_without_repeats(parsed.entries, actions), parsed.orders.plain, actions)
     for file, part in parsed.parts.items():
         if len(part["surplus"]):
+            if any(bytes(part["padding"] or b"")) or any(bytes(part["final_padding"])):
+                cause = "has surplus bytes, and others where padding belongs, so its weights may have been shifted"
+                raise parsed.reader.fault(("surplus",), cause, file, kind="surplus-bytes")
             actions.append(f"dropped {counted(len(part['surplus']), 'byte')} after the last tensor of {file!r}")
         if _first_out_of_turn(part) is not None:
             actions.append(f"put the tensors of {file!r} end to end, in the order that they are listed")

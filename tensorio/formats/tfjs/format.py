@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, cast
 
-from tensorio.adapter.format import Example, Files, Format
+from tensorio.adapter.format import Example, Files, Format, Operator, Repaired
 from tensorio.adapter.parsed import Changes
 from tensorio.adapter.reader import Reader
 from tensorio.adapter.registry import register
 from tensorio.codecs import DType
+from tensorio.errors import Finding
 from tensorio.files.source import Source
 from tensorio.formats import SUFFIXES
 from tensorio.formats.tfjs import options, read

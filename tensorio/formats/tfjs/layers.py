@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,6 +11,8 @@ from tensorio.adapter.format import Operator
 from tensorio.tensor import Role
 
 Config: TypeAlias = dict[str, Any]
+Weights: TypeAlias = dict[str, tuple[Role | None, Sequence[Any] | None]]
+"""The role and the shape of each weight of a layer, by the last step of its name."""
 
 _SPACE = {1: ("kw",), 2: ("kh", "kw"), 3: ("kd", "kh", "kw")}
 CONV = {rank: Role("conv", (*axes, "in", "out")) for rank, axes in _SPACE.items()}
@@ -21,6 +23,13 @@ _EMBEDDING = Role("other", ("token", "feature"))
 _GATES = {"LSTM": "ifgo", "GRU": "zrn", "SimpleRNN": "h"}
 
 MODELS = ("Sequential", "Functional", "Model")
+_PLAIN_LAYERS = """Activation Add AlphaDropout Average AveragePooling1D AveragePooling2D AveragePooling3D CenterCrop
+    CategoryEncoding Concatenate Cropping2D Dot Dropout ELU Flatten GaussianDropout GaussianNoise GlobalAveragePooling1D
+    GlobalAveragePooling2D GlobalMaxPooling1D GlobalMaxPooling2D InputLayer LeakyReLU Masking MaxPooling1D MaxPooling2D
+    MaxPooling3D Maximum Minimum Multiply Permute RandomWidth ReLU RepeatVector Rescaling Reshape Resizing Softmax
+    SpatialDropout1D ThresholdedReLU UpSampling2D ZeroPadding2D"""
+WITHOUT_WEIGHTS = frozenset(_PLAIN_LAYERS.split())
+"""The classes of layer in TensorFlow.js 4.22 that have no weights."""
 _MOST_NESTED = 32
 _KEEP_CHANNELS = re.compile(
     r"InputLayer|Activation|\w*Dropout\w*|\w*(ELU|ReLU)|Softmax|(Batch|Layer)Normalization|\w+Pooling\dD"
@@ -134,10 +143,10 @@ def _parts(layer: Layer) -> list[tuple[str, str, Config]]:
     return [(layer.name, layer.kind, layer.config)]
 
 
-def _weights(kind: str, config: Config, channels: Any) -> dict[str, tuple[Role | None, Sequence[Any] | None]] | None:
-    """The role and shape of each weight of a class, by the last part of its name. None if they are not known."""
+def _weights(kind: str, config: Config, channels: Any) -> Weights | None:
+    """None for a class whose weights are not known. `channels` is the size of its input's last axis."""
     out = config.get("units", config.get("filters"))
-    weights: dict[str, tuple[Role | None, Sequence[Any] | None]]
+    weights: Weights
     bias: tuple[Role, Sequence[Any]] = BIAS, [out]
     if kind == "Dense":
         weights = {"kernel": (DENSE, [channels, out])}
@@ -163,9 +172,7 @@ def _weights(kind: str, config: Config, channels: Any) -> dict[str, tuple[Role |
     return weights if config.get("use_bias") is False else weights | {"bias": bias}
 
 
-def _kernels(
-    variant: str, rank: int, config: Config, channels: Any
-) -> dict[str, tuple[Role | None, Sequence[Any] | None]]:
+def _kernels(variant: str, rank: int, config: Config, channels: Any) -> Weights:
     size, out, groups = config.get("kernel_size"), config.get("filters"), config.get("groups")
     window = size if isinstance(size, list) and len(size) == rank else [None] * rank
     depthwise = DEPTHWISE[rank], [*window, channels, config.get("depth_multiplier")]
@@ -180,61 +187,12 @@ def _kernels(
     return {"kernel": (CONV[rank], [*window, channels, out])}
 
 
-WITHOUT_WEIGHTS = frozenset(
-    [
-        "Activation",
-        "Add",
-        "AlphaDropout",
-        "Average",
-        "AveragePooling1D",
-        "AveragePooling2D",
-        "AveragePooling3D",
-        "CategoryEncoding",
-        "CenterCrop",
-        "Concatenate",
-        "Cropping2D",
-        "Dot",
-        "Dropout",
-        "ELU",
-        "Flatten",
-        "GaussianDropout",
-        "GaussianNoise",
-        "GlobalAveragePooling1D",
-        "GlobalAveragePooling2D",
-        "GlobalMaxPooling1D",
-        "GlobalMaxPooling2D",
-        "InputLayer",
-        "LeakyReLU",
-        "Masking",
-        "MaxPooling1D",
-        "MaxPooling2D",
-        "MaxPooling3D",
-        "Maximum",
-        "Minimum",
-        "Multiply",
-        "Permute",
-        "RandomWidth",
-        "ReLU",
-        "RepeatVector",
-        "Rescaling",
-        "Reshape",
-        "Resizing",
-        "Softmax",
-        "SpatialDropout1D",
-        "ThresholdedReLU",
-        "UpSampling2D",
-        "ZeroPadding2D",
-    ]
-)
-"""The classes of layer in TensorFlow.js 4.22 that have no weights."""
-
-
 def owners(layers: list[Layer], weights: Collection[str]) -> dict[str, tuple[str, Slot]]:
     """The slot that each weight is meant for, and its name, where the weight's own name tells of exactly one.
 
     Keras may put the names of models before the layer's, and that of a cell or a wrapped layer after it.
     """
-    slots = defaultdict(list)
+    slots, uses = defaultdict(list), Counter(layer.name for layer in layers)
     for name, slot in slots_of(layers):
         slots[name].append((name, slot))
         # Keras 3 calls a depthwise kernel `kernel`, and has the direction in the name of a wrapped layer already.
@@ -248,7 +206,7 @@ def owners(layers: list[Layer], weights: Collection[str]) -> dict[str, tuple[str
         *path, part = weight.removesuffix(":0").split("/")[-most_steps - 1 :]
         scopes = [steps[start:] for steps in (path, path[:-1]) for start in range(len(steps))]
         matches = next(filter(None, (slots.get("/".join([*scope, part])) for scope in scopes)), [])
-        if len(matches) == 1:
+        if len(matches) == 1 and uses[matches[0][1].layer.name] == 1:
             found[weight] = matches[0]
     return found
 

@@ -27,3 +27,4 @@ class WriteOptions(CastOptions):
         metavar="[PATTERN=]TYPE",
         gather=_by_pattern,
     )
+    dequantize: bool = option("store quantized tensors as floats", False, parse=bool)

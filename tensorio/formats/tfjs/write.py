@@ -24,7 +24,8 @@ def write(name: str, changes: Changes, base: Tfjs | None, options: WriteOptions)
         manifest, files = shards.sharded(name, [Group({"paths": []})], tensors, options.shard_size)
         bare = not changes.metadata and _names_manifest(name)
         return {name: _built(manifest if bare else {**changes.metadata, tfjs.MANIFEST: manifest}), **files}
-    tensors = encoding.stored(changes.tensors, options.quantize, _quantization_for(options.dtype), spared)
+    default = _quantization_for(options.dtype) or ("none" if options.dequantize else None)
+    tensors = encoding.stored(changes.tensors, options.quantize, default, spared)
     groups = base.groups
     if tensors != base.tensors or options.shard_size is not None:  # further copies of the weights would be stale
         groups = [group.without_surplus() if group.copies > 1 else group for group in groups]
