@@ -1,0 +1,323 @@
+"""Tables as values: one at a time as a `Record`, or many at once as `Columns`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from ...fields.base import Malformed, Path, key_step
+from ...fields.rope import Data, Rope
+from .declarations import ANY_NUMBER, Bytes, Member, Scalar, String, Table, Type, Union, Vector
+from .wire import COUNT, Wire
+
+T = TypeVar("T")
+
+_BEFORE, _AFTER = 32, 96
+"""The bytes around a table's start in which writers put its vtable, its members and the count of its first vector."""
+
+
+def placed(error: Malformed, path: Path) -> Malformed:
+    """`error`, with the field in which it arose if it names none yet."""
+    error.field = error.field or "".join(map(key_step, path))
+    return error
+
+
+def _absent(member: Member) -> Any:
+    """What stands for a member that is not there."""
+    type = member.type
+    if isinstance(type, Scalar):
+        return member.default
+    if isinstance(type, Vector):
+        return [] if isinstance(type.item, Table) else ()
+    return "" if isinstance(type, String) else memoryview(b"") if isinstance(type, Bytes) else None
+
+
+class Record(MutableMapping[str, Any]):
+    """A table in a file. A member is read when it is first used, and raises `Malformed` then if it is damaged.
+
+    An absent member is not `in` the record, but reads as its default, as something empty, or for a table as None.
+    A vector of tables is a list, and any other vector a tuple. Assignments, also to those lists, are built.
+    """
+
+    __slots__ = ("assigned", "known", "path", "position", "table", "wire")
+
+    def __init__(self, wire: Wire, table: Table, position: int, path: Path = ()) -> None:
+        self.wire = wire
+        self.table = table
+        self.position = position
+        self.path = path
+        self.known: dict[str, Any] = {}
+        """The members that have been read."""
+        self.assigned: dict[str, Any] = {}
+        """The members that have been given a value; None for one that was deleted."""
+
+    def _slots(self) -> tuple[int, ...]:
+        try:
+            return self.wire.slots(self.position, self.table.width)
+        except Malformed as error:
+            raise placed(error, self.path) from None
+
+    def place(self, name: str) -> int | None:
+        """Where in the table a member is stored, if it is."""
+        slot = self._slots()[self.table.members[name].id]
+        return self.position + slot if slot else None
+
+    def target(self, name: str) -> int | None:
+        """Where a member that is a reference leads, if it is stored."""
+        place = self.place(name)
+        return None if place is None else self.wire.follow(place)
+
+    def unknown(self) -> dict[int, int]:
+        """The position of each member that is not declared, by its id."""
+        return {id: self.position + slot for id, slot in enumerate(self._slots()) if slot and id not in self.table.ids}
+
+    def fault(self, name: str, cause: str, *, kind: str = "malformed", missing: int = 0) -> Malformed:
+        """The error for a member that can be read but does not agree with the rest."""
+        error = Malformed(cause, self.wire.base + (self.place(name) or self.position), kind=kind, missing=missing)
+        return placed(error, (*self.path, name))
+
+    def __getitem__(self, name: str) -> Any:
+        if name in self.assigned:
+            value = self.assigned[name]
+            return _absent(self.table.members[name]) if value is None else value
+        return self.stored(name)
+
+    def stored(self, name: str) -> Any:
+        """A member as the file has it, whatever was assigned."""
+        if name in self.known:
+            return self.known[name]
+        member, place = self.table.members[name], self.place(name)
+        try:
+            return self.known.setdefault(name, _absent(member) if place is None else self._read(member, place))
+        except Malformed as error:
+            raise placed(error, (*self.path, name)) from None
+
+    def _read(self, member: Member, place: int) -> Any:
+        wire, type, path = self.wire, member.type, (*self.path, member.name)
+        if type is ANY_NUMBER:
+            return int.from_bytes(
+                bytes(wire.data[place : place + wire.room(self.position, place - self.position)]), "little"
+            )
+        if isinstance(type, Scalar):
+            return wire.unpack(type.layout, place)[0]
+        if isinstance(type, Union):
+            number = self.stored(member.selector)
+            return Record(wire, type[number], wire.follow(place), path) if number else None
+        target = wire.follow(place)
+        if isinstance(type, Table):
+            return Record(wire, type, target, path)
+        if isinstance(type, Bytes):
+            start, size = wire.extent(target)
+            return wire.data[start : start + size]
+        if isinstance(type, Vector) and isinstance(item := type.item, Table):
+            return [Record(wire, item, table, (*path, index)) for index, table in enumerate(wire.targets(target))]
+        return _leaf_reader(wire, type)(target)
+
+    def extent(self, name: str) -> tuple[int, int]:
+        """Where a stored payload starts in what the schema parsed, and its size as stated."""
+        try:
+            vector = self.target(name)
+            start, size = (self.position, 0) if vector is None else self.wire.extent(vector)
+        except Malformed as error:
+            raise placed(error, (*self.path, name)) from None
+        return self.wire.base + start, size
+
+    def raw(self, name: str) -> Data:
+        """The stored bytes of a vector of numbers, not yet read."""
+        type = self.table.members[name].type
+        assert isinstance(type, Vector) and isinstance(type.item, Scalar)
+        try:
+            vector = self.target(name)
+            size = 0 if vector is None else self.wire.count(vector, type.item.size) * type.item.size
+        except Malformed as error:
+            raise placed(error, (*self.path, name)) from None
+        start = (vector or 0) + COUNT.size
+        return self.wire.data[start : start + size]
+
+    def columns(self, name: str) -> Columns:
+        """A stored vector of tables, for reading a member of all of them at once."""
+        type, path = self.table.members[name].type, (*self.path, name)
+        assert isinstance(type, Vector) and isinstance(type.item, Table)
+        try:
+            vector = self.target(name)
+            positions = [] if vector is None else self.wire.targets(vector)
+        except Malformed as error:
+            raise placed(error, path) from None
+        return Columns(self.wire, type.item, positions, lambda index: (*path, index))
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name not in self.table.members:
+            raise KeyError(f"{self.table.title} has no member {name!r}")
+        self.assigned[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        self[name] = None
+
+    def __contains__(self, name: object) -> bool:
+        if not isinstance(name, str) or name not in self.table.members:
+            return False
+        if name in self.assigned:
+            return self.assigned[name] is not None
+        known = self.known.get(name)
+        return self.place(name) is not None or (isinstance(known, list) and bool(known))
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in self.table.members if name in self)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Record) and (self.table, self.position) == (other.table, other.position):
+            same_bytes = self.wire.data is other.wire.data or self.wire.data == other.wire.data
+            if same_bytes and not (self.is_edited() or other.is_edited()):
+                return True
+        return isinstance(other, Mapping) and dict(self) == dict(other)
+
+    def __repr__(self) -> str:
+        return f"<{self.table.title} at {self.wire.base + self.position}>"
+
+    def is_edited(self) -> bool:
+        """Whether anything was assigned to, in this table or below it."""
+        if self.assigned:
+            return True
+        for name, value in list(self.known.items()):
+            if isinstance(value, Record) and value.is_edited():
+                return True
+            if isinstance(value, list) and not self._is_as_stored(name, value):
+                return True
+        return False
+
+    def _is_as_stored(self, name: str, items: list[Any]) -> bool:
+        vector, path = self.target(name), (*self.path, name)
+        return len(items) == (0 if vector is None else self.wire.count(vector, 0)) and all(
+            isinstance(item, Record) and item.wire is self.wire and item.path == (*path, index) and not item.is_edited()
+            for index, item in enumerate(items)
+        )
+
+    def copy(self, size: int | None = None) -> Record:
+        """A record that can be edited apart from this one. With `size`, only so many bytes are its FlatBuffer."""
+        old = self.wire
+        record: Record = _copied(self, old, Wire(old.data if size is None else old.data[:size], old.base, old.partial))
+        return record
+
+    def plain(self) -> dict[str, Any]:
+        """The table as dicts, lists and tuples, which build to a new layout. Undeclared members are refused."""
+        refuse_unknown(self)
+        return {name: _plain(self[name]) for name in self}
+
+
+def _copied(value: Any, old: Wire, new: Wire) -> Any:
+    if isinstance(value, Record) and value.wire is old:
+        record = Record(new, value.table, value.position, value.path)
+        record.known, record.assigned = _copied(value.known, old, new), _copied(value.assigned, old, new)
+        return record
+    if isinstance(value, dict):
+        return {name: _copied(item, old, new) for name, item in list(value.items())}
+    return [_copied(item, old, new) for item in value] if isinstance(value, list) else value
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return value.plain() if isinstance(value, Record) else value
+
+
+def refuse_unknown(record: Record) -> None:
+    """A member of unknown type may be a reference, which would lead astray from any other place."""
+    for id, position in record.unknown().items():
+        cause = f"has the field {id}, which tensorio does not know, so it cannot be moved"
+        raise placed(Malformed(cause, record.wire.base + position, kind="unsupported"), record.path)
+
+
+def _leaf_reader(wire: Wire, type: Type) -> Callable[[int], Any]:
+    """What reads a string, or a vector of anything but tables, from its position. A payload gives its extent."""
+    if isinstance(type, String):
+        return wire.string
+    if isinstance(type, Bytes):
+        return wire.extent
+    assert isinstance(type, Vector)
+    if isinstance(type.item, Scalar):
+        return partial(wire.scalars, type.item)
+    return lambda vector: tuple(map(wire.string, wire.targets(vector)))
+
+
+class Columns:
+    """Many tables of one type, as they are stored. Reading a member of all is several times as fast as by `Record`."""
+
+    def __init__(
+        self,
+        wire: Wire,
+        table: Table,
+        positions: list[int],
+        path_of: Callable[[int], Path],
+        slots: list[tuple[int, ...]] | None = None,
+    ) -> None:
+        self._wire = wire
+        self._table = table
+        self._positions = positions
+        self._path_of = path_of
+        self._slots = self._read_slots() if slots is None else slots
+
+    def _read_slots(self) -> list[tuple[int, ...]]:
+        wire, width, positions = self._wire, self._table.width, self._positions
+        if not isinstance(wire.data, Rope):
+            return self._each(lambda position: wire.slots(position, width), positions)
+        # Writers lay tables out last to first, while a file's windows serve best from first to last.
+        ascending = sorted(positions)
+        wire.data.prefetch([(max(start - _BEFORE, 0), min(start + _AFTER, wire.size)) for start in ascending])
+        try:
+            slots = {position: wire.slots(position, width) for position in ascending}
+        except Malformed:
+            return self._each(lambda position: wire.slots(position, width), positions)
+        return [slots[position] for position in positions]
+
+    def _each(self, read: Callable[[int], T], arguments: Iterable[int], *name: str) -> list[T]:
+        values: list[T] = []
+        try:
+            values.extend(map(read, arguments))
+        except Malformed as error:
+            raise placed(error, (*self._path_of(len(values)), *name)) from None
+        return values
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    def _places(self, member: Member) -> list[int]:
+        """Where each table has a member; 0 if it has not."""
+        id = member.id
+        return [slots[id] and start + slots[id] for start, slots in zip(self._positions, self._slots, strict=True)]
+
+    def __getitem__(self, name: str) -> list[Any]:
+        """A member of each table. A payload is given as its start and size, or as None if it is absent."""
+        wire, member = self._wire, self._table.members[name]
+        places, unpack, follow = self._places(member), wire.unpack, wire.follow
+        absent = None if isinstance(member.type, Bytes) else _absent(member)
+        if not any(places):
+            return [absent] * len(places)
+        if isinstance(member.type, Scalar):
+            layout = member.type.layout
+            return self._each(lambda place: unpack(layout, place)[0] if place else absent, places, name)
+        read = _leaf_reader(wire, member.type)
+        return self._each(lambda place: read(follow(place)) if place else absent, places, name)
+
+    def having(self, name: str) -> list[int]:
+        """The indexes of the tables in which a member is stored."""
+        id = self._table.members[name].id
+        return [index for index, slots in enumerate(self._slots) if slots[id]]
+
+    def subset(self, indexes: Sequence[int]) -> Columns:
+        positions, slots = [self._positions[i] for i in indexes], [self._slots[i] for i in indexes]
+        path_of = self._path_of
+        return Columns(self._wire, self._table, positions, lambda index: path_of(indexes[index]), slots)
+
+    def inner(self, name: str, table: Table) -> Columns:
+        """The `table` that each of these has as a member."""
+        places, path_of = self._places(self._table.members[name]), self._path_of
+        if 0 in places:
+            raise self.record(places.index(0)).fault(name, "is missing")
+        return Columns(self._wire, table, self._each(self._wire.follow, places, name), lambda i: (*path_of(i), name))
+
+    def record(self, index: int) -> Record:
+        return Record(self._wire, self._table, self._positions[index], self._path_of(index))

@@ -1,0 +1,160 @@
+"""`Wire`: the bytes of one FlatBuffer, of which every read is checked."""
+
+from __future__ import annotations
+
+import struct
+from functools import lru_cache
+from typing import Any
+
+from ...fields.base import Malformed, short
+from ...fields.rope import Data, Rope
+from .declarations import INT32, UINT16, UINT32, Scalar
+
+REFERENCE = COUNT = UINT32.layout
+VTABLE_DISTANCE = SIZE_PREFIX = INT32.layout
+VTABLE_HEAD = struct.Struct("<HH")
+"""The size of the vtable, and that of its table."""
+
+MAX_SIZE = 2**31 - 1
+MAX_SHARING = 16
+"""How many times its own size a FlatBuffer may come to, with each object counted as often as it is referred to."""
+_ALLOWANCE = 1 << 16
+_TABLE_COST = 24
+"""What a table counts for. It may take 4 bytes in a file, but takes far more to read."""
+
+
+@lru_cache(maxsize=256)
+def run_of(code: str, count: int) -> struct.Struct:
+    return struct.Struct(f"<{count}{code}")
+
+
+class Wire:
+    """Positions count from the start of `data`. `base` is where that lies in what the schema parsed.
+
+    With `partial`, a payload may be cut short.
+    """
+
+    def __init__(self, data: Data, base: int = 0, partial: bool = False) -> None:
+        self.data = data
+        self.size = len(data)
+        self.base = base
+        self.partial = partial
+        # One tuple, so that threads never see the buffer of one window with the bounds of another.
+        self._window = (memoryview(b""), 0, 0) if isinstance(data, Rope) else (data, 0, self.size)
+        self._vtables: dict[int, tuple[int, ...]] = {}
+        self._budget = MAX_SHARING * self.size + _ALLOWANCE
+
+    def fault(self, cause: str, position: int) -> Malformed:
+        return Malformed(cause, self.base + position)
+
+    def unpack(self, layout: struct.Struct, position: int) -> tuple[Any, ...]:
+        buffer, first, last = self._window
+        if not first <= position <= last - layout.size:
+            buffer, first = self._move(position, layout.size)
+        return layout.unpack_from(buffer, position - first)
+
+    def _move(self, position: int, size: int) -> tuple[memoryview, int]:
+        self.require(position, size, min(position, self.size))
+        assert isinstance(self.data, Rope)
+        buffer, first = self.data.window(position, size)
+        self._window = buffer, first, first + len(buffer)
+        return buffer, first
+
+    def require(self, position: int, size: int, blamed: int) -> None:
+        """Refuse a range that passes the end, as a fault of the number at `blamed`."""
+        if position + size <= self.size:
+            return
+        if position <= self.size:
+            raise short(size, self.size - position, self.base + blamed)
+        cause = f"refers to offset {self.base + position:,}, past the end at {self.base + self.size:,}"
+        raise Malformed(cause, self.base + blamed, kind="truncated", missing=position + size - self.size)
+
+    def _spend(self, cost: int, position: int) -> None:
+        self._budget -= cost
+        if self._budget < 0:
+            cause = f"refers to the same objects so often that they pass the limit of {MAX_SHARING} times its size"
+            raise self.fault(cause, position)
+
+    def spend_on_tables(self, count: int, position: int) -> None:
+        self._spend(count * _TABLE_COST, position)
+
+    def follow(self, position: int) -> int:
+        """Where the reference at `position` leads."""
+        distance: int = self.unpack(REFERENCE, position)[0]
+        if not 0 < distance <= self.size - position - COUNT.size:
+            self._refuse_reference(position, distance)
+        return position + distance
+
+    def _refuse_reference(self, position: int, distance: int) -> None:
+        if not 0 < distance <= MAX_SIZE:
+            raise self.fault(f"is the reference {distance:,}, outside the limits 1 to {MAX_SIZE:,}", position)
+        self.require(position + distance, COUNT.size, position)
+
+    def vtable_of(self, table: int) -> int:
+        distance: int = self.unpack(VTABLE_DISTANCE, table)[0]
+        return table - distance
+
+    def slots(self, table: int, width: int) -> tuple[int, ...]:
+        """How far from a table's start each member lies, by id, for at least `width` ids. 0 means absent."""
+        vtable = table - self.unpack(VTABLE_DISTANCE, table)[0]
+        slots = self._vtables.get(vtable)
+        if slots is None or len(slots) < width:
+            slots = self._read_vtable(vtable, table)
+            slots = self._vtables[vtable] = slots + (0,) * (width - len(slots))
+        return slots
+
+    def _read_vtable(self, vtable: int, table: int) -> tuple[int, ...]:
+        if vtable < 0:
+            raise self.fault(f"has its vtable {-vtable:,} bytes before the start", table)
+        self.require(vtable, VTABLE_HEAD.size, table)
+        size = self.unpack(VTABLE_HEAD, vtable)[0]
+        if size < VTABLE_HEAD.size or size % UINT16.size:
+            raise self.fault(f"has a vtable of {size:,} bytes, which no table has", vtable)
+        self._spend(size, vtable)
+        return self.unpack(run_of(UINT16.code, (size - VTABLE_HEAD.size) // UINT16.size), vtable + VTABLE_HEAD.size)
+
+    def room(self, table: int, slot: int) -> int:
+        """The most bytes that the member at `slot` can have, by its alignment and by what follows it."""
+        size = self.unpack(VTABLE_HEAD, self.vtable_of(table))[1]
+        slots = self.slots(table, 0)
+        self._spend(len(slots), table)
+        gap = min([other for other in (*slots, size) if other > slot], default=slot + 1) - slot
+        position = table + slot
+        self.require(position, 1, table)
+        return next(width for width in (8, 4, 2, 1) if width <= min(gap, self.size - position) and not position % width)
+
+    # Each of these takes the position of a vector, where its count lies.
+
+    def count(self, vector: int, item_size: int) -> int:
+        count: int = self.unpack(COUNT, vector)[0]
+        if count * item_size > self.size - vector - COUNT.size:
+            self.require(vector + COUNT.size, count * item_size, vector)
+        return count
+
+    def extent(self, vector: int) -> tuple[int, int]:
+        """The start and the size of a payload."""
+        return vector + COUNT.size, self.unpack(COUNT, vector)[0] if self.partial else self.count(vector, 1)
+
+    def scalars(self, item: Scalar, vector: int) -> tuple[Any, ...]:
+        count = self.count(vector, item.size)
+        self._spend(count * item.size, vector)
+        return self.unpack(run_of(item.code, count), vector + COUNT.size)
+
+    def string(self, vector: int) -> str:
+        count, start = self.count(vector, 1), vector + COUNT.size
+        self._spend(count, vector)
+        buffer, first, last = self._window
+        if not first <= start <= last - count:
+            buffer, first = self._move(start, count)
+        # An invalid byte becomes a lone surrogate, and is written back as it was.
+        return str(buffer[start - first : start - first + count], "utf-8", "surrogateescape")
+
+    def targets(self, vector: int) -> list[int]:
+        """Where the references of a vector lead."""
+        distances, start = self.scalars(UINT32, vector), vector + COUNT.size
+        self.spend_on_tables(len(distances), vector)
+        places = range(start, start + len(distances) * REFERENCE.size, REFERENCE.size)
+        targets = [place + distance for place, distance in zip(places, distances, strict=True)]
+        if targets and (0 in distances or max(targets) > self.size - COUNT.size):
+            return [self.follow(place) for place in places]  # which raises
+        return targets

@@ -1,0 +1,85 @@
+"""Storing float32 weights as float16 behind a Cast, as Unity's own quantizer does, and undoing that."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+from tensorio.formats.sentis import layers
+from tensorio.formats.sentis.read import KIND_NUMBERS, Layer, Sentis, argument
+from tensorio.schemas import flatbuffers, sentis
+
+_QUANTIZED_BY_UNITY = ("Conv", "ConvTranspose", "Dense", "MatMul", "MatMul2D", "Gather")
+_FLOAT32 = sentis.DTYPES.index("float32")
+
+
+def castable(parsed: Sentis, dtype: str) -> list[str]:
+    readers: dict[int, list[Layer]] = defaultdict(list)
+    for layer in parsed.layers:
+        for number, index in layer.weights.items():
+            if layer.chain["inputs"][number] == index:
+                readers[index].append(layer)
+    with parsed.description.reading():
+        outputs = set(parsed.plan["outputs"])
+
+    def can_cast(stored: str, layer: Layer) -> bool:
+        if (stored, dtype) == ("float32", "float16"):
+            return layer.type in _QUANTIZED_BY_UNITY
+        if (stored, dtype) != ("float16", "float32") or not layer.is_decoder or layer.chain["outputs"][0] in outputs:
+            return False
+        with parsed.description.reading():
+            return bool(argument(parsed.plan, layer.call, 0, sentis.Int) == _FLOAT32)
+
+    return [
+        name
+        for index, name in parsed.names().items()
+        if index in readers and index not in outputs
+        if all(can_cast(parsed.rows[name][2].dtype_name, layer) for layer in readers[index])
+    ]
+
+
+def add_value(plan: flatbuffers.Record, kind: flatbuffers.Table, **members: Any) -> int:
+    """Returns its index in `values`."""
+    plan["values"].append({"val_type": KIND_NUMBERS[kind], "val": members})
+    return len(plan["values"]) - 1
+
+
+def rewire(plan: flatbuffers.Record, constants: set[int], dtype: str) -> None:
+    """Give the readers of constants that now have `dtype` the float32 that they had."""
+    old = list(plan["chains"])
+    plan["chains"] = _with_casts(plan, constants) if dtype == "float16" else _without_casts(plan, constants)
+    if (partitioning := plan["backend_partitioning"]) is not None and partitioning["chains"]:
+        places = {id(chain): number for number, chain in enumerate(plan["chains"])}
+        named = (id(old[number]) for number in partitioning["chains"] if 0 <= number < len(old))
+        partitioning["chains"] = [places[chain] for chain in named if chain in places]
+
+
+def _with_casts(plan: flatbuffers.Record, constants: set[int]) -> list[Any]:
+    types = [operator.get("name") for operator in plan["operators"]]
+    if layers.CAST not in types:
+        plan["operators"].append({"name": layers.CAST})
+    cast = [*types, layers.CAST].index(layers.CAST)
+    decoded, chains = dict[int, int](), list[Any]()
+    for chain in plan["chains"]:
+        for index in chain["inputs"]:
+            if index in constants and index not in decoded:
+                call = {"op_index": cast, "args": [add_value(plan, sentis.Int, value=_FLOAT32)]}
+                decoded[index] = add_value(plan, sentis.Tensor, fixed_sizes=plan["values"][index]["val"]["fixed_sizes"])
+                instruction = {"instr_args_type": 1, "instr_args": call}
+                chains.append({"inputs": [index], "outputs": [decoded[index]], "instructions": [instruction]})
+        if not constants.isdisjoint(chain["inputs"]):
+            chain["inputs"] = [decoded.get(index, index) for index in chain["inputs"]]
+        chains.append(chain)
+    return chains
+
+
+def _without_casts(plan: flatbuffers.Record, constants: set[int]) -> list[Any]:
+    source, chains = dict[int, int](), []
+    for chain in plan["chains"]:
+        if chain["outputs"] and not constants.isdisjoint(chain["inputs"]):
+            source[chain["outputs"][0]] = chain["inputs"][0]
+            continue
+        if not source.keys().isdisjoint(chain["inputs"]):
+            chain["inputs"] = [source.get(index, index) for index in chain["inputs"]]
+        chains.append(chain)
+    return chains

@@ -1,0 +1,99 @@
+"""What makes Unity's loader refuse or misread a file that parses. These are read from its source; Unity was not run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tensorio.adapter import placing
+from tensorio.adapter.format import Repaired, build
+from tensorio.errors import Finding, Note
+from tensorio.formats.flatbuffer_files import Window
+from tensorio.formats.sentis import layers, write
+from tensorio.formats.sentis.meaning import tensor_at
+from tensorio.formats.sentis.read import Layer, Sentis
+from tensorio.schemas import flatbuffers, sentis
+
+_EXPORT_AGAIN = "export the model from Unity again"
+_LATEST = max(sentis.RELEASES)
+_LEAST_INPUTS = {
+    "Conv": 2,
+    "ConvTranspose": 2,
+    "Dense": 3,
+    "DenseBatched": 3,
+    "MatMul": 2,
+    "MatMul2D": 2,
+    "ScaleBias": 3,
+}
+
+
+def findings(parsed: Sentis) -> Iterator[Finding]:
+    window = parsed.description
+    if unreadable := window.unreadable(flatbuffers.Survey(window.root)):
+        yield unreadable
+        return
+    with window.reading():
+        version = window.root["version"]
+        if version > _LATEST:
+            cause = f"is {version}, newer than Sentis {sentis.RELEASES[_LATEST]}, so its layers were not checked"
+            yield Note(*window.finding(window.root, "version", cause, "not-checked"))
+        yield from _ports(window, parsed.plan)
+        yield from _edges(window, parsed.plan)
+        for layer in parsed.layers if version <= _LATEST else ():
+            yield from _layer(parsed, layer, version)
+
+
+def _ports(window: Window, plan: flatbuffers.Record) -> Iterator[Finding]:
+    for side in ("inputs", "outputs"):
+        if len(plan[f"{side}_name"]) < len(plan[side]):
+            cause = f"has {len(plan[f'{side}_name'])} names for {len(plan[side])} {side}; {_EXPORT_AGAIN}"
+            yield window.finding(plan, f"{side}_name", cause)
+        for index in plan[side]:
+            if tensor_at(plan, index) is None:
+                yield window.finding(plan, side, f"has the index {index}, which is no tensor; {_EXPORT_AGAIN}")
+
+
+def _edges(window: Window, plan: flatbuffers.Record) -> Iterator[Finding]:
+    """The loader finds a constant only as the input of a chain."""
+    ready = set(plan["inputs"])
+    for chain in plan["chains"]:
+        for index in chain["inputs"]:
+            tensor = tensor_at(plan, index)
+            if index != -1 and index not in ready and (tensor is None or not tensor["constant_buffer_idx"]):
+                what = "is no tensor" if tensor is None else "no earlier layer writes"
+                yield window.finding(chain, "inputs", f"has the value {index}, which {what}; {_EXPORT_AGAIN}")
+            ready.add(index)
+        ready.update(chain["outputs"])
+    for index in plan["outputs"]:
+        if index not in ready and tensor_at(plan, index) is not None:
+            yield window.finding(plan, "outputs", f"has the value {index}, which no layer writes; {_EXPORT_AGAIN}")
+
+
+def _layer(parsed: Sentis, layer: Layer, version: int) -> Iterator[Finding]:
+    window, count = parsed.description, len(parsed.plan["values"])
+    if layer.type not in layers.KNOWN and not (version == 1 and layer.type in layers.ONLY_IN_VERSION_1):
+        cause = f"is the layer {layer.type!r:.80}, which Sentis {sentis.RELEASES[_LATEST]} lacks; {_EXPORT_AGAIN}"
+        yield window.finding(layer.call, "op_index", cause)
+    if wrong := [index for index in layer.call["args"] if not 0 <= index < count]:
+        yield window.finding(
+            layer.call, "args", f"has the index {wrong[0]}, but there are {count} values; {_EXPORT_AGAIN}"
+        )
+    needed = _LEAST_INPUTS.get(layer.type, 0)
+    if len(layer.chain["inputs"]) < needed or -1 in layer.chain["inputs"][:needed]:
+        yield window.finding(
+            layer.chain, "inputs", f"lacks one of the {needed} that {layer.type} needs; {_EXPORT_AGAIN}"
+        )
+    if not layer.chain["outputs"]:
+        yield window.finding(layer.chain, "outputs", f"is empty, but a layer has a result; {_EXPORT_AGAIN}")
+
+
+def repaired(name: str, parsed: Sentis) -> Repaired:
+    file, actions = write.editable(parsed), []
+    if surplus := len(file.pop("surplus")):
+        actions.append(f"dropped the {surplus:,} bytes after the last chunk")
+    with parsed.description.reading():
+        for tensor in parsed.tensors:
+            table, length = write.table_of(file, tensor), placing.aligned(tensor.nbytes, sentis.WORD)
+            if table["length_byte"] > length:
+                table["length_byte"] = length
+                actions.append(f"cut the stated length of {tensor.name!r} to the {length:,} bytes that its shape needs")
+        return Repaired({name: build(sentis.File, file)}, actions)

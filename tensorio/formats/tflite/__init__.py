@@ -1,0 +1,92 @@
+"""TensorFlow Lite: one model, or a MediaPipe bundle of them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+from tensorio.adapter.format import Example, Files, Format, Operator, Repaired, Scaled, needs_graph
+from tensorio.adapter.options import CastOptions
+from tensorio.adapter.parsed import Changes
+from tensorio.adapter.reader import Reader
+from tensorio.adapter.registry import register
+from tensorio.codecs import DType
+from tensorio.errors import Finding
+from tensorio.files.source import Source
+from tensorio.formats import SUFFIXES
+from tensorio.formats.tflite import graph, read
+from tensorio.formats.tflite.read import TFLite
+from tensorio.schemas import fields, tflite
+from tensorio.tensor import Role, Tensor
+
+
+@register
+class TFLiteFormat(Format[TFLite]):
+    """`metadata` has the inputs, outputs, signatures, operators and associated files."""
+
+    name = "tflite"
+    schema = tflite.File
+    suffixes = SUFFIXES[name]
+    signature = read.SIGNATURE
+    WriteOptions = CastOptions
+
+    def recognises(self, head: bytes, names: Source) -> bool:
+        return super().recognises(head, names) or read.is_bundle(head, names.entry)
+
+    def read(self, reader: Reader, options: object) -> TFLite:
+        return read.read(reader)
+
+    def describe(self, parsed: TFLite) -> dict[str, Any]:
+        from tensorio.formats.tflite import summary
+
+        return summary.describe(parsed)
+
+    def roles(self, parsed: TFLite) -> Mapping[str, Role]:
+        return graph.roles(parsed)
+
+    def operators(self, parsed: TFLite) -> Iterable[Operator]:
+        return graph.operators(parsed)
+
+    def constants(self, parsed: TFLite) -> Collection[str]:
+        return graph.constants(parsed)
+
+    def expects_non_finite(self, parsed: TFLite) -> Collection[str]:
+        return graph.bounds(parsed)
+
+    def scales(self, parsed: TFLite) -> Mapping[str, Scaled]:
+        from tensorio.formats.tflite import quantization
+
+        return quantization.scales(parsed)
+
+    def verify(self, parsed: TFLite) -> Iterator[Finding]:
+        from tensorio.formats.tflite import rules
+
+        return rules.findings(parsed)
+
+    def repair(self, name: str, parsed: TFLite) -> Repaired:
+        from tensorio.formats.tflite import mending
+
+        return mending.repaired(name, parsed)
+
+    def store(self, tensor: Tensor, old: Tensor | None, dtype: DType | None) -> Tensor:
+        from tensorio.formats.tflite import quantization
+
+        assert old is not None
+        return quantization.stored(tensor, old)
+
+    def castable(self, parsed: TFLite, dtype: str) -> Collection[str]:
+        from tensorio.formats.tflite import precision
+
+        return precision.castable(parsed, dtype)
+
+    def write(self, name: str, changes: Changes, base: TFLite | None, options: CastOptions) -> Files:
+        from tensorio.formats.tflite import write
+
+        if base is None:
+            raise needs_graph(self.name)
+        return write.write(name, changes, base, options)
+
+    def example(self, draw: fields.Draw) -> Example:
+        from tensorio.formats.tflite import example
+
+        return example.example(draw)

@@ -1,0 +1,120 @@
+"""Storing float32 weights as float16 behind a DEQUANTIZE, as TensorFlow's converter does, and undoing that.
+
+Inputs, outputs and arithmetic stay float32.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+from tensorio.formats.tflite import graph
+from tensorio.formats.tflite.constants import Part, Site, unnamed
+from tensorio.formats.tflite.draft import Draft, Table
+from tensorio.formats.tflite.read import TFLite
+from tensorio.schemas import tflite
+from tensorio.tensor import Tensor
+
+_DEQUANTIZE = "DEQUANTIZE"
+_FLOAT16_VERSION = 3
+"""The version of DEQUANTIZE that takes float16."""
+_WORTH_CASTING = 1024
+"""A constant with fewer values and no role may be a bound or an epsilon, and is left exact."""
+
+
+def castable(parsed: TFLite, dtype: str) -> list[str]:
+    if dtype not in ("float16", "float32"):
+        return []
+    readers: dict[str, list[tuple[graph.Step, int]]] = defaultdict(list)
+    for step in graph.steps(parsed):
+        for number, name in step.weights.items():
+            site = parsed.rows[name][6]
+            if step.table["inputs"][number] == site.number:
+                readers[name].append((step, number))
+    exposed = {part: _exposed(part) for part in parsed.parts}
+    can_cast = _can_narrow if dtype == "float16" else _can_widen
+    tensors = (parsed.named[name] for name in readers)
+    plain = (tensor for tensor in tensors if tensor.codec.unit and tensor.file == parsed.files[0])
+    return [tensor.name for tensor in plain if can_cast(tensor, readers[tensor.name], exposed[tensor.site.part])]
+
+
+def _exposed(part: Part) -> set[tuple[int, int]]:
+    """The subgraph and index of each tensor that a caller sees."""
+    with part.reading():
+        subgraphs = enumerate(part.root["subgraphs"])
+        exposed = {(number, index) for number, table in subgraphs for index in (*table["inputs"], *table["outputs"])}
+        for signature in part.root["signature_defs"]:
+            exposed.update((signature["subgraph_index"], port["tensor_index"]) for port in signature["outputs"])
+    return exposed
+
+
+def _can_narrow(tensor: Tensor, readers: list[tuple[graph.Step, int]], exposed: set[tuple[int, int]]) -> bool:
+    if tensor.codec.dtype_name != "float32" or tensor.site[1:3] in exposed:
+        return False
+    # A custom operator may need a constant, as the detectors' post-processing does its anchors.
+    return all(
+        graph.role_in(step, number) or (tensor.size >= _WORTH_CASTING and not step.type.startswith(graph.CUSTOM))
+        for step, number in readers
+    )
+
+
+def _can_widen(tensor: Tensor, readers: list[tuple[graph.Step, int]], exposed: set[tuple[int, int]]) -> bool:
+    if tensor.codec.dtype_name != "float16" or tensor.site[1:3] in exposed:
+        return False
+    return all(
+        step.type == _DEQUANTIZE
+        and len(results := step.table["outputs"]) == 1
+        and (step.subgraph, results[0]) not in exposed
+        for step, _ in readers
+    )
+
+
+def rewire(draft: Draft, retyped: list[tuple[Site, str]]) -> None:
+    """Give constants their new dtype, and their readers the float32 that they had."""
+    by_subgraph: dict[int, set[int]] = defaultdict(set)
+    for site, dtype in retyped:
+        draft.table(site)["type"] = tflite.DTYPES.index(dtype)
+        by_subgraph[site.subgraph].add(site.number)
+    for number, constants in by_subgraph.items():
+        subgraph = draft.root["subgraphs"][number]
+        if retyped[0][1] == "float16":
+            _add_decoders(subgraph, number, constants, _dequantize_code(draft.root))
+        else:
+            _drop_decoders(subgraph, constants)
+
+
+def _dequantize_code(root: Table) -> int:
+    """The index of the operator code for DEQUANTIZE of float16, which is added if need be."""
+    code = tflite.OPERATORS.index(_DEQUANTIZE)
+    wanted = {"deprecated_builtin_code": code, "version": _FLOAT16_VERSION, "builtin_code": code}
+    if wanted not in root["operator_codes"]:
+        root["operator_codes"].append(wanted)
+    index: int = root["operator_codes"].index(wanted)
+    return index
+
+
+def _add_decoders(subgraph: Table, number: int, constants: set[int], code: int) -> None:
+    tensors, decoded, operators = subgraph["tensors"], dict[int, int](), list[Any]()
+    for operator in subgraph["operators"]:
+        for index in operator["inputs"]:
+            if index in constants and index not in decoded:
+                decoded[index] = len(tensors)
+                name = tensors[index]["name"] or unnamed(number, index)
+                tensors.append({"shape": tensors[index]["shape"], "name": f"{name}_dequantize", "has_rank": True})
+                operators.append({"opcode_index": code, "inputs": [index], "outputs": [decoded[index]]})
+        operator["inputs"] = [decoded.get(index, index) for index in operator["inputs"]]
+        operators.append(operator)
+    subgraph["operators"] = operators
+
+
+def _drop_decoders(subgraph: Table, constants: set[int]) -> None:
+    """Their results stay as unused tensors, so that all others keep their indexes."""
+    source: dict[int, int] = {}
+    operators = []
+    for operator in subgraph["operators"]:
+        if read := constants.intersection(operator["inputs"]):
+            source[operator["outputs"][0]] = read.pop()
+        else:
+            operator["inputs"] = [source.get(index, index) for index in operator["inputs"]]
+            operators.append(operator)
+    subgraph["operators"] = operators

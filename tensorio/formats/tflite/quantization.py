@@ -1,0 +1,139 @@
+"""What the integers of a quantized constant stand for, and turning assigned floats into them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorio import codecs
+from tensorio.adapter.format import Scaled
+from tensorio.codecs import Array
+from tensorio.codecs.linear import Linear, spread
+from tensorio.formats.tflite.constants import Site
+from tensorio.formats.tflite.read import TFLite
+from tensorio.schemas import fields, flatbuffers
+from tensorio.tensor import Tensor
+
+BLOCKWISE, MULTI_AXIS = 2, 3
+"""Their numbers in the union of details."""
+_SCALE, _ZERO_POINT = np.dtype("<f4"), np.dtype("<i8")
+
+
+class Scheme(NamedTuple):
+    """How a constant is quantized. Its parameters are read when `linear` is called."""
+
+    linear: Callable[[], Linear]
+    parameters: list[int]
+    """The indexes of the tensors that hold them, if any do."""
+
+
+def scheme_of(tensor: Tensor) -> Scheme | None:
+    site: Site = tensor.site
+    with site.part.reading():
+        table = site.table["quantization"]
+        if table is None or codecs.kind_of(tensor.codec.dtype_name) != "int":
+            return None
+        if table["details_type"] in (BLOCKWISE, MULTI_AXIS):
+            return _by_blocks(site, table, tensor.shape)
+        return None if table["details_type"] else _by_axis(table, tensor.shape)
+
+
+def channel_axis(table: flatbuffers.Record, shape: tuple[int, ...]) -> int:
+    # TOCO gave a bias the axis of the weights that it belongs to.
+    axis: int = 0 if len(shape) == 1 else table["quantized_dimension"]
+    return axis
+
+
+def scale_counts(table: flatbuffers.Record) -> tuple[int, int]:
+    """How many scales there are, and how many zero points."""
+    return len(table.raw("scale")) // _SCALE.itemsize, len(table.raw("zero_point")) // _ZERO_POINT.itemsize
+
+
+def _by_axis(table: flatbuffers.Record, shape: tuple[int, ...]) -> Scheme | None:
+    (scales, zero_points), axis = scale_counts(table), channel_axis(table, shape)
+    if not scales or (scales == 1 and not table["scale"][0]):  # TOCO left a scale of 0 on shapes and indexes
+        return None
+    if scales > 1 and not (0 <= axis < len(shape) and shape[axis] == scales):
+        raise table.fault("scale", f"has {scales:,} items, which is not the size of axis {axis} in {list(shape)}")
+    if zero_points not in (0, 1, scales):
+        raise table.fault("zero_point", f"has {zero_points:,} items, but there are {scales:,} scales")
+
+    def along_axis(member: str, dtype: np.dtype[Any]) -> Array:
+        values = np.frombuffer(fields.joined(table.raw(member)), dtype)
+        if len(values) < 2:
+            return values.sum()[...]
+        return values.reshape([-1 if other == axis else 1 for other in range(len(shape))])
+
+    return Scheme(lambda: Linear(along_axis("scale", _SCALE), along_axis("zero_point", _ZERO_POINT)), [])
+
+
+def _by_blocks(site: Site, table: flatbuffers.Record, shape: tuple[int, ...]) -> Scheme:
+    details = table["details"]
+    if details is None:
+        raise table.fault("details", "is missing")
+    block = _block(details, shape)
+    grid = tuple(-(-size // step) for size, step in zip(shape, block, strict=True))
+    members = ["scales", "zero_points"] if details["zero_points"] >= 0 else ["scales"]
+    holders = {}
+    for member in members:
+        holder = site.part.constant(site.subgraph, details[member])
+        is_numeric = holder is not None and codecs.kind_of(holder.codec.dtype_name) in ("int", "float")
+        if holder is None or not is_numeric or holder.size not in (1, math.prod(grid)):
+            cause = f"is {details[member]:,}, which is no constant with a number for each of {list(grid)} blocks"
+            raise details.fault(member, cause)
+        holders[member] = holder
+
+    def per_value(member: str) -> Array:
+        if member not in holders:
+            return np.zeros((), np.float32)
+        values = holders[member].array().astype(np.float32)
+        return values.reshape(()) if values.size == 1 else spread(values.reshape(grid), block, shape)
+
+    return Scheme(lambda: Linear(per_value("scales"), per_value("zero_points")), [details[name] for name in members])
+
+
+def _block(details: flatbuffers.Record, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape of the values that share a scale."""
+    block = list(details.get("block_shape") or [1] * len(shape))
+    if "quantized_dimensions" in details.table.members:
+        block = [1 if axis in details["quantized_dimensions"] else size for axis, size in enumerate(shape)]
+    if block and not details.get("block_shape") and (details["block_size"] or "block_shape" in details.table.members):
+        block[-1] = details["block_size"]
+    if len(block) != len(shape) or min(block, default=1) < 1:
+        raise details.fault("block_size", f"gives blocks of {block!s:.80} to the shape {list(shape)}")
+    return tuple(block)
+
+
+def scales(parsed: TFLite) -> dict[str, Scaled]:
+    schemes = ((tensor, scheme_of(tensor)) for tensor in parsed.tensors)
+    return {tensor.name: _scaled(parsed, tensor, scheme) for tensor, scheme in schemes if scheme}
+
+
+def _scaled(parsed: TFLite, tensor: Tensor, scheme: Scheme) -> Scaled:
+    values = Tensor.lazy(tensor.name, tensor.shape, _SCALE, lambda: scheme.linear().values(tensor.array()))
+    parameters = [parsed.names[tensor.site.part, tensor.site.subgraph, index] for index in scheme.parameters]
+    return Scaled(values, lambda: np.abs(scheme.linear().scale), parameters)
+
+
+def stored(tensor: Tensor, old: Tensor) -> Tensor:
+    """An assigned value in the dtype of `old`. Floats for a quantized constant are quantized with its scales."""
+    array, site = tensor.array(), old.site._replace(scaled=False)
+    if codecs.kind_of(tensor.codec.dtype_name) == "float" and (scheme := scheme_of(old)):
+        array, site = _quantized(array, old, scheme.linear()), site._replace(scaled=True)
+    array = codecs.cast(array, old.dtype, old.name)
+    # Which values of a sparse tensor are stored is decided when it is written.
+    codec = codecs.storage(old.codec.dtype_name) if old.encoding == "sparse" else old.codec
+    new = old.replaced(codec, codec.encode(array))
+    new.site = site
+    return new
+
+
+def _quantized(values: Array, old: Tensor, linear: Linear) -> Array:
+    codes = linear.codes(values, old.dtype, old.name)
+    # Symmetric int8 weights leave out -128, on which the fast kernels overflow.
+    if old.dtype == np.int8 and codes.min() == -128 and not linear.zero_point.any() and old.array().min() > -128:
+        return linear.codes(values, old.dtype, old.name, least=-127)
+    return codes

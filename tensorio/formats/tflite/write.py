@@ -1,0 +1,115 @@
+"""Saving a model with its edits."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+
+from tensorio import codecs
+from tensorio.adapter import placing
+from tensorio.adapter.format import Files, build
+from tensorio.adapter.options import CastOptions
+from tensorio.adapter.parsed import Changes
+from tensorio.codecs import zipped
+from tensorio.errors import Error
+from tensorio.formats.archive import write as archives
+from tensorio.formats.archive.read import Member
+from tensorio.formats.flatbuffer_files import float_casts
+from tensorio.formats.tflite import precision, quantization, sparsity
+from tensorio.formats.tflite.constants import Part
+from tensorio.formats.tflite.draft import Draft
+from tensorio.formats.tflite.read import Bundle, TFLite
+from tensorio.schemas import fields, flatbuffers, tflite
+from tensorio.schemas import zip as pkzip
+from tensorio.tensor import Tensor
+
+_STYLE = archives.Style(alignment=16)
+
+
+def write(name: str, changes: Changes, base: TFLite, options: CastOptions) -> Files:
+    if changes.restructured:
+        raise Error("tflite models cannot be saved with tensors added, removed, resized or of another type")
+    _refuse_stale_codes(changes, base)
+    cast = float_casts(changes.tensors, options, "tflite", lambda dtype: precision.castable(base, dtype))
+    edits: dict[Part, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+    external = []
+    for old, new in zip(base.tensors, changes.tensors, strict=True):
+        is_external = old.file != base.files[0]
+        external.append(new if is_external else old)
+        if not is_external and (new := cast.get(old.name, new)) is not old:
+            edits[old.site.part].append((old, new))
+    companions = {file: base.reader.source.read(file) for file in base.files[1:]}
+    companions_edited = placing.overlaid(companions, Changes(external, base=base), base)
+    return {name: assembled(base, lambda draft: _model(draft, edits[draft.part])), **companions_edited}
+
+
+def assembled(base: TFLite, model: Callable[[Draft], fields.Payload]) -> fields.Payload:
+    """The whole file, given what makes the bytes of each model in it."""
+    whole, container = base.whole, base.container
+    if isinstance(whole, Bundle):
+        return _bundled(whole, model) or build(pkzip.File, container)
+    if isinstance(container, flatbuffers.Record) and container.wire is whole.container.wire:
+        return _with_archive(whole, model(Draft(whole, container)))
+    if model(draft := Draft(whole, whole.container)) is not draft.root.wire.data:
+        raise Error("a new `container` cannot be saved along with edits of tensors")
+    return _with_archive(whole, build(tflite.File, container))
+
+
+def _with_archive(part: Part, model: fields.Payload) -> fields.Payload:
+    old, archive = part.root.wire.data, part.archive
+    if archive is None:
+        return model
+    if len(model) == part.size:
+        return fields.Rope([model, old[part.size :]])
+    # Offsets that count from the archive's own start do not move with it.
+    start = len(model) if archive.origin == part.start else archive.start - archive.origin
+    return fields.Rope([model, archives.laid_out(list(map(archives.Item.of, archive.members)), archive, start, _STYLE)])
+
+
+def _bundled(bundle: Bundle, model: Callable[[Draft], fields.Payload]) -> fields.Payload | None:
+    """None if no member has changed."""
+    items = []
+    for member in bundle.archive.members:
+        item, inner = archives.Item.of(member), bundle.models.get(member)
+        if isinstance(inner, Bundle):
+            if (data := _bundled(inner, model)) is not None:
+                item = item._replace(packed=_repacked(bundle, member, data))
+        elif inner and (data := model(draft := Draft(inner, inner.container))) is not draft.root.wire.data:
+            item = item._replace(packed=_repacked(bundle, member, _with_archive(inner, data)))
+        items.append(item)
+    is_changed = any(item.old and item.packed is not item.old.packed for item in items)
+    return archives.rewritten(items, bundle.archive, _STYLE) if is_changed else None
+
+
+def _repacked(bundle: Bundle, member: Member, data: fields.Payload) -> zipped.Packed:
+    bundle.archive.contents(member)  # a new CRC must not vouch for damaged bytes
+    return zipped.pack([(data, False)])[0]
+
+
+def _refuse_stale_codes(changes: Changes, base: TFLite) -> None:
+    edited = {old.site[:3]: old.name for old, _ in changes.edits}
+    for old, new in changes.edits:
+        scheme = quantization.scheme_of(old) if new.site and new.site.scaled else None
+        for index in scheme.parameters if scheme else ():
+            if holder := edited.get((old.site.part, old.site.subgraph, index)):
+                raise Error(
+                    f"tensor {old.name!r} was quantized with the old scales, but {holder!r} has changed too. "
+                    "Assign integers along with new scales"
+                )
+
+
+def _model(draft: Draft, edits: list[tuple[Tensor, Tensor]]) -> fields.Payload:
+    with draft.part.reading():
+        draft.replace([(old.site, _payload(draft, old, new)) for old, new in edits])
+        retyped = [(old.site, new.codec.dtype_name) for old, new in edits if new.dtype != old.dtype]
+        if not retyped:
+            return draft.patched()
+        precision.rewire(draft, retyped)
+        return draft.afresh()
+
+
+def _payload(draft: Draft, old: Tensor, new: Tensor) -> fields.Payload:
+    if old.encoding != "sparse":
+        codec = codecs.storage(new.codec.dtype_name) if old.codec.unit else old.codec
+        return new.encoded(codec).payload if codec.unit else codec.encode(new.array())
+    return codecs.storage(old.codec.dtype_name).encode(sparsity.kept_values(draft.table(old.site), new.array()))
