@@ -62,10 +62,15 @@ def saved_apart(path, **options):
     return saved(network(), path, save_as_external_data=True, convert_attribute=True, **options)
 
 
+def session(path):
+    """The model as onnxruntime loads it."""
+    runtime = pytest.importorskip("onnxruntime")
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    return runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
 def output(path):
     """What onnxruntime computes, once the checker has accepted the model."""
-    runtime = pytest.importorskip("onnxruntime")
     onnx.checker.check_model(path, full_check=True)
-    options = runtime.SessionOptions()
-    options.intra_op_num_threads = 1
-    return runtime.InferenceSession(path, options).run(None, {"x": X})[0]
+    return session(path).run(None, {"x": X})[0]

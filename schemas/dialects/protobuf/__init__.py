@@ -8,7 +8,7 @@ A message parses to a `Record`, and builds from one or from a plain dict.
 
 from .examples import drawn, drawn_value, spelled
 from .messages import Message, Package, optional, packed, repeated, required
-from .records import Record, as_read, copied, encoded, is_changed, origin_of, position, size_of
+from .records import Record, as_read, copied, encoded, is_changed, origin_of, position
 from .search import Hit, Outline, Search, Trail
 from .wire import MAX_VARINT_BYTES, read_varint, signed, spelling, text
 
@@ -35,7 +35,6 @@ __all__ = [
     "repeated",
     "required",
     "signed",
-    "size_of",
     "spelled",
     "spelling",
     "text",

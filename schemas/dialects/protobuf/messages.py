@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from functools import cached_property
 from typing import Any, Self
 
-from ...fields.base import Draw, Limit, Malformed, Span
+from ...fields.base import Detail, Draw, Limit, Malformed, Span
 from ...fields.expressions import PARTIAL, STRICT
 from ...fields.rope import Data, Payload
 from .. import Dialect, Member, RecordType
 from .examples import drawn, spelled
 from .origin import Origin
 from .records import Record, encoded
-from .wire import DELIMITED, MAX_DEPTH, MAX_VARINT_BYTES, SCALARS, VARINT, check_depth, read_varint, varint
+from .spans import Spans
+from .wire import DELIMITED, MAX_DEPTH, MAX_VARINT_BYTES, SCALARS
 
 
 class MessageField:
@@ -132,41 +131,10 @@ class Message(Dialect):
         return f"the protobuf message `{self.title}`, to the end"
 
     def spans(self, data: Data, start: int, /, *args: Any) -> Iterable[Span]:
-        return self._spans(Origin(self, data, start), start, len(data), "", Counter(), 0)
+        return self.outline(data, start, len(data), Detail())
 
-    def _spans(
-        self, origin: Origin, start: int, stop: int, prefix: str, counts: Counter[str], depth: int
-    ) -> Iterator[Span]:
-        def next_item(name: str) -> str:
-            counts[name] += 1
-            return f"{name}[{counts[name] - 1}]"
-
-        check_depth(depth, start)
-        while start < stop:
-            key, _, first, last = origin.frame(start, stop)
-            member = self.by_key.get(key)
-            after_key = start + read_varint(origin.read(start, first), 0, first - start)[1]
-            name = f"{prefix}.{member.name if member else f'unknown_{key >> 3}'}"
-            is_run = member is not None and (member.rule == "packed" or key != member.key)
-            path = next_item(name) if member and member.repeated and not is_run else name
-            yield Span(start, after_key, f"{path}.tag", key)
-            if key & 7 == DELIMITED:
-                yield Span(after_key, first, f"{path}.length", last - first, "length", varint, (first, last))
-            if member and not member.scalar:
-                with suppress(Malformed if last > stop else ()):  # type: ignore[arg-type]
-                    yield from member.message._spans(origin, first, min(last, stop), path, counts, depth + 1)
-            if last > stop:
-                next(origin.frames(start, stop))  # raises
-            start = last
-            if first == last:
-                continue
-            if not member or member.rule == "packed" or member.type == "bytes":
-                yield Span(first, last, path, origin.piece(first, last), member.mark if member else "")
-            elif scalar := member.scalar:
-                raw, encode = origin.read(first, last), varint if scalar.form == VARINT else None
-                for begin, item in scalar.items(raw, first) if is_run else [(first, raw)]:
-                    path = next_item(name) if is_run else path
-                    yield Span(begin, begin + len(item), path, scalar.decode(item), member.mark, encode)
+    def outline(self, data: Data, start: int, stop: int, detail: Detail, /, *args: Any) -> Iterable[Span]:
+        return Spans(Origin(self, data, start), detail).of(self, start, len(data))
 
     def reachable(self) -> list[Message]:
         """This message and all that it can hold, nearest first."""

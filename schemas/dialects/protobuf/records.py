@@ -211,12 +211,6 @@ def position(value: Any, root: Record) -> int | None:
     return value._extents[0][0] if isinstance(value, Record) and value._origin is root._origin else None
 
 
-def size_of(record: Record, name: str) -> int:
-    """How many bytes the value of a field had when it was parsed. They are not read."""
-    _, _, first, last = record._index()[name][-1]
-    return last - first
-
-
 def is_changed(record: Record) -> bool:
     return record._bodies(0) is not None
 

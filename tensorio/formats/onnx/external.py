@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -80,20 +81,23 @@ class Linker:
 
     def _storage(self, name: str, location: str, site: int) -> Storage:
         reader, source = self._reader, self._reader.source
-        meant = _meant(source, location)
+        file = paths.normal(location.replace(os.sep, "/"))
         if reader.header_only:  # the file may be missing, so it is taken to hold whatever is named
-            return reader.storage(paths.normal(location), 0, 2 * 10**_MOST_DIGITS)
-        file = meant if meant and not reader.strict else paths.normal(location)
+            return reader.storage(file, 0, 2 * 10**_MOST_DIGITS)
         try:
-            return reader.storage(file, 0, len(source.read(file)))
+            size = len(source.read(file))
         except FormatError as error:
-            if meant and meant != file:
+            meant = _meant(source, location)
+            if meant is None and error.kind != "malformed":
+                raise
+            if meant is None:
+                raise self._fault(name, error.cause, site) from None
+            if reader.strict:
                 fault = self._fault(name, f"{unportable(location)}; it should be {meant!r}", site)
                 fault.kind = "runtime-rule"
                 raise fault from None
-            if error.kind == "malformed":
-                raise self._fault(name, error.cause, site) from None
-            raise
+            file, size = meant, len(source.read(meant))
+        return reader.storage(file, 0, size)
 
     def check_sizes(self, shared_limit: int) -> None:
         """Tensors must lie within their files. They may share bytes, but not so often that copies fill the memory."""

@@ -25,6 +25,11 @@ _OUTLINE = protobuf.Search(
 )
 
 
+def qualified(domain: str, operator: str) -> str:
+    """An operator, after its domain and a colon unless that is the standard one."""
+    return f"{domain}:{operator}" if domain else operator
+
+
 class Value:
     """What one name of a scope stands for: an input, a stored tensor, or the result of a node."""
 
@@ -51,10 +56,7 @@ class Node:
         self.index = index
         """Its place among the nodes of its scope."""
         self.domain = "" if outline.get("domain", b"ai.onnx") == b"ai.onnx" else text(outline["domain"])
-        self.op = text(outline.get("op_type", b""))
-        """The operator, after its domain and a colon unless that is the standard one."""
-        if self.domain:
-            self.op = f"{self.domain}:{self.op}"
+        self.op = qualified(self.domain, text(outline.get("op_type", b"")))
         self.inputs: list[Value | None] = []
         self.outputs: list[Value | None] = []
 
@@ -85,6 +87,7 @@ class Scope:
         self.owner = owner
         """For a subgraph, the node that has it as an attribute."""
         self.values: dict[bytes, Value] = {}
+        self.nodes = range(0)
         self.outputs: list[bytes] = []
         self.redefined: list[bytes] = []
         """The names that a node's result takes, although they were in use."""
@@ -154,6 +157,7 @@ class Graph:
         nodes = [Node(found, number, index) for index, found in enumerate(outline.get("node", ()))]
         first = len(self.nodes)
         self.nodes += nodes
+        scope.nodes = range(first, len(self.nodes))
         for index, node in enumerate(nodes, first):
             node.outputs = [self._result(scope, name, node, index) for name in node.outline.get("output", ())]
         self.stored += [value for value in values.values() if value.tensor]
@@ -172,7 +176,8 @@ class Graph:
     def _result(self, scope: Scope, name: bytes, node: Node, index: int) -> Value | None:
         if not name:
             return None
-        if name in scope.values:
+        # To onnxruntime a `Constant` is an initializer, and of those it takes the last with each name.
+        if name in scope.values and not (node.op == "Constant" and scope.values[name].tensor):
             scope.redefined.append(name)
         scope.values[name] = value = Value(name, node.scope)
         value.maker = index

@@ -95,6 +95,8 @@ def recast(parsed: Onnx, tensors: list[Tensor], options: WriteOptions) -> tuple[
 def _check_support(model: protobuf.Record, dtype: str) -> None:
     if "training_info" in model:
         raise Error("the precision of a model with training steps cannot be changed, as they write to its weights")
+    if dtype == "bfloat16" and model.ir_version < 4:
+        raise Error(f"bfloat16 needs IR version 4, and this model has {model.ir_version}")
     version = next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), 0)
     if version < _FIRST_OPSET.get(dtype, 0):
         has = f"has operator set {version}" if version else "does not use the standard operators"

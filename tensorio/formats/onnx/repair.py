@@ -5,7 +5,7 @@ from __future__ import annotations
 from tensorio.adapter.format import Repaired
 from tensorio.formats.onnx import external, uses
 from tensorio.formats.onnx.moving import Layout
-from tensorio.formats.onnx.read import Onnx, parts_of
+from tensorio.formats.onnx.read import Onnx
 from tensorio.formats.onnx.write import Save
 from tensorio.schemas import onnx, protobuf
 
@@ -14,15 +14,9 @@ def repaired(name: str, parsed: Onnx) -> Repaired:
     model, actions = protobuf.as_read(parsed.as_read, surplus=False), []
     if surplus := len(protobuf.origin_of(model).surplus):
         actions.append(f"dropped {surplus:,} bytes after the model")
-    tensors = {part.site: part for tensor in parsed.tensors for part in parts_of(tensor)}
     links = {link.site: link for link in parsed.links}
-    for record, _, _ in onnx.TENSORS.opened(model, parsed.as_read, sorted(tensors)):
-        tensor = tensors[protobuf.position(record, parsed.as_read)]
-        if link := links.get(tensor.site):
-            actions += _mend_entries(record, link)
-        elif "raw_data" in record and protobuf.size_of(record, "raw_data") > tensor.nbytes and tensor.codec.unit:
-            record.raw_data = tensor.payload
-            actions.append(f"dropped the bytes after the values of tensor {tensor.name!r}")
+    for record, _, _ in onnx.TENSORS.opened(model, parsed.as_read, sorted(links)):
+        actions += _mend_entries(record, links[protobuf.position(record, parsed.as_read) or 0])
     save, stranded = Save(name, parsed, model, []), [t for t in uses.needed_for_shapes(parsed.graph) if t.site in links]
     if stranded:
         actions.append(
@@ -34,8 +28,12 @@ def repaired(name: str, parsed: Onnx) -> Repaired:
 
 def _mend_entries(record: protobuf.Record, link: external.Link) -> list[str]:
     entries = [(entry.key, entry.value) for entry in record.external_data]
-    # A key with two different values has no one right mend, so both stay.
-    mended = [entry for entry in dict.fromkeys(entries) if protobuf.spelling(entry[0]) in external.KEYS]
+    # A key with two different values stays twice. So does an unknown key that may be a misspelling of a missing one.
+    is_complete = {"location", "offset", "length"} <= dict(entries).keys()
+    spare = {
+        key for key, _ in entries if protobuf.spelling(key) not in external.KEYS and (is_complete or key == "basepath")
+    }
+    mended = [entry for entry in dict.fromkeys(entries) if entry[0] not in spare]
     actions = ["removed unknown and repeated keys from `external_data`"] if mended != entries else []
     if external.unportable(link.location):
         mended = [(key, link.file if (key, value) == ("location", link.location) else value) for key, value in mended]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
 from itertools import islice
@@ -9,9 +10,9 @@ from typing import TypeVar
 
 from tensorio.errors import Finding, Note
 from tensorio.formats.onnx import external, signatures, uses
-from tensorio.formats.onnx.graph import Node, Scope
+from tensorio.formats.onnx.graph import Node, Scope, Value, qualified
 from tensorio.formats.onnx.read import Onnx, SparseSite, lacking_opsets
-from tensorio.schemas import onnx, protobuf
+from tensorio.schemas import fields, onnx, protobuf
 
 T = TypeVar("T")
 
@@ -48,7 +49,7 @@ class _Rules:
         self._model = parsed.as_read
         self._graph = graph = parsed.graph
         self._types = {value: value.tensor.codec.dtype_name for value in graph.stored if value.tensor}
-        self._functions = {(found.domain, found.name): index for index, found in enumerate(self._model.functions)}
+        self._functions = {qualified(found.domain, found.name): n for n, found in enumerate(self._model.functions)}
         self.file = parsed.reader.source.label(parsed.files[0])
         self.foreign: dict[str, None] = {}
         """The operators that neither the runtime nor the model defines."""
@@ -75,36 +76,44 @@ class _Rules:
 
     def graph_faults(self) -> Iterator[Finding]:
         """Those of the main graph and of the functions that it calls. The runtime looks at nothing else."""
-        graph, nodes = self._graph, dict[int, list[Node]]()
-        for node in graph.nodes:
-            nodes.setdefault(node.scope, []).append(node)
-        scopes: dict[object, list[int]] = {}
-        for number, scope in enumerate(graph.scopes):
-            scopes.setdefault(scope.path[1] if scope.path[0] == "functions" else scope.path[0], []).append(number)
-        calls: dict[object, set[int]] = {"graph": set()}
-        waiting: list[int | str] = ["graph"]
-        for caller in waiting:
-            opsets = _opsets(self._model) | (_opsets(self._model.functions[caller]) if isinstance(caller, int) else {})
-            for number in scopes[caller]:
-                scope, record = graph.scopes[number], graph.scopes[number].record(self._model)
-                is_function = len(scope.path) == 2
-                causes = list(self._name_faults(scope, is_function))
-                causes += () if is_function else self._input_faults(scope, record)
-                for node in nodes.get(number, ()):
-                    name = node.domain, protobuf.text(node.outline.get("op_type", b""))
-                    if (called := self._functions.get(name)) is not None:
-                        calls[caller].add(called)
-                    causes += [
-                        f"node {node.name!r} ({node.op}) {end}" for end in self._node_faults(node, opsets, called)
-                    ]
-                causes += self._declaration_faults(scope, record.value_info + ([] if is_function else record.output))
-                yield from (self._fault(f"{cause}, so onnxruntime refuses the model") for cause in causes)
-            waiting += (new := sorted(calls[caller] - calls.keys()))
-            calls |= {called: set() for called in new}
+        graph = self._graph
+        # The scopes of the main graph, and those of each function.
+        scopes: dict[fields.Path, list[Scope]] = defaultdict(list)
+        for scope in graph.scopes:
+            scopes[scope.path[:2] if scope.path[0] == "functions" else scope.path[:1]].append(scope)
+        calls: dict[fields.Path, set[fields.Path]] = {}
+        waiting: list[fields.Path] = [("graph",)]
+        while waiting:
+            if (caller := waiting.pop()) in calls:
+                continue
+            opsets = _opsets(self._model)
+            if caller[0] == "functions":
+                opsets |= _opsets(scopes[caller][0].record(self._model))
+            for scope in scopes[caller]:
+                for cause in self._scope_faults(scope, opsets):
+                    yield self._fault(f"{cause}, so onnxruntime refuses the model")
+            used = {graph.nodes[index].op for scope in scopes[caller] for index in scope.nodes}
+            calls[caller] = {("functions", self._functions[op]) for op in used if op in self._functions}
+            waiting += sorted(calls[caller])
         if _circle(calls):
             yield self._fault("a function calls itself, so onnxruntime refuses the model")
         if circle := _circle(self._dependencies()):
             yield self._fault(f"node {graph.nodes[circle[0]].name!r} depends on its own result, so it cannot run")
+
+    def _scope_faults(self, scope: Scope, opsets: dict[str, int]) -> Iterator[str]:
+        record, nodes = scope.record(self._model), [self._graph.nodes[index] for index in scope.nodes]
+        is_function = scope.path[0] == "functions" and scope.parent is None
+        yield from self._name_faults(scope, is_function)
+        if not is_function:
+            yield from self._input_faults(scope, record)
+            names = Counter(
+                node.outline["name"] for node in nodes if node.outline.get("name") and node.op != "Constant"
+            )
+            yield from (f"{n} nodes are named {protobuf.text(name)!r}" for name, n in names.items() if n > 1)
+        for node in nodes:
+            yield from (f"node {node.name!r} ({node.op}) {end}" for end in self._node_faults(node, opsets))
+        if not is_function:
+            yield from self._declaration_faults(scope, [*record.input, *record.value_info, *record.output])
 
     def _name_faults(self, scope: Scope, is_function: bool) -> Iterator[str]:
         for name in scope.redefined:
@@ -116,33 +125,49 @@ class _Rules:
         for tensor in filter(None, (value.tensor for value in scope.values.values())):
             if isinstance(tensor.site, SparseSite) and (not tensor.site.indices or tensor.dtype.hasobject):
                 yield f"the sparse tensor {tensor.name!r} has no indices, or holds strings"
-        if b"" in scope.values and scope.values[b""].tensor:
-            yield "an initializer has no name"
+        for value in scope.values.values() if scope.parent else ():
+            outer = scope.parent and scope.parent.find(value.name)
+            if outer and value.maker is not None and not value.tensor and self._precedes(outer, value.maker):
+                yield f"the name {protobuf.text(value.name)!r} of a subgraph is also defined in an outer graph"
+
+    def _precedes(self, value: Value, node: int) -> bool:
+        """Whether a value is there before a node of its scope, or of a subgraph, runs."""
+        return value.maker is None or value.maker < self._graph.enclosing(node, value.scope)
 
     def _input_faults(self, scope: Scope, record: protobuf.Record) -> Iterator[str]:
         for info in record.input:
             value, dtype = scope.values[protobuf.spelling(info.name)], _dtype(info)
             if dtype and self._types.setdefault(value, dtype) != dtype:
                 yield f"the input {info.name!r} is declared as {dtype}, but its initializer is {self._types[value]}"
+            if value.tensor and not _may_have_shape(info, value.tensor.shape):
+                yield f"the input {info.name!r} is declared with another shape than its initializer's"
             has_kind = info.type and any(name.endswith("_type") for name in info.type)
             is_typed = dtype or (has_kind and "tensor_type" not in info.type)
-            if not (is_typed or value.tensor or scope.parent) and value.readers:
+            if not (is_typed or value.tensor or scope.parent):
                 yield f"the input {info.name!r} has no type"
+        for value in scope.values.values() if self._model.ir_version < 4 else ():
+            if value.tensor and value.maker is None and not (value.is_input or value.readers or value.is_output):
+                yield f"the initializer {value.tensor.name!r} is unused and no input, which IR version 3 does not allow"
 
     def _declaration_faults(self, scope: Scope, infos: Iterable[protobuf.Record]) -> Iterator[str]:
         for info in infos:
-            value = scope.values.get(protobuf.spelling(info.name))
-            is_known = value in self._types and (value.maker is not None or value.tensor)
-            if value and is_known and _dtype(info) not in (None, self._types[value]):
-                yield f"{info.name!r} is declared as {_dtype(info)}, but is {self._types[value]}"
+            if (value := scope.values.get(protobuf.spelling(info.name))) is None:
+                continue
+            declared, dtype = info.type and info.type.tensor_type, _dtype(info)
+            if declared and "elem_type" in declared and not dtype:
+                yield f"{info.name!r} is declared with the unknown data type {declared.elem_type}"
+            elif dtype and not value.is_input and self._types.get(value, dtype) != dtype:
+                yield f"{info.name!r} is declared as {dtype}, but is {self._types[value]}"
 
-    def _node_faults(self, node: Node, opsets: dict[str, int], function: int | None) -> Iterator[str]:
+    def _node_faults(self, node: Node, opsets: dict[str, int]) -> Iterator[str]:
         for name, value in zip(node.outline.get("input", ()), node.inputs, strict=True):
             if name and value is None:
                 yield f"reads {protobuf.text(name)!r}, which nothing produces"
-        if function is not None or node.domain.startswith(_BUILT_IN):
+        if node.op in self._functions or node.domain.startswith(_BUILT_IN):
             return
-        if node.domain in signatures.LATEST_OPSETS:
+        if node.op == "Constant":  # which the runtime makes an initializer before it checks any node
+            yield from () if "attribute" in node.outline else ["has no value"]
+        elif node.domain in signatures.LATEST_OPSETS:
             # For a set that the model does not name, onnxruntime takes its latest.
             opset = opsets.get(node.domain, signatures.LATEST_OPSETS[node.domain])
             yield from signatures.faults(node, opset, self._types)
@@ -176,7 +201,7 @@ class _Rules:
             yield self._fault(cause, "Remove that key")
         needed = {tensor.site for tensor in uses.needed_for_shapes(self._graph)} if links else ()
         for link in islice((link for link in links if link.site in needed), 1):
-            cause = f"tensor {link.name!r} gives a shape, which onnxruntime cannot read from an external file"
+            cause = f"tensor {link.name!r} gives a shape or a condition, which onnxruntime cannot read from an external file"
             fault = self._fault(cause, "Keep small tensors in the model")
             # A model with operators of its own is not for onnxruntime as it comes.
             yield Note(*fault) if self.foreign else fault
@@ -190,6 +215,16 @@ def _dtype(info: protobuf.Record) -> str | None:
     """The dtype that a `ValueInfoProto` gives a dense tensor."""
     code = info.type.tensor_type.elem_type if info.type and info.type.tensor_type else 0
     return onnx.DATA_TYPES[code][1] if code in onnx.DATA_TYPES else None
+
+
+def _may_have_shape(info: protobuf.Record, shape: tuple[int, ...]) -> bool:
+    declared = info.type and info.type.tensor_type and info.type.tensor_type.shape
+    if not declared:
+        return True
+    lengths = [dim.dim_value if "dim_value" in dim else None for dim in declared.dim]
+    return len(lengths) == len(shape) and all(
+        stated in (None, real) for stated, real in zip(lengths, shape, strict=True)
+    )
 
 
 def _circle(edges: Mapping[T, Iterable[T]]) -> list[T]:

@@ -111,5 +111,8 @@ def _type_faults(node: Node, signature: Signature, types: Types) -> Iterator[str
             types[value] = types[bound[parameter]]
         elif len(parameter) > 1:
             types[value] = parameter
-        elif node.op == "Cast" and node.number(b"to") in onnx.DATA_TYPES:
-            types[value] = onnx.DATA_TYPES[node.number(b"to")][1]
+        elif node.op == "Cast" and (code := node.attribute(b"to").get("i")) is not None:
+            if code in onnx.DATA_TYPES:
+                types[value] = onnx.DATA_TYPES[code][1]
+            else:
+                yield f"casts to the unknown data type {code}"

@@ -49,10 +49,10 @@ _RECURRENT_WEIGHTS = (1, 2, _RECURRENT_BIAS, 7)
 _SETTINGS = {"Resize", "Upsample", "Pad", "Clip", "Range", "OneHot", "Dropout", "NonMaxSuppression", "Pow", "CastLike"}
 """Operators whose inputs after the first say how to work, as attributes would."""
 _COMPARING = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Where", "Min", "Max", "Clip", "Pad"}
-_SHAPING = {"ConstantOfShape": (0,), "Range": (0, 1, 2), "Slice": (1, 2, 3, 4), "Resize": (2, 3)}
+_SHAPING = {"If": (0,), "ConstantOfShape": (0,), "Range": (0, 1, 2), "Slice": (1, 2, 3, 4), "Resize": (2, 3)}
 _SHAPING |= dict.fromkeys(["Reshape", "Expand", "Squeeze", "Unsqueeze", "Pad", "Tile", "TopK", "Split", "OneHot"], (1,))
 _SHAPING |= {f"Reduce{name}": (1,) for name in ("Sum", "Mean", "Max", "Min", "Prod", "L1", "L2")}
-"""The inputs on whose values the shape of a result depends."""
+"""The inputs on whose values the shape of a result, or the choice of a branch, depends."""
 _KERNEL = ("kd", "kh", "kw")
 _VECTOR = Role("other", ("out",))
 _MASKED = -1e4

@@ -64,14 +64,11 @@ def test_an_edit_shows_in_the_output_and_touches_nothing_else(request, kind, nam
     assert {file.name: file.read_bytes() for file in path.parent.iterdir()} == files
 
 
-def test_edits_keep_the_dtype(cli, inline, tmp_path):
+def test_edits_keep_the_dtype(inline):
     model = tensorio.open(inline)
     model["shape"] = np.array([4, -1], np.int8)
     model.save(inline)
     assert output(inline).shape == (4, 8)
-    result = cli("convert", inline, tmp_path / "half.onnx", "--dtype", "float16")
-    assert (result.code, "expect the stored types" in result.err) == (2, True)
-    assert not (tmp_path / "half.onnx").exists()
 
 
 def test_a_new_name_gets_files_of_its_own(apart):

@@ -23,10 +23,10 @@ def row(operator):
     letters, spare = {}, {"float": list("FGHKLM"), "int": list("IJNOPQ"), "": list("TUVWXYZ")}
 
     def parameter(formal):
-        name = getattr(formal, "type_str", None) or formal.typeStr
+        name = formal.type_str
         dtypes = [TYPES.get(text, "other") for text in allowed.get(name, [name])]
         mark = {"Single": "", "Optional": "?", "Variadic": "*"}[formal.option.name]
-        if not (formal.is_homogeneous if hasattr(formal, "is_homogeneous") else formal.isHomogeneous):
+        if not formal.is_homogeneous:
             return "_" + mark
         if len(dtypes) == 1 and dtypes != ["other"]:
             return dtypes[0] + mark
@@ -41,8 +41,10 @@ def row(operator):
 
 def table():
     """The standard's operators, and those that only onnxruntime adds to its domains, whose signatures are left open."""
-    rows = {(o.domain, o.name, o.since_version): "any" for o in runtime.get_all_operator_schema()}
-    rows |= {(o.domain, o.name, o.since_version): row(o) for o in onnx.defs.get_all_schemas_with_history()}
+    rows = {(o.domain, o.name, o.since_version): row(o) for o in onnx.defs.get_all_schemas_with_history()}
+    for o in runtime.get_all_operator_schema():
+        if not o.deprecated and rows.get(key := (o.domain, o.name, o.since_version), "removed") == "removed":
+            rows[key] = "any"
     lines, last = [HEADER], None
     for (domain, name, version), text in sorted(rows.items()):
         if domain in ("", "ai.onnx.ml") and (domain, name, text) != last:

@@ -105,6 +105,21 @@ def test_spans_of_damaged_bytes_reach_the_fault():
     assert (spans[3].covers, spans[3].encode(300)) == ((4, 13), unhex("ac 02"))
 
 
+def test_spans_fold_unwanted_items_and_show_a_cut_payload():
+    data = memoryview(unhex("32 02 08 01  32 02 08 02  32 02 08 03  2a 08 00 00 80"))
+    spans = []
+    with pytest.raises(fields.Malformed):
+        spans.extend(Tree.outline(data, 0, len(data), fields.Detail(most=1, offset=9)))
+    assert [span[:3] for span in spans if span.mark in (fields.FOLDED, "payload")] == [
+        (4, 8, ".children"),
+        (14, 17, ".run"),
+    ]
+    assert [span.path for span in spans if span.path.endswith("number")] == [
+        ".children[0].number",
+        ".children[2].number",
+    ]
+
+
 def test_the_messages_are_those_of_the_reference():
     reference = pytest.importorskip("onnx")
     codes = {"double": 1, "float": 2, "int64": 3, "uint64": 4, "int32": 5, "string": 9, "bytes": 12}
