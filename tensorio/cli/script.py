@@ -10,7 +10,7 @@ from __future__ import annotations
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 
 import tensorio
-from tensorio.adapter import replacing
+from tensorio.files import saving
 from tensorio.cli import common
 from tensorio.formats import ncnn
 
@@ -39,5 +39,5 @@ def run(args: Namespace) -> int:
         shapes, dtypes = [shape for shape, _ in args.shapes], [dtype for _, dtype in args.shapes]
         edges = {"inputs": args.input, "outputs": args.output}
         script = ncnn.inference_script(model, shapes, dtypes, batch_axis=args.batch_axis, **edges)
-    replacing.write(args.to, {"script": script.encode()}, overwrite=args.force, progress=None)
+    saving.save_file(args.to, script.encode(), args.force)
     return 0
