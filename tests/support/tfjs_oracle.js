@@ -26,8 +26,9 @@ function artifacts(entry) {
   const root = JSON.parse(fs.readFileSync(entry, "utf8"));
   const shard = (name) => own(fs.readFileSync(path.join(path.dirname(entry), name)));
   return tf.io.getModelArtifactsForJSON(Array.isArray(root) ? { weightsManifest: root } : root, async (manifest) => {
+    const shards = manifest.flatMap((group) => group.paths.map(shard));
     // As a list, which is how a browser's loader passes them on.
-    return [tf.io.getWeightSpecs(manifest), manifest.flatMap((group) => group.paths.map(shard))];
+    return [tf.io.getWeightSpecs(manifest), shards.length ? shards : new ArrayBuffer(0)];
   });
 }
 

@@ -29,6 +29,8 @@ _SETTINGS = {
     "constraint": "MaxNorm MinMaxNorm NonNeg UnitNorm",
 }
 """The classes that TensorFlow.js has for each kind of setting, which is the last word of its key."""
+_DEFAULT_ALPHA = 0.3
+"""The slope of a `LeakyReLU` that has no `alpha`."""
 _KERAS_3 = "as Keras 3 writes it. Export with tf_keras, or as a graph model"
 
 
@@ -66,7 +68,7 @@ def _layer_faults(layer: Layer, kind: str, config: Config, is_keras_3: bool) -> 
     for key, value in config.items():
         if name := _unknown_class(key, value):
             yield f"has the {key} {name!r}, which TensorFlow.js lacks. Export the model as a graph model", True
-        if _is_misread(kind, key, value, is_keras_3):
+        if _is_misread(kind, config, key, is_keras_3):
             yield f"has {key} {value!r}, which TensorFlow.js does not follow. Export the model as a graph model", True
     match config.get("layer", config.get("cell")):
         case {"class_name": str(inner), "config": dict(settings)} if config is layer.config:
@@ -90,17 +92,21 @@ def _unknown_class(key: str, value: Any) -> str | None:
     return None if spelled in known else name
 
 
-def _is_misread(kind: str, key: str, value: Any, is_keras_3: bool) -> bool:
+def _is_misread(kind: str, config: Config, key: str, is_keras_3: bool) -> bool:
     """Whether TensorFlow.js refuses a setting, or ignores it and so computes something else than Keras."""
-    match key, value:
-        case "reset_after" | "keepdims", True:
+    match key, config[key]:
+        case ("reset_after" | "keepdims", True) | ("padding", "causal"):
             return True
         case "groups", int(groups):
             return groups > 1
-        case "dilation_rate", list(rates):
-            return kind == "DepthwiseConv2D" and any(rate != 1 for rate in rates)
-        case "negative_slope", slope:  # it reads `alpha`, whose default this is
-            return kind == "LeakyReLU" and slope != 0.3
+        case "dilation_rate", list(rates) if kind.startswith("Depthwise") or kind.endswith("Transpose"):
+            return any(rate != 1 for rate in rates)
+        case "output_padding", int() | list() as extra if config.get("padding") == "valid":
+            return any(extra) if isinstance(extra, list) else extra != 0
+        case "negative_slope" | "threshold", value if kind == "ReLU":
+            return bool(value)
+        case "negative_slope", slope if kind == "LeakyReLU":
+            return bool(slope != _DEFAULT_ALPHA)
         case "activation" | "recurrent_activation", "hard_sigmoid":  # Keras 3 changed its slope
             return is_keras_3
     return False
