@@ -81,7 +81,9 @@ def in_flags(message: str) -> str:
             import shlex
 
             with suppress(ValueError, SyntaxError):
-                return "`" + " ".join(f"{flag} {shlex.quote(str(item))}" for item in ast.literal_eval(value)) + "`"
+                # What a terminal must not be shown, the pattern's wildcard stands for.
+                items = ["".join(c if c.isprintable() else "?" for c in str(item)) for item in ast.literal_eval(value)]
+                return "`" + " ".join(f"{flag} {shlex.quote(item)}" for item in items) + "`"
         return f"`{flag} {value.strip(chr(34) + chr(39))}`"
 
     return _KEYWORD.sub(spelled, message)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Collection, Generator, Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from tensorio.host import threads
 from tensorio.host.collector import Paused
 from tensorio.model import Model
 from tensorio.ops.arranging import arranged
-from tensorio.ops.opening import open, using
+from tensorio.ops.opening import using
 from tensorio.schemas import fields
 from tensorio.tensor import PART, Row, Tensor, as_row
 
@@ -104,28 +104,50 @@ def _copies(rows: Iterable[Row]) -> dict[str, Array]:
 
 
 def load_steps(
-    source: SourceLike | Model, budget: float = 0.01, **options: Any
+    source: SourceLike | Model,
+    budget: float = 0.01,
+    *,
+    layout: str | None = None,
+    select: str | None = None,
+    dequantize: bool = False,
+    **options: Any,
 ) -> Generator[Progress, None, dict[str, Array]]:
     """`load` for a game loop: each `next` works for about `budget` seconds. The last `Progress` has the tensors.
 
     Work that cannot be divided, such as parsing the header, runs on a thread; a step waits for it within its budget.
     """
-    tensors = yield from _waiting(partial(_listed, source, **options), budget, Progress(0, 0))
+    models: list[Model] = []
+    with ExitStack() as opened:
+
+        def listed() -> list[Tensor]:
+            models.append(opened.enter_context(_model_of(source, options)))
+            return arranged(models[0], layout, select, dequantize)
+
+        tensors = yield from _waiting(listed, budget, Progress(0, 0))
+        opened.enter_context(models[0].binding.source.scheduled((t.payload for t in tensors), small_first=False))
+        arrays = yield from _in_steps(tensors, budget)
+    total = sum(tensor.nbytes for tensor in tensors)
+    yield Progress(total, total, arrays)
+    return arrays
+
+
+def _in_steps(tensors: list[Tensor], budget: float) -> Generator[Progress, None, dict[str, Array]]:
     arrays: dict[str, Any] = {}
     done, total, deadline = 0, sum(tensor.nbytes for tensor in tensors), time.perf_counter()
     for tensor in tensors:
-        jobs = _jobs(tensor, arrays, _STEP)
+        is_distant = tensor.storage.origin is not None and tensor.storage.origin.distant
+        jobs = _jobs(tensor, arrays, PART if is_distant else _STEP)
         for number, (count, job) in enumerate(jobs):
             progress = Progress(done + tensor.nbytes * number // len(jobs), total)
-            if count > _STEP or time.perf_counter() >= deadline:
+            is_long = count > _STEP or is_distant
+            if is_long or time.perf_counter() >= deadline:
                 yield progress
                 deadline = time.perf_counter() + budget
-            if count > _STEP:
+            if is_long:
                 yield from _waiting(job, budget, progress)
             else:
                 job()
         done += tensor.nbytes
-    yield Progress(total, total, arrays)
     return arrays
 
 
@@ -150,20 +172,6 @@ def _model_of(source: SourceLike | Model, options: dict[str, Any]) -> AbstractCo
     if options and isinstance(source, Model):
         raise Error(f"{', '.join(options)} is for opening, and this model is open already")
     return using(source, **options)
-
-
-def _listed(
-    source: SourceLike | Model,
-    layout: str | None = None,
-    select: str | None = None,
-    dequantize: bool = False,
-    **options: Any,
-) -> list[Tensor]:
-    """The tensors of a source. Its files stay open for as long as they do."""
-    if isinstance(source, Model):
-        with _model_of(source, options) as model:
-            return arranged(model, layout, select, dequantize)
-    return arranged(open(source, **options), layout, select, dequantize)
 
 
 def _copy(tensor: Tensor) -> Array:

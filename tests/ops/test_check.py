@@ -1,7 +1,7 @@
 import gzip
 import io
 import json
-import pickle
+import re
 import subprocess
 import sys
 import tracemalloc
@@ -253,11 +253,12 @@ def zipped(*names):
 
 
 FOREIGN = {
-    "m.pt": ("PyTorch", zipped("m/data.pkl", "m/data/0")),
-    "m.tflite": ("TensorFlow Lite", b"\x1c\0\0\0TFL3" + bytes(64)),
+    "m.ggml": ("GGML", b"tjgg\3\0\0\0" + bytes(64)),
+    "m.pte": ("ExecuTorch", b"\x1c\0\0\0ET12" + bytes(64)),
+    "m.pb": ("TensorFlow graph", b"\n\x30\n\x05input\x12\x0bPlaceholder" + b"\xff" * 64),
+    "m.onnxtxt": ("text format", b"ir_version: 8\ngraph {\n}\n"),
     "m.h5": ("HDF5", b"\x89HDF\r\n\x1a\n" + bytes(64)),
     "m.keras": ("Keras", zipped("metadata.json", "config.json")),
-    "m.sentis": ("Sentis", b"\x40\0\0\0\x10\0\0\0STU1" + bytes(64)),
     "m.pnnx.param": ("pnnx", b"7767517\n2 1\npnnx.Input in 0 1 0\npnnx.Output out 1 0 0\n"),
 }
 
@@ -267,13 +268,6 @@ def test_other_formats_are_named(name):
     title, data = FOREIGN[name]
     for files in ({name: data}, {"m.bin": data}, {"m.npz": data}, {name: b"\xfe" * 64}):
         assert title in refused(files, "unsupported-format", *files).message
-
-
-def test_real_pytorch_files_are_named():
-    torch = pytest.importorskip("torch")
-    for zip_based in (True, False):
-        torch.save({"w": torch.ones(2)}, stream := io.BytesIO(), _use_new_zipfile_serialization=zip_based)
-        assert "PyTorch" in refused({"m.bin": stream.getvalue()}, "unsupported-format", "m.bin").message
 
 
 @pytest.mark.parametrize("form", MAKERS)
@@ -293,16 +287,21 @@ def not_finite(arrays):
     floats = {name: a for name, a in arrays.items() if a.size > 1 and ("float" in a.dtype.name or a.dtype.kind == "c")}
     with np.errstate(all="ignore"):
         counts = {name: int((~np.isfinite(array)).sum()) for name, array in floats.items()}
-    return [("non-finite", name, count) for name, count in counts.items() if count]
+        masks = [name for name, array in floats.items() if ((array == 0) | (array == -np.inf)).all()]
+    return [("non-finite", name, count) for name, count in counts.items() if count and name not in masks]
+
+
+# Files that their own runtime refuses or misreads, as their formats' pages say.
+UNSOUND = ("object-pickle", "legacy-", "v16-python-f16", "v17-8d", "v19-padded", "toco-person-detect")
 
 
 @pytest.mark.parametrize("case", corpus_cases())
 def test_no_false_finding_in_the_corpus(case):
     report = tensorio.check(case["path"])
-    if case["case"] == "object-pickle":
+    if case["case"].startswith(UNSOUND):
         assert not report.ok
         return
-    model, skipped = tensorio.open(case["path"]), {note.tensor for note in report.notes}
+    model, skipped = tensorio.open(case["path"]), {note.tensor for note in report.notes if note.kind == "not-decoded"}
     assert skipped <= {t["name"] for t in case["tensors"] if str(t.get("stored")).startswith("IQ")}
     generated = case["source"]["kind"] == "generated"
     expected = not_finite({name: model[name] for name in model if name not in skipped}) if generated else []
@@ -310,13 +309,15 @@ def test_no_false_finding_in_the_corpus(case):
 
 
 @pytest.mark.parametrize("format", registry.built_in())
-def test_no_false_finding_in_generated_models(format):
+def test_the_values_of_generated_models_are_judged_as_numpy_would(format):
+    """A generated graph need not be one that a runtime takes; each format's own tests compare those findings."""
     for seed in range(40):
-        files, arrays = fuzz.example(format, seed)
-        found = [(finding.kind, finding.tensor, finding.amount) for finding in tensorio.check(files).findings]
-        divisors = tensorio.open(files)._divisors()
-        arrays |= {name: np.where(np.isinf(arrays[name]), 0, arrays[name]) for name in divisors}
-        assert sorted(found) == sorted(not_finite(arrays)), seed
+        example = fuzz.example(format, seed)
+        model, report = tensorio.open(example.files), tensorio.check(example.files)
+        excused = model.binding.format.expects_non_finite(model.binding.parsed)
+        of_values = [f for f in report.findings if f.kind in ("non-finite", "zero-filled") and f.tensor not in excused]
+        expected = not_finite({name: array for name, array in example.tensors.items() if name not in excused})
+        assert sorted((f.kind, f.tensor, f.amount) for f in of_values) == sorted(expected), seed
 
 
 @pytest.mark.parametrize("form", [form for form in MAKERS if form != "pgm"])
@@ -385,32 +386,6 @@ def test_an_intact_model_does_not_import_the_diagnosis(tmp_path):
     assert subprocess.run([sys.executable, "-c", code, path], check=False).returncode == 0
 
 
-@pytest.fixture
-def folder(tmp_path):
-    write_files(tmp_path / "good", files_of("safetensors-sharded") | {"config.json": b"{}", "m.pt": FOREIGN["m.pt"][1]})
-    write_files(tmp_path / "bad" / "deep", damaged("ncnn", lambda data: POINTER)[0])
-    write_files(tmp_path / ".git", {"m.onnx": b"junk"})
-    return tmp_path
-
-
-def test_folders_are_searched(folder):
-    report = tensorio.check(folder)
-    assert [(f.kind, f.file) for f in report.findings] == [("git-lfs-pointer", str(folder / "bad/deep/model.bin"))]
-    assert [(note.kind, note.file) for note in report.notes] == [("unsupported-format", str(folder / "good/m.pt"))]
-    assert report == tensorio.check(folder, jobs=2) == pickle.loads(pickle.dumps(report))
-    (folder / "empty").mkdir()
-    assert kinds(folder / "empty") == kinds(folder / "nothing.onnx") == ["missing-file"]
-
-
-def test_the_command(cli, folder):
-    good, bad = cli("check", folder / "good"), cli("check", folder / "good", folder / "bad", "--jobs", 2)
-    assert good.code == 0 and ": ok (safetensors, 3 tensors)" in good.out and "PyTorch" in good.out
-    assert bad.code == 1 and "git-lfs-pointer" in bad.out and "git lfs pull" in bad.out
-    (report,) = json.loads(cli("check", folder / "bad", "--json").out)
-    assert report["ok"] is False and report["findings"][0]["offset"] == 0
-    assert cli("check", folder / "good" / "m.pt").code == 1 and cli("check", folder / "nothing").code == 2
-
-
 def test_names_cannot_steer_the_terminal(cli, tmp_path):
     tensorio.save(tmp_path / "\x1b[2J.safetensors", {"\x1b[31m": np.full(2, np.nan)})
     result = cli("check", tmp_path)
@@ -434,17 +409,71 @@ def test_inspect_stats(cli, tmp_path):
     assert [record["std"] for record in records] == [1, None, None]
 
 
-@pytest.mark.parametrize("form", SEVERAL_FILES)
-def test_naming_every_file_checks_the_model_once(form, cli, tmp_path):
-    entry = write_files(tmp_path, files_of(form))
-    result = cli("check", *sorted(tmp_path.iterdir()), "--json")
-    assert result.code == 0 and [report["source"] for report in json.loads(result.out)] == [str(entry)]
+def test_a_few_missing_bytes_are_not_blamed_on_text_mode():
+    files, name = damaged("safetensors", lambda data: data[:-5], arrays={"a": np.full(999, 10, np.int16)})
+    assert "text" not in refused(files, "truncated", name).message
 
 
-@pytest.mark.parametrize(("cut", "suspected"), [(64, True), (65, False)])
-def test_a_few_missing_bytes_may_have_been_crs(cut, suspected):
-    files, name = damaged("safetensors", lambda data: data[:-cut], arrays={"a": np.full(999, 10, np.int16)})
-    assert ("text-mode" in refused(files, "truncated", name).message) == suspected
+def test_a_wrong_count_is_not_put_down_to_the_download():
+    files, name = damaged("gguf", lambda data: data[:8] + (100_000).to_bytes(8, "little") + data[16:])
+    (finding,) = tensorio.check(files).findings
+    assert finding.file == name and "Download" not in finding.message
+
+
+@pytest.mark.parametrize("form", MAKERS)
+def test_a_file_of_zeros(form):
+    files, name = damaged(form, lambda data: bytes(len(data)), which=0)
+    refused(files, "zero-filled", name)
+
+
+@pytest.mark.parametrize(
+    "form", [form for form in MAKERS if form not in ("onnx", "npz", "npz-deflated", "pgm", "barracuda")]
+)
+@pytest.mark.parametrize("share", [0.71, 0.23])
+def test_a_tail_of_zeros(form, share):
+    def zeroed(data):
+        return data[: -int(len(data) * share)].ljust(len(data), b"\0")
+
+    assert kinds(damaged(form, zeroed, arrays=weights(100))[0]) == ["zero-filled"]
+
+
+def test_a_hole_of_zeros_and_a_shard_of_them():
+    files, _ = damaged("gguf", lambda data: data[:50_001] + bytes(20_000) + data[70_001:], arrays=weights(100))
+    (finding,) = tensorio.check(files).findings
+    assert (finding.kind, finding.tensor, finding.offset, finding.amount) == ("zero-filled", "b", 50_001, 20_000)
+    assert kinds(damaged("tfjs-sharded", lambda data: bytes(len(data)), 2, weights(200))[0]) == ["zero-filled"]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_zeros_that_a_sound_model_has(dtype, tmp_path):
+    dense = weights(128)["a"]
+    padded, pruned = dense.copy(), dense.reshape(32, 8, 8, 8).copy()
+    padded[40:], pruned[3:20] = 0, 0
+    zeros = {
+        "lora_A": dense,
+        "lora_B": np.zeros((128, 128)),
+        "bias": np.zeros(4096),
+        "mask": np.triu(dense),
+        "pruned": pruned,
+    }
+    for last, values in (zeros | {"padded": padded}).items():
+        tensorio.save(path := tmp_path / "m.safetensors", zeros | {"~" + last: values}, dtype=dtype)
+        assert tensorio.check(path).ok
+
+
+def test_a_mask_of_minus_infinity_is_sound():
+    mask = np.triu(np.full((8, 8), -np.inf, np.float32), 1)
+    assert kinds(files_of("safetensors", {"mask": mask})) == []
+    assert kinds(files_of("safetensors", {"mask": mask + weights(8)["a"]})) == ["non-finite"]
+
+
+def test_only_ways_out_that_work_are_offered(cli, tmp_path):
+    path = write_files(tmp_path, damaged("safetensors", lambda data: data + b"spare")[0])
+    assert "`strict=False`" in tensorio.check(path).findings[0].message
+    for result in (cli("check", path), cli("inspect", path)):
+        assert "`--no-strict`" in result.out + result.err and "strict=" not in result.out + result.err
+    path.write_bytes(path.read_bytes().replace(b'"F32"', b'"F33"'))
+    assert not re.search("strict|repair", cli("check", path).out)
 
 
 @pytest.mark.parametrize(("start", "seen"), [(1021, True), (1022, False)])

@@ -1,0 +1,164 @@
+"""`repair` mends what has one right mend, refuses the rest, and `check` says beforehand which it will be."""
+
+import gzip
+import json
+
+import numpy as np
+import pytest
+
+import tensorio
+from tests.support import contents, snapshot, write_files
+from tests.support.small_models import MAKERS, SEVERAL_FILES, files_of, weights
+
+
+def mended(tmp_path, files):
+    """The files that repair writes, after seeing that check offers it and that the input stays as it was."""
+    entry = write_files(tmp_path / "in", files)
+    findings = tensorio.check(entry).findings
+    assert findings and all(finding.message.count("`tensorio repair` can mend this") == 1 for finding in findings)
+    actions = tensorio.repair(entry, tmp_path / "out" / entry.name)
+    assert actions and snapshot(tmp_path / "in") == dict(sorted(files.items()))
+    return snapshot(tmp_path / "out")
+
+
+def assert_refused(tmp_path, files):
+    entry = write_files(tmp_path / "in", files)
+    findings = tensorio.check(entry).findings
+    assert findings and not any("repair" in finding.message for finding in findings)
+    with pytest.raises(tensorio.Error):
+        tensorio.repair(entry, tmp_path / "out" / entry.name)
+    assert not (tmp_path / "out").exists()
+
+
+def header_file(header, data):
+    text = header if isinstance(header, bytes) else json.dumps(header).encode()
+    return {"m.safetensors": len(text).to_bytes(8, "little") + text + data}
+
+
+def entry_at(start):
+    return {"dtype": "U8", "shape": [2], "data_offsets": [start, start + 2]}
+
+
+@pytest.mark.parametrize("side", [24, 300])
+@pytest.mark.parametrize("form", MAKERS)
+def test_gzip(form, side, tmp_path):
+    files = files_of(form, weights(side))
+    assert mended(tmp_path, {name: gzip.compress(data, 1) for name, data in files.items()}) == files
+
+
+@pytest.mark.parametrize("side", [24, 700])
+@pytest.mark.parametrize("form", MAKERS)
+def test_lf_turned_into_crlf(form, side, tmp_path):
+    *_, last = files = files_of(form, weights(side))
+    assert mended(tmp_path, files | {last: files[last].replace(b"\n", b"\r\n")}) == files
+
+
+def test_a_conversion_that_left_the_true_crlf_alone_cannot_be_undone(tmp_path):
+    ((name, data),) = files_of("safetensors", weights(700)).items()
+    assert_refused(tmp_path, {name: data.replace(b"\r\n", b"\n").replace(b"\n", b"\r\n")})
+
+
+@pytest.mark.parametrize("form", ["tfjs-sharded", "safetensors-sharded"])
+def test_swapped_shards(form, tmp_path):
+    _, first, *_, last = files = files_of(form)
+    assert mended(tmp_path, files | {first: files[last], last: files[first]}) == files
+
+
+@pytest.mark.parametrize("form", SEVERAL_FILES)
+def test_companions_that_a_browser_renamed(form, tmp_path):
+    entry, *others = files = files_of(form)
+    renamed = {entry: files[entry]} | {" (1).".join(name.rsplit(".", 1)): files[name] for name in others}
+    assert mended(tmp_path, renamed) == files
+    assert repr(list(renamed)[1]) in tensorio.check(tmp_path / "in" / entry).findings[0].message
+
+
+def test_a_companion_of_another_name_is_taken_only_if_nothing_else_fits(tmp_path):
+    files = files_of("ncnn")
+    renamed = {"model.param": files["model.param"], "weights.bin": files["model.bin"], "small.bin": bytes(99)}
+    assert mended(tmp_path / "one", renamed) == files
+    assert_refused(tmp_path / "two", renamed | {"other.bin": files_of("ncnn", weights(seed=1))["model.bin"]})
+    assert_refused(tmp_path / "taken", renamed | {"weights.param": files["model.param"]})
+
+
+@pytest.mark.parametrize("form", [form for form in MAKERS if form not in ("onnx-external", "pgm", "pfm")])
+def test_lost_weights_are_never_made_up(form, tmp_path):
+    *_, last = files = files_of(form)
+    assert_refused(tmp_path / "cut", files | {last: files[last][: len(files[last]) // 2]})
+    assert_refused(tmp_path / "gzip", files | {last: gzip.compress(files[last])[:-20]})
+    arrays = weights()
+    arrays["b"][1, 1] = np.nan
+    assert_refused(tmp_path / "nan", files_of(form, arrays))
+
+
+TWICE = b'{"__metadata__": {"k": "v"}, "__metadata__": {"k": "%s"}, "a": %s}'
+SAFETENSORS = {
+    "surplus": (header_file({"a": entry_at(0)}, b"ABspare"), {"a": b"AB"}, None),
+    "metadata": (
+        header_file({"__metadata__": {"n": 3, "l": [True], "none": None}, "a": entry_at(0)}, b"AB"),
+        {"a": b"AB"},
+        {"n": "3", "l": "[true]"},
+    ),
+    "gap": (header_file({"a": entry_at(0), "b": entry_at(4)}, b"AB..CD"), {"a": b"AB", "b": b"CD"}, None),
+    "twins": (header_file({"a": entry_at(0), "b": entry_at(0)}, b"AB"), {"a": b"AB", "b": b"AB"}, None),
+    "zeros": (header_file(json.dumps({"a": entry_at(0)}).encode() + bytes(3), b"AB"), {"a": b"AB"}, None),
+    "repeat": (header_file(TWICE % (b"v", json.dumps(entry_at(0)).encode()), b"AB"), {"a": b"AB"}, {"k": "v"}),
+}
+
+
+@pytest.mark.parametrize("fault", SAFETENSORS)
+def test_the_reference_refuses_a_safetensors_file_before_and_loads_it_after(fault, tmp_path):
+    reference = pytest.importorskip("safetensors")
+    files, values, metadata = SAFETENSORS[fault]
+    mended(tmp_path, files)
+    assert {name: array.tobytes() for name, array in tensorio.load(files, strict=False).items()} == values
+    with pytest.raises(reference.SafetensorError):
+        reference.safe_open(tmp_path / "in" / "m.safetensors", "np")
+    with reference.safe_open(tmp_path / "out" / "m.safetensors", "np") as file:
+        assert ({name: file.get_tensor(name).tobytes() for name in values}, file.metadata()) == (values, metadata)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        header_file({"a": entry_at(0), "b": entry_at(1)}, b"ABC"),
+        header_file(TWICE % (b"w", json.dumps(entry_at(0)).encode()), b"AB"),
+        header_file({"\ud800": entry_at(0)}, b"AB"),
+    ],
+)
+def test_safetensors_faults_with_no_single_mend(files, tmp_path):
+    assert_refused(tmp_path, files)
+    reference = pytest.importorskip("safetensors")
+    with pytest.raises(reference.SafetensorError):
+        reference.safe_open(tmp_path / "in" / "m.safetensors", "np")
+
+
+def test_an_index_that_names_an_absent_tensor(tmp_path):
+    entry, shard, *_ = files = files_of("safetensors-sharded")
+    index = json.loads(files[entry])
+    damaged = index | {"weight_map": index["weight_map"] | {"tied": shard}}
+    assert json.loads(mended(tmp_path, files | {entry: json.dumps(damaged).encode()})[entry]) == index
+
+
+def test_the_index_decides_between_two_copies(tmp_path):
+    tensorio.save(tmp_path / "1.safetensors", {"a": [1.0], "b": [1.0]})
+    tensorio.save(tmp_path / "2.safetensors", {"b": [2.0]})
+    index = json.dumps({"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}})
+    path = write_files(tmp_path, {"m.safetensors.index.json": index.encode()})
+    report, expected = tensorio.check(path), contents({"a": [1.0], "b": [2.0]})
+    assert report.ok and [(note.kind, note.tensor) for note in report.notes] == [("stale-copy", "b")]
+    for name, dtype in (
+        ("m.safetensors", None),
+        ("n.safetensors.index.json", None),
+        ("o.safetensors.index.json", "f8"),
+    ):
+        tensorio.convert(path, tmp_path / "out" / name, dtype)
+        assert contents(tensorio.load(path)) == contents(tensorio.load(tmp_path / "out" / name)) == expected
+
+
+def test_the_command_says_what_it_did_and_never_changes_its_input(cli, tmp_path):
+    path = write_files(tmp_path, {"m.gguf.gz": gzip.compress(data := files_of("gguf")["model.gguf"])})
+    result = cli("repair", path, "-o", tmp_path / "m.gguf")
+    assert (result.code, result.out) == (0, "Unpacked 'm.gguf.gz', which was gzip\n")
+    assert (tmp_path / "m.gguf").read_bytes() == data
+    assert cli("repair", path, "-o", path, "--force").code == 2 and gzip.decompress(path.read_bytes()) == data
+    assert "Nothing needed mending" in cli("repair", tmp_path / "m.gguf", "-o", tmp_path / "n.gguf").out
