@@ -167,10 +167,14 @@ class Each(_List):
 
 
 class Trailing(_Unsized):
-    """`subcon` if any bytes remain, else None. With `strict=False`, also None if those bytes are something else."""
+    """`subcon` if any bytes remain, else None. With `strict=False`, also None if those bytes are something else.
 
-    def __init__(self, subcon: Schema) -> None:
+    Bytes that start like the pattern `ahead` are taken to be meant as `subcon`, so a fault in them is named as such.
+    """
+
+    def __init__(self, subcon: Schema, ahead: bytes | None = None) -> None:
         super().__init__(subcon)
+        self.ahead = ahead
         self.flagbuildnone = True
 
     def _parse(self, stream: Any, context: Any, path: str) -> Any:
@@ -179,6 +183,9 @@ class Trailing(_Unsized):
             return self.subcon._parsereport(stream, context, path) if left > 0 else None
         except ConstructError as error:
             if STRICT(context):
+                data, base = window(stream)
+                if self.ahead and re.match(self.ahead, bytes(data[start - base : start - base + _AHEAD]), re.DOTALL):
+                    raise
                 cause = f"the last {left:,} bytes are neither absent nor complete and valid"
                 raise Malformed(cause, start, kind="surplus-bytes") from error
             stream.seek(start)

@@ -57,7 +57,9 @@ class Delimiter(Token):
             return text, stop
         if strict and len(data) > stop + size:
             cause = f"the header ends in CRLF, and the {len(data) - stop - 1:,} bytes after it are not the {size:,}"
-            raise Malformed(f"{cause} of the raster; was the file copied as text?", kind="line-endings")
+            raise Malformed(
+                f"{cause} of the raster; perhaps a text-mode transfer turned LF into CRLF", kind="line-endings"
+            )
         return longer if crlf else (text, stop)
 
     def write(self, value: Any, /, *args: Any) -> Payload:

@@ -24,7 +24,8 @@ def _looks_off(head: bytes, holds_values: bool) -> bool:
 
 def looks_foreign(source: Source) -> bool:
     """Whether an entry may be one of the files that share a signature with a format that we read."""
-    return b"pnnx.Input" in source.head()[:64]
+    head = source.head()
+    return b"pnnx.Input" in head[:64] or (head.startswith(b"PK") and b"keras_version" in head[:256])
 
 
 def suspects(parsed: Parsed) -> list[str]:

@@ -25,6 +25,8 @@ LEAST_RUN = 4096
 _LEAST_ZERO_FILE = 1 << 16
 _BEFORE = 256
 """How many bytes before a run must be dense."""
+_MOST_PADDING = 0.3
+"""The share of a model's last tensor that may be rows of padding."""
 _CHUNK = 1 << 20
 _MOST_RUNS = 64
 """How many runs of one tensor are looked at. One with more is sparse by design."""
@@ -51,7 +53,7 @@ def findings(parsed: Parsed, suspects: Collection[str]) -> Iterator[Finding]:
     tails = [name for name in lasts.values() if not any(bytes(Tensor(*parsed.rows[name]).payload[-64:]))]
     if not (tails or suspects):
         return
-    weights = _Weights([tensor for tensor in parsed.tensors if tensor.nbytes and tensor.codec.unit])
+    weights = _Weights([tensor for tensor in parsed.tensors if tensor.nbytes and (tensor.codec.unit or tensor.is_view)])
     starts = {weights.start_of_tail(name) for name in tails if name in weights.places}
     for name in suspects:
         starts.update(weights.runs_in(name) if name in weights.places else ())
@@ -113,7 +115,7 @@ class _Weights:
             return None
         stop = _end_of_zeros(self.data, start)
         # A last value may end in a zero byte or two, so the run seems to begin that much early.
-        row = tensor.codec.size(tensor.shape[-1] if len(tensor.shape) > 1 else 1)
+        row = max(tensor.nbytes * (tensor.shape[-1] if len(tensor.shape) > 1 else 1) // tensor.size, 1)
         is_short = tensor.codec.dtype_name != "float32" and -within % row <= 2
         on_row = within % row == 0 or is_short
         if stop - start < max(LEAST_RUN, 2 * row) or tensor.nbytes - within <= 2:
@@ -122,7 +124,8 @@ class _Weights:
         swallows_matrix = any(sum(size > 1 for size in other.shape) > 1 for other in lost)
         offset = tensor.offset or 0
         on_block = (offset + within) % LEAST_RUN == 0 and offset % LEAST_RUN != 0
-        return stop - start if not on_row or swallows_matrix or on_block else None
+        is_long_tail = stop == len(self.data) and len(tensor.shape) > 1 and within < (1 - _MOST_PADDING) * tensor.nbytes
+        return stop - start if not on_row or swallows_matrix or on_block or is_long_tail else None
 
 
 def _end_of_zeros(data: fields.Data, position: int) -> int:

@@ -53,7 +53,8 @@ def test_strangers_are_left_alone(project, cli):
     result = cli("check", project)
     assert result.code == 0 and "HDF5" in result.out
     assert result.out.splitlines()[-1] == (
-        "1 model checked, 0 with findings; skipped 0 ignored or excluded paths, 1 model of other formats, 13 other files"
+        "1 model checked, 0 with findings; "
+        "skipped 0 ignored or excluded paths, 1 model of other formats, 13 other files"
     )
     assert tensorio.open(project).files == ["model.safetensors"]
 

@@ -64,7 +64,7 @@ def test_dequantize_applies_the_scales(cli, tmp_path):
         assert np.allclose(tensorio.load(model, dequantize=True, layout="torch")[name], -expected)
     result = cli("convert", source, out := tmp_path / "m.safetensors", "--dtype", "float32")
     assert "`--dequantize`" in result.out and tensorio.load(out)[name].dtype == np.int8
-    assert "1 of 3 tensors changed" in cli("convert", source, out, "-f", "--dequantize", "--dtype", "float16").out
+    assert "3 of 3 tensors changed" in cli("convert", source, out, "-f", "--dequantize", "--dtype", "float16").out
     assert contents(tensorio.load(out))[name] == contents({name: expected.astype(np.float16)})[name]
 
 
