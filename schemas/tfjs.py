@@ -125,11 +125,14 @@ def count_of(entry: dict[str, Any]) -> int:
     return math.prod(map(int, entry["shape"]))
 
 
-def stored_size(entry: dict[str, Any]) -> int:
-    """The bytes that an entry's tensor takes. For strings, the least that it can take."""
+def width_of(entry: dict[str, Any]) -> int:
+    """The bytes that one of an entry's values takes. For a string, the least that it can take."""
     quantization = entry.get("quantization")
-    width = QUANTIZATIONS[quantization["dtype"]] if quantization else _WIDTHS[entry["dtype"]]
-    return width * count_of(entry)
+    return QUANTIZATIONS[quantization["dtype"]] if quantization else _WIDTHS[entry["dtype"]]
+
+
+def stored_size(entry: dict[str, Any]) -> int:
+    return width_of(entry) * count_of(entry)
 
 
 StringValues = Strings(Call("the product of `shape`", count_of, this.item), Int32ul)

@@ -29,7 +29,7 @@ class Numbers(View):
 
     def __init__(self, count: Any, code: str) -> None:
         self.number = struct.Struct(code)
-        super().__init__(count * self.number.size)
+        super().__init__(count if self.number.size == 1 else count * self.number.size)
 
     def describe(self) -> str:
         return "{0} bytes of numbers"

@@ -6,10 +6,12 @@ import numpy as np
 
 from tensorio.codecs import denormals
 from tensorio.codecs.base import Array, Codec, bytes_of
-from tensorio.codecs.blocks import BLOCK, in_blocks, scratch
+from tensorio.codecs.blocks import in_blocks, scratch
 from tensorio.codecs.dtypes import DType
 
-_SINGLE = np.dtype("float32")
+_SINGLE, _DOUBLE = np.dtype("float32"), np.dtype("float64")
+_FEW = 1 << 13
+"""The bytes of codes up to which fewer calls gain more than the scratch memory would."""
 _VALUES: dict[str, DType] = {"float32": _SINGLE, "int32": np.dtype("int32")}
 _CODES: dict[str, tuple[str, DType, tuple[int, int]]] = {
     "uint8": ("affine uint8", np.dtype("u1"), (1, 1)),
@@ -27,7 +29,10 @@ class Affine(Codec):
         self.minimum = float(minimum)
         self.scale = float(scale)
         self.name, self._codes, self.unit = _CODES[stored]
-        self.step = 0.0 if scale == 1 else abs(self.scale)  # 1 is what writers put for a constant, which is exact
+
+    @property
+    def step(self) -> float:  # type: ignore[override]
+        return 0.0 if self.scale == 1 else abs(self.scale)  # 1 is what writers put for a constant, which is exact
 
     @classmethod
     def fitted(cls, stored: str, low: float, high: float) -> Affine:
@@ -43,15 +48,18 @@ class Affine(Codec):
         return np.iinfo(self.stored).max * self.scale + self.minimum
 
     def decode(self, raw: memoryview, shape: tuple[int, ...]) -> Array:
-        codes = np.frombuffer(raw, self._codes)
         # Within these bounds no result is denormal or overflows.
-        tame = 1e-20 < abs(self.scale) < 1e30 and (1e-20 < abs(self.minimum) < 1e30 or not self.minimum)
-        convert = self._exact if tame and self.dtype is _SINGLE else self._rounded
-        if len(codes) <= BLOCK:
-            return convert(codes).astype(self.dtype).reshape(shape)
-        result = np.empty(codes.size, self.dtype)
-        in_blocks(codes.size, lambda cut: result.__setitem__(cut, convert(codes[cut])))
-        return result.reshape(shape)
+        scale, minimum = self.scale, self.minimum
+        tame = self.dtype is _SINGLE and 1e-20 < abs(scale) < 1e30 and (1e-20 < abs(minimum) < 1e30 or not minimum)
+        if tame and len(raw) <= _FEW:
+            values = np.ndarray(shape, self._codes, raw).astype(_DOUBLE)
+            values *= scale
+            values += minimum
+            return values.astype(_SINGLE)
+        codes, result = np.frombuffer(raw, self._codes), np.empty(shape, self.dtype)
+        convert, flat = self._exact if tame else self._rounded, result.reshape(-1)
+        in_blocks(codes.size, lambda cut: flat.__setitem__(cut, convert(codes[cut])))
+        return result
 
     def _exact(self, codes: Array) -> Array:
         values = scratch.doubles[: len(codes)]

@@ -29,6 +29,9 @@ scratch = _Scratch()
 
 def in_blocks(count: int, kernel: Callable[[slice], object], block: int = BLOCK) -> None:
     """Call `kernel` with slices that cover `range(count)`. Calls may run at the same time."""
+    if 0 < count <= block:
+        kernel(slice(0, count))
+        return
 
     def run(starts: range) -> None:
         for start in starts:

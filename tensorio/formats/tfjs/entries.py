@@ -17,6 +17,7 @@ from tensorio.tensor import Tensor
 
 Entry: TypeAlias = dict[str, Any]
 """An item of a group's `weights`."""
+Shape: TypeAlias = tuple[int, ...]
 
 
 class _Strings(Codec):
@@ -81,7 +82,7 @@ def refusal(entry: Entry) -> fields.Malformed:
     return fields.Malformed(cause, field=key)
 
 
-def shapes_of(entries: list[Entry]) -> list[tuple[int, ...]]:
+def shapes_of(entries: list[Entry]) -> list[Shape]:
     shapes = list(map(tuple, map(itemgetter("shape"), entries)))
     if float in set(map(type, chain.from_iterable(shapes))):  # to JavaScript, 3.0 is 3
         return [tuple(map(int, shape)) for shape in shapes]
