@@ -24,6 +24,8 @@ _STRINGS = OffsetStrings()
 _NO_VALUES = ("resource", "variant")
 _PADDINGS = (4, 8, 16)
 """Writers pad a buffer to a multiple of one of these."""
+_MOST_PADDING = 64
+"""So many bytes after a model's last object are not worth a word."""
 
 
 class Part(Window):
@@ -63,6 +65,18 @@ class Part(Window):
         """The bytes of the model, without its archive."""
         return self.archive.start - self.start if self.archive else self.root.wire.size
 
+    def trailing(self, end: int) -> fields.Data | None:
+        """What follows the last bytes that the model names, given the `end` of its FlatBuffer, unless it is padding."""
+        stops = [end, *(sum(extent) for extent in self.extents if extent)]
+        for subgraph in self.root["subgraphs"]:
+            for operator in subgraph["operators"]:
+                offset, size = operator["large_custom_options_offset"], operator["large_custom_options_size"]
+                if offset > tflite.IN_FLATBUFFER:
+                    require_inside(operator, "large_custom_options_offset", offset, size)
+                    stops.append(offset + size)
+        rest = self.root.wire.data[max(stops) : self.size]
+        return rest if len(rest) > _MOST_PADDING or starts_with_archive(rest) else None
+
     def table(self, subgraph: int, index: int) -> flatbuffers.Record:
         record: flatbuffers.Record = self.root["subgraphs"][subgraph]["tensors"][index]
         return record
@@ -97,6 +111,10 @@ def require_inside(table: flatbuffers.Record, member: str, offset: int, size: in
     if (missing := offset + size - table.wire.size) > 0:
         cause = f"has {size:,} bytes at {offset:,}, but the model ends at {table.wire.size:,}"
         raise table.fault(member, cause, kind="truncated", missing=missing)
+
+
+def starts_with_archive(data: fields.Data) -> bool:
+    return bytes(data[:_MOST_PADDING]).lstrip(b"\0").startswith(b"PK")
 
 
 def unnamed(subgraph: int, index: int) -> str:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from tensorio.adapter import placing
 from tensorio.adapter.format import build
 from tensorio.errors import Error
-from tensorio.formats.tflite.constants import Part, Site
+from tensorio.formats.tflite.constants import Part, Site, starts_with_archive
 from tensorio.schemas import fields, flatbuffers, tflite
 
 Table = MutableMapping[str, Any]
@@ -95,6 +95,8 @@ class Draft:
         shift, end, tail = 0, -1, _point_at(added, 0)
         while True:
             data, moved = flatbuffers.edited(root, tflite.File.identifier)
+            if end < 0 and (len(data) != root.wire.size or added):
+                self._movable_rest()
             if (moved == shift or not kept) and (len(data) == end or not added):
                 return fields.Rope([fields.patched(data, [(at + moved, new) for at, new in overwritten]), tail])
             shift, end, tail = moved, len(data), _point_at(added, len(data))
@@ -114,7 +116,18 @@ class Draft:
             start = pointer.table[pointer.offset]
             added.append((pointer, old[start : start + pointer.table.get(pointer.size, 0)]))
         new = [(Pointer(buffers[index], "offset", "size"), payload) for index, payload in self._outside.items()]
-        return laid_out(root, [*added, *new])
+        return fields.Rope([laid_out(root, [*added, *new]), self._movable_rest()])
+
+    def _movable_rest(self) -> fields.Payload:
+        """The bytes after the model that nothing in it names. Refuses if they are likely to be found by their place."""
+        rest = self.part.trailing(flatbuffers.Survey(self.part.root).end)
+        # A model that was compiled for an NPU has that code there, and its offset among a custom operator's options.
+        is_custom = any(code["custom_code"] for code in self.part.root["operator_codes"])
+        if rest is not None and (is_custom or starts_with_archive(rest)):
+            raise Error(
+                f"this change would move the {len(rest):,} bytes after the model, which may be found by their offset"
+            )
+        return rest or b""
 
 
 def laid_out(root: Table, outside: list[tuple[Pointer, fields.Payload]]) -> fields.Payload:

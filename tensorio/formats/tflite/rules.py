@@ -7,14 +7,14 @@ from collections.abc import Iterator
 
 from tensorio.errors import Finding, FormatError, Note
 from tensorio.formats.archive import rules as archives
+from tensorio.formats.archive.read import read as read_archive
 from tensorio.formats.tflite import graph, kernels, quantization, wiring
-from tensorio.formats.tflite.constants import Part, require_inside, slice_of
+from tensorio.formats.tflite.constants import Part, slice_of, starts_with_archive
 from tensorio.formats.tflite.read import Bundle, TFLite
 from tensorio.formats.tflite.wiring import CONVERT_AGAIN
 from tensorio.schemas import flatbuffers, tflite
 from tensorio.schemas import zip as pkzip
 
-_MOST_PADDING = 64
 _LARGEST_SIZE = 2**64 - 1
 
 
@@ -40,28 +40,23 @@ def _archive_findings(item: Part | Bundle) -> Iterator[Finding]:
         yield from _archive_findings(inner)
 
 
-def used_size(part: Part, end: int) -> int:
-    """Where the last bytes that a model names stop, given where its FlatBuffer does."""
-    stops = [sum(extent) for extent in part.extents if extent]
-    for subgraph in part.root["subgraphs"]:
-        for operator in subgraph["operators"]:
-            offset, size = operator["large_custom_options_offset"], operator["large_custom_options_size"]
-            if offset > tflite.IN_FLATBUFFER:
-                require_inside(operator, "large_custom_options_offset", offset, size)
-                stops.append(offset + size)
-    return max([end, *stops])
-
-
 def _trailing(part: Part, end: int) -> Iterator[Finding]:
-    """Tables that are not declared, and any that a tool has left behind, may lie after the last known object."""
-    used, label = used_size(part, end), part.source.label(part.source.entry)
-    lead = bytes(part.root.wire.data[used : min(used + _MOST_PADDING, part.size)])
-    if pkzip.MEMBER in lead or lead.endswith(pkzip.MEMBER[:2]):
-        message = "the ZIP archive of labels after the model is cut off or damaged; download the file again"
-        yield Finding("truncated", message, label, part.start + used, amount=1)
-    elif part.size - used > _MOST_PADDING:
-        message = f"{part.size - used:,} bytes follow the model; LiteRT ignores them"
-        yield Note("surplus-bytes", message, label, part.start + used, amount=part.size - used)
+    if (trailing := part.trailing(end)) is None:
+        return
+    label, offset = part.source.label(part.source.entry), part.start + part.size - len(trailing)
+    if not starts_with_archive(trailing):
+        message = f"{len(trailing):,} bytes follow the model; LiteRT ignores them, but a delegate may use them"
+        yield Note("surplus-bytes", message, label, offset, amount=len(trailing))
+    elif pkzip.find_directory(trailing) is None:
+        message = "the ZIP archive of labels after the model is cut off; download the file again"
+        yield Finding("truncated", message, label, offset, amount=1)
+    else:
+        try:
+            archive = read_archive(part.reader, None, part.start, part.start + part.size)
+        except FormatError as error:
+            yield Finding.of(error)
+        else:
+            yield from archives.findings(archive, archive.members)
 
 
 def _model(parsed: TFLite, part: Part) -> Iterator[Finding]:

@@ -25,10 +25,11 @@ _WEIGHTED = {
 """The rank of the weights, their axis of output channels, and which input is the bias."""
 _BINARY = ("ADD", "SUB", "MUL", "DIV", "MAXIMUM", "MINIMUM", "POW", "SQUARED_DIFFERENCE")
 _INPUT_COUNTS = {
-    **dict.fromkeys(["CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"], (2, 3)),
+    **dict.fromkeys(["DEPTHWISE_CONV_2D", "FULLY_CONNECTED"], (2, 3)),
     **dict.fromkeys([*_BINARY, "GATHER", "TRANSPOSE", "MEAN", "PRELU", "BATCH_MATMUL"], (2,)),
     **dict.fromkeys(["DEQUANTIZE", "DENSIFY", "QUANTIZE", "RELU", "RELU6", "TANH", "LOGISTIC", "SOFTMAX"], (1,)),
     **dict.fromkeys(["AVERAGE_POOL_2D", "MAX_POOL_2D", "HARD_SWISH", "CAST"], (1,)),
+    "CONV_2D": (3,),
     "TRANSPOSE_CONV": (3, 4),
     "RESHAPE": (1, 2),
 }
@@ -43,8 +44,9 @@ def findings(parsed: TFLite, part: Part) -> Iterator[Finding]:
             yield from wrong
             continue
         yield from _edges(part, subgraph, operators)
+        fed = set(subgraph["inputs"])
         for step in operators:
-            if cause := _operands(step, subgraph["tensors"]):
+            if cause := _operands(step, subgraph["tensors"], fed):
                 yield part.finding(step.table, "inputs", f"{step.type} {cause}; {CONVERT_AGAIN}")
 
 
@@ -82,8 +84,11 @@ def _needs_no_writer(part: Part, tensor: flatbuffers.Record) -> bool:
     )
 
 
-def _operands(step: Step, tensors: list[flatbuffers.Record]) -> str | None:
-    """Why one of the commonest kernels would refuse its operands."""
+def _operands(step: Step, tensors: list[flatbuffers.Record], fed: set[int]) -> str | None:
+    """Why one of the commonest kernels would refuse its operands.
+
+    Kernels work out the types and shapes of their results anew, so only constants and the `fed` inputs are as stated.
+    """
     inputs, counts = step.table["inputs"], _INPUT_COUNTS.get(step.type)
     if counts is None:
         return None
@@ -91,13 +96,18 @@ def _operands(step: Step, tensors: list[flatbuffers.Record]) -> str | None:
         return f"takes {' or '.join(map(str, counts))} tensors, not {list(inputs)!s:.80}"
     if len(step.table["outputs"]) != 1 and step.type != "FULLY_CONNECTED":
         return f"has one result, not {len(step.table['outputs'])}"
-    if step.type in _BINARY and tensors[inputs[0]]["type"] != tensors[inputs[1]]["type"]:
+    stated = [tensors[index] for number, index in enumerate(inputs) if index in fed or number in step.weights]
+    if step.type in _BINARY and len({tensor["type"] for tensor in stated}) > 1:
         return "has operands of different types"
     if step.type not in _WEIGHTED or 1 not in step.weights:
         return None
     (rank, axis, bias), shape = _WEIGHTED[step.type], tensors[inputs[1]]["shape"]
     if len(shape) != rank:
         return f"needs weights of {rank} axes, not {list(shape)!s:.80}"
+    if step.type == "CONV_2D" and inputs[0] in fed:
+        image = tensors[inputs[0]]["shape"]
+        if len(image) != rank or image[-1] % shape[-1]:
+            return f"has weights for {shape[-1]:,} channels, but the input {list(image)!s:.80}"
     if bias in step.weights and (size := math.prod(tensors[inputs[bias]]["shape"])) != shape[axis]:
         return f"has {shape[axis]:,} output channels, but a bias of {size:,}"
     return None
