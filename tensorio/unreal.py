@@ -132,22 +132,8 @@ def _flat(payload: Any) -> fields.Payload:
     return payload if isinstance(payload, fields.Rope) else ranges.pinned(payload)
 
 
-class _Member(ranges.File):
-    """A file of a bundle that is not one buffer."""
-
-    def __init__(self, label: str, contents: fields.Rope) -> None:
-        super().__init__(label, len(contents))
-        self._contents = contents
-
-    def fill(self, start: int, memory: ranges.Bytes) -> None:
-        rest = memory.data
-        for part in fields.Rope([self._contents[start : start + len(memory)]]):
-            rest[: len(part)] = part
-            rest = rest[len(part) :]
-
-
 def _file(name: str, data: fields.Payload) -> ranges.File:
-    return _Member(name, data) if isinstance(data, fields.Rope) else ranges.Buffer(name, data)
+    return ranges.Composed(name, data) if isinstance(data, fields.Rope) else ranges.Buffer(name, data)
 
 
 def _check_names(names: list[str], entry: str) -> None:

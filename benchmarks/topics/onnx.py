@@ -59,14 +59,27 @@ def minilm():
         return None
 
 
+def halving(path, out):
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    def with_onnxruntime():
+        onnx.save(convert_float_to_float16(onnx.load(path), keep_io_types=True), out)
+
+    ours, peers = partial(tensorio.convert, path, out, "float16"), {"onnxruntime's converter": with_onnxruntime}
+    return Case("all-MiniLM-L6-v2: to float16", ours, peers, "5x", reset=partial(out.unlink, missing_ok=True))
+
+
 def cases(folder):
     if real := minilm():
-        yield reading("all-MiniLM-L6-v2: open and read every byte", real, touch, "7x onnx", [real])
+        yield reading("all-MiniLM-L6-v2: open and read every byte", real, touch, "2x onnx", [real])
+        yield halving(real, folder / "half.onnx")
     few = {"w": weights((64, 64))}
     for constant, kind in (True, "weights in Constants"), (False, "one weight"):
         nodes = [node for number in range(2000) for node in layer(number, constant)]
         path = write(folder / f"graph-{constant}.onnx", nodes, few)
         yield reading(f"{len(nodes):,} nodes, {kind}: open and get the arrays", path, list, "1x onnx")
+    many = write(folder / "many.onnx", arrays={f"layers.{n}.weight": weights((16, 16), n) for n in range(10_000)})
+    yield reading("10,000 small tensors: open and get the arrays", many, list, "1.5x onnx")
     arrays = {f"layers.{n}.weight": weights((1024, 2048), n) for n in range(60)}
     large = write(folder / "large.onnx", arrays=arrays)
     apart = write(folder / "apart.onnx", arrays=arrays, save_as_external_data=True, location="apart.data")

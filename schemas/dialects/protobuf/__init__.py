@@ -9,12 +9,12 @@ A message parses to a `Record`, and builds from one or from a plain dict.
 from .examples import drawn, drawn_value, spelled
 from .messages import Message, Package, optional, packed, repeated, required
 from .records import Record, as_read, copied, encoded, is_changed, origin_of, position
-from .search import Hit, Outline, Search, Trail
+from .scanner import Outline, Trail
+from .search import Search
 from .wire import MAX_VARINT_BYTES, read_varint, signed, spelling, text
 
 __all__ = [
     "MAX_VARINT_BYTES",
-    "Hit",
     "Message",
     "Outline",
     "Package",

@@ -110,17 +110,16 @@ class Scope:
 class Graph:
     """All scopes and nodes of a model, in file order. They refer to each other by index, which makes no cycles.
 
-    `tensors` are the model's by name, and `sites` the same by where their messages start.
+    `sites` are the model's tensors by where their messages start.
     """
 
-    def __init__(self, model: Record, tensors: Mapping[str, Tensor], sites: Mapping[int, Tensor]) -> None:
-        self.tensors = tensors
+    def __init__(self, model: Record, sites: Mapping[int, Tensor]) -> None:
         self.scopes: list[Scope] = []
         self.nodes: list[Node] = []
         self.stored: list[Value] = []
         """The values that are tensors: initializers, and the results of `Constant` nodes."""
         outline, hits = _OUTLINE.outlined(model)
-        for found, _, start, _ in hits:
+        for found, _, start, _, _ in hits:
             found["tensor"] = sites.get(start)
         main = self._add(outline.get("graph", {}), ("graph",), None)
         for index, step in enumerate(outline.get("training_info", ())):

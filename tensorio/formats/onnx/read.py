@@ -17,6 +17,7 @@ from tensorio.errors import FormatError
 from tensorio.files.source import Source
 from tensorio.formats.onnx.external import Link, Linker
 from tensorio.formats.onnx.options import ReadOptions
+from tensorio.host.collector import Paused
 from tensorio.schemas import fields, onnx, protobuf
 from tensorio.schemas.dialects.protobuf import Outline, Record, Trail, text
 from tensorio.tensor import Row, Storage, Tensor, as_row
@@ -54,7 +55,9 @@ class Onnx(Parsed):
     def graph(self) -> Graph:
         from tensorio.formats.onnx.graph import Graph
 
-        return Graph(self.as_read, self.named, {parts_of(tensor)[0].site: tensor for tensor in self.tensors})
+        with Paused():
+            sites = {t.site.values.site if isinstance(t.site, SparseSite) else t.site: t for t in self.tensors}
+            return Graph(self.as_read, sites)
 
     def fault(self, tensor: Tensor, cause: str) -> FormatError:
         return _fault(self.reader.source, self.as_read, tensor.name, cause, parts_of(tensor)[0].site)
@@ -98,9 +101,18 @@ class Lister:
         header_only, size, rows = self._reader.header_only, protobuf.origin_of(self._record).size, list[Row]()
         # For each sparse tensor: its index in `rows`, its outline, where it starts, and its values and indices.
         sparse: dict[int, tuple[int, Outline, int, dict[str, Tensor]]] = {}
-        for outline, trail, start, stop in onnx.TENSORS.find(self._record, self._reader.strict and not header_only):
+        # The row of each outline, for its twins, whose values lie as far from their own start.
+        known: dict[int, Row] = {}
+        for outline, trail, start, stop, twin in onnx.TENSORS.find(
+            self._record, self._reader.strict and not header_only
+        ):
+            if twin is not None:
+                name, shape, codec, storage, first, nbytes, site = known[id(outline)]
+                name = twin.decode("utf-8", "surrogateescape") if twin and trail[0] == "initializer" else name
+                rows.append((name, shape, codec, storage, first - site + start, nbytes, start))
+                continue
             if stop <= size:
-                row = self._dense(_name(outline, trail), outline, start)
+                row = known[id(outline)] = self._dense(_name(outline, trail), outline, start)
             elif cut := self._cut_off(outline, trail, start):
                 row = cut
             else:

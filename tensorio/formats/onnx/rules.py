@@ -201,8 +201,8 @@ class _Rules:
             yield self._fault(cause, "Remove that key")
         needed = {tensor.site for tensor in uses.needed_for_shapes(self._graph)} if links else ()
         for link in islice((link for link in links if link.site in needed), 1):
-            cause = f"tensor {link.name!r} gives a shape or a condition, which onnxruntime cannot read from an external file"
-            fault = self._fault(cause, "Keep small tensors in the model")
+            cause = f"tensor {link.name!r} gives a shape or a condition, which onnxruntime needs in the model itself"
+            fault = self._fault(cause, "Keep small tensors out of external data")
             # A model with operators of its own is not for onnxruntime as it comes.
             yield Note(*fault) if self.foreign else fault
 
@@ -221,10 +221,8 @@ def _may_have_shape(info: protobuf.Record, shape: tuple[int, ...]) -> bool:
     declared = info.type and info.type.tensor_type and info.type.tensor_type.shape
     if not declared:
         return True
-    lengths = [dim.dim_value if "dim_value" in dim else None for dim in declared.dim]
-    return len(lengths) == len(shape) and all(
-        stated in (None, real) for stated, real in zip(lengths, shape, strict=True)
-    )
+    pairs = zip(declared.dim, shape, strict=False)
+    return len(declared.dim) == len(shape) and all("dim_value" not in dim or dim.dim_value == n for dim, n in pairs)
 
 
 def _circle(edges: Mapping[T, Iterable[T]]) -> list[T]:

@@ -103,7 +103,8 @@ def roles(graph: Graph) -> dict[str, Role]:
     found = {}
     for value in graph.stored:
         if (
-            value.tensor
+            value.readers
+            and value.tensor
             and len(uses := set(_roles(graph, value, len(value.tensor.shape)))) == 1
             and (role := uses.pop())
         ):

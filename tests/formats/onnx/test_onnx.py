@@ -135,6 +135,19 @@ def test_a_large_graph_is_read_and_edited_through_windows(tmp_path):
         assert model.to_bytes() == {"m.onnx": group + proto.SerializeToString()}
 
 
+@pytest.mark.parametrize("typed", [False, True])
+def test_tensors_of_one_size_keep_their_own_names_shapes_and_types(typed):
+    forms = [((2, 3), "f"), ((3, 2), "f"), ((2, 3), "i"), ((2, 3), "f"), ((6,), "f")] * 400
+    names = [f"{n:04}" + "__" * (len(shape) == 1) for n, (shape, _) in enumerate(forms)]
+    arrays = {
+        name: np.full(shape, n % 100, dtype) for n, (name, (shape, dtype)) in enumerate(zip(names, forms, strict=True))
+    }
+    tensors = [from_array(array, name) for name, array in arrays.items()]
+    if typed:
+        tensors = [helper.make_tensor(t.name, t.data_type, t.dims, arrays[t.name].ravel()) for t in tensors]
+    assert contents(tensorio.open(model_of(initializers=tensors).SerializeToString())) == contents(arrays)
+
+
 def members_of(message):
     for field, held in message.ListFields():
         yield message.DESCRIPTOR.full_name.removeprefix("onnx."), field.name
