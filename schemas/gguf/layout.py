@@ -80,9 +80,14 @@ _CODES = {
 NUMBERS: dict[str, Any] = {name: code for name, code in _CODES.items() if code}
 """The numeric value types, which have numpy's names, with their `struct` codes."""
 
-# Vocabularies hold bytes that are not UTF-8. Each becomes a lone surrogate, and so survives.
-decode = methodcaller("decode", "utf-8", "surrogateescape")
-encode = methodcaller("encode", "utf-8", "surrogateescape")
+
+def decode(raw: bytes) -> str:
+    """Vocabularies hold bytes that are not UTF-8. Each becomes a lone surrogate, and so survives."""
+    return raw.decode("utf-8", "surrogateescape")
+
+
+def encode(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
 
 
 def fits_key(key: str, type: str, value: Any) -> bool:
@@ -94,8 +99,11 @@ def alignment_of(entries: Any) -> int:
 
 
 def _data_size(tensors: Any) -> int | None:
-    end: int = max([t["offset"] + t["size"] for t in tensors if t["size"] is not None], default=0)
-    return None if any(t["offset"] >= end for t in tensors if t["size"] is None) else end
+    """None if the last tensor is of an unknown type."""
+    ends: list[int] = [tensor["offset"] + size for tensor in tensors if (size := tensor["size"]) is not None]
+    end = max(ends, default=0)
+    unknown = [tensor for tensor in tensors if tensor["size"] is None] if len(ends) < len(tensors) else []
+    return None if any(tensor["offset"] >= end for tensor in unknown) else end
 
 
 def _count(number: Any, limit: int, items: Any) -> Any:
