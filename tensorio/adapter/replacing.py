@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import closing
 
 from tensorio.adapter import registry
 from tensorio.adapter.format import Files, parse
@@ -114,9 +115,9 @@ def _files_of_model(path: str) -> list[str] | None:
     """The paths of the model at `path`, as far as it can be read. None if the file is something else."""
     is_model = registry.suffix_of(os.path.basename(path)) not in ("", *registry.VAGUE_SUFFIXES)
     try:
-        source = Source(path)
-        is_model = is_model or not len(source.data) or registry.by_content(source) is not None
-        parsed = parse(registry.recognise(source), source, strict=False, header_only=True)
+        with closing(Source(path)) as source:
+            is_model = is_model or not len(source.data) or registry.by_content(source) is not None
+            parsed = parse(registry.recognise(source), source, strict=False, header_only=True)
     except Error:  # a damaged model is replaced like a sound one, and so is a link that leads nowhere
         return [path] if is_model or not os.path.exists(path) else None
     folder = os.path.dirname(path) or os.curdir

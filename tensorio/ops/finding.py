@@ -6,6 +6,7 @@ import json
 import os
 import re
 from collections.abc import Collection, Iterable
+from contextlib import closing
 from dataclasses import dataclass, field
 
 from tensorio.adapter import registry
@@ -112,8 +113,8 @@ class Survey:
                 self._fault("missing-file", f"is a link to {os.readlink(path)!r}, which does not exist", path)
             return by_name
         try:
-            source = Source(path, access=self.access)
-            return self._add_source(path, source, suffix, by_name, neighbours)
+            with closing(Source(path, access=self.access)) as source:
+                return self._add_source(path, source, suffix, by_name, neighbours)
         except FormatError as error:
             if by_name:
                 self.findings.append(Finding.of(error))

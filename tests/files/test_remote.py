@@ -69,7 +69,8 @@ def test_a_large_vocabulary_takes_few_requests(server, tmp_path):
 @pytest.mark.parametrize("entry", ["m.safetensors", "m.gguf", "m.npz", "m.pt"])
 def test_neighbours_are_fetched_together_and_nothing_else(entry, server, tmp_path):
     tensorio.save(tmp_path / entry, arrays := layers(200, 50_000) | {"x.embed": LARGE["a"]})
-    assert contents(tensorio.load(url := f"{server.url}/{entry}")) == contents(arrays)
+    url = f"{server.url}/{entry}"
+    assert contents(tensorio.load(url)) == contents(arrays)
     assert len(server.requests) < 20 or entry == "m.npz"  # whose headers lie between its arrays
     server.reset()
     tensorio.convert(url, tmp_path / "out.safetensors", include="*.embed*")
