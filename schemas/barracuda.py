@@ -68,7 +68,7 @@ VERSIONS = range(16, 21)
 LOADED_VERSIONS = (20, 16, 18)
 """Those that Barracuda has loaded since 2.3."""
 TRAILER_START = rb"[\x01-\x40](\0{0,3}\Z|\0{3}[A-Za-z])"
-"""The length and the first letter of `ir_source`, which tell a trailer that was cut from any other surplus."""
+"""The length and the first letter of `ir_source`, which tell a damaged trailer from any other surplus."""
 FLOAT32, FLOAT16 = 0, 1
 """The values of `weight_type`."""
 
@@ -198,7 +198,7 @@ Header = Struct(
 
 File = Header + Struct(
     "weights" / View(_TOTAL * this.unit) * "The values of all datasets. Its size is a sum, not the largest end.",
-    "trailer" / Trailing(Trailer) * "Where the model came from. May be absent in any version.",
+    "trailer" / Trailing(Trailer, TRAILER_START) * "Where the model came from. May be absent in any version.",
     "surplus" / Surplus() * "Unity ignores further bytes, but they mean that the file is damaged.",
 )
 

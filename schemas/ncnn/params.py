@@ -25,6 +25,8 @@ _PAIR = rb'[^\s=]*="[^"]*"\S*|\S+'
 _STRING = rb'"([^"\0\r\n]{0,%d})"|([A-Za-z][^\s\0]{0,%d})' % (MAX_TEXT, MAX_TEXT - 1)
 _SUFFIXED_FLOAT = rb"(?<=[=,])([+-]?(?=[0-9]*[.eE])(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?)[fFlL](?=,|\Z)"
 """Such as `2.f`. Older releases of ncnn stop reading a float at the first character that is no part of one."""
+_ABOUT_KEY = f"Which param of the layer this is. An array with a count has {ARRAY_KEY} - id here."
+_ABOUT_VALUE = "An integer, a float, a string or an array, by its spelling."
 
 
 class Reader(dict[bytes, tuple[int, Value]]):
@@ -186,23 +188,15 @@ class Params(Token):
         return text + spelled({draw.choice(IDS[:-2]): draw.real(finite=True)}) if draw.boolean() else text
 
     def spans(self, data: memoryview, start: int, /, *args: Any) -> Iterable[Span]:
-        text, stop = self.read(data, start)
-        done, reader = start, Reader()
-        for index, match in enumerate(re.finditer(_PAIR, text)):
-            first, key = start + match.start(), match[0].partition(b"=")[0]
-            try:
-                id, value = reader[match[0]]
-            except Malformed:
-                break
-            middle = first + len(key)
-            yield Span(done, first, f"[{index}].gap", text[done - start : match.start()])
-            yield Span(first, middle, f"[{index}].id", Key.of(int(key), id, args[0]), "tag", _decimal)
-            yield Span(middle, middle + 1, f"[{index}].equals", b"=")
-            done = start + match.end()
+        reader = Reader()
+        for index, match in enumerate(re.finditer(_PAIR, self.read(data, start)[0])):
+            id, value = reader[match[0]]
+            key, _, spelling = match[0].partition(b"=")
+            first, stop = start + match.start(), start + match.end()
+            named = Key.of(int(key), id, args[0])
+            yield Span(first, first + len(key), f"[{index}].id", named, "tag", _decimal, docs=_ABOUT_KEY)
             mark, encode = ("dimension", _decimal) if isinstance(value, int) else ("text", None)
-            yield Span(middle + 1, done, f"[{index}].value", value, mark, encode)
-        if start < done < stop:
-            yield Span(done, stop, ".rest", text[done - start :])
+            yield Span(stop - len(spelling), stop, f"[{index}].value", value, mark, encode, docs=_ABOUT_VALUE)
 
     def limits(self) -> Iterable[Limit]:
         yield Limit(IDS[-1], "The highest id of a param.")

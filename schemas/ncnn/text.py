@@ -16,14 +16,14 @@ MAGIC = 7767517
 MAX_ITEMS = 1_000_000
 """The most layers or edges in a graph, which is ncnn's own limit."""
 
-_NAME = rb"[^\s\0]{1,%d}+(?!\S)" % MAX_TEXT
+NAME = rb"[^\s\0]{1,%d}+(?!\S)" % MAX_TEXT
 _NAME_TEXT = f"1 to {MAX_TEXT} bytes without white space"
 _NAMES = ["a", "conv/1:b=c", "42", "couche_é", "<b>"]
 
 
 @lru_cache(maxsize=64)
 def _names(count: int) -> re.Pattern[bytes]:
-    return re.compile(rb"(?:\s++%s){%d}" % (_NAME, count))
+    return re.compile(rb"(?:\s++%s){%d}" % (NAME, count))
 
 
 class Names(Field):
@@ -50,17 +50,16 @@ class Names(Field):
         return f"{{0}} names of {_NAME_TEXT}, each after white space"
 
     def spans(self, data: memoryview, start: int, /, *args: Any) -> Iterable[Span]:
-        for index, match in enumerate(re.finditer(rb"(\s+)(\S+)", self.read(data, start, *args)[0])):
-            first, stop = start + match.start(2), start + match.end()
-            yield Span(start + match.start(), first, ".gap", match[1])
-            yield Span(first, stop, f"[{index}]", match[2].decode("utf-8", "surrogateescape"), "text")
+        for index, match in enumerate(re.finditer(rb"\S+", self.read(data, start, *args)[0])):
+            first, stop = start + match.start(), start + match.end()
+            yield Span(first, stop, f"[{index}]", match[0].decode("utf-8", "surrogateescape"), "text")
 
 
 def _count(least: int) -> Schema:
     return Marked("count", Bounded(Decimal(rb"\+?[0-9]{1,10}+(?!\S)"), least, MAX_ITEMS))
 
 
-_Name = Word(_NAME, _NAME_TEXT, _NAMES)
+_Name = Word(NAME, _NAME_TEXT, _NAMES)
 _Gap = Token(rb"\s+", "white space", [b" ", b"\t", b"      "], b" ")
 _Break = Token(rb"\s+", "white space", [b"\n", b"\r\n", b" \n\n"], b"\n")
 _LineEnd = Token(rb"[\r\n]\s*|\Z", "a line end and any white space, or the end of the file", [b"\n", b"\r\n"], b"\n")
@@ -84,7 +83,7 @@ Layer = Struct(
 _LAYER_START = rb"\S+[ \t]+\S+[ \t]+\+?[0-9]+[ \t]+\+?[0-9]+\s"
 
 
-def _graph(layers: Schema, least: int) -> Schema:
+def _graph(layers: Schema, least: int) -> Struct[Any, Any]:
     return Struct(
         "lead" / _Lead * "Normally empty. ncnn itself refuses a BOM.",
         "magic" / Marked("tag", _Magic) * "Files from before October 2017 lack it, and no longer load.",

@@ -10,8 +10,8 @@ from __future__ import annotations
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 
 import tensorio
-from tensorio.files import saving
 from tensorio.cli import common
+from tensorio.files import saving
 from tensorio.formats import ncnn
 
 

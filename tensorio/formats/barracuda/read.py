@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
@@ -45,22 +44,11 @@ def read(reader: Reader) -> Barracuda:
     try:
         file = reader.parse(barracuda.File)
     except FormatError as error:
-        if error.kind == "surplus-bytes" and error.field == "trailer":
-            _refuse_cut_trailer(reader, error.offset or 0)
+        if (error.field or "").startswith("trailer."):
+            error.cause += "; no tensor is lost"
         raise
     storage = reader.storage(None, file["weights_start"], barracuda.total_length(file["layers"]) * file["unit"])
     return Barracuda(file, [_row(reader, file, dataset, storage) for dataset in datasets(file)])
-
-
-def _refuse_cut_trailer(reader: Reader, start: int) -> None:
-    if re.match(barracuda.TRAILER_START, bytes(reader.source.data[start : start + 8])):
-        version = reader.parse(barracuda.Header)["version"]
-        try:
-            reader.parse(barracuda.Trailer, start=start, version=version)
-        except FormatError as error:
-            if error.kind == "truncated":
-                error.field, error.cause = f"trailer.{error.field}", f"{error.cause}; no tensor is lost"
-                raise
 
 
 def datasets(file: Record) -> Iterator[Record]:

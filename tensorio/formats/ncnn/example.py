@@ -49,7 +49,7 @@ def example(draw: fields.Draw) -> Example:
             file["layers"][-1]["params"] = spelling
         file = _respaced(draw, file) if draw.boolean() else file
     data = bytes(build(schema, file))
-    plan = Plan(compile(schema).parse(data), ncnn.LAYOUTS)
+    plan = Plan.of(compile(schema).parse(data), ncnn.LAYOUTS)
     drawn = [_blob(draw, slot, layer) for layer in plan.layers for slot in layer.step.slots]
     weights = build(ncnn.Weights, {"blobs": [blob for blob, _ in drawn]}, slots=plan.slots)
     tensors = {key: array for key, (_, array) in zip(plan.names, drawn, strict=True)}

@@ -32,7 +32,7 @@ def dequantized(base: Ncnn, changes: Changes, options: WriteOptions) -> tuple[Re
     for stored, switch in zip(file["layers"], switches, strict=True):
         records.append(stored if switch is None else {**stored, "params": _without(stored["params"], switch)})
     file = {**file, "layers": records}
-    plan, tensors = Plan(file, base.plan.layouts), []
+    plan, tensors = Plan.of(file, base.plan.layouts), []
     for old, new in zip(base.plan.layers, plan.layers, strict=True):
         real = scales.of_layer(old, named)
         if held := kept & real.keys():

@@ -62,7 +62,7 @@ def build(
     """
     file, options = graph.text_file(list(layers)), made(WriteOptions, {"dtype": dtype, "rounding": rounding}, "build")
     try:
-        plan = Plan(file, layouts_with(custom))
+        plan = Plan.of(file, layouts_with(custom))
     except BadLayer as error:
         raise BuildError(str(error)) from None
     weights = write.weights_of(plan, _tensors_for(plan, tensors), options)

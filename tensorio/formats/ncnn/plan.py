@@ -15,6 +15,7 @@ from tensorio.schemas import fields, ncnn
 
 Slot: TypeAlias = ncnn.notation.Slot
 Layouts: TypeAlias = Mapping[str, ncnn.notation.Layout]
+_Pairs: TypeAlias = tuple[tuple[int, graph.Value], ...]
 
 
 class BadLayer(fields.Malformed):
@@ -56,20 +57,25 @@ class Planned(NamedTuple):
 class Plan:
     """The blobs of a graph in file order. Raises `BadLayer`."""
 
-    def __init__(self, file: Record, layouts: Layouts) -> None:
+    @classmethod
+    def of(cls, file: Record, layouts: Layouts) -> Plan:
+        if graph.is_binary(file):
+            return cls([(it.type, it.name, tuple(it.params.items())) for it in graph.layers_of(file)], layouts)
+        return cls(map(itemgetter("type", "name", "params"), file["layers"]), layouts)
+
+    def __init__(self, layers: Iterable[tuple[str, str, bytes | _Pairs]], layouts: Layouts) -> None:
+        """Each layer is its type, its name, and its params: as a text graph spells them, or as ids with values."""
         self.layouts = layouts
         self.steps: list[tuple[str, Step]] = []
         """Each layer's name and step."""
-        reader, binary = ncnn.params.Reader(), graph.is_binary(file)
-        layers: Iterable[tuple[str, str, Any]] = map(itemgetter("type", "name", "params"), file["layers"])
-        if binary:
-            layers = [(it.type, it.name, tuple(it.params.items())) for it in graph.layers_of(file)]
+        reader = ncnn.params.Reader()
         known: dict[tuple[str, object], Step] = {}
         for type, name, spelled in layers:
             step = known.get((type, spelled))
             if step is None:
                 try:
-                    layout, params = layouts.get(type), dict(spelled if binary else reader.pairs(spelled))
+                    params = dict(reader.pairs(spelled) if isinstance(spelled, bytes) else spelled)
+                    layout = layouts.get(type)
                     step = known[type, spelled] = Step(type, layout, params, layout.slots(params) if layout else [])
                 except fields.Malformed as error:
                     raise BadLayer(f"layer {name!r} ({type}): {error}", len(self.steps)) from None

@@ -6,13 +6,15 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
 from tensorio import codecs
 from tensorio.adapter.parsed import Parsed
-from tensorio.adapter.reader import Reader
+from tensorio.adapter.reader import Reader, Reading
 from tensorio.codecs import Codec
+from tensorio.compiler import compile
 from tensorio.errors import Error, FormatError, MissingFileError
 from tensorio.files import paths
 from tensorio.files.source import UNNAMED, Source, SourceLike
@@ -26,6 +28,8 @@ from tensorio.tensor import Row, Storage
 _TEXT_START = rb"(?:\xef\xbb\xbf)?\s*+%d\s" % ncnn.text.MAGIC
 _BINARY_START = ncnn.text.MAGIC.to_bytes(4, "little")
 SIGNATURE = b"%s|%s" % (_TEXT_START, re.escape(_BINARY_START))
+_MOST_SKIMMED = 1 << 26
+"""A larger file is hardly all graph, so it is not read whole."""
 
 SINGLE = codecs.plain("float32")
 _CODECS: dict[object, Codec] = {
@@ -49,6 +53,12 @@ class Ncnn(Parsed):
     weights: Record
     """What the `.bin` parsed to."""
     weights_given_as_bytes: bool
+    skimmed: bytes
+    """A text graph that has not been parsed yet."""
+
+    @cached_property
+    def container(self) -> Any:  # type: ignore[override]
+        return compile(ncnn.File).parse(self.skimmed)
 
     def layers(self) -> list[Layer]:
         """The graph in the container, which may have been edited, with the tensors that were read."""
@@ -85,6 +95,8 @@ def read(reader: Reader, options: ReadOptions) -> Ncnn:
         names.kind_of(source.entry) == names.BINARY and not re.match(_TEXT_START, head)
     ):
         parsed = _read_as(ncnn.BinaryFile, reader, options, name, reader.strict)
+    elif skimmed := _skimmed(reader, options, name):
+        return skimmed
     else:
         parsed = _read_text(reader, options, name)
     if reader.strict:
@@ -115,6 +127,23 @@ def _adopted(reader: Reader, given: SourceLike) -> str:
     if name not in source.files and (not reader.header_only or os.path.exists(path)):
         source.files[name] = source.trusted(given)
     return name
+
+
+def _skimmed(reader: Reader, options: ReadOptions, weights: str | None) -> Ncnn | None:
+    """The quick way, for a text graph and weights with no fault. The container is parsed only if it is asked for."""
+    data = reader.source.data
+    if len(data) > _MOST_SKIMMED or (layers := ncnn.skim.layers(text := bytes(data))) is None:
+        return None
+    earlier, reader.readings = reader.readings, [*reader.readings, Reading(ncnn.File, [reader.entry], {})]
+    with suppress(BadLayer, FormatError):
+        plan = Plan(layers, layouts_with(options.custom))
+        if plan.old_spelling is None:
+            parsed = _with_weights(None, plan, reader, options, weights, reader.strict)
+            del parsed.container
+            parsed.schema, parsed.skimmed = ncnn.File, text
+            return parsed
+    reader.readings = earlier
+    return None
 
 
 def _read_text(reader: Reader, options: ReadOptions, weights: str | None) -> Ncnn:
@@ -163,15 +192,23 @@ def _read_as(schema: fields.Schema, reader: Reader, options: ReadOptions, name: 
     """`name` is that of the weights, if the user chose them. With `strict`, they must have no surplus."""
     file = reader.parse(schema, partial=False, strict=strict)
     try:
-        plan = Plan(file, layouts_with(options.custom))
+        plan = Plan.of(file, layouts_with(options.custom))
     except BadLayer as error:
         raise reader.fault(("layers", error.index, "params"), str(error)) from None
+    parsed = _with_weights(file, plan, reader, options, name, strict)
+    parsed.schema = schema
+    return parsed
+
+
+def _with_weights(
+    file: Record | None, plan: Plan, reader: Reader, options: ReadOptions, name: str | None, strict: bool
+) -> Ncnn:
     name = name or _weights_beside(reader.source, needed=bool(plan.slots))
     weights: Record = {"blobs": [], "surplus": b""}
     if name is not None and not (reader.header_only and name not in reader.source):
-        weights = _read_weights(reader, name, plan, strict and not reader.header_only, bool(file.get("rest")))
+        weights = _read_weights(reader, name, plan, strict and not reader.header_only, bool(file and file.get("rest")))
     parsed = Ncnn(file, _rows(reader, name, plan, weights["blobs"]) if name else [], [name] if name else [])
-    parsed.schema, parsed.plan, parsed.weights = schema, plan, weights
+    parsed.plan, parsed.weights = plan, weights
     parsed.weights_given_as_bytes = not isinstance(options.weights, str | os.PathLike | None)
     return parsed
 

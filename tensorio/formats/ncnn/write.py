@@ -61,7 +61,7 @@ def graph_as(name: str, base: Ncnn, file: Record, plan: Plan) -> bytes:
                     layouts[new.type] = plan.layouts[old.type]
         data = bytes(build(schema, file))
         is_changed = data != base.reader.source.data
-        if is_changed and Plan(compile(schema).parse(data, strict=False), layouts).outline() != plan.outline():
+        if is_changed and Plan.of(compile(schema).parse(data, strict=False), layouts).outline() != plan.outline():
             raise BuildError("the graph would read other weights than the model has; make a new one with `build`")
     except fields.Malformed as error:
         raise BuildError(str(error)) from None
