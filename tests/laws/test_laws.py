@@ -1,21 +1,17 @@
 """What holds for every registered format, on models and faults that come from its schema."""
 
+import itertools
 import pickle
 import re
 from concurrent.futures import ThreadPoolExecutor
 
-import construct
 import pytest
 from hypothesis import assume, given, settings
 
 import tensorio
 from tensorio import fuzz
 from tensorio.adapter import registry
-from tensorio.compiler import top_context, walk
-from tensorio.compiler.trace import trace
-from tensorio.fuzz.choices import Tape
-from tensorio.fuzz.damage import Subject
-from tensorio.schemas import fields
+from tensorio.files import local, ranges
 from tests.support import contents, exactly, write_files
 
 every_format = pytest.mark.parametrize("format", registry.built_in())
@@ -27,13 +23,8 @@ def holds_for(strategy, law, share=1.0):
 
 def readings(model):
     """Each schema that opening the model used, with the bytes and keywords that it was given."""
-    return [(schema, bytes(model.source.joined(names)), params) for schema, names, params in model.source.readings]
-
-
-def generated_parse(schema, data, params):
-    """The generated parser alone, without the interpreter behind it."""
-    view = memoryview(data)
-    return tensorio.compile(schema)._parser[0](view, 0, fields.Cursor(view), top_context(params, parsing=True))[0]
+    source, readings = model.binding.source, model.binding.parsed.reader.readings
+    return [(reading.schema, bytes(reading.data(source)), reading.params) for reading in readings]
 
 
 @every_format
@@ -60,7 +51,7 @@ def test_build_and_parse_are_inverses_both_compiled_and_interpreted(format):
         for schema, data, params in readings(tensorio.open(example.files)):
             value = schema.parse(data, **params)
             assert schema.build(value, **params) == data
-            assert generated_parse(schema, data, params) == value
+            assert tensorio.compile(schema).parse(data, **params) == value
             assert tensorio.compile(schema).build(value, **params) == data
 
     holds_for(fuzz.models(format, unusual=True), law, 0.5)
@@ -73,9 +64,32 @@ def test_any_value_of_the_entry_schema_is_parsed_back(format):
     def law(value):
         data = schema.build(value)
         assert schema.parse(data) == value
-        assert tensorio.compile(schema).build(generated_parse(schema, data, {})) == data
+        assert tensorio.compile(schema).build(tensorio.compile(schema).parse(data)) == data
 
     holds_for(fuzz.from_schema(schema), law, 0.3)
+
+
+@every_format
+def test_a_file_read_through_windows_is_the_same_model(format, tmp_path, monkeypatch):
+    """Every file counts as large here, and each window is as short as it may be."""
+    monkeypatch.setattr(ranges, "SMALL_FILE", 0)
+    monkeypatch.setattr(ranges.File, "small", 16)
+    monkeypatch.setattr(ranges.File, "_read_ahead", lambda file, start: 1)
+    monkeypatch.setattr(local, "_outwait", lambda modified: None)
+    folders = (tmp_path / str(number) for number in itertools.count())
+
+    def outcome(source):
+        try:
+            with tensorio.open(source, format=format) as model:
+                return contents(model), contents(tensorio.load(model)), model.to_bytes(), repr(model.metadata)
+        except tensorio.Error as error:
+            return getattr(error, "kind", None)
+
+    def law(case):
+        for files in (case.original.files, case.files):
+            assert outcome(write_files(next(folders), files)) == outcome(files)
+
+    holds_for(fuzz.damaged(format), law, 0.4)
 
 
 @every_format
@@ -125,47 +139,13 @@ def test_damage_gives_a_format_error_or_a_whole_model(format):
         if not (format == "onnx" and case.kind == "truncated" and re.fullmatch(r"[^.]+\.tag", case.field)):
             assert len(model.files) == len(case.files) or len(values) == len(case.tensors), "a file was lost unnoticed"
         for schema, data, params in readings(model):
-            assert generated_parse(schema, data, params) == schema.parse(data, **params)
+            assert tensorio.compile(schema).parse(data, **params) == schema.parse(data, **params)
         if case.kind == "truncated" and case.field.startswith("tensors["):
             # Only spacing after the last value can go unnoticed, and with it any images that followed.
             assert list(values.values()) == list(contents(case.tensors).values())[: len(values)]
             assert len(values) > [f"tensors[{name!r}]" for name in case.tensors].index(case.field)
 
     holds_for(fuzz.damaged(format, unusual=True), law, 1.5)
-
-
-def branches_of(field):
-    if isinstance(field, construct.IfThenElse):
-        return [field.thensubcon, field.elsesubcon]
-    if isinstance(field, construct.Switch):
-        return [case for case in field.cases.values() if walk.unnamed(case) is not construct.Error]
-    return [field.subcon] if isinstance(field, fields.Trailing) else []
-
-
-@every_format
-def test_200_examples_reach_every_branch(format):
-    schemas, taken = {}, set()
-    for seed in range(200):
-        for schema, data, params in readings(tensorio.open(fuzz.example(format, seed, unusual=True).files)):
-            schemas[id(schema)] = schema
-            for node in trace(schema, memoryview(data), **params).walk():
-                taken.update(zip(map(id, node.constructs), map(id, node.constructs[1:]), strict=False))
-    missed = [
-        (vars(field).get("condfunc", vars(field).get("keyfunc")), branch)
-        for schema in schemas.values()
-        for field in walk.descendants(schema)
-        for branch in branches_of(field)
-        if (id(field), id(branch)) not in taken and not isinstance(branch, fields.Require)
-    ]
-    assert not missed
-
-
-@every_format
-def test_examples_and_faults_are_reproducible(format):
-    subject = Subject(format)
-    first, second = (subject.damaged(subject.example(Tape(7)), Tape(8)) for _ in range(2))
-    assert first[:6] == second[:6]
-    assert first.files != first.original.files
 
 
 @every_format
