@@ -121,15 +121,13 @@ class _Maker:
                     layer, weight = "Add", step(layer, weight, keepdims=("i", 0))
                 current = step(layer, current, weight)
         output = {"name": step("Identity", current), "type": {"tensor_type": {"elem_type": _FLOAT}}}
-        kinds = sorted(
-            ((self.is_sparse(code, shape), name, code, shape) for name, code, shape in later), key=lambda k: k[0]
-        )
+        thin = {name for name, code, shape in later if self.is_sparse(code, shape)}
         return self.drawn(
             onnx.GraphProto,
             name=self.name(),
             node=nodes,
-            initializer=[self.dense(*rest) for is_sparse, *rest in kinds if not is_sparse],
-            sparse_initializer=[self.sparse(*rest) for is_sparse, *rest in kinds if is_sparse],
+            initializer=[self.dense(name, code, shape) for name, code, shape in later if name not in thin],
+            sparse_initializer=[self.sparse(name, code, shape) for name, code, shape in later if name in thin],
             input=None,
             output=[output],
             value_info=None,

@@ -13,8 +13,7 @@ from tensorio.errors import FormatError
 from tensorio.files import paths
 from tensorio.files.source import Source
 from tensorio.formats.onnx.options import MAX_SHARING
-from tensorio.schemas import fields
-from tensorio.schemas.dialects.protobuf import Outline, text
+from tensorio.schemas import fields, protobuf
 from tensorio.tensor import Storage
 
 KEYS = {b"location", b"offset", b"length", b"checksum"}
@@ -55,11 +54,11 @@ class Linker:
         self._fault = fault
         self._storages: dict[str, Storage] = {}
 
-    def linked(self, name: str, entries: list[Outline], size: int, site: int) -> tuple[Storage, int]:
+    def linked(self, name: str, entries: list[protobuf.Outline], size: int, site: int) -> tuple[Storage, int]:
         """The storage of a tensor of `size` bytes with these `external_data` entries, and its offset there."""
         pairs = {entry.get("key"): entry.get("value", b"") for entry in entries}
         location, offset, length = (
-            text(pairs.get(b"location", b"")),
+            protobuf.text(pairs.get(b"location", b"")),
             pairs.get(b"offset", b"0"),
             pairs.get(b"length", b"0"),
         )
@@ -67,7 +66,7 @@ class Linker:
             raise self._fault(name, "is external but has no location", site)
         for number in offset, length:
             if not number.isdigit() or len(number) > _MOST_DIGITS:
-                raise self._fault(name, f"has the external offset or length {text(number)!r:.40}", site)
+                raise self._fault(name, f"has the external offset or length {protobuf.text(number)!r:.40}", site)
         if int(length) not in (0, size):
             cause = f"has the external length {int(length):,}, but its shape and type need {size:,} bytes"
             raise self._fault(name, cause, site)
@@ -167,7 +166,7 @@ def wrong_checksums(source: Source, links: Iterable[Link]) -> Iterator[FormatErr
     stated: dict[str, set[str]] = defaultdict(set)
     for link in links:
         if link.checksum:
-            stated[link.file].add(text(link.checksum).lower())
+            stated[link.file].add(protobuf.text(link.checksum).lower())
     for file, sums in stated.items():
         actual = checksum(source.read(file))
         if wrong := sums - {actual}:

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tensorio.schemas import fields, onnx, protobuf
-from tensorio.schemas.dialects.protobuf import Outline, Record, text
 from tensorio.tensor import Tensor
 
 _OUTLINE = protobuf.Search(
@@ -50,25 +49,25 @@ class Node:
 
     __slots__ = ("domain", "index", "inputs", "op", "outline", "outputs", "scope")
 
-    def __init__(self, outline: Outline, scope: int, index: int) -> None:
+    def __init__(self, outline: protobuf.Outline, scope: int, index: int) -> None:
         self.outline = outline
         self.scope = scope
         self.index = index
         """Its place among the nodes of its scope."""
-        self.domain = "" if outline.get("domain", b"ai.onnx") == b"ai.onnx" else text(outline["domain"])
-        self.op = qualified(self.domain, text(outline.get("op_type", b"")))
+        self.domain = "" if outline.get("domain", b"ai.onnx") == b"ai.onnx" else protobuf.text(outline["domain"])
+        self.op = qualified(self.domain, protobuf.text(outline.get("op_type", b"")))
         self.inputs: list[Value | None] = []
         self.outputs: list[Value | None] = []
 
     @property
     def name(self) -> str:
         """Its own name, or else that of its first result."""
-        return text(self.outline.get("name") or self.outline.get("output", [b""])[0])
+        return protobuf.text(self.outline.get("name") or self.outline.get("output", [b""])[0])
 
     def input(self, slot: int) -> Value | None:
         return self.inputs[slot] if slot < len(self.inputs) else None
 
-    def attribute(self, name: bytes) -> Outline:
+    def attribute(self, name: bytes) -> protobuf.Outline:
         return next((found for found in self.outline.get("attribute", ()) if found.get("name") == name), {})
 
     def number(self, name: bytes, default: int = 0) -> int:
@@ -98,12 +97,12 @@ class Scope:
             scope = scope.parent
         return None if scope is None else scope.values[name]
 
-    def record(self, model: Record) -> Record:
+    def record(self, model: protobuf.Record) -> protobuf.Record:
         """Its message under a `ModelProto`."""
         found: Any = model
         for step in self.path:
             found = found[step]
-        record: Record = found
+        record: protobuf.Record = found
         return record
 
 
@@ -113,7 +112,7 @@ class Graph:
     `sites` are the model's tensors by where their messages start.
     """
 
-    def __init__(self, model: Record, sites: Mapping[int, Tensor]) -> None:
+    def __init__(self, model: protobuf.Record, sites: Mapping[int, Tensor]) -> None:
         self.scopes: list[Scope] = []
         self.nodes: list[Node] = []
         self.stored: list[Value] = []
@@ -140,7 +139,9 @@ class Graph:
             index = owner
         return index
 
-    def _add(self, outline: Outline, path: fields.Path, parent: Scope | None, owner: int | None = None) -> Scope:
+    def _add(
+        self, outline: protobuf.Outline, path: fields.Path, parent: Scope | None, owner: int | None = None
+    ) -> Scope:
         scope, number = Scope(path, parent, owner), len(self.scopes)
         self.scopes.append(scope)
         values = scope.values
@@ -194,7 +195,7 @@ def held_tensors(node: Node) -> Iterator[Tensor]:
                 yield found["tensor"]
 
 
-def _subgraphs(node: Node) -> Iterator[tuple[fields.Path, Outline]]:
+def _subgraphs(node: Node) -> Iterator[tuple[fields.Path, protobuf.Outline]]:
     for index, attribute in enumerate(node.outline.get("attribute", ())):
         if "g" in attribute:
             yield (index, "g"), attribute["g"]
@@ -202,6 +203,6 @@ def _subgraphs(node: Node) -> Iterator[tuple[fields.Path, Outline]]:
             yield (index, "graphs", number), graph
 
 
-def _names(items: list[Outline] | list[bytes]) -> list[bytes]:
+def _names(items: list[protobuf.Outline] | list[bytes]) -> list[bytes]:
     """A graph describes its inputs and outputs, and a function only names them."""
     return [item if isinstance(item, bytes) else item.get("name", b"") for item in items]

@@ -159,7 +159,7 @@ class _Rewiring:
                         nodes.append(node)
                 record.node = nodes + added[len(record.node)]
             for info in [*record.input, *record.value_info] if number == 0 else record.value_info:
-                if (value := _described(scope, info)) in types and info.type and info.type.tensor_type:
+                if (value := _described(scope, info)) and value in types and info.type and info.type.tensor_type:
                     info.type.tensor_type.elem_type = types[value]
             if self._gone:
                 record.value_info = [info for info in record.value_info if _described(scope, info) not in self._gone]

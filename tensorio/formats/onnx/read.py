@@ -19,7 +19,6 @@ from tensorio.formats.onnx.external import Link, Linker
 from tensorio.formats.onnx.options import ReadOptions
 from tensorio.host.collector import Paused
 from tensorio.schemas import fields, onnx, protobuf
-from tensorio.schemas.dialects.protobuf import Outline, Record, Trail, text
 from tensorio.tensor import Row, Storage, Tensor, as_row
 
 if TYPE_CHECKING:
@@ -41,7 +40,9 @@ class SparseSite(NamedTuple):
 
 
 class Onnx(Parsed):
-    def __init__(self, container: Record, rows: Sequence[Row], links: list[Link], files: Iterable[str]) -> None:
+    def __init__(
+        self, container: protobuf.Record, rows: Sequence[Row], links: list[Link], files: Iterable[str]
+    ) -> None:
         super().__init__(container, rows, files)
         self.as_read = protobuf.as_read(container)
         """The `ModelProto`, which changes to `container` do not reach."""
@@ -78,7 +79,7 @@ def read(reader: Reader, options: ReadOptions) -> Onnx:
     return parsed
 
 
-def lacking_opsets(source: Source, model: Record) -> FormatError | None:
+def lacking_opsets(source: Source, model: protobuf.Record) -> FormatError | None:
     if "opset_import" in model or model.ir_version < 3:
         return None
     cause = "names no operator set; that comes after the graph, so the end of the file may be lost"
@@ -88,7 +89,7 @@ def lacking_opsets(source: Source, model: Record) -> FormatError | None:
 class Lister:
     """Lists the tensors under a parsed message. `storage` has the bytes that it was parsed from."""
 
-    def __init__(self, reader: Reader, record: Record, storage: Storage, options: ReadOptions) -> None:
+    def __init__(self, reader: Reader, record: protobuf.Record, storage: Storage, options: ReadOptions) -> None:
         self._reader = reader
         self._record = record
         self._storage = storage
@@ -100,7 +101,7 @@ class Lister:
     def rows(self) -> list[Row]:
         header_only, size, rows = self._reader.header_only, protobuf.origin_of(self._record).size, list[Row]()
         # For each sparse tensor: its index in `rows`, its outline, where it starts, and its values and indices.
-        sparse: dict[int, tuple[int, Outline, int, dict[str, Tensor]]] = {}
+        sparse: dict[int, tuple[int, protobuf.Outline, int, dict[str, Tensor]]] = {}
         # The row of each outline, for its twins, whose values lie as far from their own start.
         known: dict[int, Row] = {}
         for outline, trail, start, stop, twin in onnx.TENSORS.find(
@@ -137,7 +138,7 @@ class Lister:
                 raise self._fault(tensor.name, f"has the dense shape {list(tensor.shape)}, which {cause}", start)
         return rows
 
-    def _cut_off(self, outline: Outline, trail: Trail, start: int) -> Row | None:
+    def _cut_off(self, outline: protobuf.Outline, trail: protobuf.Trail, start: int) -> Row | None:
         """The tensor in which a truncated file ends, if the cut came after its name, shape and size."""
         try:
             row = self._dense(_name(outline, trail), outline, start)
@@ -156,7 +157,7 @@ class Lister:
         self._forms[key] = form = code, shape, codec, codec.size(prod(shape)) if codec else 0
         return form
 
-    def _dense(self, name: str, outline: Outline, start: int) -> Row:
+    def _dense(self, name: str, outline: protobuf.Outline, start: int) -> Row:
         key = (outline.get("data_type", 0), *outline.get("dims", ()))
         code, shape, codec, size = self._forms.get(key) or self._form(name, key, start)
         if "segment" in outline and (outline["segment"].get("begin", 0), outline["segment"].get("end")) != (
@@ -176,7 +177,7 @@ class Lister:
             return name, shape, codec, self._storage, first, size, start
         return self._typed(name, outline, self._forms[key], start)
 
-    def _typed(self, name: str, outline: Outline, form: _Form, start: int) -> Row:
+    def _typed(self, name: str, outline: protobuf.Outline, form: _Form, start: int) -> Row:
         """A tensor whose values are in the repeated field for its type, in any number of runs."""
         code, shape, codec, least = form
         _, dtype_name, field = onnx.DATA_TYPES[code]
@@ -200,7 +201,7 @@ class Lister:
         return name, shape, codec, Storage(pieces, self._storage.file, runs[0][0], size=size), 0, size, start
 
     def _sparse(
-        self, outline: Outline, start: int, values: Tensor | None = None, indices: Tensor | None = None
+        self, outline: protobuf.Outline, start: int, values: Tensor | None = None, indices: Tensor | None = None
     ) -> Tensor:
         if values is None:
             raise self._fault(indices.name if indices else "", "is sparse but has no values", start)
@@ -225,19 +226,19 @@ class Lister:
         return self._fault(name, cause, start)
 
 
-def _name(outline: Outline, trail: Trail) -> str:
+def _name(outline: protobuf.Outline, trail: protobuf.Trail) -> str:
     """What the graph calls a tensor. One that has no name there is called after its node and attribute."""
     place, holder, above = trail
     if place in _SPARSE_PARTS:
         place, holder, above = above
     if place in {"initializer", "sparse_initializer", ""}:
-        return text(outline.get("name", b"")) or place
+        return protobuf.text(outline.get("name", b"")) or place
     owner = above[1]
     name = owner["output"][0] if "output" in owner else owner.get("name", b"")
     operator = owner.get("op_type", b"")
     if name and operator == b"Constant":
-        return text(name)
-    return f"{text(name or operator)}.{text(holder.get('name', b''))}"
+        return protobuf.text(name)
+    return f"{protobuf.text(name or operator)}.{protobuf.text(holder.get('name', b''))}"
 
 
 def sparse_tensor(shape: tuple[int, ...], values: Tensor, indices: Tensor | None) -> Tensor:
@@ -250,7 +251,7 @@ def parts_of(tensor: Tensor) -> list[Tensor]:
     return list(filter(None, tensor.site)) if isinstance(tensor.site, SparseSite) else [tensor]
 
 
-def _fault(source: Source, record: Record, name: str, cause: str, start: int) -> FormatError:
+def _fault(source: Source, record: protobuf.Record, name: str, cause: str, start: int) -> FormatError:
     """The error for the tensor whose message begins at `start`."""
     field = protobuf.origin_of(record).path_to(start - 1).removeprefix(".")
     return source.error(f"tensor {name!r} {cause}", None, start, field)

@@ -97,8 +97,8 @@ def _scaling(graph: Graph, node: Node, slot: int) -> Scaling | None:
 
 
 def _dynamic_scale(graph: Graph, product: Node) -> Value | None:
-    """Dynamic quantization casts an integer product, and multiplies it by the input's scale times the weight's."""
-    uses = [use for result in product.outputs if result for use in final_readers(graph, result, {"Cast"})]
+    """Dynamic quantization casts an integer product, bias added, and multiplies it by the product of two scales."""
+    uses = [use for result in product.outputs if result for use in final_readers(graph, result, {"Add", "Cast"})]
     if len(uses) != 1 or uses[0][0].op != "Mul" or uses[0][1] > 1:
         return None
     both = graph.maker(uses[0][0].input(1 - uses[0][1]))

@@ -11,7 +11,7 @@ from tensorio import codecs
 from tensorio.adapter.format import Operator
 from tensorio.codecs import Array
 from tensorio.formats.onnx.graph import Graph, Node, Value, held_tensors
-from tensorio.schemas.dialects.protobuf import text
+from tensorio.schemas import protobuf
 from tensorio.tensor import FEW, Role, Tensor
 
 RECODING = {"Identity", "Cast", "CastLike", "QuantizeLinear", "DequantizeLinear"}
@@ -93,8 +93,8 @@ def operators(graph: Graph) -> Iterator[Operator]:
             if tensor := source_of(graph, value):
                 weights.append(tensor.name)
             elif name:
-                inputs.append(text(name))
-        outputs = [text(value.name) for value in node.outputs if value]
+                inputs.append(protobuf.text(name))
+        outputs = [protobuf.text(value.name) for value in node.outputs if value]
         yield Operator(node.name, node.op.rpartition(":")[2], inputs, outputs, weights + held)
 
 
@@ -183,8 +183,8 @@ def _is_constant(graph: Graph, value: Value, tensor: Tensor) -> bool:
         return True
     if weight_uses := [use for use in uses if _is_weight(graph, *use)]:
         # Exporters spell out a bias or a norm's scale that the layer does not have.
-        neutral = {_neutral(graph, *use) for use in weight_uses}
-        return len(neutral) == 1 and None not in neutral and has_only(tensor, lambda values: values == min(neutral))
+        neutral, *others = {_neutral(graph, *use) for use in weight_uses}
+        return neutral is not None and not others and has_only(tensor, lambda values: np.equal(values, neutral))
     if not tensor.shape or (uses and tensor.codec.dtype_name in ("int64", "int32", "bool")):
         return True
     if uses and all(_is_setting(graph, *use) for use in uses):
