@@ -1,7 +1,12 @@
-"""Unity Sentis 1.4 and later, or Inference Engine: a FlatBuffer for the graph, then one for each chunk of weights.
+"""Unity Sentis (`.sentis`)
 
-The file has no signature. The facts are from `Runtime/Core/Serialization/` of the packages `com.unity.sentis` and
-`com.unity.ai.inference`, up to release 2.4.0.
+The format of Sentis 1.4 and later, also called Inference Engine: a FlatBuffer for the graph, then one for each chunk of
+weights. Each follows its size. There is no signature. The page on TensorFlow Lite says how a FlatBuffer is laid out.
+
+## Source
+
+`Runtime/Core/Serialization/` of Unity's packages `com.unity.sentis` and `com.unity.ai.inference`, up to release 2.4.0,
+as mirrored at <https://github.com/needle-mirror/com.unity.ai.inference>.
 """
 
 from __future__ import annotations

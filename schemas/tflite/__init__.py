@@ -1,7 +1,21 @@
-"""TensorFlow Lite, now called LiteRT: a graph and its weights in one FlatBuffer.
+"""TensorFlow Lite (`.tflite`, `.task`)
+
+A graph and its weights in one FlatBuffer. The runtime is now called LiteRT.
+
+## FlatBuffers
+
+Numbers are little-endian. A reference is a uint32 that is added to its own position. A table starts with an int32 that
+is subtracted from its position to find its vtable: two uint16 sizes, then for each field id a uint16 offset into the
+table, or 0 if the field is absent. A vector is a uint32 count, then the items. Any object may be shared.
+
+## Outside the FlatBuffer
 
 Large weights may follow the FlatBuffer, and so may a ZIP archive of labels and other files. A MediaPipe `.task` is a
-ZIP archive of such models. Source: `tflite/converter/schema/schema.fbs` in https://github.com/google-ai-edge/LiteRT.
+ZIP archive of models, stored without compression.
+
+## Source
+
+`tflite/converter/schema/schema.fbs` in <https://github.com/google-ai-edge/LiteRT>.
 """
 
 from __future__ import annotations

@@ -27,18 +27,25 @@ class Window:
         """As it was read, whatever is done to the model's `container`."""
         self.start = start
         self.within = within
+        self.is_whole = bool(within) and not root.wire.partial
+        """Whether something else shows that it was not cut off: a size prefix, or an archive around or after it."""
 
     def error(self, fault: fields.Malformed) -> FormatError:
         field = (fields.spelled(self.within) + fault.field).removeprefix(".")
         offset = self.start + (fault.offset or 0)
         return self.source.error(str(fault), None, offset, field, kind=fault.kind, missing=fault.missing)
 
+    def _diagnosed(self, fault: fields.Malformed) -> FormatError:
+        if self.is_whole and fault.kind == "truncated":
+            return self.error(fields.Malformed(str(fault), fault.offset, field=fault.field))
+        return self.error(flatbuffers.true_cause(fault, self.root))
+
     def finding(self, record: flatbuffers.Record, member: str, cause: str, kind: str = "runtime-rule") -> Finding:
         return Finding.of(self.error(record.fault(member, cause, kind=kind)))
 
     def unreadable(self, survey: flatbuffers.Survey) -> Finding | None:
         """The first thing that a survey of the root could not read. Any others most likely have the same cause."""
-        return Finding.of(self.error(flatbuffers.true_cause(survey.faults[0], self.root))) if survey.faults else None
+        return Finding.of(self._diagnosed(survey.faults[0])) if survey.faults else None
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -46,7 +53,7 @@ class Window:
         try:
             yield
         except fields.Malformed as fault:
-            raise self.error(flatbuffers.true_cause(fault, self.root)) from None
+            raise self._diagnosed(fault) from None
 
 
 def refuse_expansion(source: Source, total: int) -> None:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from ...fields.base import Malformed, Path, key_step
 from ...fields.rope import Data, Rope
 from .declarations import ANY_NUMBER, Bytes, Member, Scalar, String, Table, Type, Union, Vector
-from .wire import COUNT, Wire
+from .wire import COUNT, REFERENCE, Wire
 
 T = TypeVar("T")
 
@@ -40,7 +40,7 @@ class Record(MutableMapping[str, Any]):
     A vector of tables is a list, and any other vector a tuple. Assignments, also to those lists, are built.
     """
 
-    __slots__ = ("assigned", "known", "path", "position", "table", "wire")
+    __slots__ = ("_slots", "assigned", "known", "path", "position", "table", "wire")
 
     def __init__(self, wire: Wire, table: Table, position: int, path: Path = ()) -> None:
         self.wire = wire
@@ -51,16 +51,18 @@ class Record(MutableMapping[str, Any]):
         """The members that have been read."""
         self.assigned: dict[str, Any] = {}
         """The members that have been given a value; None for one that was deleted."""
+        self._slots: tuple[int, ...] = ()
 
-    def _slots(self) -> tuple[int, ...]:
+    def _read_slots(self) -> tuple[int, ...]:
         try:
-            return self.wire.slots(self.position, self.table.width)
+            self._slots = self.wire.slots(self.position, self.table.width)
         except Malformed as error:
             raise placed(error, self.path) from None
+        return self._slots
 
     def place(self, name: str) -> int | None:
         """Where in the table a member is stored, if it is."""
-        slot = self._slots()[self.table.members[name].id]
+        slot = (self._slots or self._read_slots())[self.table.members[name].id]
         return self.position + slot if slot else None
 
     def target(self, name: str) -> int | None:
@@ -70,7 +72,8 @@ class Record(MutableMapping[str, Any]):
 
     def unknown(self) -> dict[int, int]:
         """The position of each member that is not declared, by its id."""
-        return {id: self.position + slot for id, slot in enumerate(self._slots()) if slot and id not in self.table.ids}
+        slots = enumerate(self._slots or self._read_slots())
+        return {id: self.position + slot for id, slot in slots if slot and id not in self.table.ids}
 
     def fault(self, name: str, cause: str, *, kind: str = "malformed", missing: int = 0) -> Malformed:
         """The error for a member that can be read but does not agree with the rest."""
@@ -94,13 +97,12 @@ class Record(MutableMapping[str, Any]):
             raise placed(error, (*self.path, name)) from None
 
     def _read(self, member: Member, place: int) -> Any:
-        wire, type, path = self.wire, member.type, (*self.path, member.name)
-        if type is ANY_NUMBER:
-            return int.from_bytes(
-                bytes(wire.data[place : place + wire.room(self.position, place - self.position)]), "little"
-            )
+        wire, type = self.wire, member.type
         if isinstance(type, Scalar):
-            return wire.unpack(type.layout, place)[0]
+            return (
+                wire.any_number(self.position, place)[0] if type is ANY_NUMBER else wire.unpack(type.layout, place)[0]
+            )
+        path = (*self.path, member.name)
         if isinstance(type, Union):
             number = self.stored(member.selector)
             return Record(wire, type[number], wire.follow(place), path) if number else None
@@ -262,7 +264,7 @@ class Columns:
 
     def _read_slots(self) -> list[tuple[int, ...]]:
         wire, width, positions = self._wire, self._table.width, self._positions
-        if not isinstance(wire.data, Rope):
+        if not isinstance(wire.data, Rope) or wire.is_held:
             return self._each(lambda position: wire.slots(position, width), positions)
         # Writers lay tables out last to first, while a file's windows serve best from first to last.
         ascending = sorted(positions)
@@ -318,6 +320,25 @@ class Columns:
         if 0 in places:
             raise self.record(places.index(0)).fault(name, "is missing")
         return Columns(self._wire, table, self._each(self._wire.follow, places, name), lambda i: (*path_of(i), name))
+
+    def first(self, name: str) -> Columns:
+        """The first item of a vector of tables that each of these has as a member."""
+        member, wire, path_of = self._table.members[name], self._wire, self._path_of
+        assert isinstance(member.type, Vector) and isinstance(member.type.item, Table)
+        vectors = self._each(lambda place: place and wire.follow(place), self._places(member), name)
+        counts = self._each(lambda vector: vector and wire.count(vector, REFERENCE.size), vectors, name)
+        if 0 in counts:
+            raise self.record(counts.index(0)).fault(name, "is empty")
+        positions = self._each(lambda vector: wire.follow(vector + COUNT.size), vectors, name)
+        return Columns(wire, member.type.item, positions, lambda index: (*path_of(index), name, 0))
+
+    def records(self, *names: str) -> list[Record]:
+        """A record for each table, with these members read already."""
+        records = list(map(self.record, range(len(self))))
+        for name in names:
+            for record, value in zip(records, self[name], strict=True):
+                record.known[name] = value
+        return records
 
     def record(self, index: int) -> Record:
         return Record(self._wire, self._table, self._positions[index], self._path_of(index))

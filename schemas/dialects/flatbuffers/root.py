@@ -16,10 +16,12 @@ from .declarations import Scalar, Table, Union, tables_of
 from .editing import edited
 from .examples import drawn
 from .records import Record
-from .survey import Survey
+from .survey import REFERENCE_PART, Survey
 from .wire import MAX_SHARING, MAX_SIZE, REFERENCE, SIZE_PREFIX, Wire
 
 EXPANSION = Limit(1024, "How many times a model's size its tensors may come to, through shared or sparse values.")
+_SIZE = "The bytes of the FlatBuffer that follows."
+_IDENTIFIER = "Says which schema the FlatBuffer has."
 
 
 class Root(Dialect):
@@ -93,13 +95,14 @@ class Root(Dialect):
         wire, first = Wire(data[start:], start), start + self._reference
         if self.prefixed:
             size = wire.unpack(SIZE_PREFIX, 0)[0]
-            yield Span(start, first, ".length", size, "length", SIZE_PREFIX.pack, (first, first + size))
+            yield Span(start, first, ".length", size, "length", SIZE_PREFIX.pack, (first, first + size), _SIZE)
             wire = Wire(data[start : first + max(size, 0)], start)
         after = first + REFERENCE.size
-        yield Span(first, after, ".reference", wire.unpack(REFERENCE, self._reference)[0], "offset", REFERENCE.pack)
+        distance = wire.unpack(REFERENCE, self._reference)[0]
+        yield Span(first, after, ".reference", distance, "offset", REFERENCE.pack, docs=REFERENCE_PART.doc)
         root = self._root(wire)
         if self.identifier:
-            yield Span(after, after + len(self.identifier), ".identifier", self.identifier, "tag")
+            yield Span(after, after + len(self.identifier), ".identifier", self.identifier, "tag", docs=_IDENTIFIER)
         survey = Survey(root, detail)
         yield from survey.spans
         if survey.faults:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...fields.base import FOLDED, Detail, Malformed, Path, Span, key_step
 from .declarations import (
@@ -30,6 +30,24 @@ _MOST_FAULTS = 1000
 _MOST_NAMED = 64
 """The items of a longer vector of numbers get one span for all."""
 _MOST_PADDING = 16
+
+
+class Part(NamedTuple):
+    """What a span says of bytes that are no member."""
+
+    mark: str
+    doc: str
+
+
+_About = Part | Member
+REFERENCE_PART = Part("offset", "How far after this number the object starts.")
+_VTABLE = Part("offset", "Starts a table: how far before it its vtable lies, which says where its fields are.")
+_VTABLE_LENGTH = Part("length", "The bytes of this vtable, which other tables may share.")
+_TABLE_LENGTH = Part("", "The bytes of a table that has this vtable.")
+_SLOT = Part("offset", "For the field with this id, its offset in the table; 0 if it is absent.")
+_LENGTH = Part("length", "How many items follow, or for a string how many bytes.")
+_END = Part("", "A NUL, which the length does not count.")
+_UNDECLARED = Part("", "A field that the schema does not declare. It is kept as it is.")
 
 
 class Survey:
@@ -64,16 +82,17 @@ class Survey:
         if start % alignment:
             self.flaws.append(placed(self._wire.fault(f"is not aligned to {alignment} bytes", start), path))
 
-    def _name(self, start: int, size: int, path: Path, value: Any, mark: str = "", type: Scalar | None = None) -> None:
+    def _name(self, start: int, size: int, path: Path, value: Any, about: _About, type: Scalar | None = None) -> None:
         if self._names_bytes and size:
             encode: Callable[[int], bytes] | None = type.layout.pack if type and type.code not in "f?" else None
-            start += self._wire.base
-            self.spans.append(Span(start, start + size, "".join(map(key_step, path)), value, mark, encode))
+            start, field = self._wire.base + start, "".join(map(key_step, path))
+            self.spans.append(Span(start, start + size, field, value, about.mark, encode, docs=about.doc))
 
-    def _number(self, type: Scalar, position: int, path: Path, mark: str) -> Any:
+    def _number(self, type: Scalar, position: int, path: Path, about: _About) -> Any:
         value = self._wire.unpack(type.layout, position)[0]
         self._found(position, type.size, type.size, path)
-        self._name(position, type.size, path, value, mark, type)
+        if self._names_bytes:
+            self._name(position, type.size, path, value, about, type)
         return value
 
     def _is_new(self, position: int, kind: object) -> bool:
@@ -84,7 +103,7 @@ class Survey:
 
     def _table(self, table: Table, position: int, path: Path) -> None:
         wire = self._wire
-        vtable = position - self._number(INT32, position, (*path, "vtable"), "offset")
+        vtable = position - self._number(INT32, position, (*path, "vtable"), _VTABLE)
         slots = wire.slots(position, table.width)
         if self._is_new(vtable, VTABLE_DISTANCE):
             self._vtable(vtable, (*path, "vtable"))
@@ -105,32 +124,31 @@ class Survey:
         self.faults.append(fault)
 
     def _vtable(self, vtable: int, path: Path) -> None:
-        size = self._number(UINT16, vtable, (*path, "length"), "length")
+        size = self._number(UINT16, vtable, (*path, "length"), _VTABLE_LENGTH)
         self._found(vtable, size, 1, path)
         if self._names_bytes:
-            self._number(UINT16, vtable + UINT16.size, (*path, "table_length"), "")
+            self._number(UINT16, vtable + UINT16.size, (*path, "table_length"), _TABLE_LENGTH)
             for id, place in enumerate(range(vtable + VTABLE_HEAD.size, vtable + size, UINT16.size)):
-                self._number(UINT16, place, (*path, "slots", id), "offset")
+                self._number(UINT16, place, (*path, "slots", id), _SLOT)
 
     def _any_number(self, table: int, slot: int, path: Path) -> None:
-        start, size = table + slot, self._wire.room(table, slot)
-        self._found(start, size, 1, path)
-        if self._names_bytes:
-            self._name(start, size, path, int.from_bytes(bytes(self._wire.data[start : start + size]), "little"))
+        value, size = self._wire.any_number(table, table + slot)
+        self._found(table + slot, size, 1, path)
+        self._name(table + slot, size, path, value, _UNDECLARED)
 
     def _member(self, member: Member, table: int, slot: int, slots: tuple[int, ...], path: Path) -> None:
         type = member.type
         if type is ANY_NUMBER:
             self._any_number(table, slot, path)
         elif isinstance(type, Scalar):
-            self._number(type, table + slot, path, member.mark)
+            self._number(type, table + slot, path, member)
         elif not isinstance(type, Union):
-            self._reference(type, table + slot, path, member.mark)
+            self._reference(type, table + slot, path, member)
         elif (selector := slots[member.id - 1]) and (number := self._wire.unpack(UINT8.layout, table + selector)[0]):
-            self._reference(type[number], table + slot, path, "")
+            self._reference(type[number], table + slot, path, member)
 
-    def _reference(self, type: Type, place: int, path: Path, mark: str) -> None:
-        self._number(UINT32, place, (*path, "reference"), "offset")
+    def _reference(self, type: Type, place: int, path: Path, member: Member) -> None:
+        self._number(UINT32, place, (*path, "reference"), REFERENCE_PART)
         target = self._wire.follow(place)
         self.uses[target] += 1
         if not self._is_new(target, type):
@@ -138,28 +156,28 @@ class Survey:
         if isinstance(type, Table):
             self._table(type, target, path)
             return
-        count = self._number(UINT32, target, (*path, "length"), "length")
+        count = self._number(UINT32, target, (*path, "length"), _LENGTH)
         if isinstance(type, Vector):
-            self._vector(type, target, path, mark)
+            self._vector(type, target, path, member)
             return
         wire, start = self._wire, target + COUNT.size
         wire.count(target, 1)
         self._found(start, count, 1, path)
         if isinstance(type, Bytes):
-            self._name(start, count, path, wire.data[start : start + count], "payload")
+            self._name(start, count, path, wire.data[start : start + count], Part("payload", member.doc))
         elif isinstance(type, String):
-            self._name(start, count, path, self._names_bytes and wire.string(target), "text")
-            if self._number(UINT8, start + count, (*path, "end"), ""):
+            self._name(start, count, path, self._names_bytes and wire.string(target), Part("text", member.doc))
+            if self._number(UINT8, start + count, (*path, "end"), _END):
                 self.flaws.append(placed(wire.fault("does not end with a NUL", start + count), path))
 
-    def _vector(self, type: Vector, vector: int, path: Path, mark: str) -> None:
+    def _vector(self, type: Vector, vector: int, path: Path, member: Member) -> None:
         wire, item, start = self._wire, type.item, vector + COUNT.size
         if not isinstance(item, Scalar):
             count = wire.count(vector, REFERENCE.size)
             wire.spend_on_tables(count, vector)
             for index in self._wanted(vector, count, path):
                 try:
-                    self._reference(item, start + index * REFERENCE.size, (*path, index), "")
+                    self._reference(item, start + index * REFERENCE.size, (*path, index), member)
                 except Malformed as error:
                     self._note(placed(error, (*path, index)))
             return
@@ -167,11 +185,11 @@ class Survey:
         self._found(start, count * item.size, 1, path)
         if self._names_bytes:
             values = wire.scalars(item, vector)
-            if not mark or count > _MOST_NAMED:
-                self._name(start, count * item.size, path, values)
+            if not member.mark or count > _MOST_NAMED:
+                self._name(start, count * item.size, path, values, Part("", member.doc))
                 return
             for index, value in enumerate(values):
-                self._name(start + index * item.size, item.size, (*path, index), value, mark, item)
+                self._name(start + index * item.size, item.size, (*path, index), value, member, item)
 
     def _wanted(self, vector: int, count: int, path: Path) -> Iterable[int]:
         """The items of a vector of references to visit. The others get one span for their references."""
@@ -186,7 +204,9 @@ class Survey:
             near = {(offset - start) // REFERENCE.size, max(before, default=(0, 0))[1]}
             wanted += sorted(index for index in near if most <= index < count)
         for first, last in pairwise([most - 1, *wanted[most:], count]):
-            self._name(start + (first + 1) * REFERENCE.size, (last - first - 1) * REFERENCE.size, path, None, FOLDED)
+            self._name(
+                start + (first + 1) * REFERENCE.size, (last - first - 1) * REFERENCE.size, path, None, Part(FOLDED, "")
+            )
         return wanted
 
 

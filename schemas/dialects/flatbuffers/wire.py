@@ -8,12 +8,14 @@ from typing import Any
 
 from ...fields.base import Malformed, short
 from ...fields.rope import Data, Rope
-from .declarations import INT32, UINT16, UINT32, Scalar
+from .declarations import INT32, UINT8, UINT16, UINT32, UINT64, Scalar
 
 REFERENCE = COUNT = UINT32.layout
 VTABLE_DISTANCE = SIZE_PREFIX = INT32.layout
 VTABLE_HEAD = struct.Struct("<HH")
 """The size of the vtable, and that of its table."""
+
+_UNSIGNED = [type.layout for type in (UINT64, UINT32, UINT16, UINT8)]
 
 MAX_SIZE = 2**31 - 1
 MAX_SHARING = 16
@@ -43,6 +45,11 @@ class Wire:
         self._window = (memoryview(b""), 0, 0) if isinstance(data, Rope) else (data, 0, self.size)
         self._vtables: dict[int, tuple[int, ...]] = {}
         self._budget = MAX_SHARING * self.size + _ALLOWANCE
+
+    @property
+    def is_held(self) -> bool:
+        """Whether all the bytes are at hand."""
+        return self._window[1:] == (0, self.size)
 
     def fault(self, cause: str, position: int) -> Malformed:
         return Malformed(cause, self.base + position)
@@ -90,10 +97,6 @@ class Wire:
             raise self.fault(f"is the reference {distance:,}, outside the limits 1 to {MAX_SIZE:,}", position)
         self.require(position + distance, COUNT.size, position)
 
-    def vtable_of(self, table: int) -> int:
-        distance: int = self.unpack(VTABLE_DISTANCE, table)[0]
-        return table - distance
-
     def slots(self, table: int, width: int) -> tuple[int, ...]:
         """How far from a table's start each member lies, by id, for at least `width` ids. 0 means absent."""
         vtable = table - self.unpack(VTABLE_DISTANCE, table)[0]
@@ -113,15 +116,16 @@ class Wire:
         self._spend(size, vtable)
         return self.unpack(run_of(UINT16.code, (size - VTABLE_HEAD.size) // UINT16.size), vtable + VTABLE_HEAD.size)
 
-    def room(self, table: int, slot: int) -> int:
-        """The most bytes that the member at `slot` can have, by its alignment and by what follows it."""
-        size = self.unpack(VTABLE_HEAD, self.vtable_of(table))[1]
-        slots = self.slots(table, 0)
+    def any_number(self, table: int, position: int) -> tuple[int, int]:
+        """A member of unknown width, and the most bytes that it can have by its alignment and by what follows it."""
+        slots, slot = self.slots(table, 0), position - table
         self._spend(len(slots), table)
-        gap = min([other for other in (*slots, size) if other > slot], default=slot + 1) - slot
-        position = table + slot
         self.require(position, 1, table)
-        return next(width for width in (8, 4, 2, 1) if width <= min(gap, self.size - position) and not position % width)
+        size = self.unpack(VTABLE_HEAD, table - self.unpack(VTABLE_DISTANCE, table)[0])[1]
+        following = min([other for other in (*slots, size) if other > slot], default=slot + 1)
+        room = min(following - slot, self.size - position)
+        layout = next(layout for layout in _UNSIGNED if layout.size <= room and not position % layout.size)
+        return self.unpack(layout, position)[0], layout.size
 
     # Each of these takes the position of a vector, where its count lies.
 

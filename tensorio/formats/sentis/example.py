@@ -10,7 +10,7 @@ from tensorio.adapter import placing
 from tensorio.adapter.format import Example, build
 from tensorio.codecs import Array
 from tensorio.formats.sentis import layers
-from tensorio.formats.sentis.read import KIND_NUMBERS
+from tensorio.formats.sentis.read import KERNEL_CALL, KIND_NUMBERS
 from tensorio.schemas import fields, flatbuffers, sentis
 
 drawn = flatbuffers.drawn
@@ -51,7 +51,7 @@ class _Graph:
         if type not in self.types:
             self.types.append(type)
         call = drawn(self.draw, sentis.KernelCall, op_index=self.types.index(type), args=args)
-        instruction = drawn(self.draw, sentis.Instruction, instr_args_type=1, instr_args=call)
+        instruction = drawn(self.draw, sentis.Instruction, instr_args_type=KERNEL_CALL, instr_args=call)
         result = self.result()
         self.chains.append(drawn(self.draw, sentis.Chain, inputs=inputs, outputs=[result], instructions=[instruction]))
         return result

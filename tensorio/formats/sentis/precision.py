@@ -6,7 +6,7 @@ from collections import defaultdict
 from typing import Any
 
 from tensorio.formats.sentis import layers
-from tensorio.formats.sentis.read import KIND_NUMBERS, Layer, Sentis, argument
+from tensorio.formats.sentis.read import KERNEL_CALL, KIND_NUMBERS, Layer, Sentis, argument
 from tensorio.schemas import flatbuffers, sentis
 
 _QUANTIZED_BY_UNITY = ("Conv", "ConvTranspose", "Dense", "MatMul", "MatMul2D", "Gather")
@@ -65,7 +65,7 @@ def _with_casts(plan: flatbuffers.Record, constants: set[int]) -> list[Any]:
             if index in constants and index not in decoded:
                 call = {"op_index": cast, "args": [add_value(plan, sentis.Int, value=_FLOAT32)]}
                 decoded[index] = add_value(plan, sentis.Tensor, fixed_sizes=plan["values"][index]["val"]["fixed_sizes"])
-                instruction = {"instr_args_type": 1, "instr_args": call}
+                instruction = {"instr_args_type": KERNEL_CALL, "instr_args": call}
                 chains.append({"inputs": [index], "outputs": [decoded[index]], "instructions": [instruction]})
         if not constants.isdisjoint(chain["inputs"]):
             chain["inputs"] = [decoded.get(index, index) for index in chain["inputs"]]

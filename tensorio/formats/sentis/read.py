@@ -16,12 +16,14 @@ from tensorio.adapter.parsed import Parsed
 from tensorio.adapter.reader import Reader
 from tensorio.formats.flatbuffer_files import Window, refuse_expansion
 from tensorio.formats.sentis import layers
-from tensorio.schemas import flatbuffers, sentis
+from tensorio.schemas import fields, flatbuffers, sentis
 from tensorio.tensor import Row, Storage
 
 LEGACY = rb".\0\0\0.{4}\0\x01\0\0\0\xff\xff\xff\xff"
 """A version, a count, and the header of a stream of .NET's BinaryFormatter."""
 KIND_NUMBERS = {table: number for number, table in sentis.KINDS.items()}
+KERNEL_CALL = 1
+"""Its number in the union of instructions."""
 _CODECS = [codecs.plain(name) for name in sentis.DTYPES]
 _DECODED_DTYPES = {layers.CAST: "float16", layers.DEQUANTIZE: "uint8"}
 _LAST_LIKELY_VERSION = 100
@@ -75,6 +77,7 @@ def read(reader: Reader) -> Sentis:
     container = reader.parse(sentis.File)
     description = Window(source, container["description"], within=("description",))
     chunks = [_storage(reader, number, chunk) for number, chunk in enumerate(container["chunks"])]
+    fields.window_of(description.root.wire.data, 0, description.root.wire.size)  # nearly all of it is needed
     with description.reading():
         root = description.root
         if not root["version"]:
@@ -107,10 +110,8 @@ def _forms(reader: Reader, plan: flatbuffers.Record, chunks: list[Storage], anno
     chosen = [place for place, chunk in enumerate(tensors["constant_buffer_idx"]) if chunk]
     constants, forms = tensors.subset(chosen), {}
     members = "scalar_type", "fixed_sizes", "constant_buffer_idx", "storage_offset", "length_byte"
-    for place, (type, shape, chunk, start, length) in enumerate(
-        zip(*(constants[name] for name in members), strict=True)
-    ):
-        fault = constants.record(place).fault
+    for place, table in zip(chosen, constants.records(*members), strict=True):
+        fault, (type, shape, chunk, start, length) = table.fault, map(table.stored, members)
         if not 0 <= type < len(_CODECS):
             raise fault("scalar_type", f"is {type}, which is no type of Sentis")
         if len(shape) > sentis.MAX_RANK or min(shape, default=0) < 0:
@@ -127,18 +128,18 @@ def _forms(reader: Reader, plan: flatbuffers.Record, chunks: list[Storage], anno
             raise fault(
                 "storage_offset", f"is {start:,}, so {length:,} bytes are not within the chunk's {storage.size:,}"
             )
-        forms[indexes[chosen[place]]] = shape, _CODECS[type], storage, start, size
+        forms[indexes[place]] = shape, _CODECS[type], storage, start, size
     return forms
 
 
 def _layers(plan: flatbuffers.Record, dtypes: dict[int, str]) -> list[Layer]:
     types = plan.columns("operators")["name"]
     sources, counts, found = {index: index for index in dtypes}, Counter[str](), []
-    for chain in plan["chains"]:
-        if not chain["instructions"]:
-            raise chain.fault("instructions", "is empty, but a chain has one")
-        if (call := chain["instructions"][0]["instr_args"]) is None or "op_index" not in call.table.members:
-            continue
+    chains = plan.columns("chains")
+    instructions = chains.first("instructions")
+    calling = [number for number, kind in enumerate(instructions["instr_args_type"]) if kind == KERNEL_CALL]
+    calls = instructions.subset(calling).inner("instr_args", sentis.KernelCall).records("op_index")
+    for chain, call in zip(chains.subset(calling).records("inputs", "outputs"), calls, strict=True):
         if not 0 <= call["op_index"] < len(types):
             raise call.fault("op_index", f"is {call['op_index']:,}, but there are {len(types):,} operators")
         type, inputs, outputs = types[call["op_index"]], chain["inputs"], chain["outputs"]

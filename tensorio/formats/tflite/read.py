@@ -29,6 +29,8 @@ _BUNDLE = rb"\0{0,4}PK\x03\x04"
 _ARCHIVE_END = b"PK\5\6"
 _TAIL = 512
 """How many of a model's last bytes are searched for the end of an archive."""
+_READ_WHOLE = 1 << 20
+"""Tables lie scattered among the weights, and one read of so many bytes takes less time than a read for each."""
 
 
 class Bundle(NamedTuple):
@@ -69,6 +71,8 @@ def is_bundle(head: bytes, name: str) -> bool:
 
 def read(reader: Reader) -> TFLite:
     source = reader.source
+    if len(source.data) <= _READ_WHOLE:
+        fields.window_of(source.data, 0, len(source.data))
     is_archive = not re.match(SIGNATURE, head := source.head(), re.DOTALL) and re.match(_BUNDLE, head)
     whole = _bundle(reader, 0, None, (), "") if is_archive else _part(reader, 0, None, (), "")
     if not (parts := parts_of(whole)) and not reader.header_only:
@@ -88,7 +92,7 @@ def _part(reader: Reader, start: int, stop: int | None, within: fields.Path, pre
         with part.reading():
             # An archive among the last weights is only their values.
             if start + max(sum(extent or ()) for extent in part.extents) <= archive.start:
-                part.archive = archive
+                part.archive, part.is_whole = archive, True
     return part
 
 
