@@ -33,7 +33,7 @@ from .control import (
     enter,
 )
 from .expressions import PARTIAL, STRICT, Call, option, product
-from .rope import Data, Deferred, Payload, Region, Rope, joined, patched, window_of
+from .rope import Data, Deferred, Payload, Region, Rope, gathered, joined, patched, window_of
 from .streams import Cursor, Sink, put
 from .text import Decimal, Token, Word
 
@@ -82,6 +82,7 @@ __all__ = [
     "Word",
     "enter",
     "exact_float32",
+    "gathered",
     "joined",
     "key_step",
     "option",

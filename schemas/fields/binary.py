@@ -12,7 +12,7 @@ from construct import FormatField, SizeofError
 from .base import Draw, Field, Malformed, Schema, Span, short
 from .control import Mapped
 from .expressions import PARTIAL, STRICT
-from .rope import Payload, Rope, joined, window_of
+from .rope import Payload, Rope, gathered, window_of
 from .streams import window
 
 
@@ -160,9 +160,12 @@ class Strings(Field):
         count, width, unpack = args[0], self.prefix.size, self.prefix.unpack_from
         if count * width > len(data) - start:
             raise short(count * width, len(data) - start)
-        position, left = start, count
+        position, left, reached = start, count, start
         while left and position + width <= len(data):
-            buffer, first = window_of(data, position, width)
+            # No gap is left between windows, since the strings are wanted too.
+            resume = min(position, reached)
+            buffer, first = window_of(data, resume, position + width - resume)
+            reached = first + len(buffer)
             offset, done = position - first, 0
             try:
                 for done in range(left):  # noqa: B007
@@ -173,7 +176,7 @@ class Strings(Field):
             position, left = first + offset, left - done
         if left or position > len(data):
             raise short(position + (width if left else 0) - start, len(data) - start)
-        return StringTable(joined(data[start:position]), count, self.prefix), position
+        return StringTable(gathered(data, start, position), count, self.prefix), position
 
     def write(self, value: Any, /, *args: Any) -> Payload:
         if len(value) != args[0]:

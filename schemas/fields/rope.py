@@ -179,6 +179,16 @@ def window_of(data: Data, start: int, least: int) -> tuple[memoryview, int]:
     return data.window(start, least) if isinstance(data, Rope) else (data, 0)
 
 
+def gathered(data: Data, start: int, stop: int) -> memoryview:
+    """Part of a header as one buffer. Unlike `joined`, it uses the parser's windows, so nothing is read twice."""
+    pieces = []
+    while start < stop:
+        buffer, first = window_of(data, start, 1)
+        pieces.append(buffer[start - first : stop - first])
+        start += len(pieces[-1])
+    return pieces[0] if len(pieces) == 1 else memoryview(b"".join(pieces))
+
+
 def patched(base: Payload, patches: Iterable[tuple[int, Payload]]) -> Rope:
     """`base` with each `(offset, bytes)` laid over it. Raises `ValueError` for patches that overlap or stick out."""
     whole = Rope([base])

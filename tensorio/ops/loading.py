@@ -90,11 +90,18 @@ def _copies(rows: Iterable[Row]) -> dict[str, Array]:
         name, shape, codec, storage, start, size, _ = row
         if size >= _SMALL:
             jobs += _jobs(Tensor(*row), arrays, PART)
-        elif type(codec) is Plain and size and storage.data is not None:
+        elif size and storage.data is not None and (type(codec) is Plain or (codec.unit and not codec.is_view)):
             if storage is not held or not first <= start <= edge - size:
-                window, first = fields.window_of(storage.data, start, size)
+                window, first = fields.window_of(storage.data, start, _SMALL)
                 held, edge = storage, first + len(window)
-            arrays[name] = ndarray(shape, codec.dtype, bytearray(window[start - first : start - first + size]))
+            raw = window[start - first : start - first + size]
+            if type(codec) is Plain:
+                arrays[name] = ndarray(shape, codec.dtype, bytearray(raw))
+                continue
+            try:
+                arrays[name] = codec.decode(raw, shape)
+            except fields.Malformed:
+                arrays[name] = _copy(Tensor(*row))  # which fails again, and says where
         else:
             arrays[name] = _copy(Tensor(*row))
     if jobs:
