@@ -31,8 +31,18 @@ class Case:
 def touch(arrays):
     """Read every byte of some arrays, as cheaply as numpy can. A view that is not read is not a load."""
     for array in arrays:
-        if array.size and array.dtype != object:
+        if array.nbytes < 1 << 14:  # a reduction takes some microseconds to start
+            array.tobytes()
+        elif array.dtype != object:
             np.maximum.reduce(array.ravel("K").view(np.uint8))
+
+
+def evict(*paths):
+    """Drop files from the page cache, so that they are next read from the disk."""
+    for path in paths:
+        with open(path, "rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def bare_mmap(*paths):

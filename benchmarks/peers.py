@@ -7,6 +7,8 @@ import sys
 
 import numpy as np
 
+from benchmarks.harness import touch
+
 
 def _ncnn(path):
     import ncnn
@@ -74,6 +76,30 @@ def _save_gguf(path, arrays, out):
         step()
 
 
+def _torch(path):
+    import torch
+
+    return {name: tensor.numpy() for name, tensor in torch.load(path).items()}
+
+
+def _save_torch(path, arrays, out):
+    import torch
+
+    torch.save({name: torch.from_numpy(array) for name, array in arrays.items()}, out)
+
+
+def _tflite(path):
+    import tflite
+
+    with open(path, "rb") as file:
+        model = tflite.Model.GetRootAs(file.read())
+    graph, arrays = model.Subgraphs(0), {}
+    for tensor in map(graph.Tensors, range(graph.TensorsLength())):
+        if (buffer := model.Buffers(tensor.Buffer())).DataLength():
+            arrays[tensor.Name().decode()] = buffer.DataAsNumpy().view(np.float32).reshape(tensor.ShapeAsNumpy())
+    return arrays
+
+
 def _ztensor(path):
     from ztensor.numpy import load_file
 
@@ -94,7 +120,7 @@ def _jobs(read, *, copies, open=None, save=None, shows_values=True):
 
     jobs = {
         "open": lambda path, *_: (open or read)(path),
-        "read all": lambda path, *_: [np.maximum.reduce(a.ravel().view(np.uint8)) for a in read(path).values()],
+        "read all": lambda path, *_: touch(read(path).values()),
         "load": lambda path, *_: read(path) if copies else {name: np.array(a) for name, a in read(path).items()},
         "save": save,
         "convert": shows_values and convert,
@@ -125,6 +151,9 @@ PEERS = {
         **_ZTENSOR,
     },
     "gguf": {"gguf-py": _jobs(_gguf, copies=False, save=_save_gguf), **_ZTENSOR},
+    "torch": {"torch": _jobs(_torch, copies=True, save=_save_torch), **_ZTENSOR},
+    "tflite": {"tflite": _jobs(_tflite, copies=False)},
+    "sentis": {},
 }
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """Every format and everyday job.
 
 Each cell is our time, then the fastest peer's time divided by ours. `save` writes new arrays where a format can be made
-of arrays alone, and otherwise opens the model and saves it elsewhere. `convert` writes float16 safetensors.
+of arrays alone, and otherwise opens the model and saves it elsewhere. `convert` writes float16 safetensors. Before
+each `cold load` the files are dropped from the page cache.
 """
 
 import shutil
@@ -12,10 +13,11 @@ from functools import partial
 from pathlib import Path
 
 import tensorio
-from benchmarks.harness import FLOOR, Case, bare_mmap, duration, measure, print_row, touch, weights
+from benchmarks.harness import Case, duration, evict, measure, print_row, touch, weights
 from benchmarks.peers import PEERS
 from benchmarks.topics.tfjs import node_loader
-from tests import small_models, support
+from tests import support
+from tests.support import small_models
 
 SIZES = {"tiny": (4, (16, 16)), "10,000 tensors": (10_000, (8, 8)), "500 MB": (30, (2048, 2048))}
 FORMS = {format: format for format in PEERS} | {"tfjs": "tfjs-sharded", "netpbm": "pgm"}
@@ -43,20 +45,21 @@ def model(folder, format, count, shape):
     """A model on disk, as a function that gives a job's arguments."""
     arrays = dict.fromkeys((f"layer.{number}.weight" for number in range(count)), weights(shape))
     path = support.write_files(folder / f"{count} tensors", small_models.files_of(FORMS[format], arrays))
-    arrays = tensorio.load(path) if tensorio.open(path).weights_only else None
+    arrays = tensorio.load(path) if tensorio.open(path).binding.format.weights_only else None
     yield lambda job: (str(path), arrays, str(folder / "out" / (path.name if job == "save" else "out.safetensors")))
     shutil.rmtree(path.parent)
 
 
-def cell(folder, ours, peers):
+def cell(folder, ours, peers, cold=()):
     def reset():
+        evict(*cold)
         shutil.rmtree(folder / "out", ignore_errors=True)
         (folder / "out").mkdir()
 
     best, _ = measure(Case("", ours, peers, reset=reset), seconds=0.5, memory=False)
-    time, floor = best.pop("tensorio"), best.pop(FLOOR, None)
+    time = best.pop("tensorio")
     ratios = [f"**{best[name] / time:.2f}x** {name}" for name in sorted(best, key=best.get)[:1]]
-    return ", ".join([duration(time), *ratios, *([f"{floor / time:.2f}x mmap"] if floor else [])])
+    return ", ".join([duration(time), *ratios])
 
 
 def run(*words):
@@ -68,9 +71,9 @@ def library_cells(folder, format, arguments, node):
         peers = {tool: partial(jobs[job], *arguments(job)) for tool, jobs in PEERS[format].items() if job in jobs}
         if format == "tfjs" and job in ("read all", "load"):
             peers["node"] = partial(node.load, arguments(job)[0])
-        if job == "read all":
-            peers[FLOOR] = partial(bare_mmap, *Path(arguments(job)[0]).parent.iterdir())
         yield cell(folder, partial(ours, *arguments(job)), peers)
+        if job == "load":
+            yield cell(folder, partial(ours, *arguments(job)), peers, [*Path(arguments(job)[0]).parent.iterdir()])
 
 
 def command_cells(folder, format, arguments):
@@ -83,7 +86,7 @@ def command_cells(folder, format, arguments):
 
 def report(folder, only):
     commands = []
-    print_row(["Library", *JOBS], heading=True)
+    print_row(["Library", "open", "read all", "load", "cold load", "save", "convert", "check"], heading=True)
     with node_loader() as node:
         for format in PEERS:
             for size, (count, shape) in SIZES.items():

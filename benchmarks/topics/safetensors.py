@@ -2,12 +2,13 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import safetensors.numpy
 
 import tensorio
-from benchmarks.harness import FLOOR, Case, bare_mmap, touch, weights
+from benchmarks.harness import Case, evict, touch, weights
 
 ROWS = {"attention": 384, "up": 1536, "down": 1536, "bias": 1}
 
@@ -26,11 +27,15 @@ def sparse_file(path, values):
 
 
 def cases(folder):
-    model, many, small, out = (folder / f"{name}.safetensors" for name in ("model", "many", "small", "out"))
+    model, large, many, small, out = (
+        folder / f"{name}.safetensors" for name in ("model", "large", "many", "small", "out")
+    )
     tensors = {f"{n}.{name}": weights((rows, 384), n) for n in range(8) for name, rows in ROWS.items()}
     safetensors.numpy.save_file(tensors | {"embedding": weights((30522, 384))}, model)
     safetensors.numpy.save_file({f"layers.{n}.weight": weights((4, 16), n) for n in range(10_000)}, many)
     safetensors.numpy.save_file({"weight": weights((8, 8))}, small)
+    layers = {f"{n}.{rows}": weights((rows, 768), n) for n in range(12) for rows in (1, 768, 2304, 3072, 3073)}
+    safetensors.numpy.save_file(layers | {"embedding": weights((50257, 768))}, large)
     load = safetensors.numpy.load_file
 
     def halve():
@@ -39,8 +44,20 @@ def cases(folder):
     def remove():
         out.unlink(missing_ok=True)
 
-    peers = {"load_file": lambda: touch(load(model).values()), FLOOR: lambda: bare_mmap(model)}
-    yield Case("90 MB: open, read all", lambda: touch(tensorio.open(model).values()), peers, "2x; 0.87x mmap")
+    def read_all(path, **options):
+        with tensorio.open(path, **options) as opened:
+            touch(opened.values())
+
+    def safe_open(path):
+        with safetensors.safe_open(path, "np") as file:
+            touch(map(file.get_tensor, file.keys()))
+
+    for title, path in (("90 MB", model), ("500 MB", large)):
+        peers = {"safe_open": partial(safe_open, path), "mmap=True": partial(read_all, path, mmap=True)}
+        yield Case(f"{title}: read all", partial(read_all, path), peers, "2x; 0.8x mmap=True")
+    yield Case("500 MB, cold: read all", partial(read_all, large), peers, "2x", partial(evict, large))
+    peers = {"load_file": lambda: touch(load(many).values())}
+    yield Case("10,000 tensors: read all", partial(read_all, many), peers, "2x")
     yield Case("90 MB: load", lambda: tensorio.load(model), {"load_file": lambda: load(model)}, "1.3x")
     peers = {"load + astype + save": halve}
     yield Case("90 MB: to float16", lambda: tensorio.convert(model, out, "float16"), peers, "2x", remove)

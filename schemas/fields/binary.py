@@ -194,7 +194,7 @@ class Strings(Field):
 
 
 class CountedText(Field):
-    """Text after an integer that counts its units. In ASCII a unit must be a byte, so the compiler reads that inline."""
+    """Text after an integer that counts its units. In ASCII a unit must be a byte: the compiler reads that inline."""
 
     def __init__(self, length: Any) -> None:
         super().__init__()

@@ -75,7 +75,7 @@ class Rope:
                 yield part
 
     def window(self, start: int, least: int) -> tuple[memoryview, int]:
-        """A buffer for a parser, and the position of its first byte. It has `least` bytes from `start`, if they exist."""
+        """A buffer for a parser, and the position of its first byte. It has `least` bytes from `start`, or all left."""
         return joined(self[start : start + max(least, _WINDOW)]), start
 
     def prefetch(self, ranges: Iterable[tuple[int, int]]) -> None:

@@ -103,7 +103,9 @@ class Binding:
         options: Mapping[str, Any],
         overwrite: bool | None,
         progress: Progress | None,
+        *others: Parsed,
     ) -> None:
+        """`others` are further models that values are read from, whose files must stay as they are."""
         name = entry_name(target)
         if name and name != model.files[0] and registry.suffix_of(name) not in ("", *registry.VAGUE_SUFFIXES):
             suggested = registry.by_suffix(name)
@@ -111,7 +113,7 @@ class Binding:
                 raise Error(
                     f"the name {name!r} says {suggested[0]} but this model is {model.format}; use `tensorio.convert`"
                 )
-        self.write(model, target, options, overwrite, progress)
+        self.write(model, target, options, overwrite, progress, *others)
 
     def write(
         self,
@@ -122,7 +124,7 @@ class Binding:
         progress: Progress | None,
         *others: Parsed,
     ) -> Files:
-        """`save`, whatever the target's name suggests. `others` are further models that values are read from."""
+        """`save`, whatever the target's name suggests."""
         from tensorio.adapter import replacing
 
         in_place = replacing.is_entry_of(target, self.parsed)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -23,7 +23,7 @@ from tensorio.files.source import Source, SourceLike
 from tensorio.host.collector import Paused
 from tensorio.model import Model, counted
 from tensorio.ops.arranging import arranged, scales_of
-from tensorio.ops.opening import open, open_taking
+from tensorio.ops.opening import as_mapping, open, open_taking
 from tensorio.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ class _Output(NamedTuple):
 
 def save(
     path: Target,
-    tensors: Mapping[str, Any],
+    tensors: Mapping[str, Any] | Iterable[tuple[str, Any]],
     metadata: Mapping[str, Any] | None = None,
     *,
     format: str | None = None,
@@ -49,12 +49,11 @@ def save(
 ) -> None:
     """Write arrays as a new file. The format follows the name, or `format`.
 
-    `tensors` maps names to arrays, or is a `Model`, which keeps in its own format all that `convert` would.
+    `tensors` maps names to arrays or lists them in pairs. A `Model` keeps, in its own format, all that `convert` would.
     `dtype` casts the tensors of its kind (float or integer). `overwrite` and `progress` are as in `Model.save`.
     The other options depend on the format.
     """
-    if not isinstance(tensors, Mapping):
-        raise Error("`tensors` must map names to arrays, as in {'array': values}")
+    tensors = as_mapping(tensors)
     options["dtype"] = dtype
     output = _Output(path, overwrite, progress)
     target = _target_format(path, format, tensors.format if isinstance(tensors, Model) else None)

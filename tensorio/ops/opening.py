@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypeAlias, TypeGuard
+from typing import Any, TypeAlias, TypeGuard, cast
 
 from tensorio.adapter import registry
 from tensorio.adapter.binding import Opener, model_of
@@ -146,6 +146,19 @@ def tensors_of(weights: Weights, **options: Any) -> list[Tensor]:
         with Paused():
             return [Tensor.of(*item) for item in weights.items()]
     return list((weights if isinstance(weights, Model) else open(weights, **options)).current().values())
+
+
+def as_mapping(tensors: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> Mapping[str, Any]:
+    """Arrays by name, also from pairs such as torch's `named_parameters()` gives."""
+    if isinstance(tensors, Mapping):
+        return tensors
+    pairs = [None] if hasattr(tensors, "dtype") or not isinstance(tensors, Iterable) else list(tensors)
+    if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+        raise Error("`tensors` must map names to arrays, as in {'array': values}")
+    named = dict(cast("list[tuple[str, Any]]", pairs))
+    if len(named) < len(pairs):
+        raise Error("two of the tensors have the same name")
+    return named
 
 
 def is_arrays(weights: object) -> TypeGuard[Mapping[str, Any]]:

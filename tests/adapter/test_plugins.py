@@ -95,7 +95,8 @@ def test_the_core_refuses_a_negative_shape(tmp_path):
 
 def test_an_edit_of_shared_bytes_is_refused(tmp_path):
     code = """
-        model = tensorio.open(File.build({"records": [{"name": name, "shape": [1], "data": bytes(4)} for name in "ab"]}))
+        records = [{"name": name, "shape": [1], "data": bytes(4)} for name in "ab"]
+        model = tensorio.open(File.build({"records": records}))
         model["a"] = [1]
         with pytest.raises(tensorio.Error, match="shares its bytes"):
             model.to_bytes()
