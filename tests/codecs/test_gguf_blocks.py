@@ -1,6 +1,7 @@
 """ggml's block types, against gguf-py and against ggml's definitions."""
 
 import struct
+import sys
 
 import numpy as np
 import pytest
@@ -8,10 +9,9 @@ import pytest
 import tensorio
 from tensorio.codecs.ggml_kernels import KERNELS
 from tensorio.schemas import gguf as schema
+from tensorio.tensor import Tensor
+from tests.formats.gguf.support import gguf, handmade, written
 from tests.support import exactly
-
-gguf = pytest.importorskip("gguf")
-from tests.test_gguf import handmade, written  # noqa: E402 - that module needs gguf too
 
 Type = gguf.GGMLQuantizationType
 NOT_IN_GGUF_PY = ("Q1_0", "Q2_0", "Q8_1", "Q8_K")
@@ -67,16 +67,51 @@ def test_types_that_only_ggml_dequantizes(code, block, expected):
 
 
 @pytest.mark.parametrize("name", GRIDS)
-def test_grid_types_are_listed_and_copied_but_not_decoded(tmp_path, name):
+def test_grid_types_are_decoded_through_the_extra(tmp_path, name):
+    blocks = random_blocks(name, 600)
+    path = written(tmp_path / "m.gguf", {"w": (blocks, Type[name])})
+    assert bits(tensorio.open(path)["w"]) == bits(tensorio.load(path)["w"]) == bits(dequantized(blocks, name))
+
+
+def stored(model, values):
+    old = model.tensors["w"]
+    return model.binding.format.store(Tensor.of("w", values), old, old.dtype)
+
+
+@pytest.mark.parametrize("name", COMPARABLE)
+def test_new_values_are_quantized_as_by_gguf_py_or_refused(tmp_path, name):
+    model = tensorio.open(written(tmp_path / "m.gguf", {"w": (random_blocks(name, 3), Type[name])}))
+    values = np.random.default_rng(0).standard_normal(model.tensors["w"].shape, np.float32)
+    try:
+        expected = gguf.quantize(values, Type[name])
+    except NotImplementedError:
+        with pytest.raises(tensorio.Error, match=f"only llama.cpp can quantize to {name}"):
+            stored(model, values)
+        return
+    model.put(stored(model, values))
+    assert model.to_bytes("m") == {"m": written(tmp_path / "new.gguf", {"w": (expected, Type[name])}).read_bytes()}
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, 1e30])
+def test_values_that_blocks_cannot_hold_are_refused(tmp_path, value):
+    model = tensorio.open(written(tmp_path / "m.gguf", {"w": (random_blocks("Q8_0", 1), Type.Q8_0)}))
+    with pytest.raises(tensorio.CastError, match="Q8_0 cannot hold"):
+        stored(model, np.full((1, 64), value, np.float32))
+
+
+def test_without_the_extra_grid_types_are_listed_and_copied(tmp_path, monkeypatch):
+    name = "IQ3_S"
+    monkeypatch.setitem(sys.modules, "gguf", None)
     blocks = random_blocks(name, 3)
     path = written(tmp_path / "m.gguf", {"w": (blocks, Type[name]), "b": np.ones(3, np.float32)})
     model = tensorio.open(path)
     assert (model.tensors["w"].shape, bytes(model.tensors["w"].raw)) == ((3, 512), blocks.tobytes())
-    with pytest.raises(tensorio.Error, match=f"{name} values cannot be decoded.*grids"):
+    with pytest.raises(tensorio.Error, match=r"IQ3_S values needs .* pip install 'tensorio-formats\[gguf\]'"):
         model["w"]
-    with pytest.raises(tensorio.Error, match="grids"):
+    with pytest.raises(tensorio.Error, match="pip install"):
         tensorio.convert(path, tmp_path / "m.safetensors")
     assert not (tmp_path / "m.safetensors").exists()
+    assert [note.kind for note in tensorio.check(path).notes] == ["not-decoded"]
     tensorio.convert(path, tmp_path / "half.gguf", "float16")
     copy = gguf.GGUFReader(tmp_path / "half.gguf").tensors
     assert [tensor.tensor_type.name for tensor in copy] == [name, "F16"]

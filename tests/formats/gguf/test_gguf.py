@@ -11,92 +11,27 @@ from hypothesis import given
 
 import tensorio
 from tensorio import fuzz
-from tensorio.schemas import gguf as schema
+from tests.formats.gguf.support import (
+    BLOCKS,
+    FLOATS,
+    KEYS,
+    MIXED,
+    Q8_0,
+    Value,
+    gguf,
+    handmade,
+    string,
+    their_keys,
+    their_types,
+    their_values,
+    written,
+)
 from tests.support import contents, corpus_cases, exactly, write_files
-
-gguf = pytest.importorskip("gguf")
-Q8_0, Value = gguf.GGMLQuantizationType.Q8_0, gguf.GGUFValueType
-FLOATS = np.linspace(-1, 1, 128, dtype=np.float32).reshape(2, 64)
-BLOCKS = gguf.quantize(FLOATS, Q8_0)
-MIXED = {"q": (BLOCKS, Q8_0), "f": FLOATS[0, :5], "i": np.arange(3, dtype=np.int32)}
-KEYS = {
-    "small": (7, Value.UINT8),
-    "signed": (7, Value.INT32),
-    "wide": (0.1, Value.FLOAT64),
-    "real": (0.5, Value.FLOAT32),
-    "flag": (True, Value.BOOL),
-    "text": ("权重", Value.STRING),
-    "tokens": (["a", "", "é"], Value.ARRAY),
-    "shorts": ([1, 2], Value.ARRAY, Value.INT16),
-    "nested": ([[1, 2], [3]], Value.ARRAY),
-}
-
-
-def written(path, tensors, keys=(), alignment=None, **options):
-    """A file from gguf-py's writer. A quantized tensor is a pair of its bytes and its type."""
-    writer = gguf.GGUFWriter(path, "test", **options)
-    if alignment:
-        writer.add_custom_alignment(alignment)
-    for key in keys:
-        writer.add_key_value(key, *keys[key])
-    for name, tensor in tensors.items():
-        array, type = tensor if isinstance(tensor, tuple) else (tensor, None)
-        writer.add_tensor(name, array, raw_dtype=type)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
-
-
-def handmade(entries=(), tensors=(), data=b"", counts=None):
-    """A version 3 file, from the specification. An entry is a key, a type id and the value's bytes."""
-    head = b"GGUF" + struct.pack("<IQQ", 3, *(counts or (len(tensors), len(entries))))
-    head += b"".join(string(key) + struct.pack("<I", type) + value for key, type, value in entries)
-    for name, dimensions, type, offset in tensors:
-        head += string(name) + struct.pack(f"<I{len(dimensions)}QIQ", len(dimensions), *dimensions, type, offset)
-    return head + bytes(-len(head) % 32) + data if tensors else head
-
-
-def string(text):
-    return struct.pack("<Q", len(raw := text.encode("utf-8", "surrogateescape"))) + raw
-
-
-def their_keys(path):
-    fields = gguf.GGUFReader(path).fields.items()
-    return {key: (f.contents(), *(t.name for t in f.types)) for key, f in fields if not key.startswith("GGUF.")}
-
-
-def their_types(path):
-    return {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
-
-
-def their_values(*paths):
-    values = {}
-    for tensor in (tensor for path in paths for tensor in gguf.GGUFReader(path).tensors):
-        with np.errstate(all="ignore"):
-            if tensor.tensor_type.name == "BF16":
-                values[tensor.name] = tensor.data.view(tensorio.codecs.dtype_of("bfloat16"))
-            elif tensor.data.dtype == np.uint8:
-                values[tensor.name] = gguf.dequantize(tensor.data, tensor.tensor_type)
-            else:
-                values[tensor.name] = tensor.data
-    return contents(values)
+from tests.support.web_server import WebServer
 
 
 def plain(value):
     return value.tolist() if hasattr(value, "tolist") else value
-
-
-@pytest.fixture
-def path(tmp_path):
-    return written(tmp_path / "model.gguf", MIXED, KEYS)
-
-
-@pytest.fixture
-def parts(tmp_path):
-    written(tmp_path / "m.gguf", MIXED, KEYS, split_max_tensors=2, small_first_shard=True)
-    return sorted(tmp_path.iterdir())
 
 
 # Reading
@@ -124,20 +59,56 @@ def test_values_and_metadata_in_both_byte_orders(tmp_path, order):
     assert their_keys(tmp_path / "out.gguf")["shorts"] == ([3, 4], "ARRAY", "INT16")
 
 
-def test_looking_at_metadata_and_saving_copy_neither_vocabulary_nor_weights(tmp_path):
-    path = tmp_path / "m.gguf"
-    arrays = {"tokens": [f"token {n}" for n in range(100_000)], "scores": np.zeros(500_000, np.float32)}
-    tensorio.save(path, {"w": np.ones(1 << 20, np.float32)}, arrays)
-    tensorio.open(path).save(tmp_path / "warm.gguf")
+VOCABULARY = {
+    "tokens": ([f"token {number}" for number in range(100_000)], Value.ARRAY),
+    "scores": ([0.5] * 100_000, Value.ARRAY),
+    "nested": ([[1] * 5000, [2]], Value.ARRAY),
+}
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    return written(tmp_path_factory.mktemp("large") / "m.gguf", {"w": np.ones(1 << 22, np.float32)}, VOCABULARY)
+
+
+def test_looking_at_metadata_and_saving_copy_neither_vocabulary_nor_weights(large, tmp_path):
+    data = large.read_bytes()
+    tensorio.open(data).save(tmp_path / "warm.gguf")
     tracemalloc.start()
-    model = tensorio.open(path)
+    model = tensorio.open(data)
     assert "<100,000 strings>" in repr(model.metadata)
     model.metadata["name"] = "new"
-    model.save(path)
+    model.save(tmp_path / "out.gguf")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 1_000_000
-    assert tensorio.open(path).metadata["tokens"] == arrays["tokens"]
+    assert tensorio.open(tmp_path / "out.gguf").metadata["tokens"] == VOCABULARY["tokens"][0]
+
+
+def test_metadata_outlives_the_model_and_its_file(large, tmp_path):
+    (path := tmp_path / "m.gguf").write_bytes(large.read_bytes())
+    with tensorio.open(path) as model:
+        metadata = model.metadata
+    path.write_bytes(b"")
+    assert model.metadata is metadata
+    assert {key: metadata[key].tolist() for key in VOCABULARY} == {key: VOCABULARY[key][0] for key in VOCABULARY}
+
+
+def test_a_vocabulary_is_fetched_in_few_requests(large):
+    pytest.importorskip("fsspec")
+    with WebServer(large.parent) as server, tensorio.open(f"{server.url}/m.gguf") as model:
+        assert len(model.metadata["scores"]) == 100_000
+        assert len(server.requests) <= 6
+
+
+def test_comfyui_s_true_shapes_are_restored_on_the_way_out(tmp_path):
+    keys = {f"comfy.gguf.orig_shape.{name}": (shape, Value.ARRAY) for name, shape in [("q", [2, 4, 4, 4]), ("f", [7])]}
+    path = written(tmp_path / "m.gguf", MIXED, keys)
+    tensorio.convert(path, tmp_path / "out.safetensors")
+    tensorio.convert(path, tmp_path / "out.gguf")
+    values = tensorio.load(tmp_path / "out.safetensors")
+    assert exactly(values["q"]) == exactly(gguf.dequantize(BLOCKS, Q8_0).reshape(2, 4, 4, 4))
+    assert (values["f"].shape, (tmp_path / "out.gguf").read_bytes()) == ((5,), path.read_bytes())
 
 
 def test_bytes_that_are_not_utf_8_survive():
@@ -173,99 +144,6 @@ def test_tensors_beyond_4_gb(tmp_path):
         file.seek(len(head) + (1 << 32))
         file.write(FLOATS[0, :8].tobytes())
     assert exactly(tensorio.open(tmp_path / "m.gguf")["last"]) == exactly(FLOATS[0, :8])
-
-
-# Bad input
-
-
-def test_only_the_whole_final_padding_may_be_missing(tmp_path):
-    data = written(tmp_path / "m.gguf", {"i": MIXED["i"]}, {"tokens": KEYS["tokens"]}).read_bytes()
-    accepted = []
-    for size in range(4, len(data) + 1):
-        try:
-            assert tensorio.open(data[:size]).to_bytes("m") == {"m": data[:size]}
-            accepted.append(size)
-        except tensorio.FormatError as error:
-            assert error.kind == "truncated"
-    assert accepted == [len(data) - 20, len(data)]
-
-
-@pytest.mark.parametrize("padding", [0, 20])
-def test_surplus_bytes_are_refused_or_kept(path, padding):
-    data = path.read_bytes()[:-20] + bytes(padding) + b"more"
-    with pytest.raises(tensorio.FormatError) as error:
-        tensorio.open(data)
-    assert error.value.kind == "surplus-bytes"
-    assert tensorio.open(data, strict=False).to_bytes("m") == {"m": data}
-
-
-def test_a_gap_needs_strict_false_and_another_order_does_not():
-    data = FLOATS.tobytes()[:96]
-    gap = handmade(tensors=[("a", [8], 0, 0), ("b", [8], 0, 64)], data=data)
-    with pytest.raises(tensorio.FormatError, match="'b' is at 64"):
-        tensorio.open(gap)
-    assert tensorio.open(gap, strict=False)["b"].tobytes() == data[64:]
-    model = tensorio.open(handmade(tensors=[("a", [8], 0, 64), ("a", [16], 0, 0)], data=data))
-    assert {name: model[name].tobytes() for name in model} == {"a": data[64:], "a#2": data[:64]}
-
-
-def test_a_cut_in_a_last_tensor_of_an_unknown_type_shows_against_its_twin():
-    whole = handmade(tensors=[("a", [64], 99, 0), ("b", [64], 99, 96)], data=bytes(192))
-    assert tensorio.open(whole[:-31]).tensors["b"].nbytes == 65
-    with pytest.raises(tensorio.FormatError, match="'b' has only 64 bytes") as caught:
-        tensorio.open(whole[:-32])
-    assert caught.value.kind == "truncated"
-
-
-def nested(depth):
-    return handmade([("k", 9, struct.pack("<IQ", 9, 1) * (depth - 1) + struct.pack("<IQ", 0, 0))])
-
-
-def aligned(value, type=4):
-    return handmade([("general.alignment", type, struct.pack("<I", value))])
-
-
-@pytest.mark.parametrize(
-    ("file", "message"),
-    [
-        (b"GGUF\4\0\0\0" + bytes(16), "version 4"),
-        (handmade([("k", 13, b"")]), "unknown type 13"),
-        (handmade([("k", 9, struct.pack("<IQ", 13, 0))]), "unknown type 13"),
-        (handmade([("k", 0, b"a"), ("k", 0, b"b")]), r"offset 38, contents.entries\[1\].*repeated"),
-        (handmade([("k", 9, struct.pack("<IQ", 8, 1 << 30))]), "short"),
-        (handmade([("k", 9, struct.pack("<IQ", 0, (1 << 30) + 1))]), "outside the limits"),
-        (handmade(counts=(0, schema.MAX_KEYS + 1)), "outside the limits"),
-        (handmade(counts=(schema.MAX_TENSORS + 1, 0)), "outside the limits"),
-        (nested(schema.MAX_NESTING + 1), "nested deeper"),
-        (aligned(0), "power of two"),
-        (aligned(24), "power of two"),
-        (aligned(32, type=5), "uint32"),
-        (aligned(2 * schema.MAX_ALIGNMENT), "power of two"),
-        (handmade(tensors=[("w", [1] * 65, 0, 0)], data=bytes(4)), "outside the limits"),
-        (handmade(tensors=[("w", [16, 2], 8, 0)], data=bytes(34)), "32-value blocks"),
-        (handmade(tensors=[("w", [1 << 32, 1 << 32], 0, 0)]), "short"),
-        (handmade(tensors=[("w", [1 << 63, 0], 0, 0)]), "overflows"),
-        (handmade(tensors=[("w", [1 << 63] * 3, 99, 0)], data=bytes(4)), "only 4 bytes"),
-        (handmade(tensors=[("a", [16], 0, 0), ("b", [8], 0, 32)], data=bytes(64)), "'b' is at 32"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-@pytest.mark.parametrize("strict", [True, False])
-def test_refusals_name_the_cause(file, message, strict):
-    with pytest.raises(tensorio.FormatError, match=message):
-        tensorio.open(file, strict=strict)
-
-
-def test_files_at_the_limits_open_and_save():
-    assert tensorio.open(aligned(schema.MAX_ALIGNMENT)).metadata["general.alignment"] == 1 << 24
-    assert tensorio.open(handmade(tensors=[("w", [1] * 64, 0, 0)], data=bytes(4)))["w"].ndim == 64
-    assert len(tensorio.open(handmade([(str(n), 0, b"a") for n in range(schema.MAX_KEYS)])).metadata) == 1 << 16
-    model = tensorio.open(file := nested(schema.MAX_NESTING))
-    model.metadata["k"] = deepest = model.metadata["k"].tolist()
-    assert list(model.to_bytes().values()) == [file]
-    model.metadata["k"] = [deepest]
-    with pytest.raises(tensorio.Error, match="nested deeper"):
-        model.to_bytes()
 
 
 # Editing and writing
@@ -347,6 +225,12 @@ def test_a_new_file_is_the_one_that_gguf_py_writes(path, tmp_path):
         tensorio.save(tmp_path / "new.gguf", {"mask": np.ones(2, bool)})
 
 
+def test_gguf_py_opens_a_file_with_a_bfloat16_scalar(tmp_path):
+    tensorio.save(tmp_path / "m.gguf", {"s": np.float32(1.5), "v": FLOATS}, dtype="bfloat16")
+    assert their_types(tmp_path / "m.gguf") == {"s": "F32", "v": "BF16"}
+    assert their_values(tmp_path / "m.gguf")["s"] == exactly(np.float32(1.5))
+
+
 def test_a_new_alignment_moves_the_tensors(tmp_path):
     model = tensorio.open(written(tmp_path / "m.gguf", MIXED, alignment=8))
     model.metadata["general.alignment"] = 256
@@ -364,6 +248,8 @@ def test_a_new_alignment_moves_the_tensors(tmp_path):
         ({"dtype": "int8"}, {"q": "Q8_0", "f": "F32", "i": "I8"}),
         ({"dequantize": True}, {"q": "F32", "f": "F32", "i": "I32"}),
         ({"dequantize": True, "dtype": "bfloat16"}, {"q": "BF16", "f": "BF16", "i": "I32"}),
+        ({"dtype": "float16", "keep": "f"}, {"q": "Q8_0", "f": "F32", "i": "I32"}),
+        ({"dequantize": True, "dtype": "float16", "keep": ["q"]}, {"q": "Q8_0", "f": "F16", "i": "I32"}),
         ({"exclude": "f", "dtype": "float16"}, {"q": "Q8_0", "i": "I32"}),
     ],
 )
@@ -472,28 +358,3 @@ def test_edits_of_a_split_model(parts):
     model.metadata["split.count"] = 2
     with pytest.raises(tensorio.Error, match="cannot be edited"):
         model.to_bytes()
-
-
-def test_missing_swapped_foreign_and_renamed_parts(parts):
-    files = {part.name: part.read_bytes() for part in parts}
-    first, second, third = files
-    other = tensorio.open(files)
-    del other["i"]
-    for source, kind in [
-        ({first: files[first], second: files[second]}, "missing-file"),
-        ({"renamed.gguf": files[first]}, "missing-file"),
-        (files | {second: files[third], third: files[second]}, "shard-order"),
-        (files | {third: other.to_bytes()[third]}, "malformed"),
-    ]:
-        with pytest.raises(tensorio.FormatError) as error:
-            tensorio.open(source)
-        assert error.value.kind == kind
-    listed = tensorio.open({first: files[first], third: files[third]}, header_only=True)
-    assert (listed.files, list(listed)) == (list(files), ["i"])
-
-
-def test_a_first_part_whose_count_of_parts_is_damaged_is_not_taken_for_the_whole(tmp_path):
-    tensorio.save(first := tmp_path / "m-00001-of-00002.gguf", {"a": FLOATS, "b": FLOATS})
-    first.write_bytes(first.read_bytes().replace(b"split.count", b"split_count"))
-    with pytest.raises(tensorio.FormatError, match="but the parts hold 1"):
-        tensorio.open(first)
