@@ -147,7 +147,7 @@ def test_big_endian_blocks_are_decoded_only_in_a_stated_order(tmp_path, monkeypa
     for path, order in (unswapped, "little"), (swapped, "big"):
         model = tensorio.open(path, block_order=order)
         assert bits(model["w"].astype(np.float32)) == expected
-        tensorio.save(tmp_path / "little.gguf", model)
+        tensorio.save(tmp_path / "little.gguf", dict(model))
         assert bits(tensorio.load(tmp_path / "little.gguf")["w"].astype(np.float32)) == expected
         model = tensorio.open(path)
         if name == "MXFP4":  # which has no field of more than a byte
@@ -156,7 +156,7 @@ def test_big_endian_blocks_are_decoded_only_in_a_stated_order(tmp_path, monkeypa
         with pytest.raises(tensorio.Error, match="block_order"):
             model["w"]
         with pytest.raises(tensorio.Error, match="block_order"):
-            tensorio.save(tmp_path / "little.gguf", model)
+            tensorio.convert(model, tmp_path / "m.safetensors")
         model["more"] = np.ones(2, np.float32)
         assert tensorio.open(model.to_bytes()).tensors["w"].raw == model.tensors["w"].raw
 

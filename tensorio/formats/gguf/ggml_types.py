@@ -68,6 +68,8 @@ def beyond_limits(name: str, shape: tuple[int, ...]) -> str | None:
         return f"has a name of {size:,} bytes, and ggml allows {MAX_NAME_BYTES}"
     if len(shape) > MAX_DIMENSIONS:
         return f"has {len(shape)} dimensions, and ggml allows {MAX_DIMENSIONS}"
+    if 0 in shape[:-1]:
+        return f"has the empty shape {list(shape)}, on which ggml 0.12 divides by zero"
     return None
 
 

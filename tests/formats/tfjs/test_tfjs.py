@@ -13,39 +13,9 @@ import tensorio
 from tensorio.adapter.parsed import Changes
 from tensorio.formats import tfjs
 from tensorio.formats.tfjs.options import WriteOptions
-from tensorio.tensor import Role, Tensor
+from tensorio.tensor import Tensor
+from tests.formats.tfjs.support import KEYS, RAMP, TENSORS, entry, files_of, manifest_of, refusal
 from tests.support import contents, corpus_path, exactly, write_files
-
-RAMP = np.linspace(-1, 2, 60, dtype=np.float32)
-TENSORS = {"a/kernel": RAMP.reshape(6, 10), "a/bias": RAMP[:10], "step": np.int32([1, 2])}
-KEYS = {"format": "layers-model", "modelTopology": {"class_name": "Sequential"}, "mine": [1.0]}
-
-
-def entry(name="w", shape=(2,), dtype="float32", **more):
-    return {"name": name, "shape": list(shape), "dtype": dtype, **more}
-
-
-def files_of(entries, shards, **keys):
-    """A model of one group, written without tensorio."""
-    manifest = [{"paths": list(shards), "weights": entries}]
-    return {"model.json": json.dumps(keys | {"weightsManifest": manifest}, indent=1).encode(), **shards}
-
-
-def manifest_of(path):
-    return json.loads(path.read_bytes())["weightsManifest"]
-
-
-def refusal(files, **options):
-    with pytest.raises(tensorio.FormatError) as caught:
-        tensorio.open(files, **options)
-    return caught.value
-
-
-@pytest.fixture
-def saved(tmp_path):
-    tensorio.save(tmp_path / "model.json", TENSORS, KEYS, shard_size=100)
-    return tmp_path / "model.json"
-
 
 # Reading
 
@@ -60,103 +30,24 @@ def test_only_a_straddling_tensor_is_copied():
     assert np.concatenate(list(model.values())).tobytes() == data
 
 
+def test_a_tensor_within_a_large_shard_is_a_view_of_it(tmp_path):
+    values = np.arange(150_000, dtype=np.float32)
+    data, entries = values.tobytes(), [entry(name, [50_000]) for name in "abc"]
+    path = write_files(tmp_path, files_of(entries, {"1.bin": data[:300_000], "2.bin": data[300_000:]}))
+    with tensorio.open(path) as model:
+        assert [np.shares_memory(model[name], model[name]) for name in model] == [True, False, True]
+        assert np.concatenate(list(model.values())).tobytes() == data
+    assert np.concatenate(list(tensorio.load(path).values())).tobytes() == data
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="has no limit on descriptors to lower")
-def test_many_mapped_shards_need_no_descriptors(tmp_path):
+def test_many_shards_need_no_descriptors(tmp_path):
     tensorio.save(tmp_path / "model.json", {"w": np.ones(100 << 15, np.float32)}, shard_size=1 << 17)
     script = (
         "import resource, sys, tensorio; resource.setrlimit(resource.RLIMIT_NOFILE, (32, 32));"
         "model = tensorio.open(sys.argv[1]); print(len(model.files), int(model['w'].sum()))"
     )
     assert subprocess.check_output([sys.executable, "-c", script, tmp_path]).split() == [b"101", b"%d" % (100 << 15)]
-
-
-@pytest.mark.parametrize(
-    ("bad", "field", "words"),
-    [
-        (entry(dtype="float64"), "dtype", "float64"),
-        (entry(shape=[-1]), "shape[0]", "non-negative"),
-        (entry(shape=[0.5, 4]), "shape[0]", "integer"),
-        (entry(shape=[1] * 65), "shape", "at most 64"),
-        (entry(quantization=None), "quantization", "null"),
-        (entry(quantization={"dtype": "uint8", "min": 0}), "quantization", "`scale`"),
-        (entry(dtype="int32", quantization={"dtype": "float16"}), "quantization", "cannot be quantized"),
-        (entry(dtype="string", quantization={"dtype": "uint8"}), "quantization", "cannot be quantized"),
-    ],
-)
-def test_entries_that_tensorflowjs_refuses(bad, field, words):
-    error = refusal(files_of([bad], {"w.bin": bytes(8)}))
-    assert (error.file, error.field) == ("model.json", f"document.weightsManifest[0].weights[0].{field}")
-    assert words in error.cause
-    assert error.offset > 50
-
-
-@pytest.mark.parametrize(
-    ("sizes", "kind", "file", "words"),
-    [
-        ([16, 16, 5], "truncated", "2.bin", ["3 bytes too short", "'b'", "cut short"]),
-        ([16, 3, 8], "truncated", "1.bin", ["13 bytes too short", "cut short"]),
-        ([10], "truncated", "0.bin", ["30 bytes too short", "'a'", "more quantized"]),
-        ([16, 16, 9], "surplus-bytes", "2.bin", ["1 bytes too long"]),
-        ([18, 16, 8], "surplus-bytes", "0.bin", ["2 bytes too long", "altered"]),
-        ([160], "surplus-bytes", "0.bin", ["120 bytes too long", "less quantized"]),
-        ([], "truncated", "m.json", ["40 bytes too short", "lists 0"]),
-    ],
-)
-def test_a_group_of_the_wrong_size(sizes, kind, file, words):
-    shards = {f"{number}.bin": bytes(size) for number, size in enumerate(sizes)}
-    second = {"paths": list(shards), "weights": [entry("a", [5]), entry("b", [5])]}
-    error = refusal({"m.json": json.dumps([{"paths": [], "weights": []}, second]).encode(), **shards})
-    assert (error.kind, error.file, error.missing) == (kind, file, max(40 - sum(sizes), 0))
-    assert all(word in str(error) for word in ["group 2", *words])
-
-
-def test_a_shard_left_out_of_the_manifest():
-    shards = {"group1-shard1of3.bin": bytes(4), "group1-shard3of3.bin": bytes(4)}
-    assert "lists 2 of its 3 shards" in str(refusal(files_of([entry(shape=[3])], shards)))
-
-
-@pytest.mark.parametrize("data", [b"\2\0", b"\2\0\0\0a", b"\xff\xff\xff\xffab"])
-def test_strings_that_are_cut_short(data):
-    assert refusal(files_of([entry(shape=[], dtype="string")], {"a": data[:1], "b": data[1:]})).kind == "truncated"
-
-
-def test_huge_shapes_allocate_nothing():
-    for dtype in ("float32", "string"):
-        assert refusal(files_of([entry(shape=[2**62] * 64, dtype=dtype)], {"w.bin": b"1234"})).kind == "truncated"
-    assert "overflows" in str(refusal(files_of([entry(shape=[0, 2**62, 2**62])], {})))
-
-
-def test_surplus_is_kept_on_request():
-    files = files_of([entry()], {"w.bin": RAMP[:3].tobytes()})
-    model = tensorio.open(files, strict=False)
-    assert (exactly(model["w"]), model.to_bytes()) == (exactly(RAMP[:2]), files)
-
-
-@pytest.mark.parametrize("pattern", ["group1-shard{}of12.bin", "net-shard{}"])
-def test_shards_in_lexical_order(pattern):
-    shards = {pattern.format(number): bytes(4) for number in range(1, 13)}
-    assert len(tensorio.open(files_of([entry(shape=[12])], shards)).files) == 13
-    files = files_of([entry(shape=[12])], dict(sorted(shards.items())))
-    error = refusal(files)
-    assert (error.kind, "lexical" in error.cause) == ("shard-order", True)
-    assert list(tensorio.open(files, strict=False)) == ["w"]
-
-
-def test_swapped_shard_files(saved):
-    first, last = (saved.with_name(f"group1-shard{number}of3.bin") for number in (1, 3))
-    whole, short = first.read_bytes(), last.read_bytes()
-    first.write_bytes(short)
-    last.write_bytes(whole)
-    error = refusal(saved)
-    assert (error.kind, error.file) == ("shard-order", str(first))
-
-
-def test_shard_names_are_not_trusted(tmp_path):
-    (tmp_path / "w.bin").write_bytes(bytes(8))
-    path = write_files(tmp_path / "inner", {"model.json": files_of([entry()], {"../w.bin": b""})["model.json"]})
-    assert "outside its folder" in str(refusal(path))
-    assert list(tensorio.open(path, root=tmp_path).to_bytes()) == ["model.json", "group1-shard1of1.bin"]
-    assert "used twice" in str(refusal(files_of([entry()], {"w.bin": bytes(4), "./w.bin": bytes(4)})))
 
 
 def test_the_header_alone_places_tensors(saved):
@@ -173,10 +64,6 @@ def test_dimensions_may_be_spelled_as_floats():
     files = files_of([entry(shape=[2.0, 1]), entry("s", [1.0], "string")], {"w.bin": bytes(12)})
     model = tensorio.open(files)
     assert (model["w"].shape, model["s"].tolist(), model.to_bytes()) == ((2, 1), [b""], files)
-
-
-def test_json_that_is_no_model():
-    assert refusal({"config.json": b'{"layers": 3}'}).kind == "unknown-format"
 
 
 def test_a_topology_without_weights():
@@ -278,6 +165,29 @@ def test_convert_reshards_and_quantizes(saved, tmp_path, cli):
     tensorio.convert(out, out, "float32")
     assert all(tensor.is_view for tensor in tensorio.open(out).tensors.values())
     assert contents(tensorio.load(out)) == contents(quantized)
+
+
+@pytest.mark.parametrize(
+    ("options", "encodings"),
+    [
+        ({"quantize": "float16"}, ["affine uint8", "float16"]),
+        ({"quantize": "uint16"}, ["affine uint8", "affine uint16"]),
+        ({"quantize": "uint8", "keep": "*/bias"}, ["affine uint8", "raw"]),
+        ({"dtype": "float16"}, ["float16", "float16"]),
+        ({"dtype": "float16", "keep": ["*/kernel"]}, ["affine uint8", "float16"]),
+        ({"dequantize": True}, ["raw", "raw"]),
+    ],
+)
+def test_quantizing_never_widens_and_keep_is_heeded(tmp_path, options, encodings):
+    tensorio.save(tmp_path / "a.json", TENSORS, quantize={"*/kernel": "uint8"})
+    tensorio.convert(tmp_path / "a.json", tmp_path / "b.json", **options)
+    assert [tensor.encoding for tensor in tensorio.open(tmp_path / "b.json").tensors.values()] == [*encodings, "raw"]
+
+
+def test_saving_a_model_as_arrays_keeps_its_topology(saved):
+    before = saved.read_bytes()
+    tensorio.save(saved, tensorio.open(saved))
+    assert saved.read_bytes() == before
 
 
 def test_a_shard_size_merges_groups():
@@ -404,43 +314,7 @@ def test_a_store_that_a_browser_wrote():
     assert contents(tensorio.open(dump)) == contents(tensorio.open(dump.with_name("model.json")))
 
 
-# Roles
-
-
-def roles_in(topology, shapes):
-    entries = [entry(name, [0] * rank) for name, rank in shapes.items()]
-    model = tensorio.open(files_of(entries, {}, modelTopology=topology))
-    return {name: tensor.role for name, tensor in model.tensors.items() if tensor.role}
-
-
-def test_roles_from_layers():
-    def layer(kind, name, **config):
-        return {"class_name": kind, "config": {"name": name, **config}}
-
-    inner = layer("Sequential", "base", layers=[layer("Conv2D", "c/conv", groups=2), layer("Dense", "twice")])
-    layers = [inner, layer("Conv2DTranspose", "up"), layer("SeparableConv2D", "s"), layer("Mine", "twice"), 5]
-    shapes = {"base/c/conv/kernel": 4, "up/kernel:0": 4, "s/depthwise_kernel": 4, "twice/kernel": 2, "xup/kernel": 4}
-    assert roles_in({"model_config": layer("Functional", "m", layers=layers)}, shapes) == {
-        "base/c/conv/kernel": Role("conv", ("kh", "kw", "in", "out"), 2),
-        "up/kernel:0": Role("transposed", ("kh", "kw", "out", "in")),
-        "s/depthwise_kernel": Role("depthwise", ("kh", "kw", "in", "multiplier")),
-    }
-
-
-def test_roles_from_operations():
-    nodes = [
-        {"op": "Identity", "name": "k/read", "input": ["k"]},
-        {"op": "Identity", "name": "loop", "input": ["loop"]},
-        {"op": "_FusedConv2D", "input": ["x", "k/read:0", "b", "^t"]},
-        {"op": "MatMul", "input": ["x", "t"], "attr": {"transpose_b": {"b": True}}},
-        {"op": "MatMul", "input": ["left", "tied"]},
-        {"op": "GatherV2", "input": ["tied", None]},
-    ]
-    assert roles_in({"node": nodes}, {"k": 4, "b": 1, "t": 2, "tied": 2, "left": 2, "loop": 1}) == {
-        "k": Role("conv", ("kh", "kw", "in", "out")),
-        "b": Role("other", ("out",)),
-        "t": Role("dense", ("out", "in")),
-    }
+# Functions
 
 
 def test_the_functions_take_javascripts_lists():
@@ -448,6 +322,9 @@ def test_the_functions_take_javascripts_lists():
     data, specs = tfjs.encode_weights([{"name": "a", "tensor": values}, ("b", values)])
     assert (data, [spec["name"] for spec in specs]) == (values.tobytes() * 2, ["a", "b"])
     assert tfjs.decode_weights([data[:14], data[14:]], specs)["b"].tolist() == [0, 1, 2]
+    assert tfjs.decode_weights((data[:14], data[14:]), specs)["b"].tolist() == [0, 1, 2]
+    with pytest.raises(tensorio.Error, match=r"buffer\[1\] must be bytes"):
+        tfjs.decode_weights((data, None), specs)
     for item in "ab", {"name": "a", "values": values}:
         with pytest.raises(tensorio.Error, match="expected a pair"):
             tfjs.encode_weights([item])

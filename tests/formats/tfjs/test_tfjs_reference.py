@@ -1,9 +1,7 @@
 """TensorFlow.js itself, under node, reads what we write and writes what we read."""
 
 import json
-import shutil
-import subprocess
-from base64 import b64decode, b64encode
+from base64 import b64decode
 
 import numpy as np
 import pytest
@@ -11,7 +9,8 @@ import pytest
 import tensorio
 from tensorio import fuzz
 from tensorio.formats import tfjs
-from tests.support import ROOT, contents, corpus_cases, missing, write_files
+from tests.formats.tfjs.support import arrays, sent
+from tests.support import contents, corpus_cases, write_files
 
 EVERY_DTYPE = {
     "mask": np.array([True, False, True]),
@@ -27,37 +26,6 @@ EVERY_DTYPE = {
 TOPOLOGY = {
     'é\ud800\n\x7f"1.0': [1.0, -0.0, 4.3e-5, 1e-6, 1e-7, 1.5e-9, 1e16, 1e21, 1.25e22, 2**53 + 1, 10**400, 1e20 / 3]
 }
-
-
-@pytest.fixture(scope="module")
-def node():
-    """Runs jobs of tfjs_oracle.js."""
-    probe = "for (const name of ['core', 'backend-cpu']) require.resolve('@tensorflow/tfjs-' + name)"
-    if not shutil.which("node") or subprocess.run(["node", "-e", probe], capture_output=True).returncode:
-        missing("node, with @tensorflow/tfjs-core and @tensorflow/tfjs-backend-cpu on NODE_PATH")
-
-    def run(*jobs):
-        command = ["node", ROOT / "tests/support/tfjs_oracle.js"]
-        done = subprocess.run(command, input=json.dumps(jobs, default=str).encode(), capture_output=True)
-        assert done.returncode == 0, done.stderr.decode()[-2000:]
-        return json.loads(done.stdout)
-
-    return run
-
-
-def arrays(result):
-    def array(dtype, shape, data):
-        if dtype == "string":
-            return np.array([b64decode(item) for item in data], object).reshape(shape)
-        return np.frombuffer(b64decode(data), dtype).reshape(shape)
-
-    return {name: array(**tensor) for name, tensor in result["tensors"]}
-
-
-def sent(array):
-    if array.dtype == object:
-        return {"dtype": "string", "shape": array.shape, "data": [b64encode(item).decode() for item in array.flat]}
-    return {"dtype": array.dtype.name, "shape": array.shape, "data": b64encode(array.tobytes()).decode()}
 
 
 def undated(info):
@@ -82,7 +50,7 @@ def test_it_decodes_each_dtype_and_quantization(node, tmp_path):
 
 
 def test_it_reads_generated_models(node, tmp_path):
-    examples = [fuzz.example("tfjs", seed) for seed in range(200)]
+    examples = [fuzz.example("tfjs", seed, large=seed < 8) for seed in range(200)]
     entries = [write_files(tmp_path / str(seed), example.files) for seed, example in enumerate(examples)]
     for example, result in zip(examples, node(*[("decode", entry) for entry in entries]), strict=True):
         theirs = arrays(result)
