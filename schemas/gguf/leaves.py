@@ -8,7 +8,7 @@ from typing import Any
 
 from construct import LazyBound
 
-from ..fields import STRICT, Draw, Filler, Malformed, Payload, Schema, Span, View
+from ..fields import STRICT, Draw, Filler, Malformed, Payload, Schema, Span, View, gathered
 
 _SHOWN = 16
 
@@ -30,6 +30,11 @@ class Numbers(View):
     def __init__(self, count: Any, code: str) -> None:
         self.number = struct.Struct(code)
         super().__init__(count if self.number.size == 1 else count * self.number.size)
+
+    def read(self, data: memoryview, start: int, /, *args: Any) -> tuple[Any, int]:
+        # They are read now: skipping them would cost a request later, and metadata must outlive the open file.
+        _, stop = super().read(data, start, *args)
+        return gathered(data, start, stop), stop
 
     def describe(self) -> str:
         return "{0} bytes of numbers"

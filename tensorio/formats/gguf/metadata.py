@@ -99,7 +99,7 @@ def values_of(entries: Sequence[Entry], order: str) -> dict[str, Any]:
 
 def _value(type: str, value: Any, order: str) -> Any:
     if type == "array":
-        return _array_value(_detached(value), order)
+        return _array_value(value, order)
     if type in ("string", "float32", "uint32"):
         return value
     if type == "bool":
@@ -107,16 +107,6 @@ def _value(type: str, value: Any, order: str) -> Any:
     number = _Float(value) if type == "float64" else _Int(value)
     number.type = str(type)
     return number
-
-
-def _detached(array: Mapping[str, Any]) -> dict[str, Any]:
-    """An array with its numbers read from the file, so that it outlives the model."""
-    elements = array["elements"]
-    if array["type"] == "array":
-        elements = [_detached(inner) for inner in elements]
-    elif isinstance(elements, fields.Rope):
-        elements = fields.joined(elements)
-    return {**array, "elements": elements}
 
 
 def _array_value(array: Any, order: str) -> Any:

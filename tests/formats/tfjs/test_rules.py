@@ -17,7 +17,8 @@ def faults(source):
 
 def mended(path):
     assert all("`tensorio repair` can mend this" in finding.message for finding in faults(path))
-    assert tensorio.repair(path, out := path.parent / "mended" / path.name)
+    out = path.parent / "mended" / path.name
+    assert tensorio.repair(path, out)
     return out
 
 
@@ -120,6 +121,7 @@ def wired(stated, *inputs):
 
 
 WINDOW = {"kernel_size": [3, 3], "padding": "same"}
+RECURRENT = {"return_sequences": True, "recurrent_initializer": "glorot_uniform"}
 LAYERS = [
     wired(layer("InputLayer", "x", batch_input_shape=[None, 4, 4, 2])),
     wired(layer("Conv2D", "conv", filters=3, activation="swish", **WINDOW), "x"),
@@ -132,8 +134,8 @@ LAYERS = [
     wired(layer("PReLU", "slope"), "up"),
     wired(layer("Reshape", "rows", target_shape=[16, 5]), "slope"),
     wired(layer("TimeDistributed", "each", layer=layer("Dense", "inner", units=3)), "rows"),
-    wired(layer("Bidirectional", "both", layer=layer("LSTM", "lstm", units=2, return_sequences=True)), "each"),
-    wired(layer("GRU", "gru", units=4), "both"),
+    wired(layer("Bidirectional", "both", layer=layer("LSTM", "lstm", units=2, **RECURRENT)), "each"),
+    wired(layer("GRU", "gru", units=4, recurrent_initializer="glorot_uniform"), "both"),
     wired(layer("Dense", "out", units=2), "gru"),
 ]
 NETWORK = layer("Model", "m", layers=LAYERS, input_layers=[["x", 0, 0]], output_layers=[["out", 0, 0]])
@@ -142,7 +144,7 @@ INPUT = sent(RAMP[:32].reshape(1, 4, 4, 2))
 
 @pytest.fixture(scope="module")
 def network(node, tmp_path_factory):
-    """Writes variants of a model that TensorFlow.js saved. `change` gets its root, layers and entries, these by name."""
+    """Writes variants of a model that TensorFlow.js saved. `change` gets the root, the layers and the entries."""
     first = tmp_path_factory.mktemp("network") / "model.json"
     node(("make", NETWORK, first))
 
