@@ -37,6 +37,7 @@ _READ_LESS = "stream read less"
 """How construct's message for data that ends too early starts."""
 _EVERYTHING = fields.Detail()
 _current: ContextVar[Node] = ContextVar("the field being traced")
+_outermost: ContextVar[dict[int, Context]] = ContextVar("the contexts that are their own `_root`")
 
 
 class Inner(NamedTuple):
@@ -158,12 +159,16 @@ def trace(
     root = Node("", start, detail)
     cursor = fields.Cursor(data)
     cursor.position = start
-    outer = _current.set(root)
+    outer, contexts = _current.set(root), _outermost.set({})
     try:
         root.value = _instrumented(schema, None).parse_stream(cast(IO[bytes], cursor), **params)
     except Exception as error:
         root.error = error
     finally:
+        # construct's cycles would keep every value, and through them the file, until the collector runs.
+        for context in _outermost.get().values():
+            dict.pop(context, "_root", None)
+        _outermost.reset(contexts)
         _current.reset(outer)
     root.stop = cursor.position
     return root
@@ -192,6 +197,8 @@ def _instrumented(field: fields.Schema, label: str | None, mark: str = "") -> fi
 
     def nest(stream: fields.Cursor, context: Context, path: str) -> object:
         parent = _current.get()
+        if dict.get(context, "_root") is context:
+            _outermost.get()[id(context)] = context
         if parent.children and parent.children[-1].error:  # an attempt that the parent has backed out of
             parent.children.pop()
         step = f".{label}" if label else ""

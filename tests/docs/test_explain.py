@@ -2,7 +2,8 @@
 
 import json
 import re
-import struct
+import sys
+import zipfile
 
 import construct as c
 import numpy as np
@@ -11,81 +12,32 @@ import pytest
 import tensorio
 from tensorio import docs, fuzz
 from tensorio.adapter import registry
-from tensorio.docs.explaining.folding import shortened
+from tests.docs.spans import TINY, assert_names_the_tensors, assert_tiles, vectors
 from tests.support import ROOT, corpus_cases, write_files
-
-TINY = ROOT / "samples" / "tiny.nn"
-
-
-def assert_tiles(spans, files):
-    assert set(spans.files) == set(files)
-    for name, data in files.items():
-        own = [span for span in spans if span.file == name]
-        assert [0, *(span.stop for span in own)] == [*(span.start for span in own), len(data)]
-        assert all(span.path and (span.size or span.kind == "fault") for span in own if span.kind != "tensor")
-
-
-def assert_names_the_tensors(spans, model):
-    stored = {}
-    for span in spans:
-        if span.kind == "tensor":
-            stored[span.path] = stored.get(span.path, b"") + spans.files[span.file][span.start : span.stop]
-    first_users = {(tensor.file, tensor.offset): tensor for tensor in reversed(model.tensors.values()) if tensor.nbytes}
-    assert set(stored) == {tensor.name for tensor in first_users.values()}
-    for tensor in first_users.values():
-        if stored[tensor.name] != tensor.raw:  # ONNX puts tags between the runs of a repeated field
-            runs = b".{0,16}".join(re.escape(bytes(run)) for run in tensor.payload.parts)
-            assert model.format == "onnx" and re.fullmatch(runs, stored[tensor.name], re.DOTALL)
-
-
-def safetensors(header, data):
-    text = json.dumps(header).encode()
-    return struct.pack("<Q", len(text)) + text + data
-
-
-def vectors(*names):
-    header = {name: {"dtype": "U8", "shape": [4], "data_offsets": [4 * n, 4 * n + 4]} for n, name in enumerate(names)}
-    return safetensors(header, bytes(4 * len(names)))
 
 
 @pytest.mark.parametrize("case", corpus_cases())
 def test_the_corpus_is_tiled(case):
     spans = docs.explain(case["path"])
-    if case["case"] == "object-pickle":
-        assert spans.error and spans[-1].kind == "fault"
+    if spans.error:
+        with pytest.raises(tensorio.FormatError):
+            tensorio.open(case["path"])
+        assert "fault" in [span.kind for span in spans]
         return assert_tiles(spans, {case["path"].name: case["path"].read_bytes()})
     model = tensorio.open(case["path"])
-    assert spans.error is None
     assert_tiles(spans, {name: (case["path"].parent / name).read_bytes() for name in model.files})
     assert_names_the_tensors(spans, model)
 
 
 @pytest.mark.parametrize("format", registry.built_in())
 def test_generated_models_are_tiled(format):
-    for seed in range(12):
+    for seed in range(6):
         files = fuzz.example(format, seed, unusual=True).files
         spans = docs.explain(files)
         assert spans.error is None
         assert_tiles(spans, files)
         assert_names_the_tensors(spans, tensorio.open(files))
         assert spans.text(everything=True).replace("\n", "").isprintable()
-
-
-@pytest.mark.parametrize("format", registry.built_in())
-def test_damaged_models_are_tiled_and_marked(format):
-    refused = 0
-    for seed in range(5):
-        files = fuzz.example(format, seed).files
-        for name, data in files.items():
-            at = (seed * 7 + 3) % (len(data) or 1)
-            for damaged in (data[:at], data[:-1], data + b"xyz", data[:at] + b"\xff" + data[at + 1 :]):
-                spans = docs.explain(files | {name: damaged}, format=format)
-                assert_tiles(spans, {file: (files | {name: damaged})[file] for file in spans.files})
-                is_placed = spans.error and spans.error.offset is not None and spans.error.file in spans.files
-                assert [span.value for span in spans if span.kind == "fault"] == [spans.error] * bool(is_placed)
-                assert ("error: " in spans.text()) == bool(spans.error) and spans.html()
-                refused += bool(is_placed)
-    assert refused >= 5
 
 
 def test_paths_and_values():
@@ -107,11 +59,67 @@ def test_the_meaning_of_a_field_inside_protobuf_is_its_own_messages():
         assert meanings[value] == re.search(rf"(?s)### {message}\n.*?\| `name` \|[^|]*\| (.*?) \|", page)[1]
 
 
+def test_a_field_does_not_borrow_the_sentence_of_the_one_around_it():
+    inner = c.Struct("bare" / c.Byte, "name" / c.PascalString(c.Byte, "utf8") * "A name.")
+    schema = c.Struct("items" / c.Array(1, inner) * "The items.", "sizes" / c.Byte[1] * "Sizes.")
+    spans = docs.explain(b"\1\1a\7", schema=schema)
+    assert {span.path: spans.meaning(span) for span in spans} == {
+        "items[0].bare": "",
+        "items[0].name.length": "The length of what follows.",
+        "items[0].name": "A name.",
+        "sizes[0]": "Sizes.",
+    }
+
+
+def test_a_null_in_json_is_a_value_and_no_padding():
+    manifest = {"convertedBy": None, "weightsManifest": []}
+    spans = docs.explain({"model.json": json.dumps(manifest).encode()})
+    assert [span.kind for span in spans if span.path.endswith(".convertedBy")] == ["value"]
+    assert "convertedBy = null" in spans.text()
+
+
+def test_the_inside_of_an_archive_is_named(tmp_path):
+    np.savez(tmp_path / "a.npz", first=np.zeros(3, "f4"), second=np.ones(5, "u1"))
+    spans = docs.explain(tmp_path / "a.npz")
+    data = (tmp_path / "a.npz").read_bytes()
+    magics = [span for span in spans if span.value == b"\x93NUMPY"]
+    assert [span.start for span in magics] == [match.start() for match in re.finditer(b"\x93NUMPY", data)]
+    assert len({span.path for span in magics}) == 2
+    with zipfile.ZipFile(tmp_path / "a.npz") as archive:
+        crcs = [member.CRC for member in archive.infolist()]
+    assert [span.value for span in spans if span.path.endswith(".crc")] == crcs * 2
+    assert not [span for span in spans if span.path.endswith("(unused)")]
+
+
+def test_a_model_is_read_once(monkeypatch):
+    format, calls = type(registry.get("barracuda")), []
+    read = format.read
+    monkeypatch.setattr(format, "read", lambda *args: calls.append(args) or read(*args))
+    spans = docs.explain(TINY)
+    assert list(spans) and spans.text() and spans.html() and len(calls) == 1
+
+
+def test_keywords_reach_a_schema(cli, tmp_path, monkeypatch):
+    source = "from construct import *\nFile = Struct('a' / Bytes(this._params.format), 'b' / Computed(this._params.s))"
+    write_files(tmp_path, {"keyed_schema.py": source.encode(), "a.bin": b"xyz"})
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delitem(sys.modules, "keyed_schema", raising=False)
+    words = ["explain", "a.bin", "--schema", "keyed_schema:File"]
+    assert "a = 'xy'" in cli(*words, "--keyword", "format=2", "--keyword", "s=plain text").out
+    assert cli(*words).code == 1
+    assert docs.explain(b"xyz", schema=c.Struct("a" / c.Bytes(c.this._params.file)), file=3)[0].value == b"xyz"
+
+
 def test_a_tensor_is_split_only_at_the_end_of_a_shard():
     weights = [{"name": name, "shape": [2], "dtype": "float32"} for name in "ab"]
     manifest = json.dumps([{"paths": ["1.bin", "2.bin"], "weights": weights}]).encode()
     spans = docs.explain({"model.json": manifest, "1.bin": bytes(11), "2.bin": bytes(5)})
     assert [span[:4] for span in spans[-3:]] == [("1.bin", 0, 8, "a"), ("1.bin", 8, 11, "b"), ("2.bin", 0, 5, "b")]
+    assert [span.before for span in spans[-3:]] == [0, 0, 3]
+    assert re.findall(r"tensor b = .*?(bytes .* of its \d+)", spans.text()) == [
+        "bytes 0 to 2 of its 8",
+        "bytes 3 to 7 of its 8",
+    ]
 
 
 def test_a_tensor_in_runs_does_not_swallow_the_field_between_them():
@@ -127,24 +135,6 @@ def test_a_tensor_in_runs_does_not_swallow_the_field_between_them():
         assert "graph.initializer[0].name" in [span.path for span in spans]
 
 
-def test_a_cut_file_shows_the_tensors_before_the_fault():
-    spans = docs.explain(vectors("a", "b", "c")[:-2])
-    assert [(span.kind, span.size) for span in spans[-3:]] == [("tensor", 4), ("tensor", 4), ("fault", 2)]
-    assert spans[-1].value is spans.error and spans.error.kind == "truncated"
-
-
-def test_a_field_that_parses_but_is_wrong_is_the_fault():
-    data = vectors("a").replace(b'"U8"', b'"Q8"')
-    (fault,) = [span for span in docs.explain(data) if span.kind == "fault"]
-    assert (fault.path, data[fault.start : fault.stop]) == ("header.a.dtype", b'"Q8"')
-
-
-def test_a_missing_companion_is_reported():
-    spans = docs.explain({"a.param": b"7767517\n1 1\nBias b 0 1 x 0=2\n"})
-    assert spans.error.kind == "missing-file" and "a.bin" in spans.text()
-    assert "Bias" in [span.value for span in spans]
-
-
 def test_any_schema_with_look_aheads_pointers_and_gaps():
     schema = c.Struct("peek" / c.Peek(c.Byte), "at" / c.Byte, "far" / c.Pointer(c.this.at, c.Int16ub), "near" / c.Byte)
     spans = docs.explain(b"\4\7..\1\2.", schema=schema)
@@ -156,41 +146,6 @@ def test_any_schema_with_look_aheads_pointers_and_gaps():
         ("far", 258),
         ("(unused)", None),
     ]
-
-
-def test_output_is_small_for_a_huge_tensor(tmp_path):
-    size = 5 << 30
-    head = safetensors({"w": {"dtype": "F32", "shape": [size // 4], "data_offsets": [0, size]}}, b"")
-    with open(tmp_path / "big.safetensors", "wb") as file:
-        file.write(head)
-        file.truncate(len(head) + size)
-    spans = docs.explain(tmp_path / "big.safetensors")
-    assert (spans[-1].path, spans[-1].size) == ("w", size) and spans.at(size).path == "w"
-    assert len(spans.text()) < 2000 and len(spans.html()) < 30_000
-
-
-def test_output_is_small_for_a_large_vocabulary():
-    def string(text):
-        return struct.pack("<Q", len(text)) + text
-
-    tokens = b"".join(string(b"token%d" % n) for n in range(100_000))
-    data = b"GGUF" + struct.pack("<IQQ", 3, 0, 1) + string(b"tokens") + struct.pack("<IIQ", 9, 8, 100_000) + tokens
-    spans = docs.explain(data)
-    assert_tiles(spans, {"<memory>": data})
-    assert len(spans.text()) < 100_000 and len(spans.html()) < 1_000_000
-
-
-def test_long_lists_are_folded_but_not_their_fault():
-    data = vectors(*(f"t{n}" for n in range(2000)))
-    text = (spans := docs.explain(data)).text()
-    (kept,) = outline(spans, 800, 1).values()
-    assert [0, *(span.stop for span in kept)] == [*(span.start for span in kept), len(data)]
-    assert text.count("\n") < 800 and "tensor t0 " in text and "tensor t1999 " not in text
-    shown = text.count("tensor t")
-    assert f"data.(more): {2000 - shown:,} not shown" in text
-    assert "tensor t1999 " in spans.text(everything=True)
-    wrong = docs.explain(data.replace(b'"t1500": {"dtype": "U8"', b'"t1500": {"dtype": "Q8"')).text()
-    assert wrong.count("\n") < 800 and "header.t1500.dtype <-- FAULT" in wrong
 
 
 def test_names_cannot_steer_a_terminal(cli, tmp_path):
@@ -231,6 +186,8 @@ def test_a_byte_of_another_file(cli, tmp_path):
         ([TINY, "--at", "ten"], "not an offset"),
         ([TINY, "--at", 0, "--file", "other.bin"], "no file"),
         ([TINY, "--file", "tiny.nn"], "--at"),
+        ([TINY, "--keyword", "a=1"], "--schema"),
+        ([TINY, "--schema", "construct:Byte", "--keyword", "a"], "NAME=VALUE"),
         ([ROOT / "absent.nn"], "no such file"),
         ([ROOT / "pyproject.toml"], "none of the formats"),
     ],

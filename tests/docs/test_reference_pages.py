@@ -1,20 +1,23 @@
 """Reference pages: the committed ones, and those of other people's schemas."""
 
 import hashlib
+import importlib
 import re
+import sys
 
 import construct as c
 import pytest
 from construct import len_, this
 
-from tensorio import docs
+import tensorio
+from tensorio import docs, schemas
 from tensorio.adapter import registry
 from tensorio.compiler import walk
 from tensorio.docs.reference.expressions import TIMES, words
-from tensorio.docs.reference.subject import page_names
 from tensorio.docs.reference.page import anchors
+from tensorio.docs.reference.subject import page_names
 from tensorio.schemas import barracuda, fields
-from tests.support import ROOT
+from tests.support import ROOT, write_files
 
 NAMES = page_names()
 every_page = pytest.mark.parametrize("name", NAMES)
@@ -56,7 +59,8 @@ def test_no_page_is_left_over():
 def test_a_page_is_complete_and_readable(name):
     page = committed(name)
     assert_readable(page)
-    assert all(part in page for part in ("\n## Source\n", "https://", "```mermaid\n", "\n## Example\n"))
+    assert all(part in page for part in ("\n## Source\n", "https://", "\n## Layout\n"))
+    assert "\n## Example\n" in page or name not in registry.built_in()
 
 
 def undocumented(schema):
@@ -70,9 +74,7 @@ def undocumented(schema):
 
 @every_page
 def test_every_field_has_a_doc(name):
-    public = [value for module in Origin(name).modules for value in vars(module).values()]
-    tops = [*Origin(name).files.values(), *(value for value in public if isinstance(value, c.Struct))]
-    assert [field for schema in tops for field in undocumented(schema)] == []
+    assert [field for schema in getattr(schemas, name).FILES.values() for field in undocumented(schema)] == []
 
 
 def test_a_missing_doc_is_noticed():
@@ -206,12 +208,74 @@ def test_the_usual_constructs_have_words(field, text):
     assert_readable(page)
 
 
-def test_a_layout_in_two_byte_orders_is_printed_once():
-    def body(order):
-        return c.Struct("count" / c.FormatField(order, "L") * "Of things.", "kind" / c.Byte * "Of all.")
+class BigEndian(c.LazyBound):
+    def describe(self):
+        return "`Body`, but big-endian"
 
-    page = docs.render(c.Struct("big" / c.Flag, "body" / c.Switch(this.big, {False: body("<"), True: body(">")})))
-    assert page.count("Of things.") == 1 and "but big-endian throughout" in page
+
+def test_a_structure_is_printed_once_if_it_is_made_twice_or_described_as_a_variant():
+    def body(order):
+        return c.Struct("count" / c.FormatField(order, "L") * "Of things.")
+
+    Body = body("<")
+    cases = {0: Body, 1: body("<"), 2: BigEndian(lambda: body(">"))}
+    page = docs.render(c.Struct("kind" / c.Byte, "body" / c.Switch(this.kind, cases)))
+    assert page.count("Of things.") == 1 and "| 2 | [Body](#body), but big-endian |" in page
+
+
+OWN = '''"""Sensor log (`.slog`)
+
+Readings, one after another.
+"""
+from construct import Byte, Const, PrefixedArray, Struct
+from tensorio.schemas import fields
+
+Sample = Struct("volts" / Byte * "Tenths.")
+File = Struct("magic" / Const(b"SL") * "Fixed.", "samples" / PrefixedArray(Byte, Sample) * "In order.")
+LIMITS = [fields.Limit(255, "The most samples.")]
+
+def tables():
+    return [fields.Table("Sensors", "", ["Id", "Kind"], [["1", "heat"]])]
+'''
+PLUGIN = """
+import tensorio
+from .layout import File
+
+class Log(tensorio.Format):
+    name, schema = "slog", File
+
+    def read(self, reader, options):
+        return tensorio.Parsed(reader.parse(File), [])
+"""
+
+
+@pytest.fixture
+def own(tmp_path, monkeypatch):
+    """A user's package with a schema and a plugin, which is forgotten afterwards."""
+    files = {"slog/__init__.py": b"", "slog/layout.py": OWN.encode(), "slog/plugin.py": PLUGIN.encode()}
+    write_files(tmp_path, files)
+    monkeypatch.syspath_prepend(tmp_path)
+    for table in ("_formats", "_suffixes"):
+        monkeypatch.setattr(registry, table, dict(getattr(registry, table)))
+    yield importlib.import_module("slog.layout")
+    for name in ("slog", "slog.layout", "slog.plugin"):
+        sys.modules.pop(name, None)
+
+
+def test_a_module_of_ones_own_gives_head_names_tables_and_limits(own):
+    page = docs.render("slog.layout:File")
+    assert page.startswith("# Sensor log (`.slog`)\n\nReadings, one after another.")
+    assert all(part in page for part in ("### Sample", "## Sensors", "| 255 | The most samples. |", "## Example"))
+    assert page == docs.render(own) == docs.render(own.File)
+    tensorio.register(importlib.import_module("slog.plugin").Log)
+    assert docs.render("slog").partition("## Example")[0] == page.partition("## Example")[0]
+
+
+def test_a_bare_schema_has_the_names_of_the_callers_variables():
+    Point = c.Struct("x" / c.Byte)
+    Line = c.Struct("ends" / Point[2])
+    page = docs.render(Line)
+    assert page.startswith("# Line\n") and "### Point" in page
 
 
 def test_the_command(cli, tmp_path):
@@ -220,7 +284,7 @@ def test_the_command(cli, tmp_path):
     assert (tmp_path / "npy.html").read_text(encoding="utf-8").startswith("<!doctype html>")
     for words_, message in [
         (["npy", "-o", tmp_path / "npy.html"], "--force"),
-        (["pickle"], "unknown format"),
+        (["caffe"], "unknown format"),
         (["no_such_module:File"], "cannot load"),
         (["--all"], "-o"),
     ]:

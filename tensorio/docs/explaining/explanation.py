@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
@@ -65,6 +66,8 @@ class Explanation(Sequence[Span]):
         self._opened = model
         self._most_items = _MOST_ITEMS if len(model.tensors) < _HUGE else _MOST_ITEMS_IF_HUGE
         self._latest: Tiling | None = None
+        if model.error:  # the tracebacks of its causes hold the files, and lie in cycles
+            weakref.finalize(self, model.source.close)
 
     @cached_property
     def _spans(self) -> list[Span]:

@@ -68,7 +68,7 @@ def _cut(file: str, spans: list[Span], size: int, error: FormatError, opened: Op
         start, tensor = min(hits, key=lambda hit: hit[0])
         left = f"the file ends after {size - start:,} of this tensor's {counted(tensor.nbytes, 'byte')}"
         start = max(start, 0)
-        path = _path_of(tensor, holder_of(_at(spans, start)) if start < size else "")
+        path = _path_of(tensor, holder_of(_at(spans, start)) if start < size else error.field or "")
         return Fault(Span(file, start, size, path, error, "fault"), left)
     last, start, path = spans[-1] if spans else None, size, error.field or "(end)"
     if last and _is_gap(last):

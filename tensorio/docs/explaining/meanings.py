@@ -42,6 +42,10 @@ class Meanings:
         members = self._members(parent, step)
         return _agreed([member.docs for member in members]) if members else _OF_ANY_FORMAT.get(step, "")
 
+    def is_member(self, path: str) -> bool:
+        """Whether a field lies in a dialect, where all that has a name is a value."""
+        return bool(self.dialects) and self._found_at(path) is not None
+
     def _members(self, parent: str, name: str) -> list[Member]:
         """What the field may be. There are several if its parent may have several types."""
         members = [member for record in self._records_at(parent) for member in record.members]

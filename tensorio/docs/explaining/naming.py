@@ -72,13 +72,17 @@ class Fields:
         meanings = self.meanings[reading.names[0]] if reading.names else Meanings()
         self.meanings |= dict.fromkeys(reading.names, meanings)
         spans: list[Span] = []
+        divided = list(_noted(root, prefix, meanings))
         for part in root.spans(group.data):
             path = paths.joined(prefix, part.path) if prefix else part.path
             if part.mark == fields.FOLDED:
                 self.shortened.update(reading.names)
                 _fold(spans, Span(group.first, part.start, part.stop, paths.below(path, paths.MORE), None, "folded"))
                 continue
-            spans.append(Span(group.first, part.start, part.stop, path or "(unnamed)", part.value, _kind(part)))
+            kind = _kind(part)
+            if kind == "filler" and meanings.is_member(path):  # such as a null, or a string of bytes
+                kind = "value"
+            spans.append(Span(group.first, part.start, part.stop, path or "(unnamed)", part.value, kind))
             if part.docs:
                 meanings.stated[path] = part.docs
         if root.error:
@@ -89,7 +93,12 @@ class Fields:
                 spans.append(Span(group.first, node.start, len(group.data), path, group.data[node.start :], "data"))
         # The extents come first, so that a field with the same bytes wins.
         reached = max((span.stop for span in spans), default=0)
-        extents = [*_extents(root, prefix, group.first, reached, meanings)]
+        extents = [
+            Span(
+                group.first, start, reached if node.error else node.stop, paths.joined(prefix, node.path), None, _INSIDE
+            )
+            for start, node in divided
+        ]
         for span in group.placed([*extents, *spans]):
             if span.file not in self._shifted:
                 self._found[span.file].append(span)
@@ -135,8 +144,8 @@ def _kind(part: fields.Span) -> str:
     return "filler" if value is None else "text" if type(value) is str else "value"
 
 
-def _extents(root: Node, prefix: str, file: str, reached: int, meanings: Meanings) -> Iterator[Span]:
-    """The fields that may have gaps between their parts. On the way, every field's sentence is noted."""
+def _noted(root: Node, prefix: str, meanings: Meanings) -> Iterator[tuple[int, Node]]:
+    """Note every field's sentence. Yields the leaves that name their own parts, with their starts: these leave gaps."""
     seen = set()
     for node in root.walk():
         path = paths.joined(prefix, node.path)
@@ -149,7 +158,7 @@ def _extents(root: Node, prefix: str, file: str, reached: int, meanings: Meaning
         if node.inner and isinstance(node.inner.field, Dialect):
             meanings.dialects[path] = node.inner.field
         if node.inner and type(node.inner.field).spans is not fields.Field.spans:
-            yield Span(file, node.inner.start, reached if node.error else node.stop, path, None, _INSIDE)
+            yield node.inner.start, node
 
 
 class _Group:

@@ -10,6 +10,9 @@ from tensorio.docs.explaining.opened import Opened
 from tensorio.docs.explaining.spans import Span, overlaid
 from tensorio.host.collector import Paused
 
+_BLOCK = 512
+"""Enough bytes to decode a tensor's first values, even if they are stored in blocks."""
+
 
 class Tiling:
     """With a `focus`, the rest of each long list is a span of the kind `folded`. No tensor is left out."""
@@ -39,4 +42,4 @@ class Tiling:
 
     def prefetch(self, file: str, ranges: Iterable[tuple[int, int]]) -> None:
         """Say which bytes a view is about to show, so that a distant file is not asked for them one by one."""
-        self.opened.source.files[file].prefetch(ranges)
+        self.opened.source.files[file].prefetch((start, max(stop, start + _BLOCK)) for start, stop in ranges)

@@ -87,4 +87,4 @@ def _text(value: object) -> str:
     if isinstance(value, Sequence | np.ndarray):
         more = f", ... {len(value):,} in all" if len(value) > _SHOWN_ITEMS else ""
         return f"[{', '.join(map(_text, value[:_SHOWN_ITEMS]))}{more}]"
-    return "" if value is None else str(value)
+    return "null" if value is None else str(value)

@@ -136,7 +136,13 @@ def _candidate(
 def _merit(lines: list[hexview.Line], spans: Explanation) -> tuple[int, ...]:
     """Best is an example that has a tensor, is short, holds ordinary numbers, and shows many fields in few bytes."""
     tensors = [span.value for span in spans if span.kind == "tensor" and span.value.size > 3]
-    is_ordinary = any(tensor.encoding == "raw" and tensor.dtype in (np.float32, np.uint8) for tensor in tensors)
-    names = {step for span in spans if span.kind != "tensor" for step in span.steps if step[0] != "["}
+    ordinary = [tensor.encoding == "raw" and tensor.dtype in (np.float32, np.uint8) for tensor in tensors]
+    names = {step for span in spans if span.kind != "tensor" for step in span.steps if step[-1] not in "])"}
     size = sum(map(len, spans.files.values()))
-    return bool(tensors), -max(len(lines), _MOST_LINES), is_ordinary, 3 * len(names) - len(lines), -size
+    return (
+        bool(tensors),
+        -max(len(lines), _MOST_LINES),
+        any(ordinary) + all(ordinary),
+        3 * len(names) - len(lines),
+        -size,
+    )

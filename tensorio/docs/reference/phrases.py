@@ -220,6 +220,12 @@ def _given(wrapper: object) -> object:
     return next(iter(inspect.getclosurevars(cast(FunctionType, wrapper)).nonlocals.values()))
 
 
+def _mapped(say: Writer, field: fields.Mapped) -> str:
+    if "`" in field.text and isinstance(field.subcon, c.Struct):
+        say(field.subcon)  # the text names the structure, which therefore needs its table
+    return re.sub(r"(?<=\d), (l|b)(?:ittle|ig)-endian", r"\1e", field.text)
+
+
 def _wrapped(say: Writer, field: fields.Schema) -> str:
     """A class that has no rule is called by its name."""
     inner = "; ".join(map(say, walk.children(field)))
@@ -290,5 +296,5 @@ _RULES: dict[type, Callable[[Writer, Any], str]] = {
     fields.Each: _each,
     fields.Trailing: lambda say, f: f"{say(f.subcon)}, if any bytes remain",
     fields.Bounded: lambda say, f: f"{say(f.subcon)} ({f.low:,} to {f.high:,})",
-    fields.Mapped: lambda say, f: re.sub(r"(?<=\d), (l|b)(?:ittle|ig)-endian", r"\1e", f.text),
+    fields.Mapped: _mapped,
 }

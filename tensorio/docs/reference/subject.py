@@ -64,8 +64,9 @@ def _of_module(module: ModuleType, format: str | None) -> Subject:
     tables = [value for _, value in _variables(module) if isinstance(value, fields.Table)]
     tables += stated["tables"]() if "tables" in stated else ()
     # A built-in schema may use the parts of another, as an archive of arrays does.
-    others = _built_in().values() if _is_built_in(module) else ()
-    names = _names(variable for source in (module, *others) for variable in _variables(source))
+    names = _names(_variables(module))
+    for home, other in _built_in().items() if _is_built_in(module) else ():
+        names = {key: f"{home}.{name}" for key, name in _names(_variables(other)).items()} | names
     limits = [*stated.get("LIMITS", ()), *_limits_of_fields(files.values())]
     title = title or format or module.__name__
     return Subject(title, text, files, names, tables, list(dict.fromkeys(limits)), format)

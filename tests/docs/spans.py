@@ -1,0 +1,41 @@
+"""Small inputs for `explain`, and what must hold of every explanation."""
+
+import json
+import re
+import struct
+
+from tests.support import ROOT
+
+TINY = ROOT / "samples" / "tiny.nn"
+
+
+def safetensors(header, data):
+    text = json.dumps(header).encode()
+    return struct.pack("<Q", len(text)) + text + data
+
+
+def vectors(*names):
+    header = {name: {"dtype": "U8", "shape": [4], "data_offsets": [4 * n, 4 * n + 4]} for n, name in enumerate(names)}
+    return safetensors(header, bytes(4 * len(names)))
+
+
+def assert_tiles(spans, files):
+    assert set(spans.files) == set(files)
+    for name, data in files.items():
+        own = [span for span in spans if span.file == name]
+        assert [0, *(span.stop for span in own)] == [*(span.start for span in own), len(data)]
+        assert all(span.path and (span.size or span.kind == "fault") for span in own if span.kind != "tensor")
+
+
+def assert_names_the_tensors(spans, model):
+    """Each tensor's span has that tensor's bytes, and each tensor that starts in a file starts in such a span."""
+    for span in spans:
+        if span.kind == "tensor":
+            tensor, shown = model.tensors[span.path], bytes(spans.files[span.file][span.start : span.stop])
+            if shown != bytes(tensor.payload[span.before : span.before + span.size]):
+                # protobuf may put tags between the runs of a repeated field
+                runs = [re.escape(bytes(run)) for run in tensor.payload[span.before :].parts]
+                assert any(re.fullmatch(b".{0,16}".join(runs[: n + 1]), shown, re.DOTALL) for n in range(len(runs)))
+    for tensor in model.tensors.values():
+        if tensor.nbytes and tensor.offset is not None:
+            assert spans.at(tensor.offset, tensor.file).kind == "tensor", tensor
