@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache, lru_cache, partial
 from typing import IO, TYPE_CHECKING, Any, NamedTuple, cast
@@ -53,21 +52,6 @@ class Inner(NamedTuple):
 class Node:
     """One field as it was parsed. If it failed, `error` is set and `stop` is how far it came."""
 
-    __slots__ = (
-        "children",
-        "constructs",
-        "cut",
-        "detail",
-        "error",
-        "inner",
-        "items",
-        "mark",
-        "path",
-        "start",
-        "stop",
-        "value",
-    )
-
     def __init__(self, path: str, start: int, detail: fields.Detail, mark: str = "") -> None:
         self.path = path
         self.start = self.stop = start
@@ -81,6 +65,8 @@ class Node:
         self.inner: Inner | None = None
         self.cut = False
         """For a list: whether one of its items failed, which ends it if the data may be `partial`."""
+        self.unfinished = False
+        """Set by `spans`: whether the parts of a `Field` ended at a fault, which a lazy `read` may not have seen."""
         self.items = 0
         """For a list: how many items it has begun."""
 
@@ -106,10 +92,12 @@ class Node:
         if self.inner:
             field, start, end, args = self.inner
             seen, prefix = data if end == len(data) else data[:end], self.path
-            with suppress(fields.Malformed):
+            try:
                 for span in field.outline(seen, start, self.stop, self.detail, *args):
                     start = self.stop
                     yield fields.Span(span[0], span[1], (prefix + span[2]).removeprefix("."), *span[3:])
+            except fields.Malformed:
+                self.unfinished = True
         if start < self.stop and not self.error and (is_prefixed or self.inner or not self.children):
             yield fields.Span(start, self.stop, self.path, self.value, self.mark, self._encoder())
 

@@ -37,5 +37,5 @@ def assert_names_the_tensors(spans, model):
                 runs = [re.escape(bytes(run)) for run in tensor.payload[span.before :].parts]
                 assert any(re.fullmatch(b".{0,16}".join(runs[: n + 1]), shown, re.DOTALL) for n in range(len(runs)))
     for tensor in model.tensors.values():
-        if tensor.nbytes and tensor.offset is not None:
+        if tensor.nbytes and tensor.offset is not None and tensor.dtype != object:  # a first string may be empty
             assert spans.at(tensor.offset, tensor.file).kind == "tensor", tensor

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from itertools import chain
 from typing import Any, overload
@@ -13,7 +14,7 @@ from tensorio.docs.explaining import hexview, opened, viewer
 from tensorio.docs.explaining.naming import Focus
 from tensorio.docs.explaining.spans import Span
 from tensorio.docs.explaining.tiling import Tiling
-from tensorio.errors import Error
+from tensorio.errors import Error, FormatError
 from tensorio.files.local import Access
 from tensorio.files.source import PathLike, SourceLike
 from tensorio.ops import opening
@@ -66,13 +67,14 @@ class Explanation(Sequence[Span]):
         self._opened = model
         self._most_items = _MOST_ITEMS if len(model.tensors) < _HUGE else _MOST_ITEMS_IF_HUGE
         self._latest: Tiling | None = None
-        if model.error:  # the tracebacks of its causes hold the files, and lie in cycles
-            weakref.finalize(self, model.source.close)
+        # There is no `close`, and the files must not wait for the cycle collector.
+        weakref.finalize(self, model.source.close)
 
     @cached_property
     def _spans(self) -> list[Span]:
         if self._opened.model is not None and not self.error:
-            self._opened.model.binding.give_roles({tensor.name: tensor for tensor in self._opened.tensors})
+            with suppress(FormatError):  # a graph is parsed only now, and may be damaged
+                self._opened.model.binding.give_roles({tensor.name: tensor for tensor in self._opened.tensors})
         return list(chain.from_iterable(self._tiling(everything=True).spans.values()))
 
     def _tiling(self, everything: bool = False) -> Tiling:

@@ -17,7 +17,7 @@ _OF_ANY_FORMAT = {
     paths.SYNTAX: "Punctuation or spacing.",
     paths.PADDING: "Zeros between fields.",
     paths.UNUSED: "No field or tensor uses these bytes.",
-    paths.NOT_READ: "The fault kept these bytes from being parsed.",
+    paths.NOT_READ: "A fault kept these bytes from being parsed.",
     paths.MORE: "The rest of a long list. With `--all`, every field is named.",
 }
 

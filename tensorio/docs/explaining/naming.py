@@ -48,6 +48,7 @@ class Fields:
         self.meanings = {name: Meanings() for name in self._files}
         self.shortened: set[str] = set()
         """The files of which some fields were passed over."""
+        self._unfinished: set[str] = set()
         self.broken: Span | None = None
         """The start and path of the field at which parsing failed, if it did."""
         turns: Counter[int] = Counter()
@@ -91,6 +92,8 @@ class Fields:
             self.broken = group.at(node.start, path)
             if node.mark == "payload" and not node.children:  # what there is of it may hold whole tensors
                 spans.append(Span(group.first, node.start, len(group.data), path, group.data[node.start :], "data"))
+        if any(node.unfinished for _, node in divided):
+            self._unfinished.update(reading.names)
         # The extents come first, so that a field with the same bytes wins.
         reached = max((span.stop for span in spans), default=0)
         extents = [
@@ -126,7 +129,8 @@ class Fields:
                 return paths.PADDING
         if gap.file in self.shortened:
             return paths.MORE
-        return paths.NOT_READ if self._opened.error and gap.kind == _OUTSIDE else paths.UNUSED
+        is_unread = gap.file in self._unfinished or (self._opened.error and gap.kind == _OUTSIDE)
+        return paths.NOT_READ if is_unread else paths.UNUSED
 
 
 def _fold(spans: list[Span], folded: Span) -> None:
