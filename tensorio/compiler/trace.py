@@ -116,6 +116,11 @@ class Node:
             node = node.children[-1]
         return node
 
+    def forget_errors(self) -> None:
+        """An error's traceback holds this node and every caller's variables, until the cycle collector runs."""
+        for node in self.walk():
+            node.error = None
+
     def failure(self) -> FormatError:
         """The error of a failed trace, placed at the innermost field that raised it."""
         node, error = self, self.error
@@ -188,7 +193,7 @@ def _instrumented(field: fields.Schema, label: str | None, mark: str = "") -> fi
         if dict.get(context, "_root") is context:
             _outermost.get()[id(context)] = context
         if parent.children and parent.children[-1].error:  # an attempt that the parent has backed out of
-            parent.children.pop()
+            parent.children.pop().forget_errors()
         step = f".{label}" if label else ""
         if label == _ITEM:
             parent.items += 1
@@ -208,7 +213,7 @@ def _instrumented(field: fields.Schema, label: str | None, mark: str = "") -> fi
             node.stop = stream.tell()
             _current.reset(outer)
         if node.children and node.children[-1].error:
-            node.children.pop()
+            node.children.pop().forget_errors()
         return node.value
 
     clone._parsereport = note if label is None else nest

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from functools import lru_cache
+from typing import TypeAlias
 
 from tensorio.docs.explaining import paths
-from tensorio.schemas.dialects import Dialect, Member, RecordType
+from tensorio.schemas import dialects
 
 _ANY_OTHER = "*"
 """The name of the member that stands for all undeclared keys."""
@@ -21,14 +22,17 @@ _OF_ANY_FORMAT = {
     paths.MORE: "The rest of a long list. With `--all`, every field is named.",
 }
 
+_Types: TypeAlias = tuple[dialects.Dialect, list[dialects.RecordType]]
+"""The dialect that a field lies in, and the record types that it may have there."""
+
 
 class Meanings:
     def __init__(self) -> None:
         self.stated: dict[str, str] = {}
         """The sentence that a field was declared with, by its path."""
-        self.dialects: dict[str, Dialect] = {}
+        self.in_dialect: dict[str, dialects.Dialect] = {}
         """The fields in which the members of record types have the sentences."""
-        self._records: dict[str, tuple[Dialect, list[RecordType]] | None] = {}
+        self._records: dict[str, _Types | None] = {}
 
     def of(self, path: str, is_value: bool = True) -> str:
         """A field's sentence in Markdown, or nothing. `is_value` is False for a structure."""
@@ -44,29 +48,31 @@ class Meanings:
 
     def is_member(self, path: str) -> bool:
         """Whether a field lies in a dialect, where all that has a name is a value."""
-        return bool(self.dialects) and self._found_at(path) is not None
+        return bool(self.in_dialect) and self._found_at(path) is not None
 
-    def _members(self, parent: str, name: str) -> list[Member]:
+    def _members(self, parent: str, name: str) -> list[dialects.Member]:
         """What the field may be. There are several if its parent may have several types."""
         members = [member for record in self._records_at(parent) for member in record.members]
         named = [member for member in members if member.name == name]
         return named or [member for member in members if member.name == _ANY_OTHER and not name.startswith("(")]
 
-    def _records_at(self, path: str) -> list[RecordType]:
+    def _records_at(self, path: str) -> list[dialects.RecordType]:
         """The record types that a field, or each item of it, may have."""
         found = self._found_at(path)
         return found[1] if found else []
 
-    def _found_at(self, path: str) -> tuple[Dialect, list[RecordType]] | None:
+    def _found_at(self, path: str) -> _Types | None:
         if path in self._records:
             return self._records[path]
         found = None
-        if dialect := self.dialects.get(path):
+        if dialect := self.in_dialect.get(path):
             found = dialect, list(_record_types(dialect).values())[:1]
         elif path and (found := self._found_at(parent := paths.parent(path))):
             step = path[len(parent) :].removeprefix(".")
             titled = _record_types(found[0])
-            if paths.index_of(step) is not None and parent in self.dialects:  # a list in place of the outermost record
+            if (
+                paths.index_of(step) is not None and parent in self.in_dialect
+            ):  # a list in place of the outermost record
                 found = found[0], list(titled.values())
             elif paths.index_of(step) is None:
                 titles = (title for member in self._members(parent, step) for title in member.holds)
@@ -76,7 +82,7 @@ class Meanings:
 
 
 @lru_cache(maxsize=64)
-def _record_types(dialect: Dialect) -> dict[str, RecordType]:
+def _record_types(dialect: dialects.Dialect) -> dict[str, dialects.RecordType]:
     return {record.title: record for record in dialect.record_types()}
 
 

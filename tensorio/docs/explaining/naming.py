@@ -14,8 +14,7 @@ from tensorio.docs.explaining import paths
 from tensorio.docs.explaining.meanings import Meanings
 from tensorio.docs.explaining.opened import Opened
 from tensorio.docs.explaining.spans import Span, innermost
-from tensorio.schemas import fields
-from tensorio.schemas.dialects import Dialect
+from tensorio.schemas import dialects, fields
 
 _KINDS = {"payload": "data", "text": "text", fields.FOLDED: "folded"}
 _KINDS |= dict.fromkeys(["count", "length", "offset", "dimension"], "size")
@@ -60,15 +59,15 @@ class Fields:
             # The readings with one schema, such as those of an archive's members, are a list too.
             turns[id(reading.schema)] += 1
             if detail.wants(turns[id(reading.schema)] - 1, 0, len(group.data)):
-                total += self._add(reading, group, detail)
+                root = trace(reading.schema, group.data, 0, detail, **reading.params)
+                if opened.error or not root.error:  # else the format tried this schema, and went on with another
+                    total += self._add(reading, group, root)
+                root.forget_errors()
             else:
                 self.shortened.update(reading.names)
 
-    def _add(self, reading: Reading, group: _Group, detail: fields.Detail) -> int:
-        """Trace one reading. Returns the number of its fields."""
-        root = trace(reading.schema, group.data, 0, detail, **reading.params)
-        if root.error and not self._opened.error:  # the format tried this schema, and went on with another
-            return 0
+    def _add(self, reading: Reading, group: _Group, root: Node) -> int:
+        """Take in the trace of one reading. Returns the number of its fields."""
         prefix = fields.spelled(reading.within) or (f"(at {reading.start})" if reading.start else "")
         meanings = self.meanings[reading.names[0]] if reading.names else Meanings()
         self.meanings |= dict.fromkeys(reading.names, meanings)
@@ -159,8 +158,8 @@ def _noted(root: Node, prefix: str, meanings: Meanings) -> Iterator[tuple[int, N
                 if field.docs:
                     meanings.stated.setdefault(path, field.docs)
                     break
-        if node.inner and isinstance(node.inner.field, Dialect):
-            meanings.dialects[path] = node.inner.field
+        if node.inner and isinstance(node.inner.field, dialects.Dialect):
+            meanings.in_dialect[path] = node.inner.field
         if node.inner and type(node.inner.field).spans is not fields.Field.spans:
             yield node.inner.start, node
 

@@ -33,7 +33,7 @@ def value_text(span: Span) -> str:
         return form_text(value) + piece + ("" if span.before else first_values(value))
     if span.kind == "folded":
         return f"{counted(span.size, 'byte')} not shown" + (f", with {counted(value, 'tensor')}" if value else "")
-    if span.kind == "filler" or (span.kind == "data" and not isinstance(value, np.ndarray)):
+    if span.kind == "filler" or (span.kind == "data" and not isinstance(value, list | np.ndarray)):
         return counted(span.size, "byte")
     if span.kind == "fault":
         return printable(value.cause if isinstance(value, FormatError) else value)

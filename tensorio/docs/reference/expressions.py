@@ -8,7 +8,7 @@ import inspect
 import linecache
 import operator
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 from types import CodeType, FunctionType
@@ -126,7 +126,7 @@ def _is_truth(value: object) -> bool:
     return isinstance(value, (_Binary, _Unary)) and _ranked(value)[1] == _COMPARISON
 
 
-def _field(keys: list[str | int]) -> str:
+def _field(keys: Sequence[str | int]) -> str:
     keys = [key for key in keys if not (isinstance(key, str) and key in _SCOPES)]
     if any(map(callable, keys)):
         return " at ".join(words(key) if callable(key) else code(str(key)) for key in keys)

@@ -73,7 +73,7 @@ def _members(say: Writer, field: c.Struct | c.Sequence | c.Union | c.FocusedSeq)
     for member in field.subcons:
         inner, present = walk.unnamed(member), ""
         if type(inner) is c.IfThenElse and inner.elsesubcon is c.Pass:
-            inner, present = inner.thensubcon, f"if {condition(inner.condfunc)}"
+            present, inner = f"if {condition(inner.condfunc)}", inner.thensubcon
         elif isinstance(inner, fields.Trailing):
             inner, present = inner.subcon, "if any bytes remain"
         docs = " ".join((member.docs or inner.docs).split())
@@ -116,7 +116,7 @@ def _number(kind: str, bits: int, order: str) -> str:
 
 
 def _format_field(say: Writer, field: c.FormatField[object, object]) -> str:
-    order, letter = field.fmtstr
+    order, letter = field.fmtstr[0], field.fmtstr[1]
     kind = "float" if letter in "efd" else "bool" if letter == "?" else "int" if letter.islower() else "uint"
     return _number(kind, 8 * struct.calcsize(field.fmtstr), {"<": "le", ">": "be", "=": " (native order)"}[order])
 
@@ -171,7 +171,7 @@ def _within(say: Writer, field: fields.Schema) -> str:
 
 def _string(say: Writer, field: c.StringEncoded) -> str:
     name = re.sub(r"UTF[_-]?", "UTF-", field.encoding.upper()).replace("_", "-") + " text"
-    text, count = re.subn(r"(^|then |hold )bytes", rf"\1{name}", say(field.subcon), count=1)
+    text, count = re.subn(r"(^|then |hold )bytes", rf"\1{name}", say(vars(field)["subcon"]), count=1)
     return text if count else f"{text} of {name}"
 
 
