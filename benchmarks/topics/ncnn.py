@@ -10,7 +10,7 @@ import ncnn
 import numpy as np
 
 import tensorio
-from benchmarks.harness import FLOOR, Case, bare_mmap, real_models, touch, weights
+from benchmarks.harness import Case, real_models, weights
 from tensorio.formats.ncnn import Layer, build
 
 REAL = ["mtcnn-det1", "waifu2x-upconv7", "span-x2", "ultraface-slim", "silent-face-live", "ppocrv5-det"]
@@ -36,31 +36,25 @@ def with_ncnn(path, threads=None):
     return net
 
 
-def read_all(path):
-    touch(tensorio.open(path).values())
-
-
 def reading(name, path, target):
     peers = {
         "ncnn": partial(with_ncnn, path),
         "ncnn on 1 thread": partial(with_ncnn, path, 1),  # the faster of the two when the cores are busy
-        FLOOR: partial(bare_mmap, path.with_suffix(".bin")),
     }
-    return Case(f"Read all, {name}", partial(read_all, path), peers, target)
+    return Case(f"Load, {name}", partial(tensorio.load, path), peers, target)
 
 
 def cases(folder):
     widths = np.random.default_rng(0).integers(1, 17, 5001) * 8
     large = write(folder / "large.param", [1024] * 33, 1)
     models = {
-        "128 MB": (large, "3x ncnn"),
+        "128 MB": (large, "2x ncnn"),
         "281 layers": (write(folder / "mobile.param", widths[:141], 1), "1x ncnn"),
-        "10,000 tensors": (write(folder / "many.param", widths // 8, 1), ""),
+        "10,000 tensors": (write(folder / "many.param", widths // 8, 1), "1.5x ncnn"),
     }
     models |= {name: (path, "1x ncnn") for name, path in real_models("ncnn", REAL, "*.param").items()}
     for name, (path, target) in models.items():
         yield reading(name, path, target)
-    yield Case("Load, 128 MB", partial(tensorio.load, large), {"ncnn": partial(with_ncnn, large)})
 
     def clear():
         for path in folder.glob("out.*"):

@@ -164,7 +164,9 @@ class Key(int):
     @classmethod
     def of(cls, key: int, id: int, type: str) -> Key:
         made, param = cls(key), types.params_of(type).get(id)
-        made.text = " ".join(filter(None, [str(id), param and param.name, key != id and f"(as {key})"]))
+        made.text = f"{id} {param.name}" if param else str(id)
+        if key != id:
+            made.text += f" (as {key})"
         return made
 
     def __str__(self) -> str:

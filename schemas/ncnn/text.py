@@ -83,7 +83,7 @@ Layer = Struct(
 _LAYER_START = rb"\S+[ \t]+\S+[ \t]+\+?[0-9]+[ \t]+\+?[0-9]+\s"
 
 
-def _graph(layers: Schema, least: int) -> Struct[Any, Any]:
+def _graph(layers: Schema, least: int) -> Struct:
     return Struct(
         "lead" / _Lead * "Normally empty. ncnn itself refuses a BOM.",
         "magic" / Marked("tag", _Magic) * "Files from before October 2017 lack it, and no longer load.",

@@ -46,10 +46,10 @@ class Layer(NamedTuple):
 
 def layer_of(stored: Mapping[str, Any], tensors: Sequence[str]) -> Layer:
     """A layer of the container in plain values."""
-    values = {name: stored[name] for name in Layer._fields if name in stored}
+    values: dict[str, Any] = {name: stored[name] for name in Layer._fields if name in stored}
     values |= {name: tuple(stored[name]) for name in ("inputs", "pad", "stride", "pool")}
     values |= {name: _plain(stored[name]) for name in ("type", "activation")}
-    return Layer(**values | {"tensors": tuple(tensors)})
+    return Layer(**values, tensors=tuple(tensors))
 
 
 def _plain(code: str | int) -> str | int:

@@ -56,7 +56,7 @@ def operators(parsed: Barracuda) -> Iterator[Operator]:
     loaded: dict[str, str] = {}
     for layer, tensors in parsed.by_layer():
         if layer["type"] == "Load" and tensors:
-            loaded |= {result: tensor.name for result, tensor in zip(_load_results(layer), tensors, strict=True)}
+            loaded |= {result: tensor.name for result, tensor in zip(load_results(layer), tensors, strict=True)}
             continue
         inputs = [name for name in layer["inputs"] if name not in loaded]
         weights = [tensor.name for tensor in tensors] + [loaded[name] for name in layer["inputs"] if name in loaded]
@@ -64,7 +64,7 @@ def operators(parsed: Barracuda) -> Iterator[Operator]:
         yield Operator(layer["name"], str(type), inputs, [layer["name"]], weights)
 
 
-def _load_results(layer: Record) -> list[str]:
+def load_results(layer: Record) -> list[str]:
     """The names under which other layers read the datasets of a `Load` layer."""
     return [layer["name"]] if len(layer["datasets"]) == 1 else [dataset["name"] for dataset in layer["datasets"]]
 
@@ -76,7 +76,7 @@ def integer_uses(layers: Sequence[Record], carriers: Collection[str] = _CARRIERS
     for layer in reversed(layers):  # a layer comes after those whose results it reads
         type, inputs = layer["type"], layer["inputs"]
         if type == "Load":
-            pairs = zip(_load_results(layer), layer["datasets"], strict=True)
+            pairs = zip(load_results(layer), layer["datasets"], strict=True)
             uses |= {id(dataset): needed[result] for result, dataset in pairs if result in needed}
         elif type in carriers and (use := needed.get(layer["name"])):
             needed |= dict.fromkeys(inputs, use)

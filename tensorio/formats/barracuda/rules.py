@@ -8,55 +8,64 @@ from collections.abc import Iterator
 
 from tensorio.adapter.format import Repaired, build
 from tensorio.adapter.options import CastOptions
-from tensorio.errors import Error, Finding
-from tensorio.formats.barracuda import graph, write
+from tensorio.errors import Error, Finding, Note
+from tensorio.formats.barracuda import graph, roles, write
 from tensorio.formats.barracuda.read import HALF, SINGLE, Barracuda, Record, dataset_of
 from tensorio.schemas import barracuda, fields
+from tensorio.tensor import Tensor
 
 _MOST_BYTES = 2**31 - 1
 """The loader counts the bytes of the weights in an int32."""
+_USUAL_SOURCES = ("Script", "ONNX")
+"""What Unity's writer stores as `ir_source`."""
 
 
 def findings(parsed: Barracuda) -> Iterator[Finding]:
     file, reader = parsed.container, parsed.reader
+    label = reader.source.label(reader.entry)
 
-    def finding(message: str, path: fields.Path, tensor: str | None = None) -> Finding:
-        return Finding("runtime-rule", message, reader.source.label(reader.entry), reader.offset_of(path), tensor)
+    def finding(message: str, offset: int | None, tensor: str | None = None) -> Finding:
+        return Finding("runtime-rule", message, label, offset, tensor)
 
     if file["version"] not in barracuda.LOADED_VERSIONS:
-        message = f"Barracuda 2.3 and later refuse version {file['version']}, but load the same model as version 20"
-        yield finding(message, ("magic",))
+        yield finding(f"Barracuda 2.3 and later refuse version {file['version']}, but would load it as version 20", 0)
     if len(file["weights"]) > _MOST_BYTES:
-        yield finding("Barracuda refuses 2 GiB of weights or more; float16 would halve them", ("weights",))
+        yield finding("Barracuda refuses 2 GiB of weights or more; float16 would halve them", file["weights_start"])
     if halves := _misread_halves(parsed):
-        message = f"Unity misreads {halves[0]!r} as float32: it knows float16 only as the type of all the weights"
-        yield finding(message, ("weights",), halves[0])
-    shapes = [(tensor.name, dataset_of(tensor)["shape"]) for tensor in parsed.tensors]
-    shapes += [(memory["input"], memory["shape"]) for memory in file["memories"]]
-    if odd := [(name, len(shape)) for name, shape in shapes if len(shape) not in graph.LOADED_RANKS]:
-        message = f"the shape of {odd[0][0]!r} has {odd[0][1]} entries, and Unity loads only 0 to 5, or 8"
-        yield finding(
-            f"{message}; export the model again", ("layers",), odd[0][0] if odd[0][0] in parsed.rows else None
+        message = f"Unity misreads {halves[0].name!r} as float32: it knows float16 only as the type of all the weights"
+        yield finding(message, halves[0].offset, halves[0].name)
+    shaped = [(tensor.name, dataset_of(tensor)["shape"]) for tensor in parsed.tensors]
+    shaped += [(memory["input"], memory["shape"]) for memory in file["memories"]]
+    if odd := [(name, len(shape)) for name, shape in shaped if len(shape) not in graph.LOADED_RANKS]:
+        name, rank = odd[0]
+        message = f"the shape of {name!r} has {rank} entries, and Unity loads only 0 to 5, or 8; export the model again"
+        yield finding(message, None, name if name in parsed.rows else None)
+    uses = Counter(item["key"] for item in _properties(file))
+    if repeated := [key for key, count in uses.items() if count > 1]:
+        message = f"Unity refuses metadata that repeats the key {repeated[0]!r}; keep one of its values"
+        yield finding(message, reader.offset_of(("trailer", "metadata")))
+    if links := _broken_links(file):
+        message = (
+            f"nothing makes {links[0]!r}, which a layer or the list of outputs names. Unity warns of a broken link"
         )
-    properties = _properties(file)
-    if repeated := [key for key, count in Counter(item["key"] for item in properties).items() if count > 1]:
-        yield finding(f"Unity refuses metadata that repeats the key {repeated[0]!r}", ("trailer", "metadata"))
+        yield Note("dangling-edge", message, label)
 
 
-def _misread_halves(parsed: Barracuda) -> list[str]:
+def _misread_halves(parsed: Barracuda) -> list[Tensor]:
     """The datasets that only `item_size` marks as float16. The loader ignores that field."""
-    return [tensor.name for tensor in parsed.tensors if tensor.codec is HALF and parsed.container["unit"] == 4]
+    return [tensor for tensor in parsed.tensors if tensor.codec is HALF and parsed.container["unit"] == 4]
+
+
+def _broken_links(file: Record) -> list[str]:
+    made = {item["name"] for item in file["inputs"]} | {memory["input"] for memory in file["memories"]}
+    for layer in file["layers"]:
+        made.update(roles.load_results(layer) if layer["type"] == "Load" else [layer["name"]])
+    named = [name for layer in file["layers"] for name in layer["inputs"]] + list(file["outputs"])
+    return [name for name in named if name not in made]
 
 
 def _properties(file: Record) -> list[Record]:
     return (file["trailer"] and file["trailer"]["metadata"]) or []
-
-
-def _distinct_keys(properties: list[Record]) -> list[Record] | None:
-    """Each key once, if all its values agree."""
-    first: dict[str, Record] = {}
-    agree = all(first.setdefault(item["key"], item)["value"] == item["value"] for item in properties)
-    return list(first.values()) if agree else None
 
 
 def repaired(name: str, parsed: Barracuda) -> Repaired:
@@ -65,7 +74,9 @@ def repaired(name: str, parsed: Barracuda) -> Repaired:
         _require_unshifted(file)
         file = {**file, "surplus": b""}
         actions.append(f"dropped the last {surplus:,} bytes, which are neither weights nor a whole trailer")
-    if (distinct := _distinct_keys(_properties(file))) and distinct != _properties(file):
+    # A key with different values stays repeated, so the result is refused.
+    distinct = list({(item["key"], item["value"]): item for item in _properties(file)}.values())
+    if len(distinct) < len(_properties(file)):
         file = {**file, "trailer": {**file["trailer"], "metadata": distinct}}
         actions.append("kept one of each repeated metadata key")
     if halves := _misread_halves(parsed):
@@ -80,6 +91,7 @@ def repaired(name: str, parsed: Barracuda) -> Repaired:
 def _require_unshifted(file: Record) -> None:
     """A trailer that starts late shows that the surplus was put in before it, where it has shifted the weights."""
     if file["trailer"] is None:
-        late = re.search(rb"\x06\0\0\0Script|\x04\0\0\0ONNX", fields.joined(file["surplus"]))
-        if late and late.start() and not re.match(barracuda.TRAILER_START, bytes(file["surplus"][:8])):
-            raise Error(f"{late.start():,} bytes were put in before the trailer, so the weights are not intact")
+        starts = b"|".join(re.escape(barracuda.String.build(source)) for source in _USUAL_SOURCES)
+        found = re.search(starts, fields.joined(file["surplus"]))
+        if found and found.start():
+            raise Error(f"{found.start():,} bytes were put in before the trailer, so the weights are not intact")

@@ -64,7 +64,7 @@ def recoded(file: Record, tensors: list[Tensor], codec: codecs.Codec, options: C
 
 def require_exact_integers(tensors: Sequence[Tensor]) -> None:
     """Refuse float16 for indices, sizes and counts that it would round. Barracuda holds those as floats too."""
-    layers = next((tensor.site[0] for tensor in tensors if tensor.site), [])
+    layers: list[Record] = next((tensor.site[0] for tensor in tensors if tensor.site), [])
     uses, faults = roles.integer_uses(layers), []
     for tensor in tensors:
         if tensor.site and (use := uses.get(id(dataset_of(tensor)))):

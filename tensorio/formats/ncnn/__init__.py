@@ -26,6 +26,9 @@ Blob, Layout = ncnn.notation.Blob, ncnn.notation.Layout
 
 __all__ = ["Blob", "Layer", "Layout", "NcnnModel", "build", "inference_script"]
 
+_ZIP = b"PK\x03\x04"
+"""How the `.bin` of PyTorch or pnnx starts."""
+
 
 @register
 class NcnnFormat(Format[Ncnn]):
@@ -43,7 +46,7 @@ class NcnnFormat(Format[Ncnn]):
         if super().recognises(head, files):
             return True
         # Weights have no signature and other formats use their suffix, so only the graph beside them can tell.
-        graph = names.graph_beside(files)
+        graph = None if head.startswith(_ZIP) else names.graph_beside(files)
         return graph is not None and re.match(read.SIGNATURE, files.head(graph)) is not None
 
     def read(self, reader: Reader, options: options.ReadOptions) -> Ncnn:

@@ -16,7 +16,6 @@ _BY_TYPE: dict[str, tuple[str, ...]] = {
     "BinaryOp": ("0 <= op_type <= 18",),
     "CopyTo": (_AXES, "len(starts) <= 4 and (not (starts and axes) or len(axes) == len(starts))"),
     "Crop": (_AXES, "len(ends) == len(starts) <= 4 and len(axes) in (0, len(starts))"),
-    "Einsum": ("len(equation) > 0",),
     "Eltwise": ("0 <= op_type <= 2",),
     "ExpandDims": (_AXES,),
     "Flip": (_AXES,),
@@ -53,6 +52,9 @@ _BY_TYPE: dict[str, tuple[str, ...]] = {
         "len(anchors_scale) >= len(mask) // num_box",
     ),
 }
+
+EQUATION = r"ii|([i-x]{1,4},)*[i-x]{1,4}->i(j(kl?)?)?"
+"""What the characters of an `Einsum` layer's equation must spell."""
 
 TOO_OLD = {"Softmax": "axis and not fixbug0", "Reduction": "axes and not fixbug0"}
 """When ncnn calls a layer too old. The meaning of its axes changed, and newer converters set the flag to say so."""

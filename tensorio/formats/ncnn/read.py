@@ -22,6 +22,7 @@ from tensorio.formats.ncnn import graph, misfit, names
 from tensorio.formats.ncnn.graph import Layer, Record
 from tensorio.formats.ncnn.options import ReadOptions
 from tensorio.formats.ncnn.plan import BadLayer, Plan, layouts_with
+from tensorio.host.collector import Paused
 from tensorio.schemas import fields, ncnn
 from tensorio.tensor import Row, Storage
 
@@ -57,18 +58,19 @@ class Ncnn(Parsed):
     """A text graph that has not been parsed yet."""
 
     @cached_property
-    def container(self) -> Any:  # type: ignore[override]
+    def container(self) -> Any:
         return compile(ncnn.File).parse(self.skimmed)
 
     def layers(self) -> list[Layer]:
         """The graph in the container, which may have been edited, with the tensors that were read."""
         try:
-            pairs = zip(graph.layers_of(self.container), self.plan.layers, strict=True)
-            return [layer._replace(tensors=tuple(planned.tensors.values())) for layer, planned in pairs]
+            with Paused():
+                pairs = zip(graph.layers_of(self.container), self.plan.layers, strict=True)
+                return [layer._replace(tensors=tuple(planned.tensors.values())) for layer, planned in pairs]
         except (fields.Malformed, ValueError) as error:
             raise Error(f"`container` no longer holds the layers that were read: {error}") from None
 
-    def reopening(self, options: dict[str, Any], files: Mapping[str, bytes] | None) -> dict[str, Any]:
+    def reopening(self, options: dict[str, Any], files: Mapping[str, object] | None) -> dict[str, Any]:
         source = self.reader.source
         if files is not None:  # the weights are among these, wherever they came from
             return options | {"weights": next(iter(list(files)[1:]), None)}

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 from tensorio.adapter.format import Repaired
-from tensorio.errors import Error
+from tensorio.compiler import compile
+from tensorio.errors import Error, FormatError
 from tensorio.formats.ncnn import graph, misfit, rules, write
 from tensorio.formats.ncnn.options import WriteOptions
+from tensorio.formats.ncnn.plan import BadLayer, Plan
 from tensorio.formats.ncnn.read import Ncnn
 from tensorio.schemas import ncnn
 
 
 def repaired(name: str, parsed: Ncnn) -> Repaired:
-    file, plan, actions = dict(parsed.container), parsed.plan, []
+    file, plan = _with_all_layers(parsed)
+    actions = []
     if file.get("lead", b"").strip():
         file["lead"] = b""
         actions.append("removed the byte order mark")
@@ -32,3 +37,13 @@ def repaired(name: str, parsed: Ncnn) -> Repaired:
         actions.append(f"dropped {surplus:,} bytes after the last weights")
     weights = write.weights_of(plan, parsed.tensors, WriteOptions(), {**parsed.weights, "surplus": b""})
     return Repaired(write.files_of(name, parsed, write.graph_as(name, parsed, file, plan), weights), actions)
+
+
+def _with_all_layers(parsed: Ncnn) -> tuple[graph.Record, Plan]:
+    """A copy of the graph, with any layers that a low count leaves out, if they read no weights."""
+    if ncnn.text.starts_with_layer(parsed.container.get("rest", b"")):
+        with suppress(FormatError, BadLayer):
+            file = compile(ncnn.MiscountedFile).parse(parsed.reader.source.data)
+            if (plan := Plan.of(file, parsed.plan.layouts)).outline() == parsed.plan.outline():
+                return dict(file), plan
+    return dict(parsed.container), parsed.plan

@@ -140,6 +140,12 @@ def _refusal(layer: Layer, is_binary: bool) -> str | None:
     for condition in conditions.of(layer.type):
         if not layout.value(condition, layer.params):
             return f"its params must meet `{condition}`"
+    if layer.type == "Einsum":
+        equation = "".join(chr(code) if 0 < code < 128 else "?" for code in layout.value("equation", layer.params))
+        if not re.fullmatch(conditions.EQUATION, equation):
+            return f"its equation {equation[:60]!r} must have the letters i to x, and end in i, ij, ijk or ijkl"
+    if layer.type == "Reshape" and (text := layout.value("shape_expr", layer.params)).count("(") != text.count(")"):
+        return f"the brackets of its shape {text!r} do not pair up"
     counts = len(layer.inputs), len(layer.outputs)
     if counts != (1, 1) and layout.value(conditions.SINGLE.get(layer.type, "0"), layer.params):
         return f"with these params it takes one input and gives one output, but it has {counts[0]} and {counts[1]}"

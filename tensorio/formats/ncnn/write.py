@@ -41,8 +41,9 @@ def files_of(name: str, base: Ncnn, graph: bytes, weights: fields.Payload, chang
     if len(base.files) == 1:
         return {name: graph}
     in_place = changes is not None and changes.in_place and changes.keeps_names(name)
-    keeps_name = in_place or base.files[1] in names.weights_for(name)
-    return {name: graph, base.files[1] if keeps_name else names.weights_to_write(name): weights}
+    usual = names.weights_to_write(name)
+    keeps_name = in_place or (base.files[1] in names.weights_for(name) and base.files[1].lower() == usual.lower())
+    return {name: graph, base.files[1] if keeps_name else usual: weights}
 
 
 def graph_as(name: str, base: Ncnn, file: Record, plan: Plan) -> bytes:

@@ -189,3 +189,50 @@ def test_weights_can_be_added_through_the_container(dtype):
         model.to_bytes(dtype=dtype)
     file["weights"] = bytes(file["weights"]) + struct.pack("<f", 7)
     assert tensorio.load(model.to_bytes(dtype=dtype))["new"].tolist() == [7]
+
+
+def test_a_3d_kernel_is_stored_as_unity_indexes_it():
+    layers = [Layer("c", "Conv3D", ["x"], ["k", "b"]), Layer("volume", "Load", tensors=["v"])]
+    kernel = np.arange(720).reshape(2, 3, 4, 5, 6)
+    model = barracuda.build(layers, {"k": kernel, "b": np.ones(6), "v": kernel}, inputs={}, outputs=[])
+    assert (model["k"].shape, model["v"].shape) == ((1, 2, 3, 1, 1, 4, 5, 6), (1, 1, 2, 1, 3, 4, 5, 6))
+    assert (tensorio.load(model.to_bytes(), layout="torch")["k"] == kernel.transpose(4, 3, 0, 1, 2)).all()
+
+
+def test_a_header_alone_has_the_trailer(tmp_path):
+    model = barracuda.build(
+        [Layer("w", "Load", tensors=["w"])], {"w": np.ones(50000)}, inputs={}, outputs=[], metadata={"k": "v"}
+    )
+    model.save(path := tmp_path / "m.nn")
+    assert tensorio.open(path, header_only=True).metadata["metadata"] == {"k": "v"}
+    assert "metadata" not in tensorio.open(data_of(model)[:1000], header_only=True).metadata
+
+
+def gathering(indices, table=(4097.0,), between=(), **options):
+    layers = [Layer("constants", "Load", tensors=["indices", "table"]), *between]
+    layers.append(Layer("pick", "Gather", ["table", between[-1].name if between else "indices"]))
+    return barracuda.build(layers, {"indices": indices, "table": table}, inputs={}, outputs=["pick"], **options)
+
+
+@pytest.mark.parametrize("between", [(), [Layer("r", "Reshape", ["indices"]), Layer("a", "Add", ["x", "r"])]])
+def test_float16_never_rounds_an_index(between):
+    words = "'indices' holds integers for the Gather layer 'pick', and 2049 would become 2048"
+    with pytest.raises(tensorio.CastError, match=words):
+        gathering([1, 2049], between=between).to_bytes(dtype="float16")
+    with pytest.raises(tensorio.CastError, match=words):
+        gathering([1, 2049], between=between, dtype="float16")
+    halved = tensorio.open(gathering([1, 2048], between=between).to_bytes(dtype="float16"))
+    assert (halved["indices"].ravel().tolist(), halved["table"].item()) == ([1, 2048], 4096)
+    with pytest.raises(tensorio.CastError, match=words):
+        halved["indices"] = np.reshape([1, 2049], halved["indices"].shape)
+
+
+def test_constants_are_weights_of_the_layers_that_read_them():
+    binding = gathering([0]).binding
+    assert list(binding.format.operators(binding.parsed)) == [("pick", "Gather", [], ["pick"], ["table", "indices"])]
+    assert binding.format.constants(binding.parsed) == {"indices"}
+
+
+def test_precisions_cannot_be_mixed():
+    with pytest.raises(tensorio.Error, match="'b' cannot keep its precision"):
+        dense().to_bytes(dtype="float16", keep=["b"])

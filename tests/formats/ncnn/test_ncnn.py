@@ -1,4 +1,4 @@
-"""Reading, editing and converting ncnn files. `test_ncnn_runtime.py` has the tests that need ncnn itself."""
+"""Reading, editing and converting ncnn files. `test_runtime.py` has the tests that need ncnn itself."""
 
 import io
 import pickle
@@ -9,32 +9,13 @@ import pytest
 
 import tensorio
 from tensorio import fuzz
+from tensorio.adapter import registry
+from tensorio.files.ranges import File
+from tensorio.files.source import Source
 from tensorio.formats.ncnn import Blob, Layer, Layout, build
 from tensorio.schemas import ncnn
+from tests.formats.ncnn.support import GRAPH, HALF, VALUES, WEIGHTS, lists, one_layer, opened, refusal
 from tests.support import contents, corpus_cases, corpus_path, digest, write_files
-
-HALF = struct.pack("<I", 0x01306B47)
-GRAPH = b"7767517\n3 3\nInput in 0 1 x\nInnerProduct fc 1 1 x y 0=1 1=1 2=3\nPReLU act 1 1 y z 0=2\n"
-WEIGHTS = struct.pack("<I6f", 0, 1, 2, 3, 4, 5, 6)
-VALUES = {"fc.weight_data": [[1, 2, 3]], "fc.bias_data": [4], "act.slope_data": [5, 6]}
-
-
-def opened(graph=GRAPH, weights=WEIGHTS, **options):
-    return tensorio.open({"m.param": graph, "m.bin": weights}, **options)
-
-
-def lists(model):
-    return {name: model[name].tolist() for name in model}
-
-
-def one_layer(line):
-    return b"7767517\n1 1\n" + line + b"\n"
-
-
-def refusal(*args, **options):
-    with pytest.raises(tensorio.FormatError) as caught:
-        opened(*args, **options)
-    return caught.value
 
 
 @pytest.mark.parametrize("case", corpus_cases("ncnn"))
@@ -98,85 +79,6 @@ def test_param_values():
     line = b'X x 0 1 x 0=-2147483648 1=.5 2=6. 3=1e2 4=a,b 5="a b=" 6="" 7=1, 8=1.5,2 -23309=2,1.5,2 -23331=0 10=inf'
     expected = [-(2**31), 0.5, 6.0, 100.0, "a,b", "a b=", "", (1,), (1.5, 2.0), (1.5, 2), (), "inf"]
     assert repr(list(opened(one_layer(line), b"").layers[0].params.values())) == repr(expected)
-
-
-@pytest.mark.parametrize(
-    ("fits", "past"),
-    [
-        (b"31=1", b"32=1"),
-        (b"-23331=0", b"-23332=0"),
-        (b"0=2147483647", b"0=2147483648"),
-        (b"0=3.4028235e38", b"0=3.4028236e38"),
-        (b"0=" + b"0" * 127, b"0=" + b"0" * 128),
-        (b"0=" + b"a" * 255, b"0=" + b"a" * 256),
-        (b'0="' + b" " * 255 + b'"', b'0="' + b" " * 256 + b'"'),
-        (b'0="a"', b'0="a'),
-        (b"-23300=2,1,2", b"-23300=2,1"),
-        (b"0=1.5,2", b"0=1,2.5"),
-        (b"0=1", b"0 = 1"),
-        (b"0=10", b"0=1_0"),
-        (b"0=1,", b"0=1,,"),
-    ],
-)
-def test_param_limits(fits, past):
-    opened(one_layer(b"X x 0 1 x " + fits), b"")
-    error = refusal(one_layer(b"X x 0 1 x " + past), b"")
-    assert (error.file, error.field) == ("m.param", "layers[0].params")
-    assert "layer 'x'" in str(error)
-
-
-@pytest.mark.parametrize(
-    ("graph", "words"),
-    [
-        (one_layer(b"X " + b"n" * 255 + b" 0 1 " + b"e" * 256), "1 names of 1 to 255 bytes"),
-        (one_layer(b"X " + b"n" * 256 + b" 0 1 x"), "1 to 255 bytes"),
-        (b"7767517\n1000001 1\n", "1,000,000"),
-        (b"7767517\n1 1000001\n", "1,000,000"),
-        (one_layer(b"X x 1000001 0"), "1,000,000"),
-        (one_layer(b"X x 0 1000001"), "1,000,000"),
-        (GRAPH.replace(b"3 3", b"4 3"), "is 4, but the graph has 3 layers"),
-        (GRAPH.replace(b"3 3", b"2 3"), "is 2, but the graph has 3 layers"),
-        (GRAPH.replace(b"3 3", b"3 2"), "the layers use 3 edges"),
-        (GRAPH.replace(b"0=1 1=1", b"0=2 1=1"), "3 values in weight_data"),
-        (GRAPH.replace(b"0=2", b"0=2.0"), "slope_data the shape [0]"),
-        (one_layer(b"MemoryData m 0 1 x 0=65536 1=32768"), "2**31 - 1"),
-        (one_layer(b"Convolution c 0 1 x 6=4"), "size of 0"),
-        (one_layer(b"Gemm g 0 1 x 18=500"), "break the rule"),
-        (one_layer(b"pnnx.Input in 0 1 0 #0=(1,3)f32"), "is a pnnx graph"),
-        (GRAPH.decode().encode("utf-16"), "UTF-16"),
-        (b"3 3\nInput in 0 1 x\n", "magic number"),
-    ],
-)
-def test_bad_graphs(graph, words):
-    assert words in str(refusal(graph))
-
-
-@pytest.mark.parametrize(
-    ("fits", "past"),
-    [((31, 5), (32, 5)), ((-23331, 0), (-23332, 0)), ((-23400, 255, *[0] * 64), (-23400, 256, *[0] * 64))],
-)
-def test_binary_param_limits(fits, past):
-    def files(entry):
-        return {"m.param.bin": struct.pack(f"<{8 + len(entry)}i", 7767517, 1, 1, 256, 0, 1, 0, *entry, -233)}
-
-    assert tensorio.open(files(fits)).metadata["custom_layers"] == ["type256"]
-    with pytest.raises(tensorio.FormatError, match=r"layers\[0\]\.params\[0\]"):
-        tensorio.open(files(past))
-
-
-def test_short_weights_name_the_first_tensor_lost():
-    error = refusal(weights=WEIGHTS[:18])
-    assert (error.kind, error.file, error.field, error.missing) == ("truncated", "m.bin", "fc.bias_data", 10)
-    listed = opened(weights=WEIGHTS[:18], header_only=True).tensors
-    assert [(t.shape, t.offset) for t in listed.values()] == [((1, 3), 4), ((1,), 16), ((2,), None)]
-    assert tensorio.open({"m.param": GRAPH}, header_only=True).files == ["m.param", "m.bin"]
-
-
-def test_surplus_is_refused_or_kept():
-    assert refusal(weights=WEIGHTS + b"more").kind == "surplus-bytes"
-    assert "no known storage tag" in str(refusal(weights=b"\x01\x02\x03\x04" * 1000))
-    model = opened(weights=WEIGHTS + b"more", strict=False)
-    assert model.to_bytes(dtype="float16")["m.bin"].endswith(WEIGHTS[-12:] + b"more")
 
 
 def test_a_custom_layer_with_weights():
@@ -359,3 +261,118 @@ def test_examples_reach_every_row_of_the_table_and_every_tag():
     assert len(ncnn.LAYOUTS) == 34
     assert {(type, blob) for type, layout in ncnn.LAYOUTS.items() for blob in layout.blobs} - rows == set()
     assert tags == {None, 0, 1, 0x01306B47, 0x01348B83, 0x000D4B38, 0x0002C056}
+
+
+@pytest.mark.parametrize("graph", ["m.param.bytes", "m.param.bin.bytes"])
+def test_unitys_names(tmp_path, graph):
+    opened().save(tmp_path / graph)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["m.bin.bytes", graph]
+    assert (tmp_path / "m.bin.bytes").read_bytes() == WEIGHTS
+    for name in graph, "m.bin.bytes":
+        model = tensorio.open(tmp_path / name)
+        assert model.metadata["form"] == ("binary" if ".bin" in graph else "text")
+        assert list(lists(model).values()) == list(VALUES.values())
+
+
+def test_weights_on_another_drive(tmp_path, monkeypatch):
+    def no_relative_path(path, start):
+        raise ValueError("path is on mount 'D:', start on mount 'C:'")
+
+    path = write_files(tmp_path, {"c/m.param": GRAPH, "d/w.bin": WEIGHTS})
+    monkeypatch.setattr("os.path.relpath", no_relative_path)
+    model = tensorio.open(path, weights=tmp_path / "d/w.bin")
+    assert lists(pickle.loads(pickle.dumps(model))) == lists(model) == VALUES
+    monkeypatch.undo()
+    model.save(tmp_path / "c/copy.param")
+    assert (tmp_path / "c/copy.bin").read_bytes() == WEIGHTS
+
+
+def test_converting_to_the_other_form_never_changes_the_shared_weights(tmp_path):
+    graph, weights = (
+        one_layer(b"InnerProduct fc 1 1 x y 0=1 2=50000"),
+        bytes(4) + np.arange(50000, dtype="f4").tobytes(),
+    )
+    path = write_files(tmp_path, {"net.param": graph.replace(b"1 1\n", b"1 2\n"), "net.bin": weights})
+    for _ in range(2):
+        tensorio.convert(path, tmp_path / "net.param.bin", overwrite=True)
+    with pytest.raises(tensorio.Error, match="belongs to the model being read"):
+        tensorio.convert(path, tmp_path / "net.param.bin", dtype="float16", overwrite=True)
+    assert (tmp_path / "net.bin").read_bytes() == weights
+    assert tensorio.load(tmp_path / "net.param.bin")["0.weight_data"][0, -1] == 49999
+
+
+def test_a_bin_is_ncnn_only_beside_an_ncnn_graph(tmp_path):
+    path = write_files(tmp_path, {"m.bin": WEIGHTS, "m.param": b"threshold = 3\n"})
+    assert not registry.get("ncnn").recognises(WEIGHTS, Source(path))
+    torch = pytest.importorskip("torch")
+    torch.save({"w": torch.ones(2)}, path)
+    (tmp_path / "m.param").write_bytes(GRAPH)
+    assert tensorio.open(path).format == "torch"
+
+
+@pytest.mark.parametrize("rounding", [None, "pnnx"])
+def test_keep(rounding):
+    graph = GRAPH.replace(b"PReLU act 1 1 y z 0=2", b"InnerProduct head 1 1 y z 0=2 2=2")
+    model = opened(graph, WEIGHTS[:20] + struct.pack("<I2f", 0, 1e6, 1))
+    halved = model.to_bytes(dtype="float16", keep=["head.*"], rounding=rounding)["m.bin"]
+    assert halved == HALF + struct.pack("<3e", 1, 2, 3) + b"\x83\x22" + struct.pack("<fI2f", 4, 0, 1e6, 1)
+
+
+def test_only_what_would_be_cast_is_checked_for_float16():
+    def kinds(*values):
+        files = {"m.param": GRAPH, "m.bin": struct.pack("<I6f", 0, *values)}
+        return [finding.kind for finding in tensorio.check(files, float16=True).findings]
+
+    assert kinds(1, 2, 3, 1e9, 1e9, 1) == []
+    assert kinds(1, 2, 1e9, 1, 1, 1) == ["float16-overflow"]
+
+
+def test_what_the_graph_says_of_its_tensors():
+    layers = [
+        Layer("MemoryData", "positions", [], ["p"], {0: 2}),
+        Layer("Embed", "embed", ["p"], ["e"], {0: 3, 1: 2, 3: 6}),
+        Layer("MemoryData", "shift", [], ["s"], {0: 3}),
+        Layer("BinaryOp", "add", ["e", "s"], ["a"]),
+        Layer("GRU", "gru", ["a"], ["g"], {0: 1, 1: 9}),
+    ]
+    shapes = {"positions.data": 2, "embed.weight_data": (2, 3), "shift.data": 3, "gru.weight_xc_data": (1, 3, 3)}
+    shapes |= {"gru.bias_c_data": (1, 4, 1), "gru.weight_hc_data": (1, 3, 1)}
+    model = build(layers, {name: np.ones(shape) for name, shape in shapes.items()})
+    format = model.binding.format
+    assert format.constants(model.parsed) == {"positions.data"}
+    assert list(format.operators(model.parsed))[-1] == ("gru", "GRU", ("a",), ("g",), tuple(shapes)[3:])
+    assert [model.tensors[name].role.gates for name in list(shapes)[3:]] == ["rzn", "rznn", "rzn"]
+
+
+def test_a_custom_layout_can_name_its_params():
+    layout = Layout(Blob("slope", "raw", shape="rows, columns"), params="0:columns 1:rows=columns-1")
+    assert opened(custom={"PReLU": layout})["act.slope"].tolist() == [[5, 6]]
+
+
+@pytest.mark.parametrize("name", ["m.param", "m.param.bin"])
+def test_explain_names_params_and_shows_floats(name):
+    files = opened(one_layer(b"BatchNorm bn 0 1 x 1=0.25 0=1"), bytes(16)).to_bytes(name)
+    spans = [span for span in tensorio.docs.explain(files) if span.path.endswith((".id", ".key", ".value"))]
+    assert [str(span.value) for span in spans if span.value is not None] == ["1 eps", "0.25", "0 channels", "1"]
+
+
+def test_skimming_a_graph_gives_what_parsing_it_does():
+    skimmed = 0
+    for seed in range(150):
+        text = bytearray(fuzz.example("ncnn", seed, entry=".param").files["model.param"])
+        if seed % 2:
+            text[seed * 7919 % len(text)] = b" \n0=1\t-"[seed // 2 % 7]
+        if (layers := ncnn.skim.layers(bytes(text))) is not None:
+            file = ncnn.File.parse(bytes(text))
+            assert list(layers) == [(layer.type, layer.name, layer.params) for layer in file.layers]
+            assert not file.rest
+            skimmed += 1
+    assert skimmed > 40
+
+
+def test_the_tags_of_a_large_file_are_asked_for_together(tmp_path, monkeypatch):
+    graph = b"7767517\n2 3\nInnerProduct a 1 1 x y 0=1 2=50001\nInnerProduct b 1 1 y z 0=2 2=50000\n"
+    path, asked = write_files(tmp_path, {"m.param": graph, "m.bin": HALF + bytes(100004) + HALF + bytes(100000)}), []
+    monkeypatch.setattr(File, "prefetch", lambda self, ranges: asked.extend(ranges))
+    tensorio.open(path).close()
+    assert asked == [(0, 4), (100008, 100012)]

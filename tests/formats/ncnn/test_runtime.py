@@ -9,7 +9,8 @@ from hypothesis import given
 import tensorio
 from tensorio import fuzz
 from tensorio.formats.ncnn import Layer, build, inference_script
-from tests.support import write_files
+from tests.formats.ncnn.support import by_ncnn, computed
+from tests.support import corpus_path, write_files
 
 ncnn = pytest.importorskip("ncnn")
 RANDOM = np.random.default_rng(0)
@@ -20,29 +21,9 @@ def normal(*shape):
     return RANDOM.standard_normal(shape, np.float32)
 
 
-def loaded(path):
-    net = ncnn.Net()
-    net.opt.use_fp16_packed = net.opt.use_fp16_storage = net.opt.use_fp16_arithmetic = False
-    net.opt.use_bf16_storage = net.opt.use_vulkan_compute = False
-    net.opt.num_threads = 1
-    binary = path.name.endswith(".param.bin")
-    assert (net.load_param_bin if binary else net.load_param)(str(path)) == 0
-    assert net.load_model(str(path.parent / (path.name.partition(".")[0] + ".bin"))) == 0
-    return net
-
-
-def computed(net, edge, **inputs):
-    with net.create_extractor() as extractor:
-        for array in inputs.values():
-            extractor.input(0, ncnn.Mat(array).clone())
-        status, mat = extractor.extract(edge)
-        assert status == 0
-        return np.array(mat)
-
-
 def run(model, path, x, **options):
     model.save(path, **options)
-    return computed(loaded(path), len(model.layers) - 1, x=x)
+    return computed(by_ncnn(path), len(model.layers) - 1, x)
 
 
 def small(edges=("in0", "out0")):
@@ -82,7 +63,7 @@ def test_a_whole_float_counts_as_an_integer_param(tmp_path):
 def test_ncnn_reads_generated_models_to_the_last_byte(tmp_path):
     @given(fuzz.models("ncnn"))
     def loads(example):
-        net, model = loaded(write_files(tmp_path, example.files)), tensorio.open(example.files)
+        net, model = by_ncnn(write_files(tmp_path, example.files)), tensorio.open(example.files)
         for edge, layer in enumerate(model.layers):
             if layer.type == "MemoryData" and layer.tensors and layer.params.get(21, 1) < 2:
                 np.testing.assert_array_equal(computed(net, edge), example.tensors[layer.tensors[0]].astype("f4"))
@@ -106,7 +87,9 @@ def test_block_quantized_weights_are_those_that_ncnn_applies(tmp_path, term):
     params = {3: 1, 5: 1, 6: 1, 8: 3, 9: columns, 10: -1, 18: term}
     model = build([INPUT, Layer("Gemm", "g", ["in0"], ["out0"], params)], arrays)
     identity = np.eye(columns, dtype="f4")
-    np.testing.assert_allclose(run(model, tmp_path / "m.param", identity).T, model.dequantized("g.B_data"), rtol=1e-4)
+    applied = run(model, tmp_path / "m.param", identity)
+    np.testing.assert_allclose(applied.T, model.dequantized("g.B_data"), rtol=1e-4)
+    np.testing.assert_allclose(run(model, tmp_path / "f.param", identity, dequantize=True), applied, rtol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -133,8 +116,9 @@ def test_dequantized_int8_weights_compute_the_same(tmp_path, type, params, shape
     arrays |= {name: 1 + np.abs(normal(*shape)) if shape else [1] for name, shape in scales}
     quantized = build([INPUT, Layer(type, "l", ["in0"], ["out0"], params)], arrays)
     assert quantized[weight].dtype == np.int8
-    plain = Layer(type, "l", ["in0"], ["out0"], params | {18 if type == "Gemm" else 8: 0})
-    floats = build([INPUT, plain], {weight: quantized.dequantized(weight)})
+    floats = tensorio.open(quantized.to_bytes(dequantize=True))
+    assert [(name, array.dtype) for name, array in floats.items()] == [(weight, np.float32)]
+    np.testing.assert_array_equal(floats[weight], quantized.dequantized(weight))
     signs = np.sign(normal(*x))
     np.testing.assert_allclose(*(run(m, tmp_path / "m.param", signs) for m in (quantized, floats)), atol=1e-3)
 
@@ -180,3 +164,38 @@ def test_the_script_command(cli, tmp_path):
     assert "for each input" in cli("script", path, "6").err
     assert "no edge" in cli("script", path, "6", "2", "--output", "nothing").err
     assert "1 to 4" in cli("script", path, "6", "1,1,1,1,1").err
+
+
+@pytest.mark.parametrize("name", ["f.param", "f.param.bin"])
+@pytest.mark.parametrize("dtype", [None, "float16"])
+def test_a_real_int8_model_runs_as_a_float_one(tmp_path, name, dtype):
+    path = corpus_path("ncnn/nanodet-plus-int8/nanodet-plus-m_416_int8.param")
+    tensorio.convert(path, tmp_path / name, dtype=dtype, dequantize=True)
+    assert all(array.dtype.kind == "f" for array in tensorio.load(tmp_path / name).values())
+    nets, x = (by_ncnn(path), by_ncnn(tmp_path / name)), normal(3, 64, 64)
+    results = [computed(net, net.output_indexes()[-1], x).ravel() for net in nets]
+    assert np.corrcoef(*results)[0, 1] > 0.95
+
+
+def test_dequantizing_refuses_what_would_not_run(tmp_path):
+    dense = Layer("InnerProduct", "fc", ["q"], ["out0"], {0: 1, 2: 2, 8: 1})
+    arrays = {"fc.weight_data": np.ones((1, 2), "i1"), "fc.weight_data_int8_scales": [1]}
+    arrays["fc.bottom_blob_int8_scales"] = [1]
+    explicit = build([INPUT, Layer("Quantize", "q", ["in0"], ["q"]), dense], arrays | {"q.scale_data": [1]})
+    with pytest.raises(tensorio.Error, match="passes integers"):
+        explicit.to_bytes(dequantize=True)
+    model = build([INPUT, dense._replace(inputs=["in0"])], arrays)
+    with pytest.raises(tensorio.Error, match=r"cannot keep 'fc\.weight_data'"):
+        model.to_bytes(dequantize=True, keep=["fc.*"])
+    model.save(tmp_path / "m.param")
+    tensorio.convert(tmp_path / "m.param", tmp_path / "m.param.bin")
+    with pytest.raises(tensorio.Error, match="reads the same weights"):
+        tensorio.open(tmp_path / "m.param").save(tmp_path / "m.param", dequantize=True)
+
+
+def test_ncnn_runs_every_runnable_example(tmp_path):
+    for seed in range(100):
+        files = fuzz.example("ncnn", seed, runnable=True, large=seed % 25 == 0).files
+        net, (source, *_) = by_ncnn(write_files(tmp_path, files)), tensorio.open(files).layers
+        shape = [source.params[id] for id in (2, 1, 0)]
+        assert computed(net, net.output_indexes()[-1], np.ones(shape, "f4")).size
