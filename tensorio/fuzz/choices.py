@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import random
 import struct
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,8 +16,10 @@ from numpy.typing import DTypeLike
 
 from tensorio import codecs
 from tensorio.codecs import Array
+from tensorio.fuzz.coverage import Coverage
 from tensorio.fuzz.scope import EVERYTHING, OutOfScope, Scope
 from tensorio.fuzz.tape import Pick, Tape
+from tensorio.schemas import fields
 
 T = TypeVar("T")
 
@@ -35,7 +38,7 @@ LARGE = {"count": (33, 64, 65, 129, 256, 257, 300), "size": _SIZES, "text": _SIZ
 
 
 class Quantity(NamedTuple):
-    """Something that can be made large: a kind from `LARGE`, and the path of its field, if it is drawn for one."""
+    """Something that can be made large: a kind from `LARGE`, and its field or else the line that draws it."""
 
     kind: str
     path: str
@@ -50,15 +53,16 @@ class Stretch(NamedTuple):
 
 
 class Drawing:
-    """Implements `fields.Draw`, but for `value`, which `values.SchemaDrawing` adds."""
+    """Implements `fields.Draw`, all but `value`."""
 
     def __init__(self, pick: Pick, scope: Scope = EVERYTHING, stretch: Stretch | None = None) -> None:
         self._pick = pick
         self._stretch = stretch
-        self._spent = 0
+        self.spent = 0
         self._budget = _BUDGET
         self.scope = scope
-        self.unusual, self.runnable, self.ascii = scope.unusual, scope.runnable, scope.ascii
+        self.unusual, self.ascii = scope.unusual, scope.ascii
+        self.asked_runnable = False
         self.depth = 0
         """How many recursive fields enclose the one being drawn."""
         self.path = ""
@@ -67,14 +71,22 @@ class Drawing:
         """For a dialect's members, by path, what stands in for drawing them."""
         self.tags: dict[str, set[str]] = {}
         """The labels of the variants that were drawn, by axis."""
+        self.offered: dict[str, set[str]] = {}
+        """Those that could have been."""
+        self.coverage: Coverage | None = None
         self.quantities: Counter[Quantity] = Counter()
         """How often each thing that could have been large was drawn."""
+
+    @property
+    def runnable(self) -> bool:
+        self.asked_runnable = True
+        return self.scope.runnable
 
     def pick(self, options: int) -> int:
         if options < 2:
             return 0
-        self._spent += 1
-        if self._spent == _MOST_PICKS:
+        self.spent += 1
+        if self.spent == _MOST_PICKS:
             self._pick = Tape(self._pick(1 << 16) or None)
         return self._pick(options)
 
@@ -89,18 +101,18 @@ class Drawing:
 
     @property
     def exhausted(self) -> bool:
-        return self._spent > self._budget or self.depth > _DEEP
+        return self.spent > self._budget or self.depth > _DEEP
 
     def large(self, kind: str, most: int | None, least: int = 0) -> int | None:
         """The value of this quantity, if it is the one that makes the example large."""
         if most is not None and most < LARGE[kind][0]:
             return None
-        quantity, stretch = Quantity(kind, self.path), self._stretch
+        quantity, stretch = Quantity(kind, self.path or _caller()), self._stretch
         self.quantities[quantity] += 1
         if not stretch or stretch.quantity != quantity or stretch.instance != self.quantities[quantity] - 1:
             return None
         if kind == "count":
-            self._budget = self._spent + _BUDGET + _BUDGET_PER_ITEM * stretch.value
+            self._budget = self.spent + _BUDGET + _BUDGET_PER_ITEM * stretch.value
         return max(least, stretch.value if most is None else min(most, stretch.value))
 
     def _few(self, least: int, most: int | None, usual: int) -> int:
@@ -126,7 +138,9 @@ class Drawing:
         return options[self.pick(len(options))]
 
     def variant(self, axis: str, options: Sequence[T], label: Callable[[T], object] = str) -> T:
-        allowed = [option for option in options if self.scope.allows(axis, str(label(option)))]
+        labels = [str(label(option)) for option in options]
+        self.offered.setdefault(axis, set()).update(labels)
+        allowed = [option for option, text in zip(options, labels, strict=True) if self.scope.allows(axis, text)]
         if not allowed:
             raise OutOfScope(axis)
         option = self.choice(allowed)
@@ -225,6 +239,18 @@ class Drawing:
         # An override may draw a dialect's values itself, and must not meet itself there.
         with self.at(path, {} if override else None):
             return cast(T, override()) if override else make()
+
+    def value(self, schema: fields.Schema, overrides: Mapping[str, object] | None = None, **params: object) -> object:
+        """`values.SchemaDrawing` has it, since the rules that it needs are built on this class."""
+        raise NotImplementedError
+
+
+def _caller() -> str:
+    """The line outside this module that is drawing. It tells a format's own draws apart, as paths do for fields."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals is globals():
+        frame = frame.f_back
+    return f"{frame.f_code.co_name}:{frame.f_lineno}"
 
 
 def _numeral(number: int, digits: Sequence[str]) -> str:

@@ -1,95 +1,70 @@
-"""Numbered, reproducible cases as files, for loaders in other languages."""
+"""Cases as folders of files with an index, for loaders in other languages and for running them again."""
 
 from __future__ import annotations
 
 import hashlib
 import json
 import os
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from construct import Int32ul
 from numpy.lib import recfunctions
 
-from tensorio.adapter.format import Example
 from tensorio.codecs import Array
 from tensorio.errors import Error
-from tensorio.files import saving
-from tensorio.files.source import PathLike
-from tensorio.fuzz.damage import Damaged, Fault, Subject
-from tensorio.fuzz.tape import Tape
+from tensorio.files import paths, saving
+from tensorio.files.source import PathLike, Source
+from tensorio.fuzz.cases import Case
+from tensorio.fuzz.damage import Fault, Files
+from tensorio.fuzz.places import pattern_of
+from tensorio.ops import opening
 from tensorio.schemas import fields
 
 INDEX = "index.json"
+VERSION = 2
+"""Of a record of the index. The first had no `version`, `variant`, `format`, `rule` or `pattern`."""
+Record = dict[str, Any]
 
 
-class Case(NamedTuple):
-    """A valid example, or one with a fault. `tape` records how the example was drawn, and `seed` the fault."""
-
-    name: str
-    example: Example
-    fault: Damaged | None
-    tape: Tape
-    seed: str
-
-    @property
-    def files(self) -> dict[str, bytes]:
-        return (self.fault or self.example).files
-
-    @property
-    def size(self) -> int:
-        return sum(map(len, self.files.values()))
-
-    def write(self, folder: PathLike) -> str:
-        """Write the files into a folder. Returns the entry's path."""
-        entry = os.path.join(folder, next(iter(self.files)))
-        saving.write(entry, self.files, overwrite=True)
-        for name in self.example.files.keys() - self.files.keys():  # an earlier corpus may have left it there
-            with suppress(FileNotFoundError):
-                os.unlink(os.path.join(folder, name))
-        return entry
-
-    def record(self) -> dict[str, Any]:
-        """The case's line of the index."""
-        record: dict[str, Any] = {"entry": f"{self.name}/{next(iter(self.files))}", "files": list(self.files)}
-        if self.fault:
-            label = {key: getattr(self.fault, key) for key in ("kind", "file", "offset", "field")}
-            return record | {"expect": "refuse" if self.fault.must_refuse else "either", "fault": label}
-        tensors = [
-            {"name": name, "dtype": _dtype_name(array), "shape": list(array.shape), "sha256": digest(array)}
-            for name, array in self.example.tensors.items()
-        ]
-        return record | {"expect": "accept", "tensors": tensors}
+def write_files(folder: PathLike, files: Files) -> None:
+    for name, data in files.items():
+        path = os.path.join(folder, name)
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with suppress(FileNotFoundError):  # a link in its place is replaced, not followed
+            os.unlink(path)
+        with open(path, "xb") as file:
+            file.writelines(fields.Rope([data]))
 
 
-def cases(subject: Subject, count: int, seed: int = 0) -> Iterator[Case]:
-    """Every fourth case is valid and the others have one fault, the one that has come up least so far."""
-    seen: Counter[Fault] = Counter()
-    for number in range(count):
-        example = subject.example(tape := Tape(f"{seed}/{number}"))
-        fault_seed = f"{seed}/{number}/fault"
-        fault = subject.damaged(example, Tape(fault_seed), seen.__getitem__) if number % 4 else None
-        seen.update([fault.fault] if fault else [])
-        yield Case(f"{number:05}-{fault.kind if fault else 'valid'}", example, fault, tape, fault_seed)
+def write_case(folder: PathLike, case: Case) -> str:
+    """Write a case into a folder of its own, inside `folder`. Returns the entry's path."""
+    own, files = os.path.join(folder, case.name), case.files
+    write_files(own, files)
+    saving.remove([os.path.join(own, name) for name in case.original if name not in files])  # an earlier run's
+    return os.path.join(own, next(iter(files)))
 
 
-def write_corpus(
-    what: str | fields.Schema,
-    folder: PathLike,
-    count: int = 100,
-    seed: int = 0,
-    *,
-    unusual: bool = False,
-    overwrite: bool = False,
-) -> list[dict[str, Any]]:
-    """Write cases of a format or a schema, each in a folder of its own, and an index, which is returned."""
-    claim(folder, overwrite)
+def record_of(case: Case, format: str | None) -> Record:
+    files = list(case.files)
+    record = {"version": VERSION, "format": format, "entry": f"{case.name}/{files[0]}", "files": files}
+    if fault := case.fault:
+        label = {key: getattr(fault, key) for key in ("kind", "file", "offset", "field", "pattern", "rule")}
+        return record | {"variant": case.tags, "expect": "refuse" if fault.rule else "either", "fault": label}
+    tensors = [
+        {"name": name, "dtype": _dtype_name(array), "shape": list(array.shape), "sha256": _digest(array)}
+        for name, array in case.tensors.items()
+    ]
+    return record | {"variant": case.tags, "expect": "accept", "tensors": tensors}
+
+
+def write_corpus(folder: PathLike, cases: Iterable[Case], format: str | None) -> list[Record]:
+    """Write the cases and their index, which is returned."""
     records = []
-    for case in cases(Subject(what, unusual), count, seed):
-        case.write(os.path.join(folder, case.name))
-        records.append(case.record())
+    for case in cases:
+        write_case(folder, case)
+        records.append(record_of(case, format))
     write_index(folder, records)
     return records
 
@@ -99,17 +74,85 @@ def claim(folder: PathLike, overwrite: bool) -> None:
         raise Error(f"the folder {os.fspath(folder)!r} is not empty; pass --force (overwrite=True) to write into it")
 
 
-def write_index(folder: PathLike, records: list[dict[str, Any]]) -> None:
-    saving.write(os.path.join(folder, INDEX), {INDEX: (json.dumps(records, indent=1) + "\n").encode()})
+def write_index(folder: PathLike, records: list[Record]) -> None:
+    os.makedirs(folder, exist_ok=True)
+    saving.replace({os.path.join(folder, INDEX): (json.dumps(records, indent=1) + "\n").encode()}, None)
 
 
-def digest(array: Array) -> str:
-    """SHA-256 of the values in C order, little-endian. A string is its length as a uint32, then its bytes."""
+def raw_values(array: Array) -> bytes:
+    """The values in C order, little-endian. A string is its length as a uint32, then its bytes."""
     if array.dtype == object:
-        return hashlib.sha256(fields.Strings(array.size, Int32ul).build(array.ravel().tolist())).hexdigest()
+        return fields.Strings(array.size, Int32ul).build(array.ravel().tolist())
     packed = recfunctions.repack_fields(array.dtype, recurse=True)
-    return hashlib.sha256(array.astype(packed.newbyteorder("<")).tobytes()).hexdigest()
+    return array.astype(packed.newbyteorder("<"), copy=False).tobytes()
+
+
+def _digest(array: Array) -> str:
+    return hashlib.sha256(raw_values(array)).hexdigest()
 
 
 def _dtype_name(array: Array) -> str:
     return "bytes" if array.dtype == object else array.dtype.name
+
+
+# Reading a folder back
+
+
+def saved_folder(path: str) -> str | None:
+    """The folder of saved cases that a path names, by itself or by its index."""
+    if os.path.basename(path) == INDEX and os.path.isfile(path):
+        return os.path.dirname(path) or os.curdir
+    return path if os.path.isfile(os.path.join(path, INDEX)) else None
+
+
+def read_index(folder: str) -> list[Record]:
+    path = os.path.join(folder, INDEX)
+    try:
+        with open(path, "rb") as file:
+            records: list[Record] = json.load(file)
+        newest = max((record.get("version", 1) for record in records), default=1)
+        if newest <= VERSION:
+            for record in records:
+                _check_record(record)
+    except FileNotFoundError:
+        raise Error(f"{folder!r} has no {INDEX}, so it is no folder that `tensorio fuzz --out` wrote") from None
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        raise Error(f"{path!r} is no index of cases ({type(error).__name__}: {error})") from None
+    if newest > VERSION:
+        raise Error(f"{path!r} has version {newest}, and this release reads up to {VERSION}; upgrade tensorio")
+    return records
+
+
+def _check_record(record: Record) -> None:
+    """The folder may be a stranger's, so its names are not trusted."""
+    name, _, entry = record["entry"].partition("/")
+    if entry != record["files"][0] or not all(map(paths.stays_inside, [name, *record["files"]])):
+        raise ValueError(f"the files of {record['entry']!r} do not lie in its folder")
+    if record["expect"] != "accept":
+        _fault_of(record)
+
+
+def saved_case(folder: str, record: Record, format: str | None) -> Case:
+    name = record["entry"].partition("/")[0]
+    if not paths.is_readable(folder, record["entry"], None):
+        raise Error(f"{record['entry']!r} lies outside {folder!r}")
+    source = Source(os.path.join(folder, record["entry"]))
+    try:
+        files = {file: bytes(source.read(file)) for file in record["files"]}
+    finally:
+        source.close()
+    if record["expect"] != "accept":
+        return Case(name, files, {}, record.get("variant", {}), _fault_of(record))
+    # The index has only digests of the values, so they are read from the files.
+    tensors: Mapping[str, Array] = (
+        opening.open(files, format=record.get("format", format)) if record.get("tensors") else {}
+    )
+    return Case(name, files, tensors, record.get("variant", {}))
+
+
+def _fault_of(record: Record) -> Fault:
+    """The saved files have the damage already, so the fault has no edits."""
+    label = record["fault"]
+    rule = (label.get("rule") or "it breaks a rule of the format") if record["expect"] == "refuse" else ""
+    pattern = label.get("pattern", pattern_of(label["field"]))
+    return Fault(label["kind"], label["file"], label["offset"], label["field"], pattern, rule)

@@ -1,192 +1,217 @@
-"""One labelled fault in a valid file, placed by what the schema says each field means."""
+"""One labelled fault in a valid model, placed by what the schema says each field means."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
-from tensorio.adapter import registry
-from tensorio.adapter.binding import model_of
-from tensorio.adapter.format import Example, parse
-from tensorio.adapter.reader import Reader
-from tensorio.codecs import Array
-from tensorio.compiler import compile
-from tensorio.compiler.trace import trace
-from tensorio.errors import Error
-from tensorio.files.source import Source
-from tensorio.fuzz import examples
 from tensorio.fuzz.choices import Drawing
+from tensorio.fuzz.places import WEIGHTS, Place
 from tensorio.fuzz.tape import Pick
 from tensorio.schemas import fields
 
-Fault = tuple[str, str]
-"""A kind of damage, and the `pattern_of` the field that it hits."""
+Files = Mapping[str, fields.Payload]
+Sort = tuple[str, str]
+"""A kind of fault, and the pattern of the field that it hits."""
 
-_CUT_WEIGHTS = "truncated", "tensors"
+CUT, MISSING, BAD_TEXT = "truncated", "missing-file", "bad-text"
 _SIZES = ("count", "length", "dimension")
 _LARGE = (2**63 - 1, 2**31 - 1, 2**15 - 1, 127)
-_NUMBERS: dict[str, tuple[tuple[str, ...], Callable[[int], list[list[int]]]]] = {
-    # kind: (the marks that it applies to, the variants of a value, each with fallbacks for narrower fields)
-    "negative": ((*_SIZES, "offset"), lambda n: [[-1, 2**64 - 1, 2**32 - 1, 2**16 - 1, 255], [-(2**31), 2**63, 2**31]]),
-    "huge": (_SIZES, lambda n: [[*_LARGE], [*_LARGE[1:]]]),
-    "off-by-one": ((*_SIZES, "offset"), lambda n: [[n + 1], [n - 1]]),
-    "overflowing-shape": (("dimension",), lambda n: [[n + 2**62, n + 2**30], [n + 2**32, n + 2**30]]),
-    "offset-out-of-range": (("offset",), lambda n: [[n + 2**20, *_LARGE], [*_LARGE]]),
-    "bad-tag": (("tag",), lambda n: [[0x7FFF, 127], [n + 101]]),
+_MINUS_ONE = (-1, 2**64 - 1, 2**32 - 1, 2**16 - 1, 255)
+
+
+class _Numbers(NamedTuple):
+    """A kind of fault that puts another number in a field."""
+
+    marks: tuple[str, ...]
+    variants: Callable[[int], list[tuple[int, ...]]]
+    """Given the true number: what to put there, each with fallbacks for narrower fields."""
+
+
+_NUMBERS = {
+    "negative": _Numbers((*_SIZES, "offset"), lambda n: [_MINUS_ONE, (-(2**31), 2**63, 2**31)]),
+    "huge": _Numbers(_SIZES, lambda n: [_LARGE, _LARGE[1:]]),
+    "off-by-one": _Numbers((*_SIZES, "offset"), lambda n: [(n + 1,), (n - 1,)]),
+    "overflowing-shape": _Numbers(("dimension",), lambda n: [(n + 2**62, n + 2**30), (n + 2**32, n + 2**30)]),
+    "offset-out-of-range": _Numbers(("offset",), lambda n: [(n + 2**20, *_LARGE), _LARGE]),
+    "bad-tag": _Numbers(("tag",), lambda n: [(0x7FFF, 127), (n + 101,), _MINUS_ONE]),
 }
-KINDS = ("truncated", *_NUMBERS, "bad-text", "missing-file")
+KINDS = (CUT, *_NUMBERS, BAD_TEXT, MISSING)
+_MOST_RESEALED = 1 << 26
+"""The largest member of an archive whose checksum is worked out again after each fault."""
 
 
-class Damaged(NamedTuple):
-    """A valid model with one fault."""
+class Edit(NamedTuple):
+    """`data` in place of the bytes from `start` to `stop`."""
 
-    files: dict[str, bytes]
+    start: int
+    stop: int
+    data: bytes
+
+
+class Fault(NamedTuple):
     kind: str
     file: str
     offset: int
     field: str
-    must_refuse: bool
-    """Whether the result breaks a rule of the format. If not, a loader may accept or refuse it, but must not crash."""
-    original: Example
+    pattern: str
+    rule: str = ""
+    """The rule of the format that the result breaks. Empty if a loader may accept it."""
+    edits: tuple[Edit, ...] = ()
+    """What is done to `file`, in file order."""
 
     @property
-    def tensors(self) -> dict[str, Array]:
-        """What the model held before the damage."""
-        return self.original.tensors
+    def sort(self) -> Sort:
+        return self.kind, self.pattern
 
-    @property
-    def fault(self) -> Fault:
-        return self.kind, pattern_of(self.field)
-
-
-class Place(NamedTuple):
-    file: str
-    span: fields.Span
+    def applied(self, files: Files) -> dict[str, fields.Payload]:
+        """The damaged files. They refer to the valid ones, and copy nothing."""
+        if self.kind == MISSING:
+            return {name: data for name, data in files.items() if name != self.file}
+        return {**files, self.file: _edited(files[self.file], self.edits)} if self.edits else dict(files)
 
 
-def pattern_of(path: str) -> str:
-    """A field's path without indexes and keys, which is the same in every example."""
-    return re.sub(r"\[.*?\]", "", path)
+def _edited(data: fields.Payload, edits: Iterable[Edit]) -> fields.Rope:
+    whole, parts, position = fields.Rope([data]), list[fields.Payload](), 0
+    for edit in edits:
+        parts += whole[position : edit.start], edit.data
+        position = edit.stop
+    return fields.Rope([*parts, whole[position:]])
 
 
-class Subject:
-    """What is fuzzed: a format by name, or any schema."""
+class Target:
+    """A valid model with its places sorted by the faults that they can take."""
 
-    def __init__(self, what: str | fields.Schema, unusual: bool = False) -> None:
-        if isinstance(what, str):
-            registry.get(what)  # refuses an unknown format
-        self.what = what
-        self.unusual = unusual
-
-    def example(self, pick: Pick) -> Example:
-        if isinstance(self.what, str):
-            return examples.draw_model(pick, self.what, self.unusual)
-        return Example({"case.bin": self.what.build(examples.draw_value(pick, self.what, {}, self.unusual, {}))}, {})
-
-    def is_valid(self, files: dict[str, bytes]) -> bool:
-        """Whether the files keep every rule that the schema and the adapter state."""
-        try:
-            if isinstance(self.what, str):
-                list(model_of(registry.get(self.what), Source(files)).values())
-            else:
-                compile(self.what).parse(files["case.bin"])
-        except Error:
-            return False
-        return True
-
-    def places(self, files: dict[str, bytes]) -> Iterator[Place]:
-        reader = Reader(source := Source(files))
-        if isinstance(self.what, str):
-            for tensor in parse(registry.get(self.what), reader).tensors:
-                if tensor.nbytes and tensor.file and tensor.offset is not None:
-                    stop = min(tensor.offset + tensor.nbytes, len(source.read(tensor.file)))
-                    yield Place(tensor.file, fields.Span(tensor.offset, stop, f"tensors[{tensor.name!r}]", None))
-        else:
-            reader.parse(self.what)
-        for reading in reader.readings:
-            schema, names, params, start, _ = reading
-            if len(names) == 1:
-                for span in trace(schema, data := reading.data(source), **params).spans(data):
-                    covers = span.covers and (start + span.covers[0], start + span.covers[1])
-                    span = span._replace(start=start + span.start, stop=start + span.stop, covers=covers)
-                    # A plain schema does not mark its sizes, so there any integer may be one.
-                    guessed = span.encode and not span.mark and not isinstance(self.what, str)
-                    yield Place(names[0], span._replace(mark="count") if guessed else span)
-
-    def damaged(
-        self, example: Example, pick: Pick, rank: Callable[[Fault], int | None] = lambda _: 0
-    ) -> Damaged | None:
-        """`example` with a drawn fault, of the lowest `rank` that it has a place for. A rank of None rules one out."""
-        draw, places = Drawing(pick), list(self.places(example.files))
-        variant, in_weights, first, instance = draw.pick(2), draw.pick(8) == 7, draw.pick(1 << 16), draw.pick(1 << 16)
-        # First the kind and field, then which of its instances: a rare field is hit as often as a common one.
-        faults = {("missing-file", ""): [Place(name, fields.Span(0, 0, "", None)) for name in list(example.files)[1:]]}
-        for place in places:
+    def __init__(self, files: Files, places: Iterable[Place]) -> None:
+        self.files = files
+        self._places = list(places)
+        self._lengths = [place for place in self._places if place.span.covers]
+        self._by_sort: dict[Sort, list[Place]] = {}
+        for name in list(files)[1:]:
+            self._by_sort.setdefault((MISSING, ""), []).append(Place(name, fields.Span(0, 0, "", None), ""))
+        for place in self._places:
             for kind in _kinds_for(place.span):
-                faults.setdefault((kind, pattern_of(place.span.path)), []).append(place)
-        ranks = {fault: value for fault in faults if faults[fault] and (value := rank(fault)) is not None}
-        if in_weights and _CUT_WEIGHTS in ranks:  # most real cuts fall there
-            ranks[_CUT_WEIGHTS] = -1
+                self._by_sort.setdefault((kind, place.pattern), []).append(place)
+
+    def fault(self, pick: Pick, rank: Callable[[Sort], int | None]) -> Fault | None:
+        """A drawn fault of the lowest `rank` that there is a place for. A rank of None rules a sort out.
+
+        Its `rule` is set only if the fault alone decides that the file must be refused.
+        """
+        draw = Drawing(pick)
+        variant, in_weights, first, instance = draw.pick(6), draw.pick(8) == 7, draw.pick(1 << 16), draw.pick(1 << 16)
+        # First the kind and field, then which of its instances: a rare field is hit as often as a common one.
+        ranks = {sort: value for sort in self._by_sort if (value := rank(sort)) is not None}
+        if in_weights and (CUT, WEIGHTS) in ranks:  # most real cuts fall there
+            ranks[CUT, WEIGHTS] = -1
         order = list(ranks)
         first %= len(order) or 1
-        for fault in sorted(order[first:] + order[:first], key=ranks.__getitem__):
-            place = faults[fault][instance % len(faults[fault])]
-            files, offset = _apply(fault[0], variant, place, places, example.files)
-            if files != example.files:
-                return Damaged(files, fault[0], place.file, offset, place.span.path, not self.is_valid(files), example)
+        for sort in sorted(order[first:] + order[:first], key=ranks.__getitem__):
+            places = self._by_sort[sort]
+            if fault := self._put(sort[0], places[instance % len(places)], variant):
+                return fault
         return None
+
+    def _put(self, kind: str, place: Place, variant: int) -> Fault | None:
+        span, data = place.span, self.files[place.file]
+        fault = Fault(kind, place.file, span.start, span.path, place.pattern)
+        if kind == MISSING:
+            needed = any(other.file == place.file and other.pattern == WEIGHTS for other in self._places)
+            return fault._replace(rule="a file that holds weights is missing" if needed else "")
+        if kind == CUT:
+            cut = (span.start, span.stop - 1)[variant % 2]
+            return fault._replace(
+                offset=cut, rule=self._rule_of_cut(place.file, cut), edits=(Edit(cut, len(data), b""),)
+            )
+        if kind == BAD_TEXT or span.encode is None:
+            middle = (span.start + span.stop) // 2
+            byte = b"\xff" if kind == BAD_TEXT else b"?" if data[middle : middle + 1] != b"?" else b"!"
+            edit, fault = Edit(middle, middle + 1, byte), fault._replace(offset=middle)
+        else:
+            variants = _NUMBERS[kind].variants(_number(span))
+            if not (found := _encoded(span, variants[variant % len(variants)])):
+                return None
+            number, edit = found[0], Edit(span.start, span.stop, found[1])
+            if place.allowed is not None and number not in place.allowed:
+                fault = fault._replace(rule=f"{number:,} is outside what the field may be")
+        if edit.data == bytes(data[edit.start : edit.stop]) or not (edits := self._with_corrections(place, edit)):
+            return None
+        shift = sum(len(other.data) - (other.stop - other.start) for other in edits if other.start < edit.start)
+        return fault._replace(offset=fault.offset + shift, edits=tuple(edits))
+
+    def _rule_of_cut(self, file: str, cut: int) -> str:
+        if any(
+            place.whole and place.file == file and place.span.start <= cut < place.span.stop for place in self._places
+        ):
+            return "the file ends inside a tensor"
+        return "the file ends before a length that it states" if self._enclosing(file, cut) else ""
+
+    def _enclosing(self, file: str, position: int) -> list[fields.Span]:
+        """The lengths that measure the byte at `position`, innermost first."""
+        spans = [place.span for place in self._lengths if place.file == file]
+        return [span for span in reversed(spans) if span.covers and span.covers[0] <= position < span.covers[1]]
+
+    def _with_corrections(self, place: Place, edit: Edit) -> list[Edit]:
+        """The edit, and those that keep it the only fault. None of them if that cannot be done."""
+        edits, growth = [edit], len(edit.data) - (edit.stop - edit.start)
+        for length in self._enclosing(place.file, edit.start):
+            if growth and (padding := self._from_padding(place.file, length, edit, growth)):
+                edits.append(padding)
+                growth = 0
+            if growth and (found := _encoded(length, [_number(length) + growth])):
+                edits.append(Edit(length.start, length.stop, found[1]))
+                growth += len(found[1]) - (length.stop - length.start)
+        if place.member is not None:
+            if growth:  # which would move the later members away from their offsets
+                return []
+            edits += self._checksums(place.file, place.member, sorted(edits))
+        return sorted(edits)
+
+    def _from_padding(self, file: str, length: fields.Span, edit: Edit, growth: int) -> Edit | None:
+        """Make up for an edit's growth with the spaces that end a text header, so that nothing after it moves."""
+        assert length.covers
+        start = max(edit.stop, length.covers[1] - 256)
+        tail = bytes(self.files[file][start : length.covers[1]]).removesuffix(b"\n")
+        if not tail.endswith(b" " * max(growth, 1)):
+            return None
+        stop = start + len(tail)
+        return Edit(stop - max(growth, 0), stop, b" " * -growth)
+
+    def _checksums(self, file: str, member: range, edits: list[Edit]) -> list[Edit]:
+        """Wherever the file holds the CRC-32 of a member, the new one. Else a loader would stop at the checksum."""
+        if len(member) > _MOST_RESEALED:
+            return []
+        old, new = (
+            zlib.crc32(fields.joined(data[member.start : member.stop]))
+            for data in (self.files[file], _edited(self.files[file], edits))
+        )
+        holders = {
+            Edit(span.start, span.stop, span.encode(new))
+            for name, span, *_ in self._places
+            if name == file and span.encode and span.stop - span.start == 4 and span.start not in member
+            if _number(span) == old
+        }
+        return list(holders)
 
 
 def _kinds_for(span: fields.Span) -> list[str]:
-    kinds = [kind for kind, (marks, _) in _NUMBERS.items() if span.mark in marks and (span.encode or kind == "bad-tag")]
-    if span.mark == "text":
-        kinds.append("bad-text")
-    return ["truncated", *kinds] if span.start < span.stop else []
-
-
-def _apply(
-    kind: str, variant: int, place: Place, places: list[Place], files: dict[str, bytes]
-) -> tuple[dict[str, bytes], int]:
-    """The damaged files, and the offset of the damage."""
-    span, data = place.span, files[place.file]
-    middle = (span.start + span.stop) // 2
-    if kind == "missing-file":
-        return {name: files[name] for name in files if name != place.file}, 0
-    if kind == "truncated":
-        cut = (span.start, span.stop - 1)[variant]
-        return files | {place.file: data[:cut]}, cut
-    if kind == "bad-text" or span.encode is None:
-        byte = b"\xff" if kind == "bad-text" else b"?" if data[middle : middle + 1] != b"?" else b"!"
-        return files | {place.file: data[:middle] + byte + data[middle + 1 :]}, middle
-    raw = _encoded(span, _NUMBERS[kind][1](_number(span))[variant]) or data[span.start : span.stop]
-    data, offset = _spliced(data, span, raw, [other.span for other in places if other.file == place.file])
-    return files | {place.file: data}, offset
+    if span.start >= span.stop:
+        return []
+    # A tag that is no number, such as a magic string, has one of its bytes changed.
+    kinds = [kind for kind, rule in _NUMBERS.items() if span.mark in rule.marks and (span.encode or kind == "bad-tag")]
+    return [CUT, *kinds, *([BAD_TEXT] if span.mark == "text" else [])]
 
 
 def _number(span: fields.Span) -> int:
     return int(getattr(span.value, "intvalue", span.value if isinstance(span.value, int) else 0))
 
 
-def _encoded(span: fields.Span, numbers: list[int]) -> bytes | None:
-    """The bytes for the first of the numbers that the field can hold."""
-    assert span.encode
-    for number in numbers:
+def _encoded(span: fields.Span, numbers: Iterable[int]) -> tuple[int, bytes] | None:
+    """The first of the numbers that the field can hold, and its bytes."""
+    for number in numbers if span.encode else ():
         try:
-            return span.encode(number)
-        except Exception:
+            return number, span.encode(number)  # type: ignore[misc]
+        except Exception:  # each kind of field has its own error for a number that does not fit
             continue
     return None
-
-
-def _spliced(data: bytes, span: fields.Span, raw: bytes, spans: list[fields.Span]) -> tuple[bytes, int]:
-    """Put `raw` in a span's place and correct the lengths that enclose it, so that there is one fault only."""
-    growth = len(raw) - (span.stop - span.start)
-    offset, data = span.start, data[: span.start] + raw + data[span.stop :]
-    enclosing = [outer for outer in spans if outer.covers and outer.covers[0] <= span.start < outer.covers[1]]
-    for outer in sorted(enclosing, key=lambda outer: -outer.start):
-        if growth and outer.encode and (length := _encoded(outer, [_number(outer) + growth])):
-            data = data[: outer.start] + length + data[outer.stop :]
-            widening = len(length) - (outer.stop - outer.start)
-            growth, offset = growth + widening, offset + widening
-    return data, offset

@@ -1,31 +1,37 @@
-"""Whole examples: a value that a schema is sure to build and parse back, or a model of a format."""
+"""Whole values, which a schema is sure to build and parse back, and the parts of a schema that none of them reach."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
 
-from tensorio.adapter import registry
-from tensorio.adapter.format import Example
 from tensorio.compiler.failures import build_error
 from tensorio.compiler.trace import trace
 from tensorio.errors import Error
-from tensorio.fuzz.choices import LARGE, Drawing, Stretch
-from tensorio.fuzz.scope import OutOfScope, Scope
+from tensorio.fuzz.choices import Stretch
+from tensorio.fuzz.coverage import Coverage
+from tensorio.fuzz.scope import Scope
 from tensorio.fuzz.site import Unsatisfied
 from tensorio.fuzz.solver import settled
 from tensorio.fuzz.tape import Pick, Tape
 from tensorio.fuzz.values import SchemaDrawing
 from tensorio.schemas import fields
 
+Keywords = Mapping[str, object]
 _ATTEMPTS = 200
+_PROBES = 600
+_ADVICE = "give it a strategy in `overrides`"
 
 
 def draw_value(
-    pick: Pick, schema: fields.Schema, overrides: Mapping[str, Any], unusual: bool, params: Mapping[str, Any]
-) -> Any:
-    """A value in the form that parsing gives, so that `parse(build(value)) == value`.
+    pick: Pick,
+    schema: fields.Schema,
+    overrides: Keywords,
+    scope: Scope,
+    params: Keywords,
+    stretch: Stretch | None = None,
+) -> tuple[object, SchemaDrawing]:
+    """A value in the form that parsing gives, so that `parse(build(value)) == value`, and what drew it.
 
     Almost always the first attempt is valid. What no rule can foresee, such as a list that swallows the field after it,
     is caught by building and parsing, and drawn again.
@@ -35,20 +41,47 @@ def draw_value(
     for attempt in range(_ATTEMPTS):
         if attempt == 2:  # one pick stands for all later attempts, which keeps the sequence short
             seed = pick(1 << 32)
-        draw = SchemaDrawing(pick if seed is None else Tape(seed + attempt), Scope(unusual))
+        # A large value may be what does not fit, so it is given up sooner than the rest.
+        draw = SchemaDrawing(pick if seed is None else Tape(seed + attempt), scope, None if attempt else stretch)
         try:
-            return _as_parsed(schema, draw.value(schema, overrides, **params), params)
+            return _attempt(draw, schema, overrides, params)[0], draw
         except Unsatisfied as failure:
             failures[str(failure)] += 1
-        except Error:
-            raise
-        except Exception as error:
-            failures[str(build_error(error)).replace("cannot build", "cannot generate")] += 1
-    raise Error(failures.most_common(1)[0][0] + "; give it a strategy in `overrides`")
+    raise Error(f"{failures.most_common(1)[0][0]}; {_ADVICE}")
 
 
-def _as_parsed(schema: Any, value: Any, params: Mapping[str, Any]) -> Any:
-    data = schema.build(value, **params)
+def probe(schema: fields.Schema, overrides: Keywords, scope: Scope, params: Keywords, allow_gaps: bool) -> None:
+    """Raise if no value can be drawn or, unless `allow_gaps`, if some branch or item would never be in one."""
+    draw_value(Tape(0), schema, overrides, scope, params)
+    coverage = Coverage()
+    for seed in range(0 if allow_gaps else _PROBES):
+        draw = SchemaDrawing(Tape(seed), scope)
+        draw.coverage = coverage
+        try:
+            coverage.finish(_attempt(draw, schema, overrides, params)[1])
+        except Unsatisfied as failure:
+            coverage.finish(failure)
+        if coverage.settled:
+            break
+    if gap := coverage.gap():
+        raise Error(f"{gap}; {_ADVICE}, or pass `allow_gaps=True` to go without it")
+
+
+def _attempt(
+    draw: SchemaDrawing, schema: fields.Schema, overrides: Keywords, params: Keywords
+) -> tuple[object, Unsatisfied | None]:
+    """A valid value and, if parsing dropped a part of what was drawn, why."""
+    try:
+        return _as_parsed(schema, draw.value(schema, overrides, **params), params)
+    except Error:
+        raise
+    except Exception as error:
+        field, _, cause = str(build_error(error)).removeprefix("cannot build ").partition(": ")
+        raise Unsatisfied("" if field == "the value" else field, cause) from error
+
+
+def _as_parsed(schema: fields.Schema, value: object, params: Keywords) -> tuple[object, Unsatisfied | None]:
+    data, loss = schema.build(value, **params), None
     for _ in range(2):
         try:
             parsed = settled(schema.parse(data, **params))
@@ -59,45 +92,10 @@ def _as_parsed(schema: Any, value: Any, params: Mapping[str, Any]) -> Any:
         try:
             rebuilt = schema.build(parsed, **params)
         except Exception:  # the schema parses to another form than it builds from
-            return value
+            return value, loss
         if rebuilt == data:
-            return parsed
+            return parsed, loss
+        if len(rebuilt) < len(data):  # as when `GreedyRange` takes an item that does not parse for its end
+            loss = Unsatisfied("", "what is built for it does not parse back")
         value, data = parsed, rebuilt
     raise Unsatisfied("", "what the schema builds does not parse back to the same value")
-
-
-def draw_model(pick: Pick, format: str, unusual: bool) -> Example:
-    return registry.get(format).example(SchemaDrawing(pick, Scope(unusual)))
-
-
-def sample(schema: fields.Schema, seed: int = 0, *, unusual: bool = False, **params: Any) -> Any:
-    """One value of a schema. The same seed gives the same value. Needs no hypothesis."""
-    return draw_value(Tape(seed), schema, {}, unusual, params)
-
-
-def example(
-    format: str,
-    seed: int = 0,
-    *,
-    large: bool = False,
-    unusual: bool = False,
-    runnable: bool = False,
-    ascii: bool = False,
-    **only: str | list[str],
-) -> Example:
-    """One model of a format. The same seed gives the same model. Needs no hypothesis."""
-    scope = Scope(unusual, runnable, ascii, {k: {v} if isinstance(v, str) else set(v) for k, v in only.items()})
-    make = registry.get(format).example
-    for attempt in range(_ATTEMPTS):
-        tape = f"{seed}/{attempt}" if attempt else seed
-        try:
-            made = make(draw := SchemaDrawing(Tape(tape), scope))
-            if large and draw.quantities:
-                other = Drawing(Tape(f"{seed}/large"))
-                quantity = other.choice(list(draw.quantities))
-                stretch = Stretch(quantity, other.pick(draw.quantities[quantity]), other.choice(LARGE[quantity.kind]))
-                made = make(SchemaDrawing(Tape(tape), scope, stretch))
-            return made
-        except OutOfScope:
-            continue
-    raise Error(f"no {format} model lies in this subset")

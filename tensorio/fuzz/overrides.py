@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any
 
 import construct
 
@@ -20,7 +19,7 @@ _LISTS = (
 
 
 @lru_cache(maxsize=1024)
-def checked(schema: Any, path: str) -> str:
+def checked(schema: fields.Schema, path: str) -> str:
     """The path as a generation spells it: `items[].x` is `items.x`."""
     spelled = path.replace("[].", ".").removeprefix(".")
     level, holder = _level([schema]), "the schema"
@@ -30,7 +29,7 @@ def checked(schema: Any, path: str) -> str:
         members = [member for field in level for member in walk.children(field) if _step(field, member)]
         if not (found := [member for member in members if member.name == name]):
             if not inner:
-                raise _unknown(path, holder, name, [member.name for member in members])
+                raise _unknown(path, holder, name, [member.name or "" for member in members])
             _check_members(inner, names[step:], path, holder)
             return spelled
         level, holder = _level(found), repr(name)
@@ -59,14 +58,14 @@ def _unknown(path: str, holder: str, name: str, known: list[str]) -> Error:
     return Error(f"cannot override {path!r}: {holder} has no field {name!r}; it has {names}")
 
 
-def _step(parent: Any, child: Any) -> str:
+def _step(parent: fields.Schema, child: fields.Schema) -> str:
     return walk.member_name(parent, child) if isinstance(parent, _RECORDS) else ""
 
 
-def _level(roots: list[Any]) -> list[Any]:
+def _level(roots: list[fields.Schema]) -> list[fields.Schema]:
     """The constructs that have the same path as `roots`: what those wrap, choose among and list."""
 
-    def unnamed_children(field: Any) -> Iterator[Any]:
+    def unnamed_children(field: fields.Schema) -> Iterator[fields.Schema]:
         return (child for child in walk.children(field) if not _step(field, child))
 
     return [field for root in roots for field in walk.descendants(root, unnamed_children)]

@@ -7,31 +7,34 @@ import math
 import struct
 from collections.abc import Callable
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import construct
 
 from tensorio.compiler import walk
+from tensorio.fuzz.generation import Generation, Rule
 from tensorio.fuzz.site import SIZE_LIMITS, TRIES, Site, Unsatisfied
 from tensorio.fuzz.solver import Fields, Items, Lazy, Pending, force, settled
 from tensorio.schemas import fields
 
-if TYPE_CHECKING:
-    from tensorio.fuzz.values import Generation
-
-RULES: walk.Rules[Any] = walk.Rules()
+RULES: walk.Rules[object] = walk.Rules()
 _MOST_DEPTH = 12
+_AMPLE_ROOM = 1 << 15
 
 
-def _at(expression: Any, site: Site) -> Any:
+def _at(expression: object, site: Site) -> Any:
     return expression(site.context) if callable(expression) else expression
 
 
-def by_trial(g: Generation, field: Any, site: Site) -> Any:
+def rule_for(field: fields.Schema) -> Rule:
+    return RULES.of(field) or _by_trial
+
+
+def _by_trial(g: Generation, field: fields.Schema, site: Site) -> object:
     """A class that parses or builds its own way. It may take what its base class does, or parse drawn bytes."""
     inherited = next((RULES.by_class[cls] for cls in type(field).__mro__ if cls in RULES.by_class), None)
 
-    def attempt(number: int) -> Any:
+    def attempt(number: int) -> object:
         if number % 3 == 0 and inherited:
             value = inherited(g, field, site)
         elif number % 3 == 1:
@@ -53,24 +56,24 @@ def _range(bits: int, signed: bool) -> tuple[int, int]:
 
 
 @RULES.register(construct.FormatField)
-def _number(g: Generation, field: Any, site: Site) -> Any:
+def _number(g: Generation, field: construct.FormatField[object, object], site: Site) -> object:
     code = field.fmtstr[1]
     if code == "?":
         return _flag(g, field, site)
     if code not in "efd":
         return g.integer(*_range(8 * field.length, code.islower()), site)
 
-    def free() -> Any:
+    def free() -> object:
         value = g.draw.real()
         if g.draw.boolean() or (code == "e" and 65504 < abs(value) < math.inf):
             return struct.unpack(field.fmtstr, g.draw.binary(field.length))[0]
         return struct.unpack(field.fmtstr, struct.pack(field.fmtstr, value))[0]
 
-    return Pending(g, lambda hints: [0.0, 1.0, -1.0, 0.5, 2.0, 100.0], free)
+    return Pending(g, lambda hints: [0.0, 1.0, -1.0, 0.5, 2.0, 100.0], free, complete=False)
 
 
 @RULES.register(construct.BytesInteger, construct.BitsInteger)
-def _wide_integer(g: Generation, field: Any, site: Site) -> Any:
+def _wide_integer(g: Generation, field: construct.BytesInteger | construct.BitsInteger, site: Site) -> object:
     if not g.satisfy(lambda: _at(field.length, site) > 0, 8):
         raise Unsatisfied(site.path, "its width is not positive")
     bits = g.size(field.length, site) * (8 if isinstance(field, construct.BytesInteger) else 1)
@@ -78,28 +81,28 @@ def _wide_integer(g: Generation, field: Any, site: Site) -> Any:
 
 
 @RULES.register(type(construct.VarInt), type(construct.ZigZag))
-def _varint(g: Generation, field: Any, site: Site) -> Any:
+def _varint(g: Generation, field: fields.Schema, site: Site) -> object:
     return g.integer(*_range(64, field is construct.ZigZag), site)
 
 
 @RULES.register(type(construct.Flag))
-def _flag(g: Generation, field: Any, site: Site) -> Any:
+def _flag(g: Generation, field: fields.Schema, site: Site) -> object:
     return Pending(g, lambda hints: [False, True], g.draw.boolean)
 
 
 @RULES.register(construct.Bytes)
-def _bytes(g: Generation, field: Any, site: Site) -> Any:
-    return g.octets(site, g.size(field.length, site))
+def _bytes(g: Generation, field: construct.Bytes, site: Site) -> object:
+    return g.octets(site, g.size(field.length, site, kind="size"))
 
 
 @RULES.register(type(construct.GreedyBytes))
-def _greedy_bytes(g: Generation, field: Any, site: Site) -> Any:
+def _greedy_bytes(g: Generation, field: fields.Schema, site: Site) -> object:
     return g.octets(site, None)
 
 
-@RULES.register(fields.Field)
-def _field(g: Generation, field: Any, site: Site) -> Any:
-    if type(field).draw is fields.Token.draw:
+@RULES.register(fields.Field, fields.View)
+def _field(g: Generation, field: fields.Field, site: Site) -> object:
+    if isinstance(field, fields.Token) and type(field).draw is fields.Token.draw:
         return Pending(g, lambda hints: list(field.examples), lambda: field.draw(g.draw))
     arguments = [g.size(arg, site) for arg in field.args]
     with g.draw.at(site.path, g.bound(site)):
@@ -107,7 +110,7 @@ def _field(g: Generation, field: Any, site: Site) -> Any:
 
 
 @RULES.register(type(construct.Pickled), type(construct.Numpy))
-def _serialised(g: Generation, field: Any, site: Site) -> Any:
+def _serialised(g: Generation, field: fields.Schema, site: Site) -> object:
     return g.draw.array("int32", g.draw.shape()) if field is construct.Numpy else g.draw.text()
 
 
@@ -115,34 +118,34 @@ def _serialised(g: Generation, field: Any, site: Site) -> Any:
 
 
 @RULES.register(type(construct.Pass), type(construct.Terminated), construct.Checksum, construct.RestreamData)
-def _nothing(g: Generation, field: Any, site: Site) -> Any:
+def _nothing(g: Generation, field: fields.Schema, site: Site) -> object:
     return None
 
 
 @RULES.register(construct.Const)
-def _const(g: Generation, field: Any, site: Site) -> Any:
+def _const(g: Generation, field: construct.Const[object, object], site: Site) -> object:
     return field.value
 
 
 @RULES.register(construct.Computed)
-def _computed(g: Generation, field: Any, site: Site) -> Any:
+def _computed(g: Generation, field: construct.Computed[object], site: Site) -> object:
     return Lazy(lambda: _at(field.func, site)) if g.satisfy(lambda: [_at(field.func, site)]) else None
 
 
 @RULES.register(construct.Rebuild)
-def _rebuild(g: Generation, field: Any, site: Site) -> Any:
+def _rebuild(g: Generation, field: construct.Rebuild[object, object], site: Site) -> object:
     if g.possible(lambda: [_at(field.func, site)]):
         return Lazy(lambda: _at(field.func, site))
     return g.value(field.subcon, site)  # it follows from later fields, which will be drawn to agree with it
 
 
 @RULES.register(type(construct.Index))
-def _index(g: Generation, field: Any, site: Site) -> Any:
+def _index(g: Generation, field: fields.Schema, site: Site) -> object:
     return site.context.get("_index")
 
 
 @RULES.register(type(construct.Tell))
-def _tell(g: Generation, field: Any, site: Site) -> Any:
+def _tell(g: Generation, field: fields.Schema, site: Site) -> object:
     @cache
     def position() -> int:
         written, before = [], site.before
@@ -158,19 +161,19 @@ def _tell(g: Generation, field: Any, site: Site) -> Any:
 
 
 @RULES.register(construct.Check, fields.Require)
-def _check(g: Generation, field: Any, site: Site) -> Any:
+def _check(g: Generation, field: construct.Check | fields.Require, site: Site) -> None:
     if not g.satisfy(lambda: _at(field.func, site)):
         raise Unsatisfied(site.path, "no values were found that pass its check")
 
 
 @RULES.register(construct.StopIf)
-def _stop_if(g: Generation, field: Any, site: Site) -> Any:
-    if _either(g, field.condfunc, True, False, site):
+def _stop_if(g: Generation, field: construct.StopIf, site: Site) -> None:
+    if _either(g, field.condfunc, field, construct.Pass, site) is field:
         raise construct.StopFieldError
 
 
 @RULES.register(type(construct.Error))
-def _error(g: Generation, field: Any, site: Site) -> Any:
+def _error(g: Generation, field: fields.Schema, site: Site) -> object:
     raise Unsatisfied(site.path, "it is always an error")
 
 
@@ -182,30 +185,34 @@ def _error(g: Generation, field: Any, site: Site) -> Any:
     *(construct.Transformed, construct.Restreamed, construct.ProcessXor, construct.ProcessRotateLeft),
     *(construct.OffsettedEnd, construct.Rebuffered),
 )
-def _transparent(g: Generation, field: Any, site: Site) -> Any:
+def _transparent(g: Generation, field: construct.Subconstruct[object, object, object, object], site: Site) -> object:
     return g.value(field.subcon, site)
 
 
 @RULES.register(fields.Bounded)
-def _bounded(g: Generation, field: Any, site: Site) -> Any:
+def _bounded(g: Generation, field: fields.Bounded, site: Site) -> object:
     return g.value(
         field.subcon, site._replace(bounds=(max(field.low, site.bounds[0]), min(field.high, site.bounds[1])))
     )
 
 
 @RULES.register(fields.Marked)
-def _marked(g: Generation, field: Any, site: Site) -> Any:
+def _marked(g: Generation, field: fields.Marked, site: Site) -> object:
     small = field.mark in ("count", "length", "dimension", "offset")
     return g.value(field.subcon, site._replace(bounds=(0, 5)) if small else site)
 
 
 @RULES.register(construct.NullTerminated, construct.NullStripped)
-def _delimited(g: Generation, field: Any, site: Site) -> Any:
-    return g.value(field.subcon, site._replace(banned=vars(field).get("term") or field.pad))
+def _delimited(
+    g: Generation, field: construct.NullTerminated[object, object] | construct.NullStripped[object, object], site: Site
+) -> object:
+    return g.value(
+        field.subcon, site._replace(banned=field.term if isinstance(field, construct.NullTerminated) else field.pad)
+    )
 
 
 @RULES.register(construct.Prefixed)
-def _prefixed(g: Generation, field: Any, site: Site) -> Any:
+def _prefixed(g: Generation, field: construct.Prefixed[object, object], site: Site) -> object:
     room = min(site.room, _greatest(field.lengthfield))
     return g.value(field.subcon, site.after(field.lengthfield, 0)._replace(room=room))
 
@@ -221,13 +228,15 @@ def _greatest(field: fields.Schema) -> int:
 
 
 @RULES.register(construct.Aligned)
-def _aligned(g: Generation, field: Any, site: Site) -> Any:
+def _aligned(g: Generation, field: construct.Aligned[object, object], site: Site) -> object:
     g.satisfy(lambda: 2 <= _at(field.modulus, site) <= 4096, 8)
     return g.value(field.subcon, site)
 
 
 @RULES.register(construct.FixedSized, construct.Padded)
-def _sized(g: Generation, field: Any, site: Site) -> Any:
+def _sized(
+    g: Generation, field: construct.FixedSized[object, object] | construct.Padded[object, object], site: Site
+) -> object:
     inner = field.subcon.subcon if type(field.subcon) is construct.NullStripped else field.subcon
     if inner is construct.GreedyBytes or inner is construct.Pass:
         size = g.size(field.length, site)
@@ -237,14 +246,14 @@ def _sized(g: Generation, field: Any, site: Site) -> Any:
             else g.value(field.subcon, site._replace(room=size))
         )
 
-    def holds(least: int, most: int) -> Any:
+    def holds(least: int, most: int) -> object:
         return least <= _at(field.length, site) <= most
 
-    def attempt(number: int) -> Any:  # the content first, then a size to suit it
+    def attempt(number: int) -> object:  # the content first, then a size to suit it
         value = g.value(field.subcon, site._replace(room=16 >> number // 4))
         size = len(g.built(field.subcon, value, site.context))
         hints = [*range(size, size + 65), size // 2, size // 4, size // 8, size * 8]
-        for most in (size, SIZE_LIMITS[-1]):
+        for most in (size, SIZE_LIMITS[-2]):
             if g.satisfy(partial(holds, size, most), 1, hints):
                 return value
         raise ValueError(f"{size} bytes do not fit")
@@ -253,13 +262,13 @@ def _sized(g: Generation, field: Any, site: Site) -> Any:
 
 
 @RULES.register(construct.Pointer, construct.Seek)
-def _elsewhere(g: Generation, field: Any, site: Site) -> Any:
+def _elsewhere(g: Generation, field: construct.Pointer[object, object] | construct.Seek, site: Site) -> object:
     offset, start = vars(field).get("offset", vars(field).get("at")), g.unused_offset
     start = start or g.draw.choice([192, 1024, 8192])  # beyond the fields that follow, with luck
     hints = [start >> shift for shift in range(6)]
     if vars(field).get("whence") or not g.satisfy(lambda: start <= _at(offset, site) <= 16 * start, 1, hints):
-        g.satisfy(lambda: abs(_at(offset, site)) <= SIZE_LIMITS[-1], 8)
-    if abs(_at(offset, site)) > 16 * SIZE_LIMITS[-1]:
+        g.satisfy(lambda: abs(_at(offset, site)) <= SIZE_LIMITS[-2], 8)
+    if abs(_at(offset, site)) > SIZE_LIMITS[-1]:
         raise Unsatisfied(site.path, "its offset is huge")
     g.unused_offset = max(start, _at(offset, site)) + 64
     value = g.value(vars(field).get("subcon", construct.Pass), site)
@@ -269,14 +278,14 @@ def _elsewhere(g: Generation, field: Any, site: Site) -> Any:
 
 
 @RULES.register(construct.RawCopy)
-def _raw_copy(g: Generation, field: Any, site: Site) -> Any:
+def _raw_copy(g: Generation, field: construct.RawCopy[object, object], site: Site) -> object:
     value = g.value(field.subcon, site)
     data = Lazy(cache(lambda: g.built(field.subcon, value, site.context)))
     return Fields(value=value, data=data, length=Lazy(lambda: len(force(data))))
 
 
 @RULES.register(construct.LazyBound, fields.Recursive)
-def _recursive(g: Generation, field: Any, site: Site) -> Any:
+def _recursive(g: Generation, field: construct.LazyBound[object, object] | fields.Recursive, site: Site) -> object:
     if g.draw.depth > _MOST_DEPTH:
         raise Unsatisfied(site.path, "its recursion does not end")
     g.draw.depth += 1
@@ -287,12 +296,17 @@ def _recursive(g: Generation, field: Any, site: Site) -> Any:
 
 
 @RULES.register(fields.Trailing)
-def _trailing(g: Generation, field: Any, site: Site) -> Any:
-    return g.value(field.subcon, site) if g.draw.boolean() else None
+def _trailing(g: Generation, field: fields.Trailing, site: Site) -> object:
+    if not g.draw.boolean():
+        return None
+    g.entering(field.subcon, site)
+    return g.value(field.subcon, site)
 
 
 @RULES.register(construct.Adapter, fields.Mapped)
-def _adapter(g: Generation, field: Any, site: Site) -> Any:
+def _adapter(
+    g: Generation, field: construct.Adapter[object, object, object, object] | fields.Mapped, site: Site
+) -> object:
     if isinstance(field, fields.Mapped) and field.draw:
         return field.draw(g.draw)
     if isinstance(field, construct.Mapping):
@@ -307,8 +321,8 @@ def _adapter(g: Generation, field: Any, site: Site) -> Any:
     return g.retried(site, lambda number: _decoded(g, field, g.value(field.subcon, site), site))
 
 
-def _decoded(g: Generation, field: Any, raw: Any, site: Site) -> Any:
-    def decode(raw: Any) -> Any:
+def _decoded(g: Generation, field: Any, raw: object, site: Site) -> object:
+    def decode(raw: object) -> object:
         return field.decode(raw) if isinstance(field, fields.Mapped) else field._decode(raw, site.context, "")
 
     if isinstance(field, construct.StringEncoded | construct.FlagsEnum | construct.Hex | construct.HexDump):
@@ -317,7 +331,7 @@ def _decoded(g: Generation, field: Any, raw: Any, site: Site) -> Any:
         raw = settled(raw)
         return decode(construct.Container(raw, _io=None) if isinstance(raw, construct.Container) else raw)
     if isinstance(raw, Pending) and raw.narrowed is None and not isinstance(field, construct.Validator):
-        raw.narrowed = [*raw.candidates(()), *(g.value(field.subcon, site).get() for _ in range(2))]
+        raw.narrowed = [*raw.candidates(()), *(force(g.value(field.subcon, site)) for _ in range(2))]
     if not g.satisfy(lambda: [decode(force(raw))]):
         decode(force(raw))
     return Lazy(lambda: decode(force(raw)))
@@ -327,48 +341,50 @@ def _decoded(g: Generation, field: Any, raw: Any, site: Site) -> Any:
 
 
 @RULES.register(construct.Struct, construct.LazyStruct)
-def _struct(g: Generation, field: Any, site: Site) -> Any:
+def _struct(g: Generation, field: construct.Struct | construct.LazyStruct, site: Site) -> object:
     return Fields((name, value) for name, value in g.members(field, site) if name)
 
 
 @RULES.register(construct.Sequence)
-def _sequence(g: Generation, field: Any, site: Site) -> Any:
+def _sequence(g: Generation, field: construct.Sequence, site: Site) -> object:
     return Items(value for _, value in g.members(field, site))
 
 
 @RULES.register(construct.FocusedSeq)
-def _focused(g: Generation, field: Any, site: Site) -> Any:
+def _focused(g: Generation, field: construct.FocusedSeq, site: Site) -> object:
     return dict(g.members(field, site))[_at(field.parsebuildfrom, site)]
 
 
 @RULES.register(construct.Union)
-def _union(g: Generation, field: Any, site: Site) -> Any:
+def _union(g: Generation, field: construct.Union, site: Site) -> object:
     first = field.subcons[0]  # the one that builds; the others are readings of its bytes
     inside = site.inside(field)
     raw = g.built(first, g.member(field, first, inside), inside.context)
     return g.retried(site, lambda number: field._parsereport(io.BytesIO(raw + bytes(64 * number)), site.context, ""))
 
 
-def _either(g: Generation, condition: Any, then: Any, otherwise: Any, site: Site) -> Any:
+def _either(
+    g: Generation, condition: object, then: fields.Schema, otherwise: fields.Schema, site: Site
+) -> fields.Schema:
     return g.branch([(lambda: not _at(condition, site), otherwise), (lambda: _at(condition, site), then)], site)
 
 
 @RULES.register(construct.IfThenElse)
-def _if(g: Generation, field: Any, site: Site) -> Any:
+def _if(g: Generation, field: construct.IfThenElse[object, object], site: Site) -> object:
     return g.value(_either(g, field.condfunc, field.thensubcon, field.elsesubcon, site), site)
 
 
 @RULES.register(construct.Switch)
-def _switch(g: Generation, field: Any, site: Site) -> Any:
-    def selects(subcon: Any) -> Callable[[], bool]:
+def _switch(g: Generation, field: construct.Switch[object, object], site: Site) -> object:
+    def selects(subcon: fields.Schema) -> Callable[[], bool]:
         return lambda: field.cases.get(_at(field.keyfunc, site), field.default) is subcon
 
     subcons = {id(subcon): subcon for subcon in (*field.cases.values(), field.default)}
-    return g.value(g.branch([(selects(subcon), subcon) for subcon in subcons.values()], site), site)
+    return g.value(g.branch([(selects(subcon), subcon) for subcon in subcons.values()], site, field.default), site)
 
 
 @RULES.register(construct.Select)
-def _select(g: Generation, field: Any, site: Site) -> Any:
+def _select(g: Generation, field: construct.Select, site: Site) -> object:
     return g.value(g.branch([(lambda: True, subcon) for subcon in field.subcons], site), site)
 
 
@@ -376,12 +392,14 @@ def _select(g: Generation, field: Any, site: Site) -> Any:
 
 
 @RULES.register(construct.Array, construct.LazyArray)
-def _array(g: Generation, field: Any, site: Site) -> Any:
-    return g.items(field.subcon, site, g.size(field.count, site, few=5))
+def _array(
+    g: Generation, field: construct.Array[object, object] | construct.LazyArray[object, object], site: Site
+) -> object:
+    return g.items(field.subcon, site, g.size(field.count, site, few=5, kind="count"))
 
 
 @RULES.register(fields.Counted)
-def _counted(g: Generation, field: Any, site: Site) -> Any:
+def _counted(g: Generation, field: fields.Counted, site: Site) -> object:
     return g.items(
         field.subcon,
         site.after(field.countfield, 0),
@@ -391,15 +409,17 @@ def _counted(g: Generation, field: Any, site: Site) -> Any:
 
 
 @RULES.register(construct.GreedyRange, fields.Repeat)
-def _greedy_range(g: Generation, field: Any, site: Site) -> Any:
-    return g.items(field.subcon, site, site.room if site.room == Site(None).room else min(4, site.room), exactly=False)
+def _greedy_range(g: Generation, field: construct.GreedyRange[object, object] | fields.Repeat, site: Site) -> object:
+    # Items have a byte or more. Where room is short, a few are tried, and drawn again if they do not fit.
+    most = site.room if site.room >= _AMPLE_ROOM else min(4, site.room)
+    return g.items(field.subcon, site, min(most, vars(field).get("limit", most)), exactly=False)
 
 
 @RULES.register(construct.RepeatUntil)
-def _repeat_until(g: Generation, field: Any, site: Site) -> Any:
+def _repeat_until(g: Generation, field: construct.RepeatUntil[object, object], site: Site) -> object:
     items, wanted = Items(), g.draw.count(3)
 
-    def is_last() -> Any:
+    def is_last() -> object:
         return field.predicate(items[-1], items, site.context) if callable(field.predicate) else field.predicate
 
     for _ in range(20 * TRIES):
@@ -415,7 +435,7 @@ def _repeat_until(g: Generation, field: Any, site: Site) -> Any:
 
 
 @RULES.register(fields.Each)
-def _each(g: Generation, field: Any, site: Site) -> Any:
+def _each(g: Generation, field: fields.Each, site: Site) -> object:
     elements, items, site = field.elements(site.context), Items(), site.inside(field)
     for element in elements:
         site.context["item"] = element

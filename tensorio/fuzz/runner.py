@@ -1,132 +1,172 @@
-"""Run someone's loader on generated cases, and shrink each case that it gets wrong."""
+"""Run a loader on many cases, and boil what it gets wrong down to one small case per bug."""
 
 from __future__ import annotations
 
 import os
-import signal
-import subprocess
-import sys
-import tempfile
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from itertools import islice
-from typing import Any, NamedTuple
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from itertools import takewhile
+from typing import NamedTuple, TypeVar
 
-from tensorio.errors import Error
-from tensorio.fuzz.corpus import Case, cases
-from tensorio.fuzz.damage import Subject
+from tensorio.fuzz import corpus
+from tensorio.fuzz.cases import Case
+from tensorio.fuzz.damage import CUT, MISSING
+from tensorio.fuzz.loader import ACCEPTED, CRASH, HANG, OUTCOMES, Loader, Sign, Verdict
 from tensorio.fuzz.shrinking import shrink
-from tensorio.host import threads
-from tensorio.schemas import fields
+from tensorio.fuzz.subjects import Subject
 
-CRASH, HANG, REFUSED, ACCEPTED = "crash", "hang", "valid-refused", "fault-accepted"
-_SHRINK_RUNS, _SHRINK_RUNS_FOR_A_HANG = 80, 6
-_CRASH_CODES = range(128 + 4, 128 + 12)  # how a shell or a wrapper script reports SIGILL to SIGSEGV
+T = TypeVar("T")
+R = TypeVar("R")
 
-
-class Finding(NamedTuple):
-    """One way in which the loader went wrong, with the smallest case found for it and how often it was seen."""
-
-    outcome: str
-    case: Case
-    detail: str
-    seen: int = 1
-
-    def record(self) -> dict[str, Any]:
-        return {"outcome": self.outcome, "seen": self.seen, "detail": self.detail, **self.case.record()}
+STDERR, COMMAND = "stderr.txt", "command.txt"
+_SHRINK_RUNS, _SHRINK_RUNS_FOR_A_HANG = 60, 6
+_SEARCH_SHARE = 0.8
+"""Of a budget of time. The rest is for shrinking."""
 
 
-class Loader(NamedTuple):
-    """A program that exits with 0 if it loads a file. `{}` in an argument stands for the entry's path."""
+class Bug(NamedTuple):
+    """Verdicts that are taken to have one cause."""
 
-    command: Sequence[str]
-    timeout: float
+    verdict: Verdict
+    """That of the smallest case, and of a valid one if there is any."""
+    seen: int
+    signs: frozenset[Sign]
+    known: bool = False
 
-    def judge(self, case: Case) -> Finding | None:
-        with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as errors:
-            code = self._run(case.write(folder), errors)
-            errors.seek(max(0, errors.seek(0, os.SEEK_END) - 300))
-            last_words = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
-        if code is None:
-            return Finding(HANG, case, f"still running after {self.timeout:g} s")
-        if code < 0 or code in _CRASH_CODES or code >= 0xC0000000:
-            return Finding(CRASH, case, f"{signal.strsignal(-code) if code < 0 else f'exit code {code}'} {last_words}")
-        if code and not case.fault:
-            return Finding(REFUSED, case, f"exit code {code} {last_words}")
-        return Finding(ACCEPTED, case, "") if not code and case.fault and case.fault.must_refuse else None
 
-    def _run(self, entry: str, errors: Any) -> int | None:
-        words = [word.replace("{}", entry) for word in self.command]
-        if words == list(self.command):
-            words.append(entry)
-        # A sanitizer's report would otherwise exit with 1, like a refusal.
-        environment = {"ASAN_OPTIONS": "abort_on_error=1", "UBSAN_OPTIONS": "halt_on_error=1:abort_on_error=1"}
+class Campaign:
+    """Runs a loader on `jobs` cases at a time, until `seconds` have passed."""
+
+    def __init__(self, loader: Loader, jobs: int, seconds: float = float("inf")) -> None:
+        self.loader = loader
+        self.runs = 0
+        """How many cases `search` has judged."""
+        self._jobs = jobs
+        started = time.monotonic()
+        self._search_until, self._shrink_until = started + _SEARCH_SHARE * seconds, started + seconds
+
+    def verdicts(self, cases: Iterable[Case]) -> Iterator[Verdict | None]:
+        """One for each case, in order."""
+        return self._map(self.loader.judge, cases)
+
+    def search(self, cases: Iterable[Case], progress: Callable[[int], object] | None = None) -> list[Bug]:
+        groups = _Groups()
+        in_time = takewhile(lambda pair: not pair[0] or time.monotonic() < self._search_until, enumerate(cases))
+        for verdict in self.verdicts(case for _, case in in_time):
+            self.runs += 1
+            if verdict:
+                groups.add(verdict)
+            if progress:
+                progress(self.runs)
+        return groups.bugs()
+
+    def finished(self, bugs: Sequence[Bug], subject: Subject | None) -> list[Bug]:
+        """The bugs shrunk, each with the full output of its case, the gravest first."""
+        return sorted(self._map(partial(self._finished, subject), bugs), key=_gravity)
+
+    def _finished(self, subject: Subject | None, bug: Bug) -> Bug:
+        first = best = bug.verdict
+
+        def is_same(verdict: Verdict | None) -> bool:
+            return verdict is not None and not verdict.signs.isdisjoint(first.signs)
+
+        def still_fails(case: Case) -> bool:
+            nonlocal best
+            if (verdict := self.loader.judge(case)) and is_same(verdict):
+                best = verdict
+            return best is verdict
+
+        if subject and not bug.known:
+            runs = _SHRINK_RUNS_FOR_A_HANG if first.outcome == HANG else _SHRINK_RUNS
+            shrink(first.case, subject, still_fails, runs, lambda: time.monotonic() < self._shrink_until)
+        # The search saves time by leaving names out of stacks, and by waiting less long for a hang.
+        time_to_wait = time.monotonic() + self.loader.timeout < self._shrink_until
+        if best.where or (best.outcome == HANG and time_to_wait):
+            again = self.loader.judge(best.case, thorough=True)
+            best = again if again and is_same(again) else first
+        return bug._replace(verdict=best)
+
+    def _map(self, work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+        """Results in order. Only a few items are made ahead, since there may be no end to them."""
+        pending: deque[Future[R]] = deque()
+        pool = ThreadPoolExecutor(self._jobs)
         try:
-            process = subprocess.Popen(
-                words,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=errors,
-                env=environment | os.environ,
-                start_new_session=True,
-            )
-        except OSError as error:
-            raise Error(f"cannot run {words[0]!r}: {error.strerror}") from error
-        try:
-            return process.wait(self.timeout)
-        except subprocess.TimeoutExpired:
-            return None
+            for item in items:
+                pending.append(pool.submit(work, item))
+                while pending and (pending[0].done() or len(pending) > 4 * self._jobs):
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        except BaseException:
+            self.loader.interrupt()
+            raise
         finally:
-            if sys.platform != "win32":
-                with suppress(ProcessLookupError, PermissionError):
-                    os.killpg(process.pid, signal.SIGKILL)  # whatever it started, too
-            process.kill()
-            process.wait()
+            pool.shutdown(cancel_futures=True)
 
 
-def run(
-    what: str | fields.Schema,
-    command: Sequence[str],
-    count: int = 100,
-    seed: int = 0,
-    *,
-    timeout: float = 10.0,
-    unusual: bool = False,
-    progress: Callable[[int, int], object] | None = None,
-) -> list[Finding]:
-    """Run `command` on `count` cases of a format or a schema. Findings of the same outcome, fault and field are one."""
-    if not command:
-        raise Error("the command to run is empty")
-    subject, loader = Subject(what, unusual), Loader(command, timeout)
-    found: list[Finding | None] = []
-    remaining = cases(subject, count, seed)
-    while batch := list(islice(remaining, 8 * threads.CORES)):
-        threads.spread(lambda case: found.append(loader.judge(case)), batch)
-        if progress:
-            progress(len(found), count)
-    groups: dict[Any, list[Finding]] = {}
-    for finding in sorted(filter(None, found), key=lambda finding: (finding.case.size, finding.case.name)):
-        groups.setdefault(_group_of(finding), []).append(finding)
-    shrunk: list[Finding] = []
-    smallest = [group[0]._replace(seen=len(group)) for group in groups.values()]
-    threads.spread(lambda finding: shrunk.append(_shrunk(finding, subject, loader)), smallest)
-    return sorted(shrunk, key=lambda finding: (finding.outcome, finding.case.name))
+class _Groups:
+    """Joins verdicts that share a sign, directly or through others. Only the best of each group is kept."""
+
+    def __init__(self) -> None:
+        self._bugs: list[Bug] = []
+        self._fatal_fields: dict[str, Sign] = {}
+        """For each field whose damage has crashed or hung the loader, a sign of that bug."""
+
+    def add(self, verdict: Verdict) -> None:
+        related = [bug for bug in self._bugs if not bug.signs.isdisjoint(verdict.signs)]
+        self._bugs = [bug for bug in self._bugs if bug.signs.isdisjoint(verdict.signs)]
+        best = min([verdict, *(bug.verdict for bug in related)], key=_preference)
+        signs = verdict.signs.union(*(bug.signs for bug in related))
+        self._bugs.append(Bug(best, 1 + sum(bug.seen for bug in related), signs))
+        fault = verdict.case.fault
+        if verdict.outcome in (CRASH, HANG) and fault and fault.kind not in (CUT, MISSING):
+            self._fatal_fields.setdefault(fault.pattern, min(verdict.signs))
+
+    def bugs(self) -> list[Bug]:
+        """A field that is not checked crashes the loader with some values, and is merely accepted with others."""
+        kept = list(self._bugs)
+        for bug in self._bugs:
+            fields = [sign[2] for sign in bug.signs if sign[:2] == (ACCEPTED, "field")]
+            fatal = [self._fatal_fields.get(field) for field in sorted(fields)]
+            if fatal and all(fatal) and all(other.verdict.case.fault for other in kept if fatal[0] in other.signs):
+                kept = [
+                    other._replace(seen=other.seen + bug.seen, signs=other.signs | bug.signs)
+                    if fatal[0] in other.signs
+                    else other
+                    for other in kept
+                    if other is not bug
+                ]
+        return kept
 
 
-def _group_of(finding: Finding) -> tuple[str, ...]:
-    """A file can be cut anywhere for one reason, so for that fault the field does not count."""
-    damaged = finding.case.fault
-    return finding.outcome, *(damaged.fault[: 1 if damaged.kind == "truncated" else 2] if damaged else ())
+def _preference(verdict: Verdict) -> tuple[bool, int, str]:
+    return verdict.case.fault is not None, verdict.case.size, verdict.case.name
 
 
-def _shrunk(finding: Finding, subject: Subject, loader: Loader) -> Finding:
-    def still_fails(case: Case) -> bool:
-        nonlocal finding
-        again = loader.judge(case)
-        if again is None or again.outcome != finding.outcome:
-            return False
-        finding = again._replace(seen=finding.seen)
-        return True
+def _gravity(bug: Bug) -> tuple[bool, int, bool, str]:
+    case = bug.verdict.case
+    return bug.known, OUTCOMES.index(bug.verdict.outcome), case.fault is not None, case.name
 
-    shrink(finding.case, subject, still_fails, _SHRINK_RUNS_FOR_A_HANG if finding.outcome == HANG else _SHRINK_RUNS)
-    return finding
+
+def marked_if_known(bugs: Iterable[Bug], known: Iterable[Verdict | None]) -> list[Bug]:
+    """`known` are the loader's present verdicts on old findings. Saved line numbers would not survive an edit."""
+    signs = {sign for verdict in known if verdict for sign in verdict.signs}
+    return [bug._replace(known=not signs.isdisjoint(bug.signs)) for bug in bugs]
+
+
+def record_of(bug: Bug, loader: Loader, format: str | None) -> corpus.Record:
+    verdict = bug.verdict
+    found = {"outcome": verdict.outcome, "seen": bug.seen, "where": verdict.where, "detail": verdict.detail}
+    return found | {"known": bug.known, "command": loader.command} | corpus.record_of(verdict.case, format)
+
+
+def save(folder: str, bugs: Sequence[Bug], loader: Loader, format: str | None) -> None:
+    """Write each bug's case, with what the loader said and the command that repeats it, and an index."""
+    for bug in bugs:
+        entry, own = corpus.write_case(folder, bug.verdict.case), os.path.join(folder, bug.verdict.case.name)
+        command = loader.shell_line(entry, os.path.join(own, "values")) + "\n"
+        corpus.write_files(own, {STDERR: bug.verdict.stderr.encode(), COMMAND: os.fsencode(command)})
+    corpus.write_index(folder, [record_of(bug, loader, format) for bug in bugs])

@@ -5,27 +5,33 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from itertools import islice
 
-from tensorio.fuzz.corpus import Case
-from tensorio.fuzz.damage import Subject
+from tensorio.errors import Error
+from tensorio.fuzz.cases import Case, Recipe, case_of
+from tensorio.fuzz.choices import LARGE, Stretch
+from tensorio.fuzz.subjects import Subject
 from tensorio.fuzz.tape import Tape
 
-_TRIES = 500
+_EFFORT = 12_000
+"""How many picks may be spent on drawing smaller cases. Counting those, not seconds, makes every run end alike."""
+_LEAST_EFFORT = 40
 
 
-def shrink(case: Case, subject: Subject, still_fails: Callable[[Case], bool], runs: int) -> Case:
+def shrink(
+    case: Case, subject: Subject, still_fails: Callable[[Case], bool], runs: int, go_on: Callable[[], bool]
+) -> Case:
     """The smallest case found that `still_fails`, which is asked at most `runs` times and only about smaller ones."""
-    tries, position, asked = _TRIES, 0, set()
-    improved = False
-    while tries and runs:
-        picks = next(islice(_simpler(case.tape), position, None), None)
-        if picks is None:
+    effort, position, improved = _EFFORT, 0, False
+    asked: set[tuple[bytes, ...]] = set()
+    while case.recipe and effort > 0 and runs and go_on():
+        simpler = next(islice(_simpler(case.recipe), position, None), None)
+        if simpler is None:
             if not improved:
                 break
             position, improved = 0, False
             continue
-        tries -= 1
-        smaller = _redrawn(case, picks, subject)
-        if smaller and smaller.size < case.size and (files := tuple(smaller.files.values())) not in asked:
+        smaller, spent = _redrawn(case, Recipe(Tape(picks=simpler[0]), simpler[1], case.recipe.fault_seed), subject)
+        effort -= max(spent, _LEAST_EFFORT)
+        if smaller and smaller.size < case.size and (files := tuple(map(bytes, smaller.files.values()))) not in asked:
             asked.add(files)
             runs -= 1
             if still_fails(smaller):
@@ -35,21 +41,42 @@ def shrink(case: Case, subject: Subject, still_fails: Callable[[Case], bool], ru
     return case
 
 
-def _redrawn(case: Case, picks: list[int], subject: Subject) -> Case | None:
-    """The case with another example, if that has a place for the same fault."""
-    example, fault = subject.example(tape := Tape(picks=picks)), case.fault and case.fault.fault
-    damaged = fault and subject.damaged(example, Tape(case.seed), lambda other: 0 if other == fault else None)
-    return None if fault and not damaged else case._replace(example=example, fault=damaged or None, tape=tape)
+def _redrawn(case: Case, recipe: Recipe, subject: Subject) -> tuple[Case | None, int]:
+    """The case with another model, if that is smaller and has a place for the same fault; and the picks it took."""
+    try:
+        specimen = subject.specimen(recipe.tape, recipe.stretch)
+    except Error:
+        return None, _EFFORT // 10
+    if case.fault is None:
+        return case_of(case.name, specimen, None, recipe), specimen.effort
+    if sum(map(len, specimen.files.values())) >= sum(map(len, case.original.values())):
+        return None, specimen.effort
+    sort = case.fault.sort
+    fault = subject.fault(subject.target(specimen), Tape(recipe.fault_seed), lambda other: 0 if other == sort else None)
+    return fault and case_of(case.name, specimen, fault, recipe), 2 * specimen.effort
 
 
-def _simpler(tape: Tape) -> Iterator[list[int]]:
+def _simpler(recipe: Recipe) -> Iterator[tuple[list[int], Stretch | None]]:
+    """What is large is made less so first, which also tells the size of a buffer that it overflows."""
+    if stretch := recipe.stretch:
+        yield recipe.tape.picks, None
+        for value in LARGE[stretch.quantity.kind]:
+            if value < stretch.value:
+                yield recipe.tape.picks, stretch._replace(value=value)
+        stretch = stretch._replace(instance=0)
+    for picks in _simpler_picks(recipe.tape):
+        yield picks, stretch
+
+
+def _simpler_picks(tape: Tape) -> Iterator[list[int]]:
     """The boldest edits first: everything after a point zeroed, list items removed, then blocks zeroed or removed."""
     picks = tape.picks
     for keep in range(8):
         if any(picks[len(picks) * keep // 8 :]):
             yield picks[: len(picks) * keep // 8]
     for count, start, stop in sorted(tape.items, key=lambda item: item[1] - item[2]):
-        yield [*picks[:count], picks[count] - 1, *picks[count + 1 : start], *picks[stop:]]
+        if count < start and picks[count]:
+            yield [*picks[:count], picks[count] - 1, *picks[count + 1 : start], *picks[stop:]]
     size = len(picks)
     while size := size // 2:
         for start in reversed(range(0, len(picks), size)):

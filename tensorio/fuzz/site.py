@@ -11,7 +11,7 @@ from tensorio.schemas import fields
 
 TRIES = 24
 """How often a value that can only be checked is drawn."""
-SIZE_LIMITS = (64, 4096, 1 << 20)
+SIZE_LIMITS = (64, 4096, 1 << 20, 1 << 24)
 """A size is kept within the first of these that its expression allows."""
 
 
@@ -20,9 +20,11 @@ class Unsatisfied(Error):
 
     def __init__(self, path: str, cause: str) -> None:
         super().__init__(path, cause)
+        self.path = path
+        self.cause = cause
 
     def __str__(self) -> str:
-        return f"cannot generate {f'the field {self.args[0]!r}' if self.args[0] else 'a value'}: {self.args[1]}"
+        return f"cannot generate {f'the field {self.path!r}' if self.path else 'a value'}: {self.cause}"
 
 
 class Site(NamedTuple):
@@ -37,10 +39,10 @@ class Site(NamedTuple):
     banned: bytes = b""
     bounds: tuple[float, float] = (-math.inf, math.inf)
 
-    def after(self, field: Any, value: Any) -> Site:
+    def after(self, field: fields.Schema, value: object) -> Site:
         return self._replace(before=(self.before, field, value, self.context))
 
-    def inside(self, field: Any) -> Site:
+    def inside(self, field: fields.Schema) -> Site:
         context = Fields(fields.enter(self.context, None, vars(field).get("_subcons")))
         dict.update(context, _root=dict.get(self.context, "_root", context))
         return Site(context, self.path, self.before, self.room)

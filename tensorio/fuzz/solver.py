@@ -9,24 +9,24 @@ from __future__ import annotations
 
 import enum
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from construct import Construct, Container, ListContainer
 from construct.expr import ExprMixin
 
 from tensorio.compiler import walk
+from tensorio.schemas import fields
 
 if TYPE_CHECKING:
-    from tensorio.fuzz.choices import Drawing
-
-    _Container = Container[Any]
-    _List = ListContainer[Any]
+    _Container = Container[object]
+    _List = ListContainer[object]
 else:
     _Container, _List = Container, ListContainer
 
+T = TypeVar("T")
 _OPEN = object()
 _TRIALS = 3000
 
@@ -41,32 +41,47 @@ class _Undecided(BaseException):
 class Lazy:
     """A value that is worked out each time it is read."""
 
-    def __init__(self, get: Callable[[], Any]) -> None:
+    def __init__(self, get: Callable[[], object]) -> None:
         self.get = get
 
 
 class Pending(Lazy):
-    """A value yet to be chosen: by `free` if nothing constrains it, else from `candidates(hints)`, simplest first."""
+    """A value yet to be chosen: by `free` if nothing constrains it, else from `candidates(hints)`, simplest first.
 
-    def __init__(self, solver: Solver, candidates: Callable[[Iterable[int]], list[Any]], free: Callable[[], Any]):
+    `complete` says that the candidates are all the values that there are.
+    """
+
+    def __init__(
+        self,
+        solver: Solver,
+        candidates: Callable[[Iterable[int]], Sequence[object]],
+        free: Callable[[], object],
+        complete: bool = True,
+    ) -> None:
+        self._complete = complete
         self.value = _OPEN
-        self.narrowed: list[Any] | None = None
+        self.narrowed: Sequence[object] | None = None
         self.candidates = candidates
 
-        def get() -> Any:
+        def get() -> object:
             if self.value is _OPEN:
                 if solver.solving:
                     raise _Undecided(self)
-                self.value = free() if self.narrowed is None else solver.draw.choice(self.narrowed)
+                self.value = free() if self.narrowed is None else solver.choose(self.narrowed)
             return self.value
 
         super().__init__(get)
 
-    def options(self, hints: Iterable[int]) -> list[Any]:
+    @property
+    def is_listed(self) -> bool:
+        """Whether a search that fails has tried all that the value can be."""
+        return self._complete or self.narrowed is not None
+
+    def options(self, hints: Iterable[int]) -> Sequence[object]:
         return self.candidates(hints) if self.narrowed is None else self.narrowed
 
 
-def force(value: Any) -> Any:
+def force(value: object) -> Any:
     while isinstance(value, Lazy):
         value = value.get()
     return value
@@ -75,15 +90,15 @@ def force(value: Any) -> Any:
 class Fields(_Container):
     """A struct's values, or its context. Reading a lazy member forces it."""
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: str) -> object:
         return force(super().__getitem__(key))
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name not in self:
             raise AttributeError(name)
         return self[name]
 
-    def get(self, key: Any, default: Any = None) -> Any:
+    def get(self, key: str, default: object = None) -> object:
         return force(super().get(key, default))
 
 
@@ -94,27 +109,27 @@ class Items(_List):
         item = super().__getitem__(index)
         return Items(item) if isinstance(index, slice) else force(item)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         return map(force, super().__iter__())
 
 
-def settled(value: Any) -> Any:
+def settled(value: object) -> Any:
     """A value with every open choice in it made, in plain containers that hold no stream."""
     value = force(value)
-    if type(value) in (Fields, Container):
+    if type(value) is Fields or type(value) is Container:
         return Container({key: settled(item) for key, item in dict.items(value) if key != "_io"})
-    if type(value) in (Items, ListContainer):
+    if type(value) is Items or type(value) is ListContainer:
         return ListContainer(map(settled, value))
     return bytes(value) if isinstance(value, memoryview) else value
 
 
 class Solver:
-    def __init__(self, draw: Drawing) -> None:
-        self.draw = draw
+    def __init__(self, choose: Callable[[Sequence[object]], Any]) -> None:
+        self.choose = choose
         self.solving = False
         self._trials = 0
 
-    def satisfy(self, test: Callable[[], Any], few: int | None = None, hints: Iterable[int] = ()) -> bool:
+    def satisfy(self, test: Callable[[], object], few: int | None = None, hints: Iterable[int] = ()) -> bool:
         """Choose open values so that `test()` is true. False, with nothing chosen, if they cannot be found.
 
         With `few`, each is drawn from its first few candidates that work. Without, the last one stays open, narrowed
@@ -129,22 +144,29 @@ class Solver:
             if few is None and all(alone for _, alone in viable):
                 pending.narrowed = [candidate for candidate, _ in viable]
                 return True
-            pending.value = self.draw.choice(viable[: few or 8])[0]
+            pending.value = self.choose(viable[: few or 8])[0]
         return pending
 
-    def possible(self, test: Callable[[], Any], hints: Iterable[int] = ()) -> bool:
+    def first_open(self, test: Callable[[], object]) -> Pending | None:
+        """The first value that `test` reads and that has not been chosen yet."""
+        outcome = self._try(test)
+        return outcome if isinstance(outcome, Pending) else None
+
+    def possible(self, test: Callable[[], object], hints: Iterable[int] = ()) -> bool:
         """Whether `satisfy` would succeed. Chooses nothing."""
         self._trials = _TRIALS
         return self._search(self._try(test), test, hints)
 
-    def _search(self, outcome: Pending | bool, test: Callable[[], Any], hints: Iterable[int]) -> bool:
+    def _search(self, outcome: Pending | bool, test: Callable[[], object], hints: Iterable[int]) -> bool:
         if isinstance(outcome, bool):
             return outcome
         found = any(self._viable(outcome, test, hints))
         outcome.value = _OPEN
         return found
 
-    def _viable(self, pending: Pending, test: Callable[[], Any], hints: Iterable[int]) -> Iterator[tuple[Any, bool]]:
+    def _viable(
+        self, pending: Pending, test: Callable[[], object], hints: Iterable[int]
+    ) -> Iterator[tuple[object, bool]]:
         """Each candidate with which `test` can hold, and whether it holds without another choice."""
         for candidate in pending.options(hints):
             if self._trials <= 0:
@@ -154,7 +176,7 @@ class Solver:
             if self._search(outcome := self._try(test), test, hints):
                 yield candidate, outcome is True
 
-    def _try(self, test: Callable[[], Any]) -> Pending | bool:
+    def _try(self, test: Callable[[], object]) -> Pending | bool:
         solving, self.solving = self.solving, True
         try:
             return bool(test())
@@ -165,7 +187,7 @@ class Solver:
         finally:
             self.solving = solving
 
-    def freely(self, work: Callable[[], Any]) -> Any:
+    def freely(self, work: Callable[[], T]) -> T:
         """Run `work`, drawing whatever open values it reads, even in the middle of a search."""
         solving, self.solving = self.solving, False
         try:
@@ -175,12 +197,12 @@ class Solver:
 
 
 @lru_cache(maxsize=64)
-def constants(schema: Any) -> list[Any]:
+def constants(schema: fields.Schema) -> Sequence[object]:
     """The numbers, texts and byte strings that a schema's expressions, lambdas and cases mention."""
-    found: dict[Any, None] = {}
+    found: dict[object, None] = {}
     seen: set[int] = set()
 
-    def scan(thing: Any, depth: int) -> None:
+    def scan(thing: object, depth: int) -> None:
         if isinstance(thing, enum.Enum):
             thing = thing.value
         if isinstance(thing, int | str | bytes):
@@ -197,7 +219,7 @@ def constants(schema: Any) -> list[Any]:
     return list(found)
 
 
-def _parts(thing: Any) -> Iterable[Any]:
+def _parts(thing: object) -> Iterable[object]:
     if isinstance(thing, ExprMixin):
         return vars(thing).values()
     if isinstance(thing, types.FunctionType):

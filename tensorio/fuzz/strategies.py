@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
-from tensorio.adapter import registry
 from tensorio.adapter.format import Example
 from tensorio.errors import Error
+from tensorio.files.source import SourceLike
 from tensorio.fuzz import examples
-from tensorio.fuzz.choices import Drawing
-from tensorio.fuzz.damage import Damaged, Subject
+from tensorio.fuzz.cases import fault_kinds
+from tensorio.fuzz.samples import Damaged, example_of, large_specimen, with_fault
+from tensorio.fuzz.scope import Labels, Scope
+from tensorio.fuzz.subjects import FormatSubject, Specimen, Subject, subject_of
 from tensorio.fuzz.tape import Pick, Tape
 from tensorio.schemas import fields
 
@@ -22,6 +24,7 @@ except ImportError as error:
     raise Error("strategies need hypothesis, which the `fuzz` extra installs") from error
 
 T = TypeVar("T")
+_SEEDS = 1 << 32
 
 
 @lru_cache(maxsize=1024)
@@ -35,41 +38,104 @@ def _picked(draw: st.DrawFn, make: Callable[[Pick, st.DrawFn], T]) -> T:
 
 
 def from_schema(
-    schema: fields.Schema, overrides: Mapping[str, Any] | None = None, /, **params: Any
+    schema: fields.Schema,
+    overrides: Mapping[str, object] | None = None,
+    /,
+    *,
+    allow_gaps: bool = False,
+    **params: Any,
 ) -> st.SearchStrategy[Any]:
     """Values that any construct schema builds, in the form that it parses them back to.
 
     `overrides` maps field paths without indexes (`header.count`; `items[]` for each item of a list) to a strategy, a
     constant, or a function of the field's context. `params` are the keywords that the schema is built with.
-    Raises `tensorio.Error`, naming the field, if the schema has one for which no value can be found.
+    Raises `tensorio.Error`, naming the field, if the schema has one for which no value can be found. With `allow_gaps`
+    it does not if values can do without that field, as when it lies in one branch of a `Switch`.
     """
     given = {**(overrides or {}), **params.pop("overrides", {})}
     drawn = {path: strategy for path, strategy in given.items() if isinstance(strategy, st.SearchStrategy)}
-    if not drawn:
-        examples.draw_value(Tape(0), schema, given, True, params)
+    scope, probed = Scope(unusual=True), not drawn
+    if probed:
+        examples.probe(schema, given, scope, params, allow_gaps)
 
-    def make(pick: Pick, draw: st.DrawFn) -> Any:
-        functions = {path: lambda context, strategy=strategy: draw(strategy) for path, strategy in drawn.items()}
-        return examples.draw_value(pick, schema, given | functions, True, params)
+    def make(pick: Pick, draw: st.DrawFn) -> object:
+        nonlocal probed
+        # A strategy gives values only inside a test. These are drawn every time, as hypothesis wants no variation.
+        stand_ins = {path: draw(strategy) for path, strategy in drawn.items()}
+        if not probed:
+            examples.probe(schema, given | stand_ins, scope, params, allow_gaps)
+            probed = True
+        functions = {path: partial(_draw_from, draw, strategy) for path, strategy in drawn.items()}
+        return examples.draw_value(pick, schema, given | functions, scope, params)[0]
 
     return _picked(make)
 
 
-def models(format: str, *, unusual: bool = False) -> st.SearchStrategy[Example]:
+def _draw_from(draw: st.DrawFn, strategy: st.SearchStrategy[T], context: object) -> T:
+    return draw(strategy)
+
+
+def models(
+    format: str,
+    *,
+    unusual: bool = False,
+    runnable: bool = False,
+    ascii: bool = False,
+    large: bool = True,
+    **variants: Labels,
+) -> st.SearchStrategy[Example]:
     """Whole, consistent models: `.files`, the entry first, and the `.tensors` that a loader must get from them.
 
-    With `unusual`, also forms that are legal but that the format's reference implementation refuses.
+    unusual: also make forms that are legal but that the format's reference implementation refuses.
+    runnable: make only graphs that the format's runtime executes.
+    ascii: use only ASCII in names.
+    large: make about one model in ten large.
+    variants: narrow `dtype`, `version`, `entry` or another axis of the format to one label, or to a list of them.
     """
-    registry.get(format)
-    return _picked(lambda pick, draw: examples.draw_model(pick, format, unusual))
+    subject = FormatSubject(format, Scope.of(unusual, runnable, ascii, variants))
+    return _picked(lambda pick, draw: example_of(_specimen(subject, pick, large)))
 
 
-def damaged(format: str | fields.Schema, *, unusual: bool = False) -> st.SearchStrategy[Damaged]:
-    """Valid models, or files of a schema, each with one labelled fault."""
-    subject = Subject(format, unusual)
+def _specimen(subject: Subject, pick: Pick, large: bool) -> Specimen:
+    """Hypothesis favours small picks and repeats, which alone would give mostly empty models.
+
+    So half the models come from a seed instead. Those shrink by giving way to the others.
+    """
+    seed = pick(_SEEDS)
+    if seed < 2:
+        return subject.specimen(pick)
+    chance = Tape(seed)
+    if large and chance(10) == 0:
+        return large_specimen(subject, seed)
+    if chance(2):
+        specimen = subject.specimen(pick)
+        if any(array.size for array in specimen.tensors.values()):
+            return specimen
+    return subject.specimen(chance)
+
+
+def damaged(
+    what: fields.Schema | SourceLike,
+    /,
+    *,
+    faults: Labels = None,
+    format: str | None = None,
+    allow_gaps: bool = False,
+    unusual: bool = False,
+    runnable: bool = False,
+    ascii: bool = False,
+    **variants: Labels,
+) -> st.SearchStrategy[Damaged]:
+    """Models that each have one labelled fault, of the kinds in `faults`.
+
+    `what` is a format's name, a schema, or a source of a real model (of `format`, if it cannot be recognised).
+    The other keywords are those of `models` and `from_schema`.
+    """
+    subject = subject_of(what, Scope.of(unusual, runnable, ascii, variants), format, allow_gaps)
+    kinds = fault_kinds(faults)
 
     def make(pick: Pick, draw: st.DrawFn) -> Damaged:
-        fault = Tape(Drawing(pick).pick(1 << 32))  # first, so that it stays the same while the model shrinks
-        return subject.damaged(subject.example(pick), fault) or reject()
+        seed = pick(_SEEDS)  # first, so that the fault stays the same while the model shrinks
+        return with_fault(subject, _specimen(subject, pick, large=False), Tape(seed), kinds) or reject()
 
     return _picked(make)

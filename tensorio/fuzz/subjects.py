@@ -1,0 +1,233 @@
+"""What is fuzzed: a format, a schema of the user's, or a real model."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from construct import Construct
+
+from tensorio.adapter import registry
+from tensorio.adapter.binding import model_of
+from tensorio.adapter.format import parse
+from tensorio.adapter.reader import Reader
+from tensorio.codecs import Array
+from tensorio.errors import Error, FormatError
+from tensorio.files import paths, ranges
+from tensorio.files.source import Source, SourceLike
+from tensorio.fuzz import examples, places
+from tensorio.fuzz.choices import Quantity, Stretch
+from tensorio.fuzz.damage import Fault, Files, Sort, Target
+from tensorio.fuzz.scope import EVERYTHING, OutOfScope, Scope
+from tensorio.fuzz.tape import Pick, Tape
+from tensorio.fuzz.values import SchemaDrawing
+from tensorio.ops import opening
+from tensorio.schemas import fields
+
+_ATTEMPTS = 300
+"""How many models are drawn before a subset is taken to be empty."""
+_SCHEMA_FILE = "case.bin"
+
+
+class Specimen(NamedTuple):
+    """A valid model."""
+
+    files: Files
+    tensors: Mapping[str, Array]
+    tags: Mapping[str, list[str]]
+    """Its variants: the labels that it has on each axis."""
+    quantities: Mapping[Quantity, int]
+    """What a `Stretch` could make large in it."""
+    effort: int
+    """How many picks it took."""
+
+
+class Subject:
+    drawn = True
+    """Whether its specimens differ, so that they can be made large and shrunk."""
+
+    def specimen(self, pick: Pick, stretch: Stretch | None = None) -> Specimen:
+        raise NotImplementedError
+
+    def target(self, specimen: Specimen) -> Target:
+        raise NotImplementedError
+
+    def read(self, source: Source) -> None:
+        """Raise `Error` if the files break a rule of the format."""
+        raise NotImplementedError
+
+    def fault(self, target: Target, pick: Pick, rank: Callable[[Sort], int | None]) -> Fault | None:
+        """As `Target.fault`. Where the fault alone does not decide whether a rule is broken, our own reader does."""
+        fault = target.fault(pick, rank)
+        if fault is None or fault.rule:
+            return fault
+        try:
+            self.read(_source_of(fault.applied(target.files)))
+        except Error as error:
+            return fault._replace(rule=error.cause if isinstance(error, FormatError) else str(error))
+        return fault
+
+
+class FormatSubject(Subject):
+    def __init__(self, name: str, scope: Scope = EVERYTHING) -> None:
+        self.format = registry.get(name)
+        self.scope = scope
+        if scope.only or scope.runnable:
+            self._check_scope()
+
+    def specimen(self, pick: Pick, stretch: Stretch | None = None) -> Specimen:
+        seed = None
+        for attempt in range(_ATTEMPTS):
+            if attempt == 1:  # one pick stands for all later attempts, which keeps the sequence short
+                seed = pick(1 << 32)
+            draw = SchemaDrawing(pick if seed is None else Tape(seed + attempt), self.scope, stretch)
+            try:
+                specimen = self._drawn(draw)
+            except OutOfScope:
+                continue
+            if all(self.scope.allows(axis, label) for axis, labels in specimen.tags.items() for label in labels):
+                return specimen
+        raise Error(f"no {self.format.name} model has all that was asked for: {self.scope.spelled()}")
+
+    def _drawn(self, draw: SchemaDrawing) -> Specimen:
+        files, tensors = self.format.example(draw)
+        entry = next(iter(files))
+        # These two can be told from any model, so a format need not tag them.
+        evident = {
+            "entry": {registry.suffix_of(entry) or entry},
+            "dtype": {"object" if array.dtype.hasobject else array.dtype.name for array in tensors.values()},
+        }
+        tags = {axis: sorted(labels) for axis, labels in sorted((evident | draw.tags).items()) if labels}
+        return Specimen(files, tensors, tags, draw.quantities, draw.spent)
+
+    def _check_scope(self) -> None:
+        """Refuse a label that the format does not have, since a misspelt one would narrow the subset unnoticed."""
+        known: dict[str, set[str]] = {}
+        for seed in range(_ATTEMPTS):
+            draw = SchemaDrawing(Tape(seed), self.scope._replace(only={}))
+            for axis, labels in [*self._drawn(draw).tags.items(), *draw.offered.items()]:
+                known.setdefault(axis, set()).update(labels)
+            if self.scope.runnable and not draw.asked_runnable:
+                raise Error(f"{self.format.name} models cannot be made runnable; leave out `runnable=True`")
+            unknown = [
+                (axis, x) for axis, wanted in self.scope.only.items() for x in wanted if x not in known.get(axis, ())
+            ]
+            if not unknown:
+                return
+        axis, label = min(unknown)
+        if axis not in known:
+            raise Error(f"{self.format.name} models have no {axis}; they vary in {', '.join(sorted(known))}")
+        raise Error(f"no {self.format.name} model has the {axis} {label!r}; there are {', '.join(sorted(known[axis]))}")
+
+    def target(self, specimen: Specimen) -> Target:
+        return Target(specimen.files, self._places(Reader(_source_of(specimen.files))))
+
+    def _places(self, reader: Reader) -> Iterator[places.Place]:
+        yield from places.of_tensors(parse(self.format, reader).tensors, reader.source)
+        for reading in reader.readings:
+            yield from places.of_reading(reading, reader.source)
+
+    def read(self, source: Source) -> None:
+        for _ in model_of(self.format, source).values():  # decoding finds faults too, such as a bad checksum
+            pass
+
+
+class ModelSubject(FormatSubject):
+    """A real model. Its weights are read only as they are written out."""
+
+    drawn = False
+
+    def __init__(self, source: SourceLike, format: str | None = None) -> None:
+        self.model = opening.open(source, format=format)
+        super().__init__(self.model.format)
+        origin = self.model.binding.source
+        if outside := [name for name in self.model.files if not paths.stays_inside(name)]:
+            raise Error(f"the model's file {outside[0]!r} lies outside its folder, so it cannot be copied for a loader")
+        self._files: dict[str, fields.Payload] = {name: origin.read(name) for name in self.model.files}
+        if not origin.folder and len(self._files) == 1:  # a bare buffer has no name that could be written
+            self._files = {"model" + "".join(self.format.suffixes[:1]): origin.data}
+
+    def specimen(self, pick: Pick, stretch: Stretch | None = None) -> Specimen:
+        return Specimen(self._files, self.model, {}, {}, 0)
+
+    def target(self, specimen: Specimen) -> Target:
+        return self._target
+
+    @cached_property
+    def _target(self) -> Target:
+        return super().target(self.specimen(Tape()))
+
+    def read(self, source: Source) -> None:
+        if sum(map(len, self._files.values())) < ranges.SMALL_FILE:
+            super().read(source)
+        else:  # to decode all the weights after each fault would take far longer than the loader
+            parse(self.format, source)
+
+
+class SchemaSubject(Subject):
+    def __init__(self, schema: fields.Schema, scope: Scope = EVERYTHING, allow_gaps: bool = False) -> None:
+        if scope.only or scope.runnable:
+            raise Error("a subset needs a format; narrow a schema by `overrides` in `fuzz.from_schema`")
+        self.schema = schema
+        self.scope = scope
+        examples.probe(schema, {}, scope, {}, allow_gaps)
+
+    def specimen(self, pick: Pick, stretch: Stretch | None = None) -> Specimen:
+        value, draw = examples.draw_value(pick, self.schema, {}, self.scope, {}, stretch)
+        return Specimen({_SCHEMA_FILE: self.schema.build(value)}, {}, {}, draw.quantities, draw.spent)
+
+    def target(self, specimen: Specimen) -> Target:
+        reader = Reader(_source_of(specimen.files))
+        reader.parse(self.schema)
+        return Target(specimen.files, places.of_reading(reader.readings[0], reader.source, guess=True))
+
+    def read(self, source: Source) -> None:
+        Reader(source).parse(self.schema)
+
+
+def subject_of(
+    what: fields.Schema | SourceLike, scope: Scope = EVERYTHING, format: str | None = None, allow_gaps: bool = False
+) -> Subject:
+    """`what` is a schema, a format's name, `module:name` for either, or any source of a model of `format`."""
+    if isinstance(what, str) and format is None and not names_a_path(what):
+        if ":" not in what:
+            return FormatSubject(what, scope)
+        try:
+            what = registry.load_schema(what)
+        except Error:  # it may be a plugin, and if it is not, that lookup says so
+            return FormatSubject(str(what), scope)
+    if isinstance(what, Construct):
+        return SchemaSubject(what, scope, allow_gaps)
+    if scope != EVERYTHING:
+        raise Error("a real model is used as it is; of the subsets, only `faults=` applies to it")
+    return ModelSubject(what, format)
+
+
+def names_a_path(text: str) -> bool:
+    """A format's name goes before a file or folder of that name. What is neither is reported as it looks."""
+    if text in registry.names():
+        return False
+    return os.path.exists(text) or "/" in text or "\\" in text or ("." in text and ":" not in text)
+
+
+class _RopeFile(ranges.File):
+    """A large file, damaged or not, whose bytes stay where they are."""
+
+    def __init__(self, name: str, rope: fields.Rope) -> None:
+        super().__init__(name, len(rope))
+        self._rope = rope
+
+    def fill(self, start: int, memory: ranges.Bytes) -> None:
+        memory[:] = np.frombuffer(fields.joined(self._rope[start : start + len(memory)]), np.uint8)
+
+
+def _source_of(files: Files) -> Source:
+    def opened(name: str, data: fields.Payload) -> object:
+        if isinstance(data, fields.Rope):
+            return _RopeFile(name, data) if len(data) >= ranges.SMALL_FILE else bytes(data)
+        return data
+
+    return Source({name: opened(name, data) for name, data in files.items()})
