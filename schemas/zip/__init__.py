@@ -42,7 +42,8 @@ from . import extras as extras
 from .members import DESCRIPTOR as DESCRIPTOR
 from .members import ENCRYPTED as ENCRYPTED
 from .members import MEMBER as MEMBER
-from .members import NAMES, PROPERTIES
+from .members import NAMES
+from .members import PROPERTIES as PROPERTIES
 from .members import STREAMED as STREAMED
 from .members import UTF8 as UTF8
 from .members import Header as Header

@@ -185,16 +185,28 @@ class Stored(_Member):
 
 
 class Compressed(_Member):
-    """The tensor's stored bytes are the whole compressed member, and its values `size` bytes of the inflated one."""
+    """The tensor's stored bytes are the whole compressed member, and its values `size` bytes of the inflated one.
 
-    def __init__(self, inner: Codec, packed: Packed, skip: int, size: int) -> None:
+    Tensors that lie in one member give a common `kept`, in which the latest such member stays inflated.
+    """
+
+    def __init__(
+        self, inner: Codec, packed: Packed, skip: int, size: int, kept: dict[Packed, memoryview] | None = None
+    ) -> None:
         super().__init__(inner, packed, skip)
         self.name = pkzip.METHODS[packed.method]
         self._size = size
+        self._kept = kept
 
     def decode(self, raw: memoryview, shape: tuple[int, ...]) -> Array:
         packed = Packed(raw, self.packed.method, self.packed.crc, self.packed.size)
-        return self.inner.decode(packed.unpacked(self.skip)[: self._size], shape)
+        if self._kept is None:
+            values = self.inner.decode(packed.unpacked(self.skip)[: self._size], shape)
+            return values if type(self.inner) is Plain and self.skip + self._size == packed.size else values.copy("K")
+        if (whole := self._kept.get(self.packed)) is None:
+            self._kept.clear()
+            whole = self._kept[self.packed] = packed.unpacked()
+        return self.inner.decode(whole[self.skip : self.skip + self._size], shape).copy("K")
 
 
 def pack(files: Sequence[tuple[fields.Payload, bool]]) -> list[Packed]:

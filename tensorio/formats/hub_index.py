@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from tensorio.adapter import registry, shards
 from tensorio.adapter.format import build
+from tensorio.adapter.parsed import Changes, Parsed
 from tensorio.adapter.reader import Reader
 from tensorio.errors import FormatError, MissingFileError, Note
 from tensorio.files import paths
 from tensorio.files.source import Source
 from tensorio.schemas import fields, safetensors
 from tensorio.tensor import Row, Tensor
+
+T = TypeVar("T")
 
 DEFAULT_SHARD_SIZE = 5_000_000_000
 _MOST_SEARCHED = 1 << 20
@@ -93,3 +96,36 @@ def built(groups: Mapping[str, Sequence[Tensor]], metadata: Mapping[str, Any], t
     return build(
         safetensors.Index, {"index": {"metadata": {**metadata, "total_size": total_size}, "weight_map": homes}}
     )
+
+
+def updated(
+    name: str,
+    shards: Mapping[str, T],
+    changes: Changes,
+    base: Parsed,
+    suffix: str,
+    homes: Mapping[str, str] | None = None,
+    total_size: int = 0,
+) -> tuple[fields.Rope, dict[str, T]]:
+    """The index of `base` brought up to date, and the `shards` under the names that they have beside it.
+
+    `homes`, the shard of each tensor, and `total_size` are given if tensors were added, removed or resized.
+    """
+    index, metadata = base.container["index"], dict(changes.metadata if changes.metadata_changed else {})
+    stated = index.value["weight_map"]
+    if homes is not None:
+        stated = {key: homes[key] for key in [*stated, *homes] if key in homes}
+        used = set(homes.values())
+        shards = {shard: file for shard, file in shards.items() if shard in used}
+        metadata = (metadata if changes.metadata_changed else index.value.get("metadata", {})) | {
+            "total_size": total_size
+        }
+    if not changes.keeps_names(name):
+        names = dict(zip(shards, shard_names(name, len(shards), suffix), strict=True))
+        stated = {key: names[paths.normal(shard)] for key, shard in stated.items()}
+        shards = {names[shard]: file for shard, file in shards.items()}
+    if stated != index.value["weight_map"]:
+        index = index.updated({"weight_map": stated})
+    if homes is not None or changes.metadata_changed:
+        index = index.updated({"metadata": metadata})
+    return build(safetensors.Index, {**base.container, "index": index}), dict(shards)

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
 from tensorio.adapter.reader import Reader
 from tensorio.codecs.zipped import Packed
+from tensorio.compiler import compile
 from tensorio.errors import FormatError
 from tensorio.schemas import fields
 from tensorio.schemas import zip as pkzip
+from tensorio.schemas.zip import extras
 from tensorio.schemas.zip.extras import widened
 
 UNREADABLE = "is encrypted, or compressed by another method than deflate, bzip2 or LZMA"
+_PADDING_HEAD = len(extras.padding(0, 1))
 _AROUND_HEADER = 32, 480
 """What is fetched before and after the start of a member: a descriptor, and a header with the start of the contents."""
 
@@ -21,7 +25,7 @@ _AROUND_HEADER = 32, 480
 class Member:
     """A file in an archive. `offset` (its header) and `start` (its contents) count from the start of the whole file."""
 
-    __slots__ = ("entry", "name", "offset", "packed", "record", "start", "stored_size")
+    __slots__ = ("entry", "index", "name", "offset", "packed", "record", "start", "stored_size")
 
     def __init__(self, entry: Any, offset: int, stored_size: int, size: int) -> None:
         self.name = name_of(entry)
@@ -31,9 +35,15 @@ class Member:
         self.stored_size = stored_size
         self.packed = Packed(b"", entry["method"], entry["crc"], size)
         """Has its `data` once the member has been located, as it has `start` and `record`."""
-        self.start = 0
+        self.start = self.index = 0
+        """`index` is its place in the order of the file."""
         self.record: Any = None
         """A value of the schema's `Member`."""
+
+    @property
+    def path(self) -> fields.Path:
+        """What `explain` calls its contents."""
+        return "members", self.index, "contents"
 
     @property
     def is_readable(self) -> bool:
@@ -80,12 +90,12 @@ class Archive:
 
     def _listed_to_the_cut(self, start: int, stop: int | None, size: int) -> Any:
         self.is_cut = True
-        records = self.reader.parse(pkzip.Members, self.file, start, stop, cut_at=size)
-        for record in records:
+        records = self.reader.parse(pkzip.Members, self.file, start, stop, within=("members",), cut_at=size)
+        for index, record in enumerate(records):
             entry = {**record, **(record["descriptor"] or {})}
             size, stored_size = widened(record["extra"], entry["size"], entry["compressed_size"])
             self.members.append(member := Member(entry, start + record["start"], stored_size, size))
-            member.record, member.start = record, start + record["contents_start"]
+            member.record, member.index, member.start = record, index, start + record["contents_start"]
             member.packed.data = record["contents"]
         return {"members": records}
 
@@ -111,6 +121,8 @@ class Archive:
         if len(offsets) < len(self.members):
             number = next(n for n, member in enumerate(self.members) if offsets[member.offset] is not member)
             raise self._fault(("directory", number, "offset"), "another entry has claimed the member that starts there")
+        for index, offset in enumerate(sorted(offsets)):
+            offsets[offset].index = index
         self.start = min(offsets, default=self.stop)
         self._check_inflation()
 
@@ -166,6 +178,26 @@ class Archive:
             member.packed.data = record["contents"]
         self._is_located = True
 
+    def predict(self, alignment: int) -> bool:
+        """Work out where the contents start from the directory alone, which spares a request for each member.
+
+        Contents end where the next member starts. That is taken as true only if it leaves each header no `extra`, the
+        directory's, or just enough of one to align the contents. Returns whether it did.
+        """
+        data, starts = self.reader.source.read(self.file), {}
+        for member, stop in self.extents():
+            entry, sizes = member.entry, {"crc": 0, "compressed_size": 0, "size": 0}
+            if entry["flags"] & pkzip.STREAMED:
+                stop -= len(compile(pkzip.Descriptor).build(sizes, extra=entry["extra"], contents=b""))
+            starts[member] = start = stop - member.stored_size
+            extra = start - member.offset - blank_size() - len(entry["name"])
+            is_padding = start % alignment == 0 and 0 <= extra < alignment + len(entry["extra"]) + _PADDING_HEAD
+            if not (is_padding or extra in (0, len(entry["extra"]))):
+                return False
+        for member, start in starts.items():
+            member.start, member.packed.data = start, data[start : start + member.stored_size]
+        return True
+
     def contents(self, member: Member) -> fields.Data:
         """A member's bytes before compression, checked. Those of a stored one are still the file's own."""
         try:
@@ -180,14 +212,27 @@ class Archive:
 
     def error(self, member: Member, error: fields.Malformed | FormatError, offset: int | None = None) -> FormatError:
         """An error within a member, whose offset counts from the start of its contents."""
-        if isinstance(error, FormatError) and error.file:  # the file could not be read, which is no member's fault
-            return error
+        if isinstance(error, FormatError) and error.file:  # it has its place in the file already
+            if error.kind not in ("truncated", "malformed", "surplus-bytes") or error.offset is None:
+                return error
+            offset = error.offset
         cause = f"{error.field or ''}: {error.cause}".lstrip(": ") if isinstance(error, FormatError) else str(error)
         if offset is None:
             offset = member.start + (error.offset or 0 if member.packed.method == pkzip.STORED else 0)
         # The member is whole if the directory is, so what it lacks is not a matter of downloading it again.
         kind = "malformed" if error.kind == "truncated" and not self.is_cut else error.kind
-        return self.reader.source.error(cause, self.file, offset, member.name, kind=kind)
+        return self.reader.source.error(
+            cause, self.file, offset, member.name, kind=kind, missing=int(kind == "truncated")
+        )
+
+    def explained(self, member: Member, error: fields.Malformed | FormatError) -> FormatError:
+        """As `error`, or else the damage that explains it."""
+        if error.kind != "checksum" and member.is_readable and not self.is_cut:
+            try:
+                member.packed.check()
+            except fields.Malformed as damage:
+                error = damage
+        return self.error(member, error)
 
     def _fault(self, path: fields.Path, cause: str) -> FormatError:
         return self.reader.fault(path, cause, self.file)
@@ -198,6 +243,13 @@ def read(reader: Reader, file: str | None = None, start: int = 0, stop: int | No
     archive = Archive(reader, file, start, stop)
     archive.locate()
     return archive
+
+
+@cache
+def blank_size() -> int:
+    """The size of a member with no name, extra or contents."""
+    numbers = {field.name: 0 for field in pkzip.PROPERTIES if not field.flagbuildnone}
+    return len(compile(pkzip.Member).build({**numbers, "name": b"", "extra": b"", "contents": b"", "descriptor": None}))
 
 
 def name_of(header: Any) -> str:

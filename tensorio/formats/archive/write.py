@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
 from tensorio.adapter.format import build
 from tensorio.codecs.zipped import Packed
 from tensorio.errors import Error
-from tensorio.formats.archive.read import Archive, Member
+from tensorio.formats.archive.read import Archive, Member, blank_size
 from tensorio.schemas import fields
 from tensorio.schemas import zip as pkzip
 from tensorio.schemas.zip import extras
@@ -74,7 +73,7 @@ def laid_out(
         if record["descriptor"]:
             offset += len(build(pkzip.Member, record))
         else:  # the same, but far quicker
-            offset += _blank_size() + len(record["name"]) + len(record["extra"]) + len(record["contents"])
+            offset += blank_size() + len(record["name"]) + len(record["extra"]) + len(record["contents"])
     ending = _ending(directory, offset, old.container if old else {}, style)
     return build(pkzip.File, ending | {"body": build(pkzip.Members, records)})
 
@@ -111,13 +110,6 @@ def _overlaid(items: Sequence[Item], old: Archive) -> fields.Rope:
     return build(pkzip.File, {**old.container, "body": body, "directory": directory})
 
 
-@cache
-def _blank_size() -> int:
-    """The size of a member with no name, extra or contents."""
-    numbers = dict.fromkeys(["version_needed", "method", "crc", "compressed_size", "size"], 0)
-    return len(build(pkzip.Member, {**NEW_ENTRY, **numbers, "contents": b"", "descriptor": None}))
-
-
 def _headers(item: Item, offset: int, style: Style) -> tuple[dict[str, Any], dict[str, Any]]:
     """A member and its entry. Dates, attributes, comments and foreign extra records carry over."""
     old, packed = item.old, item.packed
@@ -146,7 +138,7 @@ def _headers(item: Item, offset: int, style: Style) -> tuple[dict[str, Any], dic
         entry |= {key: old.entry[key] for key in ("version_needed", "flags")}
         return {**old.record, "gap": None}, entry
     extra = _extra(old.record["extra"] if old else b"", sizes)
-    if packed.method == pkzip.STORED and (gap := -(offset + _blank_size() + len(name) + len(extra)) % style.alignment):
+    if packed.method == pkzip.STORED and (gap := -(offset + blank_size() + len(name) + len(extra)) % style.alignment):
         extra += extras.padding(gap, style.alignment)
     record = {**entry, "extra": extra, "contents": packed.data, "descriptor": None}
     if style.streamed:

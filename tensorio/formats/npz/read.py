@@ -67,7 +67,7 @@ def read(reader: Reader) -> Npz:
                 heads[member] = head
         except (fields.Malformed, FormatError) as error:
             if not archive.is_cut:
-                raise _fault(archive, member, error) from None
+                raise archive.explained(member, error) from None
     if archive.members and not (rows or archive.is_cut or reader.entry.lower().endswith(".npz")):
         raise reader.source.error("is a ZIP archive with no .npy member", offset=0, kind="unknown-format")
     return Npz(archive, rows, heads)
@@ -85,7 +85,7 @@ def _row(reader: Reader, whole: Storage, member: Member, head: Head) -> Row:
             f"{packed.size - skip - needed:,} bytes follow the end of the data", kind="surplus-bytes"
         )
     elif packed.method == pkzip.STORED:
-        window = Reading(npy.Preamble, [reader.entry], {}, start, start + skip, ("members", member.name, "contents"))
+        window = Reading(npy.Preamble, [reader.entry], {}, start, start + skip, member.path)
         reader.readings.append(window)
         codec, start, size = zipped.Stored(codec, packed, skip, head_crc), start + skip, needed
     else:
@@ -93,16 +93,6 @@ def _row(reader: Reader, whole: Storage, member: Member, head: Head) -> Row:
     if start + size > whole.size:
         whole = reader.storage(None, 0, start + size)
     return member.name.removesuffix(npz.SUFFIX), shape, codec, whole, start, size, member
-
-
-def _fault(archive: Archive, member: Member, error: fields.Malformed | FormatError) -> FormatError:
-    """An error within a member, or the damage that explains it."""
-    if error.kind != "checksum" and member.is_readable:
-        try:
-            member.packed.check()
-        except fields.Malformed as damage:
-            error = damage
-    return archive.error(member, error)
 
 
 def _head_of(member: Member, known: dict[bytes, Head]) -> Head | None:

@@ -45,7 +45,7 @@ def _edited(tensors: list[Tensor], restructured: bool, base: Npz, compress: bool
     if not (files or restructured):
         return build(npz.File, base.container)
     packed = dict(zip(files, zipped.pack(list(files.values())), strict=True))
-    items = [Item(_name(t, restructured), packed[t] if t in packed else t.site.packed, t.site) for t in tensors]
+    items = [Item(_name(t, restructured), packed.get(t) or t.site.packed, t.site) for t in tensors]
     for number, member in enumerate(base.archive.members):
         if member not in base.heads:
             items.insert(number, Item.of(member))

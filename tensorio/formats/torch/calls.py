@@ -21,7 +21,7 @@ OLD_PARAMETERS = frozenset(["torch.nn.parameter.Parameter", "torch.autograd.vari
 """Before PyTorch 0.4, these were instances whose state starts with a tensor."""
 _FIRST_ARGUMENT = frozenset([torch.PARAMETER, torch.PARAMETER_WITH_STATE, torch.FROM_NUMPY, torch.FROM_CPU])
 _WRAPPERS = _FIRST_ARGUMENT | SUBCLASSES | OLD_PARAMETERS
-_MOST_WRAPPERS = 8
+_MOST_WRAPPERS, _MOST_FLAGS = 8, 32
 _DTYPES = {*torch.STORAGE_TYPES.values(), *torch.UNTYPED_DTYPES, *torch.STORED_AS}
 _ONLY_INTEGERS = {int}.issuperset
 
@@ -139,7 +139,7 @@ def window(value: Value) -> Window:
     record = unwrapped(value) if type(value) is Record else Record("")
     if is_storage(record):
         storage = storage_id(record)
-        count = _part_count(record) if _part(record) else storage.size // element_size(storage.dtype)
+        count = part[1] if (part := _part(record)) else storage.size // element_size(storage.dtype)
         return Window(storage, storage.dtype, 0, (count,), (1,))
     if record.path not in PLAIN and record.path != torch.QUANTIZED:
         raise wrong("something else where a tensor must be")
@@ -159,7 +159,8 @@ def _window(record: Record) -> Window:
     if path == torch.QUANTIZED:
         return Window(storage, storage.dtype, offset, shape, strides, quantizer=_quantizer(arguments[4], shape))
     dtype = _dtype(arguments[6]) if path == torch.TENSOR_V3 else storage.dtype
-    conjugate, negative = (attribute(arguments[-1], flag) is True for flag in ("conj", "neg"))
+    flags = arguments[-1] if type(arguments[-1]) is Record and len(arguments[-1].pairs) <= _MOST_FLAGS else None
+    conjugate, negative = (attribute(flags, flag) is True for flag in ("conj", "neg"))
     return Window(storage, dtype, offset, shape, strides, conjugate, negative)
 
 
@@ -192,10 +193,6 @@ def _part(storage: Record) -> tuple[int, ...]:
     return sizes(identity[5][1:])
 
 
-def _part_count(storage: Record) -> int:
-    return _part(storage)[1]
-
-
 def sizes(value: Value) -> tuple[int, ...]:
     """A shape or strides."""
     if type(value) is not tuple:
@@ -210,11 +207,14 @@ def sizes(value: Value) -> tuple[int, ...]:
     return tuple(value)
 
 
+def is_dtype(value: Value) -> bool:
+    return type(value) is Global and value.module == "torch" and value.name in _DTYPES
+
+
 def _dtype(value: Value) -> str:
-    name = value.name if type(value) is Global and value.module == "torch" else ""
-    if name not in _DTYPES:
-        raise wrong(f"the unknown dtype {name!r:.80}")
-    return name
+    if not is_dtype(value):
+        raise wrong(f"the unknown dtype {str(value) if type(value) is Global else ''!r:.80}")
+    return str(value.name)
 
 
 def _quantizer(value: Value, shape: tuple[int, ...]) -> Quantizer:

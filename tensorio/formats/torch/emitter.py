@@ -18,20 +18,20 @@ _DONE = object()
 
 class Emitted(NamedTuple):
     program: pickle.Program
-    persistent_ids: list[Value]
+    persistent: list[Record]
 
 
 def emit(root: Value, protocol: int = 2, source: pickle.Program | None = None) -> Emitted:
     """`source` is the program that the `Blob`s came from. New bytes are given as `bytes`."""
     emitter = _Emitter(max(protocol, 2), source or pickle.Program())
     emitter.run(root)
-    return Emitted(emitter.program, emitter.persistent_ids)
+    return Emitted(emitter.program, emitter.persistent)
 
 
 class _Emitter:
     def __init__(self, protocol: int, source: pickle.Program) -> None:
         self.program = pickle.Program([("PROTO", protocol)])
-        self.persistent_ids: list[Value] = []
+        self.persistent: list[Record] = []
         self._protocol = protocol
         self._source = source
         self._memo: dict[int, tuple[int, Value]] = {}
@@ -150,7 +150,8 @@ class _Emitter:
             yield from (record.callee, tuple(record.arguments))
             self._add(how)
         elif how in (PERSISTENT, "NEWOBJ_EX", DICT, "EMPTY_SET"):
-            self.persistent_ids += record.arguments if how == PERSISTENT else ()
+            if how == PERSISTENT:
+                self.persistent.append(record)
             yield from (record.callee, *record.arguments) if how == "NEWOBJ_EX" else record.arguments
             self._add(how)
         elif how == "EXT4":

@@ -14,6 +14,8 @@ class Loaded(NamedTuple):
     protocol: int
     names: list[Global]
     """Every class and function that the program names, whether or not `root` holds it."""
+    persistent: list[Record]
+    """Likewise every persistent id."""
 
 
 def run(program: pickle.Program) -> Loaded:
@@ -43,6 +45,7 @@ class _Machine:
         self.below: list[list[Value]] = []
         self.memo: dict[int, Value] = {}
         self.names: list[Global] = []
+        self.persistent: list[Record] = []
         self.protocol = 0
 
     def run(self, program: pickle.Program) -> Loaded:
@@ -74,16 +77,22 @@ class _Machine:
                     stack[-1] = stack[-1], last
                 elif code == _BINPERSID:
                     stack[-1] = Record(PERSISTENT, None, (stack[-1],))
+                    self.persistent.append(stack[-1])
                 elif code == _MEMOIZE:
                     memo[len(memo)] = stack[-1]
                 else:
                     self.stack = stack
                     self._step(pickle.BY_CODE[code].name, argument, index)
                     stack = self.stack
-            return Loaded(stack[-1], self.protocol, self.names)
+            return Loaded(stack[-1], self.protocol, self.names, self.persistent)
         except (IndexError, KeyError, ValueError) as error:
-            causes = {IndexError: "finds too few values or no mark on the stack", KeyError: "asks for what is not in the memo"}
-            cause = f"{pickle.BY_CODE[program.codes[index]].name} {causes.get(type(error)) or f'is wrong: {error!s:.120}'}"
+            causes = {
+                IndexError: "finds too few values or no mark on the stack",
+                KeyError: "asks for what is not in the memo",
+            }
+            cause = (
+                f"{pickle.BY_CODE[program.codes[index]].name} {causes.get(type(error)) or f'is wrong: {error!s:.120}'}"
+            )
             raise fields.Malformed(cause, program.offsets[index], field=f"[{index}]") from None
 
     def _step(self, name: str, argument: Any, index: int) -> None:

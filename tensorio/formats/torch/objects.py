@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
-from tensorio.schemas import fields
+from tensorio.schemas import fields, pickle
 
 Value: TypeAlias = Any
 """One of the types above, or of the classes below."""
@@ -46,6 +46,10 @@ class Blob:
     def __init__(self, opcode: str, index: int) -> None:
         self.opcode = opcode
         self.index = index
+
+    def read(self, program: pickle.Program) -> str | bytes:
+        raw = bytes(program.arguments[self.index])
+        return raw.decode("utf-8", "surrogateescape") if self.is_text else raw
 
     @property
     def is_text(self) -> bool:

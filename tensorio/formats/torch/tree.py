@@ -8,8 +8,8 @@ from itertools import count, repeat
 from typing import NamedTuple, TypeAlias
 
 from tensorio.formats.torch import calls
-from tensorio.formats.torch.objects import DICT, ORDERED_DICT, Global, Record, Value
-from tensorio.schemas import fields, torch
+from tensorio.formats.torch.objects import DICT, ORDERED_DICT, Blob, Global, Record, Value
+from tensorio.schemas import fields, pickle, torch
 
 BARE_NAME = "tensor"
 """The name of a tensor that was saved alone."""
@@ -38,13 +38,13 @@ class Walk(NamedTuple):
     """The identities of the containers that hold a tensor and are reached in more than one way."""
 
 
-def walk(root: Value, opcodes: int) -> Walk:
+def walk(root: Value, program: pickle.Program, more_room: int = 0) -> Walk:
     """Each container is entered once. Meeting it again repeats its names, and meeting it within itself adds none."""
     found: list[Found] = []
     shared: set[int] = set()
     # For each container: where its tensors lie in `found`, and the lengths of the name and of the trail that led to it.
     seen: dict[int, tuple[int, int, int, int]] = {}
-    room = torch.NAME_ALLOWANCE + torch.NAME_RATIO * opcodes
+    room = torch.NAME_ALLOWANCE + torch.NAME_RATIO * len(program) + program.skipped * torch.NAME_RATIO + more_room
     stack: list[tuple[Iterator[_Child], str, Trail, int, int]] = [(iter([(None, ("", 0), root)]), "", (), 0, 0)]
     while stack:
         children, prefix, trail, identity, first = stack[-1]
@@ -63,7 +63,8 @@ def walk(root: Value, opcodes: int) -> Walk:
                 if len(stack) > torch.MAX_DEPTH:
                     raise fields.Malformed(f"is nested deeper than the limit of {torch.MAX_DEPTH:,} levels")
                 seen[id(value)] = 0, 0, 0, 0
-                stack.append((_children(value, way), inner, way, id(value), len(found)))
+                room -= len(value.arguments) if type(value) is Record else 0  # many calls can share one tuple
+                stack.append((_children(value, way, program), inner, way, id(value), len(found)))
                 break
             start, stop, name_length, depth = known
             for old in found[start:stop]:
@@ -83,7 +84,7 @@ def _too_many_names() -> fields.Malformed:
     return fields.Malformed(f"uses its containers so often that the names in it pass the limit of {limit}")
 
 
-def _children(value: Value, trail: Trail) -> Iterator[_Child]:
+def _children(value: Value, trail: Trail, program: pickle.Program) -> Iterator[_Child]:
     # Attributes are the keys of an object's state, which is a dict or, with `__slots__`, a pair of dicts.
     is_state = trail[-1][0] == "states"
     if type(value) is not Record:
@@ -99,15 +100,20 @@ def _children(value: Value, trail: Trail) -> Iterator[_Child]:
         yield None if only else str(index), ("arguments", index), argument
     yield from zip(map(str, count()), zip(repeat("items"), count()), value.items, strict=False)
     for index in range(1, len(value.pairs), 2):
+        if type(value.pairs[index]) not in _CONTAINERS:
+            continue
         key = value.pairs[index - 1]
-        step = key if type(key) is str else key_text(key, index // 2)
+        step = key if type(key) is str else key_text(key, index // 2, program)
         yield None if is_state and step in MODULE_PARTS else step, ("pairs", index), value.pairs[index]
     if value.path != ORDERED_DICT:  # whose state is a `state_dict()`'s note of the modules' versions
         yield from zip(repeat(None), zip(repeat("states"), count()), value.states, strict=False)
 
 
-def key_text(key: Value, position: int) -> str:
+def key_text(key: Value, position: int, program: pickle.Program) -> str:
     """A key as a step of a name. One that has no plain spelling is known by its position."""
+    if type(key) is Blob:
+        key = key.read(program)
+        return key if isinstance(key, str) else key.decode("utf-8", "surrogateescape")
     parts = key if type(key) is tuple and len(key) <= 8 else (key,)
     if all(part is None or isinstance(part, str | int | float | Global) for part in parts):
         return ".".join(map(str, parts))

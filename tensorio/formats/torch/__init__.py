@@ -1,0 +1,74 @@
+"""PyTorch checkpoints, read without torch and without running them.
+
+`layouts` finds the pickles and the storages in a file. `machine` makes `objects` of a pickle, and `emitter` a pickle of
+those. `tree` finds the tensors among them, `calls` says what each is, and `rows` where its bytes are.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tensorio.adapter.format import Example, Files, Format, Repaired, Scaled
+from tensorio.adapter.parsed import Changes
+from tensorio.adapter.reader import Reader
+from tensorio.adapter.registry import register
+from tensorio.codecs import DType
+from tensorio.errors import Finding
+from tensorio.files.source import Source
+from tensorio.formats import SUFFIXES
+from tensorio.formats.torch import options, read
+from tensorio.formats.torch.read import Checkpoint
+from tensorio.schemas import fields, torch
+from tensorio.tensor import Tensor
+
+
+@register
+class TorchFormat(Format[Checkpoint]):
+    """A tensor's name is the way to it, joined by dots. `metadata` has the plain values, and the `pickle_imports`."""
+
+    name = "torch"
+    schema = torch.File
+    suffixes = SUFFIXES[name]
+    WriteOptions = options.WriteOptions
+    weights_only = True
+    layout = "torch"
+
+    def recognises(self, head: bytes, names: Source) -> bool:
+        return read.recognises(head, names)
+
+    def read(self, reader: Reader, options: object) -> Checkpoint:
+        return read.read(reader)
+
+    def describe(self, parsed: Checkpoint) -> dict[str, Any]:
+        from tensorio.formats.torch import describe
+
+        return describe.metadata(parsed)
+
+    def scales(self, parsed: Checkpoint) -> Mapping[str, Scaled]:
+        return read.scales(parsed)
+
+    def verify(self, parsed: Checkpoint) -> Iterator[Finding]:
+        from tensorio.formats.torch import rules
+
+        return rules.findings(parsed)
+
+    def repair(self, name: str, parsed: Checkpoint) -> Repaired:
+        from tensorio.formats.torch import rules
+
+        return rules.repaired(name, parsed)
+
+    def store(self, tensor: Tensor, old: Tensor | None, dtype: DType | None) -> Tensor:
+        from tensorio.formats.torch import write
+
+        return write.stored(tensor, old, dtype)
+
+    def write(self, name: str, changes: Changes, base: Checkpoint | None, options: options.WriteOptions) -> Files:
+        from tensorio.formats.torch import write
+
+        return write.write(name, changes, base, options)
+
+    def example(self, draw: fields.Draw) -> Example:
+        from tensorio.formats.torch import example
+
+        return example.example(draw)

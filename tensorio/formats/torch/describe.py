@@ -1,0 +1,157 @@
+"""What a checkpoint holds besides tensors, as plain values, and the classes and functions that it names."""
+
+from __future__ import annotations
+
+import re
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from tensorio.formats.torch import calls, tree
+from tensorio.formats.torch.layouts import Layout, Pickled
+from tensorio.formats.torch.objects import DICT, PERSISTENT, Blob, Global, Record, Value, attribute, is_dict
+from tensorio.formats.torch.read import Checkpoint
+from tensorio.schemas import fields, torch
+
+IMPORTS = "pickle_imports"
+ELIDED = "..."
+"""Stands for a value within itself, and for what lies past the limits below."""
+_MOST_LEVELS = 32
+_ALLOWANCE = 1 << 16
+"""How many values, and hundreds of characters, there may be beyond one for each opcode."""
+_GONE = object()
+"""Stands for a tensor, or a container of nothing but tensors."""
+_ALLOWED = re.compile(
+    r"collections\.(OrderedDict|Counter)|_codecs\.encode|builtins\.(bytearray|set|complex)"
+    r"|torch\.(Size|Tensor|device|nn\.parameter\.Parameter|serialization\._get_layout|_tensor\._rebuild_from_type_v2)"
+    r"|torch\.(storage\.|sparse\.|cuda\.|cuda\.sparse\.)?[A-Z]\w+(Storage|Tensor)"
+    r"|torch\._utils\._rebuild_\w+|torch\.per_(tensor|channel)_\w+"
+)
+"""With the dtypes, what `torch.load` takes under `weights_only=True`."""
+_OF_SCRIPT = ("__torch__.", "torch.jit._pickle.")
+
+
+def metadata(parsed: Checkpoint) -> dict[str, Any]:
+    found: Any = {}
+    if parsed.index:
+        found = dict(parsed.container["index"].value.get("metadata", {}))
+    else:
+        (layout,) = parsed.layouts.values()
+        found = _Plain(layout.pickles[0]).of(layout.pickles[0].loaded.root, 0)
+        found = {} if found is _GONE else found if isinstance(found, dict) else {"value": found}
+    names = tuple(dict.fromkeys(name for layout in parsed.layouts.values() for name in imports(layout)))
+    # First, where `inspect` shows it however much follows, and no key of the file's own can take its place.
+    return {IMPORTS: names, **{key: value for key, value in found.items() if key != IMPORTS}} if names else dict(found)
+
+
+def imports(layout: Layout) -> list[str]:
+    """What the file names beyond those that rebuild tensors and plain containers. Those from outside torch come first."""
+    named = {name.path: name for pickled in layout.pickles for name in pickled.loaded.names}
+    others = [
+        str(name)
+        for path, name in named.items()
+        if not (_ALLOWED.fullmatch(path) or calls.is_dtype(name) or (layout.is_script and path.startswith(_OF_SCRIPT)))
+    ]
+    return sorted(others, key=lambda name: (name.startswith("torch."), name))
+
+
+class _Plain:
+    def __init__(self, pickled: Pickled) -> None:
+        self._program = pickled.program
+        self._room = _ALLOWANCE + len(pickled.program) + pickled.program.skipped // 50
+        self._open: set[int] = set()
+
+    def of(self, value: Value, level: int) -> Any:
+        self._room -= 1
+        if type(value) is Blob:
+            self._room -= len(self._program.arguments[value.index]) // 100
+            return value.read(self._program) if self._room >= 0 else ELIDED
+        if type(value) not in (Record, list, tuple):
+            return str(value) if isinstance(value, str | Global) else value
+        if type(value) is Record and calls.is_tensor(value):
+            return _GONE
+        if id(value) in self._open or level > _MOST_LEVELS or self._room < 0:
+            return ELIDED
+        self._open.add(id(value))
+        try:
+            return self._record(value, level + 1) if type(value) is Record else self._items(value, level + 1)
+        finally:
+            self._open.remove(id(value))
+
+    def _items(self, items: Any, level: int) -> Any:
+        """Beside other values a tensor leaves None, so that positions stay."""
+        plain = [self.of(item, level) for item in items]
+        if plain and all(item is _GONE for item in plain):
+            return _GONE
+        return [None if item is _GONE else item for item in plain]
+
+    def _entries(self, record: Record, level: int, hidden: bool = False) -> dict[Any, Any]:
+        """With `hidden`, without a module's private attributes, but with what its submodules have."""
+        entries = {}
+        for position, (key, value) in enumerate(record.entries()):
+            if self._room < 0:
+                break
+            self._room -= 1
+            name = key if type(key) is int and not key >> 60 else tree.key_text(key, position, self._program)
+            self._room -= len(str(name)) // 100
+            if hidden and name == "_modules" and type(value) is Record:
+                entries.update(self._entries(value, level))
+            elif not (hidden and str(name).startswith("_")) and (plain := self.of(value, level)) is not _GONE:
+                entries[name] = plain
+        return entries
+
+    def _record(self, record: Record, level: int) -> Any:
+        if is_dict(record):
+            return self._entries(record, level) or (_GONE if record.pairs else {})
+        if record.how == "EMPTY_SET" or record.how == "FROZENSET":
+            return self._items(record.items or record.arguments, level)
+        if (simple := self._simple(record, level)) is not None:
+            return simple
+        plain: dict[Any, Any] = {"class": _class_of(record)}
+        for part in "arguments", "items":
+            if (items := self._items(getattr(record, part), level)) and items is not _GONE:
+                plain[part] = items
+        plain |= self._entries(record, level)
+        for state in record.states:
+            if type(state) is Record and state.how == DICT:
+                self._room -= len(state.pairs) // 2
+                plain |= self._entries(
+                    state, level, hidden=self._room >= 0 and attribute(state, "_modules") is not None
+                )
+            elif (described := self.of(state, level)) is not _GONE:
+                plain["state"] = described
+        return plain
+
+    def _simple(self, record: Record, level: int) -> Any:
+        """The value of a call that only spells a plain one, or else None."""
+        path, arguments = record.path, record.arguments
+        if arguments and (path in ("torch.Size", "builtins.set", "torch.device") or path.startswith(_OF_SCRIPT[1])):
+            return self.of(arguments[0], level)
+        with suppress(fields.Malformed, ValueError):
+            if path == "_codecs.encode":
+                return self._bytes(record)
+            if (
+                path == "numpy.core.multiarray.scalar"
+                and len(arguments) == 2
+                and (dtype := calls.numpy_dtype(arguments[0]))
+            ):
+                return np.frombuffer(self._bytes(arguments[1]), dtype).item() if dtype.kind != "U" else None
+        if path == torch.META:
+            return {
+                "class": "a tensor on the meta device, with no values",
+                "arguments": self._items(arguments[:2], level),
+            }
+        return None
+
+    def _bytes(self, value: Value) -> bytes:
+        found = calls.array_bytes(value)
+        data = self.of(found, 0) if isinstance(found, Blob) else found
+        return data.encode("latin-1") if isinstance(data, str) else bytes(data)
+
+
+def _class_of(record: Record) -> str:
+    callee = record.callee
+    if type(callee) is Record and callee.how == PERSISTENT and type(callee.arguments[0]) is tuple:
+        callee = next((part for part in callee.arguments[0][:2] if type(part) is Global), None)  # with its source
+    return str(callee) if type(callee) is Global else "a persistent id" if record.how == PERSISTENT else "unknown"

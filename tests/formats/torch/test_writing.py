@@ -1,0 +1,207 @@
+import argparse
+import io
+import json
+import zipfile
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import tensorio
+from tests.formats.torch.reference import Net, both_layouts, flattened, loaded, resaved, saved, torch
+from tests.formats.torch.test_reading import Tagged, views
+from tests.support import contents
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning", "ignore::FutureWarning")
+
+ARRAYS = {
+    "w": np.asfortranarray(np.arange(6, dtype=">f4").reshape(2, 3)),
+    "größe": np.array(True),
+    "empty": np.zeros((0, 2)),
+    "half": np.array([1.5, -2], ml_dtypes.bfloat16),
+    "eight": np.array([1.5, -2], ml_dtypes.float8_e4m3fn),
+    "wide": np.array([1 << 63], np.uint64),
+    "large": np.arange(1_300_000, dtype="f4"),
+}
+
+
+@pytest.mark.parametrize("name", ["x.pt", "pytorch_model.bin"])
+def test_torch_maps_new_files_with_weights_only(name, tmp_path):
+    tensorio.save(tmp_path / name, ARRAYS, {"epoch": 3, "names": ["cat"]})
+    assert zipfile.ZipFile(tmp_path / name).testzip() is None
+    found = torch.load(tmp_path / name, weights_only=True, mmap=True)
+    assert (flattened(found), found["epoch"], found["names"]) == (contents(ARRAYS), 3, ["cat"])
+    assert {tensor.offset % 64 for tensor in tensorio.open(tmp_path / name).tensors.values()} == {0}
+
+
+@pytest.mark.parametrize(
+    ("tensors", "metadata", "cause"),
+    [({"a": np.array(["x"])}, None, "cannot hold"), ({"a": [1]}, {"a": 1}, "names both"), ({}, {"a": print}, "metadata")],
+)
+def test_what_a_checkpoint_cannot_hold(tensors, metadata, cause):
+    with pytest.raises(tensorio.Error, match=cause):
+        tensorio.save(io.BytesIO(), tensors, metadata, format="torch")
+
+
+def read_shards(index):
+    homes = json.loads(index.read_text("utf-8"))["weight_map"]
+    shards = {shard: flattened(torch.load(index.parent / shard, mmap=True)) for shard in homes.values()}
+    assert sum(map(len, shards.values())) == len(homes)
+    return {name: shards[shard][name] for name, shard in homes.items()}
+
+
+def test_shards_are_written_edited_and_joined(tmp_path):
+    index, arrays = tmp_path / "pytorch_model.bin.index.json", dict(ARRAYS)
+    tensorio.save(index, arrays, shard_size=30)
+    assert read_shards(index) == contents(arrays)
+    with tensorio.open(index) as model:
+        assert model.files[1].startswith("pytorch_model-00001-of-")
+        model["w"], model["new"] = arrays["w"], arrays["new"] = np.ones(9), np.ones(2)
+        del model["half"], arrays["half"]
+        model.save(index)
+    assert read_shards(index) == contents(arrays)
+    tensorio.convert(index, tmp_path / "one.pt")
+    assert flattened(torch.load(tmp_path / "one.pt")) == contents(arrays)
+
+
+@both_layouts
+@pytest.mark.parametrize("name", views())
+def test_an_edit_changes_that_name_alone(layout, name):
+    value = views()
+    model = tensorio.open(saved(value, **layout))
+    model[name] = value[name] = (torch.arange(value[name].numel()) + 100).reshape(value[name].shape).to(value[name].dtype)
+    assert flattened(loaded(data := resaved(model))) == flattened(value)
+    assert layout or zipfile.ZipFile(io.BytesIO(data)).testzip() is None
+
+
+@both_layouts
+def test_an_edit_in_place_gives_what_torch_would_have_written(layout):
+    flat = torch.arange(10.0)
+    value = {"a": flat[:4], "b": flat[4:], "t": torch.rand(3, 2).T}
+    model = tensorio.open(saved(value, **layout))
+    for name in "b", "t":
+        model[name] = value[name].neg_()
+    ours, theirs = resaved(model), saved(value, **layout)
+    stop = None if layout else theirs.index(b".data/serialization_id")  # which is a hash of the CRCs
+    assert (len(ours), ours[:stop]) == (len(theirs), theirs[:stop])
+
+
+@both_layouts
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_a_tied_parameter_of_a_module_is_untied_unless_both_names_change_alike(layout, protocol):
+    data = saved({"model": Net(), "args": argparse.Namespace(tags={"a"}, raw=b"\xff")}, pickle_protocol=protocol, **layout)
+    model = tensorio.open(data)
+    model["model.head.weight"] = np.ones((5, 4), "f4")
+    found = loaded(resaved(model), weights_only=False)
+    assert found["args"] == argparse.Namespace(tags={"a"}, raw=b"\xff")
+    assert found["model"].head.weight.requires_grad and found["model"].head.weight.sum() == 20
+    assert found["model"].embed.weight.equal(Net().embed.weight)
+    model["model.embed.weight"] = np.ones((5, 4), "f4")
+    for options in {}, {"dtype": "float16"}:
+        net = loaded(resaved(model, **options), weights_only=False)["model"]
+        assert net.head.weight is net.embed.weight and net.embed.weight.sum() == 20
+
+
+def test_a_container_under_two_names_is_copied():
+    state = {"layer": [(torch.ones(2), torch.ones(3))], "gone": torch.ones(1)}
+    model = tensorio.open(saved({"model": state, "ema": state}))
+    model["ema.layer.0.0"], model["ema.layer.0.1"], model["model.new"] = np.zeros(2), np.zeros(5), np.ones(1)
+    del model["model.gone"]
+    assert flattened(loaded(resaved(model))) == contents(model)
+
+
+def test_an_edit_that_a_circle_would_undo_is_refused():
+    shared = {"w": torch.ones(2)}
+    shared["child"] = {"parent": shared}
+    model = tensorio.open(saved({"a": shared, "b": shared}))
+    model["a.w"] = np.zeros(2, "f4")
+    with pytest.raises(tensorio.Error, match="refer to each other"):
+        resaved(model)
+
+
+@both_layouts
+def test_tensors_are_added_removed_and_cast_within_a_nested_checkpoint(layout):
+    model = tensorio.open(saved({"state_dict": Net().state_dict(), "epoch": 7, "list": [torch.ones(9000)] * 2}, **layout))
+    model["state_dict.extra.weight"], model["top"] = np.ones(2, "f4"), np.arange(3)
+    del model["state_dict.body.0.bias"], model["list.0"], model["list.1"]
+    found = loaded(data := resaved(model, dtype="bfloat16", keep=["*.running_*"]))
+    state = found["state_dict"]
+    assert (found["epoch"], found["list"], found["top"].tolist()) == (7, [None, None], [0, 1, 2])
+    assert "body.0.bias" not in state and state._metadata["body.1"] == {"version": 2}
+    assert (state["extra.weight"].dtype, state["body.1.running_var"].dtype) == (torch.bfloat16, torch.float32)
+    assert state["embed.weight"].equal(Net().embed.weight.bfloat16())
+    assert len(data) < 9000
+
+
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_each_kind_of_tensor_stays_of_its_kind(protocol):
+    matrix, new = torch.eye(3), np.array([[0, 2, 0], [0, 0, 0], [1, 0, 4]], "f4")
+    tagged = matrix.clone().as_subclass(Tagged)
+    tagged.note = "kept"
+    value = {"coo": matrix.to_sparse(), "csr": matrix.to_sparse_csr(), "csc": matrix.to_sparse_csc()}
+    value |= {"array": np.eye(3, dtype="f4"), "tagged": tagged[:], "noted": tagged, "other": np.ones(500)}
+    model = tensorio.open(saved(value, pickle_protocol=protocol))
+    for name in list(model)[:-1]:
+        model[name] = new[:, :2] if name == "noted" else new
+    found = loaded(resaved(model), weights_only=False)
+    assert flattened(found) == contents(model)
+    assert found["noted"].note == "kept"
+    for name, old in value.items():
+        assert (type(found[name]), getattr(found[name], "layout", None)) == (type(old), getattr(old, "layout", None))
+
+
+def test_floats_for_a_quantized_tensor_take_its_scales():
+    quantized = torch.quantize_per_channel(torch.zeros(2, 2), torch.tensor([0.5, 0.25]), torch.tensor([0, 3]), 0, torch.qint8)
+    model = tensorio.open(saved({"q": quantized, "tied": quantized}))
+    model["q"] = np.array([[1, -1.5], [0.25, 2]])
+    found = loaded(resaved(model))
+    assert (found["q"].dequantize().tolist(), found["tied"].dequantize().abs().sum()) == ([[1, -1.5], [0.25, 2]], 0)
+    with pytest.raises(tensorio.Error, match="do not fit its scales"):
+        model["q"] = np.full((2, 2), 100.0)
+
+
+def test_edited_torchscript_runs():
+    net, tokens = Net().eval(), torch.tensor([1, 2])
+    torch.jit.save(torch.jit.script(net), stream := io.BytesIO())
+    model = tensorio.open(stream.getvalue())
+    net.head.weight = torch.nn.Parameter(torch.rand(5, 4))
+    model["head.weight"], model["body.0.bias"] = net.head.weight, net.body[0].bias.detach().fill_(1).double()
+    assert torch.jit.load(io.BytesIO(resaved(model)))(tokens).equal(net(tokens))
+    with pytest.raises(tensorio.Error, match="shape"):
+        model["head.weight"] = np.ones(3)
+
+
+def test_a_new_layout_does_not_promise_torchs_offsets(tmp_path):
+    model = tensorio.open(saved({"a": torch.ones(100), "b": torch.ones(3)}))
+    model["a"] = np.arange(7.0)
+    model.save(tmp_path / "a.pt")
+    with torch.utils.serialization.config.patch({"load.calculate_storage_offsets": True}):
+        assert flattened(torch.load(tmp_path / "a.pt", mmap=True)) == contents(model)
+
+
+def test_select_takes_one_branch_in_every_job(tmp_path):
+    state = Net().state_dict()
+    torch.save({"state_dict": state, "optimizer": {"step": torch.ones(1)}}, source := tmp_path / "last.ckpt")
+    assert contents(tensorio.load(source, select="state_dict")) == flattened(state)
+    tensorio.convert(source, tmp_path / "flat.pt", select="state_dict")
+    Net().load_state_dict(torch.load(tmp_path / "flat.pt", mmap=True))
+    tensorio.save(old := tmp_path / "old.safetensors", {name: torch.zeros_like(t) for name, t in state.items()})
+    assert not tensorio.diff(source, old, select="state_dict").same
+    tensorio.update(old, source, new := tmp_path / "new.safetensors", select="state_dict")
+    assert contents(tensorio.load(new)) == flattened(state)
+    assert tensorio.diff(source, new, select="state_dict").same
+    with pytest.raises(tensorio.Error, match="'state_dict', 'optimizer'"):
+        tensorio.load(source, select="model")
+
+
+def test_torch_tensors_are_taken_as_they_come(tmp_path):
+    net = Net().bfloat16()
+    tensorio.save(path := tmp_path / "a.pt", net.named_parameters())
+    assert flattened(torch.load(path)) == flattened(dict(net.named_parameters()))
+    assert tensorio.diff(path, net.named_parameters()).same
+    with torch.no_grad():
+        net.embed.weight += 1
+    assert tensorio.update(path, net.named_parameters(), path) == ["embed.weight"]
+    assert flattened(torch.load(path)) == flattened(dict(net.named_parameters()))
+    tensorio.save(path, value := views())
+    assert flattened(torch.load(path)) == flattened(value)
