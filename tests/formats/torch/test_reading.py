@@ -75,7 +75,20 @@ def test_views_of_one_large_storage_share_memory(tmp_path):
 
 
 def test_every_dtype():
-    names = ["bool", "uint8", "int8", "int16", "int32", "int64", "uint16", "uint32", "uint64", "half", "float", "double"]
+    names = [
+        "bool",
+        "uint8",
+        "int8",
+        "int16",
+        "int32",
+        "int64",
+        "uint16",
+        "uint32",
+        "uint64",
+        "half",
+        "float",
+        "double",
+    ]
     names += ["bfloat16", "cfloat", "cdouble", *(name for name in dir(torch) if name.startswith("float8_"))]
     value = {name: torch.arange(1.0, 7).reshape(2, 3).to(getattr(torch, name)) for name in names}
     assert contents(tensorio.open(saved(value))) == flattened(value)
@@ -166,7 +179,9 @@ def test_quantized_tensors_are_integers_until_dequantized():
     value = {
         "tensor": torch.quantize_per_tensor(values, 0.03, 100, torch.quint8),
         "wide": torch.quantize_per_tensor(values, 1e-8, 0, torch.qint32),
-        "channel": torch.quantize_per_channel(values, torch.tensor([0.1, 0.02, 0.3]), torch.tensor([0, 1, -2]), 1, torch.qint8),
+        "channel": torch.quantize_per_channel(
+            values, torch.tensor([0.1, 0.02, 0.3]), torch.tensor([0, 1, -2]), 1, torch.qint8
+        ),
     }
     assert contents(tensorio.load(data := saved(value))) == flattened(value)
     assert contents(tensorio.load(data, dequantize=True)) == flattened({k: v.dequantize() for k, v in value.items()})

@@ -36,7 +36,11 @@ def test_torch_maps_new_files_with_weights_only(name, tmp_path):
 
 @pytest.mark.parametrize(
     ("tensors", "metadata", "cause"),
-    [({"a": np.array(["x"])}, None, "cannot hold"), ({"a": [1]}, {"a": 1}, "names both"), ({}, {"a": print}, "metadata")],
+    [
+        ({"a": np.array(["x"])}, None, "cannot hold"),
+        ({"a": [1]}, {"a": 1}, "names both"),
+        ({}, {"a": print}, "metadata"),
+    ],
 )
 def test_what_a_checkpoint_cannot_hold(tensors, metadata, cause):
     with pytest.raises(tensorio.Error, match=cause):
@@ -69,7 +73,9 @@ def test_shards_are_written_edited_and_joined(tmp_path):
 def test_an_edit_changes_that_name_alone(layout, name):
     value = views()
     model = tensorio.open(saved(value, **layout))
-    model[name] = value[name] = (torch.arange(value[name].numel()) + 100).reshape(value[name].shape).to(value[name].dtype)
+    model[name] = value[name] = (
+        (torch.arange(value[name].numel()) + 100).reshape(value[name].shape).to(value[name].dtype)
+    )
     assert flattened(loaded(data := resaved(model))) == flattened(value)
     assert layout or zipfile.ZipFile(io.BytesIO(data)).testzip() is None
 
@@ -89,7 +95,9 @@ def test_an_edit_in_place_gives_what_torch_would_have_written(layout):
 @both_layouts
 @pytest.mark.parametrize("protocol", [2, 4])
 def test_a_tied_parameter_of_a_module_is_untied_unless_both_names_change_alike(layout, protocol):
-    data = saved({"model": Net(), "args": argparse.Namespace(tags={"a"}, raw=b"\xff")}, pickle_protocol=protocol, **layout)
+    data = saved(
+        {"model": Net(), "args": argparse.Namespace(tags={"a"}, raw=b"\xff")}, pickle_protocol=protocol, **layout
+    )
     model = tensorio.open(data)
     model["model.head.weight"] = np.ones((5, 4), "f4")
     found = loaded(resaved(model), weights_only=False)
@@ -121,7 +129,9 @@ def test_an_edit_that_a_circle_would_undo_is_refused():
 
 @both_layouts
 def test_tensors_are_added_removed_and_cast_within_a_nested_checkpoint(layout):
-    model = tensorio.open(saved({"state_dict": Net().state_dict(), "epoch": 7, "list": [torch.ones(9000)] * 2}, **layout))
+    model = tensorio.open(
+        saved({"state_dict": Net().state_dict(), "epoch": 7, "list": [torch.ones(9000)] * 2}, **layout)
+    )
     model["state_dict.extra.weight"], model["top"] = np.ones(2, "f4"), np.arange(3)
     del model["state_dict.body.0.bias"], model["list.0"], model["list.1"]
     found = loaded(data := resaved(model, dtype="bfloat16", keep=["*.running_*"]))
@@ -151,7 +161,9 @@ def test_each_kind_of_tensor_stays_of_its_kind(protocol):
 
 
 def test_floats_for_a_quantized_tensor_take_its_scales():
-    quantized = torch.quantize_per_channel(torch.zeros(2, 2), torch.tensor([0.5, 0.25]), torch.tensor([0, 3]), 0, torch.qint8)
+    quantized = torch.quantize_per_channel(
+        torch.zeros(2, 2), torch.tensor([0.5, 0.25]), torch.tensor([0, 3]), 0, torch.qint8
+    )
     model = tensorio.open(saved({"q": quantized, "tied": quantized}))
     model["q"] = np.array([[1, -1.5], [0.25, 2]])
     found = loaded(resaved(model))
