@@ -108,7 +108,7 @@ def _edges(layers: Sequence[Layer]) -> Iterator[_Fault]:
             elif readers.setdefault(edge, layer) is not layer and shared is None:
                 message = (
                     f"layers {readers[edge].name!r} and {layer.name!r} both read the edge {edge!r}. In its default "
-                    "light mode ncnn frees an edge after one use, and fails if both run; put a Split between"
+                    "light mode ncnn frees an edge after one use, and may crash if both run; put a Split between"
                 )
                 shared = _Fault(message, path, is_note=True)
         written.update(layer.outputs)

@@ -301,13 +301,13 @@ def test_converting_to_the_other_form_never_changes_the_shared_weights(tmp_path)
     assert tensorio.load(tmp_path / "net.param.bin")["0.weight_data"][0, -1] == 49999
 
 
-def test_a_bin_is_ncnn_only_beside_an_ncnn_graph(tmp_path):
-    path = write_files(tmp_path, {"m.bin": WEIGHTS, "m.param": b"threshold = 3\n"})
-    assert not registry.get("ncnn").recognises(WEIGHTS, Source(path))
-    torch = pytest.importorskip("torch")
-    torch.save({"w": torch.ones(2)}, path)
-    (tmp_path / "m.param").write_bytes(GRAPH)
-    assert tensorio.open(path).format == "torch"
+def test_a_bin_is_ncnn_only_beside_an_ncnn_graph():
+    def is_claimed(weights, graph):
+        return registry.get("ncnn").recognises(weights, Source({"m.bin": weights, "m.param": graph}))
+
+    assert is_claimed(WEIGHTS, GRAPH)
+    assert not is_claimed(WEIGHTS, b"threshold = 3\n")
+    assert not is_claimed(b"PK\x03\x04" + WEIGHTS, GRAPH)  # as PyTorch's starts
 
 
 @pytest.mark.parametrize("rounding", [None, "pnnx"])
