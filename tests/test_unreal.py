@@ -99,7 +99,8 @@ def test_gigabytes_are_not_joined(tmp_path):
     for name in "ab":
         with open(tmp_path / name, "wb") as file:
             file.truncate(3 << 30)
-    path = saved(naming("a", "b"), tmp_path / "m.onnx")
+    last = [external(f"t{n}", [], location=name, offset=(3 << 30) - 4) for n, name in enumerate("ab")]
+    path = saved(model_of(initializers=last), tmp_path / "m.onnx")
     unreal.bundle(path).open()
     tracemalloc.start()
     bundle = unreal.bundle(path)
@@ -121,6 +122,13 @@ def test_the_commands_give_back_a_model_that_computes_the_same(cli, tmp_path):
         assert (cli(*words).code, cli(*words, "--force").code) == (2, 0)
     plain = saved(network(), tmp_path / "net.onnx")
     assert "another bundle" in cli("bundle", plain, tmp_path / "bundle", "--force").err
+
+
+def test_bundling_into_the_folder_of_the_model_leaves_it_whole(tmp_path):
+    path = saved_apart(tmp_path / "net.onnx", location="w")
+    before = output(path)
+    unreal.bundle(path).save(tmp_path)
+    assert exactly(output(path)) == exactly(output(unreal.read(path).unpack(tmp_path))) == exactly(before)
 
 
 def test_edits_are_bundled(tmp_path):

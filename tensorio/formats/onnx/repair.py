@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tensorio.adapter.format import Repaired
-from tensorio.formats.onnx import external, uses
+from tensorio.formats.onnx import external, rules, uses
 from tensorio.formats.onnx.moving import Layout
 from tensorio.formats.onnx.read import Onnx
 from tensorio.formats.onnx.write import Save
@@ -11,17 +11,18 @@ from tensorio.schemas import onnx, protobuf
 
 
 def repaired(name: str, parsed: Onnx) -> Repaired:
-    model, actions = protobuf.as_read(parsed.as_read, surplus=False), []
-    if surplus := len(protobuf.origin_of(model).surplus):
-        actions.append(f"dropped {surplus:,} bytes after the model")
+    surplus = len(protobuf.origin_of(parsed.as_read).surplus)
+    # If an operator is undefined, the bytes that cannot be parsed may be the function that defined it.
+    is_spare = surplus > 0 and all(finding.kind != "custom-operator" for finding in rules.findings(parsed))
+    model = protobuf.as_read(parsed.as_read, surplus=not is_spare)
+    actions = [f"dropped {surplus:,} bytes after the model"] if is_spare else []
     links = {link.site: link for link in parsed.links}
     for record, _, _ in onnx.TENSORS.opened(model, parsed.as_read, sorted(links)):
         actions += _mend_entries(record, links[protobuf.position(record, parsed.as_read) or 0])
-    save, stranded = Save(name, parsed, model, []), [t for t in uses.needed_for_shapes(parsed.graph) if t.site in links]
+    save = Save(name, parsed, model, [])
+    stranded = [tensor for tensor in uses.needed_for_shapes(parsed.graph) if tensor.site in links] if links else []
     if stranded:
-        actions.append(
-            f"moved small tensors, such as the shape {stranded[0].name!r}, from external data into the model"
-        )
+        actions.append(f"moved small tensors, such as {stranded[0].name!r}, from external data into the model")
     saved = save.laid_out(Layout()) if stranded else save.in_place(keep_names=name == parsed.files[0])
     return Repaired(saved.files, list(dict.fromkeys(actions)))
 

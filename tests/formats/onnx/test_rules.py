@@ -133,6 +133,24 @@ def test_an_operator_that_the_application_must_register_is_a_note():
     assert (report.ok, [note.kind for note in report.notes]) == (True, ["custom-operator"])
 
 
+def test_agreement_on_a_model_with_one_wrong_bit():
+    """Every byte but those of the weights, in turn. What is missed are shapes that do not fit."""
+    data = network().SerializeToString()
+    spared = {t.offset + n for t in tensorio.open(data).tensors.values() if t.size > 8 for n in range(t.nbytes)}
+    refused, found, blamed = set(), set(), set()
+    for place in sorted(set(range(len(data))) - spared):
+        damaged = data[:place] + bytes([data[place] ^ 1]) + data[place + 1 :]
+        try:
+            session(damaged)
+        except Exception:
+            refused.add(place)
+        kinds = {finding.kind for finding in tensorio.check({"m.onnx": damaged}).findings}
+        found.update([place] if kinds else [])
+        blamed.update([place] if "runtime-rule" in kinds else [])
+    assert len(found & refused) >= 0.95 * len(refused) > 300
+    assert blamed <= refused
+
+
 def mends(path, cause, expected):
     """onnxruntime refuses the model, `check` names the cause, and the repaired copy computes what it should."""
     with pytest.raises(Exception, match="ONNXRuntimeError"):
@@ -177,6 +195,15 @@ def test_surplus_bytes_are_dropped(tmp_path):
     expected = output(path := saved(network(), tmp_path / "in/m.onnx"))
     path.write_bytes(path.read_bytes() + bytes(9))
     mends(path, "9 bytes", expected)
+
+
+def test_bytes_that_may_be_a_lost_function_are_not_dropped(tmp_path):
+    proto = calling(node("Relu", ["a"], ["b"]))
+    whole = proto.SerializeToString()
+    proto.ClearField("functions")
+    damaged = proto.SerializeToString() + b"\0" + whole[proto.ByteSize() + 1 :]
+    with pytest.raises(tensorio.FormatError, match="without guessing"):
+        tensorio.repair({"m.onnx": damaged}, tmp_path / "m.onnx")
 
 
 @pytest.mark.parametrize(
