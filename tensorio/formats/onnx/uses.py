@@ -66,8 +66,9 @@ def final_readers(graph: Graph, value: Value, through: Collection[str]) -> Itera
     reached = [value]
     for current in reached:
         for node, slot in graph.readers(current):
-            if node.op in through and (slot == 0 or node.op == "Concat") and len(reached) < _FARTHEST:
-                reached += [result for result in node.outputs if result and result not in reached]
+            passes = slot == 0 or (node.op == "Concat" and slot < _FARTHEST)
+            if node.op in through and passes and len(reached) < _FARTHEST:
+                reached += [result for result in node.outputs[:_FARTHEST] if result and result not in reached]
             else:
                 yield node, slot
 
