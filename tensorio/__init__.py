@@ -4,7 +4,7 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _checkout = os.path.dirname(os.path.dirname(__file__))
 if not os.path.isdir(os.path.join(os.path.dirname(__file__), "schemas")):

@@ -70,7 +70,7 @@ class Parsed:
         if len(self.rows) < len(rows):
             names = unique_names(list(map(_NAME, rows)))
             self.rows = {name: (name, *row[1:]) for name, row in zip(names, rows, strict=True)}
-            for tensor, name in zip(objects or (), names, strict=False):
+            for tensor, name in zip(objects or list[Tensor](), names, strict=False):
                 tensor.name = name
         self._check(rows)
 

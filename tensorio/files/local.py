@@ -176,8 +176,7 @@ def opened(label: str, path: str | None, descriptor: Descriptor, access: Access)
     status = os.fstat(descriptor.number)
     if status.st_size < ranges.SMALL_FILE or not stat.S_ISREG(status.st_mode):
         contents = io.FileIO(descriptor.number, closefd=False).readall()
-        kind = Buffer if access.in_memory else Snapshot
-        return kind(label, bytearray(contents) if access.in_memory else contents), Stamp.of(status)
+        return Snapshot(label, contents), Stamp.of(status)
     stamp = Stamp.of(status)
     _outwait(stamp.modified)
     file = (Mapped if access.mmap else Local)(label, path, descriptor, stamp)

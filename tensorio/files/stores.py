@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 _MOST_IN_MEMORY = 1 << 24
 """From a server that ignores ranges, a larger file goes to a temporary one."""
+_BUFFER = 1 << 23
+"""With aiohttp's small default, a transfer is paused and resumed all the time."""
 _VERSION_KEYS = ("size", "ETag", "etag", "generation", "blob_id", "mtime", "LastModified", "last_modified")
 _LOG_IN = "access is refused{}; it needs credentials, such as a token in `storage_options`, or they have expired"
 
@@ -33,7 +35,8 @@ class Store:
         scheme, path, self._tail = found[1], found[2], found[3] or ""
         self.url = url
         self.ends_in_slash = path.endswith("/")
-        folder, slash, self.name = path.rstrip("/").rpartition("/")
+        folder, slash, name = path.rstrip("/").rpartition("/")
+        self.name: str = name
         self._folder = scheme + folder + slash
 
     def url_of(self, name: str) -> str:
@@ -42,7 +45,7 @@ class Store:
     @cached_property
     def _system(self) -> Any:
         try:
-            from fsspec.core import url_to_fs
+            from fsspec.core import url_to_fs  # type: ignore[import-untyped]
         except ImportError:
             raise Error("a URL needs the `remote` extra: pip install 'tensorio-formats[remote]'") from None
         try:
@@ -166,7 +169,9 @@ class WebStore(Store):
                     raise _WholeFile
 
             # fsspec shows the response to none but this hook of aiohttp.
-            data: bytes = self._system.cat_file(url, start, stop, headers=self._headers, raise_for_status=look)
+            data: bytes = self._system.cat_file(
+                url, start, stop, headers=self._headers, raise_for_status=look, read_bufsize=_BUFFER
+            )
             return data
 
         def begin() -> File:

@@ -36,7 +36,7 @@ _CAUSE = "as when a download or a copy reserves the space and then fails"
 def may_hold_run(values: Array) -> bool:
     """A quick test of a flat block of values, which looks at one in every 512 bytes."""
     probes = values[:: max(512 // values.itemsize, 1)]
-    return values.nbytes >= LEAST_RUN and probes.size - np.count_nonzero(probes) >= LEAST_RUN // 512 - 1
+    return values.nbytes >= LEAST_RUN and probes.size - int(np.count_nonzero(probes)) >= LEAST_RUN // 512 - 1
 
 
 def findings(parsed: Parsed, suspects: Collection[str]) -> Iterator[Finding]:

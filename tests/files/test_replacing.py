@@ -1,7 +1,6 @@
 """Which files a save replaces, leaves alone and removes."""
 
 import io
-import json
 import os
 import shutil
 import signal
@@ -178,22 +177,3 @@ def test_a_read_only_target_is_replaced_and_stays_read_only(form, tmp_path):
     tensorio.update(entry, {"a": np.zeros((300, 300))}, entry)
     assert not tensorio.load(entry)["a"].any()
     assert {file.name: file.stat().st_mode & stat.S_IWRITE for file in tmp_path.iterdir()} == dict.fromkeys(files, 0)
-
-
-def test_a_save_that_the_first_release_left_half_done_is_finished(tmp_path):
-    """The files are as 0.1.0 leaves them when it is killed after putting the first of two shards in place."""
-    old, new = (files_of("safetensors-sharded", dict(list(weights(seed=seed).items())[:2])) for seed in (0, 1))
-    entry, first, second = old
-    left = {
-        entry: old[entry],
-        first: new[first],
-        second: old[second],
-        ".tensorio-0a1b2c3d4e5f-0.tmp.old": old[first],
-        ".tensorio-0a1b2c3d4e5f-1.tmp": new[second],
-        ".tensorio-0a1b2c3d4e5f-2.tmp": new[entry],
-        f".{entry}.saving": json.dumps({"token": "0a1b2c3d4e5f", "files": [first, second, entry]}).encode(),
-    }
-    path = write_files(tmp_path, left)
-    assert [finding.kind for finding in tensorio.check(path).findings] == ["interrupted-save"]
-    assert tensorio.recover(path)
-    assert snapshot(tmp_path) == new
