@@ -27,8 +27,9 @@ _SETTINGS = {
         Orthogonal RandomNormal RandomUniform TruncatedNormal VarianceScaling Zeros""",
     "regularizer": "L1L2",
     "constraint": "MaxNorm MinMaxNorm NonNeg UnitNorm",
+    "data_format": "channelsFirst channelsLast",
 }
-"""The classes that TensorFlow.js has for each kind of setting, which is the last word of its key."""
+"""What TensorFlow.js has for each kind of setting, which is the end of its key."""
 _DEFAULT_ALPHA = 0.3
 """The slope of a `LeakyReLU` that has no `alpha`."""
 _KERAS_3 = "as Keras 3 writes it. Export with tf_keras, or as a graph model"
@@ -66,8 +67,9 @@ def _layer_faults(layer: Layer, kind: str, config: Config, is_keras_3: bool) -> 
         stated = f"has 'batch_shape', {_KERAS_3}" if "batch_shape" in config else "has no shape"
         yield f"needs 'batch_input_shape' for TensorFlow.js, but {stated}", True
     for key, value in config.items():
-        if name := _unknown_class(key, value):
-            yield f"has the {key} {name!r}, which TensorFlow.js lacks. Export the model as a graph model", True
+        if _is_unknown(key, value) and not (key == "activity_regularizer" and "recurrent_initializer" in config):
+            name = value.get("class_name") if isinstance(value, dict) else value
+            yield f"has the {key} {name!r:.60}, which TensorFlow.js lacks. Export the model as a graph model", True
         if _is_misread(kind, config, key, is_keras_3):
             yield f"has {key} {value!r}, which TensorFlow.js does not follow. Export the model as a graph model", True
     match config.get("layer", config.get("cell")):
@@ -80,23 +82,28 @@ def _has_input_shape(config: Config) -> bool:
     return any(config.get(key) is not None for key in keys)
 
 
-def _unknown_class(key: str, value: Any) -> str | None:
-    """The class that a setting names, if TensorFlow.js lacks it."""
-    kind = key.rpartition("_")[2]
-    name = value.get("class_name") if isinstance(value, dict) else value
-    if kind not in _SETTINGS or not isinstance(name, str):
-        return None
-    spelled, known = re.sub(r"_+(\w|$)", lambda match: match[1].upper(), name), _SETTINGS[kind].split()
-    if isinstance(value, str) and kind != "activation":  # a short form, such as `glorot_uniform`
-        spelled, known = spelled.lower(), _SETTINGS[kind].lower().split()
-    return None if spelled in known else name
+def _is_unknown(key: str, value: Any) -> bool:
+    """Whether a setting is one of a fixed choice, and TensorFlow.js lacks what it names."""
+    kind = key if key in _SETTINGS else key.rpartition("_")[2]
+    if kind not in _SETTINGS or value is None:
+        return False
+    match value:
+        case {"class_name": str(name), "config": dict()}:
+            return name not in _SETTINGS[kind].split()
+        case str() if kind == "activation":
+            return re.sub(r"_+(\w|$)", lambda match: match[1].upper(), value) not in _SETTINGS[kind].split()
+        case str():  # a short form, such as `glorot_uniform`
+            return value.replace("_", "").lower() not in _SETTINGS[kind].lower().split()
+    return True
 
 
 def _is_misread(kind: str, config: Config, key: str, is_keras_3: bool) -> bool:
     """Whether TensorFlow.js refuses a setting, or ignores it and so computes something else than Keras."""
     match key, config[key]:
-        case ("reset_after" | "keepdims", True) | ("padding", "causal"):
+        case "reset_after" | "keepdims", True:
             return True
+        case "padding", str(mode):
+            return mode not in ("same", "valid")
         case "groups", int(groups):
             return groups > 1
         case "dilation_rate", list(rates) if kind.startswith("Depthwise") or kind.endswith("Transpose"):
@@ -115,12 +122,14 @@ def _is_misread(kind: str, config: Config, key: str, is_keras_3: bool) -> bool:
 def _wiring_faults(model: Config) -> Iterator[str]:
     """Of one model, without those nested in it."""
     config = model["config"]
-    own = [
-        stated for stated in (config if isinstance(config, list) else config.get("layers") or ()) if _is_layer(stated)
-    ]
+    listed = layers.listed_in(model) or []
+    own = list(filter(_is_layer, listed))
+    if len(own) < len(listed):
+        yield "a layer of the topology lacks its 'class_name' or its 'config'. Export the model again"
     if model["class_name"] == "Sequential":
         kind, first = (own[0]["class_name"], own[0]["config"]) if own else ("", {})
-        if kind in _LAYERS - {"InputLayer", "Embedding", *layers.MODELS} and not _has_input_shape(first):
+        needs_shape = kind in _LAYERS - {"InputLayer", "Embedding", *layers.MODELS} and isinstance(first, dict)
+        if needs_shape and not _has_input_shape(first):
             yield f"the first layer, {first.get('name')!r}, has no 'batch_input_shape', which TensorFlow.js needs"
         return
     if not isinstance(config, dict):
@@ -140,11 +149,10 @@ def _wiring_faults(model: Config) -> Iterator[str]:
 
 
 def _is_layer(stated: Any) -> bool:
-    return (
-        isinstance(stated, dict)
-        and isinstance(stated.get("class_name"), str)
-        and isinstance(stated.get("config"), dict)
-    )
+    match stated:
+        case {"class_name": str(), "config": dict() | list()}:
+            return True
+    return False
 
 
 def slot_name(name: str, slots: dict[str, Slot]) -> str:

@@ -61,10 +61,10 @@ def model_in(topology: Any) -> Config | None:
     match topology:
         case {"model_config": dict(inner)}:
             topology = inner
-    return topology if _listed(topology) is not None else None
+    return topology if listed_in(topology) is not None else None
 
 
-def _listed(model: Any) -> list[Any] | None:
+def listed_in(model: Any) -> list[Any] | None:
     match model:
         case {"class_name": str(), "config": {"layers": list(layers)} | list(layers)}:
             return layers
@@ -74,7 +74,7 @@ def _listed(model: Any) -> list[Any] | None:
 def layers_of(model: Config, inputs: Sequence[str] = (), depth: int = 0) -> list[Layer]:
     """The layers in the order that they are listed, those of nested models included. Anything else is passed over."""
     found: list[Layer] = []
-    for stated in _listed(model) or ():
+    for stated in listed_in(model) or ():
         match stated:
             case {"class_name": str(kind), "config": dict() | list() as config}:
                 config = config if isinstance(config, dict) else {}

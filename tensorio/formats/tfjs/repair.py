@@ -109,7 +109,7 @@ def _listed_inputs(node: Any) -> Any:
     """A call as Keras 2 has it, if its arguments are only tensors and switches that are off. Any other is left."""
     match node:
         case {"args": [tensors], "kwargs": dict(keywords)} if not any(keywords.values()):
-            inputs = []
+            inputs: list[list[object]] = []
             for tensor in tensors if isinstance(tensors, list) else [tensors]:
                 match tensor:
                     case {"config": {"keras_history": list(origin)}}:
