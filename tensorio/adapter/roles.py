@@ -74,9 +74,13 @@ def arranged(model: Model, layout: str | None) -> list[Tensor]:
 
 def with_roles(model: Model, layout: str | None) -> list[Tensor]:
     """A model's tensors, with as much known of them as `layout` needs."""
+    require_known(layout)
+    return list((model.tensors if layout else model.current()).values())
+
+
+def require_known(layout: str | None) -> None:
     if layout not in (None, "torch"):
         raise Error(f"unknown layout {layout!r}; the only one is 'torch'")
-    return list((model.tensors if layout else model.current()).values())
 
 
 def unarranged(model: Model, names: Iterable[str] | None = None) -> list[str]:

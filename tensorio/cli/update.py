@@ -1,13 +1,13 @@
-"""Write tensors into a model by name, keeping its graph. If any does not fit, nothing is written.
+"""Write new weights into a model, keeping its graph. If any does not fit, nothing is written.
 
 examples:
   tensorio update policy.nn tuned.safetensors -o tuned.nn
-  tensorio update model.json tuned.safetensors -o tuned/model.json --layout torch --exclude '*.num_batches_tracked'
+  tensorio update model.onnx tuned.pt --like exported.pt -o tuned.onnx
+  tensorio update model.json tuned.safetensors -o tuned/model.json --layout torch --exclude 'optimizer.*'
 """
 
 from __future__ import annotations
 
-import sys
 from argparse import ArgumentParser, Namespace
 
 import tensorio
@@ -19,6 +19,10 @@ def arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", type=common.source, help="a file, a folder with one model, or - for standard input")
     parser.add_argument("tensors", metavar="weights", type=common.source, help="the tensors to write, in any format")
     parser.add_argument("-o", "--output", type=common.target, required=True, help="the file to write, or -")
+    parser.add_argument(
+        "--like", metavar="OLD", help="the weights that the model was exported from: do as was done to them"
+    )
+    parser.add_argument("--dtype", help="the plain type for changed tensors that were quantized in blocks")
     options.add_selection(parser, "the weights are in PyTorch's axis order")
     options.add_format_options(parser, "ReadOptions")
     common.add_open_options(parser)
@@ -26,9 +30,11 @@ def arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    model = tensorio.open(args.model, **options.format_options(args), **common.open_options(args))
-    given = options.selection(args) | common.open_options(args)
-    with common.progress_bar("Writing") as progress:
+    given = options.selection(args) | common.open_options(args) | {"like": args.like, "dtype": args.dtype}
+    with (
+        tensorio.open(args.model, **options.format_options(args), **common.open_options(args)) as model,
+        common.progress_bar("Writing") as progress,
+    ):
         changed = tensorio.update(model, args.tensors, args.output, overwrite=args.force, progress=progress, **given)
-    print(f"{counted(len(changed), 'tensor')} changed", file=sys.stdout if isinstance(args.output, str) else sys.stderr)
+    common.say(f"{counted(len(changed), 'tensor')} changed", args.output)
     return 0

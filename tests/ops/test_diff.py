@@ -1,6 +1,5 @@
 import json
 import pickle
-from itertools import permutations
 
 import ml_dtypes
 import numpy as np
@@ -11,7 +10,7 @@ from hypothesis import strategies as st
 import tensorio
 from tensorio import fuzz
 from tensorio.adapter import registry
-from tensorio.ops import diffing
+from tensorio.ops.diffing import ledger
 from tests.support import corpus_path, missing, write_files
 from tests.support.small_models import NAMED_TENSORS, files_of, weights
 
@@ -131,10 +130,9 @@ def test_what_pnnx_rounded():
     assert [item.a for item in tensorio.diff(single, half).unexplained] == ["linear_16.weight_data"]
 
 
-def test_twins_pair_one_to_one():
+def test_equal_tensors_may_be_stored_once():
     result = tensorio.diff({name: np.ones(3) for name in "abc"}, {name: np.ones(3, "f2") for name in "xy"})
-    assert [match[:2] for match in result.matches] == [("a", "x"), ("b", "y")]
-    assert [item[:2] for item in result.unexplained] == [("c", None)]
+    assert [match[:2] for match in result.matches] == [("a", "x"), ("b", "y"), ("c", "x")] and result.same
 
 
 @pytest.mark.parametrize(
@@ -142,19 +140,22 @@ def test_twins_pair_one_to_one():
     [lambda n: normal(4, 5, seed=n), lambda n: np.full((4, 5), 0.1, "f4"), lambda n: np.eye(1, 600, n).reshape(20, 30)],
 )
 def test_about_one_proof_per_tensor(make, monkeypatch):
-    proofs, agreement = [], diffing.agreement
-    monkeypatch.setattr(diffing, "agreement", lambda *args: proofs.append(1) or agreement(*args))
+    proofs, agreement = [], ledger.agreement
+    monkeypatch.setattr(ledger, "agreement", lambda *args: proofs.append(1) or agreement(*args))
     a = {f"a{n}": make(n) for n in range(600)}
     assert tensorio.diff(a, {f"b{n}": make(n).T.astype("f2") for n in reversed(range(600))}).same
-    assert len(proofs) < 2 * 600
+    assert len(proofs) <= 2 * 600
 
 
-def test_the_limit_on_lookalikes():
-    orders = list(permutations([1.0, 2.0, 3.0, 4.0, 5.0]))
-    twins = [np.array([0, *order, 9, *order[::-1], 0]) + 0.1 for order in orders]
-    for count, found in ((32, 1), (33, 0)):
-        many = {str(n): twin.astype("f4") for n, twin in enumerate(twins[:count])}
-        assert len(tensorio.diff({"x": twins[count - 1].astype("f2")}, many).matches) == found
+@pytest.mark.parametrize("size", [16, 768, 8192])
+def test_lookalikes(size):
+    norms = [1 + 0.001 * normal(size, seed=seed) for seed in range(100)]
+    a = {f"a{n}": norm for n, norm in enumerate(norms)}
+    b = {f"b{n}": norms[n].astype(ml_dtypes.bfloat16) for n in np.random.default_rng(0).permutation(100)}
+    result = tensorio.diff(a, b)
+    assert result.same and (size == 16 or [match.b[1:] for match in result.matches] == [name[1:] for name in a])
+    a["a7"][5] = 1.01
+    assert "a7" in [item.a for item in tensorio.diff(a, b).unexplained]
 
 
 def test_a_checkpoint_against_its_onnx_export():

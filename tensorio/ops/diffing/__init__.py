@@ -1,95 +1,105 @@
-"""`diff`: whether two sources hold the same weights, whatever their names, shapes and precision."""
+"""`diff`: whether two sources hold the same weights, whatever an exporter did to them.
+
+A match is a recipe (`recipes`). Searches (`search` runs them) propose recipes by looking at few values, and the
+`ledger` accepts one only if it gives every value of its tensor (`proof`).
+"""
 
 from __future__ import annotations
 
-from itertools import islice
-from typing import Any, NamedTuple
+from collections.abc import Collection
+from contextlib import ExitStack
+from typing import Any
 
 import numpy as np
 
-from tensorio.adapter.roles import Transform
+from tensorio.adapter.names import matching
+from tensorio.adapter.options import Patterns
+from tensorio.errors import Error
 from tensorio.host.collector import Paused
-from tensorio.ops.diffing.candidates import MOST_CANDIDATES, Index
-from tensorio.ops.diffing.proof import Values, agreement, largest_error
-from tensorio.ops.opening import Weights, tensors_of
-from tensorio.tensor import Tensor
+from tensorio.ops.diffing import copies, search, stated
+from tensorio.ops.diffing.ledger import Ledger
+from tensorio.ops.diffing.results import Difference, Match, SetAside, Unexplained, collected
+from tensorio.ops.diffing.sides import Side, Weights, sides_of
+
+__all__ = ["Difference", "Match", "SetAside", "Unexplained", "diff"]
 
 
-class Match(NamedTuple):
-    """Two tensors that agree on every value: `transform(a)` is `b`, to within `error`."""
+def diff(
+    a: Weights,
+    b: Weights,
+    *,
+    atol: float = 0.0,
+    subset: bool = False,
+    select: str | None = None,
+    include: Patterns | None = None,
+    exclude: Patterns | None = None,
+    **options: Any,
+) -> Difference:
+    """Find how each tensor of `b` is made of tensors of `a`. Each is a source, a model, or names with arrays.
 
-    a: str
-    b: str
-    transform: Transform
-    error: float
-
-
-class Unexplained(NamedTuple):
-    """A tensor on one side only, the other name being None, or two of the same name that differ."""
-
-    a: str | None
-    b: str | None
-    reason: str
-    error: float | None = None
-    """The largest difference, if the two can be compared value by value."""
-
-
-class Difference(NamedTuple):
-    """What `diff` found."""
-
-    matches: list[Match]
-    unexplained: list[Unexplained]
-
-    @property
-    def same(self) -> bool:
-        """Whether each tensor has its match."""
-        return not self.unexplained
-
-
-def diff(a: Weights, b: Weights, *, atol: float = 0.0, **options: Any) -> Difference:
-    """Pair the tensors of two sources, models or mappings of arrays: by name, and the rest by value.
-
-    A pair may differ by a reshape, a permutation of axes, the precision of its coarser side, and `atol`.
-    `options` are those of `open`.
+    A match may differ by the precision of its coarser side, by the arithmetic of its recipe, and by `atol`.
+    With `subset`, `a` may hold more. `select` takes one branch of a checkpoint. `include` and `exclude` choose, by
+    their names on either side, the tensors that the verdict is about. `options` are those of `open`.
     """
-    left, right = tensors_of(a, **options), {tensor.name: tensor for tensor in tensors_of(b, **options)}
-    with Paused(), np.errstate(all="ignore"):
-        results = {t.name: _by_name(t, right.pop(t.name), atol) for t in left if t.name in right}
-        renamed = [tensor for tensor in left if tensor.name not in results]
-        results |= {match.a: match for match in _by_value(renamed, right, atol)}
-    ordered = [results.get(t.name) or Unexplained(t.name, None, "only in the first") for t in left]
-    ordered += [Unexplained(None, name, "only in the second") for name in right]
+    if not atol >= 0:
+        raise Error(f"atol must be 0 or more, not {atol!r}")
+    with ExitStack() as stack, Paused(), np.errstate(all="ignore"):
+        first, second = sides_of(stack, [a, b], select, options)
+        choice = _Choice([*first.weights, *second.weights], include, exclude)
+        # Recipes lead from a checkpoint to its export, whichever was named first.
+        if first.has_graph and not second.has_graph and not subset:
+            return _mirrored(choice.of(_compared(second, first, atol, subset, choice)), second)
+        return choice.of(_compared(first, second, atol, subset, choice))
+
+
+class _Choice:
+    def __init__(self, names: Collection[str], include: Patterns | None, exclude: Patterns | None) -> None:
+        unique = dict.fromkeys(names)
+        self._included = matching(unique, include) if include else None
+        self._excluded = matching(unique, exclude or ())
+
+    def takes(self, *names: str | None) -> bool:
+        return self._excluded.isdisjoint(names) and (self._included is None or not self._included.isdisjoint(names))
+
+    def of(self, result: Difference) -> Difference:
+        if self._included is None and not self._excluded:
+            return result
+        return Difference(
+            [match for match in result.matches if self.takes(match.b, *match.sources)],
+            [item for item in result.unexplained if self.takes(item.a, item.b)],
+            [item for item in result.set_aside if self.takes(item.a, item.b)],
+        )
+
+
+def _compared(first: Side, second: Side, atol: float, subset: bool, choice: _Choice) -> Difference:
+    ledger = Ledger(first, second, atol)
+    chosen = [target for target in ledger.targets if choice.takes(target.name)]
+    search.namesakes(ledger, chosen)
+    is_done = all(target in ledger.proofs for target in chosen)
+    if not (is_done and all(source.name in ledger.used or not choice.takes(source.name) for source in ledger.sources)):
+        search.namesakes(ledger, [target for target in ledger.targets if not choice.takes(target.name)])
+        search.the_rest(ledger)
+    else:
+        ledger.targets = chosen
+    stated.enforce(ledger)
+    return collected(ledger, {} if subset else copies.stored_once(ledger), subset)
+
+
+def _mirrored(result: Difference, sources: Side) -> Difference:
+    def turned(match: Match) -> Match:
+        source = sources.weights[match.a]
+        is_plain = match.recipe == str(match.transform)
+        change = match.transform.inverse(source.shape) if is_plain else match.transform
+        return match._replace(
+            a=match.b, b=match.a, transform=change, recipe=str(change) if is_plain else f"undo: {match.recipe}"
+        )
+
+    def reason(text: str) -> str:
+        sides = {"only in the first": "only in the second", "only in the second": "only in the first"}
+        return next((text.removesuffix(one) + other for one, other in sides.items() if text.endswith(one)), text)
+
     return Difference(
-        [item for item in ordered if isinstance(item, Match)], [item for item in ordered if not isinstance(item, Match)]
+        [turned(match) for match in result.matches],
+        [item._replace(a=item.b, b=item.a, reason=reason(item.reason)) for item in result.unexplained],
+        [item._replace(a=item.b, b=item.a) for item in result.set_aside],
     )
-
-
-def _by_name(a: Tensor, b: Tensor, atol: float) -> Match | Unexplained:
-    if a.size != b.size:
-        return Unexplained(a.name, b.name, f"the shapes {a.shape} and {b.shape} differ")
-    one, other = Values(a), Values(b)
-    if found := agreement(one, other, atol):
-        return Match(a.name, b.name, *found)
-    if one.opaque or other.opaque:
-        return Unexplained(a.name, b.name, "the stored bytes differ, and cannot be decoded")
-    return Unexplained(a.name, b.name, "the values differ", largest_error(one, other))
-
-
-def _by_value(left: list[Tensor], right: dict[str, Tensor], atol: float) -> list[Match]:
-    """Pair tensors one to one, and remove from `right` those that were used."""
-    sizes = {tensor.size for tensor in left} & {tensor.size for tensor in right.values()}
-    index = Index([tensor for tensor in right.values() if tensor.size in sizes])
-    waiting, matches = [tensor for tensor in left if tensor.size in sizes], []
-    # Exact copies go first, so that a coarse tensor cannot take a partner that another one equals.
-    for search in (index.copies, index.lookalikes):
-        unmatched = []
-        for tensor in waiting:
-            values = Values(tensor)
-            for queue in islice(search(values, atol), MOST_CANDIDATES):
-                if found := agreement(values, Values(queue[0]), atol):
-                    matches.append(Match(tensor.name, right.pop(queue.popleft().name).name, *found))
-                    break
-            else:
-                unmatched.append(tensor)
-        waiting = unmatched
-    return matches

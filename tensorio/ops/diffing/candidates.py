@@ -1,124 +1,157 @@
-"""Finding the few tensors that a renamed one could be. Nothing here proves a match; it only rules out the rest."""
+"""Finding the few tensors that some values could be. Nothing here proves a match; it only rules out the rest."""
 
 from __future__ import annotations
 
-import zlib
 from collections import defaultdict, deque
-from collections.abc import Hashable, Iterator
-from functools import cached_property
-from itertools import islice
+from collections.abc import Hashable, Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
+from tensorio.adapter.roles import Transform
 from tensorio.codecs import Array
-from tensorio.ops.diffing.proof import Values, as_text, transforms
-from tensorio.tensor import PART, Tensor
+from tensorio.ops.diffing.proof import as_text
+from tensorio.ops.diffing.sides import SMALL, Side, Weight
+from tensorio.ops.diffing.transforms import Shape, moved, transforms
+from tensorio.ops.diffing.values import Values
 
-MOST_CANDIDATES = 32
-"""How many look-alikes are tried for one renamed tensor. This is what keeps the work near-linear."""
+HEAD = 32
+"""How many of a tensor's first values are compared before it is read."""
+_FEW = 4
+"""If more tensors than this start alike, their extremes are compared too."""
 
-Queue = deque[Tensor]
-"""Tensors that are alike in every way but their name, in file order."""
+Twins = deque[Weight]
+"""Tensors that are alike in every way but their name."""
+
+
+class Candidate(NamedTuple):
+    twins: Twins
+    transform: Transform
 
 
 class Index:
-    """Tensors by their values."""
+    """Some tensors of a side by their values. None is read before values of its size are looked up."""
 
-    def __init__(self, tensors: list[Tensor]) -> None:
-        self._copies: dict[Hashable, dict[Hashable, Queue]] = defaultdict(lambda: defaultdict(deque))
-        self._by_size: dict[int, list[Queue]] = defaultdict(list)
-        self._sorted: dict[int, _Sorted] = {}
-        self._shapes: dict[int, dict[tuple[int, ...], None]] = defaultdict(dict)
-        for tensor in tensors:
-            values = Values(tensor)
-            self._shapes[tensor.size][tensor.shape] = None
-            by_storage = self._copies[_digest(values.array, values.kind)]
-            queue = by_storage[tensor.shape, tensor.codec.dtype_name, values.precision]
-            if not queue:
-                self._by_size[tensor.size].append(queue)
-            queue.append(tensor)
+    def __init__(self, side: Side, weights: Iterable[Weight], atol: float) -> None:
+        self._side, self._atol = side, atol
+        self._by_size: dict[int, list[Weight]] = defaultdict(list)
+        self._groups: dict[tuple[int, bool], list[_Group]] = {}
+        for weight in weights:
+            self._by_size[weight.size].append(weight)
 
-    def copies(self, values: Values, atol: float) -> Iterator[Queue]:
-        """The tensors that seem to have exactly these values in this order, those of the same shape first."""
-        return iter(
-            sorted(self._equal(values.array, values.kind), key=lambda queue: queue[0].shape != values.tensor.shape)
-        )
+    def has_size(self, size: int) -> bool:
+        return size in self._by_size
 
-    def lookalikes(self, values: Values, atol: float) -> Iterator[Queue]:
-        """The tensors whose landmarks are within reach of those of `values`, nearest first."""
-        size = values.tensor.size
-        if size not in self._sorted:
-            self._sorted[size] = _Sorted(list(filter(None, self._by_size[size])))
-        nearest = list(islice(filter(None, self._sorted[size].near(values, atol)), MOST_CANDIDATES + 1))
-        if len(nearest) > MOST_CANDIDATES:  # as among masks, which landmarks hardly tell apart
-            for change in (change for shape in self._shapes[size] for change in transforms(values.array.shape, shape)):
-                yield from self._equal(change(values.array), values.kind)
-        yield from nearest
-
-    def _equal(self, array: Array, kind: str) -> Iterator[Queue]:
-        return filter(None, self._copies.get(_digest(array, kind), {}).values())
+    def candidates(self, values: Values, size: int) -> list[Candidate]:
+        """The tensors that could be made into `values`: the nearest first, and among those the least moved."""
+        key = size, bool(values.kind)
+        if key not in self._groups:
+            by_shape = defaultdict(list)
+            for weight in self._by_size.get(size, ()):
+                if bool(weight.kind) == bool(values.kind):
+                    by_shape[weight.shape].append(weight)
+            self._groups[key] = [_Group(self._side, weights) for weights in by_shape.values()]
+        found = [item for group in self._groups[key] for item in group.near(values, self._atol)]
+        found.sort(key=lambda item: (item[0], item[1].transform != Transform()))
+        return [candidate for _, candidate in found]
 
 
-class _Sorted:
-    """Tensors of one size, in the order of the landmark that tells most of them apart."""
+class Marks(NamedTuple):
+    """A few values of each of many tensors, and how far off each may be."""
 
-    def __init__(self, queues: list[Queue]) -> None:
-        table = np.array([_landmarks(Values(queue[0])) for queue in queues]).reshape(-1, 7)
-        self._column = max(range(6), key=lambda column: len(set(table[:, column].tolist())))
-        order = np.argsort(table[:, self._column], kind="stable")
-        self._queues = [queues[index] for index in order]
-        self._marks, self._reach = table[order, :-1], table[order, -1]
-        self._keys = self._marks[:, self._column].copy()
+    values: Array
+    reach: Array
 
-    @cached_property
-    def _longest_reach(self) -> float:
-        return float(self._reach.max(initial=0))
+    @classmethod
+    def of(cls, values: Values) -> Marks:
+        numbers, reach = values.numbers().astype(np.float64), values.reach()
+        if np.isfinite(numbers).all():
+            return cls(numbers, reach)
+        return cls(np.nan_to_num(numbers, posinf=0, neginf=0), np.nan_to_num(reach, posinf=0))
 
-    def near(self, values: Values, atol: float) -> Iterator[Queue]:
-        *marks, reach = _landmarks(values)
-        key, radius = marks[self._column], reach + atol + self._longest_reach
-        start, stop = self._keys.searchsorted(key - radius), self._keys.searchsorted(key + radius, "right")
-        distances = np.abs(self._marks[start:stop] - marks).max(axis=1)
-        (close,) = np.nonzero(distances <= self._reach[start:stop] + (reach + atol))
-        return (self._queues[start + index] for index in close[distances[close].argsort(kind="stable")])
+    @classmethod
+    def stacked(cls, rows: Iterable[Marks]) -> Marks:
+        values, reach = zip(*rows, strict=True)
+        return cls(np.array(values), np.array(reach))
 
+    def of_rows(self, rows: Array | slice | int) -> Marks:
+        return Marks(self.values[rows], self.reach[rows])
 
-def _digest(array: Array, kind: str) -> Hashable:
-    """Equal for equal values in the same order, whatever their shape and dtype."""
-    if not kind:
-        return array.size, hash(repr(as_text(array))) if array.dtype.kind in "OSU" else array.dtype.kind
-    checksum = 0
-    for part in _parts(array):
-        checksum = zlib.crc32(part.astype(np.float32, order="C").data, checksum)
-    return array.size, checksum
+    def fit(self, other: Marks, atol: float) -> Array:
+        fit: Array = np.abs(self.values - other.values) <= self.reach + other.reach + atol
+        return fit
 
 
-def _landmarks(values: Values) -> list[float]:
-    """Six figures that no reshape or permutation of axes changes, then how far rounding may have moved any of them.
+class _Group:
+    """Tensors of one shape, in the order of that one of their first values which tells most of them apart."""
 
-    The first and last value stay in place under every permutation, and so does the set of mirrored pairs.
-    """
-    if not (values.kind and values.array.size):
-        return [0.0] * 7
-    low, high, total, mirrored = np.inf, -np.inf, 0.0, 0.0
-    for part, opposite in zip(_parts(values.array), _parts(values.array, -1), strict=True):
-        front, back = _finite(part), _finite(opposite)
-        low, high = min(low, float(front.min())), max(high, float(front.max()))
-        total += float(front.sum())
-        mirrored += float(np.maximum(front, back, out=back).sum())
-    size, largest = values.array.size, max(-low, high)
-    relative, tiny, step, block, _ = values.precision
-    ends = _finite(values.array.flat[[0, -1]].real).tolist()
-    reach = (relative + 1e-12) * largest + tiny + step / 2 * (largest if block else 1)
-    return [*ends, low, high, total / size, mirrored / size, reach]
+    def __init__(self, side: Side, weights: list[Weight]) -> None:
+        self._side, self._shape = side, weights[0].shape
+        side.fetch_heads(weights, HEAD)
+        alike: dict[Hashable, Twins] = defaultdict(deque)
+        for weight in weights:
+            alike[_identity(side, weight)].append(weight)
+        self._twins = list(alike.values())
+        self._plans: dict[Shape, tuple[list[Transform], Array]] = {}
+        self._extremes: tuple[Array, Marks] | None = None
+        if not (weights[0].kind and weights[0].size):
+            return
+        heads = Marks.stacked(Marks.of(side.head(twins[0], HEAD)) for twins in self._twins)
+        self._column = int(np.count_nonzero(np.diff(np.sort(heads.values, 0), axis=0), axis=0).argmax())
+        order = np.argsort(heads.values[:, self._column], kind="stable")
+        self._twins, self._heads = [self._twins[row] for row in order], heads.of_rows(order)
+        self._keys = self._heads.values[:, self._column].copy()
+        self._longest_reach = float(heads.reach[:, self._column].max())
+
+    def near(self, values: Values, atol: float) -> Iterator[tuple[float, Candidate]]:
+        if not (values.kind and values.array.size):
+            changes = transforms(self._shape, values.array.shape) if values.array.shape else [Transform()]
+            yield from ((0.0, Candidate(twins, change)) for change in changes for twins in self._twins)
+            return
+        changes, positions = self._plan(values.array.shape)
+        found = Marks.of(values.at(positions))
+        keys, radii = found.values[:, self._column], found.reach[:, self._column] + (self._longest_reach + atol)
+        starts, stops = self._keys.searchsorted(keys - radii), self._keys.searchsorted(keys + radii, "right")
+        for number in np.flatnonzero(stops > starts):
+            change, head = changes[number], found.of_rows(number)
+            rows = np.arange(starts[number], stops[number])
+            if len(rows) > 1024 and self._extremes:  # two values of each are quicker to compare than a head
+                rows = self._with_extremes(rows, values, change, atol)
+            rows = rows[self._heads.of_rows(rows).fit(head, atol).all(axis=1)]
+            if len(rows) > _FEW:
+                rows = self._with_extremes(rows, values, change, atol)
+            distances = np.abs(self._heads.values[rows] - head.values).sum(axis=1).tolist()
+            yield from zip(distances, (Candidate(self._twins[row], change) for row in rows), strict=True)
+
+    def _plan(self, shape: Shape) -> tuple[list[Transform], Array]:
+        """Each transform to a shape, and where it puts the first values."""
+        if shape not in self._plans:
+            changes, head = transforms(self._shape, shape), np.arange(self._heads.values.shape[1])
+            self._plans[shape] = changes, np.array([moved(head, self._shape, change) for change in changes])
+        return self._plans[shape]
+
+    def _with_extremes(self, rows: Array, values: Values, change: Transform, atol: float) -> Array:
+        """Masks and norms start alike, but have their least and greatest values in different places."""
+        if self._extremes is None:
+            places, marks = [], []
+            for twins in self._twins:
+                whole = self._side.values(twins[0])
+                numbers = whole.numbers()
+                places.append(np.array([numbers.argmin(), numbers.argmax()]))
+                marks.append(Marks.of(whole.at(places[-1])))
+            self._extremes = np.array(places), Marks.stacked(marks)
+        positions, extremes = self._extremes
+        found = Marks.of(values.at(moved(positions[rows], self._shape, change)))
+        left: Array = rows[extremes.of_rows(rows).fit(found, atol).all(axis=1)]
+        return left
 
 
-def _parts(array: Array, direction: int = 1) -> Iterator[Array]:
-    flat = array.reshape(-1).real[::direction]
-    return (flat[start : start + PART] for start in range(0, flat.size, PART))
-
-
-def _finite(values: Array) -> Array:
-    """As float64, with NaN as 0 and the rest clipped so that sums stay finite."""
-    wide = values.astype(np.float64)
-    return wide if abs(wide).max() < 1e200 else np.nan_to_num(wide, posinf=0, neginf=0).clip(-1e200, 1e200)
+def _identity(side: Side, weight: Weight) -> Hashable:
+    """Equal for small tensors that are stored alike. Large ones are not read for this."""
+    if weight.size > SMALL:
+        return weight
+    values = side.values(weight)
+    if values.storage is None:
+        return weight
+    array = values.array
+    return array.dtype, values.storage, repr(as_text(array)) if array.dtype.hasobject else array.tobytes()

@@ -1,204 +1,200 @@
-"""Comparing two tensors on all their values."""
+"""Comparing two arrays of one shape on all their values."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from functools import cached_property, lru_cache
-from itertools import accumulate, permutations
-from operator import mul
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorio import codecs
-from tensorio.adapter.roles import Transform
 from tensorio.codecs import Array
-from tensorio.tensor import Tensor
+from tensorio.host import threads
+from tensorio.ops.diffing.transforms import spaced
+from tensorio.ops.diffing.values import Values, widened
 
-MOST_AXES = 6
-"""Tensors with more axes longer than 1 are not permuted."""
-_CHUNK = 1 << 14
-_FLUSHED_BELOW = 1e-4
-"""Only types that reach below this are flushed to zero by their writers."""
-_STEP_SLACK = 17 / 16
-"""Quantizers that compute in float32 miss the nearest of 65,536 levels by a few hundredths of a step."""
-Shape = tuple[int, ...]
+_TILE = 1 << 17
+"""How many values are compared at a time: few enough to stay in the cache, even if one side is transposed."""
+_EXPONENT = {4: np.uint32(0xFF << 23), 8: np.uint64(0x7FF << 52)}
+Tile = tuple[slice, ...]
 
 
-class Precision(NamedTuple):
-    """How far a stored value may lie from the one that it was made of."""
+class Gap(NamedTuple):
+    """The largest difference between two arrays, and that as a share of the largest magnitude in the first."""
 
+    error: float = 0.0
     relative: float = 0.0
-    tiny: float = 0.0
-    """The least normal magnitude. Below it precision is absolute."""
-    step: float = 0.0
-    """Between the levels of a quantization."""
-    block: int = 0
-    """If not 0, each run of so many values has its own step: `step` times its largest magnitude."""
-    truncated: bool = False
-    """Whether writers may truncate, which loses up to a whole unit in the last place, but only towards zero."""
 
 
-class Values:
-    """A tensor's values, held while they are compared. One that cannot be decoded is `opaque`, and gives its bytes."""
+class Worst(NamedTuple):
+    """Where two arrays differ most, and their values there."""
 
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor, self.opaque = tensor, not tensor.codec.decodable
-        self.array: Array = np.frombuffer(tensor.raw, np.uint8) if self.opaque else tensor.array()
-        self.kind = "" if self.opaque else codecs.kind_of(codecs.name_of(self.array.dtype))
-
-    @cached_property
-    def precision(self) -> Precision:
-        codec = self.tensor.codec
-        if not self.kind:
-            return Precision()
-        own = _of_dtype(codec.name if codec.name in ("float16", "bfloat16") else codec.dtype_name)
-        if codec.step:  # an integer was rounded once more
-            return own._replace(step=codec.step * _STEP_SLACK + (self.kind == "int"))
-        count, size = codec.unit or (1, 0)
-        bits = math.ceil(8 * size / count) - 1  # the rest of a block is its scales
-        return own._replace(step=4.4 / 2**bits, block=count) if count >= 16 and bits > 1 else own
-
-    @cached_property
-    def flushed(self) -> bool:
-        """Whether the zeros may have been values below `tiny`. Not if such a value is left, or nothing else is."""
-        sizes = (np.abs(chunk) for chunk in _chunks(self.array))
-        least = min(float(size.min(where=size > 0, initial=np.inf)) for size in sizes)
-        return self.precision.tiny < _FLUSHED_BELOW and self.precision.tiny <= least < math.inf
-
-    def rounding(self, stored: Array, other: Array) -> Array:
-        """How far some of the `stored` values may lie from the `other` ones, if they were made of those."""
-        precision, size = self.precision, np.abs(stored)
-        scale = np.fmax(size, precision.tiny)
-        allowed: Array = scale * precision.relative
-        if precision.truncated:
-            unit = np.ldexp(precision.relative, np.frexp(scale)[1] - 1)
-            allowed = np.where(np.abs(other) > size, unit, unit / 2)
-        return np.where(size == 0, precision.tiny, allowed) if not size.all() and self.flushed else allowed
-
-    def half_steps(self) -> Array:
-        """What quantization in blocks may have moved each value by."""
-        step, block = self.precision.step, self.precision.block
-        largest = np.abs(self.array).reshape(-1, block).max(axis=1)
-        return np.repeat(largest * (step / 2), block).reshape(self.array.shape)
+    gap: Gap
+    at: tuple[int, ...]
+    expected: float
+    found: float
 
 
-@lru_cache(maxsize=64)
-def _of_dtype(name: str) -> Precision:
-    if codecs.kind_of(name) not in ("float", "complex"):
-        return Precision()
-    finfo: Any = np.finfo
-    if name in codecs.BITS:
-        from ml_dtypes import finfo
-    info = finfo(codecs.dtype_of(name))
-    unit, tiny = float(info.eps), float(info.smallest_normal)
-    return Precision(unit, tiny, truncated=True) if info.bits == 16 else Precision(unit / 2, tiny)
-
-
-def agreement(a: Values, b: Values, atol: float) -> tuple[Transform, float] | None:
-    """The simplest transform under which `a` agrees with `b` on every value, and the largest error."""
-    if a.array.size != b.array.size or bool(a.kind) != bool(b.kind) or a.opaque != b.opaque:
+def agreement(a: Values, b: Values, atol: float = 0.0) -> Gap | None:
+    """How far apart two sets of values are, if no pair differs by more than their precision and `atol` allow."""
+    x, y = a.array, b.array
+    if x.shape != y.shape or bool(a.kind) != bool(b.kind):
         return None
-    if a.opaque and (a.tensor.encoding, a.tensor.shape) != (b.tensor.encoding, b.tensor.shape):
+    if not a.kind:
+        return Gap() if _identical(x, y) else None
+    if not x.size or (x.dtype == y.dtype and x.size <= _TILE and x.tobytes() == y.tobytes()):
+        return Gap()
+    if not (atol or a.precision.step or b.precision.step) and x.dtype.kind in "iu" and y.dtype.kind in "iu":
+        return Gap() if np.array_equal(x, y) else None  # float64 cannot tell large integers apart
+    if "complex" in (a.kind, b.kind):
+        real = agreement(a.viewed(np.real), b.viewed(np.real), atol)
+        imaginary = real and agreement(_imaginary(a), _imaginary(b), atol)
+        return real and imaginary and max(real, imaginary)
+    return _Proof(a, b, atol).run()
+
+
+def worst(a: Values, b: Values) -> Worst | None:
+    """The pair of values that differ most. None unless both sides are numbers."""
+    if not (a.kind and b.kind and a.array.size):
         return None
-    for change in transforms(a.array.shape, b.array.shape):
-        if (error := _error(a, b, change, atol)) is not None:
-            return change, error
-    return None
+    error, at, largest = -1.0, [0], 0.0
+    for tile in _tiles(tuple(slice(0, size) for size in a.array.shape)):
+        x, y = (np.asarray(side.array[tile], complex if "complex" in (a.kind, b.kind) else float) for side in (a, b))
+        gaps = _gaps(x.ravel(), y.ravel())
+        largest = max(largest, _largest(x))
+        if gaps.max() > error:
+            index = np.unravel_index(gaps.argmax(), x.shape)
+            error, at = float(gaps.max()), [cut.start + int(n) for cut, n in zip(tile, index, strict=True)]
+    place = tuple(at)
+    return Worst(_gap(error, largest), place, float(a.array[place].real), float(b.array[place].real))
 
 
-def largest_error(a: Values, b: Values) -> float | None:
-    """How far apart two tensors of numbers are, under the transform that their shapes suggest and that suits best."""
-    if not (a.kind and b.kind):
-        return None
-    changes = transforms(a.array.shape, b.array.shape)
-    likely = [change for change in changes if change.before is None and change.after is None] or changes
-    tried = likely[: 1 if a.array.shape == b.array.shape else 4]
-    pairs = (_aligned(change, a.array, b.array) for change in tried)
-    return min(max(float(_gaps(x, y).max()) for x, y in _chunks(*pair)) for pair in pairs)
+def remoteness(a: Values, b: Values) -> float:
+    """How unlike two sets of values typically are: near 0 if only a few differ, and about 1 if they are unrelated."""
+    if not (a.kind and b.kind and a.array.size):
+        return math.inf
+    positions = spaced(a.array.size, 128)
+    x, y = a.at(positions).numbers(), b.at(positions).numbers()
+    typical = float(np.nanmedian(np.append(np.abs(y), 0)))
+    return _gap(float(np.median(_gaps(x, y))), typical).relative
 
 
-@lru_cache(maxsize=1024)
-def transforms(a: Shape, b: Shape) -> list[Transform]:
-    """The ways from one shape to another, simplest first: a reshape, or a permutation with axes merged or split."""
-    found = [Transform(after=None if a == b else b)]
-    if 0 in a:
-        return found
-    if len(a) > 2 and a[2:] == b[2:] and 1 < b[1] < a[0] and a[1] > 1 and a[0] % b[1] == 0:
-        # A grouped transposed convolution: inputs and outputs swap within each group.
-        found.append(Transform((a[0] // b[1], b[1], *a[1:]), (0, 2, 1, *range(3, len(a) + 1)), b))
-    if sum(size > 1 for size in a) >= sum(size > 1 for size in b):
-        found += _permutations(a, b)
-    else:
-        found += [change.inverse(b) for change in _permutations(b, a)]
-    # Where a permutation alone gives the shape, it is likelier than a reshape that scrambles the axes.
-    return sorted(found, key=lambda change: (change.before, change.after) != (None, None))
+class _Proof:
+    def __init__(self, a: Values, b: Values, atol: float) -> None:
+        # The wider side is walked in the order of its memory, so that it is the narrower one that gets transposed.
+        wider = max(a.array, b.array, key=lambda array: array.itemsize)
+        if (a.array.flags.c_contiguous and b.array.flags.c_contiguous and a.slack is b.slack is None) or not wider.ndim:
+            a, b = a.viewed(np.ravel), b.viewed(np.ravel)
+        elif wider.size > _TILE:
+            order = np.argsort(wider.strides)[::-1]
+            a, b = (side.viewed(lambda array: array.transpose(order)) for side in (a, b))
+        self._a, self._b = a, b
+        self._exact = a.storage is not None and a.storage == b.storage
+        self._fixed = atol if self._exact else atol + (a.precision.step + b.precision.step) / 2
+        self._failed = False
+
+    def run(self) -> Gap | None:
+        first, *others = _tiles(tuple(slice(0, size) for size in self._a.array.shape))
+        results = [self._compare([first])]
+        if others and not self._failed:
+            workers = min(threads.CORES, len(others) // 4 + 1)
+            results += threads.spread(self._compare, [others[start::workers] for start in range(workers)])
+        return None if self._failed else _gap(*map(max, zip(*results, strict=True)))
+
+    def _compare(self, tiles: list[Tile]) -> tuple[float, float]:
+        """The largest difference in some tiles, and the largest magnitude."""
+        error = largest = 0.0
+        with np.errstate(all="ignore"):  # each thread has its own setting
+            for tile in tiles:
+                if self._failed:
+                    break
+                x, y = widened(self._a.array[tile]), widened(self._b.array[tile])
+                gaps = np.subtract(x, y, order="C")
+                gap = float(np.abs(gaps, out=gaps).max())
+                if math.isnan(gap):
+                    gaps = _gaps(x, y)
+                    gap = float(gaps.max())
+                if gap > self._fixed and (self._exact or gap == math.inf or not self._allows(tile, x, y, gaps)):
+                    self._failed = True
+                error, largest = max(error, gap), max(largest, _largest(x))
+        return error, largest
+
+    def _allows(self, tile: Tile, x: Array, y: Array, gaps: Array) -> bool:
+        a, b = self._a, self._b
+        # Nearly always, rounding to the coarser type explains everything, and that takes few passes to show.
+        coarser, stored = (a, x) if a.precision.unit > b.precision.unit else (b, y)
+        allowed = _power_of_two(stored)
+        allowed *= coarser.precision.unit / 2
+        if fixed := self._fixed:
+            allowed += fixed
+        beyond = gaps > allowed
+        if not beyond.any():
+            return True
+        index = np.unravel_index(np.flatnonzero(beyond), beyond.shape)
+        x, y = x[index].astype(np.float64), y[index].astype(np.float64)
+        allowed = fixed + _rounding(a, x, y) + _rounding(b, y, x)
+        for slack in (a.slack, b.slack):
+            if slack is not None:
+                allowed += slack[tile][index]
+        return bool((gaps[index] <= allowed).all())
 
 
-def _permutations(fine: Shape, coarse: Shape) -> Iterator[Transform]:
-    """Each reordering of the axes of `fine` after which merging neighbours gives `coarse`."""
-    long = [axis for axis, size in enumerate(fine) if size > 1]
-    short = [axis for axis, size in enumerate(fine) if size == 1]
-    cuts = set(accumulate(coarse, mul)) - {1}
-    for order in permutations(long) if len(long) <= MOST_AXES else ():
-        sizes = [fine[axis] for axis in order]
-        if list(order) == long or not cuts <= set(accumulate(sizes, mul)):
-            continue
-        if len(fine) == len(coarse) and sizes == [size for size in coarse if size > 1]:
-            longs, shorts = iter(order), iter(short)
-            yield Transform(axes=tuple(next(longs if size > 1 else shorts) for size in coarse))
-        else:
-            yield Transform(axes=(*order, *short), after=coarse)
+def _rounding(side: Values, stored: Array, other: Array) -> Array:
+    """How far some `stored` values of a side may lie from the `other` ones, if they were made of those."""
+    precision, size = side.precision, np.abs(stored)
+    unit = _power_of_two(np.fmax(size, precision.tiny)) * precision.unit
+    allowed = unit / 2
+    if precision.truncated:
+        # onnxruntime's converters lift what would become zero to one of the two least values of the type.
+        lifted = (size <= 2 * unit) & (stored * other > 0)
+        allowed = np.where(np.abs(other) > size, unit, np.where(lifted, size, allowed))
+    zeros = (size == 0) & (np.abs(other) > allowed)
+    if zeros.any() and side.flushed:
+        allowed = np.where(zeros, precision.tiny, allowed)
+    result: Array = allowed + size * precision.relative
+    return result
 
 
-def _aligned(change: Transform, a: Array, b: Array) -> tuple[Array, Array]:
-    """Two arrays as views of one shape, in which values that belong together have the same index."""
-    a = change._replace(after=None)(a) if change.axes else a
-    return a, b.reshape(a.shape)
+def _power_of_two(values: Array) -> Array:
+    """The largest power of two that each magnitude reaches."""
+    mask = _EXPONENT[values.itemsize]
+    powers: Array = (values.view(mask.dtype) & mask).view(values.dtype)
+    return powers
 
 
-def _chunks(*arrays: Any) -> Any:
-    wide = np.complex128 if any(array.dtype.kind == "c" for array in arrays) else np.float64
-    flags: Any = ["external_loop", "buffered", "zerosize_ok"]
-    return np.nditer(arrays, flags, op_dtypes=[wide] * len(arrays), casting="unsafe", buffersize=_CHUNK)
+def _tiles(whole: Tile) -> Iterator[Tile]:
+    sizes = [cut.stop - cut.start for cut in whole]
+    if math.prod(sizes) <= _TILE:
+        yield whole
+        return
+    axis = sizes.index(max(sizes))
+    start, stop = whole[axis].start, whole[axis].stop
+    for half in (slice(start, (start + stop) // 2), slice((start + stop) // 2, stop)):
+        yield from _tiles((*whole[:axis], half, *whole[axis + 1 :]))
 
 
 def _gaps(x: Array, y: Array) -> Array:
     """The distances between values. NaN is at no distance from NaN, and infinitely far from anything else."""
     gaps: Array = np.abs(x - y)
-    if np.isnan(gaps.max()):
-        gaps[np.isnan(gaps)] = np.inf
-        gaps[(x == y) | (np.isnan(x) & np.isnan(y))] = 0
+    gaps[np.isnan(gaps)] = np.inf
+    gaps[(x == y) | (np.isnan(x) & np.isnan(y))] = 0
     return gaps
 
 
-def _error(a: Values, b: Values, change: Transform, atol: float) -> float | None:
-    """The largest difference, if none exceeds what is allowed."""
-    x, y = _aligned(change, a.array, b.array)
-    if x.dtype == y.dtype and not x.dtype.hasobject and x.size <= _CHUNK and x.tobytes() == y.tobytes():
-        return 0.0
-    if not a.kind:
-        return 0.0 if _identical(x, y) else None
-    p, q = a.precision, b.precision
-    if p == q == Precision() and not atol and x.dtype.kind in "iu" and y.dtype.kind in "iu":
-        return 0.0 if np.array_equal(x, y) else None  # float64 cannot tell large integers apart
-    alike = p == q and not (p.block and a.tensor.encoding != b.tensor.encoding)
-    if alike:  # equal inputs would have been stored as equal values
-        p = q = Precision()
-    steps = [_aligned(change, a.half_steps(), b.array)[0]] if p.block else []
-    steps += [b.half_steps().reshape(x.shape)] if q.block else []
-    fixed = atol + sum(side.step / 2 for side in (p, q) if not side.block)
-    worst = 0.0
-    for u, v, *slack in _chunks(x, y, *steps):
-        gaps = _gaps(u, v)
-        if (largest := float(gaps.max())) > fixed:
-            if alike or largest == math.inf:
-                return None
-            if (gaps > fixed + sum(part.real for part in slack) + a.rounding(u, v) + b.rounding(v, u)).any():
-                return None
-        worst = max(worst, largest)
-    return worst
+def _largest(values: Array) -> float:
+    """The largest finite magnitude."""
+    largest = math.nan if values.dtype.kind == "c" else max(float(values.max()), -float(values.min()))
+    return largest if math.isfinite(largest) else float(np.abs(values).max(where=np.isfinite(values), initial=0))
+
+
+def _gap(error: float, largest: float) -> Gap:
+    if not error:
+        return Gap()
+    return Gap(error, error / largest if largest else math.inf)
+
+
+def _imaginary(values: Values) -> Values:
+    return Values(values.array.imag, values.precision, values.slack, values.storage)
 
 
 def _identical(x: Array, y: Array) -> bool:

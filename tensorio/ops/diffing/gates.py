@@ -1,0 +1,155 @@
+"""Recurrent weights: PyTorch's directions joined, its gates in another order, and its two biases summed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorio.adapter.roles import Transform
+from tensorio.codecs import Array
+from tensorio.ops.diffing.ledger import NEAR, Ledger
+from tensorio.ops.diffing.recipes import Move, Read, Recipe, added, along, joined
+from tensorio.ops.diffing.sides import Weight
+from tensorio.ops.diffing.transforms import spaced
+from tensorio.ops.diffing.values import Values
+
+_TORCH_ORDERS = ("ifgo", "rzn", "h")
+_MOST_SOURCES = 256
+"""Among how many tensors of one shape a weight, or a pair of biases, is sought."""
+
+
+@dataclass(frozen=True)
+class Gates(Recipe):
+    """Blocks of rows in the `order` that `Role.gates` spells, for one direction after the other."""
+
+    directions: tuple[tuple[str, ...], ...]
+    """For each: a weight, or the input's bias and the recurrent one."""
+    order: str
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return tuple(name for names in self.directions for name in names)
+
+    def make(self, read: Read) -> Values:
+        count, blocks = len(_torch_order(self.order)), []
+        for names in self.directions:
+            tensors = [read(name) for name in names]
+            rows = len(tensors[0].array) // count
+            for gate, shares in _blocks(self.order, len(names)):
+                terms = [tensors[share].viewed(along(0, gate * rows, (gate + 1) * rows)) for share in shares]
+                blocks.append(terms[0] if len(terms) == 1 else added(*terms))
+        return joined(blocks)
+
+    def steps(self) -> list[str]:
+        first, *others = self.directions
+        is_summed = any(len(shares) == 2 for _, shares in _blocks(self.order, len(first)))
+        steps = [f"{'sum' if is_summed else 'join'} with {name}" for name in first[1:]]
+        steps += [f"join the other direction ({', '.join(names)})" for names in others]
+        return [*steps, f"order the gates {', '.join(self.order)}"]
+
+
+class _Form(NamedTuple):
+    """How a target holds its gates."""
+
+    order: str
+    directions: int
+    columns: int
+    """The inputs of a weight, or 0 for a bias."""
+    transposed: bool = False
+
+
+def find(ledger: Ledger, target: Weight, unused_only: bool = False) -> bool:
+    return any(_in_form(ledger, target, form, unused_only) for form in _forms(ledger, target))
+
+
+def _forms(ledger: Ledger, target: Weight) -> Iterator[_Form]:
+    shape = target.shape
+    if target.role and target.gates:
+        sizes = dict(zip(target.role.axes, shape, strict=True))
+        axes = target.role.axes
+        transposed = "in" in axes and "gates" in axes and axes.index("in") < axes.index("gates")
+        yield _Form(target.gates, sizes.get("direction", 1), sizes.get("in", 0), transposed)
+    elif not ledger.second.has_graph and not ledger.namesake(target):
+        # Bare arrays state nothing, so each order is accepted in the shape that runtimes which use it have.
+        if len(shape) == 3 and shape[0] <= 2:
+            yield from (_Form(order, shape[0], shape[2]) for order in ("iofg", "ifog", "zrn", "rzn"))
+            yield from (_Form(order, shape[0], 0) for order in ("ifog", "rznn") if shape[1] == 4)
+        if len(shape) == 2 and shape[0] <= 2:
+            yield from (_Form(order, shape[0], 0) for order in ("iofgiofg", "zrnzrn"))
+            yield _Form("zrnzrn", 1, 0)
+        if len(shape) == 2 and shape[0] != shape[1]:
+            yield _Form("zrn", 1, shape[0], transposed=True)
+        if len(shape) == 1:
+            yield _Form("ifgo", 1, 0)
+
+
+def _in_form(ledger: Ledger, target: Weight, form: _Form, unused_only: bool) -> bool:
+    count = len(_torch_order(form.order))
+    rows, rest = divmod(target.size, form.directions * len(form.order) * (form.columns or 1))
+    shape = (count * rows, form.columns) if form.columns else (count * rows,)
+    sources = ledger.shaped(shape)
+    if rest or (len(sources) > _MOST_SOURCES and not target.gates):
+        return False
+    if unused_only or len(sources) > _MOST_SOURCES:
+        sources = [source for source in sources if source.name not in ledger.used][:_MOST_SOURCES]
+    if not sources:
+        return False
+    sources = sorted(sources, key=lambda source: source.name in ledger.used)
+    stored = ledger.second.values(target).numbers()
+    sample = spaced(rows * (form.columns or 1), 16)
+    wanted = (stored.T if form.transposed else stored).reshape(form.directions, len(form.order), -1)[..., sample]
+    table = np.array([ledger.first.values(source).numbers().reshape(count, -1)[:, sample] for source in sources])
+    names, directions, is_near = [source.name for source in sources], [], True
+    for blocks in wanted:
+        distance, numbers = _nearest(table, blocks, form)
+        directions.append(tuple(names[number] for number in numbers))
+        is_near &= distance <= NEAR * np.abs(blocks).mean()
+        if len(names) >= 2 * len(numbers):  # of equal sources, the other direction takes another
+            table, names = np.delete(table, numbers, 0), [name for name in names if name not in directions[-1]]
+    if len(directions) == 2:  # where names tell the directions, values may not say otherwise
+        directions.sort(key=lambda names: all("reverse" in name or "backward" in name for name in names))
+    change = Transform(axes=(1, 0), after=target.shape) if form.transposed else Transform(after=target.shape)
+    move = Move(Gates(tuple(directions), form.order), change)
+    if ledger.prove(target, move):
+        return True
+    if unused_only:
+        ledger.misses.pop(target, None)
+    if is_near or unused_only:
+        ledger.consider(target, move, math.inf if target.gates or len(shape) > 1 else NEAR)
+    return False
+
+
+def _nearest(table: Array, wanted: Array, form: _Form) -> tuple[float, tuple[int, ...]]:
+    """The source, or pair of biases, whose gates are nearest. Their order is ignored, so as to find swapped ones too."""
+    options = []
+    for count in (2, 1) if not form.columns and len(table) > 1 else (1,):
+        if count == 1 and len(set(form.order)) < len(form.order):
+            continue
+        terms = (table,) if count == 1 else (table[:, None], table[None, :])
+        shape = (len(table),) * count
+        blocks = [sum(terms[share][..., gate, :] for share in shares) for gate, shares in _blocks(form.order, count)]
+        gaps = np.array([[np.broadcast_to(np.abs(one - other).mean(-1), shape) for one in blocks] for other in wanted])
+        in_order = np.trace(gaps) / len(wanted)
+        distances = np.nan_to_num(gaps.min(axis=1).mean(axis=0) + in_order / 16, nan=np.inf)
+        if count == 2:
+            np.fill_diagonal(distances, np.inf)
+        options.append((float(distances.min()), tuple(map(int, np.unravel_index(distances.argmin(), shape)))))
+    return min(options, key=lambda option: option[0], default=(math.inf, (0,)))
+
+
+def _torch_order(order: str) -> str:
+    return next(known for known in _TORCH_ORDERS if order[0] in known)
+
+
+def _blocks(order: str, count: int) -> list[tuple[int, range]]:
+    """For each block of a target: which of PyTorch's gates it is, and which of `count` sources are summed in it."""
+    blocks = []
+    for position, letter in enumerate(order):
+        share = min(order[:position].count(letter), count - 1)
+        shares = range(count) if order.count(letter) == 1 else range(share, share + 1)
+        blocks.append((_torch_order(order).index(letter), shares))
+    return blocks

@@ -1,0 +1,96 @@
+"""The order in which recipes are sought: the surest and cheapest first, each among what the others left."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from contextlib import ExitStack
+
+from tensorio.ops.diffing import aside, copies, gates
+from tensorio.ops.diffing.ledger import Ledger
+from tensorio.ops.diffing.pieces import Pieces
+from tensorio.ops.diffing.recipes import Take
+from tensorio.ops.diffing.scaling import Scaling
+from tensorio.ops.diffing.sides import Weight
+
+
+def namesakes(ledger: Ledger, targets: Iterable[Weight]) -> None:
+    pairs = [(source, target) for target in targets if (source := ledger.namesake(target))]
+    with ExitStack() as stack:
+        for side, weights in zip((ledger.first, ledger.second), zip(*pairs, strict=True), strict=False):
+            stack.enter_context(side.reading(weights))
+        for _, target in pairs:
+            copies.by_name(ledger, target)
+
+
+def the_rest(ledger: Ledger) -> None:
+    second = ledger.second
+    pending = [target for target in ledger.targets if target not in ledger.proofs]
+    derived = []
+    with second.reading(pending):
+        for target in pending:
+            is_constant = target.name in second.constants or second.fill(target) is not None
+            if is_constant or copies.by_value(ledger, target):
+                ledger.waiting[target] = None
+            elif target.kind == "float" and target not in ledger.proofs:
+                derived.append(target)
+    _derive(ledger, derived)
+    _place(ledger)
+
+
+def _derive(ledger: Ledger, targets: list[Weight]) -> None:
+    if not (targets and ledger.unused()) and not any(target.gates for target in targets):
+        return
+    pieces, scaling = Pieces(ledger), Scaling(ledger)
+    # Weights come before vectors, since a folded weight brings its bias with it.
+    for target in sorted(targets, key=lambda target: target.is_vector):
+        if target in ledger.proofs or (target.gates and gates.find(ledger, target)):
+            continue
+        if not target.is_vector and not target.gates and scaling.find(target):
+            continue
+        if pieces.split(target) or target.gates or gates.find(ledger, target) or pieces.repeat(target):
+            continue
+        if not pieces.join(target) and target.is_vector and not scaling.find_alone(target):
+            scaling.find(target)
+    # An untrained batch norm scales so little that a rounded weight looks untouched. Its bias gives it away.
+    for weight, biases in ledger.second.biases.items():
+        proofs = ledger.proofs.get(weight)
+        if proofs and isinstance(proofs[0].recipe.of, Take) and any(_is_open(ledger, bias) for bias in biases):
+            if scaling.find(weight, ledger.first.weights[proofs[0].recipe.of.name]):
+                del proofs[0]
+    for target in ledger.waiting:
+        if target.is_vector and target.size > 1 and ledger.second.fill(target) not in (None, 0, 1):
+            scaling.find_alone(target)
+    scaling.finish()
+    for target in targets:
+        if target.gates and target not in ledger.proofs:  # what the others have left shows best what it lacks
+            gates.find(ledger, target, unused_only=True)
+
+
+def _is_open(ledger: Ledger, bias: Weight) -> bool:
+    return bias not in ledger.proofs and bias.kind == "float" and ledger.second.fill(bias) is None
+
+
+def _place(ledger: Ledger) -> None:
+    """Match the targets that several sources fit, or that may be no weights at all."""
+    second = ledger.second
+    for target in ledger.waiting:
+        if target not in ledger.proofs and (target.size > 1 or target.role or not second.has_graph):
+            copies.by_layer(ledger, target)
+    waiting = [target for target in ledger.waiting if target not in ledger.proofs]
+    optional = {target for target in waiting if aside.reason(second, target, ledger.first)}
+    waiting.sort(key=lambda target: (target in optional, target.role is None))
+    for target in waiting:
+        if not (target in optional and second.partners(target) and ledger.relatives(target)):
+            copies.among_lookalikes(ledger, target, reuse=False)
+    for target in waiting:
+        if target in ledger.proofs:
+            continue
+        if target not in optional and not copies.among_lookalikes(ledger, target, reuse=True) and target.gates:
+            gates.find(ledger, target)
+        if target not in ledger.proofs and target.kind == "float" and (target.role or target.size > 1):
+            # Zeros where the layer has a bias are that bias lost, and no constant.
+            for move in copies.moves_in_layer(ledger, target):
+                source = ledger.first.weights[move.sources[0]]
+                if source.name not in ledger.used and not aside.reason(ledger.first, source, second):
+                    ledger.consider(target, move, math.inf)

@@ -1,0 +1,286 @@
+"""One side of a comparison: its tensors as weights, and what its names and its graph say about them."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, ItemsView, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tensorio import codecs
+from tensorio.adapter import roles
+from tensorio.adapter.format import Operator, Scaled
+from tensorio.adapter.names import branch
+from tensorio.errors import Error
+from tensorio.files.ranges import File
+from tensorio.files.source import SourceLike
+from tensorio.model import Model
+from tensorio.ops.arranging import scales_of
+from tensorio.ops.diffing.values import ARITHMETIC, Precision, Values, precision_of
+from tensorio.ops.opening import is_arrays, using
+from tensorio.schemas import fields
+from tensorio.tensor import Tensor
+
+Weights: TypeAlias = SourceLike | Model | Iterable[tuple[str, Any]]
+"""A source, an open model, or names with arrays: as a mapping, or as pairs."""
+
+SMALL = 1 << 12
+"""A tensor of no more values is read once and kept."""
+_MOST_KEPT = 1 << 28
+"""The bytes of larger tensors that one side keeps while a search may need them again."""
+_LARGEST_FAMILY = 64
+"""More tensors than this under one prefix are a list, not the parameters of one layer."""
+_STATISTIC = re.compile(r"(?:running|moving)_(mean|var)|(mean|var)(?:iance|_data)?$")
+
+
+class Weight:
+    """A tensor, with integers that have a scale standing for their real values."""
+
+    def __init__(self, stored: Tensor, scaled: Scaled | None = None) -> None:
+        self.stored = stored
+        self.scaled = scaled
+        self.tensor = scaled.values if scaled else stored
+        self.name, self.shape, self.size, self.role = stored.name, self.tensor.shape, self.tensor.size, stored.role
+        self.kind = codecs.kind_of(self.tensor.codec.dtype_name) if self.tensor.codec.decodable else ""
+        self.refolded = False
+        """Whether an exporter may have computed it, and the other side's tensor comes from another exporter."""
+
+    @property
+    def is_vector(self) -> bool:
+        return max(self.shape, default=1) == self.size
+
+    @property
+    def gates(self) -> str:
+        return self.role.gates if self.role else ""
+
+    @cached_property
+    def family(self) -> str:
+        """What its name shares with the other tensors of its layer."""
+        return _split(self.name)[0]
+
+    @cached_property
+    def statistic(self) -> str:
+        """ "mean" or "var" if it is named as frameworks name a batch norm's statistics."""
+        named = _STATISTIC.match(_split(self.name)[1])
+        return named[1] or named[2] if named else ""
+
+    def read(self) -> Values:
+        tensor = self.tensor
+        if not tensor.codec.decodable:  # its bytes are all that can be compared, and only with their like
+            record = np.empty((), object)
+            record[()] = tensor.encoding, tensor.shape, bytes(tensor.payload)
+            return Values(np.broadcast_to(record, ()), Precision())
+        values = Values.stored(tensor.array(), tensor.codec, self.scaled.step() if self.scaled else None)
+        if self.refolded and values.slack is None:
+            # A folded bias is a difference, so its error goes with the size of the terms and not with its own.
+            slack = np.abs(values.numbers()).max() * 2 * ARITHMETIC if self.is_vector else None
+            return Values(values.array, values.precision._replace(relative=2 * ARITHMETIC), slack)
+        return values
+
+    @property
+    def reads_parts(self) -> bool:
+        return bool(self.kind and self.tensor.codec.unit and not (self.scaled or self.refolded))
+
+    def read_part(self, start: int, count: int) -> Values:
+        """At least `count` values from `start`, or as many as there are. `start` is a multiple of any block."""
+        codec = self.tensor.codec
+        assert codec.unit
+        count = min(count + -count % codec.unit[0], self.size - start)
+        return Values.stored(self.tensor.part(start, count), codec)
+
+
+class Side:
+    """`model` is where the tensors come from, unless they are plain arrays. There, their names start with `prefix`."""
+
+    def __init__(self, tensors: Sequence[Tensor], model: Model | None = None, prefix: str = "") -> None:
+        self.model = model
+        scales = scales_of(model) if model is not None else {}
+        self.weights = {tensor.name: Weight(tensor, scales.get(prefix + tensor.name)) for tensor in tensors}
+        self.scale_parameters = {name.removeprefix(prefix) for item in scales.values() for name in item.parameters}
+        self.operators: list[Operator] = []
+        self.constants: set[str] = set()
+        if model is not None and not model.binding.parsed.weights_only and not prefix:
+            format, parsed = model.binding.format, model.binding.parsed
+            self.operators, self.constants = list(format.operators(parsed)), set(format.constants(parsed))
+        self.has_graph = bool(self.operators)
+        self._small: dict[Weight, Values] = {}
+        self._large: dict[Weight, Values] = {}
+        self._kept = 0
+        self._fills: dict[Weight, float | None] = {}
+
+    def keep_integers(self, other: Side) -> None:
+        """Take quantized tensors as their bare integers where that is how the other side has them."""
+        bare = {
+            _form(weight.stored)
+            for weight in other.weights.values()
+            if not (weight.scaled or weight.name in other.scale_parameters or weight.name in other.constants)
+        }
+        for weight in list(self.weights.values()):
+            if weight.scaled and _form(weight.stored) in bare:
+                self.weights[weight.name] = Weight(weight.stored)
+                self.scale_parameters -= set(weight.scaled.parameters)
+
+    # Values
+
+    def values(self, weight: Weight) -> Values:
+        values = self._small.get(weight) or self._large.get(weight)
+        if values is None:
+            values = weight.read()
+            if weight.size <= SMALL:
+                self._small[weight] = values
+            else:
+                while self._large and self._kept + values.array.nbytes > _MOST_KEPT:
+                    self.release(next(iter(self._large)))
+                self._large[weight] = values
+                self._kept += values.array.nbytes
+        return values
+
+    def named(self, name: str) -> Values:
+        return self.values(self.weights[name])
+
+    def release(self, weight: Weight) -> None:
+        """Let go of values that are unlikely to be needed again."""
+        if values := self._large.pop(weight, None):
+            self._kept -= values.array.nbytes
+
+    def reading(self, weights: Iterable[Weight]) -> AbstractContextManager[None]:
+        """For a pass that reads these weights in turn: have distant ones fetched ahead."""
+        if self.model is None:
+            return nullcontext()
+        unread = (weight for weight in weights if weight not in self._small and weight not in self._large)
+        return self.model.binding.source.scheduled((weight.stored.payload for weight in unread), small_first=False)
+
+    def fetch_heads(self, weights: Iterable[Weight], count: int) -> None:
+        """Have what `head` reads of distant weights fetched together."""
+        if self.model is None or self.model.binding.source.store is None:
+            return
+        ranges: dict[File, list[tuple[int, int]]] = defaultdict(list)
+        for weight in weights:
+            payload, codec = weight.stored.payload, weight.stored.codec
+            if isinstance(payload, fields.Region) and isinstance(payload.file, File) and codec.unit:
+                size = len(payload) if weight.size <= SMALL else codec.size(count + -count % codec.unit[0])
+                ranges[payload.file].append((payload.start, payload.start + size))
+        for file, wanted in ranges.items():
+            file.prefetch(wanted)
+
+    def head(self, weight: Weight, count: int) -> Values:
+        """The first values, for which a large tensor need not be read."""
+        is_unread = weight.size > SMALL and weight not in self._large
+        values = weight.read_part(0, count) if is_unread and weight.reads_parts else self.values(weight)
+        return values.viewed(lambda array: array.flat[:count])
+
+    def fill(self, weight: Weight) -> float | None:
+        """The one value of a tensor that is a scalar, or the same throughout."""
+        if weight not in self._fills:
+            self._fills[weight] = None
+            if weight.size and weight.kind not in ("", "complex"):
+                head = self.head(weight, 8).array
+                if (head == head[0]).all() and (self.values(weight).array == head[0]).all():
+                    self._fills[weight] = float(head[0])
+        return self._fills[weight]
+
+    def share(self, weights: Collection[Weight]) -> float:
+        """The relative precision of the coarsest of some weights."""
+        return max((precision_of(weight.tensor.codec).share for weight in weights), default=0.0)
+
+    # Names and graph
+
+    @cached_property
+    def families(self) -> dict[str, list[Weight]]:
+        members = defaultdict(list)
+        for weight in self.weights.values():
+            members[weight.family].append(weight)
+        return {family: weights for family, weights in members.items() if family and len(weights) <= _LARGEST_FAMILY}
+
+    def kin(self, weight: Weight) -> list[Weight]:
+        """The other tensors of the same layer, going by their names."""
+        return [other for other in self.families.get(weight.family, ()) if other is not weight]
+
+    @cached_property
+    def users(self) -> dict[str, list[Operator]]:
+        """The operators that read each tensor."""
+        users = defaultdict(list)
+        for operator in self.operators:
+            for name in operator.weights:
+                users[name].append(operator)
+        return dict(users)
+
+    @cached_property
+    def biases(self) -> dict[Weight, list[Weight]]:
+        """The vector that follows a weight in each operator that reads it, or that is added to that one's result."""
+        found = defaultdict(list)
+        last_weight: dict[str, Weight] = {}
+        for operator in self.operators:
+            names = [name for name in operator.weights if name in self.weights and name not in self.constants]
+            chain = [self.weights[name] for name in names if name not in self.scale_parameters]
+            if len(chain) == len(operator.inputs) == 1 and "add" in operator.type.lower():
+                chain = [*filter(None, [last_weight.get(operator.inputs[0])]), *chain]
+            elif len(chain) == 1:
+                last_weight.update(dict.fromkeys(operator.outputs, chain[0]))
+            for weight, bias in zip(chain, chain[1:], strict=False):
+                if bias.is_vector:
+                    found[weight].append(bias)
+        return dict(found)
+
+    @cached_property
+    def _partners(self) -> dict[Weight, list[Weight]]:
+        owners = {bias: [weight] for weight, biases in self.biases.items() for bias in biases}
+        return self.biases | owners
+
+    def partners(self, weight: Weight) -> list[Weight]:
+        """The tensors that belong to the same layer: by the graph if there is one, and otherwise by name."""
+        return self._partners.get(weight, []) if self.has_graph else self.kin(weight)
+
+    @cached_property
+    def layout(self) -> str | None:
+        """ "torch" if the file records that it was put in that layout, or "modules" if PyTorch wrote it."""
+        if self.model is None:
+            return None
+        return roles.recorded_layout(self.model) or ("modules" if roles.comes_from_torch(self.model) else None)
+
+
+def sides_of(
+    stack: ExitStack, sources: Sequence[Weights], select: str | None, options: Mapping[str, Any]
+) -> list[Side]:
+    """Open sources until `stack` closes. `select` is taken from each that has such a branch, and one must."""
+    opened = [_opened(stack, source, options) for source in sources]
+    prefix = "" if select is None else select.removesuffix(".") + "."
+    nested = [bool(prefix) and any(tensor.name.startswith(prefix) for tensor in tensors) for tensors, _ in opened]
+    if not any(nested):
+        branch(opened[0][0], select)  # which says what branches there are
+    return [
+        Side(branch(tensors, select), model, prefix) if is_nested else Side(tensors, model)
+        for (tensors, model), is_nested in zip(opened, nested, strict=True)
+    ]
+
+
+def _opened(stack: ExitStack, source: Any, options: Mapping[str, Any]) -> tuple[list[Tensor], Model | None]:
+    if _is_pairs(source):
+        pairs = list(source)
+        if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+            raise Error("tensors need names: give a mapping, or pairs of a name and a tensor")
+        source = dict(pairs)
+        if len(source) < len(pairs):
+            raise Error(f"two tensors are named {Counter(name for name, _ in pairs).most_common(1)[0][0]!r}")
+    if is_arrays(source):
+        return [Tensor.of(*item) for item in source.items()], None
+    model = stack.enter_context(using(source, **options))
+    return list(model.tensors.values()), model
+
+
+def _is_pairs(source: object) -> bool:
+    """Whether this is what `named_parameters()` gives, or a list of it. An open file is an iterator too."""
+    return isinstance(source, list | tuple | ItemsView | Iterator) and not hasattr(source, "read")
+
+
+def _form(tensor: Tensor) -> tuple[int, str]:
+    return tensor.size, tensor.codec.dtype_name
+
+
+def _split(name: str) -> tuple[str, str]:
+    family, _, last = name.replace("/", ".").rpartition(".")
+    return family, last

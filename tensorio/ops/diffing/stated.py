@@ -1,0 +1,115 @@
+"""Holding the recipes that were found by value against what the two sides say of their axes and their layers."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from tensorio.adapter import roles
+from tensorio.adapter.roles import Transform
+from tensorio.ops.diffing.ledger import Ledger, Miss, Proof
+from tensorio.ops.diffing.recipes import Cut, Move, Repeat, Step, Take
+from tensorio.ops.diffing.sides import Side, Weight
+from tensorio.ops.diffing.transforms import Shape, moved, spaced, transforms
+
+_REASON = "the axes are not in the order that both models state"
+
+
+def enforce(ledger: Ledger) -> None:
+    """Withdraw the proofs that contradict what is stated."""
+    _enforce_axes(ledger)
+    _enforce_layers(ledger)
+    ledger.used = {name for found in ledger.proofs.values() for proof in found for name in proof.recipe.sources}
+
+
+def _enforce_layers(ledger: Ledger) -> None:
+    """An operator's weight and bias must not come from two layers that each have both."""
+    sources = ledger.first.weights
+    for target, biases in ledger.second.biases.items():
+        pair = (target, biases[0])
+        if len(biases) > 1 or any(part not in ledger.proofs or part in ledger.waiting for part in pair):
+            continue
+        weight, bias = (sources[ledger.proofs[part][0].recipe.sources[0]] for part in pair)
+        if weight.family == bias.family or not {weight.family, bias.family} <= ledger.first.families.keys():
+            continue
+        # Each layer's counterpart of the tensor that came from the other.
+        rivals = [sources.get(b.family + a.name[len(a.family) :]) for a, b in ((weight, bias), (bias, weight))]
+        if all(rival and rival.shape == own.shape for rival, own in zip(rivals, (weight, bias), strict=True)):
+            for part in pair:
+                reason = f"{weight.name} is used with {bias.name}, of another layer"
+                ledger.misses[part] = Miss(0.0, ledger.proofs.pop(part)[0].recipe, reason)
+
+
+def _enforce_axes(ledger: Ledger) -> None:
+    """Withdraw each proof whose transform contradicts the stated axes, unless it holds with the right one too."""
+    proofs = [(target, found[0]) for target, found in ledger.proofs.items() if not target.is_vector]
+    # A module may hold its matrix as (in, out). If shapes show that one does, the square ones cannot be judged.
+    unsure = "modules" in (ledger.first.layout, ledger.second.layout)
+    doubted = {
+        _kind(ledger, target, proof)
+        for target, proof in proofs
+        if unsure and transforms_for(ledger, target, proof.recipe) == []
+    }
+    for target, proof in proofs:
+        allowed = transforms_for(ledger, target, proof.recipe)
+        if allowed is None or proof.recipe.transform in allowed or _kind(ledger, target, proof) in doubted:
+            continue
+        moves = [Move(proof.recipe.of, change) for change in allowed[:1]]
+        if moves and (gap := ledger.gap(target, moves[0])) is not None:
+            ledger.proofs[target][0] = Proof(moves[0], gap)
+        else:
+            del ledger.proofs[target]
+            ledger.misses[target] = Miss(0.0, moves[0] if moves else proof.recipe, _REASON)
+
+
+def transforms_for(ledger: Ledger, target: Weight, move: Move) -> list[Transform] | None:
+    """The transforms that agree with the stated axes, which are all one in effect. None if a side states none."""
+    source = ledger.first.weights[move.sources[0]]
+    shape = shape_before(source, move)
+    if shape is None or (shape != source.shape and source.role):
+        return None
+    if ledger.first.layout == ledger.second.layout == "modules" and not _by_format(ledger.first, ledger.second):
+        return None  # whoever rearranges such a file tends to leave its metadata as it is
+    if source.role and target.role and (source.role.kind == "transposed") != (target.role.kind == "transposed"):
+        return None
+    one, other = _to_torch(ledger.first, source, target), _to_torch(ledger.second, target, source)
+    if one is None or other is None:
+        return None
+    if _long(one.after or shape) != _long(other.after or target.shape):
+        return [] if len(_long(shape)) == len(_long(target.shape)) else None
+    sample = spaced(math.prod(shape), 64)
+    wanted = moved(sample, shape, one)
+    changes = transforms(shape, target.shape)
+    return [c for c in changes if np.array_equal(moved(moved(sample, shape, c), target.shape, other), wanted)]
+
+
+def shape_before(source: Weight, move: Move) -> Shape | None:
+    """The shape that a transform starts from, for the recipes that keep their chief source's axes."""
+    recipe, shape = move.of, source.shape
+    while isinstance(recipe, Step) and not isinstance(recipe, Repeat):
+        if isinstance(recipe, Cut):
+            shape = (*shape[: recipe.axis], recipe.stop - recipe.start, *shape[recipe.axis + 1 :])
+        recipe = recipe.of
+    return shape if isinstance(recipe, Take) else None
+
+
+def _to_torch(side: Side, weight: Weight, other: Weight) -> Transform | None:
+    if weight.role:
+        return None if weight.role.kind in ("other", "recurrent") else roles.transform(weight.stored, "torch")
+    # A bare parameter, unlike a layer's `weight`, may be multiplied from either side.
+    is_layer = weight.name.endswith("weight") or len(weight.shape) > 2 or not other.role
+    return Transform() if side.layout == "torch" or (side.layout and is_layer) else None
+
+
+def _by_format(*sides: Side) -> bool:
+    return all(side.model is not None and side.model.binding.format.layout for side in sides)
+
+
+def _kind(ledger: Ledger, target: Weight, proof: Proof) -> str:
+    role = target.role or ledger.first.weights[proof.recipe.sources[0]].role
+    return role.kind if role else ""
+
+
+def _long(shape: Shape) -> list[int]:
+    return [size for size in shape if size > 1]

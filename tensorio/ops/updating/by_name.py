@@ -1,0 +1,108 @@
+"""Plain `update`: each tensor replaces the one of its name."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+
+from tensorio.adapter import roles
+from tensorio.adapter.names import selected
+from tensorio.adapter.options import Patterns
+from tensorio.adapter.roles import Transform
+from tensorio.codecs import Array
+from tensorio.ops.diffing import aside
+from tensorio.ops.diffing.proof import remoteness
+from tensorio.ops.diffing.sides import Side, Weight
+from tensorio.ops.updating import folded
+from tensorio.ops.updating.refusals import UnknownTensorsError, listed, refuse
+from tensorio.ops.updating.storing import Store
+from tensorio.tensor import PART
+
+
+def by_name(store: Store, new: Side, layout: str | None, include: Patterns | None, exclude: Patterns | None) -> None:
+    roles.require_known(layout)
+    targets = store.side.weights
+    chosen = selected([weight.stored for weight in new.weights.values()], include, exclude)
+    sources = [new.weights[tensor.name] for tensor in chosen]
+    layout = layout or _stated_layout(store, new, [source for source in sources if source.name in targets])
+    unknown = [source.name for source in sources if source.name not in targets and not aside.is_counter(source)]
+    pairs = [_pair(source, targets[source.name], new) for source in sources if source.name in targets]
+    undoings = {source: _undoing(source, target, layout) for source, target in pairs}
+    fitting = [(source, target, undo) for source, target in pairs if isinstance(undo := undoings[source], Transform)]
+    faults = [fault for fault in undoings.values() if isinstance(fault, str)]
+    if suspects := folded.suspects(new, store.side, fitting):
+        faults.append(
+            f"the model has a batch norm folded into {listed(suspects)}, and the new weights have it apart, so writing "
+            "them would ruin the model. Give the weights that it was exported from as `like=`"
+        )
+    if unknown and not faults:
+        raise UnknownTensorsError(unknown, targets)
+    refuse([*faults, str(UnknownTensorsError(unknown, targets))] if unknown else faults)
+    with new.reading(source for source, _ in pairs):
+        for source, target, undo in fitting:
+            if not _is_held(store, source, target, undo):
+                store.put(target, partial(_values, source, undo))
+
+
+def _pair(source: Weight, target: Weight, new: Side) -> tuple[Weight, Weight]:
+    """Quantized tensors stand for their real values, unless it is their integers that are given."""
+    if target.scaled and source.size == target.stored.size:
+        if source.scaled and set(source.scaled.parameters) == set(target.scaled.parameters) != set():
+            return Weight(source.stored), Weight(target.stored)
+        # Integers that were only widened on the way are still integers.
+        if source.kind != "float" or source.stored.codec.dtype_name == target.stored.codec.dtype_name:
+            return source, Weight(target.stored)
+        values = new.values(source).numbers()
+        if values.any() and (values == np.rint(values)).all():
+            return source, Weight(target.stored)
+    if source.scaled and target.kind == "int":
+        return Weight(source.stored), target
+    return source, target
+
+
+def _is_held(store: Store, source: Weight, target: Weight, undo: Transform) -> bool:
+    if undo.axes is None and source.size > PART and source.reads_parts and target.reads_parts:
+        return store.holds_copy(target, source)
+    values = source.read()
+    return store.holds(target, values.viewed(undo) if source.tensor.codec.decodable else values)
+
+
+def _values(source: Weight, undo: Transform) -> Array:
+    return undo(source.tensor.array())
+
+
+def _undoing(source: Weight, target: Weight, layout: str | None) -> Transform | str:
+    """From a source's layout to the stored one, or else what is wrong with its shape."""
+    change = (target.shape == target.stored.shape and roles.transform(target.stored, layout)) or Transform()
+    needed = target.shape if change.after is None else change.after
+    if source.shape == needed:
+        return change.inverse(target.shape)
+    where, hint = f" in the {layout} layout" if layout else "", ""
+    if source.shape == target.shape:
+        hint = ", which is how the model stores it: leave out the layout"
+    elif (to_torch := roles.transform(target.stored, "torch")) and to_torch.after == source.shape:
+        hint = ', which is PyTorch\'s order: give `--layout torch` (`layout="torch"`)'
+    return f"tensor {target.name!r} needs the shape {needed}{where}; got {source.shape}{hint}"
+
+
+def _stated_layout(store: Store, new: Side, sources: list[Weight]) -> str | None:
+    if new.layout == "torch":
+        return "torch"
+    if new.model is None or new.model.binding.format.layout is None:
+        return None
+    # A checkpoint is in PyTorch's layout, but a module may hold its matrices the other way round, as the model does.
+    votes = 0
+    for source in sources:
+        target = store.side.weights[source.name]
+        undo = _undoing(source, target, "torch")
+        if isinstance(undo, str):
+            if source.shape == target.shape:
+                return None
+        elif source.shape != target.shape:
+            return "torch"
+        elif undo.axes is not None:
+            values, old = source.read(), target.read()
+            moved, unmoved = remoteness(values.viewed(undo), old), remoteness(values, old)
+            votes += (moved < unmoved / 2) - (unmoved < moved / 2)
+    return "torch" if votes >= 0 else None

@@ -1,0 +1,179 @@
+"""Real exports of small networks: `diff` against their weights, and `update(like=)` against their runtimes."""
+
+import functools
+
+import numpy as np
+import pytest
+
+import tensorio
+from tests.support import exports
+from tests.support.exports import arrays_of, torch, trained
+
+NETWORKS = [exports.Convolutions, exports.Recurrent, exports.Attention]
+CASES = [pytest.param(net, tool, id=f"{net.__name__}-{tool}") for net in NETWORKS for tool in exports.EXPORTERS]
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    """Gives a network and the path of its export. Each is made once."""
+
+    @functools.cache
+    def made(network, exporter, is_trained=True):
+        torch.manual_seed(0)
+        net = trained(network(), 1) if is_trained else network().eval()
+        return net, exports.export(net, exporter, tmp_path_factory.mktemp(exporter))
+
+    return made
+
+
+def named(result):
+    return {name for item in result.unexplained for name in item[:2]}
+
+
+def assert_computes_like(path, net, old_path, old_net):
+    """The runtime must be about as near to PyTorch as it is with the exporter's own file."""
+    x = exports.example_input(net)
+    with torch.no_grad():
+        new, old = net(x).numpy().ravel(), old_net(x).numpy().ravel()
+    allowed = 5 * np.abs(exports.run(old_path, x) - old).max() + 2e-6 * np.abs(new).max()
+    assert np.abs(exports.run(path, x) - new).max() <= allowed < np.abs(new - old).max() / 10
+
+
+@pytest.mark.parametrize(("network", "exporter"), CASES)
+def test_a_right_export_is_the_same(network, exporter, exported):
+    net, path = exported(network, exporter)
+    result = tensorio.diff(net.state_dict(), path)
+    read = {name for match in result.matches for name in match.sources}
+    assert result.same and read == {name for name in net.state_dict() if "num_batches" not in name}
+    assert tensorio.diff(path, net.state_dict()).same
+
+
+@pytest.mark.parametrize(("network", "exporter"), CASES)
+def test_names_are_not_needed(network, exporter, exported):
+    net, path = exported(network, exporter)
+    arrays = [array for array in arrays_of(net).values() if array.dtype.kind == "f"]
+    order = np.random.default_rng(0).permutation(len(arrays))
+    assert tensorio.diff({f"t{number}": arrays[number] for number in order}, path).unexplained == []
+
+
+@pytest.mark.parametrize("exporter", ["torchscript", "pnnx"])
+@pytest.mark.parametrize("network", [exports.Convolutions, exports.Attention])
+def test_an_untrained_network_is_the_same(network, exporter, exported):
+    net, path = exported(network, exporter, is_trained=False)
+    assert tensorio.diff(net.state_dict(), path).unexplained == []
+
+
+@pytest.mark.parametrize("subset", [False, True])
+@pytest.mark.parametrize(("network", "exporter"), CASES)
+def test_each_spoiled_tensor_of_the_checkpoint_is_named(network, exporter, subset, exported):
+    net, path = exported(network, exporter)
+    arrays = arrays_of(net)
+    with tensorio.open(path) as model:
+        for name, array in arrays.items():
+            if array.dtype.kind == "f":
+                spoiled = array.copy()
+                spoiled[len(array) // 2] += 0.05
+                assert name in named(tensorio.diff(arrays | {name: spoiled}, model, subset=subset))
+
+
+@pytest.mark.parametrize(("network", "exporter"), CASES)
+def test_each_spoiled_tensor_of_the_export_is_a_near_miss(network, exporter, exported):
+    net, path = exported(network, exporter)
+    arrays = arrays_of(net)
+    for name in {match.b for match in tensorio.diff(arrays, path).matches}:
+        with tensorio.open(path) as model:
+            spoiled = model[name].copy()
+            spoiled.flat[spoiled.size // 3] += 0.125
+            model[name] = spoiled
+            found = [item for item in tensorio.diff(arrays, model).unexplained if item.b == name]
+        assert found and all(item.a and item.error == pytest.approx(0.125, rel=0.02) for item in found), name
+
+
+@pytest.mark.parametrize("exporter", exports.EXPORTERS)
+def test_swapped_gates_and_directions(exporter, exported):
+    net, path = exported(exports.Recurrent, exporter)
+    arrays = arrays_of(net)
+    for name, array in arrays.items():
+        gates = np.split(array, 3 if name.startswith(("gru", "last")) else 4)
+        for one in range(len(gates) - 1):
+            swapped = np.concatenate([*gates[:one], gates[one + 1], gates[one], *gates[one + 2 :]])
+            assert name in named(tensorio.diff(arrays | {name: swapped}, path, subset=True))
+    forward, backward = "lstm.weight_ih_l0", "lstm.weight_ih_l0_reverse"
+    assert forward in named(tensorio.diff(arrays | {forward: arrays[backward], backward: arrays[forward]}, path))
+
+
+@pytest.mark.parametrize("exporter", exports.EXPORTERS)
+def test_wrong_statistics(exporter, exported):
+    net, path = exported(exports.Convolutions, exporter)
+    arrays = arrays_of(net)
+    for part in ("running_mean", "running_var", "weight", "bias"):
+        one, other = f"blocks.1.1.{part}", f"blocks.2.1.{part}"
+        assert one in named(tensorio.diff(arrays | {one: arrays[other], other: arrays[one]}, path))
+        for wrong in (arrays[one] * 1.5, arrays[one] + 0.03, arrays[one] - 0.03):
+            assert one in named(tensorio.diff(arrays | {one: wrong}, path, subset=True))
+
+
+@pytest.mark.parametrize("exporter", exports.EXPORTERS)
+def test_a_transposed_square_weight(exporter, exported, tmp_path):
+    net, path = exported(exports.Attention, exporter)
+    arrays, name = arrays_of(net), "attention.out_proj.weight"
+    for checkpoint, metadata in ((tmp_path / "w.pt", None), (tmp_path / "w.safetensors", {"format": "pt"})):
+        tensorio.save(checkpoint, arrays, metadata)
+        assert tensorio.diff(checkpoint, path).same
+        tensorio.save(checkpoint, arrays | {name: arrays[name].T}, metadata)
+        assert [item.a for item in tensorio.diff(checkpoint, path).unexplained] == [name]
+
+
+@pytest.mark.parametrize("exporter", exports.EXPORTERS)
+def test_weights_that_changed_layers(exporter, exported):
+    net, path = exported(exports.Attention, exporter)
+    arrays, one, other = arrays_of(net), "attention.out_proj.weight", "cross.out_proj.weight"
+    assert {one, other} <= named(tensorio.diff(arrays | {one: arrays[other], other: arrays[one]}, path))
+
+
+def test_two_exporters_fold_alike(exported):
+    (_, one), (_, other) = (exported(exports.Convolutions, exporter) for exporter in ("dynamo", "pnnx"))
+    assert tensorio.diff(one, other).unexplained == []
+
+
+@pytest.mark.parametrize(("network", "exporter"), CASES)
+def test_update_like(network, exporter, exported, tmp_path):
+    old, path = exported(network, exporter)
+    new, out = trained(old, 2), tmp_path / path.name
+    assert tensorio.update(path, old.state_dict(), out, like=old.state_dict()) == []
+    assert tensorio.update(path, new.state_dict(), out, like=old.state_dict())
+    assert_computes_like(out, new, path, old)
+    assert tensorio.diff(new.state_dict(), out).same
+
+
+@pytest.mark.parametrize("exporter", ["torchscript", "pnnx"])
+@pytest.mark.parametrize("network", [exports.Convolutions, exports.Attention])
+def test_update_like_an_untrained_network_is_right_or_refused(network, exporter, exported, tmp_path):
+    """Each tensor moves in turn, from a start at which many are equal."""
+    old, path = exported(network, exporter, is_trained=False)
+    moved, out, done = trained(old, 2).state_dict(), tmp_path / path.name, set()
+    x = exports.example_input(old)
+    for name in (name for name in moved if "num_batches" not in name):
+        new = network().eval()
+        new.load_state_dict(old.state_dict() | {name: moved[name]})
+        try:
+            tensorio.update(path, new.state_dict(), out, like=old.state_dict())
+        except tensorio.Error as error:
+            assert name in str(error)
+            continue
+        done.add(name)
+        assert np.allclose(exports.run(out, x), new(x).detach().ravel(), atol=5e-4 if exporter == "pnnx" else 1e-5), (
+            name
+        )
+    assert done >= {name for name, values in old.state_dict().items() if values.ndim > 2}
+
+
+def test_plain_update_refuses_a_folded_weight(exported, tmp_path):
+    old, path = exported(exports.Convolutions, "dynamo")
+    out = tmp_path / "new.onnx"
+    for new in (old, trained(old, 2), exports.Convolutions()):
+        for name in ("blocks.0.0.weight", "blocks.1.0.weight", "blocks.1.0.bias", "blocks.5.0.weight"):
+            with pytest.raises(tensorio.Error, match=f"batch norm folded into.*{name}.*like"):
+                tensorio.update(path, new.state_dict(), out, include=name)
+    assert not out.exists()
+    assert len(tensorio.update(path, trained(old, 2).state_dict(), out, include="head.3.*")) == 2
