@@ -105,7 +105,7 @@ def _in_form(ledger: Ledger, target: Weight, form: _Form, unused_only: bool) -> 
     table = np.array([ledger.first.values(source).numbers().reshape(count, -1)[:, sample] for source in sources])
     names, directions, is_near = [source.name for source in sources], [], True
     for blocks in wanted:
-        distance, numbers = _nearest(table, blocks, form)
+        distance, numbers = _nearest(table, blocks, form, unused_only)
         directions.append(tuple(names[number] for number in numbers))
         is_near &= distance <= NEAR * np.abs(blocks).mean()
         if len(names) >= 2 * len(numbers):  # of equal sources, the other direction takes another
@@ -123,11 +123,11 @@ def _in_form(ledger: Ledger, target: Weight, form: _Form, unused_only: bool) -> 
     return False
 
 
-def _nearest(table: Array, wanted: Array, form: _Form) -> tuple[float, tuple[int, ...]]:
-    """The source, or pair of biases, whose gates are nearest. Their order is ignored, so as to find swapped ones too."""
-    options = []
+def _nearest(table: Array, wanted: Array, form: _Form, pairs_only: bool) -> tuple[float, tuple[int, ...]]:
+    """The source, or pair of biases, whose gates are nearest. Order is ignored, to find swapped ones too."""
+    options: list[tuple[float, tuple[int, ...]]] = []
     for count in (2, 1) if not form.columns and len(table) > 1 else (1,):
-        if count == 1 and len(set(form.order)) < len(form.order):
+        if count == 1 and (len(set(form.order)) < len(form.order) or (options and pairs_only)):
             continue
         terms = (table,) if count == 1 else (table[:, None], table[None, :])
         shape = (len(table),) * count

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import islice
-from os.path import commonprefix
+from itertools import islice, takewhile
+from operator import eq
 from typing import NamedTuple
 
 import numpy as np
@@ -78,7 +78,7 @@ class Solution(NamedTuple):
 
 
 def round_numbers(low: float, high: float, near: float | None = None) -> list[float]:
-    """Numbers of a range, those with the fewest digits first. Of each length, the one nearest to `near` or the middle."""
+    """Numbers of a range, those with the fewest digits first. Of each length, the nearest to `near` or the middle."""
     near = (low + high) / 2 if near is None else near
     numbers = [10.0 ** round(math.log10(near))] if near > 0 else []
     numbers += [0.0, *(float(f"{near:.{digits}e}") for digits in range(9))]
@@ -131,7 +131,7 @@ class Norms:
 
     def _named_pairs(self, size: int, layer: str = "") -> Iterator[tuple[Weight | None, Weight]]:
         def rank(variance: Weight) -> tuple[bool, int]:
-            return variance.name in self._ledger.used, -len(commonprefix([variance.name, layer]))
+            return variance.name in self._ledger.used, -sum(takewhile(bool, map(eq, variance.name, layer)))
 
         for variance in sorted(self._named.get(size, ()), key=rank):
             parameters = self._parameters(variance)

@@ -249,9 +249,9 @@ def along(axis: int, start: int, stop: int) -> Callable[[Array], Array]:
 
 def joined(parts: Sequence[Values], axis: int = 0) -> Values:
     first = parts[0]
-    if all(part.storage is not None and part.storage == first.storage and part.slack is None for part in parts):
-        if all(part.array.dtype == first.array.dtype for part in parts):
-            return Values(np.concatenate([part.array for part in parts], axis), first.precision, None, first.storage)
+    forms = {(part.storage, part.array.dtype) if part.slack is None else None for part in parts}
+    if first.storage is not None and forms == {(first.storage, first.array.dtype)}:
+        return Values(np.concatenate([part.array for part in parts], axis), first.precision, None, first.storage)
     numbers = np.concatenate([part.numbers() for part in parts], axis)
     return Values(numbers, Precision(), np.concatenate([part.reach() for part in parts], axis))
 

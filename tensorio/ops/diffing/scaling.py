@@ -183,7 +183,7 @@ class Scaling:
         return None if layer.of is None else self._ledger.first.weights[layer.of.sources[0]]
 
     def _biases_of(self, layer: _Layer) -> list[Weight]:
-        """The targets that could be a layer's bias: the one that the graph gives it, or else any that is unexplained."""
+        """The targets that could be a layer's bias: the one that the graph gives it, or any unexplained one."""
         ledger, size = self._ledger, layer.channels.total
         stated = [other for other in ledger.second.biases.get(layer.target, ()) if other.size == size]
         if stated:

@@ -35,6 +35,7 @@ def the_rest(ledger: Ledger) -> None:
             elif target.kind == "float" and target not in ledger.proofs:
                 derived.append(target)
     _derive(ledger, derived)
+    _look_again(ledger)
     _place(ledger)
 
 
@@ -52,12 +53,6 @@ def _derive(ledger: Ledger, targets: list[Weight]) -> None:
             continue
         if not pieces.join(target) and target.is_vector and not scaling.find_alone(target):
             scaling.find(target)
-    # An untrained batch norm scales so little that a rounded weight looks untouched. Its bias gives it away.
-    for weight, biases in ledger.second.biases.items():
-        proofs = ledger.proofs.get(weight)
-        if proofs and isinstance(proofs[0].recipe.of, Take) and any(_is_open(ledger, bias) for bias in biases):
-            if scaling.find(weight, ledger.first.weights[proofs[0].recipe.of.name]):
-                del proofs[0]
     for target in ledger.waiting:
         if target.is_vector and target.size > 1 and ledger.second.fill(target) not in (None, 0, 1):
             scaling.find_alone(target)
@@ -67,8 +62,23 @@ def _derive(ledger: Ledger, targets: list[Weight]) -> None:
             gates.find(ledger, target, unused_only=True)
 
 
-def _is_open(ledger: Ledger, bias: Weight) -> bool:
-    return bias not in ledger.proofs and bias.kind == "float" and ledger.second.fill(bias) is None
+def _look_again(ledger: Ledger) -> None:
+    """Before training, batch norm and weight norm scale so little that a weight looks like a plain copy."""
+    lengths = {source.shape for source in ledger.unused() if source.is_vector and len(source.shape) > 1}
+    scaling = None
+    for target, proofs in list(ledger.proofs.items()):
+        step = proofs[0].recipe.of
+        if not isinstance(step, Take) or target.is_vector or target.kind != "float":
+            continue
+        source = ledger.first.weights[step.name]
+        biases = [bias for bias in ledger.second.biases.get(target, ()) if bias not in ledger.proofs]
+        if any(bias.kind == "float" and ledger.second.fill(bias) is None for bias in biases) or any(
+            len(shape) == len(source.shape) and all(n in (1, m) for n, m in zip(shape, source.shape, strict=True))
+            for shape in lengths
+        ):
+            scaling = scaling or Scaling(ledger)
+            if scaling.find(target, source):
+                del proofs[0]
 
 
 def _place(ledger: Ledger) -> None:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, ItemsView, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,13 +16,12 @@ from tensorio import codecs
 from tensorio.adapter import roles
 from tensorio.adapter.format import Operator, Scaled
 from tensorio.adapter.names import branch
-from tensorio.errors import Error
 from tensorio.files.ranges import File
 from tensorio.files.source import SourceLike
 from tensorio.model import Model
 from tensorio.ops.arranging import scales_of
 from tensorio.ops.diffing.values import ARITHMETIC, Precision, Values, precision_of
-from tensorio.ops.opening import is_arrays, using
+from tensorio.ops.opening import as_mapping, is_arrays, using
 from tensorio.schemas import fields
 from tensorio.tensor import Tensor
 
@@ -221,7 +221,7 @@ class Side:
                 chain = [*filter(None, [last_weight.get(operator.inputs[0])]), *chain]
             elif len(chain) == 1:
                 last_weight.update(dict.fromkeys(operator.outputs, chain[0]))
-            for weight, bias in zip(chain, chain[1:], strict=False):
+            for weight, bias in pairwise(chain):
                 if bias.is_vector:
                     found[weight].append(bias)
         return dict(found)
@@ -259,22 +259,12 @@ def sides_of(
 
 
 def _opened(stack: ExitStack, source: Any, options: Mapping[str, Any]) -> tuple[list[Tensor], Model | None]:
-    if _is_pairs(source):
-        pairs = list(source)
-        if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
-            raise Error("tensors need names: give a mapping, or pairs of a name and a tensor")
-        source = dict(pairs)
-        if len(source) < len(pairs):
-            raise Error(f"two tensors are named {Counter(name for name, _ in pairs).most_common(1)[0][0]!r}")
+    if isinstance(source, list | tuple | ItemsView | Iterator) and not hasattr(source, "read"):  # a file iterates too
+        source = as_mapping(source)
     if is_arrays(source):
         return [Tensor.of(*item) for item in source.items()], None
     model = stack.enter_context(using(source, **options))
     return list(model.tensors.values()), model
-
-
-def _is_pairs(source: object) -> bool:
-    """Whether this is what `named_parameters()` gives, or a list of it. An open file is an iterator too."""
-    return isinstance(source, list | tuple | ItemsView | Iterator) and not hasattr(source, "read")
 
 
 def _form(tensor: Tensor) -> tuple[int, str]:

@@ -61,5 +61,5 @@ def update(
         if dtype is not None and not store.has_blocks:
             options["dtype"] = dtype
         others = [side.model.binding.parsed for side in sides if side.model is not None]
-        store.model.binding.write(store.model, path, options, overwrite, progress, *others)
+        store.model.binding.save(store.model, path, options, overwrite, progress, *others)
         return store.changed

@@ -37,7 +37,10 @@ class Doubts:
         """A sentence for each thing that would have to be guessed."""
         doubts = [doubt for target in targets if (doubt := next(self._of_target(target), None))]
         if lost := self._lost():
-            doubts.append(f"{listed(lost)} changed, but the model has no tensor for that: the exporter left it out")
+            doubts.append(
+                f"{listed(lost)} changed, but the model has no tensor for that: the exporter left it out. "
+                "If it does not matter, name it in `exclude=`"
+            )
         return [*doubts, _ADVICE] if doubts else []
 
     def _of_target(self, target: Weight) -> Iterator[str]:
@@ -55,7 +58,7 @@ class Doubts:
         if not any(map(self._has_changed, first.sources)):
             return
         if any(self._differ(target, first, rival) for rival in self._other_transforms(target, first)):
-            yield f"{first.sources[0]!r} was so regular that it does not show how it was rearranged into {target.name!r}"
+            yield f"{first.sources[0]!r} was too regular to show how it was rearranged into {target.name!r}"
         if any(self._differ(target, first, rival) for rival in _other_epsilons(first)):
             yield f"the old weights do not show which epsilon was folded into {target.name!r}"
         if self._may_be_constant(target, first) and self._differ_from_stored(target, first):
@@ -206,13 +209,14 @@ class Doubts:
 
     def _lost(self) -> list[str]:
         """The sources that changed and are in no recipe, though their layer is in the model."""
-        first = self._ledger.first
-        unused = [source for source in self._ledger.unused() if source.name not in self._rivals]
+        first, used = self._ledger.first, self._ledger.used
         return [
             source.name
-            for source in unused
-            if source.kind == "float" and first.fill(source) is not None
-            if self._is_in_model(source) and self._has_changed(source.name)
+            for source in self._ledger.unused()
+            if source.kind == "float" and source.name not in self._rivals
+            if any(kin.name in used for kin in first.kin(source))
+            or (first.fill(source) is not None and self._is_in_model(source))
+            if self._has_changed(source.name)
         ]
 
 
