@@ -23,7 +23,7 @@ _QUOTE = ord('"')
 _SINGLE = struct.Struct("<f")
 _PAIR = rb'[^\s=]*="[^"]*"\S*|\S+'
 _STRING = rb'"([^"\0\r\n]{0,%d})"|([A-Za-z][^\s\0]{0,%d})' % (MAX_TEXT, MAX_TEXT - 1)
-_SUFFIXED_FLOAT = rb"(?<=[=,])([+-]?(?=[0-9]*[.eE])(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?)[fFlL](?=,|\Z)"
+_SUFFIXED_FLOAT = rb"(?<=[=,])([+-]?(?=[0-9]*+[.eE])(?:[0-9]++\.?[0-9]*+|\.[0-9]++)(?:[eE][+-]?[0-9]++)?)[fFlL](?=,|\Z)"
 """Such as `2.f`. Older releases of ncnn stop reading a float at the first character that is no part of one."""
 _ABOUT_KEY = f"Which param of the layer this is. An array with a count has {ARRAY_KEY} - id here."
 _ABOUT_VALUE = "An integer, a float, a string or an array, by its spelling."
@@ -144,7 +144,7 @@ def _spelled_number(value: Number) -> bytes:
 def without(text: bytes, id: int) -> bytes:
     """A param list with every use of an id left out, and the rest as it is spelled."""
     reader = Reader()
-    return re.sub(rb"\s+(%s)" % _PAIR, lambda match: b"" if reader[match[1]][0] == id else match[0], text)
+    return re.sub(rb"(?<!\s)\s++(%s)" % _PAIR, lambda match: b"" if reader[match[1]][0] == id else match[0], text)
 
 
 def respelled(text: bytes) -> bytes:
