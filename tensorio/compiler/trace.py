@@ -266,8 +266,12 @@ def _passed_over(item: fields.Schema, parent: Node, stream: fields.Cursor, conte
         return None
     start = stream.position
     parse = _parser(item, isinstance(stream.data, fields.Rope)).function
+    is_whole_schema = not parent.path and [*map(type, parent.constructs)] == [fields.Repeat]
     try:
-        value, stop = parse(stream.data, start, stream, context)
+        if is_whole_schema and parent.detail.offset < start:  # no field follows that could need the other items
+            value, stop = None, len(stream.data)
+        else:
+            value, stop = parse(stream.data, start, stream, context)
     except Exception:  # the interpreter says what is wrong
         stop = None
     if stop is None or parent.detail.wants(parent.items - 1, start, stop):

@@ -31,7 +31,7 @@ SURVEY = """<!doctype html><iframe style="height: 800px; border: 0"></iframe><sc
       frame.offsetWidth;
       frame.contentWindow.dispatchEvent(new Event("resize"));
       const page = frame.contentDocument, all = (selector) => [...page.querySelectorAll(selector)];
-      const wide = all("html, #tree, #hex").some((part) => part.scrollWidth > part.clientWidth);
+      const wide = all("html, .table, #tree, #hex").some((part) => part.scrollWidth > part.clientWidth);
       const guide = all("nav > div, nav summary, [aria-selected]").some((part) => part.offsetHeight);
       seen.push([name, width, wide, guide]);
     }

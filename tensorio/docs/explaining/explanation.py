@@ -11,7 +11,7 @@ from itertools import chain
 from typing import Any, overload
 
 from tensorio.docs.explaining import hexview, opened, viewer
-from tensorio.docs.explaining.naming import Focus
+from tensorio.docs.explaining.naming import EVERYTHING, Focus
 from tensorio.docs.explaining.spans import Span
 from tensorio.docs.explaining.tiling import Tiling
 from tensorio.errors import Error, FormatError
@@ -81,7 +81,7 @@ class Explanation(Sequence[Span]):
         if self._latest is None or (everything and not self._latest.is_whole):
             offset = self.error.offset if self.error and self.error.offset is not None else -1
             focus = Focus(self._most_items, self._opened.faulty_file or "", offset)
-            self._latest = Tiling(self._opened, None if everything else focus)
+            self._latest = Tiling(self._opened, EVERYTHING if everything else focus)
         return self._latest
 
     def __len__(self) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator
@@ -35,11 +36,19 @@ class Focus(NamedTuple):
     file: str = ""
     offset: int = -1
 
+    def may_lie_in(self, reading: Reading) -> bool:
+        if self.file not in reading.names:
+            return False
+        return len(reading.names) > 1 or reading.start <= self.offset < (reading.stop or sys.maxsize)
+
+
+EVERYTHING = Focus(sys.maxsize)
+
 
 class Fields:
-    """The fields of a model's files. Without a `focus`, all of them."""
+    """The fields of a model's files."""
 
-    def __init__(self, opened: Opened, focus: Focus | None) -> None:
+    def __init__(self, opened: Opened, focus: Focus) -> None:
         self._opened = opened
         self._files = opened.files
         self._shifted = opened.shifted_files()
@@ -53,18 +62,18 @@ class Fields:
         turns: Counter[int] = Counter()
         total = 0
         for reading in opened.readings:
-            group, detail = _Group(self._files, reading), fields.Detail()
-            if focus:
-                detail = fields.Detail(focus.most if total < _ENOUGH else _FEW, group.position(focus))
+            most = _FEW if total > _ENOUGH and focus != EVERYTHING else focus.most
             # The readings with one schema, such as those of an archive's members, are a list too.
             turns[id(reading.schema)] += 1
-            if detail.wants(turns[id(reading.schema)] - 1, 0, len(group.data)):
-                root = trace(reading.schema, group.data, 0, detail, **reading.params)
-                if opened.error or not root.error:  # else the format tried this schema, and went on with another
-                    total += self._add(reading, group, root)
-                root.forget_errors()
-            else:
+            if turns[id(reading.schema)] > most and not focus.may_lie_in(reading):
                 self.shortened.update(reading.names)
+                continue
+            group = _Group(self._files, reading)
+            detail = fields.Detail(most, group.position(focus))
+            root = trace(reading.schema, group.data, 0, detail, **reading.params)
+            if opened.error or not root.error:  # else the format tried this schema, and went on with another
+                total += self._add(reading, group, root)
+            root.forget_errors()
 
     def _add(self, reading: Reading, group: _Group, root: Node) -> int:
         """Take in the trace of one reading. Returns the number of its fields."""

@@ -15,9 +15,9 @@ _BLOCK = 512
 
 
 class Tiling:
-    """With a `focus`, the rest of each long list is a span of the kind `folded`. No tensor is left out."""
+    """What the `focus` leaves of each long list is a span of the kind `folded`. No tensor is left out."""
 
-    def __init__(self, opened: Opened, focus: Focus | None = None) -> None:
+    def __init__(self, opened: Opened, focus: Focus) -> None:
         self.opened = opened
         self.files = opened.files
         self.fault: faults.Fault | None = None

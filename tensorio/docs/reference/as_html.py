@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from html import escape
 from itertools import cycle, pairwise
@@ -12,6 +13,9 @@ from markdown_it.token import Token
 from tensorio.docs import webpage
 from tensorio.docs.reference import diagram, phrases
 from tensorio.docs.reference.page import Page, anchors
+
+_LONG_NAME = re.compile(r"\w{15,}")
+_BETWEEN_WORDS = re.compile(r"(?<=_)(?=[^_])|(?<=[a-z])(?=[A-Z])")
 
 
 def document(page: Page) -> str:
@@ -25,8 +29,10 @@ def document(page: Page) -> str:
         if token.type == "fence" and token.info in drawn:
             token.type, token.content = "html_block", drawn[token.info]
     _label_cells(tokens)
+    _break_long_names(tokens)
     links = _anchor_headings(tokens)
     main = markdown.renderer.render(tokens, markdown.options, {})
+    main = main.replace("<table", '<div class="table"><table').replace("</table>", "</table></div>")
     # The style sheet shows one of the two lists: beside the text, or folded above it in a narrow window.
     contents = f"<nav><div>{links}</div><details><summary>Contents</summary>{links}</details></nav>"
     body = f"{contents}\n<main>\n{main}</main>"
@@ -42,6 +48,14 @@ def _anchor_headings(tokens: Sequence[Token]) -> str:
         if token.tag in ("h2", "h3"):
             links.append(f'<a class="{token.tag}" href="#{anchor}">{escape(text.replace("`", ""))}</a>')
     return "".join(links)
+
+
+def _break_long_names(tokens: Sequence[Token]) -> None:
+    """Let a line end between the words of a long name, which would else make its table wider than the page."""
+    for child in (child for token in tokens for child in token.children or ()):
+        if child.type in ("code_inline", "text") and _LONG_NAME.search(child.content):
+            html = _LONG_NAME.sub(lambda name: _BETWEEN_WORDS.sub("<wbr>", name[0]), escape(child.content))
+            child.type, child.content = "html_inline", html if child.type == "text" else f"<code>{html}</code>"
 
 
 def _label_cells(tokens: Sequence[Token]) -> None:

@@ -31,7 +31,7 @@ function indexAt(items, offset) {
 function newNode(file, parent, step, meaning = "") {
   const node = {
     file, parent, step, meaning, children: [], start: Infinity, stop: 0, size: 0,
-    kind: "", value: "", tensor: null, tensors: 0, open: false, sorted: false,
+    kind: "", value: "", tensor: null, tensors: 0, lastTensor: null, open: false, sorted: false,
   };
   parent?.children.push(node);
   return node;
@@ -64,7 +64,10 @@ function claim(leaf, node) {
     holder.start = Math.min(holder.start, leaf.start);
     holder.stop = Math.max(holder.stop, leaf.stop);
     holder.size += leaf.stop - leaf.start;
-    if (node.tensor && holder !== node) holder.tensors += 1;
+    if (node.tensor && holder !== node && holder.lastTensor !== node.tensor) {
+      holder.tensors += 1;
+      holder.lastTensor = node.tensor;
+    }
   }
 }
 
@@ -133,8 +136,8 @@ function summary(node) {
     const isStructure = !value.value && !value.children.some((child) => indexOf(child) >= 0 || child.kind === "folded");
     return `${name.value} = ${summary((isStructure && childrenOf(value).at(-1)) || value)}`;
   }
-  if (name?.value) return name.value;
-  if (node.tensors === 1 && children.some((child) => child.tensor)) return children.find((child) => child.tensor).step;
+  if (name?.value) return `${name.value} ${member(/^\.(op_)?type$/)?.value ?? ""}`.trim();
+  if (node.tensors === 1) return node.lastTensor.name;
   if (node.tensors) return counted(node.tensors, "tensor");
   if (children.some((child) => child.kind === "folded")) return "";
   if (isList) {

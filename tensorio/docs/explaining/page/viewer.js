@@ -27,7 +27,7 @@ function showDetails(node, offset) {
   $("#path").textContent = pathOf(node);
   $("#value").textContent = summary(node);
   $("#value").className = node.kind;
-  const byte = offset === null ? "" : ` The byte at ${offsetText(offset)} is selected.`;
+  const byte = offset === null || offset === node.start ? "" : ` The byte at ${offsetText(offset)} is selected.`;
   $("#place").textContent = node.parent ? placeText(node) + byte : "Select a field or a byte to see what it means.";
   $("#meaning").replaceChildren();
   const holder = node.tensor && node.parent.meaning ? `In \`${pathOf(node.parent)}\`: ${node.parent.meaning}` : "";
@@ -40,7 +40,7 @@ function placeText(node) {
   const start = `offset ${offsetText(node.start)}`;
   const length = node.stop - node.start;
   if (!node.size) return `No bytes, at ${start} of ${node.file.name}.`;
-  const range = `from ${start}${length ? ` to ${offsetText(node.stop - 1)}` : ""} of ${node.file.name}`;
+  const range = `${length > 1 ? `from ${start} to ${offsetText(node.stop - 1)}` : `at ${start}`} of ${node.file.name}`;
   if (length > node.size) return `${size} in several places ${range}.`;
   if (length === node.size) return `${size} ${range}.`;
   const others = new Set(node.tensor.leaves.map((leaf) => leaf.file).filter((file) => file !== node.file));
