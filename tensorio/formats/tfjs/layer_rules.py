@@ -22,7 +22,7 @@ _ONLY_IN_KERAS = (
 )
 _SETTINGS = {
     "activation": """elu gelu hardSigmoid linear logSoftmax mish relu relu6 selu sigmoid softmax softplus softsign
-        swish tanh""",
+        swish tanh ELU LeakyReLU ReLU Softmax ThresholdedReLU""",
     "initializer": """Constant GlorotNormal GlorotUniform HeNormal HeUniform Identity LeCunNormal LeCunUniform Ones
         Orthogonal RandomNormal RandomUniform TruncatedNormal VarianceScaling Zeros""",
     "regularizer": "L1L2",
@@ -72,7 +72,7 @@ def _layer_faults(layer: Layer, kind: str, config: Config, is_keras_3: bool) -> 
             yield f"has the {key} {name!r:.60}, which TensorFlow.js lacks. Export the model as a graph model", True
         if _is_misread(kind, config, key, is_keras_3):
             yield f"has {key} {value!r}, which TensorFlow.js does not follow. Export the model as a graph model", True
-    match config.get("layer", config.get("cell")):
+    match config.get("layer") or config.get("cell") or config.get("activation"):
         case {"class_name": str(inner), "config": dict(settings)} if config is layer.config:
             yield from _layer_faults(layer, inner, settings, is_keras_3)
 

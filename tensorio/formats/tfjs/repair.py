@@ -91,7 +91,7 @@ def _respell_settings(kind: str, config: Config) -> None:
                 config[key] = "swish"
             case "regularizer", {"class_name": "L1" | "L2", "config": dict(factors)}:
                 config[key] = {"class_name": "L1L2", "config": {"l1": 0, "l2": 0} | factors}
-            case "layer" | "cell", {"class_name": str(inner), "config": dict(settings)}:
+            case "layer" | "cell" | "activation", {"class_name": str(inner), "config": dict(settings)}:
                 _respell_settings(inner, settings)
 
 

@@ -190,7 +190,11 @@ REFUSED = {
         output_layers=[["gone", 0, 0]]
     ),
 }
-LOADED = [weight("gru/kernel", name="gru/gru_cell/kernel"), setting("out", activation="hard_sigmoid", dtype={"a": 1})]
+LOADED = [
+    setting("out", activation=layer("LeakyReLU", "inside", alpha=0.2)),
+    weight("gru/kernel", name="gru/gru_cell/kernel"),
+    setting("out", activation="hard_sigmoid", dtype={"a": 1}),
+]
 
 
 def test_layers_models_have_a_finding_exactly_if_it_refuses_them(node, network):
