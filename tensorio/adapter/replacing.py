@@ -88,13 +88,11 @@ def _write_to_folder(
     owned = [*(old_files or ()), *(file for origin in replaced for file in _paths_of(origin))]
     own, kept = _Places(owned if taken else ()), _Places([path, *plan] if len(owned) > 1 else ())
     for other in taken:
-        if other in own and other not in protected:
-            continue
-        if saving.holds(other, plan[other]):
+        if saving.holds(other, plan[other]):  # such as a shard that no edit touched
             del plan[other]
         elif other in protected:
             raise _being_read(other)
-        elif not overwrite:
+        elif other not in own and not overwrite:
             raise Error(f"{other!r} exists and is no part of {path!r}; pass --force (overwrite=True)")
     unused = [file for file in (old_files or ())[1:] if file not in kept and file not in protected]
     saving.replace(plan | {path: files[entry]}, progress)

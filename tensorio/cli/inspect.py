@@ -10,6 +10,7 @@ examples:
 from __future__ import annotations
 
 import re
+import textwrap
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Mapping, Sequence
 from itertools import islice, starmap
@@ -26,6 +27,7 @@ from tensorio.tensor import Tensor
 _FIGURES = ("min", "max", "mean", "std")
 _SHOWN_ITEMS = 8
 _SHOWN_CHARACTERS = 160
+_SHOWN_NAMES = 1000
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -108,11 +110,19 @@ def _cell(column: str, figure: float | None) -> str:
 def _print_head(model: Model) -> None:
     print(f"{printable(model.files[0])}: {model.format}, {totals(model.current())}")
     facts = [*([("files", model.files)] if len(model.files) > 1 else []), *model.metadata.items()]
-    lines = [(printable(str(key)), printable(text)) for key, value in facts if (text := _brief(value))]
-    width = min(48, max((len(key) for key, _ in lines), default=0))
-    for key, text in lines:
-        shown = text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "..."
-        print(f"  {key:<{width}}  {shown}")
+    lines = [(printable(str(key)), _lines(value)) for key, value in facts]
+    width = min(48, max((len(key) for key, texts in lines if texts), default=0))
+    for key, texts in lines:
+        for number, text in enumerate(texts):
+            print(f"  {'' if number else key:<{width}}  {text}")
+
+
+def _lines(value: object) -> list[str]:
+    """A value of the metadata, cut to one line. A format gives a tuple of names if the reader must see them all."""
+    if isinstance(value, tuple) and len(value) <= _SHOWN_NAMES and all(isinstance(name, str) for name in value):
+        return textwrap.wrap(printable(", ".join(value)), _SHOWN_CHARACTERS, break_on_hyphens=False)
+    text = printable(_brief(value))
+    return [text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "..."] if text else []
 
 
 def _layers(model: Model, reading: list[Tensor] | None) -> list[Operator]:

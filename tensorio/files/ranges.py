@@ -133,12 +133,12 @@ class File:
         """Say which small ranges, as starts and stops, are about to be read. A distant file fetches them together."""
 
     def _read_ahead(self, start: int) -> int:
-        """How much to read at `start`: twice the last time while reading goes straight on, and little after a jump."""
+        """How much to read at `start`: more each time while reading goes straight on, and little after a jump."""
         last = self._last_read
         if not last:
             return _PAGE
         if last.start <= start <= last.stop + self.small:
-            return min(2 * len(last), 1 << 20)
+            return min(len(last) + min(len(last), _BLOCK), 1 << 20)
         return self.least_window
 
     def lend(self, start: int, size: int) -> tuple[memoryview, int]:

@@ -69,7 +69,14 @@ class Remote(File):
         if not last.start <= start <= last.stop + self.small:
             return self.least_window
         allowed = int(_HEADER_SHARE * self.size) - self._guessed
-        return min(6 * len(last), 2 * _CHUNK, allowed if allowed >= self.least_window else 2 * _CHUNK)
+        # A header that is larger than its share is fetched in few requests if it is one piece, and else with little waste.
+        in_one_piece = self._guessed >= last.stop
+        ahead = (
+            min(3 * len(last), allowed)
+            if allowed >= self.least_window
+            else len(last) * (12 if in_one_piece else 5) // 4
+        )
+        return min(ahead, 2 * _CHUNK)
 
     def prefetch(self, ranges: Iterable[tuple[int, int]]) -> None:
         wanted = sorted((start, min(stop, self.size)) for start, stop in ranges if 0 <= start < min(stop, self.size))

@@ -28,10 +28,7 @@ Content is tested in this order: formats with a weak signature come last.
 _WEAK_SIGNATURES = ("npz", "barracuda", "netpbm", "onnx")
 
 for _name, _suffixes in SUFFIXES.items():
-    if os.path.exists(os.path.join(os.path.dirname(__file__), _name, "write.py")):
-        registry.announce(
-            _name, _suffixes, partial(import_module, f"{__name__}.{_name}"), _name not in _WEAK_SIGNATURES
-        )
+    registry.announce(_name, _suffixes, partial(import_module, f"{__name__}.{_name}"), _name not in _WEAK_SIGNATURES)
 
 
 def __getattr__(name: str) -> ModuleType:

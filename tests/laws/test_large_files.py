@@ -36,7 +36,7 @@ def _onnx(path, arrays):
 WRITERS = {"m.nn": _barracuda, "m.param": _ncnn, "m.onnx": _onnx}
 
 
-@pytest.mark.parametrize("entry", [*WRITERS, "m.json", "m.npy", "m.npz", "m.pfm", "m.safetensors", "m.gguf"])
+@pytest.mark.parametrize("entry", [*WRITERS, "m.json", "m.npy", "m.npz", "m.pfm", "m.safetensors", "m.gguf", "m.pt"])
 def test_values_beyond_4_gb_are_written_and_found(tmp_path, entry):
     large = np.zeros((ROWS, COLUMNS), np.float32)
     large[0, 0], large[-1, -1] = 1, 2

@@ -14,8 +14,10 @@ import pytest
 
 import tensorio
 from tensorio.adapter import registry
-from tensorio.fuzz.choices import Tape
-from tensorio.fuzz.damage import Subject
+from tensorio.fuzz.samples import with_fault
+from tensorio.fuzz.scope import Scope
+from tensorio.fuzz.subjects import FormatSubject
+from tensorio.fuzz.tape import Tape
 from tests.support import ROOT, contents
 
 SECONDS, MEMORY = 2, 2 << 30
@@ -24,7 +26,7 @@ SECONDS, MEMORY = 2, 2 << 30
 def mutants(subject, example, chance):
     """Each with whether it is only a truncation."""
     for _ in range(4):
-        if case := subject.damaged(example, Tape(chance.random())):
+        if case := with_fault(subject, example, Tape(chance.random())):
             yield case.files, case.kind == "truncated"
     for turn in range(6):
         name = chance.choice(list(example.files))
@@ -65,9 +67,9 @@ def campaign(format, count):
     tensorio.codecs.dtype_of("bfloat16")
     resource.setrlimit(resource.RLIMIT_AS, (MEMORY, MEMORY))
     signal.signal(signal.SIGPROF, too_slow)
-    subject, tried, seed = Subject(format, unusual=True), 0, 0
+    subject, tried, seed = FormatSubject(format, Scope(unusual=True)), 0, 0
     while tried < count:
-        example = subject.example(Tape(seed := seed + 1))
+        example = subject.specimen(Tape(seed := seed + 1))
         for files, truncated in mutants(subject, example, random.Random(seed)):
             signal.setitimer(signal.ITIMER_PROF, SECONDS)
             try:

@@ -90,6 +90,7 @@ MAKERS = {
     "safetensors": lambda arrays: _ours("model.safetensors", arrays),
     "safetensors-sharded": lambda arrays: _ours("model.safetensors.index.json", arrays, shard_size=1),
     "gguf": lambda arrays: _ours("model.gguf", arrays),
+    "torch": lambda arrays: _ours("model.pt", arrays),
 }
 SEVERAL_FILES = ["ncnn", "tfjs", "tfjs-sharded", "onnx-external", "safetensors-sharded"]
 NAMED_TENSORS = [form for form in MAKERS if form not in ("pfm", "pgm", "npy")]
