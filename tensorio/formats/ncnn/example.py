@@ -28,7 +28,10 @@ def example(draw: fields.Draw) -> Example:
     suffix = draw.variant("entry", [names.TEXT, names.BINARY])
     unnamed = list(_runnable(draw) if draw.runnable else _loadable(draw))
     # The last layer with weights is a plain one, so its values show whether a loader found all the blobs before it.
-    unnamed.append(("Bias", {0: 1 if draw.runnable else draw.size()}))
+    if not draw.runnable and draw.integer(0, 7) == 7:  # only a model without raw blobs can do without float32
+        unnamed = [layer for layer in unnamed if _is_all_tagged(*layer)] + [("MemoryData", {0: draw.size(), 21: 0})]
+    else:
+        unnamed.append(("Bias", {0: 1 if draw.runnable else draw.size()}))
     spelling = None
     if not draw.runnable and draw.boolean():  # a layer that takes any params
         spelling = draw.value(ncnn.Layer)["params"]
@@ -61,6 +64,10 @@ def _loadable(draw: fields.Draw) -> Iterator[_Unnamed]:
     for _ in range(draw.count(least=1)):
         type = draw.choice(_TYPES)
         yield type, _params(draw, type)
+
+
+def _is_all_tagged(type: str, params: ncnn.notation.Values) -> bool:
+    return type not in ncnn.LAYOUTS or all(slot.tagged for slot in ncnn.LAYOUTS[type].slots(params))
 
 
 def _runnable(draw: fields.Draw) -> Iterator[_Unnamed]:

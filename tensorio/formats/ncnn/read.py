@@ -16,7 +16,7 @@ from tensorio.adapter.reader import Reader, Reading
 from tensorio.codecs import Codec
 from tensorio.compiler import compile
 from tensorio.errors import Error, FormatError, MissingFileError
-from tensorio.files import paths
+from tensorio.files import paths, places
 from tensorio.files.source import UNNAMED, Source, SourceLike
 from tensorio.formats.ncnn import graph, misfit, names
 from tensorio.formats.ncnn.graph import Layer, Record
@@ -53,7 +53,8 @@ class Ncnn(Parsed):
     plan: Plan
     weights: Record
     """What the `.bin` parsed to."""
-    weights_given_as_bytes: bool
+    weights_have_no_path: bool
+    """Whether the user gave them as a buffer, a stream or a URL."""
     skimmed: bytes
     """A text graph that has not been parsed yet."""
 
@@ -74,7 +75,7 @@ class Ncnn(Parsed):
         source = self.reader.source
         if files is not None:  # the weights are among these, wherever they came from
             return options | {"weights": next(iter(list(files)[1:]), None)}
-        if self.weights_given_as_bytes:
+        if self.weights_have_no_path:
             return options | {"weights": bytes(source.read(self.files[1]))}
         if len(self.files) > 1 and source.folder is not None and options.get("weights") is not None:
             return options | {"weights": os.path.join(source.folder, self.files[1])}
@@ -110,24 +111,29 @@ def read(reader: Reader, options: ReadOptions) -> Ncnn:
     return parsed
 
 
+def _path_of(given: SourceLike) -> str | None:
+    path = os.fspath(given) if isinstance(given, str | os.PathLike) else None
+    return None if path is None or places.is_url(path) else path
+
+
 def _adopted(reader: Reader, given: SourceLike) -> str:
     """Make the weights that the user gave one of the source's files, and return their name there."""
     source = reader.source
-    if not isinstance(given, str | os.PathLike):
+    if (stated := _path_of(given)) is None:
         name = names.weights_to_write(source.entry)
         if name not in source.files:  # a stream can be read only once
             other = Source(given, access=source.access)
             source.files[name] = other.files[other.entry]
             source.stamps |= other.stamps
         return name
-    if source.folder is None and os.fspath(given) in source:
-        return paths.normal(os.fspath(given))
-    name = path = os.path.abspath(given)
+    if source.folder is None and stated in source:
+        return paths.normal(stated)
+    name = path = os.path.abspath(stated)
     with suppress(ValueError):  # no relative name leads to another drive
         name = os.path.relpath(path, source.folder or os.path.dirname(path))
     name = paths.normal(name.replace(os.sep, "/"))
     if name not in source.files and (not reader.header_only or os.path.exists(path)):
-        source.files[name] = source.trusted(given)
+        source.files[name] = source.trusted(stated)
     return name
 
 
@@ -211,7 +217,7 @@ def _with_weights(
         weights = _read_weights(reader, name, plan, strict and not reader.header_only, bool(file and file.get("rest")))
     parsed = Ncnn(file, _rows(reader, name, plan, weights["blobs"]) if name else [], [name] if name else [])
     parsed.plan, parsed.weights = plan, weights
-    parsed.weights_given_as_bytes = not isinstance(options.weights, str | os.PathLike | None)
+    parsed.weights_have_no_path = options.weights is not None and _path_of(options.weights) is None
     return parsed
 
 

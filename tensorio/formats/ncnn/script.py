@@ -101,7 +101,7 @@ def inference_script(
     if not isinstance(model, NcnnModel):
         raise Error(f"the script is for ncnn, and this is a {model.format} model")
     folder, metadata = model.parsed.reader.source.folder, model.metadata
-    if folder is None or model.parsed.weights_given_as_bytes:
+    if folder is None or model.parsed.weights_have_no_path:
         raise Error("the script loads the model from its files; save the model and open that")
     if isinstance(shapes, Mapping):
         inputs, shapes = list(shapes), list(shapes.values())

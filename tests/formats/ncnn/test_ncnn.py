@@ -376,3 +376,11 @@ def test_the_tags_of_a_large_file_are_asked_for_together(tmp_path, monkeypatch):
     monkeypatch.setattr(File, "prefetch", lambda self, ranges: asked.extend(ranges))
     tensorio.open(path).close()
     assert asked == [(0, 4), (100008, 100012)]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_examples_can_be_narrowed(dtype):
+    for seed in range(5):
+        example = fuzz.example("ncnn", seed, dtype=dtype, entry=".param.bin")
+        assert next(iter(example.files)) == "model.param.bin"
+        assert {array.dtype.name for array in example.tensors.values()} == {dtype}

@@ -67,11 +67,15 @@ def test_ncnn_reads_generated_models_to_the_last_byte(tmp_path):
         for edge, layer in enumerate(model.layers):
             if layer.type == "MemoryData" and layer.tensors and layer.params.get(21, 1) < 2:
                 np.testing.assert_array_equal(computed(net, edge), example.tensors[layer.tensors[0]].astype("f4"))
-        # The last weights are a Bias layer's, so they are right only if ncnn found every blob before them where we did.
-        edge, bias = max((edge, layer) for edge, layer in enumerate(model.layers) if layer.type == "Bias")
-        values = example.tensors[bias.tensors[0]]
+        # The last weights are right only if ncnn found every blob before them where we did.
+        edge, last = max((edge, layer) for edge, layer in enumerate(model.layers) if layer.tensors)
+        if last.type == "MemoryData":
+            return
+        assert last.type == "Bias"
+        values = example.tensors[last.tensors[0]]
         with net.create_extractor() as extractor:
-            extractor.input(edge - 1, ncnn.Mat(np.zeros((len(values), 1, 1), "f4")).clone())
+            zeros = np.zeros((len(values), 1, 1), "f4")  # a Mat does not keep its array alive
+            extractor.input(edge - 1, ncnn.Mat(zeros).clone())
             np.testing.assert_array_equal(np.array(extractor.extract(edge)[1]).ravel(), values)
 
     loads()
