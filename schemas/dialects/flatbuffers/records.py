@@ -7,14 +7,11 @@ from functools import partial
 from typing import Any, TypeVar
 
 from ...fields.base import Malformed, Path, key_step
-from ...fields.rope import Data, Rope
+from ...fields.rope import Data
 from .declarations import ANY_NUMBER, Bytes, Member, Scalar, String, Table, Type, Union, Vector
 from .wire import COUNT, REFERENCE, Wire
 
 T = TypeVar("T")
-
-_BEFORE, _AFTER = 32, 96
-"""The bytes around a table's start in which writers put its vtable, its members and the count of its first vector."""
 
 
 def placed(error: Malformed, path: Path) -> Malformed:
@@ -113,7 +110,8 @@ class Record(MutableMapping[str, Any]):
             start, size = wire.extent(target)
             return wire.data[start : start + size]
         if isinstance(type, Vector) and isinstance(item := type.item, Table):
-            return [Record(wire, item, table, (*path, index)) for index, table in enumerate(wire.targets(target))]
+            wire.approach(tables := wire.targets(target))
+            return [Record(wire, item, table, (*path, index)) for index, table in enumerate(tables)]
         return _leaf_reader(wire, type)(target)
 
     def extent(self, name: str) -> tuple[int, int]:
@@ -264,16 +262,8 @@ class Columns:
 
     def _read_slots(self) -> list[tuple[int, ...]]:
         wire, width, positions = self._wire, self._table.width, self._positions
-        if not isinstance(wire.data, Rope) or wire.is_held:
-            return self._each(lambda position: wire.slots(position, width), positions)
-        # Writers lay tables out last to first, while a file's windows serve best from first to last.
-        ascending = sorted(positions)
-        wire.data.prefetch([(max(start - _BEFORE, 0), min(start + _AFTER, wire.size)) for start in ascending])
-        try:
-            slots = {position: wire.slots(position, width) for position in ascending}
-        except Malformed:
-            return self._each(lambda position: wire.slots(position, width), positions)
-        return [slots[position] for position in positions]
+        wire.approach(positions)
+        return self._each(lambda position: wire.slots(position, width), positions)
 
     def _each(self, read: Callable[[int], T], arguments: Iterable[int], *name: str) -> list[T]:
         values: list[T] = []

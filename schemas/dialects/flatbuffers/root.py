@@ -30,6 +30,7 @@ class Root(Dialect):
     It parses to a `Record`, which builds to the same bytes plus its edits. A dict is laid out afresh.
     """
 
+    mark = "payload"  # so that a list of these may be cut short when only a header is wanted
     takes_rope = True
 
     def __init__(self, table: Table, identifier: bytes = b"", prefixed: bool = False) -> None:

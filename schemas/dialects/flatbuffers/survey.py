@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -175,6 +176,9 @@ class Survey:
         if not isinstance(item, Scalar):
             count = wire.count(vector, REFERENCE.size)
             wire.spend_on_tables(count, vector)
+            if count <= self._detail.most:
+                with suppress(Malformed):  # the item at fault is named below
+                    wire.approach(wire.targets(vector))
             for index in self._wanted(vector, count, path):
                 try:
                     self._reference(item, start + index * REFERENCE.size, (*path, index), member)

@@ -23,6 +23,8 @@ MAX_SHARING = 16
 _ALLOWANCE = 1 << 16
 _TABLE_COST = 24
 """What a table counts for. It may take 4 bytes in a file, but takes far more to read."""
+_BEFORE, _AFTER = 32, 96
+"""The bytes around a table's start in which writers put its vtable, its members and the count of its first vector."""
 
 
 @lru_cache(maxsize=256)
@@ -46,11 +48,6 @@ class Wire:
         self._vtables: dict[int, tuple[int, ...]] = {}
         self._budget = MAX_SHARING * self.size + _ALLOWANCE
 
-    @property
-    def is_held(self) -> bool:
-        """Whether all the bytes are at hand."""
-        return self._window[1:] == (0, self.size)
-
     def fault(self, cause: str, position: int) -> Malformed:
         return Malformed(cause, self.base + position)
 
@@ -66,6 +63,19 @@ class Wire:
         buffer, first = self.data.window(position, size)
         self._window = buffer, first, first + len(buffer)
         return buffer, first
+
+    def approach(self, tables: list[int]) -> None:
+        """Read the surroundings of tables that are about to be used, in as few reads as may be.
+
+        Writers lay tables out from last to first, while a file's windows serve best from first to last.
+        """
+        if not isinstance(self.data, Rope) or self._window[1:] == (0, self.size):
+            return
+        ranges = [(max(start - _BEFORE, 0), min(start + _AFTER, self.size)) for start in sorted(tables)]
+        self.data.prefetch(ranges)
+        for start, stop in ranges:
+            if not self._window[1] <= start < stop <= self._window[2]:
+                self._move(start, stop - start)
 
     def require(self, position: int, size: int, blamed: int) -> None:
         """Refuse a range that passes the end, as a fault of the number at `blamed`."""
