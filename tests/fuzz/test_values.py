@@ -1,7 +1,6 @@
+"""Values of any construct schema."""
+
 import hashlib
-import json
-import shlex
-import sys
 import zlib
 
 import construct as c
@@ -12,10 +11,10 @@ from hypothesis import strategies as st
 
 import tensorio
 from tensorio import fuzz
-from tensorio.fuzz import corpus, examples
-from tensorio.fuzz.choices import Drawing, Tape
-from tensorio.fuzz.damage import Subject
-from tests.support import ROOT
+from tensorio.fuzz import examples
+from tensorio.fuzz.tape import Tape
+from tensorio.fuzz.values import SchemaDrawing
+from tensorio.schemas import safetensors
 
 Tree = c.Struct("n" / c.Byte, "children" / c.Array(this.n, c.LazyBound(lambda: Tree)))
 Chunk = c.Struct(
@@ -99,7 +98,7 @@ def test_values_of_other_schemas_are_parsed_back(name):
 def test_values_are_valid_by_construction(name):
     """With no second attempt to fall back on."""
     for seed in range(30):
-        SCHEMAS[name].parse(SCHEMAS[name].build(Drawing(Tape(seed)).value(SCHEMAS[name])))
+        SCHEMAS[name].parse(SCHEMAS[name].build(SchemaDrawing(Tape(seed)).value(SCHEMAS[name])))
 
 
 def test_examples_reach_branches_and_edges():
@@ -134,69 +133,6 @@ def test_what_cannot_be_generated_is_named(monkeypatch):
         fuzz.from_schema(Packet, {"totl": 1})
 
 
-def test_a_corpus_is_reproducible_and_indexed(cli, tmp_path):
-    for folder in "ab":
-        assert cli("fuzz", "safetensors", "--out", tmp_path / folder, "--count", 300, "--seed", 3).code == 0
-    first, second = (
-        {p.relative_to(tmp_path / f): p.read_bytes() for p in (tmp_path / f).rglob("*") if p.is_file()} for f in "ab"
-    )
-    assert first == second
-    index = json.loads((tmp_path / "a/index.json").read_text())
-    assert {record["fault"]["kind"] for record in index if "fault" in record} == set(fuzz.KINDS)
-    for record in index:
-        if record["expect"] == "accept":
-            loaded = tensorio.load(tmp_path / "a" / record["entry"])
-            assert [t["sha256"] for t in record["tensors"]] == [
-                hashlib.sha256(a.tobytes()).hexdigest() for a in loaded.values()
-            ]
-    assert "not empty" in cli("fuzz", "safetensors", "--out", tmp_path / "a").err
-
-
-def test_the_command_takes_a_schema_of_ones_own(cli, tmp_path):
-    assert cli("fuzz", "tests.test_fuzz:Packet", "--out", tmp_path, "--count", 12).code == 0
-    for record in json.loads((tmp_path / "index.json").read_text()):
-        data = (tmp_path / record["entry"]).read_bytes()
-        if record["expect"] == "refuse":
-            with pytest.raises(c.ConstructError):
-                Packet.parse(data)
-        else:
-            assert Packet.parse(data).head.version == 4
-    assert cli("fuzz", "tests.test_fuzz:Absent", "--out", tmp_path).code == 2
-
-
-def run_toy(cli, folder, bugs, count):
-    loader = shlex.join([sys.executable, "-SI", str(ROOT / "tests/support/toy_loader.py"), bugs, "{}"])
-    result = cli("fuzz", "barracuda", "--run", loader, "--count", count, "--timeout", 2, "--out", folder, "--json")
-    return result.code, json.loads(result.out)["findings"]
-
-
-@pytest.mark.slow
-def test_a_correct_loader_has_no_findings(cli, tmp_path):
-    assert run_toy(cli, tmp_path, "none", 150) == (0, [])
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("bug", "outcome", "count"),
-    [
-        ("trusts-counts", "crash", 12),
-        ("no-offset-check", "crash", 100),
-        ("ignores-eof", "fault-accepted", 12),
-        ("bytes-for-units", "valid-refused", 8),
-        ("counts-down", "hang", 120),
-    ],
-)
-def test_each_planted_bug_is_found_and_shrunk(cli, tmp_path, bug, outcome, count):
-    code, findings = run_toy(cli, tmp_path, bug, count)
-    sizes = [(tmp_path / finding["entry"]).stat().st_size for finding in findings if finding["outcome"] == outcome]
-    assert code == 1
-    assert min(sizes) < 150
-
-
-def test_a_loader_that_cannot_be_run(cli):
-    assert "cannot run" in cli("fuzz", "barracuda", "--run", "no-such-program {}; echo", "--count", 1).err
-
-
 Nested = c.Struct(
     "head" / c.Struct("n" / c.Byte),
     "rows" / c.PrefixedArray(c.Byte, c.Struct("x" / c.Byte)),
@@ -216,13 +152,58 @@ def test_overrides_reach_into_lists_and_unions(path):
     assert (value.rows[0].x, value.either.whole) == (7, 258)
 
 
-def test_a_missing_file_is_missing_in_a_folder_that_is_written_again(tmp_path):
-    case = next(case for case in corpus.cases(Subject("ncnn"), 200) if case.fault and case.fault.kind == "missing-file")
-    case._replace(fault=None).write(tmp_path)
-    case.write(tmp_path)
-    assert {path.name for path in tmp_path.iterdir()} == set(case.files)
+def test_overrides_reach_into_a_dialect():
+    overrides = {"header.*.shape": st.just([7, 1]), "header.*.dtype": "I8", "header.*.data_offsets": [0, 7]}
+    file = find(fuzz.from_schema(safetensors.File, overrides), lambda file: file.data)
+    assert list(safetensors.entries_of(file.header).values()) == [
+        {"dtype": "I8", "shape": [7, 1], "data_offsets": [0, 7]}
+    ]
+    with pytest.raises(tensorio.Error, match="no field 'shap'; it has dtype, shape"):
+        fuzz.from_schema(safetensors.File, {"header.*.shap": [1]})
 
 
-def test_an_unknown_format_is_refused_at_once():
-    with pytest.raises(tensorio.Error, match="unknown format"):
-        fuzz.damaged("nope")
+def is_signed(context):
+    return hashlib.sha256(context.key).digest()[:4] == b"good"
+
+
+Signed = c.Struct("key" / c.Bytes(8), "signature" / c.Check(is_signed))
+OneWay = c.Struct("x" / c.ExprAdapter(c.Byte, obj_ + 1, lambda value, _: 1 // 0))
+GAPS = {
+    "case": (c.Struct("k" / c.Byte, "body" / c.Switch(this.k, {1: c.Byte, 2: Signed})), "body.signature"),
+    "condition": (c.Struct("k" / c.Flag, "body" / c.If(this.k, OneWay)), "body.x"),
+    "item": (c.Struct("blocks" / c.PrefixedArray(c.Byte, Signed)), "blocks.signature"),
+    "greedy item": (c.Struct(c.Const(b"KDBX"), "blocks" / c.GreedyRange(Signed)), "blocks.signature"),
+    "alternative": (c.Struct("body" / c.Optional(Signed)), "body.signature"),
+    "selector": (c.Struct("key" / c.Bytes(8), "body" / c.If(is_signed, c.Byte)), "body"),
+    "one case of many": (
+        c.Struct("k" / c.Short, "body" / c.Switch(this.k, {n: c.Bytes(n) for n in range(60)} | {700: Signed})),
+        "body.signature",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", GAPS)
+def test_a_part_that_would_never_come_up_is_named_unless_the_gap_is_allowed(name):
+    schema, field = GAPS[name]
+    with pytest.raises(tensorio.Error, match=f"'{field}'.*allow_gaps=True"):
+        fuzz.from_schema(schema)
+    value = find(fuzz.from_schema(schema, allow_gaps=True), lambda _: True)
+    assert schema.parse(schema.build(value)) == value
+
+
+def test_a_gap_is_found_beside_a_strategy_and_closed_by_an_override():
+    schema = GAPS["condition"][0] + c.Struct("last" / c.Byte)
+    with pytest.raises(tensorio.Error, match=r"'body\.x'"):
+        find(fuzz.from_schema(schema, {"last": st.just(1)}), lambda _: True)
+    assert find(fuzz.from_schema(GAPS["case"][0], {"k": 1}), lambda _: True).k == 1
+
+
+def test_a_branch_that_no_file_can_take_is_no_gap():
+    schema = c.Struct(
+        "version" / c.OneOf(c.Int32ul, [1, 2]),
+        "later" / c.If(this.version > 2, Signed),
+        "asked" / c.If(this._params.extra, Signed),
+        "on" / c.Flag,
+        "body" / c.Switch(this.on, {False: c.Byte, True: c.Short}, default=Signed),
+    )
+    assert find(fuzz.from_schema(schema, extra=False), lambda value: value.on).later is None
