@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import cached_property, lru_cache, partial
 from typing import IO, TYPE_CHECKING, Any, TypeVar
 
-from construct import Construct, Container, Pointer, Seek
+from construct import Construct, Container, Lazy, LazyArray, LazyStruct, Pointer, Seek
 
 from tensorio.compiler import parse_rules, walk
 from tensorio.compiler.generator import Generated, HandOver
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from typing_extensions import Buffer
 
 Output = TypeVar("Output", bound=io.BytesIO)
+_NO_DATA = memoryview(b"")
 _DISAGREEMENT = "construct's interpreter accepts this input, so this is a bug in tensorio's generated code."
 
 
@@ -105,10 +106,11 @@ class Compiled:
         return value
 
     def _parse(self, data: fields.Data, start: int, params: dict[str, object]) -> tuple[object, int]:
-        parse = (self.windowed_parser if isinstance(data, fields.Rope) else self.parser).function
+        generated = self.windowed_parser if isinstance(data, fields.Rope) else self.parser
+        cursor, context = fields.Cursor(data), top_context(params, parsing=True)
         try:
             with Paused():
-                value, stop = parse(data, start, fields.Cursor(data), top_context(params, parsing=True))
+                value, stop = generated.function(data, start, cursor, context)
             return value, stop
         except Exception as error:
             from tensorio.compiler.failures import caught_as
@@ -123,6 +125,16 @@ class Compiled:
                 return root.value, root.stop
             error.add_note(_DISAGREEMENT)
             raise
+        finally:
+            # Contexts refer to themselves, so they would hold the data until the cycle collector runs.
+            if not (generated.interpreted or (generated.subroutines and self._is_lazy)):
+                cursor.data = _NO_DATA
+                dict.clear(context)
+
+    @cached_property
+    def _is_lazy(self) -> bool:
+        """Whether a value may go back to its context and stream after parsing has ended."""
+        return any(isinstance(field, Lazy | LazyArray | LazyStruct) for field in walk.descendants(self.schema))
 
     # Building
 

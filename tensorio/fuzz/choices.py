@@ -42,6 +42,8 @@ class Quantity(NamedTuple):
 
     kind: str
     path: str
+    schema: fields.Schema | None
+    """Where the path starts."""
 
 
 class Stretch(NamedTuple):
@@ -65,8 +67,9 @@ class Drawing:
         self.asked_runnable = False
         self.depth = 0
         """How many recursive fields enclose the one being drawn."""
+        self.schema: fields.Schema | None = None
         self.path = ""
-        """The field being drawn."""
+        """The field of `schema` that is being drawn."""
         self.overridden: Mapping[str, Callable[[], object]] = {}
         """For a dialect's members, by path, what stands in for drawing them."""
         self.tags: dict[str, set[str]] = {}
@@ -107,7 +110,7 @@ class Drawing:
         """The value of this quantity, if it is the one that makes the example large."""
         if most is not None and most < LARGE[kind][0]:
             return None
-        quantity, stretch = Quantity(kind, self.path or _caller()), self._stretch
+        quantity, stretch = Quantity(kind, self.path or _caller(), self.schema), self._stretch
         self.quantities[quantity] += 1
         if not stretch or stretch.quantity != quantity or stretch.instance != self.quantities[quantity] - 1:
             return None

@@ -87,6 +87,7 @@ class Target:
         self.files = files
         self._places = list(places)
         self._lengths = [place for place in self._places if place.span.covers]
+        self._payloads = [place for place in self._places if place.span.mark == "payload"]
         self._by_sort: dict[Sort, list[Place]] = {}
         for name in list(files)[1:]:
             self._by_sort.setdefault((MISSING, ""), []).append(Place(name, fields.Span(0, 0, "", None), ""))
@@ -162,11 +163,14 @@ class Target:
             if growth and (found := _encoded(length, [_number(length) + growth])):
                 edits.append(Edit(length.start, length.stop, found[1]))
                 growth += len(found[1]) - (length.stop - length.start)
-        if place.member is not None:
-            if growth:  # which would move the later members away from their offsets
-                return []
-            edits += self._checksums(place.file, place.member, sorted(edits))
-        return sorted(edits)
+        if not place.pinned:
+            return sorted(edits)
+        if growth:  # which would move what follows away from its offsets
+            return []
+        for file, member, *_ in self._payloads:
+            if file == place.file and member.start <= edit.start < member.stop:
+                edits += self._checksums(file, range(member.start, member.stop), sorted(edits))
+        return sorted(set(edits))
 
     def _from_padding(self, file: str, length: fields.Span, edit: Edit, growth: int) -> Edit | None:
         """Make up for an edit's growth with the spaces that end a text header, so that nothing after it moves."""
@@ -192,7 +196,7 @@ class Target:
             if name == file and span.encode and span.stop - span.start == 4 and span.start not in member
             if _number(span) == old
         }
-        return list(holders)
+        return list(holders) if old != new else []
 
 
 def _kinds_for(span: fields.Span) -> list[str]:

@@ -34,8 +34,8 @@ class Place(NamedTuple):
     """The field's path without indexes and free keys, which is the same in every model."""
     allowed: range | None = None
     """For a number: values outside this break the schema, whatever the rest of the file holds."""
-    member: range | None = None
-    """The window that the field was parsed in, if other data lies behind it, as in an archive."""
+    pinned: bool = False
+    """Whether it was parsed in a window with other data behind it, as in an archive, so that it cannot grow."""
     whole: bool = False
     """Whether the file states that all of these bytes are there, so that a cut among them cannot go unnoticed."""
 
@@ -57,9 +57,8 @@ def of_reading(reading: Reading, source: Source, guess: bool = False) -> Iterato
     root = trace(reading.schema, data, 0, _DETAIL, **reading.params)
     # A reading that fails or tolerates faults is a format's look around, which proves nothing about the file.
     binding = not root.error and reading.params.get("strict", True)
-    allowed = dict(_allowed_values(root, len(data))) if binding else {}
-    in_archive = shift + len(data) < len(source.read(file))
-    member = range(shift, shift + len(data)) if in_archive else None
+    room = len(source.read(file)) - shift
+    allowed = dict(_allowed_values(root, room)) if binding else {}
     within = fields.spelled(reading.within)
     pattern = partial(pattern_of, declared=_declared_names(reading.schema) | {*map(str, reading.within)})
     for span in root.spans(data):
@@ -70,9 +69,9 @@ def of_reading(reading: Reading, source: Source, guess: bool = False) -> Iterato
             is_enum = isinstance(span.value, construct.EnumIntegerString | construct.EnumInteger)
             mark = "tag" if is_enum else "count" if guess else ""
         covers = span.covers and (shift + span.covers[0], shift + span.covers[1])
-        path = f"{within}.{span.path}".strip(".")
+        path = (within + span.path if span.path.startswith("[") else f"{within}.{span.path}").strip(".")
         moved = span._replace(start=shift + span.start, stop=shift + span.stop, path=path, mark=mark, covers=covers)
-        yield Place(file, moved, pattern(path), allowed.get((span.start, span.stop)), member)
+        yield Place(file, moved, pattern(path), allowed.get((span.start, span.stop)), len(data) < room)
 
 
 def pattern_of(path: str, declared: Collection[str] | None = None) -> str:

@@ -53,19 +53,25 @@ def example(
 ) -> Example:
     """One model of a format, a `large` one if asked. The same seed gives the same model. See `models` for the rest."""
     subject = FormatSubject(format, Scope.of(unusual, runnable, ascii, variants))
-    return example_of(large_specimen(subject, seed) if large else subject.specimen(Tape(seed)))
+    return example_of(large_specimen(subject, Tape(seed)) if large else subject.specimen(Tape(seed)))
 
 
-def large_specimen(subject: Subject, seed: int) -> Specimen:
-    """The seed's model, drawn once to see what it has and again with one of those things large."""
-    specimen, draw = subject.specimen(Tape(seed)), Drawing(Tape(f"{seed}/large"))
+def large_specimen(subject: Subject, pick: Pick) -> Specimen:
+    """A model, drawn once to see what it has and again with one of those things large."""
+    picks: list[int] = []
+
+    def noted(options: int) -> int:
+        picks.append(pick(options))
+        return picks[-1]
+
+    specimen, draw = subject.specimen(noted), Drawing(pick)
     if not specimen.quantities:
         return specimen
     # First the kind, since a model has far more texts than lists.
     kind = draw.choice(sorted({quantity.kind for quantity in specimen.quantities}))
     quantity = draw.choice([quantity for quantity in specimen.quantities if quantity.kind == kind])
     stretch = Stretch(quantity, draw.pick(specimen.quantities[quantity]), draw.choice(LARGE[kind]))
-    return subject.specimen(Tape(seed), stretch)
+    return subject.specimen(Tape(draw.pick(1 << 16) or None, picks), stretch)
 
 
 def example_of(specimen: Specimen) -> Example:

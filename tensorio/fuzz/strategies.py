@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, TypeVar
 
 from tensorio.adapter.format import Example
@@ -25,16 +25,15 @@ except ImportError as error:
 
 T = TypeVar("T")
 _SEEDS = 1 << 32
-
-
-@lru_cache(maxsize=1024)
-def _below(options: int) -> st.SearchStrategy[int]:
-    return st.integers(0, options - 1)
+_LARGE_PICK = 7
+"""One that hypothesis does not favour, as it does the ends of a range."""
 
 
 @st.composite
 def _picked(draw: st.DrawFn, make: Callable[[Pick, st.DrawFn], T]) -> T:
-    return make(lambda options: draw(_below(options)), draw)
+    # Were each pick a strategy, hypothesis would spend a third of its examples swapping picks that change nothing.
+    source = draw(st.randoms(use_true_random=False))
+    return make(lambda options: source.randint(0, options - 1), draw)
 
 
 def from_schema(
@@ -97,21 +96,16 @@ def models(
 
 
 def _specimen(subject: Subject, pick: Pick, large: bool) -> Specimen:
-    """Hypothesis favours small picks and repeats, which alone would give mostly empty models.
+    """Hypothesis favours zeros and repeats, which alone would make half the models empty or alike.
 
-    So half the models come from a seed instead. Those shrink by giving way to the others.
+    So a model without values is mostly drawn again from a seed. That shrinks badly, but the others shrink well.
     """
-    seed = pick(_SEEDS)
-    if seed < 2:
-        return subject.specimen(pick)
-    chance = Tape(seed)
-    if large and chance(10) == 0:
-        return large_specimen(subject, seed)
-    if chance(2):
-        specimen = subject.specimen(pick)
-        if any(array.size for array in specimen.tensors.values()):
-            return specimen
-    return subject.specimen(chance)
+    if large and pick(10) == _LARGE_PICK:
+        return large_specimen(subject, pick)
+    specimen = subject.specimen(pick)
+    if subject.drawn and not any(array.size for array in specimen.tensors.values()) and (seed := pick(_SEEDS)):
+        return subject.specimen(Tape(seed))
+    return specimen
 
 
 def damaged(

@@ -10,7 +10,7 @@ Pick = Callable[[int], int]
 
 
 class Tape:
-    """Picks that are recorded. They come from a seed, or replay `picks` and go on with zeros."""
+    """Picks that are recorded. They replay `picks`, and then come from the seed or else are zeros."""
 
     def __init__(self, seed: int | str | None = None, picks: Sequence[int] = ()) -> None:
         self._random = None if seed is None else random.Random(seed)
@@ -20,9 +20,9 @@ class Tape:
         """For items of lists, as positions in `picks`: the list's count, the item's start and the item's end."""
 
     def __call__(self, options: int) -> int:
-        if self._random:  # not randrange, whose sequence may change between Python versions
-            pick = self._random.getrandbits(options.bit_length() + 16) % options
-        else:
-            pick = min(next(self._replayed, 0), options - 1)
+        if (pick := next(self._replayed, None)) is not None:
+            pick = min(pick, options - 1)
+        else:  # not randrange, whose sequence may change between Python versions
+            pick = self._random.getrandbits(options.bit_length() + 16) % options if self._random else 0
         self.picks.append(pick)
         return pick

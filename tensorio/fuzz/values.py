@@ -19,5 +19,9 @@ class SchemaDrawing(Drawing):
     def value(self, schema: fields.Schema, overrides: Mapping[str, object] | None = None, **params: object) -> Any:
         given = {checked(schema, path): value for path, value in (overrides or {}).items()}
         generation = Generation(self, schema, given, rules.rule_for)
-        with self.at(self.path, {}):
-            return settled(generation.named(schema, Site(top_context(params, parsing=True)), ""))
+        outer, self.schema = self.schema, schema
+        try:
+            with self.at("", {}):
+                return settled(generation.named(schema, Site(top_context(params, parsing=True)), ""))
+        finally:
+            self.schema = outer

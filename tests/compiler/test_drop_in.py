@@ -1,5 +1,6 @@
 """A compiled schema where a program used the schema itself."""
 
+import gc
 import gzip
 import hashlib
 import io
@@ -146,3 +147,15 @@ def test_a_bug_in_generated_code_is_raised(fault, partial):
 def test_a_token_of_any_length_is_read_through_windows():
     schema, text = c.Struct("n" / c.Byte, "text" / c.CString("ascii"), "end" / c.Byte), "x" * (3 << 20)
     assert tensorio.compile(schema).parse(fields.Rope([b"\1", text.encode(), b"\0\7"])).text == text
+
+
+def test_parsing_lets_go_of_the_data_unless_the_value_is_lazy():
+    data = bytearray(b"\2ab")
+    schema = c.Struct("n" / c.Byte, "d" / c.Bytes(lambda context: min(context.n, len(context._.extra))))
+    gc.disable()
+    try:
+        assert tensorio.compile(schema).parse(data, extra=memoryview(data)).d == b"ab"
+        data.clear()  # which a view of it would forbid
+    finally:
+        gc.enable()
+    assert tensorio.compile(c.Struct("x" / c.Lazy(c.Bytes(this._.n)))).parse(b"ab", n=2).x() == b"ab"

@@ -6,7 +6,7 @@ import construct
 import pytest
 
 import tensorio
-from tensorio import fuzz
+from tensorio import fuzz, schemas
 from tensorio.adapter import registry
 from tensorio.compiler import walk
 from tensorio.compiler.trace import trace
@@ -44,7 +44,8 @@ class Wanted:
             self.schemas.add(field)
             for branch in branches_of(field):
                 selector = vars(field).get("condfunc", vars(field).get("keyfunc", type(field).__name__))
-                self.open[field, branch] = f"{selector}: {branch}"
+                keys = [key for key, case in vars(field).get("cases", {}).items() if case is branch]
+                self.open[field, branch] = f"{selector} {keys or ''}: {branch}"
             if isinstance(field, dialects.Dialect):
                 self.records[field] = {record.title: record for record in field.record_types()}
                 for title, record in self.records[field].items():
@@ -77,6 +78,8 @@ class Wanted:
 @pytest.mark.parametrize("format", registry.built_in())
 def test_every_declared_member_and_branch_appears(format):
     wanted = Wanted()
+    if format != "npz":  # whose models must reach all of ZIP, for every format that uses it
+        wanted.schemas.update(field for file in schemas.zip.FILES.values() for field in walk.descendants(file))
     for seed in range(_MOST_MODELS):
         with tensorio.open(fuzz.example(format, seed, unusual=seed % 4 > 0).files, format=format) as model:
             reader = model.binding.parsed.reader
@@ -86,4 +89,4 @@ def test_every_declared_member_and_branch_appears(format):
                 wanted.reach(trace(reading.schema, data, **reading.params), data)
         if seed >= 40 and not wanted.open:  # by then every kind of file has been met
             break
-    assert not wanted.open, sorted(wanted.open.values())
+    assert not wanted.open, "\n".join(sorted(wanted.open.values()))

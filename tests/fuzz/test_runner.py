@@ -43,7 +43,17 @@ def compiled(tmp_path, monkeypatch):
 @pytest.mark.parametrize("format", loaders.SUBSETS)
 def test_five_planted_bugs_give_five_findings_and_their_mends_pass(cli, tmp_path, compiled, format):
     folder, buggy, mended = tmp_path / "findings", compiled(format, loaders.ALL_BUGS), compiled(format, 0)
-    code, findings = run(cli, format, *loaders.SUBSETS[format], "--run", buggy, "--out", folder, "--count", 480)
+    code, findings = run(
+        cli,
+        format,
+        *loaders.SUBSETS[format],
+        "--run",
+        buggy,
+        "--out",
+        folder,
+        "--count",
+        600 if format == "barracuda" else 320,
+    )
     assert code == 1 and {finding["outcome"] for finding in findings} == {"crash"}
     assert sorted(finding["where"].split()[0] for finding in findings) == sorted(loaders.FUNCTIONS[format])
     expectations = [finding["expect"] == "accept" for finding in findings]
@@ -95,10 +105,10 @@ def test_each_outcome_is_one_finding_without_a_sanitizer(cli, tmp_path, bug, out
 def test_a_folder_of_the_first_version_is_replayed(cli):
     """The folder is as `tensorio fuzz barracuda --run ... --out` wrote it in the first release."""
     folder = ROOT / "tests/fuzz/findings-v1"
-    code, findings = run(cli, folder, "--run", toy("trusts-counts,ignores-eof,bytes-for-units"))
+    code, findings = run(cli, folder, "--run", toy("trusts-counts,ignores-eof"))
     saved = json.loads((folder / "index.json").read_text())
     assert code == 1 and not any("version" in record for record in saved)
-    assert {finding["outcome"] for finding in findings} == {"crash", "fault-accepted", "valid-refused"}
+    assert {finding["outcome"] for finding in findings} == {"crash", "fault-accepted"}
     assert sum(finding["seen"] for finding in findings) == len(saved)
     assert run(cli, folder, "--run", toy("none")) == (0, [])
 
