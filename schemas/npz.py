@@ -9,7 +9,7 @@ does is some other file, and no tensor. `numpy.load` takes a file for an archive
 with the end record.
 
 Nothing needs to be aligned, and numpy aligns nothing. tensorio pads `extra` so that the elements of the stored members
-that it writes start at a multiple of 64. numpy gives every member a zip64 record, needed or not, and the date 1980-01-01.
+that it writes start at a multiple of 64. numpy gives every member a zip64 record, needed or not.
 
 ## Source
 

@@ -19,7 +19,7 @@ A CRC of 0 means that the writer computed none.
 
 ## The stream layout
 
-This is the layout before 1.6, and with `_use_new_zipfile_serialization=False`. It is five pickles and then the storages.
+This is the layout before 1.6, and with `_use_new_zipfile_serialization=False`. Five pickles precede the storages.
 
 ## Storages and tensors
 
@@ -99,7 +99,7 @@ CALLS = {
     TENSOR: "storage, offset, shape, strides",
     TENSOR_V2: "The same, requires_grad, hooks, and perhaps a dict whose `conj` and `neg` change the values",
     TENSOR_V3: "As `_v2`, with a dtype before the dict. The storage is untyped, and counts bytes",
-    QUANTIZED: "storage, offset, shape, strides, `(scheme, scale, zero_point)` or `(scheme, scales, zero_points, axis)`",
+    QUANTIZED: "The first four, then `(scheme, scale, zero_point)` or `(scheme, scales, zero_points, axis)`",
     SPARSE: "layout, then `(indices, values, shape)` or `(compressed_indices, plain_indices, values, shape)`",
     PARAMETER: "A tensor, requires_grad, hooks",
     PARAMETER_WITH_STATE: "The same, and the parameter's attributes",
@@ -129,7 +129,7 @@ Storage = Struct(
 )
 
 Storages = Struct(
-    "storages" / Each(option("element_sizes", ()), Storage, "the keys") * "In the order of `storage_keys`.",
+    "records" / Each(option("element_sizes", ()), Storage, "key") * "In the order of `storage_keys`.",
     "surplus" / Surplus() * "PyTorch ignores further bytes.",
 )
 

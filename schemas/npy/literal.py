@@ -12,6 +12,8 @@ from ..fields import Draw, Malformed, Payload, Span
 
 TEXT = "text"
 """The key under which a parsed value keeps its spelling."""
+_MOST_SPLIT = 1 << 12
+"""A longer text is one span, as is one of several lines."""
 _STRING_OR_LONG_SUFFIX = r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)|(?<=[0-9])L"""
 
 
@@ -77,17 +79,27 @@ class Literal(Dialect):
     def spans(self, data: memoryview, start: int, /, *args: Any) -> Iterator[Span]:
         import ast
 
-        value = self.read(data, start)[0]
-        text = _without_long_suffixes(value[TEXT]).rstrip()
-        tree = ast.parse(text, mode="eval").body if text.isprintable() and text.startswith("{") else None
+        text = _without_long_suffixes(self.read(data, start)[0][TEXT]).rstrip()
+        is_plain = text.isprintable() and text.startswith("{") and len(text) < _MOST_SPLIT
+        tree = ast.parse(text, mode="eval").body if is_plain else None
+
+        def offset(column: int | None) -> int:
+            """Python counts columns in bytes of UTF-8."""
+            return start + len(text.encode()[:column].decode().encode(self.encoding))
+
         position = start
         for key, item in zip(tree.keys, tree.values, strict=True) if isinstance(tree, ast.Dict) else ():
-            # Python counts columns in bytes of UTF-8.
-            stop = start + len(text.encode()[: item.end_col_offset].decode().encode(self.encoding))
             name = ast.literal_eval(key or "None")
-            yield Span(position, stop, f".{name}", value[name], "text")
-            position = stop
-        yield Span(position, len(data), "", value[TEXT].rstrip(), "text")
+            parts = {f".{name}[{n}]": part for n, part in enumerate(item.elts)} if isinstance(item, ast.Tuple) else {}
+            for path, part in (parts or {f".{name}": item}).items():
+                first, stop, found = offset(part.col_offset), offset(part.end_col_offset), ast.literal_eval(part)
+                yield Span(position, first, f".{name}", text.encode(self.encoding)[position - start : first - start])
+                is_size = type(found) is int
+                yield Span(
+                    first, stop, path, found, "dimension" if is_size else "tag", b"%d".__mod__ if is_size else None
+                )
+                position = stop
+        yield Span(position, len(data), "", bytes(data[position:]).rstrip())
 
 
 def _without_long_suffixes(text: str) -> str:

@@ -1,16 +1,16 @@
 """ZIP archive
 
-Files end to end, each after a header, and then a directory of them. NumPy's `.npz`, PyTorch's checkpoints and MediaPipe's
-`.task` bundles are ZIP archives, and a TensorFlow Lite model may end in one.
+Files end to end, each after a header, and then a directory of them. NumPy's `.npz`, PyTorch's checkpoints and
+MediaPipe's `.task` bundles are ZIP archives, and a TensorFlow Lite model may end in one.
 
 ## Reading
 
-A reader starts at the end record, which it finds by searching backwards. The directory lies just before the end records,
-and is the authority on which members there are, in what order, and on their sizes and CRCs. Other bytes may lie before
-and between the members. A member that the directory does not list has been deleted.
+A reader starts at the end record, which it finds by searching backwards. The directory lies just before the end
+records, and is the authority on which members there are, in what order, and on their sizes and CRCs. Other bytes may
+lie before and between the members. A member that the directory does not list has been deleted.
 
-Offsets count from the start of the file or, if other data was put in front of a finished archive, from the start of that
-archive. The difference between `directory_offset` and the directory's true place tells which.
+Offsets count from the start of the file or, if other data was put in front of a finished archive, from the start of
+that archive. The difference between `directory_offset` and the directory's true place tells which.
 
 ## Source
 

@@ -2,58 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from functools import cache
-from itertools import pairwise
+from operator import attrgetter
 from typing import Any
 
-from tensorio.adapter.reader import Reader
-from tensorio.codecs.zipped import Packed
-from tensorio.compiler import compile
+from tensorio.adapter.reader import Reader, Reading
+from tensorio.codecs import zipped
 from tensorio.errors import FormatError
+from tensorio.formats.archive.members import UNREADABLE, predicted_starts
+from tensorio.formats.archive.members import Member as Member
 from tensorio.schemas import fields
 from tensorio.schemas import zip as pkzip
-from tensorio.schemas.zip import extras
-from tensorio.schemas.zip.extras import widened
 
-UNREADABLE = "is encrypted, or compressed by another method than deflate, bzip2 or LZMA"
-_PADDING_HEAD = len(extras.padding(0, 1))
 _AROUND_HEADER = 32, 480
 """What is fetched before and after the start of a member: a descriptor, and a header with the start of the contents."""
-
-
-class Member:
-    """A file in an archive. `offset` (its header) and `start` (its contents) count from the start of the whole file."""
-
-    __slots__ = ("entry", "index", "name", "offset", "packed", "record", "start", "stored_size")
-
-    def __init__(self, entry: Any, offset: int, stored_size: int, size: int) -> None:
-        self.name = name_of(entry)
-        self.entry = entry
-        """A value of `Entry`. In an archive that is cut off, what the member says of itself."""
-        self.offset = offset
-        self.stored_size = stored_size
-        self.packed = Packed(b"", entry["method"], entry["crc"], size)
-        """Has its `data` once the member has been located, as it has `start` and `record`."""
-        self.start = self.index = 0
-        """`index` is its place in the order of the file."""
-        self.record: Any = None
-        """A value of the schema's `Member`."""
-
-    @property
-    def path(self) -> fields.Path:
-        """What `explain` calls its contents."""
-        return "members", self.index, "contents"
-
-    @property
-    def is_readable(self) -> bool:
-        return self.packed.method in pkzip.METHODS and not self.entry["flags"] & pkzip.ENCRYPTED
+_MANY = 500
+"""With more members, parsing the header of each is a large part of the time to load them."""
+_TINY, _MOST_HELD = 1 << 11, 1 << 26
+"""Members of no more than the first size on average are read in one go, if they have no more than the second in all."""
 
 
 class Archive:
     """The archive that ends where the window `start` to `stop` of a file does. Other bytes may precede its members.
 
-    Only the directory is read at first. `locate` reads the members' own headers.
+    Only the directory is read at first. `locate` or `find_contents` finds the members' contents.
     """
 
     def __init__(self, reader: Reader, file: str | None = None, start: int = 0, stop: int | None = None) -> None:
@@ -61,13 +32,15 @@ class Archive:
         self.file = reader.entry if file is None else file
         self.members: list[Member] = []
         """In the directory's order."""
+        self.in_order: list[Member] = []
+        """In the order of the file."""
         self.is_cut = False
         """Whether there is no directory, and `members` are those before the cut. Only for a header-only reading."""
         self.origin = self.start = self.stop = start
         """Where the stated offsets count from, where the first member starts, and where the directory does."""
         self.container: Any = self._parsed(start, stop)
         """A value of the schema's `File`."""
-        self._is_located = self.is_cut
+        self._is_located, self._is_predicted = self.is_cut, False
         if not self.is_cut:
             self._list(start)
 
@@ -92,11 +65,15 @@ class Archive:
         self.is_cut = True
         records = self.reader.parse(pkzip.Members, self.file, start, stop, within=("members",), cut_at=size)
         for index, record in enumerate(records):
-            entry = {**record, **(record["descriptor"] or {})}
-            size, stored_size = widened(record["extra"], entry["size"], entry["compressed_size"])
-            self.members.append(member := Member(entry, start + record["start"], stored_size, size))
+            try:
+                member = Member({**record, **(record["descriptor"] or {}), "offset": record["start"]}, start)
+            except fields.Malformed as error:
+                raise self.reader.source.error(
+                    str(error), self.file, start + record["start"], f"members[{index}]"
+                ) from None
             member.record, member.index, member.start = record, index, start + record["contents_start"]
             member.packed.data = record["contents"]
+            self.members.append(member)
         return {"members": records}
 
     def _list(self, start: int) -> None:
@@ -112,32 +89,24 @@ class Archive:
             raise self._fault(("end64", 1), "is a second zip64 end record")
         self.stop = start + file["directory_start"]
         self.origin = self.stop - totals["directory_offset"]
-        for number, entry in enumerate(file["directory"]):
-            try:
-                self.members.append(self._member(entry, start))
-            except fields.Malformed as error:
-                raise self._fault(("directory", number, error.field or "extra"), str(error)) from None
-        offsets = {member.offset: member for member in self.members}
-        if len(offsets) < len(self.members):
-            number = next(n for n, member in enumerate(self.members) if offsets[member.offset] is not member)
-            raise self._fault(("directory", number, "offset"), "another entry has claimed the member that starts there")
-        for index, offset in enumerate(sorted(offsets)):
-            offsets[offset].index = index
-        self.start = min(offsets, default=self.stop)
+        try:
+            for entry in file["directory"]:
+                self.members.append(Member(entry, self.origin))
+        except fields.Malformed as error:
+            raise self._fault(("directory", len(self.members), error.field or "extra"), str(error)) from None
+        self._put_in_order(start)
         self._check_inflation()
 
-    def _member(self, entry: Any, least: int) -> Member:
-        size, stored_size, offset = widened(entry["extra"], entry["size"], entry["compressed_size"], entry["offset"])
-        member = Member(entry, self.origin + offset, stored_size, size)
-        if not least <= member.offset < self.stop:
-            raise fields.Malformed(f"is {offset:,}, where no member can start", field="offset")
-        if size != stored_size and member.is_readable:
-            method = member.packed.method
-            if method == pkzip.STORED or (method == pkzip.DEFLATED and size > pkzip.MAX_RATIO * stored_size):
-                raise fields.Malformed(
-                    f"is {size:,}, which {stored_size:,} bytes in the archive cannot give", field="size"
-                )
-        return member
+    def _put_in_order(self, least: int) -> None:
+        self.in_order = sorted(self.members, key=attrgetter("offset"))
+        self.start = self.stop
+        for index in reversed(range(len(self.in_order))):
+            member = self.in_order[index]
+            if not least <= member.offset < self.start:
+                is_twice = member.offset == self.start < self.stop
+                cause = "another entry has claimed the member there" if is_twice else "no member can start there"
+                raise self._fault(("directory", self.members.index(member), "offset"), cause)
+            member.index, member.stop, self.start = index, self.start, member.offset
 
     def _check_inflation(self) -> None:
         strong = [member for member in self.members if member.packed.method in (pkzip.BZIP2, pkzip.LZMA)]
@@ -146,23 +115,24 @@ class Archive:
             cause = f"its bzip2 and LZMA members inflate to {size:,} bytes; the limit for their size is {limit:,}"
             raise self._fault(("directory",), cause)
 
-    def extents(self) -> Iterator[tuple[Member, int]]:
-        """The members in file order, each with the offset at which the next one, or the directory, starts."""
-        ordered = sorted(self.members, key=lambda member: member.offset)
-        stops = [stop for _, stop in pairwise([*(member.offset for member in ordered), self.stop])]
-        return zip(ordered, stops, strict=True)
+    def _reading(self) -> Reading:
+        slots = {m.offset - self.start: (m.stored_size, m.stop - self.start) for m in self.members}
+        return Reading(pkzip.Members, [self.file], {"slots": slots}, self.start, self.stop, ("members",))
+
+    def _prefetch_headers(self) -> None:
+        before, after = _AROUND_HEADER
+        places = [*(member.offset for member in self.members), self.stop]
+        self.reader.source.file(self.file).prefetch((max(place - before, 0), place + after) for place in places)
 
     def locate(self) -> None:
         """Read each member's own header, which says where its contents start, and match it with the directory."""
         if self._is_located or not self.members:
             return
-        first, (before, after) = self.start, _AROUND_HEADER
-        slots = {member.offset - first: (member.stored_size, stop - first) for member, stop in self.extents()}
-        places = [*(member.offset for member in self.members), self.stop]
-        self.reader.source.file(self.file).prefetch((max(place - before, 0), place + after) for place in places)
-        found = self.reader.parse(
-            pkzip.Members, self.file, first, self.stop, within=("members",), slots=slots, partial=False
-        )
+        self._prefetch_headers()
+        schema, names, params, first, stop, within = self._reading()
+        found = self.reader.parse(schema, names, first, stop, within=within, partial=False, **params)
+        if self._is_predicted:  # which has left this reading already
+            self.reader.readings.pop()
         records = {first + record["start"]: record for record in found}
         for number, member in enumerate(self.members):
             entry, record = member.entry, records.get(member.offset)
@@ -174,29 +144,37 @@ class Archive:
                 key = "name" if entry["name"] != record["name"] else "method"
                 cause = f"is {entry[key]!r:.80}, but the member says {record[key]!r:.80}"
                 raise self._fault(("directory", number, key), cause)
+            if self._is_predicted and member.start != first + record["contents_start"]:
+                raise self.error(member, fields.Malformed("does not end where the next member starts"), member.offset)
             member.record, member.start = record, first + record["contents_start"]
             member.packed.data = record["contents"]
         self._is_located = True
 
-    def predict(self, alignment: int) -> bool:
-        """Work out where the contents start from the directory alone, which spares a request for each member.
+    def find_contents(self, alignment: int, all_heads: bool = False) -> None:
+        """As `locate`, but without the members' own headers where those are dear and the directory leaves no doubt.
 
-        Contents end where the next member starts. That is taken as true only if it leaves each header no `extra`, the
-        directory's, or just enough of one to align the contents. Returns whether it did.
+        Each is a request if the file is distant. CRCs prove the result, and `check` and saving still read the headers.
+        `alignment` is the one that writers pad to, and `all_heads` says that the start of every member will be read.
         """
-        data, starts = self.reader.source.read(self.file), {}
-        for member, stop in self.extents():
-            entry, sizes = member.entry, {"crc": 0, "compressed_size": 0, "size": 0}
-            if entry["flags"] & pkzip.STREAMED:
-                stop -= len(compile(pkzip.Descriptor).build(sizes, extra=entry["extra"], contents=b""))
-            starts[member] = start = stop - member.stored_size
-            extra = start - member.offset - blank_size() - len(entry["name"])
-            is_padding = start % alignment == 0 and 0 <= extra < alignment + len(entry["extra"]) + _PADDING_HEAD
-            if not (is_padding or extra in (0, len(entry["extra"]))):
-                return False
-        for member, start in starts.items():
-            member.start, member.packed.data = start, data[start : start + member.stored_size]
-        return True
+        file = self.reader.source.file(self.file)
+        is_dear = file.distant or (len(self.members) > _MANY and all(m.packed.crc is not None for m in self.members))
+        starts = predicted_starts(self.members, alignment) if is_dear and not self.is_cut else None
+        if starts is None:
+            self.locate()
+            return
+        self._is_predicted = True
+        self.reader.readings.append(self._reading())
+        data, first = file.data, 0
+        is_tiny = self.stop - self.start <= min(_TINY * len(self.members), _MOST_HELD)
+        if is_tiny := is_tiny and (all_heads or not (file.distant or self.reader.header_only)):
+            data, first = fields.joined(data[self.start : self.stop]), self.start
+        elif all_heads:
+            self._prefetch_headers()
+        for member, start in zip(self.members, starts, strict=True):
+            member.start, packed = start, member.packed
+            packed.data = contents = data[start - first : start - first + member.stored_size]
+            if is_tiny and packed.method == pkzip.STORED and zipped.crc32(contents) == packed.crc:  # type: ignore[arg-type]
+                packed.is_checked = True
 
     def contents(self, member: Member) -> fields.Data:
         """A member's bytes before compression, checked. Those of a stored one are still the file's own."""
@@ -243,15 +221,3 @@ def read(reader: Reader, file: str | None = None, start: int = 0, stop: int | No
     archive = Archive(reader, file, start, stop)
     archive.locate()
     return archive
-
-
-@cache
-def blank_size() -> int:
-    """The size of a member with no name, extra or contents."""
-    numbers = {field.name: 0 for field in pkzip.PROPERTIES if not field.flagbuildnone}
-    return len(compile(pkzip.Member).build({**numbers, "name": b"", "extra": b"", "contents": b"", "descriptor": None}))
-
-
-def name_of(header: Any) -> str:
-    name: bytes = header["name"]
-    return name.decode("utf-8" if name.isascii() or header["flags"] & pkzip.UTF8 else "cp437", "surrogateescape")

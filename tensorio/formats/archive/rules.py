@@ -7,7 +7,8 @@ from contextlib import suppress
 
 from tensorio.compiler import compile
 from tensorio.errors import Finding, FormatError
-from tensorio.formats.archive.read import Archive, Member, name_of
+from tensorio.formats.archive.members import Member, name_of
+from tensorio.formats.archive.read import Archive
 from tensorio.formats.archive.write import Item, Style, laid_out, rewritten
 from tensorio.schemas import fields
 from tensorio.schemas import zip as pkzip
@@ -50,7 +51,7 @@ def _unlisted(archive: Archive) -> Iterator[tuple[str, int]]:
     """The names and offsets of members in the gaps. A tool that deletes by rewriting only the directory leaves them."""
     archive.locate()
     data = archive.reader.source.read(archive.file)
-    gaps = [(stop - len(member.record["gap"]), stop) for member, stop in archive.extents()]
+    gaps = [(member.stop - len(member.record["gap"]), member.stop) for member in archive.in_order]
     for start, stop in [(max(archive.origin, 0), archive.start), *gaps]:
         if start < stop and bytes(data[start : start + len(pkzip.MEMBER)]) == pkzip.MEMBER:
             with suppress(FormatError):

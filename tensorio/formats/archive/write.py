@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from tensorio.adapter.format import build
 from tensorio.codecs.zipped import Packed
 from tensorio.errors import Error
-from tensorio.formats.archive.read import Archive, Member, blank_size
+from tensorio.formats.archive.members import Member, blank_size
+from tensorio.formats.archive.read import Archive
 from tensorio.schemas import fields
 from tensorio.schemas import zip as pkzip
 from tensorio.schemas.zip import extras
@@ -79,7 +80,7 @@ def laid_out(
 
 
 def rewritten(items: Sequence[Item], old: Archive, style: Style | None = None) -> fields.Rope:
-    """A whole file in the place of one that is an archive. What precedes the members stays if they keep their places."""
+    """A whole file in the place of an archive. What precedes the members stays if they keep their places."""
     old.locate()
     if not _fills_the_old_places(items, old):
         return laid_out(items, old, 0, style)

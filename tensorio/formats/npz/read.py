@@ -9,8 +9,8 @@ from tensorio.adapter.reader import Reader, Reading
 from tensorio.codecs import Array, Codec, zipped
 from tensorio.compiler import compile
 from tensorio.errors import FormatError
-from tensorio.formats.archive import read as archives
-from tensorio.formats.archive.read import Archive, Member
+from tensorio.formats.archive.members import UNREADABLE, Member
+from tensorio.formats.archive.read import Archive
 from tensorio.formats.npy.read import codec_of
 from tensorio.schemas import fields, npy, npz
 from tensorio.schemas import zip as pkzip
@@ -55,51 +55,57 @@ class Npz(Parsed):
 
 
 def read(reader: Reader) -> Npz:
-    archive = archives.read(reader)
-    whole = reader.storage(None, 0, len(reader.source.data))
+    archive = Archive(reader)
+    archive.find_contents(npy.ALIGNMENT, all_heads=True)
+    # A member that is cut off ends beyond the file.
+    size = max([len(reader.source.data), *(m.start + m.stored_size for m in archive.members[-1:])])
+    file, names, no_params = reader.storage(None, 0, size), [reader.entry], dict[str, Any]()
     rows: list[Row] = []
     heads: dict[Member, Head] = {}
     known: dict[bytes, Head] = {}
     for member in archive.members:
         try:
-            if head := _head_of(member, known):
-                rows.append(_row(reader, whole, member, head))
-                heads[member] = head
+            if (head := _head_of(member, known)) is None:
+                continue
+            rows.append(_row(reader, file, member, head))
         except (fields.Malformed, FormatError) as error:
-            if not archive.is_cut:
-                raise archive.explained(member, error) from None
+            if archive.is_cut:
+                continue
+            raise archive.explained(member, error) from None
+        heads[member] = head
+        if member.packed.method == pkzip.STORED:  # for `explain`, as a header that was seen before is not parsed again
+            stop = member.start + head.data_start
+            reader.readings.append(Reading(npy.Preamble, names, no_params, member.start, stop, member.path))
     if archive.members and not (rows or archive.is_cut or reader.entry.lower().endswith(".npz")):
         raise reader.source.error("is a ZIP archive with no .npy member", offset=0, kind="unknown-format")
     return Npz(archive, rows, heads)
 
 
-def _row(reader: Reader, whole: Storage, member: Member, head: Head) -> Row:
+def _row(reader: Reader, file: Storage, member: Member, head: Head) -> Row:
     _, shape, codec, skip, needed, head_crc = head
-    packed, start, size = member.packed, member.start, member.stored_size
-    if codec.dtype.hasobject:
-        codec = _Pickled()
-    elif needed > packed.size - skip and packed.size:  # a streamed member that is cut off states no size
-        raise fields.short(needed, packed.size - skip)
-    elif needed < packed.size - skip and reader.strict:
-        raise fields.Malformed(
-            f"{packed.size - skip - needed:,} bytes follow the end of the data", kind="surplus-bytes"
-        )
-    elif packed.method == pkzip.STORED:
-        window = Reading(npy.Preamble, [reader.entry], {}, start, start + skip, member.path)
-        reader.readings.append(window)
-        codec, start, size = zipped.Stored(codec, packed, skip, head_crc), start + skip, needed
-    else:
+    packed, name = member.packed, member.name.removesuffix(npz.SUFFIX)
+    if type(codec) is _Pickled:
+        return name, shape, codec, file, member.start, member.stored_size, member
+    if needed != (room := packed.size - skip):
+        if needed < room and reader.strict:
+            raise fields.Malformed(f"{room - needed:,} bytes follow the end of the data", kind="surplus-bytes")
+        if needed > room and packed.size:
+            raise fields.short(needed, room)
+        if needed > room:  # a streamed member that is cut off states no size
+            file = reader.storage(None, 0, member.start + skip + needed)
+    if packed.method != pkzip.STORED:
         codec = zipped.Compressed(codec, packed, skip, needed)
-    if start + size > whole.size:
-        whole = reader.storage(None, 0, start + size)
-    return member.name.removesuffix(npz.SUFFIX), shape, codec, whole, start, size, member
+        return name, shape, codec, file, member.start, member.stored_size, member
+    if not packed.is_checked:
+        codec = zipped.Stored(codec, packed, skip, head_crc)
+    return name, shape, codec, file, member.start + skip, needed, member
 
 
 def _head_of(member: Member, known: dict[bytes, Head]) -> Head | None:
     """None if a member is no .npy file. Layers repeat a few shapes, so `known` keeps headers of the usual size."""
     if not member.is_readable:
         if member.name.endswith(npz.SUFFIX):
-            raise fields.Malformed(archives.UNREADABLE)
+            raise fields.Malformed(UNREADABLE)
         return None
     start = member.packed.head(_USUAL_HEADER)
     if head := known.get(start):
@@ -120,4 +126,5 @@ def _head_of(member: Member, known: dict[bytes, Head]) -> Head | None:
 def _parsed_head(start: bytes) -> Head:
     preamble = compile(npy.Preamble).parse(start)
     header, skip = preamble["header"], preamble["data_start"]
-    return Head(preamble, header["shape"], codec_of(header), skip, npy.data_size(header), zipped.crc32(start[:skip]))
+    codec = _Pickled() if npy.element_type(header["descr"]).hasobject else codec_of(header)
+    return Head(preamble, header["shape"], codec, skip, npy.data_size(header), zipped.crc32(start[:skip]))

@@ -87,7 +87,7 @@ def is_wrapper(record: Record) -> bool:
 
 
 def is_tensor(record: Record) -> bool:
-    """Whether a record has values. A storage that was saved as it is counts, and a tensor on the meta device does not."""
+    """Whether a record has values. A bare storage has, and a tensor on the meta device has not."""
     if record.path in PLAIN:
         return True
     record = unwrapped(record)

@@ -46,7 +46,7 @@ def metadata(parsed: Checkpoint) -> dict[str, Any]:
 
 
 def imports(layout: Layout) -> list[str]:
-    """What the file names beyond those that rebuild tensors and plain containers. Those from outside torch come first."""
+    """The names beyond those that rebuild tensors and plain containers. Those from outside torch come first."""
     named = {name.path: name for pickled in layout.pickles for name in pickled.loaded.names}
     others = [
         str(name)

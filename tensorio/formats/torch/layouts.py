@@ -10,7 +10,8 @@ from tensorio.adapter.reader import Reader
 from tensorio.codecs.zipped import Packed
 from tensorio.compiler import compile
 from tensorio.errors import FormatError
-from tensorio.formats.archive.read import UNREADABLE, Archive, Member
+from tensorio.formats.archive.members import UNREADABLE, Member
+from tensorio.formats.archive.read import Archive
 from tensorio.formats.torch import calls, machine
 from tensorio.formats.torch.calls import StorageId
 from tensorio.formats.torch.objects import Record, wrong
@@ -109,17 +110,16 @@ class Zipped(Layout):
 
     def _locate(self, needed: list[str]) -> None:
         archive, reader = self.archive, self.reader
-        file = reader.source.file(self.file)
-        if file.distant and not archive.is_cut and archive.predict(torch.ALIGNMENT):
-            members = [self.members[name] for name in needed if name in self.members]
-            file.prefetch((m.start, m.start + min(m.stored_size, _FETCHED_AT_ONCE)) for m in members)
-        else:
-            archive.locate()
         # A map is asked for so that pages are read only when they are touched, which a checksum would undo.
         unchecked = not reader.strict or reader.source.access.mmap or archive.is_cut
         for member in archive.members:
             if unchecked or not member.packed.crc:
                 member.packed.crc, member.packed.is_checked = None, member.packed.method == pkzip.STORED
+        archive.find_contents(torch.ALIGNMENT)
+        members = [self.members[name] for name in needed if name in self.members]
+        reader.source.file(self.file).prefetch(
+            (m.start, m.start + min(m.stored_size, _FETCHED_AT_ONCE)) for m in members
+        )
 
     def _pickled(self, stem: str) -> Pickled:
         member = self.members[f"{stem}.pkl"]
@@ -214,14 +214,12 @@ class Streamed(Layout):
         if not (reader.source.file(self.file).distant and stops[-1] == self.size):
             widths = [calls.element_size(storage.dtype) for storage in self.storages.values()]
             try:
-                found = reader.parse(torch.Storages, self.file, first, element_sizes=widths)
+                found = reader.parse(torch.Storages, self.file, first, within=("storages",), element_sizes=widths)
             except FormatError as error:
                 self._check_counts(stops, widths)  # a wrong count is what makes the rest seem short or long
                 raise error from None
             self.surplus = found["surplus"]
-            if any(
-                r["count"] * width != size for r, width, size in zip(found["storages"], widths, sizes, strict=False)
-            ):
+            if any(r["count"] * width != size for r, width, size in zip(found["records"], widths, sizes, strict=False)):
                 self._check_counts(stops, widths)
         return [Place(stop - size, size) for stop, size in zip(stops[1:], sizes, strict=True)]
 
@@ -234,7 +232,7 @@ class Streamed(Layout):
                 return
             if count * width != storage.size:
                 cause = f"is {count:,}, but the pickle gives the storage {storage.size // width:,} elements"
-                raise self.reader.source.error(cause, self.file, start, f"storages[{index}].count")
+                raise self.reader.source.error(cause, self.file, start, f"storages.records[{index}].count")
 
     def place(self, pickled: Pickled, storage: StorageId) -> Place:
         place = self._places[storage.key]

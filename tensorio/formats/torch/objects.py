@@ -1,7 +1,7 @@
 """What a pickle describes, as inert data.
 
-`None`, booleans, numbers, `str`, `tuple` and `list` stand for themselves. No value from a file is ever hashed or compared
-before its type is known, since a small pickle can make a tuple whose hash takes for ever.
+`None`, booleans, numbers, `str`, `tuple` and `list` stand for themselves. No value from a file is ever hashed or
+compared before its type is known, since a small pickle can make a tuple whose hash takes for ever.
 """
 
 from __future__ import annotations

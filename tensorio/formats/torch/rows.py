@@ -108,7 +108,8 @@ class Lister:
             found = tree.walk(pickled.loaded.root, pickled.program).found
             for name, record, _ in found:  # noqa: B007 - the name is for an error
                 described.append(calls.described(record))
-            self._as_one = dict.fromkeys(key for key, _ in overlapping(d for d in described if type(d) is Window))
+            windows = [what for what in described if type(what) is Window]
+            self._as_one = dict.fromkeys(key for key, _ in overlapping(windows))
             for number, ((name, _, _), what) in enumerate(zip(found, described, strict=True)):
                 linear = self._linear(pickled, what) if type(what) is Window and what.quantizer else None
                 rows.append(self._row(prefix + name, pickled, what, Site(layout.file, pickled.stem, number, linear)))

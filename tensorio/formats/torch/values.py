@@ -108,7 +108,7 @@ def _add_coordinates(result: Array, coordinates: Array, values: Array) -> None:
 
 
 def _add_compressed(result: Array, layout: str, starts: Array, plain: Array, values: Array) -> None:
-    """CSR and CSC are BSR and BSC with blocks of one value. Axes before the matrix are a batch, and any after are dense."""
+    """CSR and CSC are BSR and BSC with blocks of one value. Axes before the matrix are a batch."""
     batch_rank, count = starts.ndim - 1, plain.shape[-1]
     batch, (rows, columns, *inner) = math.prod(result.shape[:batch_rank]), result.shape[batch_rank:]
     high, wide = values.shape[batch_rank + 1 : batch_rank + 3] if layout[0] == "b" else (1, 1)

@@ -124,7 +124,7 @@ def stream(
 ) -> fields.Rope:
     widths = {key: calls.element_size(identity.dtype) for key, identity in identities.items()}
     records = [{"count": len(storages[key]) // width, "data": storages[key]} for key, width in widths.items()]
-    body = build(torch.Storages, {"storages": records}, element_sizes=list(widths.values()))
+    body = build(torch.Storages, {"records": records}, element_sizes=list(widths.values()))
     return build(torch.Stream, {**head, "storages": body})
 
 

@@ -204,7 +204,8 @@ def test_an_archive_that_was_zipped_again(method):
         return [("archive/", b""), ("archive/notes", b"hi"), (name, data)] if name.endswith(".pkl") else [(name, data)]
 
     data = rezipped(saved(value := views()), method, reordered)
-    assert contents(model := tensorio.open(data)) == contents(tensorio.load(data)) == flattened(loaded(data))
+    model = tensorio.open(data)
+    assert contents(model) == contents(tensorio.load(data)) == flattened(loaded(data))
     model["slice"] = value["slice"] = torch.ones(2)
     assert flattened(loaded(resaved(model))) == flattened(value)
 
@@ -217,7 +218,8 @@ def test_a_big_endian_archive():
 
     value = {"a": torch.arange(6, dtype=torch.int16).reshape(2, 3).T, "b": torch.tensor([1.5, -3]).bfloat16()}
     data = rezipped(saved(value), change=swapped)
-    assert contents(model := tensorio.open(data)) == flattened(loaded(data)) == flattened(value)
+    model = tensorio.open(data)
+    assert contents(model) == flattened(loaded(data)) == flattened(value)
     model["a"], model["c"] = value["a"], value["c"] = -value["a"], torch.tensor([2.5])
     assert flattened(loaded(resaved(model))) == flattened(value)
 
