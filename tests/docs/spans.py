@@ -4,6 +4,9 @@ import json
 import re
 import struct
 
+import numpy as np
+
+from tensorio.docs.explaining.values import first_values
 from tests.support import ROOT
 
 TINY = ROOT / "samples" / "tiny.nn"
@@ -36,6 +39,9 @@ def assert_names_the_tensors(spans, model):
                 # protobuf may put tags between the runs of a repeated field
                 runs = [re.escape(bytes(run)) for run in tensor.payload[span.before :].parts]
                 assert any(re.fullmatch(b".{0,16}".join(runs[: n + 1]), shown, re.DOTALL) for n in range(len(runs)))
+            if (words := first_values(span.value)) and tensor.dtype in ("float32", "int8", "int64"):
+                first = np.array(words[2:].removesuffix(", ...").split(", "), float)
+                np.testing.assert_allclose(first, model[span.path].flat[:4], rtol=1e-6)
     for tensor in model.tensors.values():
         if tensor.nbytes and tensor.offset is not None and tensor.dtype != object:  # a first string may be empty
             assert spans.at(tensor.offset, tensor.file).kind == "tensor", tensor

@@ -1,6 +1,7 @@
 """`explain`: every byte exactly once, under the right name."""
 
 import json
+import pickletools
 import re
 import sys
 import zipfile
@@ -89,6 +90,21 @@ def test_the_inside_of_an_archive_is_named(tmp_path):
         crcs = [member.CRC for member in archive.infolist()]
     assert [span.value for span in spans if span.path.endswith(".crc")] == crcs * 2
     assert not [span for span in spans if span.path.endswith("(unused)")]
+
+
+def test_a_checkpoint_is_named_down_to_its_opcodes_and_shared_bytes_go_to_one_tensor(tmp_path):
+    torch = pytest.importorskip("torch")
+    base = torch.arange(10.0)
+    torch.save({"late": base[4:9], "early": base[1:6], "same": base[1:6]}, tmp_path / "a.pt")
+    spans = docs.explain(tmp_path / "a.pt")
+    with zipfile.ZipFile(tmp_path / "a.pt") as archive:
+        program = archive.read("a/data.pkl")
+    start = (tmp_path / "a.pt").read_bytes().index(program)
+    opcodes = [(span.value, span.start - start) for span in spans if span.path.endswith(".opcode")]
+    assert opcodes == [(opcode.name, position) for opcode, _, position in pickletools.genops(program)]
+    tensors = [(span.path, span.before, span.size) for span in spans if span.kind == "tensor"]
+    assert tensors == [("early", 0, 20), ("late", 8, 12)]
+    assert "3 tensors" in spans.html() and "contents = 'little'" in spans.text()
 
 
 def test_a_model_is_read_once(monkeypatch):

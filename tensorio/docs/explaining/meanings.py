@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import TypeAlias
 
 from tensorio.docs.explaining import paths
-from tensorio.schemas import dialects
+from tensorio.schemas import dialects, fields
 
 _ANY_OTHER = "*"
 """The name of the member that stands for all undeclared keys."""
@@ -53,7 +53,7 @@ class Meanings:
     def _members(self, parent: str, name: str) -> list[dialects.Member]:
         """What the field may be. There are several if its parent may have several types."""
         members = [member for record in self._records_at(parent) for member in record.members]
-        named = [member for member in members if member.name == name]
+        named = [member for member in members if fields.spelled((member.name,)) == name]
         return named or [member for member in members if member.name == _ANY_OTHER and not name.startswith("(")]
 
     def _records_at(self, path: str) -> list[dialects.RecordType]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -33,11 +34,18 @@ def value_text(span: Span) -> str:
         return form_text(value) + piece + ("" if span.before else first_values(value))
     if span.kind == "folded":
         return f"{counted(span.size, 'byte')} not shown" + (f", with {counted(value, 'tensor')}" if value else "")
-    if span.kind == "filler" or (span.kind == "data" and not isinstance(value, list | np.ndarray)):
+    if span.kind == "filler" or (span.kind == "data" and not _is_legible(value)):
         return counted(span.size, "byte")
     if span.kind == "fault":
         return printable(value.cause if isinstance(value, FormatError) else value)
     return _shortened(_text(value))
+
+
+def _is_legible(payload: object) -> bool:
+    """Whether a payload is numbers that its field has decoded, or a few characters, such as an archive's version."""
+    if isinstance(payload, bytes | memoryview | fields.Rope):
+        return len(payload) <= _SHOWN_CHARACTERS and re.fullmatch(rb"[ -~\s]+", bytes(payload)) is not None
+    return isinstance(payload, list | np.ndarray)
 
 
 def form_text(tensor: Tensor) -> str:
