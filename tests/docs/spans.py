@@ -41,7 +41,7 @@ def assert_names_the_tensors(spans, model):
                 assert any(re.fullmatch(b".{0,16}".join(runs[: n + 1]), shown, re.DOTALL) for n in range(len(runs)))
             if (words := first_values(span.value)) and tensor.dtype in ("float32", "int8", "int64"):
                 first = np.array(words[2:].removesuffix(", ...").split(", "), float)
-                np.testing.assert_allclose(first, model[span.path].flat[:4], rtol=1e-6)
+                np.testing.assert_allclose(first, model[span.path].flat[:4].astype(float), rtol=1e-6)
     for tensor in model.tensors.values():
         if tensor.nbytes and tensor.offset is not None and tensor.dtype != object:  # a first string may be empty
             assert spans.at(tensor.offset, tensor.file).kind == "tensor", tensor

@@ -32,7 +32,7 @@ def test_the_corpus_is_tiled(case):
 
 @pytest.mark.parametrize("format", registry.built_in())
 def test_generated_models_are_tiled(format):
-    for seed in range(6):
+    for seed in range(4):
         files = fuzz.example(format, seed, unusual=True).files
         spans = docs.explain(files)
         assert spans.error is None

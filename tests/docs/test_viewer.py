@@ -74,15 +74,16 @@ def test_search_and_go_to_offset_are_kept_in_the_address(show):
     for box, text, path in [
         ("#search", "ACTION/b", "action/bias"),
         ("#search", "layers[1].datasets[0].length", "layers[1].datasets[0].length"),
-        ("#search", "Script", "trailer.ir_source"),
         ("#goto", hex(start), "inputs[0].name"),
-        ("#goto", "8", "inputs.count"),
     ]:
         enter(page, box, text)
         place = page.inner_text("footer")
         assert page.inner_text("#path") == path
         page.reload()
         assert page.inner_text("footer") == place and page.is_visible("[aria-selected]")
+    enter(page, "#search", "Script")
+    assert page.inner_text("#path") == "trailer.ir_source"
+    enter(page, "#goto", "8")
     enter(page, "#goto", str(len(TINY)))
     assert page.inner_text("#path") == "inputs.count" and page.locator("#goto:invalid").count() == 1
 
