@@ -24,10 +24,23 @@ from collections.abc import Iterable
 
 from .. import fields
 from ..dialects.flatbuffers import EXPANSION, Root
+from . import model, options
 from .model import DTYPES, IN_FLATBUFFER, VERSION, Model
 from .operators import OPERATORS
 
-__all__ = ["DTYPES", "FILES", "IN_FLATBUFFER", "LIMITS", "MAX_NESTING", "OPERATORS", "VERSION", "File", "tables"]
+__all__ = [
+    "DTYPES",
+    "FILES",
+    "IN_FLATBUFFER",
+    "LIMITS",
+    "MAX_NESTING",
+    "OPERATORS",
+    "VERSION",
+    "File",
+    "model",
+    "options",
+    "tables",
+]
 
 File = Root(Model, identifier=b"TFL3")
 

@@ -56,7 +56,7 @@ class Levels(NamedTuple):
         for depth, size in enumerate(self.sizes):
             below = self.sizes[depth + 1 :]
             if is_compressed[depth]:
-                used = kept.reshape(len(kept), size, math.prod(below)).any(axis=2)
+                used: Array = np.asarray(kept.reshape(len(kept), size, math.prod(below)).any(axis=2))
                 levels.append(Compressed(np.append(0, used.sum(axis=1).cumsum()), used.nonzero()[1]))
                 kept = kept[used]
             else:

@@ -23,7 +23,7 @@ class Linear(NamedTuple):
         """The exact products, rounded to float32."""
         # If the differences are exact in float32, its product is rounded just once too.
         small = codes.itemsize <= 2 and np.abs(self.zero_point).max(initial=0) < _EXACT_IN_SINGLE
-        values = codes.astype(np.float32 if small else np.float64)
+        values: Array = codes.astype(np.float32 if small else np.float64)
         with np.errstate(all="ignore"):
             if self.zero_point.any():
                 values -= self.zero_point.astype(values.dtype)

@@ -43,7 +43,7 @@ def _requantized(values: Array, old: Tensor) -> tuple[Array, Site]:
     if not np.isfinite(values).all():
         raise CastError(f"tensor {old.name!r} is quantized, so it cannot hold NaN or infinity")
     low, high = float(values.min(initial=0)), float(values.max(initial=0))
-    scale = float(np.float32(max((high - low) / _LAST_CODE, np.finfo(np.float32).tiny)))
+    scale = float(np.float32(max((high - low) / _LAST_CODE, float(np.finfo(np.float32).tiny))))
     site = Site(old.site.number, scale, round(-low / scale))
     codes = np.rint(values.astype(np.float64) / scale) + site.zero_point
     return np.clip(codes, 0, _LAST_CODE).astype(old.dtype), site

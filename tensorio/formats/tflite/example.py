@@ -9,9 +9,8 @@ from tensorio.adapter.format import Example
 from tensorio.codecs import Array, zipped
 from tensorio.formats.archive import write as archives
 from tensorio.formats.tflite import draft
-from tensorio.formats.tflite.example_graph import Graph, Shared, drawn
+from tensorio.formats.tflite.example_graph import Graph, Shared, drawn, model
 from tensorio.schemas import fields, tflite
-from tensorio.schemas.tflite import model
 
 _COMPANION = "weights.data"
 _STYLE = archives.Style(alignment=16)

@@ -12,9 +12,8 @@ from tensorio.codecs.levels import Levels
 from tensorio.codecs.offset_strings import OffsetStrings
 from tensorio.formats.tflite import quantization, sparsity
 from tensorio.schemas import fields, flatbuffers, tflite
-from tensorio.schemas.tflite import model, options
 
-drawn = flatbuffers.drawn
+drawn, model, options = flatbuffers.drawn, tflite.model, tflite.options
 
 _STORED_TYPES = [name for name in tflite.DTYPES if name not in ("resource", "variant")]
 _MOST_CHANNELS = 70
@@ -184,7 +183,7 @@ class Graph:
     def unused(self) -> None:
         """A tensor that is no constant and that nothing uses, with any members."""
         spare = drawn(self.draw, model.Tensor, quantization=None, sparsity=None)
-        given = {name: spare.get(name) for name in ("is_variable", "variant_tensors")}
+        given: dict[str, Any] = {name: spare.get(name) for name in ("is_variable", "variant_tensors")}
         self.tensor((1, 2), shape_signature=(-1, 2), **given)
 
     def subgraph(self, is_empty: bool) -> dict[str, Any]:

@@ -64,7 +64,7 @@ def _by_axis(table: flatbuffers.Record, shape: tuple[int, ...]) -> Scheme | None
     def along_axis(member: str, dtype: np.dtype[Any]) -> Array:
         values = np.frombuffer(fields.joined(table.raw(member)), dtype)
         if len(values) < 2:
-            return values.sum()[...]
+            return np.asarray(values.sum())
         return values.reshape([-1 if other == axis else 1 for other in range(len(shape))])
 
     return Scheme(lambda: Linear(along_axis("scale", _SCALE), along_axis("zero_point", _ZERO_POINT)), [])

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from tensorio.codecs import Array, Codec
+from tensorio.codecs import Array, Codec, DType
 from tensorio.codecs.levels import Compressed, Levels, any_bit
 from tensorio.codecs.sparse import Sparse
 from tensorio.schemas import fields, flatbuffers
 
 _DENSE, _COMPRESSED = 0, 1
-_INDEX_TYPES = {1: np.dtype("<i4"), 2: np.dtype("<u2"), 3: np.dtype("u1")}
+_INDEX_TYPES: dict[int, DType] = {1: np.dtype("<i4"), 2: np.dtype("<u2"), 3: np.dtype("u1")}
 """By their numbers in the union."""
 _ARRAYS = ("array_segments", "array_indices")
 
@@ -60,7 +60,7 @@ def _levels(tensor: flatbuffers.Record) -> Levels:
     return Levels(axes, sizes, steps)
 
 
-def _arrays(level: flatbuffers.Record) -> list[tuple[fields.Data, np.dtype[Any]]]:
+def _arrays(level: flatbuffers.Record) -> list[tuple[fields.Data, DType]]:
     """The segments and the indices of a compressed level, unread."""
     arrays = []
     for name in _ARRAYS:

@@ -72,8 +72,8 @@ def _bundled(bundle: Bundle, model: Callable[[Draft], fields.Payload]) -> fields
     for member in bundle.archive.members:
         item, inner = archives.Item.of(member), bundle.models.get(member)
         if isinstance(inner, Bundle):
-            if (data := _bundled(inner, model)) is not None:
-                item = item._replace(packed=_repacked(bundle, member, data))
+            if (nested := _bundled(inner, model)) is not None:
+                item = item._replace(packed=_repacked(bundle, member, nested))
         elif inner and (data := model(draft := Draft(inner, inner.container))) is not draft.root.wire.data:
             item = item._replace(packed=_repacked(bundle, member, _with_archive(inner, data)))
         items.append(item)
