@@ -15,6 +15,7 @@ from tensorio.formats.ncnn.plan import Plan, Planned, Slot
 from tensorio.schemas import fields, ncnn
 
 _ALPHABET = "abdeghlmptz01_./:=<é"
+_LEAKY_RELU = 2
 _MOST = ncnn.params.MAX_TEXT
 # Once per row, so that the layers with the most cases come up the most.
 _TYPES = [type for type, layout in ncnn.LAYOUTS.items() for _ in layout.blobs]
@@ -113,6 +114,18 @@ def _params(draw: fields.Draw, type: str) -> dict[int, graph.Value]:
         others = {key: value for key, value in params.items() if key != id}
         if id and layout.value(name, others) == params[id] and draw.boolean():
             params = others
+    return params | _floats(draw, type) if draw.boolean() else params
+
+
+def _floats(draw: fields.Draw, type: str) -> dict[int, graph.Value]:
+    """Params that no blob depends on: an epsilon or the like, and a leaky ReLU with its slope."""
+    params: dict[int, graph.Value] = {}
+    for id, param in ncnn.types.params_of(type).items():
+        if param.name == "activation_type":
+            params[id] = _LEAKY_RELU
+        elif param.kind in ("float", "floats"):
+            value = draw.real(finite=True)
+            params[id] = value if param.kind == "float" else (value,)
     return params
 
 
