@@ -84,6 +84,7 @@ def _model(tiling: Tiling, everything: bool) -> dict[str, object]:
         "totals": " \N{MIDDLE DOT} ".join(totals),
         "error": tiling.complaint,
         "brief": tiling.fault.brief if tiling.fault else "",
+        "isCut": tiling.opened.error is not None and tiling.opened.error.kind == "truncated",
         "legend": [(kind, byte_size(size), size / total) for kind, size in sizes.most_common() if size],
         "files": files,
         "tensors": list(_tensor_rows(tensors, list(tiling.files), texts, read)),

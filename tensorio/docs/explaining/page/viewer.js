@@ -2,7 +2,7 @@
 
 const KINDS = {
   tensor: "tensors", data: "other data", text: "text", size: "sizes and offsets", value: "other fields",
-  filler: "padding and syntax", folded: "fields not shown", fault: "fault",
+  filler: "padding, syntax or unused", folded: "fields not shown", fault: "fault",
 };
 let selected = null;
 let selectedByte = null; // if the node was reached through one of its bytes
@@ -20,7 +20,8 @@ function show(node, offset = null) {
   showInTree(node);
   showDetails(node, offset);
   showInMap(node);
-  showInHex(node.file, hasPlace(node) ? (offset ?? node.start) : null);
+  const sight = model.isCut && node.kind === "fault" ? node.stop : node.start;
+  showInHex(node.file, hasPlace(node) ? (offset ?? sight) : null);
 }
 
 function showDetails(node, offset) {
