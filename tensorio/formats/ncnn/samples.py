@@ -58,7 +58,7 @@ SAMPLES = {type: _convolution(type) for type in ncnn.LAYOUTS if "onv" in type} |
     "LSTM": _RECURRENT,
     "MemoryData": Sample(
         "",
-        "w = 3, 2, 0; h = w and 2, 0; c = h and 3, 0; d = c and 2, 0; load_type = 1, 0, 8",
+        "w = 3, 2, 1, 0; h = w and 2, w, 0; c = h and 3, h, 0; d = c and 2, 0; load_type = 1, 0, 8",
         "w = 3; load_type = 1, 0",
     ),
     "MultiHeadAttention": Sample(
