@@ -62,7 +62,9 @@ def cases(folder):
     for name, path in real_models("tflite", REAL, "*.tflite").items():
         yield reading(name, path, "2x")
     yield reading("100 tensors, 200 kB", write(folder / "small.tflite", [(32, 32)] * 50), "2x")
-    yield reading("28 MB", write(folder / "large.tflite", [(384, 384)] * 48), "2x")
+    yield reading("28 MB", large := write(folder / "large.tflite", [(384, 384)] * 48), "2x")
+    peers = {PEER: lambda: touch(collect(large).values())}
+    yield Case("28 MB: the same with mmap=True", lambda: touch(tensorio.open(large, mmap=True).values()), peers)
     many, fewer = (write(folder / f"{count}.tflite", [(8, 8)] * (count // 2)) for count in (10_000, 1_000))
     yield reading("10,000 tensors", many, "1.5x")
     peers = {"1,000 tensors": lambda: tensorio.load(fewer)}

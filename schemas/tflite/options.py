@@ -49,6 +49,26 @@ BatchMatMulOptions = Table(
     "asymmetric_quantize_inputs" / field(2, BOOL) * "Whether a float input gets a zero point for integer weights.",
 )
 
+IfOptions = Table(
+    "IfOptions",
+    "Of IF.",
+    "then_subgraph_index" / field(0, INT32, mark="offset") * "The subgraph that runs if the first input is true.",
+    "else_subgraph_index" / field(1, INT32, mark="offset") * "The one that runs otherwise.",
+)
+
+WhileOptions = Table(
+    "WhileOptions",
+    "Of WHILE.",
+    "cond_subgraph_index" / field(0, INT32, mark="offset") * "The subgraph that says whether to go on.",
+    "body_subgraph_index" / field(1, INT32, mark="offset") * "The one that makes the next values.",
+)
+
+CallOnceOptions = Table(
+    "CallOnceOptions",
+    "Of CALL_ONCE.",
+    "init_subgraph_index" / field(0, INT32, mark="offset") * "The subgraph that runs before the first inference.",
+)
+
 VarHandleOptions = Table(
     "VarHandleOptions",
     "Of VAR_HANDLE, which names a variable that keeps its value between runs.",
@@ -88,7 +108,10 @@ Options = Union(
         8: FullyConnectedOptions,
         17: ReshapeOptions,
         30: SqueezeOptions,
+        92: IfOptions,
+        93: WhileOptions,
         101: BatchMatMulOptions,
+        103: CallOnceOptions,
         111: VarHandleOptions,
         115: BucketizeOptions,
     }

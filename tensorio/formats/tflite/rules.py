@@ -54,7 +54,8 @@ def _trailing(part: Part, end: int) -> Iterator[Finding]:
         try:
             archive = read_archive(part.reader, None, part.start, part.start + part.size)
         except FormatError as error:
-            yield Finding.of(error)
+            # Its end is there, so it was not cut off.
+            yield Finding.of(error)._replace(kind="malformed", amount=0)
         else:
             yield from archives.findings(archive, archive.members)
 
@@ -99,10 +100,14 @@ def _signature(part: Part, signature: flatbuffers.Record) -> Iterator[Finding]:
     subgraphs, number = part.root["subgraphs"], signature["subgraph_index"]
     if "signature_key" not in signature:
         yield part.finding(signature, "signature_key", f"is missing, and LiteRT needs it; {CONVERT_AGAIN}")
+    ports = [*signature["inputs"], *signature["outputs"]]
+    for table, member in [(signature, "signature_key"), *((port, "name") for port in ports)]:
+        if table[member].encode("utf-8", "replace").decode() != table[member]:
+            yield part.finding(table, member, f"is not UTF-8, so LiteRT for Python refuses it; {CONVERT_AGAIN}")
     if number >= len(subgraphs):
         yield part.finding(signature, "subgraph_index", f"is {number:,}, of {len(subgraphs):,}; {CONVERT_AGAIN}")
         return
-    for port in (*signature["inputs"], *signature["outputs"]):
+    for port in ports:
         if port["tensor_index"] >= (count := len(subgraphs[number]["tensors"])):
             yield part.finding(port, "tensor_index", f"is {port['tensor_index']:,}, of {count:,}; {CONVERT_AGAIN}")
 

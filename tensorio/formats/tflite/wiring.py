@@ -23,6 +23,10 @@ _WEIGHTED = {
     "FULLY_CONNECTED": (2, 0, 2),
 }
 """The rank of the weights, their axis of output channels, and which input is the bias."""
+_CALLERS = ("IF", "WHILE", "CALL_ONCE", "STABLEHLO_COMPOSITE")
+_STRIDED = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "AVERAGE_POOL_2D", "MAX_POOL_2D")
+_STRIDES = slice(1, 3)
+"""The members that are the strides, in the options of each of those."""
 _BINARY = ("ADD", "SUB", "MUL", "DIV", "MAXIMUM", "MINIMUM", "POW", "SQUARED_DIFFERENCE")
 _INPUT_COUNTS = {
     **dict.fromkeys(["DEPTHWISE_CONV_2D", "FULLY_CONNECTED"], (2, 3)),
@@ -46,6 +50,7 @@ def findings(parsed: TFLite, part: Part) -> Iterator[Finding]:
         yield from _edges(part, subgraph, operators)
         fed = set(subgraph["inputs"])
         for step in operators:
+            yield from _options(step)
             if cause := _operands(step, subgraph["tensors"], fed):
                 yield part.finding(step.table, "inputs", f"{step.type} {cause}; {CONVERT_AGAIN}")
 
@@ -76,6 +81,17 @@ def _edges(part: Part, subgraph: flatbuffers.Record, steps: list[Step]) -> Itera
                     cause = f"has {name!r:.80}, which holds no data and which no earlier operator writes"
                     yield part.finding(step.table, "inputs", f"{cause}; {CONVERT_AGAIN}")
         ready.update(inputs, outputs)
+
+
+def _options(step: Step) -> Iterator[Finding]:
+    part, member = step.part, "builtin_options_2" if step.type == "STABLEHLO_COMPOSITE" else "builtin_options"
+    options, count = step.table[member], len(part.root["subgraphs"])
+    names = [] if options is None else list(options.table.members)
+    if step.type in _STRIDED and (len(names[_STRIDES]) < 2 or min(options[name] for name in names[_STRIDES]) < 1):
+        yield part.finding(step.table, member, f"{step.type} needs strides of 1 or more; {CONVERT_AGAIN}")
+    for name in names if step.type in _CALLERS else ():
+        if name.endswith("_subgraph_index") and not 0 <= options[name] < count:
+            yield part.finding(options, name, f"is {options[name]:,}, of {count:,} subgraphs; {CONVERT_AGAIN}")
 
 
 def _needs_no_writer(part: Part, tensor: flatbuffers.Record) -> bool:

@@ -46,6 +46,19 @@ def length_of_weights(data):
     return data.index(normal(3, 4).tobytes()) - 4
 
 
+def convolution(channels=2, **options):
+    net = Net(1, 2, 2, channels)
+    operands = [net.input, net.constant("weight", normal(1, 1, 1, 2)), net.constant("bias", normal(1))]
+    net.add("CONV_2D", operands, (1, 2, 2, 1), "Conv2DOptions", **options)
+    return net.packed()
+
+
+def one_operator(type, constant, options=None, **members):
+    net = Net(1)
+    net.add(type, [net.input, net.constant("constant", constant)], (1,), options, **members)
+    return net.packed()
+
+
 SOUND = dense_net().packed()
 ROOT = litert.Model.GetRootAs(SOUND, 0)
 
@@ -108,6 +121,11 @@ FOUND = {
     "axis": (changed(WEIGHT, **QUANTIZED, quantization=scales([1, 1, 1], axis=2)), "no axis"),
     "scales": (changed(WEIGHT, **QUANTIZED, quantization=scales([1, 1])), "scale: has 2"),
     "no details": (changed(RESULT, quantization=make("QuantizationParameters", detailsType=2)), "details: is missing"),
+    "signature's text": (changed("model", signatureDefs=[make("SignatureDef", signatureKey=b"\xff")]), "UTF-8"),
+    "strides": (convolution(strideW=1), "strides of 1 or more"),
+    "channels": (convolution(channels=3, strideW=1, strideH=1), "weights for 2 channels"),
+    "operand types": (one_operator("ADD", np.int32([1])), "different types"),
+    "loop's body": (one_operator("WHILE", np.int32([1]), "WhileOptions", bodySubgraphIndex=4), "of 1 subgraphs"),
     "nameless signature": (changed("model", signatureDefs=[make("SignatureDef")]), "signature_key"),
 }
 
