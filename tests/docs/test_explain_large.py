@@ -104,8 +104,9 @@ def test_a_page_has_every_tensor_but_only_all_has_every_field(form, monkeypatch)
     names = [f"tensor{n}x" for n in range(50)]
     files = small_models.files_of(form, dict.fromkeys(names, np.ones(2, "f4")))
     entry = next(iter(files.values()))
-    pages = [docs.explain(files).html(everything) for everything in (False, True)]
-    short, whole = (json.loads(re.search('id="model">(.*?)</script>', page)[1]) for page in pages)
+    spans = docs.explain(files)
+    pages = [spans.html(everything) for everything in (True, False)]
+    whole, short = (json.loads(re.search('id="model">(.*?)</script>', page)[1]) for page in pages)
     assert {row[0] for row in short["tensors"]} == set(names)
     assert "folded" in short["texts"] and "folded" not in whole["texts"]
     for model in (short, whole):

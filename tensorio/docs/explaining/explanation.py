@@ -66,7 +66,7 @@ class Explanation(Sequence[Span]):
         """Why the model does not open, if it does not. The span at that place has the kind `fault`."""
         self._opened = model
         self._most_items = _MOST_ITEMS if len(model.tensors) < _HUGE else _MOST_ITEMS_IF_HUGE
-        self._latest: Tiling | None = None
+        self._tilings: dict[Focus, Tiling] = {}
         # There is no `close`, and the files must not wait for the cycle collector.
         weakref.finalize(self, model.source.close)
 
@@ -75,14 +75,20 @@ class Explanation(Sequence[Span]):
         if self._opened.model is not None and not self.error:
             with suppress(FormatError):  # a graph is parsed only now, and may be damaged
                 self._opened.model.binding.give_roles({tensor.name: tensor for tensor in self._opened.tensors})
-        return list(chain.from_iterable(self._tiling(everything=True).spans.values()))
+        return list(chain.from_iterable(self._tiling(EVERYTHING).spans.values()))
 
-    def _tiling(self, everything: bool = False) -> Tiling:
-        if self._latest is None or (everything and not self._latest.is_whole):
-            offset = self.error.offset if self.error and self.error.offset is not None else -1
-            focus = Focus(self._most_items, self._opened.faulty_file or "", offset)
-            self._latest = Tiling(self._opened, EVERYTHING if everything else focus)
-        return self._latest
+    def _tiling(self, focus: Focus) -> Tiling:
+        if focus not in self._tilings:
+            tiling = self._tilings[focus] = Tiling(self._opened, focus)
+            if tiling.is_whole:
+                self._tilings.setdefault(EVERYTHING, tiling)
+        return self._tilings[focus]
+
+    def _shown(self, everything: bool) -> Tiling:
+        """What a view shows. However short it is, it names the field at the fault."""
+        offset = self.error.offset if self.error and self.error.offset is not None else -1
+        focus = Focus(self._most_items, self._opened.faulty_file or "", offset)
+        return self._tiling(EVERYTHING if everything else focus)
 
     def __len__(self) -> int:
         return len(self._spans)
@@ -111,25 +117,26 @@ class Explanation(Sequence[Span]):
         if not 0 <= offset < len(self.files[name]):
             raise Error(f"{name!r} has {len(self.files[name]):,} bytes, so none at offset {offset:,}")
         # The first byte that is asked for may be the only one. For more, it pays to name them all.
-        is_first = self._latest is None and not self.error
-        tiling = (
-            Tiling(self._opened, Focus(self._most_items, name, offset)) if is_first else self._tiling(everything=True)
-        )
-        spans = tiling.spans[name]
-        span = spans[bisect_right(spans, offset, key=lambda span: span.start) - 1]
-        self._latest = tiling
-        return self.at(offset, name) if span.kind == "folded" else span
+        first = EVERYTHING if self._tilings or self.error else Focus(self._most_items, name, offset)
+        for focus in (first, EVERYTHING):
+            spans = self._tiling(focus).spans[name]
+            span = spans[bisect_right(spans, offset, key=lambda span: span.start) - 1]
+            if span.kind != "folded":
+                break
+        return span
 
     def meaning(self, span: Span) -> str:
         """What the schema says of the span's field, in Markdown."""
-        sentence = self._tiling().meanings[span.file].of(span.field)
+        # The span came from the whole, or else from the one byte that was asked for.
+        tiling = self._tiling(EVERYTHING if EVERYTHING in self._tilings else next(iter(self._tilings), EVERYTHING))
+        sentence = tiling.meanings[span.file].of(span.field)
         if span.kind == "tensor" and sentence:
             return f"In `{span.within}`: {sentence}"
         return sentence
 
     def lines(self, everything: bool = False) -> Iterator[hexview.Line]:
         """The lines of `text`, each as pieces of text after their styles."""
-        return hexview.lines(self._tiling(everything), everything)
+        return hexview.lines(self._shown(everything), everything)
 
     def lines_of(self, span: Span) -> Iterator[hexview.Line]:
         return hexview.field_lines(self._opened.files[span.file], [span], span)
@@ -140,7 +147,7 @@ class Explanation(Sequence[Span]):
 
     def html(self, everything: bool = False) -> str:
         """A self-contained page with a map of the bytes, a field tree and a hex view. It has every tensor."""
-        return viewer.page(self._tiling(everything), everything)
+        return viewer.page(self._shown(everything), everything)
 
 
 def explain(

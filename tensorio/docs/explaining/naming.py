@@ -104,12 +104,10 @@ class Fields:
             self._unfinished.update(reading.names)
         # The extents come first, so that a field with the same bytes wins.
         reached = max((span.stop for span in spans), default=0)
-        extents = [
-            Span(
-                group.first, start, reached if node.error else node.stop, paths.joined(prefix, node.path), None, _INSIDE
-            )
-            for start, node in divided
-        ]
+        extents = []
+        for start, node in divided:
+            stop = reached if node.error else node.stop
+            extents.append(Span(group.first, start, stop, paths.joined(prefix, node.path), None, _INSIDE))
         for span in group.placed([*extents, *spans]):
             if span.file not in self._shifted:
                 self._found[span.file].append(span)

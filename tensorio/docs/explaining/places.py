@@ -58,7 +58,7 @@ def _address(buffer: memoryview) -> int:
     return int(np.frombuffer(buffer, np.uint8).__array_interface__["data"][0])
 
 
-def with_tensors(spans: list[Span], tensors: list[Span], is_sound: bool) -> list[Span]:
+def with_tensors(spans: list[Span], tensors: list[Span], is_complete: bool) -> list[Span]:
     """A file's fields, with its tensors in place of those that hold them. Shared bytes go to the first tensor."""
     if not tensors:
         return spans
@@ -76,7 +76,8 @@ def with_tensors(spans: list[Span], tensors: list[Span], is_sound: bool) -> list
                 previous = placed.pop()
                 start, before, within = previous.start, previous.before, owner
         placed.append(Span(file, start, stop, name, tensor, kind, within, before))
-    holders = {span.within for span in placed if is_sound}  # in a damaged model, a tensor may have been left out
+    # The rest of a payload is known to be unused only if no tensor or field has been left out.
+    holders = {span.within for span in placed if is_complete}
     return [
         span._replace(path=paths.below(span.path, paths.UNUSED), value=None, kind="filler")
         if span.kind == "data" and span.path in holders

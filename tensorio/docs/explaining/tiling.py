@@ -26,8 +26,10 @@ class Tiling:
             tensors: dict[str, list[Span]] = {name: [] for name in self.files}
             for piece in places.pieces(opened.tensors, opened.source):
                 tensors[piece.file].append(piece)
-            is_sound = opened.error is None
-            self.spans = {name: places.with_tensors(named.of(name), tensors[name], is_sound) for name in self.files}
+            self.spans: dict[str, list[Span]] = {}
+            for name in self.files:
+                is_complete = opened.error is None and name not in named.shortened
+                self.spans[name] = places.with_tensors(named.of(name), tensors[name], is_complete)
         self.meanings = named.meanings
         self.is_whole = not named.shortened
         if opened.error and (name := opened.faulty_file):
