@@ -18,7 +18,7 @@ def by_name(ledger: Ledger, target: Weight) -> None:
     if source is None or source.size != target.size or not keeps_gates(source, target):
         return
     moves = ledger.moves(Take(source.name), source.shape, target)
-    if not source.tensor.codec.decodable:
+    if not (source.tensor.codec.decodable and target.tensor.codec.decodable):
         moves = [Move(Take(source.name), Transform())]
     if not any(ledger.prove(target, move) for move in moves):
         # The error is told for the transform that the shapes suggest.

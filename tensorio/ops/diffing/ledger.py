@@ -11,6 +11,7 @@ from tensorio.ops.diffing.candidates import Index
 from tensorio.ops.diffing.proof import Gap, agreement, remoteness
 from tensorio.ops.diffing.recipes import Move, Recipe, Take
 from tensorio.ops.diffing.sides import Side, Weight
+from tensorio.ops.diffing.streaming import can_stream, copy_gap
 from tensorio.ops.diffing.transforms import Shape, transforms
 
 NEAR = 0.3
@@ -88,10 +89,15 @@ class Ledger:
                 found[source.shape].append(source)
         return found
 
-    def gap(self, target: Weight, recipe: Recipe) -> Gap | None:
+    def gap(self, target: Weight, recipe: Move) -> Gap | None:
         """How closely a recipe gives a target, or None if it does not."""
         if self.namesake(target) and target.name not in recipe.sources:
             return None
+        if isinstance(recipe.of, Take) and can_stream(source := self.first.weights[recipe.of.name], recipe.transform):
+            if source.name == target.name and recipe.transform.axes is None and target.reads_parts:
+                return copy_gap(source, target, recipe.transform, self.atol)
+            if not self.first.is_distant:  # where each band would be a request
+                return copy_gap(source, self.second.values(target), recipe.transform, self.atol)
         return agreement(recipe.make(self.first.named), self.second.values(target), self.atol)
 
     def prove(self, target: Weight, recipe: Move) -> bool:

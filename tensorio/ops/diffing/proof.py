@@ -20,10 +20,16 @@ Tile = tuple[slice, ...]
 
 
 class Gap(NamedTuple):
-    """The largest difference between two arrays, and that as a share of the largest magnitude in the first."""
+    """The largest difference between two arrays, and the largest magnitude in the first."""
 
     error: float = 0.0
-    relative: float = 0.0
+    largest: float = 0.0
+
+    @property
+    def relative(self) -> float:
+        if not self.error:
+            return 0.0
+        return self.error / self.largest if self.largest else math.inf
 
 
 class Worst(NamedTuple):
@@ -42,7 +48,7 @@ def agreement(a: Values, b: Values, atol: float = 0.0) -> Gap | None:
         return None
     if not a.kind:
         return Gap() if _identical(x, y) else None
-    if not x.size or (x.dtype == y.dtype and x.size <= _TILE and x.tobytes() == y.tobytes()):
+    if not x.size or (x.dtype == y.dtype and _have_same_bits(x, y)):
         return Gap()
     if not (atol or a.precision.step or b.precision.step) and x.dtype.kind in "iu" and y.dtype.kind in "iu":
         return Gap() if np.array_equal(x, y) else None  # float64 cannot tell large integers apart
@@ -66,7 +72,7 @@ def worst(a: Values, b: Values) -> Worst | None:
             index = np.unravel_index(gaps.argmax(), x.shape)
             error, at = float(gaps.max()), [cut.start + int(n) for cut, n in zip(tile, index, strict=True)]
     place = tuple(at)
-    return Worst(_gap(error, largest), place, float(a.array[place].real), float(b.array[place].real))
+    return Worst(Gap(error, largest), place, float(a.array[place].real), float(b.array[place].real))
 
 
 def remoteness(a: Values, b: Values) -> float:
@@ -76,7 +82,7 @@ def remoteness(a: Values, b: Values) -> float:
     positions = spaced(a.array.size, 128)
     x, y = a.at(positions).numbers(), b.at(positions).numbers()
     typical = float(np.nanmedian(np.append(np.abs(y), 0)))
-    return _gap(float(np.median(_gaps(x, y))), typical).relative
+    return Gap(float(np.median(_gaps(x, y))), typical).relative
 
 
 class _Proof:
@@ -99,7 +105,7 @@ class _Proof:
         if others and not self._failed:
             workers = min(threads.CORES, len(others) // 4 + 1)
             results += threads.spread(self._compare, [others[start::workers] for start in range(workers)])
-        return None if self._failed else _gap(*map(max, zip(*results, strict=True)))
+        return None if self._failed else Gap(*map(max, zip(*results, strict=True)))
 
     def _compare(self, tiles: list[Tile]) -> tuple[float, float]:
         """The largest difference in some tiles, and the largest magnitude."""
@@ -128,6 +134,7 @@ class _Proof:
         if fixed := self._fixed:
             allowed += fixed
         beyond = gaps > allowed
+        beyond &= gaps > coarser.precision.tiny * coarser.precision.unit / 2
         if not beyond.any():
             return True
         index = np.unravel_index(np.flatnonzero(beyond), beyond.shape)
@@ -187,10 +194,13 @@ def _largest(values: Array) -> float:
     return largest if math.isfinite(largest) else float(np.abs(values).max(where=np.isfinite(values), initial=0))
 
 
-def _gap(error: float, largest: float) -> Gap:
-    if not error:
-        return Gap()
-    return Gap(error, error / largest if largest else math.inf)
+def _have_same_bits(x: Array, y: Array) -> bool:
+    """A quick test for the commonest case. It may miss large arrays."""
+    if x.size <= 1 << 12:
+        return x.tobytes() == y.tobytes()
+    if x.size > 4 * _TILE or x.itemsize > 8 or not (x.flags.c_contiguous and y.flags.c_contiguous):
+        return False
+    return np.array_equal(x.view(f"u{x.itemsize}"), y.view(f"u{x.itemsize}"))
 
 
 def _imaginary(values: Values) -> Values:

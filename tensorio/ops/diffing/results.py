@@ -74,7 +74,9 @@ def collected(ledger: Ledger, equals: dict[Weight, Weight], subset: bool) -> Dif
     for target, proofs in ledger.proofs.items():
         for recipe, gap in proofs:
             sources = recipe.sources
-            result.matches.append(Match(sources[0], target.name, recipe.transform, *gap, words(recipe), sources))
+            result.matches.append(
+                Match(sources[0], target.name, recipe.transform, gap.error, gap.relative, words(recipe), sources)
+            )
     by_source = {name: match for match in result.matches for name in match.sources} if equals else {}
     for source, equal in equals.items():
         told = f"equal to {equal.name}, and stored once"
@@ -127,7 +129,7 @@ def _differences(ledger: Ledger, target: Weight, miss: Miss | None, namesake: We
     place = f" at {list(found.at)}" if found.at else ""
     tried = f" (tried: {words(miss.recipe)})" if miss.recipe.steps() else ""
     reason = f"{miss.reason}: {found.found:.7g}{place}, not {found.expected:.7g}{tried}"
-    return [Unexplained(name, target.name, reason, *found.gap) for name in suspects]
+    return [Unexplained(name, target.name, reason, found.gap.error, found.gap.relative) for name in suspects]
 
 
 def _left_over(ledger: Ledger, accounted: set[str]) -> Iterator[Unexplained]:

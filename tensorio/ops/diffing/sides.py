@@ -107,6 +107,7 @@ class Side:
             format, parsed = model.binding.format, model.binding.parsed
             self.operators, self.constants = list(format.operators(parsed)), set(format.constants(parsed))
         self.has_graph = bool(self.operators)
+        self.is_distant = model is not None and model.binding.source.store is not None
         self._small: dict[Weight, Values] = {}
         self._large: dict[Weight, Values] = {}
         self._kept = 0
@@ -156,7 +157,7 @@ class Side:
 
     def fetch_heads(self, weights: Iterable[Weight], count: int) -> None:
         """Have what `head` reads of distant weights fetched together."""
-        if self.model is None or self.model.binding.source.store is None:
+        if not self.is_distant:
             return
         ranges: dict[File, list[tuple[int, int]]] = defaultdict(list)
         for weight in weights:

@@ -52,6 +52,8 @@ class Values:
         self.precision = precision
         self.slack = None if slack is None else np.broadcast_to(slack, array.shape)
         self.storage = storage
+        self.is_part = False
+        """Whether the tensor has more values than these."""
 
     @classmethod
     def stored(cls, array: Array, codec: Codec, step: Array | None = None) -> Values:
@@ -76,7 +78,11 @@ class Values:
 
     def viewed(self, view: Callable[[Array], Array]) -> Values:
         """Some of the values, or all in another order."""
-        return Values(view(self.array), self.precision, None if self.slack is None else view(self.slack), self.storage)
+        viewed = Values(
+            view(self.array), self.precision, None if self.slack is None else view(self.slack), self.storage
+        )
+        viewed.is_part = self.is_part
+        return viewed
 
     def at(self, positions: Array) -> Values:
         """The values at some positions, which count in C order."""
@@ -101,7 +107,9 @@ class Values:
         for start in range(0, flat.size, PART):
             size = np.abs(widened(flat[start : start + PART]))
             least = min(least, float(size.min(where=size > 0, initial=np.inf)))
-        return self.precision.tiny < _FLUSHED_BELOW and self.precision.tiny <= least < math.inf
+        return (
+            self.precision.tiny < _FLUSHED_BELOW and self.precision.tiny <= least and (self.is_part or least < math.inf)
+        )
 
 
 def widened(array: Array) -> Array:

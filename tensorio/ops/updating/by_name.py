@@ -14,10 +14,10 @@ from tensorio.codecs import Array
 from tensorio.ops.diffing import aside
 from tensorio.ops.diffing.proof import remoteness
 from tensorio.ops.diffing.sides import Side, Weight
+from tensorio.ops.diffing.streaming import can_stream, copy_gap
 from tensorio.ops.updating import folded
 from tensorio.ops.updating.refusals import UnknownTensorsError, listed, refuse
 from tensorio.ops.updating.storing import Store
-from tensorio.tensor import PART
 
 
 def by_name(store: Store, new: Side, layout: str | None, include: Patterns | None, exclude: Patterns | None) -> None:
@@ -62,8 +62,8 @@ def _pair(source: Weight, target: Weight, new: Side) -> tuple[Weight, Weight]:
 
 
 def _is_held(store: Store, source: Weight, target: Weight, undo: Transform) -> bool:
-    if undo.axes is None and source.size > PART and source.reads_parts and target.reads_parts:
-        return store.holds_copy(target, source)
+    if can_stream(source, undo) and target.reads_parts:
+        return copy_gap(source, target if undo.axes is None else target.read(), undo) is not None
     values = source.read()
     return store.holds(target, values.viewed(undo) if source.tensor.codec.decodable else values)
 

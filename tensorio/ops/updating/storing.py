@@ -40,11 +40,6 @@ class Store:
         except Error:  # a tensor that cannot be read can still be replaced
             return False
 
-    def holds_copy(self, target: Weight, source: Weight) -> bool:
-        """`holds` for a source in the target's order, a part at a time."""
-        starts = range(0, source.size, PART)
-        return all(agreement(source.read_part(n, PART), target.read_part(n, PART)) is not None for n in starts)
-
     def put(self, target: Weight, make: Callable[[], Array]) -> None:
         """Replace a tensor. For one that has a scale, these are the real values."""
         values = make()
