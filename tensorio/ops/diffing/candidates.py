@@ -42,8 +42,11 @@ class Index:
     def has_size(self, size: int) -> bool:
         return size in self._by_size
 
-    def candidates(self, values: Values, size: int) -> list[Candidate]:
-        """The tensors that could be made into `values`: the nearest first, and among those the least moved."""
+    def candidates(self, values: Values, size: int, most: int | None = 128) -> list[Candidate]:
+        """The tensors that could be made into `values`: the nearest first, and among those the least moved.
+
+        Of small tensors that all fit on every value, only the nearest `most` are given.
+        """
         key = size, bool(values.kind)
         if key not in self._groups:
             by_shape = defaultdict(list)
@@ -51,7 +54,7 @@ class Index:
                 if bool(weight.kind) == bool(values.kind):
                     by_shape[weight.shape].append(weight)
             self._groups[key] = [_Group(self._side, weights) for weights in by_shape.values()]
-        found = [item for group in self._groups[key] for item in group.near(values, self._atol)]
+        found = [item for group in self._groups[key] for item in group.near(values, self._atol, most)]
         found.sort(key=lambda item: (item[0], item[1].transform != Transform()))
         return [candidate for _, candidate in found]
 
@@ -64,7 +67,7 @@ class Marks(NamedTuple):
 
     @classmethod
     def of(cls, values: Values) -> Marks:
-        numbers, reach = values.numbers().astype(np.float64), values.reach()
+        numbers, reach = values.middles()
         if np.isfinite(numbers).all():
             return cls(numbers, reach)
         return cls(np.nan_to_num(numbers, posinf=0, neginf=0), np.nan_to_num(reach, posinf=0))
@@ -93,6 +96,7 @@ class _Group:
             alike[_identity(side, weight)].append(weight)
         self._twins = list(alike.values())
         self._plans: dict[Shape, tuple[list[Transform], Array]] = {}
+        self._whole: Marks | None = None
         self._extremes: tuple[Array, Marks] | None = None
         if not (weights[0].kind and weights[0].size):
             return
@@ -103,7 +107,7 @@ class _Group:
         self._keys = self._heads.values[:, self._column].copy()
         self._longest_reach = float(heads.reach[:, self._column].max())
 
-    def near(self, values: Values, atol: float) -> Iterator[tuple[float, Candidate]]:
+    def near(self, values: Values, atol: float, most: int | None) -> Iterator[tuple[float, Candidate]]:
         if not (values.kind and values.array.size):
             changes = transforms(self._shape, values.array.shape) if values.array.shape else [Transform()]
             yield from ((0.0, Candidate(twins, change)) for change in changes for twins in self._twins)
@@ -115,13 +119,25 @@ class _Group:
         for number in np.flatnonzero(stops > starts):
             change, head = changes[number], found.of_rows(number)
             rows = np.arange(starts[number], stops[number])
-            if len(rows) > 1024 and self._extremes:  # two values of each are quicker to compare than a head
+            if len(rows) > 128 and self._extremes:  # two values of each are quicker to compare than a head
                 rows = self._with_extremes(rows, values, change, atol)
             rows = rows[self._heads.of_rows(rows).fit(head, atol).all(axis=1)]
             if len(rows) > _FEW:
                 rows = self._with_extremes(rows, values, change, atol)
-            distances = np.abs(self._heads.values[rows] - head.values).sum(axis=1).tolist()
-            yield from zip(distances, (Candidate(self._twins[row], change) for row in rows), strict=True)
+            distances = np.abs(self._heads.values[rows] - head.values).sum(axis=1)
+            if len(rows) > _FEW and values.array.size <= SMALL:
+                rows, distances = self._with_all_values(rows, values.viewed(change.inverse(self._shape)), atol, most)
+            yield from zip(distances.tolist(), (Candidate(self._twins[row], change) for row in rows), strict=True)
+
+    def _with_all_values(self, rows: Array, values: Values, atol: float, most: int | None) -> tuple[Array, Array]:
+        """The rows that fit throughout and their distances, the nearest first."""
+        if self._whole is None:
+            self._whole = Marks.stacked(Marks.of(self._side.values(twins[0]).viewed(np.ravel)) for twins in self._twins)
+        found = Marks.of(values.viewed(np.ravel))
+        rows = rows[self._whole.of_rows(rows).fit(found, atol).all(axis=1)]
+        distances = np.abs(self._whole.values[rows] - values.numbers().ravel()).sum(axis=1)
+        order = np.argsort(distances, kind="stable")[:most]
+        return rows[order], distances[order]
 
     def _plan(self, shape: Shape) -> tuple[list[Transform], Array]:
         """Each transform to a shape, and where it puts the first values."""

@@ -92,7 +92,8 @@ def _in_form(ledger: Ledger, target: Weight, form: _Form, unused_only: bool) -> 
     rows, rest = divmod(target.size, form.directions * len(form.order) * (form.columns or 1))
     shape = (count * rows, form.columns) if form.columns else (count * rows,)
     sources = ledger.shaped(shape)
-    if rest or (len(sources) > _MOST_SOURCES and not target.gates):
+    # For a bare array, it takes a recurrent weight of the right shape to suggest that there are gates at all.
+    if rest or not (target.gates or (ledger.shaped((count * rows, rows)) and len(sources) <= _MOST_SOURCES // 4)):
         return False
     if unused_only or len(sources) > _MOST_SOURCES:
         sources = [source for source in sources if source.name not in ledger.used][:_MOST_SOURCES]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import islice, takewhile
 from operator import eq
 from typing import NamedTuple
@@ -93,6 +94,8 @@ class Norms:
         self._by_size: dict[int, list[Weight]] = defaultdict(list)
         self._named: dict[int, list[Weight]] = defaultdict(list)
         self._vectors: dict[Weight, Array] = {}
+        self._tables: dict[int, Array] = {}
+        self._variances: dict[int, Array] = {}
         for source in ledger.sources:
             if source.kind == "float" and source.size and source.is_vector:
                 self._by_size[source.size].append(source)
@@ -102,6 +105,26 @@ class Norms:
     def of_size(self, size: int) -> list[Weight]:
         """The vectors of a size, the unused first."""
         return sorted(self._by_size.get(size, ()), key=lambda source: source.name in self._ledger.used)
+
+    def table(self, size: int) -> Array:
+        """The values of the vectors of a size, a row for each."""
+        if size not in self._tables:
+            self._tables[size] = np.array([self.vector(source) for source in self._by_size[size]])
+        return self._tables[size]
+
+    def within(self, bounds: Bounds) -> list[Weight]:
+        """The vectors whose every value lies within bounds."""
+        size = len(bounds.low)
+        if size not in self._by_size:
+            return []
+        table = self.table(size)
+        rows = np.flatnonzero((bounds.low[0] <= table[:, 0]) & (table[:, 0] <= bounds.high[0]))
+        return [self._by_size[size][row] for row in rows if bounds.hold(table[row])]
+
+    @cached_property
+    def coarsest(self) -> float:
+        """The relative error that any two of the vectors could bring into a factor."""
+        return self._share([source for sources in self._by_size.values() for source in sources])
 
     def has_size(self, size: int) -> bool:
         return size in self._by_size
@@ -141,18 +164,32 @@ class Norms:
             if len(parameters) < 2:
                 yield None, variance
 
-    def _any_pairs(self, bounds: Bounds) -> Iterator[tuple[Weight | None, Weight]]:
-        vectors = self.of_size(len(bounds.low))
-        # A vector of ones would pass for a variance, and so turn any small factor into a batch norm.
-        variances = [source for source in vectors if self.vector(source).min() >= 0 and np.ptp(self.vector(source))]
-        if not variances:
-            return
+    def _any_pairs(self, bounds: Bounds) -> list[tuple[Weight | None, Weight]]:
+        """The difference between two channels' variances does not depend on the epsilon, so it can be looked up."""
+        size = len(bounds.low)
+        if size < 2 or size not in self._by_size:
+            return []
+        vectors, table = self._by_size[size], self.table(size)
+        if size not in self._variances:
+            # A vector of ones would pass for a variance, and so turn any small factor into a batch norm.
+            self._variances[size] = np.flatnonzero((table.min(axis=1) >= 0) & (np.ptp(table, axis=1) > 0))
         tightest = np.argsort((bounds.high - bounds.low) / np.abs(bounds.high + bounds.low))[:8]
-        few = Bounds(bounds.low[tightest], bounds.high[tightest]).widened(self._share(vectors))
-        table = np.array([self.vector(source)[tightest] for source in variances])
-        for gain in [*vectors, None]:
-            least, most = _epsilons(self.vector(gain)[tightest] if gain else np.ones(1), table, few)
-            yield from ((gain, variances[row]) for row in np.flatnonzero(least <= most) if variances[row] is not gain)
+        few = Bounds(bounds.low[tightest], bounds.high[tightest]).widened(self.coarsest)
+        gains = np.vstack([table[:, tightest], np.ones(len(tightest))])
+        rows = self._variances[size]
+        keys = table[rows, tightest[0]] - table[rows, tightest[1]]
+        order = np.argsort(keys)
+        least, most = _sums(gains, few)
+        starts = keys[order].searchsorted(least[:, 0] - most[:, 1])
+        stops = keys[order].searchsorted(most[:, 0] - least[:, 1], "right")
+        pairs: list[tuple[Weight | None, Weight]] = []
+        for number in np.flatnonzero((stops > starts) & np.isfinite(least).all(axis=1)):
+            near = rows[order[starts[number] : stops[number]]]
+            low, high = _epsilons(gains[number], table[near][:, tightest], few)
+            gain = vectors[number] if number < len(vectors) else None
+            pairs += [(gain, vectors[row]) for row in near[low <= high] if row != number]
+        used = self._ledger.used
+        return sorted(pairs, key=lambda pair: (pair[1].name in used, pair[0] is None or pair[0].name in used))
 
     def fitted(self, gain: Weight | None, variance: Weight, bounds: Bounds) -> Solution | None:
         wide = bounds.widened(self._share([gain, variance]))
@@ -234,14 +271,17 @@ class Norms:
                         )
 
 
-def _epsilons(gain: Array, variance: Array, bounds: Bounds) -> tuple[Array, Array]:
-    """The range of epsilons for which `gain / sqrt(variance + epsilon)` is within the bounds in every channel."""
+def _sums(gain: Array, bounds: Bounds) -> tuple[Array, Array]:
+    """For each channel, the range of `variance + epsilon` for which `gain / sqrt(that)` is within the bounds."""
     low = np.maximum(np.where(gain < 0, -bounds.high, bounds.low), 0)
     high = np.where(gain < 0, -bounds.low, bounds.high)
-    least = np.where(high > 0, (gain / high) ** 2, np.inf) - variance
-    most = (gain / low) ** 2 - variance
+    least, most = np.where(high > 0, (gain / high) ** 2, np.inf), (gain / low) ** 2
     # A gain of zero gives zero, whatever the rest.
     is_zero, allows_zero = gain == 0, (bounds.low <= 0) & (bounds.high >= 0)
-    least = np.where(is_zero, np.where(allows_zero, 0, np.inf), least)
-    most = np.where(is_zero, np.inf, most)
-    return np.maximum(least.max(axis=-1), 0), np.minimum(most.min(axis=-1), LARGEST_EPSILON)
+    return np.where(is_zero, np.where(allows_zero, 0, np.inf), least), np.where(is_zero, np.inf, most)
+
+
+def _epsilons(gain: Array, variance: Array, bounds: Bounds) -> tuple[Array, Array]:
+    """The range of epsilons that suit every channel."""
+    least, most = _sums(gain, bounds)
+    return np.maximum((least - variance).max(axis=-1), 0), np.minimum((most - variance).min(axis=-1), LARGEST_EPSILON)

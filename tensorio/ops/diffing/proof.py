@@ -11,11 +11,10 @@ import numpy as np
 from tensorio.codecs import Array
 from tensorio.host import threads
 from tensorio.ops.diffing.transforms import spaced
-from tensorio.ops.diffing.values import Values, widened
+from tensorio.ops.diffing.values import BELOW, Values, power_of_two, widened
 
 _TILE = 1 << 17
 """How many values are compared at a time: few enough to stay in the cache, even if one side is transposed."""
-_EXPONENT = {4: np.uint32(0xFF << 23), 8: np.uint64(0x7FF << 52)}
 Tile = tuple[slice, ...]
 
 
@@ -129,7 +128,7 @@ class _Proof:
         a, b = self._a, self._b
         # Nearly always, rounding to the coarser type explains everything, and that takes few passes to show.
         coarser, stored = (a, x) if a.precision.unit > b.precision.unit else (b, y)
-        allowed = _power_of_two(stored)
+        allowed = power_of_two(stored)
         allowed *= coarser.precision.unit / 2
         if fixed := self._fixed:
             allowed += fixed
@@ -149,24 +148,17 @@ class _Proof:
 def _rounding(side: Values, stored: Array, other: Array) -> Array:
     """How far some `stored` values of a side may lie from the `other` ones, if they were made of those."""
     precision, size = side.precision, np.abs(stored)
-    unit = _power_of_two(np.fmax(size, precision.tiny)) * precision.unit
+    unit = precision.units(size)
     allowed = unit / 2
     if precision.truncated:
         # onnxruntime's converters lift what would become zero to one of the two least values of the type.
         lifted = (size <= 2 * unit) & (stored * other > 0)
-        allowed = np.where(np.abs(other) > size, unit, np.where(lifted, size, allowed))
+        allowed = np.where(np.abs(other) > size, unit, np.where(lifted, size, precision.units(size * BELOW) / 2))
     zeros = (size == 0) & (np.abs(other) > allowed)
     if zeros.any() and side.flushed:
         allowed = np.where(zeros, precision.tiny, allowed)
     result: Array = allowed + size * precision.relative
     return result
-
-
-def _power_of_two(values: Array) -> Array:
-    """The largest power of two that each magnitude reaches."""
-    mask = _EXPONENT[values.itemsize]
-    powers: Array = (values.view(mask.dtype) & mask).view(values.dtype)
-    return powers
 
 
 def _tiles(whole: Tile) -> Iterator[Tile]:

@@ -132,19 +132,21 @@ class Scaling:
 
     def _weight_norm(self, target: Weight, likeness: Likeness, bounds: Bounds) -> bool:
         ledger, (source, channels, change) = self._ledger, likeness
-        kin = ledger.first.kin(source)
-        vectors = [other for other in self._norms.of_size(channels.total) if other in kin or not kin]
-        if not vectors or channels.groups > 1 or channels.outer * channels.inner < 2:
+        if not self._norms.has_size(channels.total) or channels.groups > 1 or channels.outer * channels.inner < 2:
+            return False
+        # With one length for the whole tensor, names must show that it is more than a constant factor.
+        kin = [other for other in ledger.first.kin(source) if other.size == channels.total and other.kind == "float"]
+        if channels.total == 1 and not kin:
             return False
         norms = WeightNorm.norms(ledger.first.values(source), channels)
-        wide = bounds.widened(WeightNorm.share(channels) + 3 * ledger.first.share([source, *vectors]))
-        for lengths in vectors:
-            factors = self._norms.vector(lengths) / norms
-            move = Move(WeightNorm(Take(source.name), channels, lengths.name), change)
-            if wide.hold(factors) and ledger.prove(target, move):
+        share = WeightNorm.share(channels) + self._norms.coarsest + ledger.first.share([source])
+        fitting = self._norms.within(Bounds(bounds.low * norms, bounds.high * norms).widened(share))
+        fitting.sort(key=lambda other: (other not in kin, other.name in ledger.used))
+        for lengths in fitting if not kin else [other for other in fitting if other in kin]:
+            if ledger.prove(target, Move(WeightNorm(Take(source.name), channels, lengths.name), change)):
                 return True
-            if lengths in kin and len(lengths.shape) == len(source.shape):
-                ledger.consider(target, move, math.inf)
+        for normed in self._normed(source):
+            ledger.consider(target, Move(normed, change), math.inf)
         return False
 
     def _normed(self, source: Weight) -> Iterator[WeightNorm]:

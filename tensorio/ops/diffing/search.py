@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from contextlib import ExitStack
 
-from tensorio.ops.diffing import aside, copies, gates
+from tensorio.ops.diffing import aside, bulk, copies, gates
 from tensorio.ops.diffing.ledger import Ledger
 from tensorio.ops.diffing.pieces import Pieces
 from tensorio.ops.diffing.recipes import Take
@@ -25,6 +25,7 @@ def namesakes(ledger: Ledger, targets: Iterable[Weight]) -> None:
 
 def the_rest(ledger: Ledger) -> None:
     second = ledger.second
+    bulk.match(ledger, ledger.targets)
     pending = [target for target in ledger.targets if target not in ledger.proofs]
     derived = []
     with second.reading(pending):

@@ -15,6 +15,9 @@ from tensorio.tensor import PART
 
 ARITHMETIC = 8 * 2.0**-24
 """The relative error of the few float32 operations with which an exporter folds a weight, in any order."""
+BELOW = 1 - 2.0**-16
+"""Times this, a 16-bit float has the unit of its neighbour towards zero, which is half its own at a power of two."""
+_EXPONENT = {4: np.uint32(0xFF << 23), 8: np.uint64(0x7FF << 52)}
 _STEP_SLACK = 17 / 16
 """Quantizers that compute in float32 miss the nearest of 65,536 levels by a few hundredths of a step."""
 _FLUSHED_BELOW = 1e-4
@@ -39,6 +42,10 @@ class Precision(NamedTuple):
     def share(self) -> float:
         """The error of a normal value at most, as a share of its magnitude."""
         return (self.unit if self.truncated else self.unit / 2) + self.relative
+
+    def units(self, sizes: Array) -> Array:
+        """The unit in the last place of some magnitudes."""
+        return power_of_two(np.fmax(sizes, self.tiny)) * self.unit
 
 
 class Values:
@@ -100,6 +107,17 @@ class Values:
             reach = np.where(size == 0, reach + precision.tiny, reach)
         return reach if self.slack is None else reach + self.slack
 
+    def middles(self) -> tuple[Array, Array]:
+        """For each value, the middle and half the width of the range in which its original lies."""
+        numbers, reach, precision = self.numbers().astype(np.float64), self.reach(), self.precision
+        if not precision.truncated or self.slack is not None or precision.relative:
+            return numbers, reach
+        size = np.abs(numbers)
+        outwards, inwards = precision.units(size), precision.units(size * BELOW) / 2
+        is_normal = size >= precision.tiny
+        shift = np.sign(numbers) * is_normal * (outwards - inwards) / 2
+        return numbers + shift, np.where(is_normal, (outwards + inwards) / 2 + precision.step / 2, reach)
+
     @cached_property
     def flushed(self) -> bool:
         """Whether the zeros may have been values below `tiny`. Not if such a value is left, or nothing else is."""
@@ -110,6 +128,13 @@ class Values:
         return (
             self.precision.tiny < _FLUSHED_BELOW and self.precision.tiny <= least and (self.is_part or least < math.inf)
         )
+
+
+def power_of_two(values: Array) -> Array:
+    """The largest power of two that each magnitude reaches."""
+    mask = _EXPONENT[values.itemsize]
+    powers: Array = (values.view(mask.dtype) & mask).view(values.dtype)
+    return powers
 
 
 def widened(array: Array) -> Array:

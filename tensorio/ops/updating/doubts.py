@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from tensorio.adapter.roles import Transform
-from tensorio.ops.diffing import aside, copies, stated
+from tensorio.ops.diffing import aside, stated
 from tensorio.ops.diffing.gates import Gates
 from tensorio.ops.diffing.ledger import Ledger
 from tensorio.ops.diffing.proof import agreement
@@ -75,7 +75,7 @@ class Doubts:
             first, found = self._ledger.first, [source]
             if self._sizes[source.size] > 1:
                 values = first.values(source)
-                for twins, change in self._ledger.index.candidates(values, source.size):
+                for twins, change in self._ledger.index.candidates(values, source.size, None):
                     is_same = change.axes is None and (
                         source in twins or agreement(first.values(twins[0]).viewed(change), values)
                     )
@@ -158,7 +158,7 @@ class Doubts:
             return
         source = self._old[recipe.of.name]
         relatives = ledger.relatives(target) if self._is_anchored(target) else []
-        for twins, change in copies.candidates(ledger, target):
+        for twins, change in ledger.index.candidates(ledger.second.values(target), target.size, None):
             for other in twins:
                 is_rival = other not in self._twins_of(source) and (source not in relatives or other in relatives)
                 move = Move(Take(other.name), change)
