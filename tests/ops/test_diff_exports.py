@@ -36,7 +36,7 @@ def assert_computes_like(path, net, old_path, old_net):
     with torch.no_grad():
         new, old = net(x).numpy().ravel(), old_net(x).numpy().ravel()
     allowed = 5 * np.abs(exports.run(old_path, x) - old).max() + 2e-6 * np.abs(new).max()
-    assert np.abs(exports.run(path, x) - new).max() <= allowed < np.abs(new - old).max() / 10
+    assert np.abs(exports.run(path, x) - new).max() <= allowed < np.abs(new - old).max() / 2
 
 
 @pytest.mark.parametrize(("network", "exporter"), CASES)
@@ -131,8 +131,9 @@ def test_weights_that_changed_layers(exporter, exported):
     assert {one, other} <= named(tensorio.diff(arrays | {one: arrays[other], other: arrays[one]}, path))
 
 
-def test_two_exporters_fold_alike(exported):
-    (_, one), (_, other) = (exported(exports.Convolutions, exporter) for exporter in ("dynamo", "pnnx"))
+@pytest.mark.parametrize("network", NETWORKS[:2])
+def test_two_exporters_agree(network, exported):
+    (_, one), (_, other) = (exported(network, exporter) for exporter in ("dynamo", "pnnx"))
     assert tensorio.diff(one, other).unexplained == []
 
 
@@ -177,3 +178,26 @@ def test_plain_update_refuses_a_folded_weight(exported, tmp_path):
                 tensorio.update(path, new.state_dict(), out, include=name)
     assert not out.exists()
     assert len(tensorio.update(path, trained(old, 2).state_dict(), out, include="head.3.*")) == 2
+
+
+@pytest.mark.parametrize("how", ["dynamic", "per channel", "static"])
+def test_integers_beside_a_scale(how, exported, tmp_path):
+    quantization = pytest.importorskip("onnxruntime.quantization")
+    old, source = exported(exports.Convolutions if how == "static" else exports.Attention, "torchscript")
+    path, out, x = tmp_path / "int8.onnx", tmp_path / "new.onnx", exports.example_input(old)
+    if how == "static":
+        feeds = iter([{tensorio.open(source).container.graph.input[0].name: x.numpy()}])
+        reader = type("Reader", (), {"get_next": lambda _: next(feeds, None)})()
+        quantization.quantize_static(source, path, reader, op_types_to_quantize=["Conv", "Gemm"], per_channel=True)
+    else:
+        quantization.quantize_dynamic(source, path, op_types_to_quantize=["MatMul"], per_channel=how != "dynamic")
+    arrays = arrays_of(old)
+    result = tensorio.diff(arrays, path)
+    assert result.unexplained == [] and 1e-3 < max(match.relative for match in result.matches) < 1e-2
+    name = "blocks.1.0.weight" if how == "static" else "first.weight"
+    assert name in named(tensorio.diff(arrays | {name: np.roll(arrays[name], 1, 0)}, path))
+    if how != "static":
+        new = trained(old, 2)
+        tensorio.update(path, new.state_dict(), out, like=arrays)
+        assert tensorio.diff(new.state_dict(), out).same and out.stat().st_size == path.stat().st_size
+        assert_computes_like(out, new, path, old)

@@ -1,7 +1,11 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 
 import tensorio
+from tensorio.ops.diffing import streaming
+from tensorio.ops.updating import storing
 from tests.support import contents, corpus_cases, write_files
 from tests.support.small_models import MAKERS, NAMED_TENSORS, files_of, weights
 
@@ -99,3 +103,142 @@ def test_what_convert_refuses(cli, tmp_path):
         result = cli("convert", model, tmp_path / words[0], *words[1:])
         assert result.code == 2 and message in result.err
     assert snapshot(tmp_path) == before
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def test_all_unknown_names_are_told_at_once(tmp_path):
+    new = {f"layer{number}": np.ones(1) for number in range(9)} | {"a": np.ones(2)}
+    with pytest.raises(tensorio.Error) as refusal:
+        tensorio.update(files_of("onnx"), new, tmp_path / "out.onnx")
+    assert all(repr(name) in str(refusal.value) for name in new)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_no_nan_or_infinity_is_brought_in(value, tmp_path):
+    path, mask = tmp_path / "m.safetensors", np.float32([0, value, 1])
+    tensorio.save(path, {"w": np.ones(3, "f4"), "mask": mask})
+    with pytest.raises(tensorio.Error, match=r"'w' would get NaN or infinity.*\[1\]"):
+        tensorio.update(path, {"w": mask}, path)
+    assert tensorio.update(path, {"mask": mask * 2}, path) == ["mask"]
+
+
+def gguf_model(path, array, kind):
+    gguf = pytest.importorskip("gguf")
+    writer, kind = gguf.GGUFWriter(path, "test"), gguf.GGMLQuantizationType[kind]
+    writer.add_tensor("w", gguf.quantize(array, kind) if array.dtype.kind == "f" else array, raw_dtype=kind)
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+    return path
+
+
+def test_blocks_are_kept(tmp_path):
+    path, out = gguf_model(tmp_path / "m.gguf", normal(8, 64), "Q8_0"), tmp_path / "out.gguf"
+    tensorio.convert(path, half := tmp_path / "half.safetensors", dtype="float16")
+    assert tensorio.update(path, half, out) == [] and out.read_bytes() == path.read_bytes()
+    assert tensorio.update(path, {"w": normal(8, 64, seed=1)}, out) == ["w"]
+    assert out.read_bytes() == gguf_model(tmp_path / "fresh.gguf", normal(8, 64, seed=1), "Q8_0").read_bytes()
+
+
+def test_blocks_that_cannot_be_made_need_a_plain_type(tmp_path):
+    path, out = gguf_model(tmp_path / "m.gguf", np.zeros((2, 144), "u1"), "Q4_K"), tmp_path / "out.gguf"
+    with pytest.raises(tensorio.Error, match=r"'w' has changed.*dtype='float16'"):
+        tensorio.update(path, {"w": normal(2, 256)}, out)
+    assert not out.exists() and tensorio.update(path, {"w": normal(2, 256)}, out, dtype="float16") == ["w"]
+    assert contents(tensorio.load(out)) == contents({"w": normal(2, 256).astype("f2")})
+
+
+def test_tensors_are_not_held_in_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(storing, "_MOST_HELD", 1 << 20)
+    arrays = {"large": normal(2048, 4096)} | {f"w{number}": normal(512, 512) for number in range(32)}
+    tensorio.save(old := tmp_path / "old.safetensors", arrays)
+    arrays |= {name: array + 1 for name, array in arrays.items() if name != "large"}
+    tensorio.save(new := tmp_path / "new.safetensors", arrays)
+    monkeypatch.setattr(streaming.threads, "spread", lambda work, jobs, *_: list(map(work, jobs)))
+    tracemalloc.start()
+    changed = tensorio.update(old, new, out := tmp_path / "out.safetensors")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(changed) == 32 and peak < arrays["large"].nbytes and out.read_bytes() == new.read_bytes()
+
+
+def test_the_files_that_are_read_are_not_replaced(tmp_path):
+    model, new = (write_files(tmp_path / folder, files_of("tfjs")) for folder in "ab")
+    tensorio.update(new, weights(seed=1), new)
+    before, shard = snapshot(tmp_path), tensorio.open(new).files[1]
+    with pytest.raises(tensorio.Error, match="being read"):
+        tensorio.update(model, new, new.with_name(shard), overwrite=True)
+    assert snapshot(tmp_path) == before
+
+
+class TestLike:
+    @pytest.fixture
+    def run(self, tmp_path):
+        def update(export, old, new, **options):
+            tensorio.save(path := tmp_path / "export.npz", export)
+            tensorio.update(path, new, out := tmp_path / "out.npz", like=old, **options)
+            return tensorio.load(out)
+
+        return update
+
+    def test_equal_biases_must_stay_equal(self, run, tmp_path):
+        old = {"one.bias": np.zeros(4, "f4"), "two.bias": np.zeros(4, "f4")}
+        export = dict(zip("xy", old.values(), strict=True))
+        with pytest.raises(tensorio.Error, match=r"'x' could come from 'one\.bias' or from 'two\.bias'"):
+            run(export, old, {"one.bias": normal(4), "two.bias": normal(4, seed=1)})
+        assert not (tmp_path / "out.npz").exists()
+        assert contents(run(export, old, dict.fromkeys(old, normal(4)))) == contents(dict.fromkeys("xy", normal(4)))
+
+    def test_names_and_layers_settle_equal_biases(self, run):
+        old = {"one.weight": normal(4, 3), "two.weight": normal(4, 3, seed=1)}
+        old |= {"one.bias": np.zeros(4, "f4"), "two.bias": np.zeros(4, "f4")}
+        new = {name: normal(*array.shape, seed=seed) for seed, (name, array) in enumerate(old.items(), 5)}
+        names = {"two.bias": "y/b", "one.weight": "x/w", "one.bias": "x/b", "two.weight": "y/w"}
+        for renamed in (names, {name: name for name in names}, {name: f"model.{name}" for name in names}):
+            result = run({renamed[name]: old[name].T for name in names}, old, new)
+            assert all(np.array_equal(result[renamed[name]].ravel(), new[name].T.ravel()) for name in names)
+
+    def test_a_tensor_that_was_stored_once_cannot_hold_two(self, run):
+        old = dict.fromkeys(["embed.weight", "head.weight"], normal(5, 3))
+        with pytest.raises(tensorio.Error, match=r"head\.weight"):
+            run({"embed.weight": normal(5, 3)}, old, old | {"head.weight": normal(5, 3, seed=1)})
+
+    def test_lookalikes_are_not_guessed(self, run):
+        old = {name: 1 + 1e-5 * normal(8, seed=seed) for seed, name in enumerate("ab")}
+        with pytest.raises(tensorio.Error, match="could come from"):
+            run({name: np.ones(8, "f2") for name in "xy"}, old, {"a": normal(8), "b": normal(8, seed=1)})
+
+    def test_a_symmetric_weight_does_not_show_its_transposition(self, run):
+        with pytest.raises(tensorio.Error, match="rearranged"):
+            run({"x": np.eye(4, dtype="f4")}, {"w": np.eye(4, dtype="f4")}, {"w": normal(4, 4)})
+
+    def test_every_weight_needs_a_recipe_and_every_source_new_values(self, run):
+        old = {"a": normal(4, 3), "b": normal(5), "unused": normal(7)}
+        export, new = {"x": old["a"].T, "y": old["b"], "table": normal(9)}, {name: old[name] + 1 for name in old}
+        with pytest.raises(tensorio.Error, match="no recipe makes 'table'"):
+            run(export, old, new)
+        faults = {
+            "lack 'b'": {"a": new["a"]},
+            "have no 'lora'": new | {"lora": normal(2)},
+            "shape": new | {"b": normal(6)},
+        }
+        faults["NaN"] = new | {"b": new["b"] * np.nan}
+        for message, given in faults.items():
+            with pytest.raises(tensorio.Error, match=message):
+                run(export, old, given, exclude="table")
+        assert contents(run(export, old, new, include="a", exclude="table")) == contents(export | {"x": new["a"].T})
+
+    def test_the_command(self, cli, tmp_path):
+        for name, arrays in {
+            "m": {"x": normal(3, 4).T},
+            "old": {"w": normal(3, 4)},
+            "new": {"w": normal(3, 4) + 1},
+        }.items():
+            np.savez(tmp_path / f"{name}.npz", **arrays)
+        result = cli(
+            "update", tmp_path / "m.npz", tmp_path / "new.npz", "--like", tmp_path / "old.npz", "-o", tmp_path / "o.npz"
+        )
+        assert result.out == "1 tensor changed\n" and np.array_equal(
+            np.load(tmp_path / "o.npz")["x"], normal(3, 4).T + 1
+        )

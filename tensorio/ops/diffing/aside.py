@@ -15,7 +15,7 @@ def is_counter(weight: Weight) -> bool:
 
 def reason(side: Side, weight: Weight, other: Side) -> str | None:
     """Why a tensor that nothing on the `other` side accounts for is no weight, or None if it may be one."""
-    if weight.name in side.scale_parameters:
+    if weight.name in side.scale_parameters or weight.name in other.scale_parameters:
         return "a scale or zero point"
     if is_counter(weight):
         return "a count of batches"

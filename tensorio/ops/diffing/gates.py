@@ -14,7 +14,7 @@ from tensorio.codecs import Array
 from tensorio.ops.diffing.ledger import NEAR, Ledger
 from tensorio.ops.diffing.recipes import Move, Read, Recipe, added, along, joined
 from tensorio.ops.diffing.sides import Weight
-from tensorio.ops.diffing.transforms import spaced
+from tensorio.ops.diffing.transforms import Shape, spaced
 from tensorio.ops.diffing.values import Values
 
 _TORCH_ORDERS = ("ifgo", "rzn", "h")
@@ -52,6 +52,35 @@ class Gates(Recipe):
         return [*steps, f"order the gates {', '.join(self.order)}"]
 
 
+@dataclass(frozen=True)
+class Regate(Recipe):
+    """The gates of a tensor that a runtime holds in one form, as another holds them."""
+
+    name: str
+    held: _Form
+    order: str
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return (self.name,)
+
+    def make(self, read: Read) -> Values:
+        held = self.held
+        values = read(self.name).viewed(lambda array: held.blocks(array).reshape(-1, held.columns or 1))
+        rows, blocks = len(values.array) // held.directions // len(held.order), []
+        for direction in range(held.directions):
+            for position, letter in enumerate(self.order):
+                places = [direction * len(held.order) + n for n, other in enumerate(held.order) if other == letter]
+                if self.order.count(letter) == len(places):
+                    places = [places[self.order[:position].count(letter)]]
+                terms = [values.viewed(along(0, place * rows, (place + 1) * rows)) for place in places]
+                blocks.append(terms[0] if len(terms) == 1 else added(*terms))
+        return joined(blocks)
+
+    def steps(self) -> list[str]:
+        return [f"turn the gates {', '.join(self.held.order)} into {', '.join(self.order)}"]
+
+
 class _Form(NamedTuple):
     """How a target holds its gates."""
 
@@ -61,18 +90,49 @@ class _Form(NamedTuple):
     """The inputs of a weight, or 0 for a bias."""
     transposed: bool = False
 
+    @classmethod
+    def of(cls, weight: Weight) -> _Form:
+        assert weight.role
+        axes = weight.role.axes
+        sizes = dict(zip(axes, weight.stored.shape, strict=True))
+        transposed = "in" in axes and "gates" in axes and axes.index("in") < axes.index("gates")
+        return cls(weight.gates, sizes.get("direction", 1), sizes.get("in", 0), transposed)
+
+    def blocks(self, array: Array) -> Array:
+        """The values by direction and gate."""
+        rows = array.reshape(self.columns, -1).T if self.transposed else array
+        return rows.reshape(self.directions, len(self.order), -1)
+
+    def transform(self, shape: Shape) -> Transform:
+        """From the gates' rows one below the other to the stored shape."""
+        if self.transposed:
+            return Transform(axes=(1, 0), after=None if len(shape) == 2 else shape)
+        return Transform(after=shape)
+
 
 def find(ledger: Ledger, target: Weight, unused_only: bool = False) -> bool:
+    if target.gates and ledger.first.has_graph and _from_other_form(ledger, target):
+        return True
     return any(_in_form(ledger, target, form, unused_only) for form in _forms(ledger, target))
+
+
+def _from_other_form(ledger: Ledger, target: Weight) -> bool:
+    form = _Form.of(target)
+    for source in (source for source in ledger.unused() if source.gates and source.kind == "float"):
+        held = _Form.of(source)
+        has_gates = all(held.order.count(letter) >= form.order.count(letter) for letter in form.order)
+        fits = held[1:3] == form[1:3] and source.size * len(form.order) == target.size * len(held.order)
+        if has_gates and fits and source.size % (held.directions * len(held.order) * (held.columns or 1)) == 0:
+            move = Move(Regate(source.name, held, form.order), form.transform(target.shape))
+            if ledger.attempt(target, move):
+                return True
+    return False
 
 
 def _forms(ledger: Ledger, target: Weight) -> Iterator[_Form]:
     shape = target.shape
-    if target.role and target.gates:
-        sizes = dict(zip(target.role.axes, shape, strict=True))
-        axes = target.role.axes
-        transposed = "in" in axes and "gates" in axes and axes.index("in") < axes.index("gates")
-        yield _Form(target.gates, sizes.get("direction", 1), sizes.get("in", 0), transposed)
+    if target.gates:
+        yield _Form.of(target)
     elif not ledger.second.has_graph and not ledger.namesake(target):
         # Bare arrays state nothing, so each order is accepted in the shape that runtimes which use it have.
         if len(shape) == 3 and shape[0] <= 2:
@@ -102,7 +162,7 @@ def _in_form(ledger: Ledger, target: Weight, form: _Form, unused_only: bool) -> 
     sources = sorted(sources, key=lambda source: source.name in ledger.used)
     stored = ledger.second.values(target).numbers()
     sample = spaced(rows * (form.columns or 1), 16)
-    wanted = (stored.T if form.transposed else stored).reshape(form.directions, len(form.order), -1)[..., sample]
+    wanted = form.blocks(stored)[..., sample]
     table = np.array([ledger.first.values(source).numbers().reshape(count, -1)[:, sample] for source in sources])
     names, directions, is_near = [source.name for source in sources], [], True
     for blocks in wanted:
@@ -113,8 +173,7 @@ def _in_form(ledger: Ledger, target: Weight, form: _Form, unused_only: bool) -> 
             table, names = np.delete(table, numbers, 0), [name for name in names if name not in directions[-1]]
     if len(directions) == 2:  # where names tell the directions, values may not say otherwise
         directions.sort(key=lambda names: all("reverse" in name or "backward" in name for name in names))
-    change = Transform(axes=(1, 0), after=target.shape) if form.transposed else Transform(after=target.shape)
-    move = Move(Gates(tuple(directions), form.order), change)
+    move = Move(Gates(tuple(directions), form.order), form.transform(target.shape))
     if ledger.prove(target, move):
         return True
     if unused_only:

@@ -115,13 +115,15 @@ class Side:
 
     def keep_integers(self, other: Side) -> None:
         """Take quantized tensors as their bare integers where that is how the other side has them."""
-        bare = {
-            _form(weight.stored)
-            for weight in other.weights.values()
-            if not (weight.scaled or weight.name in other.scale_parameters or weight.name in other.constants)
-        }
+        if not any(weight.scaled for weight in self.weights.values()):
+            return
+        set_apart = other.scale_parameters | other.constants
+        bare = [weight for weight in other.weights.values() if not (weight.scaled or weight.name in set_apart)]
+        forms = {_form(weight.stored) for weight in bare if weight.name not in self.weights}
+        named = {weight.name: _form(weight.stored) for weight in bare}
         for weight in list(self.weights.values()):
-            if weight.scaled and _form(weight.stored) in bare:
+            form = _form(weight.stored)
+            if weight.scaled and (named.get(weight.name) == form if weight.name in other.weights else form in forms):
                 self.weights[weight.name] = Weight(weight.stored)
                 self.scale_parameters -= set(weight.scaled.parameters)
 
