@@ -115,7 +115,9 @@ def _drawn_cases(subject: Subject, seed: int, kinds: Collection[str]) -> Iterato
 def _next_stretch(specimen: Specimen, stretched: Counter[Quantity], draw: Drawing) -> Stretch:
     """Of the quantity that has been large least often. Its first value is the greatest, which overflows the most."""
     fewest = min(stretched[quantity] for quantity in specimen.quantities)
-    quantity = draw.choice([quantity for quantity in specimen.quantities if stretched[quantity] == fewest])
+    due = [quantity for quantity in specimen.quantities if stretched[quantity] == fewest]
+    # What a model has many of, such as the names of layers, is what a loader is likeliest to keep.
+    quantity = draw.choice([quantity for quantity in due for _ in range(specimen.quantities[quantity])])
     stretched[quantity] += 1
     values = LARGE[quantity.kind]
     return Stretch(quantity, draw.pick(specimen.quantities[quantity]), draw.choice(values) if fewest else values[-1])

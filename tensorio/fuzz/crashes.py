@@ -47,6 +47,8 @@ _WINDOWS_EXCEPTIONS = {
     0xE0434352: "unhandled .NET exception",
     0xE06D7363: "unhandled C++ exception",
 }
+_WINDOWS_ABORT = re.compile(r"Assertion failed|abort\(\)|terminate (called|it in an unusual way)")
+"""Some C runtimes exit with 3 on `abort`, which only such a message tells from a refusal."""
 _WINDOWS_ERRORS = range(0xC0000000, 0xC1000000)
 """The system's own status codes. `return -1` gives 0xFFFFFFFF, which is not among them."""
 
@@ -137,10 +139,12 @@ def _stack_in(text: str) -> tuple[Frame, ...]:
     return tuple(frames)
 
 
-def death_of(code: int, windows: bool = sys.platform == "win32") -> str | None:
+def death_of(code: int, stderr: str = "", windows: bool = sys.platform == "win32") -> str | None:
     """What killed a process with this exit code. None if it ended by itself."""
     if windows:
         code &= 0xFFFFFFFF
+        if code == 3 and _WINDOWS_ABORT.search(stderr):
+            return "abort"
         return _WINDOWS_EXCEPTIONS.get(code) or (f"exception {code:#X}" if code in _WINDOWS_ERRORS else None)
     if code >= 0 and code not in _SHELL_SIGNALS:
         return None

@@ -117,7 +117,8 @@ class Generation(Solver):
         is_open = kind and self.first_open(lambda: expression(site.context))
         if is_open and (large := self.draw.large(kind, None)):
             self.satisfy(lambda: large <= expression(site.context) <= 2 * large, 1, [large, large // 2, large // 4])
-        for most in SIZE_LIMITS:
+        # Items are drawn one by one, so there can be fewer of them than of bytes.
+        for most in SIZE_LIMITS[:-1] if kind == "count" else SIZE_LIMITS:
 
             def fits(most: int = most) -> bool:
                 return not isinstance(size := expression(site.context), int) or 0 <= size <= most

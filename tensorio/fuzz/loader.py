@@ -117,7 +117,7 @@ class Loader:
         if ended.code is None:
             self._has_hung = True
             return Verdict(HANG, case, f"still running after {self.timeout:g} s", frozenset({(HANG,)}))
-        death = crashes.death_of(ended.code)
+        death = crashes.death_of(ended.code, ended.stderr)
         if death or (ended.code and not case.fault):
             signed = ended.code - (1 << 32) if ended.code >> 31 == 1 else ended.code  # Windows has no negative codes
             words = crashes.last_words(ended.stderr, [*case.original, *case.tensors])

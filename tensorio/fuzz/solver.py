@@ -29,6 +29,7 @@ else:
 T = TypeVar("T")
 _OPEN = object()
 _TRIALS = 3000
+_BRIEF_TRIALS = 12
 
 
 class _Undecided(BaseException):
@@ -138,6 +139,8 @@ class Solver:
         while isinstance(pending := self._try(test), Pending):
             self._trials = _TRIALS
             viable = list(islice(self._viable(pending, test, hints), few))
+            if not viable and self._trials <= 0:  # the first candidates, which may be hopeless, used up all trials
+                viable = list(islice(self._briefly_viable(pending, test, hints), few))
             pending.value = _OPEN
             if not viable:
                 return False
@@ -175,6 +178,15 @@ class Solver:
             pending.value = candidate
             if self._search(outcome := self._try(test), test, hints):
                 yield candidate, outcome is True
+
+    def _briefly_viable(
+        self, pending: Pending, test: Callable[[], object], hints: Iterable[int]
+    ) -> Iterator[tuple[object, bool]]:
+        """As `_viable`, with only a few trials for each candidate."""
+        for pending.value in pending.options(hints):
+            self._trials = _BRIEF_TRIALS
+            if self._search(outcome := self._try(test), test, hints):
+                yield pending.value, outcome is True
 
     def _try(self, test: Callable[[], object]) -> Pending | bool:
         solving, self.solving = self.solving, True

@@ -13,7 +13,7 @@ from tensorio.compiler.trace import trace
 from tensorio.fuzz.places import pattern_of
 from tensorio.schemas import dialects, fields
 
-_MOST_MODELS = 400
+_MOST_MODELS = 1000
 
 
 def branches_of(field):

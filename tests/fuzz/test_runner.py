@@ -133,6 +133,7 @@ def test_returning_minus_one_is_a_refusal(cli, tmp_path):
     assert (code, [finding["outcome"] for finding in findings]) == (1, ["valid-refused"])
     assert crashes.death_of(0xFFFFFFFF, windows=True) is None
     assert crashes.death_of(0xC0000005, windows=True) == "access violation"
+    assert [crashes.death_of(3, said, windows=True) for said in ("bad", "Assertion failed: n")] == [None, "abort"]
 
 
 def test_a_loader_that_zeroes_the_weights_is_caught(cli, tmp_path):

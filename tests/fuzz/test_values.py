@@ -73,6 +73,12 @@ SCHEMAS = {
         "pad" / c.Bytes(-this.here % 8),
         "zip" / c.Prefixed(c.VarInt, c.Compressed(c.GreedyRange(c.Int16ub), "zlib")),
     ),
+    "texts": c.Struct(
+        "size" / c.Int32ub,
+        "kind" / c.Enum(c.Byte, **{f"kind{n}": n for n in range(30)}),
+        *(name / c.CString("utf8") for name in "abc"),
+        "rest" / c.Bytes(this.size - len_(this.a) - len_(this.b) - len_(this.c) - 5),
+    ),
     "checked": c.Struct(
         "a" / c.Int32ub,
         "b" / c.Int32ub,

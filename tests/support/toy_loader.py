@@ -3,8 +3,8 @@
 It exits with 0 if it loads the file and 1 if it refuses it. Each named bug is one that real loaders have had.
 """
 
+import faulthandler
 import math
-import os
 import struct
 import sys
 
@@ -112,7 +112,7 @@ if __name__ == "__main__":
     except Refused:
         sys.exit(1)
     except Crashed:
-        os.abort()
+        faulthandler._read_null()
     except Hung:
         import time
 
