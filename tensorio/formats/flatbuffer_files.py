@@ -18,7 +18,7 @@ from tensorio.tensor import Tensor
 _ALLOWANCE = 1 << 26
 
 
-class Window:
+class FlatBuffer:
     """A FlatBuffer in the entry file. The positions of `root` count from `start`, and its paths from `within`."""
 
     def __init__(self, source: Source, root: flatbuffers.Record, start: int = 0, within: fields.Path = ()) -> None:

@@ -3,6 +3,7 @@
 Structs are left out, since no format here has any.
 """
 
+from .columns import Columns
 from .declarations import (
     BOOL,
     FLOAT32,
@@ -17,13 +18,14 @@ from .declarations import (
     Bytes,
     Table,
     Union,
+    Values,
     Vector,
     field,
     numbers,
 )
 from .editing import edited
 from .examples import drawn
-from .records import Columns, Record
+from .records import Record
 from .root import EXPANSION, Root
 from .survey import Survey, true_cause
 
@@ -46,6 +48,7 @@ __all__ = [
     "Survey",
     "Table",
     "Union",
+    "Values",
     "Vector",
     "drawn",
     "edited",

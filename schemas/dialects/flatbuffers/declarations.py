@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from functools import cache
-from typing import Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 
 class Scalar:
@@ -128,6 +128,9 @@ class Table:
 
 
 Type: TypeAlias = Scalar | String | Bytes | Vector | Union | Table
+
+Values: TypeAlias = MutableMapping[str, Any]
+"""The members of one table by name: a dict, or a `Record`."""
 
 UNKNOWN = Table("table", "")
 """What a union holds under a number that is not declared."""

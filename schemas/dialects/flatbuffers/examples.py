@@ -6,15 +6,15 @@ from functools import partial
 from typing import Any
 
 from ...fields.draw import Draw
-from .declarations import Bytes, Scalar, String, Table, Type, Union, Vector
+from .declarations import Bytes, Scalar, String, Table, Type, Union, Values, Vector
 
 
-def drawn(draw: Draw, table: Table, /, **given: Any) -> dict[str, Any]:
+def drawn(draw: Draw, table: Table, /, **given: object) -> Values:
     """Plain values for a table: those `given`, and some of its other members, with the right types and nothing more.
 
     A member that is given as None is left out.
     """
-    values = dict(given)
+    values: Values = dict(given)
     for name, member in reversed(table.members.items()):  # a union comes before the member that selects its table
         if name in values:
             continue

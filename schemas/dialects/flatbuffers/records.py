@@ -1,17 +1,15 @@
-"""Tables as values: one at a time as a `Record`, or many at once as `Columns`."""
+"""`Record`: one table of a file as a mapping, which remembers what is assigned to it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from ...fields.base import Malformed, Path, key_step
 from ...fields.rope import Data
 from .declarations import ANY_NUMBER, Bytes, Member, Scalar, String, Table, Type, Union, Vector
-from .wire import COUNT, REFERENCE, Wire
-
-T = TypeVar("T")
+from .wire import COUNT, Wire
 
 
 def placed(error: Malformed, path: Path) -> Malformed:
@@ -20,7 +18,7 @@ def placed(error: Malformed, path: Path) -> Malformed:
     return error
 
 
-def _absent(member: Member) -> Any:
+def absent_value(member: Member) -> Any:
     """What stands for a member that is not there."""
     type = member.type
     if isinstance(type, Scalar):
@@ -80,7 +78,7 @@ class Record(MutableMapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         if name in self.assigned:
             value = self.assigned[name]
-            return _absent(self.table.members[name]) if value is None else value
+            return absent_value(self.table.members[name]) if value is None else value
         return self.stored(name)
 
     def stored(self, name: str) -> Any:
@@ -89,7 +87,7 @@ class Record(MutableMapping[str, Any]):
             return self.known[name]
         member, place = self.table.members[name], self.place(name)
         try:
-            return self.known.setdefault(name, _absent(member) if place is None else self._read(member, place))
+            return self.known.setdefault(name, absent_value(member) if place is None else self._read(member, place))
         except Malformed as error:
             raise placed(error, (*self.path, name)) from None
 
@@ -112,7 +110,7 @@ class Record(MutableMapping[str, Any]):
         if isinstance(type, Vector) and isinstance(item := type.item, Table):
             wire.approach(tables := wire.targets(target))
             return [Record(wire, item, table, (*path, index)) for index, table in enumerate(tables)]
-        return _leaf_reader(wire, type)(target)
+        return leaf_reader(wire, type)(target)
 
     def extent(self, name: str) -> tuple[int, int]:
         """Where a stored payload starts in what the schema parsed, and its size as stated."""
@@ -134,17 +132,6 @@ class Record(MutableMapping[str, Any]):
             raise placed(error, (*self.path, name)) from None
         start = (vector or 0) + COUNT.size
         return self.wire.data[start : start + size]
-
-    def columns(self, name: str) -> Columns:
-        """A stored vector of tables, for reading a member of all of them at once."""
-        type, path = self.table.members[name].type, (*self.path, name)
-        assert isinstance(type, Vector) and isinstance(type.item, Table)
-        try:
-            vector = self.target(name)
-            positions = [] if vector is None else self.wire.targets(vector)
-        except Malformed as error:
-            raise placed(error, path) from None
-        return Columns(self.wire, type.item, positions, lambda index: (*path, index))
 
     def __setitem__(self, name: str, value: Any) -> None:
         if name not in self.table.members:
@@ -231,7 +218,7 @@ def refuse_unknown(record: Record) -> None:
         raise placed(Malformed(cause, record.wire.base + position, kind="unsupported"), record.path)
 
 
-def _leaf_reader(wire: Wire, type: Type) -> Callable[[int], Any]:
+def leaf_reader(wire: Wire, type: Type) -> Callable[[int], Any]:
     """What reads a string, or a vector of anything but tables, from its position. A payload gives its extent."""
     if isinstance(type, String):
         return wire.string
@@ -241,94 +228,3 @@ def _leaf_reader(wire: Wire, type: Type) -> Callable[[int], Any]:
     if isinstance(type.item, Scalar):
         return partial(wire.scalars, type.item)
     return lambda vector: tuple(map(wire.string, wire.targets(vector)))
-
-
-class Columns:
-    """Many tables of one type, as they are stored. Reading a member of all is several times as fast as by `Record`."""
-
-    def __init__(
-        self,
-        wire: Wire,
-        table: Table,
-        positions: list[int],
-        path_of: Callable[[int], Path],
-        slots: list[tuple[int, ...]] | None = None,
-    ) -> None:
-        self._wire = wire
-        self._table = table
-        self._positions = positions
-        self._path_of = path_of
-        self._slots = self._read_slots() if slots is None else slots
-
-    def _read_slots(self) -> list[tuple[int, ...]]:
-        wire, width, positions = self._wire, self._table.width, self._positions
-        wire.approach(positions)
-        return self._each(lambda position: wire.slots(position, width), positions)
-
-    def _each(self, read: Callable[[int], T], arguments: Iterable[int], *name: str) -> list[T]:
-        values: list[T] = []
-        try:
-            values.extend(map(read, arguments))
-        except Malformed as error:
-            raise placed(error, (*self._path_of(len(values)), *name)) from None
-        return values
-
-    def __len__(self) -> int:
-        return len(self._positions)
-
-    def _places(self, member: Member) -> list[int]:
-        """Where each table has a member; 0 if it has not."""
-        id = member.id
-        return [slots[id] and start + slots[id] for start, slots in zip(self._positions, self._slots, strict=True)]
-
-    def __getitem__(self, name: str) -> list[Any]:
-        """A member of each table. A payload is given as its start and size, or as None if it is absent."""
-        wire, member = self._wire, self._table.members[name]
-        places, unpack, follow = self._places(member), wire.unpack, wire.follow
-        absent = None if isinstance(member.type, Bytes) else _absent(member)
-        if not any(places):
-            return [absent] * len(places)
-        if isinstance(member.type, Scalar):
-            layout = member.type.layout
-            return self._each(lambda place: unpack(layout, place)[0] if place else absent, places, name)
-        read = _leaf_reader(wire, member.type)
-        return self._each(lambda place: read(follow(place)) if place else absent, places, name)
-
-    def having(self, name: str) -> list[int]:
-        """The indexes of the tables in which a member is stored."""
-        id = self._table.members[name].id
-        return [index for index, slots in enumerate(self._slots) if slots[id]]
-
-    def subset(self, indexes: Sequence[int]) -> Columns:
-        positions, slots = [self._positions[i] for i in indexes], [self._slots[i] for i in indexes]
-        path_of = self._path_of
-        return Columns(self._wire, self._table, positions, lambda index: path_of(indexes[index]), slots)
-
-    def inner(self, name: str, table: Table) -> Columns:
-        """The `table` that each of these has as a member."""
-        places, path_of = self._places(self._table.members[name]), self._path_of
-        if 0 in places:
-            raise self.record(places.index(0)).fault(name, "is missing")
-        return Columns(self._wire, table, self._each(self._wire.follow, places, name), lambda i: (*path_of(i), name))
-
-    def first(self, name: str) -> Columns:
-        """The first item of a vector of tables that each of these has as a member."""
-        member, wire, path_of = self._table.members[name], self._wire, self._path_of
-        assert isinstance(member.type, Vector) and isinstance(member.type.item, Table)
-        vectors = self._each(lambda place: place and wire.follow(place), self._places(member), name)
-        counts = self._each(lambda vector: vector and wire.count(vector, REFERENCE.size), vectors, name)
-        if 0 in counts:
-            raise self.record(counts.index(0)).fault(name, "is empty")
-        positions = self._each(lambda vector: wire.follow(vector + COUNT.size), vectors, name)
-        return Columns(wire, member.type.item, positions, lambda index: (*path_of(index), name, 0))
-
-    def records(self, *names: str) -> list[Record]:
-        """A record for each table, with these members read already."""
-        records = list(map(self.record, range(len(self))))
-        for name in names:
-            for record, value in zip(records, self[name], strict=True):
-                record.known[name] = value
-        return records
-
-    def record(self, index: int) -> Record:
-        return Record(self._wire, self._table, self._positions[index], self._path_of(index))

@@ -16,7 +16,7 @@ from .declarations import Scalar, Table, Union, tables_of
 from .editing import edited
 from .examples import drawn
 from .records import Record
-from .survey import REFERENCE_PART, Survey
+from .survey import REFERENCE_LABEL, Survey
 from .wire import MAX_SHARING, MAX_SIZE, REFERENCE, SIZE_PREFIX, Wire
 
 EXPANSION = Limit(1024, "How many times a model's size its tensors may come to, through shared or sparse values.")
@@ -100,7 +100,7 @@ class Root(Dialect):
             wire = Wire(data[start : first + max(size, 0)], start)
         after = first + REFERENCE.size
         distance = wire.unpack(REFERENCE, self._reference)[0]
-        yield Span(first, after, ".reference", distance, "offset", REFERENCE.pack, docs=REFERENCE_PART.doc)
+        yield Span(first, after, ".reference", distance, "offset", REFERENCE.pack, docs=REFERENCE_LABEL.doc)
         root = self._root(wire)
         if self.identifier:
             yield Span(after, after + len(self.identifier), ".identifier", self.identifier, "tag", docs=_IDENTIFIER)

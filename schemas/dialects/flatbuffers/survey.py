@@ -33,22 +33,22 @@ _MOST_NAMED = 64
 _MOST_PADDING = 16
 
 
-class Part(NamedTuple):
+class Label(NamedTuple):
     """What a span says of bytes that are no member."""
 
     mark: str
     doc: str
 
 
-_About = Part | Member
-REFERENCE_PART = Part("offset", "How far after this number the object starts.")
-_VTABLE = Part("offset", "Starts a table: how far before it its vtable lies, which says where its fields are.")
-_VTABLE_LENGTH = Part("length", "The bytes of this vtable, which other tables may share.")
-_TABLE_LENGTH = Part("", "The bytes of a table that has this vtable.")
-_SLOT = Part("offset", "For the field with this id, its offset in the table; 0 if it is absent.")
-_LENGTH = Part("length", "How many items follow, or for a string how many bytes.")
-_END = Part("", "A NUL, which the length does not count.")
-_UNDECLARED = Part("", "A field that the schema does not declare. It is kept as it is.")
+_About = Label | Member
+REFERENCE_LABEL = Label("offset", "How far after this number the object starts.")
+_VTABLE = Label("offset", "Starts a table: how far before it its vtable lies, which says where its fields are.")
+_VTABLE_LENGTH = Label("length", "The bytes of this vtable, which other tables may share.")
+_TABLE_LENGTH = Label("", "The bytes of a table that has this vtable.")
+_SLOT = Label("offset", "For the field with this id, its offset in the table; 0 if it is absent.")
+_LENGTH = Label("length", "How many items follow, or for a string how many bytes.")
+_END = Label("", "A NUL, which the length does not count.")
+_UNDECLARED = Label("", "A field that the schema does not declare. It is kept as it is.")
 
 
 class Survey:
@@ -149,7 +149,7 @@ class Survey:
             self._reference(type[number], table + slot, path, member)
 
     def _reference(self, type: Type, place: int, path: Path, member: Member) -> None:
-        self._number(UINT32, place, (*path, "reference"), REFERENCE_PART)
+        self._number(UINT32, place, (*path, "reference"), REFERENCE_LABEL)
         target = self._wire.follow(place)
         self.uses[target] += 1
         if not self._is_new(target, type):
@@ -165,9 +165,9 @@ class Survey:
         wire.count(target, 1)
         self._found(start, count, 1, path)
         if isinstance(type, Bytes):
-            self._name(start, count, path, wire.data[start : start + count], Part("payload", member.doc))
+            self._name(start, count, path, wire.data[start : start + count], Label("payload", member.doc))
         elif isinstance(type, String):
-            self._name(start, count, path, self._names_bytes and wire.string(target), Part("text", member.doc))
+            self._name(start, count, path, self._names_bytes and wire.string(target), Label("text", member.doc))
             if self._number(UINT8, start + count, (*path, "end"), _END):
                 self.flaws.append(placed(wire.fault("does not end with a NUL", start + count), path))
 
@@ -190,7 +190,7 @@ class Survey:
         if self._names_bytes:
             values = wire.scalars(item, vector)
             if not member.mark or count > _MOST_NAMED:
-                self._name(start, count * item.size, path, values, Part("", member.doc))
+                self._name(start, count * item.size, path, values, Label("", member.doc))
                 return
             for index, value in enumerate(values):
                 self._name(start + index * item.size, item.size, (*path, index), value, member, item)
@@ -209,7 +209,7 @@ class Survey:
             wanted += sorted(index for index in near if most <= index < count)
         for first, last in pairwise([most - 1, *wanted[most:], count]):
             self._name(
-                start + (first + 1) * REFERENCE.size, (last - first - 1) * REFERENCE.size, path, None, Part(FOLDED, "")
+                start + (first + 1) * REFERENCE.size, (last - first - 1) * REFERENCE.size, path, None, Label(FOLDED, "")
             )
         return wanted
 

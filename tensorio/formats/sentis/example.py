@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any
 
 from tensorio import codecs
 from tensorio.adapter import placing
@@ -23,15 +22,15 @@ class _Graph:
 
     def __init__(self, draw: fields.Draw, chunks: int) -> None:
         self.draw = draw
-        self.values: list[dict[str, Any]] = []
-        self.chains: list[dict[str, Any]] = []
+        self.values: list[flatbuffers.Values] = []
+        self.chains: list[flatbuffers.Values] = []
         self.types: list[str] = []
         self.payloads: list[list[fields.Payload]] = [[] for _ in range(chunks)]
         self.sizes = [0] * chunks
         self.arrays: dict[str, Array] = {}
         self._counts = Counter[str]()
 
-    def value(self, kind: flatbuffers.Table, **given: Any) -> int:
+    def value(self, kind: flatbuffers.Table, **given: object) -> int:
         inner = drawn(self.draw, kind, **given)
         self.values.append(drawn(self.draw, sentis.Value, val_type=KIND_NUMBERS[kind], val=inner))
         return len(self.values) - 1
@@ -42,7 +41,7 @@ class _Graph:
         given = {"scalar_type": 0, "fixed_sizes": None, "shape_dynamism": int(bool(sizes)), "dynamic_sizes": sizes}
         return self.value(sentis.Tensor, **given, **_NO_CONSTANT)
 
-    def _dimension(self) -> dict[str, Any]:
+    def _dimension(self) -> flatbuffers.Values:
         kind = self.draw.choice([0, 1, 2])
         size = drawn(self.draw, sentis.Byte if kind == 2 else sentis.Int, value=kind % 2) if kind else None
         return drawn(self.draw, sentis.Dimension, val_type=kind, val=size)

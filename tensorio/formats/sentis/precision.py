@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Any
 
 from tensorio.formats.sentis import layers
 from tensorio.formats.sentis.read import KERNEL_CALL, KIND_NUMBERS, Layer, Sentis, argument
@@ -38,7 +37,7 @@ def castable(parsed: Sentis, dtype: str) -> list[str]:
     ]
 
 
-def add_value(plan: flatbuffers.Record, kind: flatbuffers.Table, **members: Any) -> int:
+def add_value(plan: flatbuffers.Record, kind: flatbuffers.Table, **members: object) -> int:
     """Returns its index in `values`."""
     plan["values"].append({"val_type": KIND_NUMBERS[kind], "val": members})
     return len(plan["values"]) - 1
@@ -54,12 +53,12 @@ def rewire(plan: flatbuffers.Record, constants: set[int], dtype: str) -> None:
         partitioning["chains"] = [places[chain] for chain in named if chain in places]
 
 
-def _with_casts(plan: flatbuffers.Record, constants: set[int]) -> list[Any]:
+def _with_casts(plan: flatbuffers.Record, constants: set[int]) -> list[flatbuffers.Values]:
     types = [operator.get("name") for operator in plan["operators"]]
     if layers.CAST not in types:
         plan["operators"].append({"name": layers.CAST})
     cast = [*types, layers.CAST].index(layers.CAST)
-    decoded, chains = dict[int, int](), list[Any]()
+    decoded, chains = dict[int, int](), list[flatbuffers.Values]()
     for chain in plan["chains"]:
         for index in chain["inputs"]:
             if index in constants and index not in decoded:
@@ -73,7 +72,7 @@ def _with_casts(plan: flatbuffers.Record, constants: set[int]) -> list[Any]:
     return chains
 
 
-def _without_casts(plan: flatbuffers.Record, constants: set[int]) -> list[Any]:
+def _without_casts(plan: flatbuffers.Record, constants: set[int]) -> list[flatbuffers.Values]:
     source, chains = dict[int, int](), []
     for chain in plan["chains"]:
         if chain["outputs"] and not constants.isdisjoint(chain["inputs"]):

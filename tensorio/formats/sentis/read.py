@@ -14,7 +14,7 @@ from tensorio import codecs
 from tensorio.adapter import placing
 from tensorio.adapter.parsed import Parsed
 from tensorio.adapter.reader import Reader
-from tensorio.formats.flatbuffer_files import Window, refuse_expansion
+from tensorio.formats.flatbuffer_files import FlatBuffer, refuse_expansion
 from tensorio.formats.sentis import layers
 from tensorio.schemas import fields, flatbuffers, sentis
 from tensorio.tensor import Row, Storage
@@ -49,7 +49,7 @@ class Site(NamedTuple):
 
 
 class Sentis(Parsed):
-    def __init__(self, container: Any, rows: Sequence[Row], description: Window, graph: list[Layer]) -> None:
+    def __init__(self, container: Any, rows: Sequence[Row], description: FlatBuffer, graph: list[Layer]) -> None:
         super().__init__(container, rows)
         self.description = description
         self.plan: flatbuffers.Record = description.root["execution_plan"]
@@ -75,7 +75,7 @@ def read(reader: Reader) -> Sentis:
         cause = "is a model of Sentis 1.3 or earlier, which Unity refuses since 1.4; import its ONNX file again"
         raise source.error(cause, offset=0, kind="unsupported-version")
     container = reader.parse(sentis.File)
-    description = Window(source, container["description"], within=("description",))
+    description = FlatBuffer(source, container["description"], within=("description",))
     chunks = [_storage(reader, number, chunk) for number, chunk in enumerate(container["chunks"])]
     fields.window_of(description.root.wire.data, 0, description.root.wire.size)  # nearly all of it is needed
     with description.reading():
@@ -94,7 +94,7 @@ def read(reader: Reader) -> Sentis:
 
 
 def _storage(reader: Reader, number: int, chunk: flatbuffers.Record) -> Storage:
-    with Window(reader.source, chunk, within=("chunks", number)).reading():
+    with FlatBuffer(reader.source, chunk, within=("chunks", number)).reading():
         return reader.storage(None, *chunk.extent("storage"))
 
 
@@ -104,7 +104,7 @@ Form = tuple[tuple[int, ...], codecs.Codec, Storage, int, int]
 
 def _forms(reader: Reader, plan: flatbuffers.Record, chunks: list[Storage], announced: int) -> dict[int, Form]:
     """The constants, by their indexes in `values`."""
-    values = plan.columns("values")
+    values = flatbuffers.Columns.of(plan, "values")
     indexes = [index for index, kind in enumerate(values["val_type"]) if kind == KIND_NUMBERS[sentis.Tensor]]
     tensors = values.subset(indexes).inner("val", sentis.Tensor)
     chosen = [place for place, chunk in enumerate(tensors["constant_buffer_idx"]) if chunk]
@@ -133,9 +133,9 @@ def _forms(reader: Reader, plan: flatbuffers.Record, chunks: list[Storage], anno
 
 
 def _layers(plan: flatbuffers.Record, dtypes: dict[int, str]) -> list[Layer]:
-    types = plan.columns("operators")["name"]
+    types = flatbuffers.Columns.of(plan, "operators")["name"]
     sources, counts, found = {index: index for index in dtypes}, Counter[str](), []
-    chains = plan.columns("chains")
+    chains = flatbuffers.Columns.of(plan, "chains")
     instructions = chains.first("instructions")
     calling = [number for number, kind in enumerate(instructions["instr_args_type"]) if kind == KERNEL_CALL]
     calls = instructions.subset(calling).inner("instr_args", sentis.KernelCall).records("op_index")

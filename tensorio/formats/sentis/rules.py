@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from tensorio.adapter import placing
 from tensorio.adapter.format import Repaired, build
 from tensorio.errors import Finding, Note
-from tensorio.formats.flatbuffer_files import Window
+from tensorio.formats.flatbuffer_files import FlatBuffer
 from tensorio.formats.sentis import layers, write
 from tensorio.formats.sentis.meaning import tensor_at
 from tensorio.formats.sentis.read import Layer, Sentis
@@ -27,32 +27,32 @@ _LEAST_INPUTS = {
 
 
 def findings(parsed: Sentis) -> Iterator[Finding]:
-    window = parsed.description
-    if unreadable := window.unreadable(flatbuffers.Survey(window.root)):
+    description = parsed.description
+    if unreadable := description.unreadable(flatbuffers.Survey(description.root)):
         yield unreadable
         return
-    with window.reading():
-        version = window.root["version"]
+    with description.reading():
+        version = description.root["version"]
         if version > _LATEST:
             cause = f"is {version}, newer than Sentis {sentis.RELEASES[_LATEST]}, so its layers were not checked"
-            yield Note(*window.finding(window.root, "version", cause, "not-checked"))
-        yield from _ports(window, parsed.plan)
-        yield from _edges(window, parsed.plan)
+            yield Note(*description.finding(description.root, "version", cause, "not-checked"))
+        yield from _ports(description, parsed.plan)
+        yield from _edges(description, parsed.plan)
         for layer in parsed.layers if version <= _LATEST else ():
             yield from _layer(parsed, layer, version)
 
 
-def _ports(window: Window, plan: flatbuffers.Record) -> Iterator[Finding]:
+def _ports(description: FlatBuffer, plan: flatbuffers.Record) -> Iterator[Finding]:
     for side in ("inputs", "outputs"):
         if len(plan[f"{side}_name"]) < len(plan[side]):
             cause = f"has {len(plan[f'{side}_name'])} names for {len(plan[side])} {side}; {_EXPORT_AGAIN}"
-            yield window.finding(plan, f"{side}_name", cause)
+            yield description.finding(plan, f"{side}_name", cause)
         for index in plan[side]:
             if tensor_at(plan, index) is None:
-                yield window.finding(plan, side, f"has the index {index}, which is no tensor; {_EXPORT_AGAIN}")
+                yield description.finding(plan, side, f"has the index {index}, which is no tensor; {_EXPORT_AGAIN}")
 
 
-def _edges(window: Window, plan: flatbuffers.Record) -> Iterator[Finding]:
+def _edges(description: FlatBuffer, plan: flatbuffers.Record) -> Iterator[Finding]:
     """The loader finds a constant only as the input of a chain."""
     ready = set(plan["inputs"])
     for chain in plan["chains"]:
@@ -60,30 +60,30 @@ def _edges(window: Window, plan: flatbuffers.Record) -> Iterator[Finding]:
             tensor = tensor_at(plan, index)
             if index != -1 and index not in ready and (tensor is None or not tensor["constant_buffer_idx"]):
                 what = "is no tensor" if tensor is None else "no earlier layer writes"
-                yield window.finding(chain, "inputs", f"has the value {index}, which {what}; {_EXPORT_AGAIN}")
+                yield description.finding(chain, "inputs", f"has the value {index}, which {what}; {_EXPORT_AGAIN}")
             ready.add(index)
         ready.update(chain["outputs"])
     for index in plan["outputs"]:
         if index not in ready and tensor_at(plan, index) is not None:
-            yield window.finding(plan, "outputs", f"has the value {index}, which no layer writes; {_EXPORT_AGAIN}")
+            yield description.finding(plan, "outputs", f"has the value {index}, which no layer writes; {_EXPORT_AGAIN}")
 
 
 def _layer(parsed: Sentis, layer: Layer, version: int) -> Iterator[Finding]:
-    window, count = parsed.description, len(parsed.plan["values"])
+    description, count = parsed.description, len(parsed.plan["values"])
     if layer.type not in layers.KNOWN and not (version == 1 and layer.type in layers.ONLY_IN_VERSION_1):
         cause = f"is the layer {layer.type!r:.80}, which Sentis {sentis.RELEASES[_LATEST]} lacks; {_EXPORT_AGAIN}"
-        yield window.finding(layer.call, "op_index", cause)
+        yield description.finding(layer.call, "op_index", cause)
     if wrong := [index for index in layer.call["args"] if not 0 <= index < count]:
-        yield window.finding(
+        yield description.finding(
             layer.call, "args", f"has the index {wrong[0]}, but there are {count} values; {_EXPORT_AGAIN}"
         )
     needed = _LEAST_INPUTS.get(layer.type, 0)
     if len(layer.chain["inputs"]) < needed or -1 in layer.chain["inputs"][:needed]:
-        yield window.finding(
+        yield description.finding(
             layer.chain, "inputs", f"lacks one of the {needed} that {layer.type} needs; {_EXPORT_AGAIN}"
         )
     if not layer.chain["outputs"]:
-        yield window.finding(layer.chain, "outputs", f"is empty, but a layer has a result; {_EXPORT_AGAIN}")
+        yield description.finding(layer.chain, "outputs", f"is empty, but a layer has a result; {_EXPORT_AGAIN}")
 
 
 def repaired(name: str, parsed: Sentis) -> Repaired:

@@ -11,7 +11,7 @@ from tensorio.adapter import placing
 from tensorio.adapter.reader import Reader
 from tensorio.codecs import Codec
 from tensorio.codecs.offset_strings import OffsetStrings
-from tensorio.formats.flatbuffer_files import Window
+from tensorio.formats.flatbuffer_files import FlatBuffer
 from tensorio.schemas import fields, flatbuffers, tflite
 from tensorio.tensor import Row, Storage, Tensor
 
@@ -28,7 +28,7 @@ _MOST_PADDING = 64
 """So many bytes after a model's last object are not worth a word."""
 
 
-class Part(Window):
+class Part(FlatBuffer):
     """One `.tflite` model: the whole file, or a member of a bundle, whose tensors' names start with `prefix`."""
 
     def __init__(
@@ -44,7 +44,7 @@ class Part(Window):
     @cached_property
     def extents(self) -> Extents:
         """Where the bytes of each buffer are, counted from the model's start. None if it has none."""
-        buffers = self.root.columns("buffers")
+        buffers = flatbuffers.Columns.of(self.root, "buffers")
         extents: Extents = buffers["data"]
         outside = buffers.having("offset")
         placed = buffers.subset(outside)
@@ -137,7 +137,7 @@ def rows(part: Part) -> list[Row]:
 
 
 def _subgraph_rows(part: Part, subgraph: int, storage: Storage) -> list[Row]:
-    tensors, extents = part.root["subgraphs"][subgraph].columns("tensors"), part.extents
+    tensors, extents = flatbuffers.Columns.of(part.root["subgraphs"][subgraph], "tensors"), part.extents
     buffers = tensors["buffer"]
     if max(buffers, default=0) >= len(extents):
         table = tensors.record(buffers.index(max(buffers)))

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator
 from hashlib import blake2b
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tensorio.adapter import placing
 from tensorio.adapter.format import build
@@ -13,15 +13,13 @@ from tensorio.errors import Error
 from tensorio.formats.tflite.constants import Part, Site, starts_with_archive
 from tensorio.schemas import fields, flatbuffers, tflite
 
-Table = MutableMapping[str, Any]
-
 _ALIGNMENT = 16
 
 
 class Pointer(NamedTuple):
     """The members with which a table names bytes that follow the FlatBuffer."""
 
-    table: Table
+    table: flatbuffers.Values
     offset: str
     size: str
 
@@ -47,7 +45,7 @@ class Draft:
 
     def replace(self, payloads: list[tuple[Site, fields.Payload]]) -> None:
         """Give constants new bytes. Those that share a buffer go on sharing it only if their bytes stay equal."""
-        by_buffer: dict[int, list[tuple[Table, fields.Payload]]] = defaultdict(list)
+        by_buffer: dict[int, list[tuple[flatbuffers.Values, fields.Payload]]] = defaultdict(list)
         for site, payload in payloads:
             by_buffer[self.table(site)["buffer"]].append((self.table(site), payload))
         if not by_buffer:
@@ -70,7 +68,7 @@ class Draft:
                 is_free = False
 
     @staticmethod
-    def _used_buffers(root: Table) -> Iterator[int]:
+    def _used_buffers(root: flatbuffers.Values) -> Iterator[int]:
         for subgraph in root["subgraphs"]:
             yield from (tensor.get("buffer", 0) for tensor in subgraph.get("tensors", ()))
         yield from (entry.get("buffer", 0) for entry in root.get("metadata", ()))
@@ -130,7 +128,7 @@ class Draft:
         return rest or b""
 
 
-def laid_out(root: Table, outside: list[tuple[Pointer, fields.Payload]]) -> fields.Payload:
+def laid_out(root: flatbuffers.Values, outside: list[tuple[Pointer, fields.Payload]]) -> fields.Payload:
     """A model of plain values, followed by the bytes that lie `outside` its FlatBuffer."""
     _point_at(outside, 0)
     data = build(tflite.File, root)
@@ -140,7 +138,7 @@ def laid_out(root: Table, outside: list[tuple[Pointer, fields.Payload]]) -> fiel
     return fields.Rope([build(tflite.File, root), tail])
 
 
-def _pointers(root: Table) -> list[Pointer]:
+def _pointers(root: flatbuffers.Values) -> list[Pointer]:
     """All that name bytes after the FlatBuffer."""
     pointers = [Pointer(buffer, "offset", "size") for buffer in root["buffers"] if "data" not in buffer]
     for subgraph in root["subgraphs"]:
@@ -158,9 +156,11 @@ def _point_at(payloads: list[tuple[Pointer, fields.Payload]], start: int) -> fie
     return tail
 
 
-def _grouped(edits: list[tuple[Table, fields.Payload]]) -> list[tuple[list[Table], fields.Payload]]:
+def _grouped(
+    edits: list[tuple[flatbuffers.Values, fields.Payload]],
+) -> list[tuple[list[flatbuffers.Values], fields.Payload]]:
     """The tables that get each different payload."""
-    groups: dict[bytes, tuple[list[Table], fields.Payload]] = {}
+    groups: dict[bytes, tuple[list[flatbuffers.Values], fields.Payload]] = {}
     for table, payload in edits:
         key = blake2b(fields.joined(payload)).digest() if len(edits) > 1 else b""
         groups.setdefault(key, ([], payload))[0].append(table)

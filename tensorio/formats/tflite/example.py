@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from tensorio import codecs
 from tensorio.adapter.format import Example
 from tensorio.codecs import Array, zipped
 from tensorio.formats.archive import write as archives
 from tensorio.formats.tflite import draft
 from tensorio.formats.tflite.example_graph import Graph, Shared, drawn, model
-from tensorio.schemas import fields, tflite
+from tensorio.schemas import fields, flatbuffers, tflite
 
 _COMPANION = "weights.data"
 _STYLE = archives.Style(alignment=16)
@@ -39,7 +37,7 @@ def _model(draw: fields.Draw, has_companion: bool) -> Example:
     version = draw.variant("version", [tflite.VERSION])
     shared, is_empty = Shared(draw), not draw.runnable and draw.integer(0, 9) == 9
     subgraphs = [Graph(shared).subgraph(is_empty) for _ in range(draw.count(3, least=1))]
-    given: dict[str, Any] = {"external_buffer_groups": None, "external_buffers": None}
+    given: flatbuffers.Values = {"external_buffer_groups": None, "external_buffers": None}
     companions = _companion(shared, subgraphs[-1], given) if has_companion else {}
     metadata = []
     for _ in range(draw.count(2)):
@@ -66,7 +64,7 @@ def _model(draw: fields.Draw, has_companion: bool) -> Example:
 
 def _buffers(
     draw: fields.Draw, payloads: list[fields.Payload | None]
-) -> tuple[list[dict[str, Any]], list[tuple[draft.Pointer, fields.Payload]]]:
+) -> tuple[list[flatbuffers.Values], list[tuple[draft.Pointer, fields.Payload]]]:
     """The tables, and the payloads that are to follow the FlatBuffer."""
     place = draw.variant("buffers", ["inside", "inside", "outside"])
     buffers, outside = [], []
@@ -78,7 +76,7 @@ def _buffers(
     return buffers, outside
 
 
-def _signature(draw: fields.Draw, number: int, subgraph: dict[str, Any]) -> dict[str, Any]:
+def _signature(draw: fields.Draw, number: int, subgraph: flatbuffers.Values) -> flatbuffers.Values:
     ports = {
         side: [drawn(draw, model.TensorMap, name=side[:-1], tensor_index=subgraph[side][0])]
         for side in ("inputs", "outputs")
@@ -86,7 +84,7 @@ def _signature(draw: fields.Draw, number: int, subgraph: dict[str, Any]) -> dict
     return drawn(draw, model.SignatureDef, **ports, signature_key=f"call_{number}", subgraph_index=number)
 
 
-def _companion(shared: Shared, subgraph: dict[str, Any], given: dict[str, Any]) -> dict[str, bytes]:
+def _companion(shared: Shared, subgraph: flatbuffers.Values, given: flatbuffers.Values) -> dict[str, bytes]:
     """Add a constant that lies in another file to the last subgraph, and the tables for that to `given`."""
     draw, name = shared.draw, shared.name()
     array = shared.arrays[name] = draw.array(draw.variant("dtype", ["float32"]), draw.shape(least=1))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from tensorio import codecs
@@ -28,7 +26,7 @@ class Shared:
         self.draw = draw
         self.payloads: list[fields.Payload | None] = [None]
         """For each buffer."""
-        self.codes: dict[str, dict[str, Any]] = {}
+        self.codes: dict[str, flatbuffers.Values] = {}
         self.arrays: dict[str, Array] = {}
 
     def code(self, type: str) -> int:
@@ -47,10 +45,10 @@ class Shared:
 class Graph:
     def __init__(self, shared: Shared) -> None:
         self.shared, self.draw = shared, shared.draw
-        self.tensors: list[dict[str, Any]] = []
-        self.operators: list[dict[str, Any]] = []
+        self.tensors: list[flatbuffers.Values] = []
+        self.operators: list[flatbuffers.Values] = []
 
-    def tensor(self, shape: tuple[int, ...], dtype: str = "float32", **given: Any) -> int:
+    def tensor(self, shape: tuple[int, ...], dtype: str = "float32", **given: object) -> int:
         """An input or a result."""
         if "quantization" not in given:
             ranges = drawn(self.draw, model.Quantization, **_NO_SCALE, quantized_dimension=None)
@@ -59,7 +57,7 @@ class Graph:
         self.tensors.append(drawn(self.draw, model.Tensor, shape=shape, type=tflite.DTYPES.index(dtype), **given))
         return len(self.tensors) - 1
 
-    def constant(self, array: Array, stored: Array | None = None, **given: Any) -> int:
+    def constant(self, array: Array, stored: Array | None = None, **given: object) -> int:
         """`stored` are the values that a sparse one keeps."""
         dtype = "string" if array.dtype.hasobject else codecs.name_of(array.dtype)
         codec = OffsetStrings() if dtype == "string" else codecs.storage(dtype)
@@ -70,7 +68,7 @@ class Graph:
             payloads.append(payload)
         return self.tensor(array.shape, dtype, name=name, buffer=len(payloads) - 1, **given)
 
-    def operator(self, type: str, inputs: list[int], shape: tuple[int, ...], **given: Any) -> int:
+    def operator(self, type: str, inputs: list[int], shape: tuple[int, ...], **given: object) -> int:
         result = self.tensor(shape)
         absent = ["builtin_options", "builtin_options_2", "custom_options", "intermediates", "mutating_variable_inputs"]
         given = dict.fromkeys([*absent, "large_custom_options_offset"]) | given
@@ -93,7 +91,7 @@ class Graph:
             index = self.constant(array)
         return index if dtype == "float32" else self.operator("DEQUANTIZE", [index], shape)
 
-    def _scales(self, shape: tuple[int, ...]) -> dict[str, Any]:
+    def _scales(self, shape: tuple[int, ...]) -> flatbuffers.Values:
         axis = self.draw.choice(range(len(shape)))
         count = self.draw.choice([1, shape[axis]])
         given = {"scale": [1 / (2 + number) for number in range(count)], "zero_point": [0] * count}
@@ -147,8 +145,8 @@ class Graph:
             table, settings = options.FullyConnectedOptions, {"keep_num_dims": 1, "weights_format": 0}
             weights = self.weights((out, shape[-1]))
             fixed["quant_spec"] = None
-        attributes = {"builtin_options_type": options.Options.number_of(table)}
-        attributes["builtin_options"] = drawn(draw, table, **fixed, **settings)
+        chosen = drawn(draw, table, **fixed, **settings)
+        attributes = {"builtin_options_type": options.Options.number_of(table), "builtin_options": chosen}
         shape = (*shape[:-1], out)
         return self.operator(type, [previous, weights, self.weights((out,))], shape, **attributes), shape
 
@@ -163,10 +161,10 @@ class Graph:
             self.constant(array, quantization=self._scales(array.shape))
         else:
             self.constant(
-                array, quantization=drawn(draw, model.Quantization, **_NO_SCALE | self._details(kind, array.shape))
+                array, quantization=drawn(draw, model.Quantization, **{**_NO_SCALE, **self._details(kind, array.shape)})
             )
 
-    def _details(self, kind: str, shape: tuple[int, ...]) -> dict[str, Any]:
+    def _details(self, kind: str, shape: tuple[int, ...]) -> flatbuffers.Values:
         draw = self.draw
         if kind == "custom":
             return {"details_type": 1, "details": drawn(draw, model.CustomQuantization)}
@@ -183,10 +181,10 @@ class Graph:
     def unused(self) -> None:
         """A tensor that is no constant and that nothing uses, with any members."""
         spare = drawn(self.draw, model.Tensor, quantization=None, sparsity=None)
-        given: dict[str, Any] = {name: spare.get(name) for name in ("is_variable", "variant_tensors")}
+        given: flatbuffers.Values = {name: spare.get(name) for name in ("is_variable", "variant_tensors")}
         self.tensor((1, 2), shape_signature=(-1, 2), **given)
 
-    def subgraph(self, is_empty: bool) -> dict[str, Any]:
+    def subgraph(self, is_empty: bool) -> flatbuffers.Values:
         draw = self.draw
         shape: tuple[int, ...] = (1, 2, 3, draw.size(_MOST_CHANNELS))
         first = last = self.tensor(shape)

@@ -6,13 +6,12 @@ Inputs, outputs and arithmetic stay float32.
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Any
 
 from tensorio.formats.tflite import graph
 from tensorio.formats.tflite.constants import Part, Site, unnamed
-from tensorio.formats.tflite.draft import Draft, Table
+from tensorio.formats.tflite.draft import Draft
 from tensorio.formats.tflite.read import TFLite
-from tensorio.schemas import tflite
+from tensorio.schemas import flatbuffers, tflite
 from tensorio.tensor import Tensor
 
 _DEQUANTIZE = "DEQUANTIZE"
@@ -83,7 +82,7 @@ def rewire(draft: Draft, retyped: list[tuple[Site, str]]) -> None:
             _drop_decoders(subgraph, constants)
 
 
-def _dequantize_code(root: Table) -> int:
+def _dequantize_code(root: flatbuffers.Values) -> int:
     """The index of the operator code for DEQUANTIZE of float16, which is added if need be."""
     code = tflite.OPERATORS.index(_DEQUANTIZE)
     wanted = {"deprecated_builtin_code": code, "version": _FLOAT16_VERSION, "builtin_code": code}
@@ -93,8 +92,8 @@ def _dequantize_code(root: Table) -> int:
     return index
 
 
-def _add_decoders(subgraph: Table, number: int, constants: set[int], code: int) -> None:
-    tensors, decoded, operators = subgraph["tensors"], dict[int, int](), list[Any]()
+def _add_decoders(subgraph: flatbuffers.Values, number: int, constants: set[int], code: int) -> None:
+    tensors, decoded, operators = subgraph["tensors"], dict[int, int](), list[flatbuffers.Values]()
     for operator in subgraph["operators"]:
         for index in operator["inputs"]:
             if index in constants and index not in decoded:
@@ -107,7 +106,7 @@ def _add_decoders(subgraph: Table, number: int, constants: set[int], code: int) 
     subgraph["operators"] = operators
 
 
-def _drop_decoders(subgraph: Table, constants: set[int]) -> None:
+def _drop_decoders(subgraph: flatbuffers.Values, constants: set[int]) -> None:
     """Their results stay as unused tensors, so that all others keep their indexes."""
     source: dict[int, int] = {}
     operators = []

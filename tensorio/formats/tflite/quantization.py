@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -61,7 +61,7 @@ def _by_axis(table: flatbuffers.Record, shape: tuple[int, ...]) -> Scheme | None
     if zero_points not in (0, 1, scales):
         raise table.fault("zero_point", f"has {zero_points:,} items, but there are {scales:,} scales")
 
-    def along_axis(member: str, dtype: np.dtype[Any]) -> Array:
+    def along_axis(member: str, dtype: codecs.DType) -> Array:
         values = np.frombuffer(fields.joined(table.raw(member)), dtype)
         if len(values) < 2:
             return np.asarray(values.sum())
