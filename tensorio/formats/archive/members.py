@@ -38,10 +38,10 @@ class Member:
         self.packed = Packed(b"", method, entry["crc"], size)
         self.record: Any = None
         """A value of the schema's `Member`, once the archive has been located."""
-        if size != stored_size and self.is_readable:
-            if method == pkzip.STORED or (method == pkzip.DEFLATED and size > pkzip.MAX_RATIO * stored_size):
-                cause = f"is {size:,}, which {stored_size:,} bytes in the archive cannot give"
-                raise fields.Malformed(cause, field="size")
+        is_too_large = method == pkzip.DEFLATED and size > pkzip.MAX_RATIO * stored_size
+        if (size != stored_size if method == pkzip.STORED else is_too_large) and self.is_readable:
+            cause = f"is {size:,}, which {stored_size:,} bytes in the archive cannot give"
+            raise fields.Malformed(cause, field="size")
 
     @property
     def path(self) -> fields.Path:

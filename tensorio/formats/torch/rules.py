@@ -72,7 +72,7 @@ def _archive_findings(layout: Zipped, label: str) -> Iterator[Finding]:
     of_tensors = {layout.members.get(name) for name in storages}
     yield from archive_rules.findings(archive, [member for member in archive.members if member not in of_tensors])
     yield from archive_rules.lead_findings(archive, "torch.load")
-    for cause in _folder_faults(layout), _version_fault(layout):
+    for cause in _folder_fault(layout), _version_fault(layout), _alignment_fault(layout):
         if cause:
             yield Finding("runtime-rule", f"{cause}, so torch.load refuses it", label, archive.stop)
     if strong := [member for member in archive.members if member.packed.method in (pkzip.BZIP2, pkzip.LZMA)]:
@@ -85,7 +85,7 @@ def _archive_findings(layout: Zipped, label: str) -> Iterator[Finding]:
         yield Note("runtime-rule", message, label, 0)
 
 
-def _folder_faults(layout: Zipped) -> str | None:
+def _folder_fault(layout: Zipped) -> str | None:
     if not layout.folder:
         return "its members lie in no folder"
     if layout.folder.count("/") > 1:
@@ -101,6 +101,11 @@ def _version_fault(layout: Zipped) -> str | None:
     if not (number := re.match(rb"\s*\+?([0-9]+)", text)) or int(number[1]) not in _VERSIONS:
         return f"its version is {text!r:.40}, and not {_VERSIONS[0]} to {_VERSIONS[-1]}"
     return None
+
+
+def _alignment_fault(layout: Zipped) -> str | None:
+    text = layout.text(".storage_alignment")
+    return None if text is None or text.strip().isdigit() else f"its .storage_alignment is {text!r:.40}, and no number"
 
 
 def repaired(name: str, parsed: Checkpoint) -> Repaired:

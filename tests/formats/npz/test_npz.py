@@ -120,7 +120,7 @@ READS = {
     "item": lambda data: tensorio.open(data)["x"],
     "load": tensorio.load,
     "steps": lambda data: list(tensorio.load_steps(data)),
-    "first part": lambda data: tensorio.open(data).tensors["x"].parts(8)[0][1](),
+    "parts": lambda data: [part() for _, part in tensorio.open(data).tensors["x"].parts(100)],
     "encoded": lambda data: bytes(tensorio.open(data).tensors["x"].encoded(codecs.plain("float32")).payload),
     "convert": lambda data: tensorio.convert(data, io.BytesIO(), format="safetensors"),
     "to npy": lambda data: tensorio.convert(data, io.BytesIO(), format="npy"),

@@ -75,3 +75,11 @@ def flattened(value, prefix="", within=()):
     else:
         items = value.items() if isinstance(value, dict) else getattr(value, "__dict__", {}).items()
     return {n: v for key, item in items for n, v in flattened(item, f"{prefix}{key}.", (*within, value)).items()}
+
+
+def is_refused_by_torch(data):
+    try:
+        loaded(data, weights_only=False)
+    except Exception:
+        return True
+    return False
