@@ -25,7 +25,9 @@ from ..fields import (
 from .extras import IN_ZIP64, ZIP64, records, widened
 
 MEMBER, DESCRIPTOR = b"PK\3\4", b"PK\7\x08"
-ENCRYPTED, STREAMED, UTF8 = 1, 1 << 3, 1 << 11
+STREAMED, UTF8 = 1 << 3, 1 << 11
+ENCRYPTED = 1 | 1 << 5 | 1 << 6 | 1 << 13
+"""The flags for the kinds of encryption, and for contents that are only a patch."""
 _SEARCHED = 1 << 20
 """How many bytes at a time are searched for a descriptor."""
 
@@ -97,7 +99,7 @@ class Contents(View):
             size = widened(extra, size, compressed_size)[1]
         elif (size := _streamed_size(data, start)) is None:
             if not partial:
-                raise Malformed("the descriptor that ends this member is missing", kind="truncated", missing=1)
+                raise Malformed("the file ends within this member", kind="truncated", missing=1)
             size = len(data) - start
         return super().read(data, start, min(size, len(data) - start) if partial else size)
 

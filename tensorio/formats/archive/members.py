@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorio.codecs.zipped import Packed
 from tensorio.compiler import compile
@@ -58,13 +58,25 @@ def name_of(header: Mapping[str, Any]) -> str:
     return name.decode("utf-8" if name.isascii() or header["flags"] & pkzip.UTF8 else "cp437", "surrogateescape")
 
 
+class Sizes(NamedTuple):
+    """The bytes that a member has before and after its contents, besides its name and its `extra`."""
+
+    before: int
+    after: int
+
+
 @cache
-def blank_size(descriptor: bool = False, wide: bool = False) -> int:
-    """The size of a member with no name or contents. If `wide`, it has a zip64 record, and otherwise no `extra`."""
+def sizes(descriptor: bool = False, wide: bool = False) -> Sizes:
+    """Measured on a blank member. A descriptor is `wide` if the member has a zip64 record."""
     numbers = {field.name: 0 for field in pkzip.PROPERTIES if not field.flagbuildnone}
-    extra = extras.extra_of(extras.zip64_record([0, 0])) if wide else b""
-    blank = {**numbers, "name": b"", "extra": extra, "contents": b"", "descriptor": numbers}
-    return len(compile(pkzip.Member).build(blank | {"flags": pkzip.STREAMED if descriptor else 0}))
+    extra, flags = _zip64_extra() if wide else b"", pkzip.STREAMED if descriptor else 0
+    blank = {**numbers, "flags": flags, "name": b"", "extra": extra, "contents": b"", "descriptor": numbers}
+    header = len(compile(pkzip.Header).build(blank))
+    return Sizes(header - len(extra), len(compile(pkzip.Member).build(blank)) - header)
+
+
+def _zip64_extra() -> bytes:
+    return extras.extra_of(extras.zip64_record([0, 0]))
 
 
 def predicted_starts(members: Sequence[Member], alignment: int) -> list[int] | None:
@@ -73,14 +85,14 @@ def predicted_starts(members: Sequence[Member], alignment: int) -> list[int] | N
     None unless that leaves every header an `extra` that writers are known for: the entry's, a zip64 record, or just
     enough to align the contents.
     """
-    header, zip64 = blank_size(), blank_size(wide=True) - blank_size()
-    descriptors = blank_size(True) - header, blank_size(True, True) - header - zip64
+    (header, plain), zip64 = sizes(), len(_zip64_extra())
     most_padding = alignment + len(extras.padding(0, 1))
     starts = []
     for member in members:
-        entry, start = member.entry, member.stop - member.stored_size
+        entry, after = member.entry, plain
         if entry["flags"] & pkzip.STREAMED:
-            start -= descriptors[extras.ZIP64 in extras.records(entry["extra"])]
+            after = sizes(True, extras.ZIP64 in extras.records(entry["extra"])).after
+        start = member.stop - after - member.stored_size
         extra, stated = start - member.offset - header - len(entry["name"]), len(entry["extra"])
         if extra != stated and extra != zip64 and (start % alignment or not 0 <= extra < stated + most_padding):
             return None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any
 
@@ -59,7 +61,8 @@ class Archive:
                 return self._listed_to_the_cut(start, stop, len(data) - zeros)
             self.reader.readings.pop()
             start, directory_start = start - zeros, found["directory_start"] + zeros
-        return self.reader.parse(pkzip.File, self.file, start, stop, directory_start=directory_start)
+        with _known_to_be_whole():
+            return self.reader.parse(pkzip.File, self.file, start, stop, directory_start=directory_start)
 
     def _listed_to_the_cut(self, start: int, stop: int | None, size: int) -> Any:
         self.is_cut = True
@@ -130,7 +133,8 @@ class Archive:
             return
         self._prefetch_headers()
         schema, names, params, first, stop, within = self._reading()
-        found = self.reader.parse(schema, names, first, stop, within=within, partial=False, **params)
+        with _known_to_be_whole():
+            found = self.reader.parse(schema, names, first, stop, within=within, partial=False, **params)
         if self._is_predicted:  # which has left this reading already
             self.reader.readings.pop()
         records = {first + record["start"]: record for record in found}
@@ -197,7 +201,7 @@ class Archive:
         cause = f"{error.field or ''}: {error.cause}".lstrip(": ") if isinstance(error, FormatError) else str(error)
         if offset is None:
             offset = member.start + (error.offset or 0 if member.packed.method == pkzip.STORED else 0)
-        # The member is whole if the directory is, so what it lacks is not a matter of downloading it again.
+        # The member is whole if the directory is, so downloading it again would not supply what it lacks.
         kind = "malformed" if error.kind == "truncated" and not self.is_cut else error.kind
         return self.reader.source.error(
             cause, self.file, offset, member.name, kind=kind, missing=int(kind == "truncated")
@@ -214,6 +218,17 @@ class Archive:
 
     def _fault(self, path: fields.Path, cause: str) -> FormatError:
         return self.reader.fault(path, cause, self.file)
+
+
+@contextmanager
+def _known_to_be_whole() -> Iterator[None]:
+    """An archive that has its end record is not cut off. If a field lacks bytes, a size before it is wrong."""
+    try:
+        yield
+    except FormatError as error:
+        if error.kind == "truncated":
+            error.kind, error.missing = "malformed", 0
+        raise
 
 
 def read(reader: Reader, file: str | None = None, start: int = 0, stop: int | None = None) -> Archive:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tensorio.adapter.format import build
 from tensorio.codecs.zipped import Packed
 from tensorio.errors import Error
-from tensorio.formats.archive.members import Member, blank_size
+from tensorio.formats.archive.members import Member, sizes
 from tensorio.formats.archive.read import Archive
 from tensorio.schemas import fields
 from tensorio.schemas import zip as pkzip
@@ -71,10 +71,8 @@ def laid_out(
         record, entry = _headers(item, offset, style)
         records.append(record)
         directory.append(entry)
-        if record["descriptor"]:
-            offset += len(build(pkzip.Member, record))
-        else:  # the same, but far quicker
-            offset += blank_size() + len(record["name"]) + len(record["extra"]) + len(record["contents"])
+        around = sizes(bool(record["descriptor"]), extras.ZIP64 in extras.records(record["extra"]))
+        offset += sum(around) + len(record["name"]) + len(record["extra"]) + len(record["contents"])
     ending = _ending(directory, offset, old.container if old else {}, style)
     return build(pkzip.File, ending | {"body": build(pkzip.Members, records)})
 
@@ -120,26 +118,27 @@ def _headers(item: Item, offset: int, style: Style) -> tuple[dict[str, Any], dic
         name = _spelled(item.name)
         flags |= 0 if name.isascii() else pkzip.UTF8
     stored_size = len(packed.data)
-    sizes = [packed.size, stored_size] if max(packed.size, stored_size) >= style.wide else []
+    large = [packed.size, stored_size] if max(packed.size, stored_size) >= style.wide else []
     far = [offset] if offset >= style.wide else []
     entry = {
         **entry,
         "signature": None,
-        "version_needed": _VERSION_NEEDED.get(packed.method, 45 if sizes or far else 20),
+        "version_needed": _VERSION_NEEDED.get(packed.method, 45 if large or far else 20),
         "flags": flags & ~pkzip.STREAMED,
         "method": packed.method,
         "crc": entry["crc"] if packed.crc is None else packed.crc,
-        "compressed_size": IN_ZIP64 if sizes else stored_size,
-        "size": IN_ZIP64 if sizes else packed.size,
+        "compressed_size": IN_ZIP64 if large else stored_size,
+        "size": IN_ZIP64 if large else packed.size,
         "name": name,
         "offset": IN_ZIP64 if far else offset,
-        "extra": _extra(entry["extra"], sizes + far),
+        "extra": _extra(entry["extra"], large + far),
     }
     if old and not old.is_readable:  # its bytes may depend on all that its header says
         entry |= {key: old.entry[key] for key in ("version_needed", "flags")}
-        return {**old.record, "gap": None}, entry
-    extra = _extra(old.record["extra"] if old else b"", sizes)
-    if packed.method == pkzip.STORED and (gap := -(offset + blank_size() + len(name) + len(extra)) % style.alignment):
+        descriptor = old.record["descriptor"] and {**old.record["descriptor"], "signature": None}
+        return {**old.record, "descriptor": descriptor, "gap": None}, entry
+    extra = _extra(old.record["extra"] if old else b"", large)
+    if packed.method == pkzip.STORED and (gap := -(offset + sizes().before + len(name) + len(extra)) % style.alignment):
         extra += extras.padding(gap, style.alignment)
     record = {**entry, "extra": extra, "contents": packed.data, "descriptor": None}
     if style.streamed:

@@ -101,5 +101,5 @@ def _unnameable(tensor: Tensor) -> Error:
     elif tensor.dtype.hasobject:
         way_out = "that would take a pickle. Give strings a fixed width first, as `array.astype('S')` does"
     else:
-        way_out = "give every field one of numpy's own types, and lay the fields out in order"
+        name, way_out = "these records'", "give every field one of numpy's own types, and lay the fields out in order"
     return Error(f"tensor {tensor.name!r}: npy cannot hold {name} values; {way_out}")

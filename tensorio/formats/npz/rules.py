@@ -14,17 +14,27 @@ from tensorio.formats.npz.read import Npz
 from tensorio.schemas import npy, npz
 from tensorio.schemas import zip as pkzip
 
+_NEWEST_ZIP = 63
+
 
 def findings(parsed: Npz) -> Iterator[Finding]:
     """The CRC of a tensor is checked when it is read, so only those of the other members are checked here."""
     source = parsed.reader.source
     yield from archive_rules.findings(parsed.archive, parsed.others())
     yield from archive_rules.lead_findings(parsed.archive, "numpy.load")
+    label = source.label(source.entry)
+    if any(record["disk"] or record["disks"] > 1 for record in parsed.container["end64"]):
+        message = "claims to be split over several disks, so `numpy.load` refuses it"
+        yield Finding("runtime-rule", message, label, parsed.archive.stop)
+    for member in parsed.archive.members:
+        if (version := member.entry["version_needed"] & 0xFF) > _NEWEST_ZIP:
+            message = f"{member.name!r} claims to need ZIP version {version / 10}, so `numpy.load` refuses the archive"
+            yield Finding("runtime-rule", message, label, member.offset)
     for tensor in parsed.tensors:
         yield from npy_rules.findings(parsed.heads[tensor.site].preamble, tensor, source)
         if (stem := tensor.site.name.removesuffix(npz.SUFFIX)) != tensor.name:
             message = f"the name {stem!r} is used again, for tensor {tensor.name!r}; `numpy.load` gives only the last"
-            yield Note("stale-copy", message, source.label(source.entry), tensor.offset, tensor.name)
+            yield Note("stale-copy", message, label, tensor.offset, tensor.name)
 
 
 def repaired(name: str, parsed: Npz) -> Repaired:

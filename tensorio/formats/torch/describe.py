@@ -25,10 +25,12 @@ _GONE = object()
 _ALLOWED = re.compile(
     r"collections\.(OrderedDict|Counter)|_codecs\.encode|builtins\.(bytearray|set|complex)"
     r"|torch\.(Size|Tensor|device|nn\.parameter\.Parameter|serialization\._get_layout|_tensor\._rebuild_from_type_v2)"
-    r"|torch\.(storage\.|sparse\.|cuda\.|cuda\.sparse\.)?[A-Z]\w+(Storage|Tensor)"
-    r"|torch\._utils\._rebuild_\w+|torch\.per_(tensor|channel)_\w+"
+    r"|torch\.(storage\.(Unt|T)ypedStorage|per_(tensor|channel)_(affine|symmetric)|per_channel_affine_float_qparams)"
+    r"|torch\.(cuda\.)?(sparse\.)?(BFloat16|Bool|Byte|Char|Double|Float|Half|Int|Long|Short)Tensor"
+    r"|torch\._utils\._rebuild_(nested_tensor|wrapper_subclass)"
 )
-"""With the dtypes, what `torch.load` takes under `weights_only=True`."""
+_KNOWN = {*torch.STORAGE_TYPES, *torch.CALLS} - calls.ARRAYS
+"""Together with the dtypes, what `torch.load` takes under `weights_only=True`."""
 _OF_SCRIPT = ("__torch__.", "torch.jit._pickle.")
 
 
@@ -47,12 +49,12 @@ def metadata(parsed: Checkpoint) -> dict[str, Any]:
 
 def imports(layout: Layout) -> list[str]:
     """The names beyond those that rebuild tensors and plain containers. Those from outside torch come first."""
-    named = {name.path: name for pickled in layout.pickles for name in pickled.loaded.names}
-    others = [
+    others = {
         str(name)
-        for path, name in named.items()
-        if not (_ALLOWED.fullmatch(path) or calls.is_dtype(name) or (layout.is_script and path.startswith(_OF_SCRIPT)))
-    ]
+        for name in layout.names
+        if not (name.path in _KNOWN or _ALLOWED.fullmatch(name.path) or calls.is_dtype(name))
+        and not (layout.is_script and name.path.startswith(_OF_SCRIPT))
+    }
     return sorted(others, key=lambda name: (name.startswith("torch."), name))
 
 

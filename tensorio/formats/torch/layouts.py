@@ -14,7 +14,7 @@ from tensorio.formats.archive.members import UNREADABLE, Member
 from tensorio.formats.archive.read import Archive
 from tensorio.formats.torch import calls, machine
 from tensorio.formats.torch.calls import StorageId
-from tensorio.formats.torch.objects import Record, wrong
+from tensorio.formats.torch.objects import Global, Record, wrong
 from tensorio.schemas import fields, pickle, torch
 from tensorio.schemas import zip as pkzip
 
@@ -62,6 +62,8 @@ class Layout:
         self.file = file
         self.size = len(reader.source.read(file))
         """The bytes that its values can come from."""
+        self.names: list[Global] = []
+        """The classes and functions that its pickles name."""
 
     def place(self, pickled: Pickled, storage: StorageId) -> Place:
         """Raises `Malformed` if the storage is not there as the pickle says."""
@@ -95,6 +97,7 @@ class Zipped(Layout):
         stems = [MAIN, CONSTANTS] if self.is_script else [MAIN]
         self._locate([*(f"{stem}.pkl" for stem in stems), "byteorder"])
         self.pickles = [self._pickled(stem) for stem in stems]
+        self.names = [name for pickled in self.pickles for name in pickled.loaded.names]
         self.is_big_endian = self._byte_order() == b"big"
 
     def _top_folder(self) -> str:
@@ -193,10 +196,12 @@ class Streamed(Layout):
 
     def _run(self, part: str) -> machine.Loaded:
         try:
-            return machine.run(self.container[part])
+            loaded = machine.run(self.container[part])
         except fields.Malformed as error:
             offset = (self.reader.offset_of((part,), self.file) or 0) + (error.offset or 0)
             raise self.reader.source.error(str(error), self.file, offset, part + error.field) from None
+        self.names += loaded.names
+        return loaded
 
     def _in_order(self, storages: dict[str, StorageId]) -> dict[str, StorageId]:
         keys = self._run("storage_keys").root

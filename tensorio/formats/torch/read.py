@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from tensorio.adapter import registry
 from tensorio.adapter.format import Scaled
 from tensorio.adapter.parsed import Parsed
 from tensorio.adapter.reader import Reader
@@ -41,8 +42,10 @@ class Checkpoint(Parsed):
 def recognises(head: bytes, source: Source) -> bool:
     if re.match(b"%s|%s" % (STREAM_SIGNATURE, _USUAL_FIRST_MEMBER), head, re.DOTALL) or is_tar(head):
         return True
-    if head.startswith(pkzip.MEMBER):  # zipped again, in any order
-        start = None if b".npy" in head[:256] else pkzip.find_directory(source.data)
+    if head.startswith(pkzip.MEMBER) and b".npy" not in head[:256]:  # zipped again, in any order
+        if registry.by_suffix(source.entry) == ["torch"]:
+            return True
+        start = pkzip.find_directory(source.data)
         return start is not None and b"data.pkl" in bytes(source.data[max(start, 0) : start + _MOST_SEARCHED])
     shard = hub_index.first_shard(head, source)
     return shard is not None and (shard or source.entry.encode()).lower().endswith(

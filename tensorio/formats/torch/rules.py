@@ -12,6 +12,7 @@ from tensorio.codecs import zipped
 from tensorio.errors import Finding, Note
 from tensorio.formats import hub_index
 from tensorio.formats.archive import rules as archive_rules
+from tensorio.formats.archive.members import UNREADABLE
 from tensorio.formats.archive.write import Item
 from tensorio.formats.torch import calls, describe, tree, write
 from tensorio.formats.torch.layouts import Layout, Streamed, Zipped, storages_of
@@ -21,6 +22,8 @@ from tensorio.schemas import zip as pkzip
 
 _VERSIONS = range(1, 11)
 """Those of the archive that torch reads."""
+_IS_FOLDER = 0x10
+"""The attribute of MS-DOS."""
 _WEIGHTS_ONLY_OPCODES = {
     *("PROTO", "STOP", "GLOBAL", "NEWOBJ", "REDUCE", "BUILD", "BINPERSID", "MARK", "NONE", "NEWTRUE", "NEWFALSE"),
     *("APPEND", "APPENDS", "SETITEM", "SETITEMS", "TUPLE", "TUPLE1", "TUPLE2", "TUPLE3", "LONG1", "BINFLOAT"),
@@ -51,7 +54,7 @@ def _pickle_findings(layout: Layout, label: str) -> Iterator[Finding]:
         yield Note("runtime-rule", f"{message}, so torch.load refuses it unless told to trust it", label, main.start)
     if layout.is_script:
         yield Note("runtime-rule", "is TorchScript, which needs torch.jit.load and holds code to run", label, 0)
-    if any(name.path == torch.META for name in main.loaded.names):
+    if any(name.path == torch.META for name in layout.names):
         yield Note("not-decoded", "has tensors on the meta device, which were saved without values", label, main.start)
     for name, record, _ in tree.walk(main.loaded.root, main.program).found:
         what = calls.described(record)
@@ -72,7 +75,7 @@ def _archive_findings(layout: Zipped, label: str) -> Iterator[Finding]:
     of_tensors = {layout.members.get(name) for name in storages}
     yield from archive_rules.findings(archive, [member for member in archive.members if member not in of_tensors])
     yield from archive_rules.lead_findings(archive, "torch.load")
-    for cause in _folder_fault(layout), _version_fault(layout), _alignment_fault(layout):
+    for cause in _header_fault(layout), _folder_fault(layout), _version_fault(layout), _alignment_fault(layout):
         if cause:
             yield Finding("runtime-rule", f"{cause}, so torch.load refuses it", label, archive.stop)
     if strong := [member for member in archive.members if member.packed.method in (pkzip.BZIP2, pkzip.LZMA)]:
@@ -83,6 +86,24 @@ def _archive_findings(layout: Zipped, label: str) -> Iterator[Finding]:
             "was zipped again with compression, so torch.load must not be asked to map it: the values would be wrong"
         )
         yield Note("runtime-rule", message, label, 0)
+
+
+def _header_fault(layout: Zipped) -> str | None:
+    """What torch's own ZIP reader does not take, though the members can be found all the same."""
+    file, archive = layout.container, layout.archive
+    end64 = file["end64"][0] if file["end64"] else None
+    totals = end64["totals"] if end64 else file["end"]
+    disks = {totals["disk"], totals["directory_disk"], *(member.entry["disk"] for member in archive.members)}
+    if disks - {0, 1} or totals["disk"] != totals["directory_disk"] or totals["entries_here"] != totals["entries"]:
+        return "it claims to be split over several disks"
+    if end64 and (end64["disks"] != 1 or archive.origin + end64["offset"] != file["directory_stop"]):
+        return "the pointer to its zip64 end record is wrong"
+    for member in archive.members:
+        if not member.is_readable:
+            return f"{member.name!r} {UNREADABLE}"
+        if member.entry["external_attributes"] & _IS_FOLDER and member.packed.size:
+            return f"{member.name!r} is marked as a folder"
+    return None
 
 
 def _folder_fault(layout: Zipped) -> str | None:

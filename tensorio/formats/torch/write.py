@@ -175,6 +175,10 @@ def _edited_archive(layout: Zipped, changed: _Changed, added: Sequence[Tensor]) 
         folder, new = f"{pickled.stem}/", added if pickled.stem == MAIN else ()
         if not (new or pickled.stem in changed):
             continue
+        if pickled.stem != MAIN and "bytecode.pkl" in layout.members:
+            raise Error(
+                "the constants of a model for PyTorch Mobile cannot be changed, since its bytecode repeats them"
+            )
         taken = {name.removeprefix(folder) for name in layout.members}
         builder = Builder(taken, is_big_endian=layout.is_big_endian)
         patches, emitted = edited(pickled, changed.get(pickled.stem, {}), new, builder)

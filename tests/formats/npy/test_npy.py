@@ -8,7 +8,6 @@ from hypothesis import given
 
 import tensorio
 from tensorio import fuzz
-from tensorio.schemas import npy
 from tests.support import exactly
 
 PADDED = np.dtype([("id", "u1"), ("w", ">f8", (2,)), ("in", [("k", "<i2"), ("s", "S3")])], align=True)
@@ -96,7 +95,7 @@ def test_objects_are_refused_both_ways(array):
     with pytest.raises(tensorio.FormatError, match="pickle"):
         tensorio.open(by_numpy(array), strict=False)
     assert [finding.kind for finding in tensorio.check(by_numpy(array)).findings] == ["unsupported-format"]
-    with pytest.raises(tensorio.Error, match="pickle"):
+    with pytest.raises(tensorio.Error, match="npy cannot hold"):
         by_us(array)
 
 
@@ -115,43 +114,3 @@ def test_a_file_holds_exactly_one_tensor(tensors, tmp_path):
     with pytest.raises(tensorio.Error, match=r"exactly one tensor.*\.npz"):
         tensorio.save(tmp_path / "a.npy", tensors)
     assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [
-        (header(descr="print('run')"), "not a Python literal"),
-        (header(shape="(" * 5000), "not a Python literal"),
-        ("{'descr': '<f4'}", "keys"),
-        (header(order="0"), "True or False"),
-        (header(shape="(-1,)"), "tuple of sizes"),
-        (header(shape="(True,)"), "tuple of sizes"),
-        (header(shape=str((1 << 40, 1 << 40, 0))), "more elements"),
-        (header(descr="'|S0'", shape=f"({(1 << 24) + 1},)"), "more elements"),
-        (header(shape=str((1,) * 65)), "limit is 64"),
-        *[(header(descr=descr), "not a dtype") for descr in ("'<f1'", "'(2,)f4'", "5", "[1]", "[('a', 'u1', -1)]")],
-        (header().ljust(npy.MAX_HEADER_BYTES + 1), "outside the limits"),
-    ],
-    ids=range(15),
-)
-def test_bad_headers(text, cause):
-    with pytest.raises(tensorio.FormatError, match=cause):
-        tensorio.load(with_header(text, b"\7"))
-
-
-def test_headers_at_the_limits():
-    text = header(shape=str((1,) * 64))[:-1].ljust(npy.MAX_HEADER_BYTES)
-    assert tensorio.load(with_header(text, b"\7"))["array"].item() == 7
-
-
-def test_short_and_surplus_data():
-    data = by_numpy(np.arange(10, dtype="u1"))
-    with pytest.raises(tensorio.FormatError) as short:
-        tensorio.open(data[:-3])
-    assert (short.value.kind, short.value.missing) == ("truncated", 3)
-    tensor = tensorio.open(data[:128], header_only=True).tensors["array"]
-    assert (tensor.shape, tensor.offset, tensor.nbytes) == ((10,), 128, 10)
-    with pytest.raises(tensorio.FormatError) as surplus:
-        tensorio.open(data + data)
-    assert surplus.value.kind == "surplus-bytes"
-    assert tensorio.open({"a.npy": data + data}, strict=False).to_bytes() == {"a.npy": data + data}

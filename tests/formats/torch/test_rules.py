@@ -17,7 +17,15 @@ def renamed(folder):
 
 
 def with_version(*texts):
-    return rezipped(SOUND, change=lambda n, data: [(n, text) for text in texts] if n.endswith("/version") else [(n, data)])
+    return rezipped(
+        SOUND, change=lambda n, data: [(n, text) for text in texts] if n.endswith("/version") else [(n, data)]
+    )
+
+
+def changed(signature, distance, bits=0x40):
+    data = bytearray(SOUND)
+    data[data.rindex(signature) + distance] ^= bits
+    return bytes(data)
 
 
 MENDABLE = {
@@ -70,8 +78,13 @@ def test_a_name_that_no_shard_has_is_taken_out_of_the_index(tmp_path):
         (with_version(b"three"), "version"),
         (archive(tensor(storage("IntStorage"), rest=b"\x88" + HOOKS)), "requires a gradient"),
         (archive(tensor(), **{".storage_alignment": b"x"}), "alignment"),
+        (changed(b"PK\6\6", 16), "several disks"),
+        (changed(b"PK\6\6", 24), "several disks"),
+        (changed(b"PK\1\2", 34), "several disks"),
+        (changed(b"PK\6\7", 8), "pointer"),
+        (changed(b"PK\1\2", 8, 0x20), "encrypted"),
     ],
-    ids=range(4),
+    ids=range(9),
 )
 def test_what_torch_refuses_and_has_no_one_mend(data, cause):
     assert is_refused_by_torch(data)
@@ -81,7 +94,12 @@ def test_what_torch_refuses_and_has_no_one_mend(data, cause):
 
 @pytest.mark.parametrize(
     "value",
-    [STATE, {"s": {1}, "c": 1j, "d": torch.device("cpu"), "t": torch.float16, "z": torch.Size([1])}, Net(), {"f": print}],
+    [
+        STATE,
+        {"s": {1}, "c": 1j, "d": torch.device("cpu"), "t": torch.float16, "z": torch.Size([1])},
+        Net(),
+        {"f": print},
+    ],
     ids=range(4),
 )
 @pytest.mark.parametrize("protocol", [2, 3, 4])
