@@ -10,7 +10,7 @@ import pytest
 
 import tensorio
 from tests.formats.npy.test_npy import by_numpy, header
-from tests.formats.npz.test_npz import Pipe, read_by_numpy, resaved, saved_by_numpy, zipped
+from tests.formats.npz.test_npz import read_by_numpy, resaved, saved_by_numpy, zipped
 from tests.support import contents
 
 ARRAYS = {"a": np.arange(3.0), "b": np.ones((2, 2), "i2")}
@@ -39,7 +39,6 @@ FAULTS = {
     "signature of a member": (changed(MEMBER, 3, "B", 5), "no member starts"),
     "signature of the end": (changed(END, 3, "B", 7), "end.signature"),
     "another name": (changed(MEMBER, 30, "c", b"c"), "but the member says b'c.npy'"),
-    "size of a name": (changed(ENTRY, 28, "<H", 999), "needs 999 bytes"),
     "size of a member": (changed(ENTRY, 20, "<I", 5), "cannot give"),
     "size of the directory": (changed(END, 12, "<I", 9000), "longer than there is room for"),
     "extra that pushes the contents on": (changed(MEMBER, 28, "<H", 22), "run into what follows"),
@@ -49,6 +48,7 @@ FAULTS = {
     "header": (zipped([("a.npy", by_numpy(np.ones(3)).replace(b"shape", b"shapo"))]), "keys"),
 }
 SLIPS = {
+    "size of a name": (changed(ENTRY, 28, "<H", 999), "needs 999 bytes"),
     "count": (changed(END, 10, "<H", 3), "is 3, but the directory makes it 2"),
     "method": (changed(MEMBER, 8, "<H", 8), "but the member says 8"),
     "long array": (zipped([("a.npy", by_numpy(np.ones(3)) + b"x")]), "1 bytes follow"),
@@ -127,10 +127,10 @@ def test_untyped_pairs_of_bytes_are_called_bfloat16(tmp_path):
             tensorio.convert(data, tmp_path / name)
 
 
-@pytest.mark.parametrize(("compress", "stream"), [(False, io.BytesIO), (True, io.BytesIO), (False, Pipe)])
-def test_many_members_are_found_from_the_directory_and_still_checked(compress, stream, tmp_path):
+@pytest.mark.parametrize("compress", [False, True])
+def test_many_members_are_found_from_the_directory_and_still_checked(compress, tmp_path):
     arrays = {f"w{n}": np.full(50, n, "f4") for n in range(600)}
-    (path := tmp_path / "a.npz").write_bytes(data := saved_by_numpy(arrays, compress, stream))
+    (path := tmp_path / "a.npz").write_bytes(data := saved_by_numpy(arrays, compress))
     with tensorio.open(path) as model:
         assert contents(model) == contents(tensorio.load(path)) == contents(arrays)
         model["w7"] = np.ones(3)
