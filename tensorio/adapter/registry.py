@@ -160,7 +160,8 @@ def recognise(source: Source) -> AnyFormat:
     if found := by_content(source):
         return found
     if suggested := by_suffix(source.entry):
-        return get(suggested[0])
+        # Of built-in formats that share a suffix, the last has the weakest signature, so it is likeliest to lack one.
+        return get(suggested[-1] if suggested[0] in _loaders else suggested[0])
     known = ", ".join(sorted(names()))
     cause = "is empty" if not len(source.data) else f"is in none of the formats that tensorio reads ({known})"
     raise source.error(cause, offset=0, kind="unknown-format")

@@ -32,6 +32,8 @@ class Access(NamedTuple):
     in_memory: bool = False
     mmap: bool = False
     storage_options: Mapping[str, Any] | None = None
+    everything: bool = False
+    """Whether all values are about to be read."""
 
 
 class Stamp(NamedTuple):
@@ -180,6 +182,7 @@ def opened(label: str, path: str | None, descriptor: Descriptor, access: Access)
     stamp = Stamp.of(status)
     _outwait(stamp.modified)
     file = (Mapped if access.mmap else Local)(label, path, descriptor, stamp)
+    file.will_be_read = access.everything
     return Buffer(label, ranges.whole(file)) if access.in_memory else file, stamp
 
 

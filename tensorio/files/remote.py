@@ -69,7 +69,7 @@ class Remote(File):
         if not last.start <= start <= last.stop + self.small:
             return self.least_window
         allowed = int(_HEADER_SHARE * self.size) - self._guessed
-        # A header that is larger than its share is fetched in few requests if it is one piece, and else with little waste.
+        # Beyond its share, a header in one piece is fetched in few requests, and any other with little waste.
         in_one_piece = self._guessed >= last.stop
         ahead = (
             min(3 * len(last), allowed)

@@ -1,6 +1,5 @@
 """One package per format, each with the same modules: `read`, `write`, `rules` and `example`."""
 
-import os
 from functools import partial
 from importlib import import_module
 from types import ModuleType

@@ -185,7 +185,7 @@ def _check_one(
     if isinstance(source, Model):
         return _report_on(source, float16, progress)
     try:
-        files = Source(source, root, Access(in_memory, mmap, storage_options))
+        files = Source(source, root, Access(in_memory, mmap, storage_options, everything=True))
     except FormatError as error:
         return Report(error.file or "", None, [scanning.finding_of(error)], [])
     opener = opener_for(format, options)

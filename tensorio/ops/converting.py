@@ -23,7 +23,7 @@ from tensorio.files.source import Source, SourceLike
 from tensorio.host.collector import Paused
 from tensorio.model import Model, counted
 from tensorio.ops.arranging import arranged, scales_of
-from tensorio.ops.opening import as_mapping, open, open_taking
+from tensorio.ops.opening import as_mapping, open_taking
 from tensorio.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -203,11 +203,6 @@ def _outcome(
         reason = "each has that dtype already, or is kept, or must stay as it is for the runtime"
     with model.binding.source.scheduled(old.payload for old, _ in changed):
         return Outcome(*sizes, len(tensors), len(changed), *worst_error(changed), reason)
-
-
-def private(source: SourceLike | Model, **options: Any) -> Model:
-    """A model that can be edited and closed without the caller's own changing. `options` are those of `open`."""
-    return copy.copy(source) if isinstance(source, Model) else open(source, **options)
 
 
 def _target_format(path: Target, format: str | None, source_format: str | None) -> AnyFormat:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypeAlias, TypeGuard, cast
+from typing import Any, TypeGuard, cast
 
 from tensorio.adapter import registry
 from tensorio.adapter.binding import Opener, model_of
@@ -15,16 +15,8 @@ from tensorio.errors import Error, FormatError
 from tensorio.files import places
 from tensorio.files.local import Access
 from tensorio.files.source import PathLike, Source, SourceLike
-from tensorio.host.collector import Paused
 from tensorio.model import Model
 from tensorio.ops import quick_checks
-from tensorio.tensor import Tensor
-
-Weights: TypeAlias = SourceLike | Model
-"""A source, an open model, or a mapping of names to arrays."""
-
-SOURCE_OPTIONS = ("strict", "root", "in_memory", "mmap", "storage_options")
-"""The options of `open` that hold for a source of any format."""
 
 
 def open(
@@ -58,8 +50,7 @@ def open(
 
 def open_taking(source: SourceLike, options: dict[str, Any]) -> Model:
     """`open` with those of `options` that are for opening this source. They are taken out of `options`."""
-    general = {name: options.pop(name) for name in SOURCE_OPTIONS if name in options}
-    strict, root = general.pop("strict", True), general.pop("root", None)
+    strict, root, access = options.pop("strict", True), options.pop("root", None), _access_taking(options)
     taken: dict[str, Any] = {}
 
     def opener(files: Source, strict: bool, header_only: bool) -> Model:
@@ -67,17 +58,33 @@ def open_taking(source: SourceLike, options: dict[str, Any]) -> Model:
         taken.update({name: options.pop(name) for name in names_of(format.ReadOptions) if name in options})
         return model_of(format, files, strict, header_only, taken)
 
-    return opened(source_of(source, root, Access(**general)), opener, strict)
+    return opened(source_of(source, root, access), opener, strict)
+
+
+def _access_taking(options: dict[str, Any]) -> Access:
+    """For a job that goes on to read the values."""
+    return Access(
+        options.pop("in_memory", False), options.pop("mmap", False), options.pop("storage_options", None), True
+    )
 
 
 @contextmanager
 def using(source: SourceLike | Model, **options: Any) -> Iterator[Model]:
-    """The model of a source, closed afterwards. One that is open already stays so. `options` are those of `open`."""
+    """The model of a source, for reading its values, and closed afterwards. One that is open already stays so.
+
+    `options` are those of `open`.
+    """
     if isinstance(source, Model):
         yield source
-    else:
-        with open(source, **options) as model:
-            yield model
+        return
+    files = source_of(source, options.pop("root", None), _access_taking(options))
+    format, strict, header_only = (
+        options.pop("format", None),
+        options.pop("strict", True),
+        options.pop("header_only", False),
+    )
+    with opened(files, opener_for(format, options), strict, header_only) as model:
+        yield model
 
 
 def source_of(source: SourceLike, root: PathLike | None = None, access: Access | None = None) -> Source:
@@ -138,14 +145,6 @@ def recognise(source: Source) -> AnyFormat:
         if error := foreign_error(source):
             raise error
     return registry.recognise(source)
-
-
-def tensors_of(weights: Weights, **options: Any) -> list[Tensor]:
-    """The tensors of a source, a model or a mapping of arrays. `options` are those of `open`."""
-    if is_arrays(weights):
-        with Paused():
-            return [Tensor.of(*item) for item in weights.items()]
-    return list((weights if isinstance(weights, Model) else open(weights, **options)).current().values())
 
 
 def as_mapping(tensors: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> Mapping[str, Any]:

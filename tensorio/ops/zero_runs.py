@@ -54,7 +54,10 @@ def findings(parsed: Parsed, suspects: Collection[str]) -> Iterator[Finding]:
     if not (tails or suspects):
         return
     weights = _Weights([tensor for tensor in parsed.tensors if tensor.nbytes and (tensor.codec.unit or tensor.is_view)])
-    starts = {weights.start_of_tail(name) for name in tails if name in weights.places}
+    starts, reached = set(), len(weights.data) + 1
+    for place in sorted((weights.places[name] for name in tails if name in weights.places), reverse=True):
+        if weights.starts[place + 1] < reached:  # else it ends within the run that was just found
+            starts.add(reached := weights.start_of_zeros(weights.starts[place + 1]))
     for name in suspects:
         starts.update(weights.runs_in(name) if name in weights.places else ())
     for start in sorted(starts):
@@ -81,11 +84,11 @@ class _Weights:
         index = bisect_right(self.starts, position) - 1
         return self.tensors[index], position - self.starts[index]
 
-    def start_of_tail(self, name: str) -> int:
-        """Where the zeros begin with which a tensor ends."""
-        position = self.starts[self.places[name] + 1]
+    def start_of_zeros(self, position: int) -> int:
+        """Where the zeros begin that reach up to a position."""
+        step = LEAST_RUN
         while position:
-            first = max(position - _CHUNK, 0)
+            first, step = max(position - step, 0), min(4 * step, _CHUNK)
             position = first + len(bytes(self.data[first:position]).rstrip(b"\0"))
             if position > first:
                 break

@@ -8,6 +8,7 @@ import pytest
 
 import tensorio
 from tensorio.formats import barracuda, ncnn
+from tests.support import flat_models
 from tests.support.small_models import files_of
 
 pytestmark = pytest.mark.skipif(not os.environ.get("TENSORIO_LARGE_FILES"), reason="TENSORIO_LARGE_FILES is not set")
@@ -33,7 +34,11 @@ def _onnx(path, arrays):
     tensorio.open({"m.onnx": model.schema.build(model.container)}).save(path)
 
 
-WRITERS = {"m.nn": _barracuda, "m.param": _ncnn, "m.onnx": _onnx}
+def _tflite(path, arrays):
+    path.write_bytes(flat_models.tflite_files(arrays)["model.tflite"])
+
+
+WRITERS = {"m.tflite": _tflite, "m.nn": _barracuda, "m.param": _ncnn, "m.onnx": _onnx}
 
 
 @pytest.mark.parametrize("entry", [*WRITERS, "m.json", "m.npy", "m.npz", "m.pfm", "m.safetensors", "m.gguf", "m.pt"])

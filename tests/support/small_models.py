@@ -10,6 +10,7 @@ import pytest
 
 import tensorio
 from tensorio.formats import barracuda
+from tests.support import flat_models
 
 
 def weights(side=24, seed=0):
@@ -91,6 +92,8 @@ MAKERS = {
     "safetensors-sharded": lambda arrays: _ours("model.safetensors.index.json", arrays, shard_size=1),
     "gguf": lambda arrays: _ours("model.gguf", arrays),
     "torch": lambda arrays: _ours("model.pt", arrays),
+    "tflite": flat_models.tflite_files,
+    "sentis": flat_models.sentis_files,
 }
 SEVERAL_FILES = ["ncnn", "tfjs", "tfjs-sharded", "onnx-external", "safetensors-sharded"]
 NAMED_TENSORS = [form for form in MAKERS if form not in ("pfm", "pgm", "npy")]

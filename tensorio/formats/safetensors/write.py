@@ -10,7 +10,6 @@ from tensorio.adapter.casting import with_dtype
 from tensorio.adapter.format import Files, build
 from tensorio.adapter.parsed import Changes
 from tensorio.errors import Error
-from tensorio.files import paths
 from tensorio.formats import hub_index
 from tensorio.formats.safetensors.options import WriteOptions
 from tensorio.formats.safetensors.read import BITS, CODECS, Safetensors, metadata_of
@@ -59,25 +58,15 @@ def _laid_out_anew(tensors: list[Tensor], metadata: Mapping[str, Any], base: Saf
 
 def indexed(name: str, files: dict[str, Any], changes: Changes, base: Safetensors, anew: bool) -> Files:
     """The shards, and the index brought up to date with them."""
-    index, metadata = base.container["index"], dict(changes.metadata)
-    homes = index.value["weight_map"]
+    homes = None
     if anew:
         keys = {shard: safetensors.entries_of(file["header"]) for shard, file in files.items()}
-        found = {key: shard for shard in files for key in keys[shard]}
+        homes = {key: shard for shard in files for key in keys[shard]}
         # Of two copies of a tensor, the one that the index names still counts.
-        found |= {key: shard for key, shard in homes.items() if key in keys.get(shard, ())}
-        homes = {key: found[key] for key in [*homes, *found] if key in found}
-        files = {shard: file for shard, file in files.items() if keys[shard]}
-        metadata["total_size"] = _total_size(files)
-    if not changes.keeps_names(name):
-        names = dict(zip(files, hub_index.shard_names(name, len(files), _SUFFIX), strict=True))
-        homes = {key: names[paths.normal(shard)] for key, shard in homes.items()}
-        files = {names[shard]: file for shard, file in files.items()}
-    if homes != index.value["weight_map"]:
-        index = index.updated({"weight_map": homes})
-    if anew or changes.metadata_changed:
-        index = index.updated({"metadata": metadata})
-    return {name: build(safetensors.Index, {**base.container, "index": index}), **_built(files)}
+        stated = base.container["index"].value["weight_map"]
+        homes |= {key: shard for key, shard in stated.items() if key in keys.get(shard, ())}
+    index, files = hub_index.updated(name, files, changes, base, _SUFFIX, homes, _total_size(files))
+    return {name: index, **_built(files)}
 
 
 def _resharded(
