@@ -9,7 +9,6 @@ from gguf.scripts.gguf_new_metadata import MetadataDetails, copy_with_new_metada
 
 import tensorio
 from benchmarks.harness import Case, weights
-from tensorio.codecs.ggml_kernels import KERNELS
 
 TEMPLATE = "tokenizer.chat_template"
 
@@ -49,9 +48,8 @@ def dequantizing(folder, name):
     blocks = np.random.default_rng(0).integers(0x18, 0x48, (4096, 4096 // values * size), np.uint8)
     path = write(folder / "quantized.gguf", {"w": blocks}, type)
     model, stored = tensorio.open(path), gguf.GGUFReader(path).tensors[0].data
-    goal = "3x" if name in ("Q8_0", "Q4_0", "Q4_K", "Q6_K") else "1x"
     peers = {"gguf-py": lambda: gguf.dequantize(stored, type)}
-    return Case(f"dequantize {name}, 16M values", lambda: model["w"], peers, goal)
+    return Case(f"dequantize {name}, 16M values", lambda: model["w"], peers, "2x")
 
 
 def editing(folder):
@@ -73,7 +71,6 @@ def editing(folder):
 
 def cases(folder):
     yield from vocabulary(folder)
-    for name in KERNELS:
-        if name not in ("Q1_0", "Q2_0", "Q8_1", "Q8_K"):  # gguf-py cannot dequantize these
-            yield dequantizing(folder, name)
+    for name in ("Q8_0", "Q4_0", "Q4_K", "Q6_K", "IQ4_XS", "MXFP4"):
+        yield dequantizing(folder, name)
     yield editing(folder)

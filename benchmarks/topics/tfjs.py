@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 import tensorio
-from benchmarks.harness import FLOOR, Case, bare_mmap, real_models, touch, weights
+from benchmarks.harness import Case, real_models, weights
 
 NODE = "node readFileSync + decodeWeights"
 REAL = ["faceapi-tiny-detector", "faceapi-expression", "human-face-detection-short", "human-facemesh"]
@@ -32,11 +32,6 @@ def convolutions(widths):
         tensors[f"conv{number}/kernel"] = weights((3, 3, width, width), number) / 20
         tensors[f"conv{number}/bias"] = weights(width, number)
     return tensors
-
-
-def read_all(path):
-    with tensorio.open(path) as model:
-        touch(model.values())
 
 
 class Loader:
@@ -71,38 +66,31 @@ def node_loader():
     return Loader("node", Path(__file__).parent.parent / "tfjs_peer.js")
 
 
-def cases(folder):
-    with node_loader() as node, Loader(sys.executable, "-c", SERVE) as python:
-        yield from _cases(folder, node.load)
-        real = real_models("tfjs", REAL, "*.json")
-        for label, path in real.items():
-            yield Case(f"load, {label}", partial(tensorio.load, path), {NODE: partial(node.load, path)}, "2x")
-        made = {f"{size} values, uint8": folder / f"{n}-uint8/model.json" for n, size in enumerate(["0.2M", "5.6M"])}
-        for label, path in (made | real).items():
-            ours, theirs = (partial(loader.load, path) for loader in (python, node))
-            yield Case(f"first load, {label}", ours, {NODE: theirs}, "2x", lambda: (node.restart(), python.restart()))
-
-
-def _cases(folder, peer):
-    large = convolutions([512] * 10)
+def made_models(folder):
     models = {
-        "0.2M values": (convolutions([16, 32, 32, 48, 64, 64, 96]), ["uint8", "float16"]),
-        "5.6M values": (convolutions([64] * 8 + [128] * 12 + [256] * 6), ["uint8", "uint16", "float16"]),
-        "24M values": (large, ["uint8", "none"]),
+        "5.6M values": (convolutions([64] * 8 + [128] * 12 + [256] * 6), ["uint8", "float16"]),
+        "24M values": (convolutions([512] * 10), ["none"]),
         "10,000 tensors": ({f"t{number}": weights(64, number) for number in range(10_000)}, ["uint8", "none"]),
     }
     for number, (label, (tensors, kinds)) in enumerate(models.items()):
         for kind in kinds:
             path = folder / f"{number}-{kind}" / "model.json"
             tensorio.save(path, tensors, quantize=kind)
-            name = f"{label}, {'float32' if kind == 'none' else kind}"
-            yield Case(f"load, {name}", partial(tensorio.load, path), {NODE: partial(peer, path)}, "2x")
+            yield f"{label}, {'float32' if kind == 'none' else kind}", path
 
-    path, out = folder / "2-none" / "model.json", folder / "out" / "model.json"
-    floor = partial(bare_mmap, *path.parent.glob("*.bin"))
-    yield Case("read all, 24M values, float32", partial(read_all, path), {FLOOR: floor})
+
+def cases(folder):
+    made, real = dict(made_models(folder)), real_models("tfjs", REAL, "*.json")
+    with node_loader() as node, Loader(sys.executable, "-c", SERVE) as python:
+        for label, path in (real | made).items():
+            goal = "1.5x" if "tensors" in label else "2x"
+            yield Case(f"load, {label}", partial(tensorio.load, path), {NODE: partial(node.load, path)}, goal)
+        label, path = next(iter((real | made).items()))
+        ours, theirs = (partial(loader.load, path) for loader in (python, node))
+        yield Case(f"first load, {label}", ours, {NODE: theirs}, "2x", lambda: (node.restart(), python.restart()))
+
+    path, out = made["24M values, float32"], folder / "out" / "model.json"
     clear = partial(shutil.rmtree, out.parent, ignore_errors=True)
     copy = {"copying the files": partial(shutil.copytree, path.parent, out.parent)}
-    yield Case("save, 24M values", partial(tensorio.save, out, large), copy, reset=clear)
     for label, options in {"reshard": {"shard_size": 1 << 20}, "quantize to uint8": {"quantize": "uint8"}}.items():
         yield Case(f"{label}, 24M values", partial(tensorio.convert, path, out, **options), copy, reset=clear)

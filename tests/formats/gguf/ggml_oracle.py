@@ -6,6 +6,7 @@
 import ctypes
 import glob
 import os
+import signal
 import sys
 from ctypes import c_bool, c_int64, c_size_t
 from ctypes import c_void_p as Pointer
@@ -49,5 +50,6 @@ if __name__ == "__main__":
     base, cpu = (ctypes.CDLL(min(glob.glob(f"{folder}/libggml-{part}.*"))) for part in ("base", "cpu"))
     for path in paths:
         if not os.fork():  # since ggml aborts on what it does not like
+            signal.alarm(20)
             os._exit(0 if {"load": load, "convolve": convolve}[job](os.fsencode(path)) else 1)
         print(int(os.wait()[1] == 0), flush=True)
