@@ -29,13 +29,13 @@ def write(path, tensors, raw_dtype=None, tokens=()):
 
 
 def vocabulary(folder):
-    path = write(folder / "vocabulary.gguf", {}, tokens=[f"Ġ{n * n:x}"[: 2 + n % 11] for n in range(100_000)])
+    path = write(folder / "vocabulary.gguf", {}, tokens=[f"Ġ{n * n:x}"[: 2 + n % 11] for n in range(32_000)])
     key = "tokenizer.ggml.tokens"
     yield Case(
-        "open, 100,000 tokens", lambda: tensorio.open(path).metadata, {"gguf-py": lambda: gguf.GGUFReader(path)}, "100x"
+        "open, 32,000 tokens", lambda: tensorio.open(path).metadata, {"gguf-py": lambda: gguf.GGUFReader(path)}, "100x"
     )
     yield Case(
-        "read 100,000 tokens",
+        "read 32,000 tokens",
         lambda: list(tensorio.open(path).metadata[key]),
         {"gguf-py": lambda: gguf.GGUFReader(path).fields[key].contents()},
     )
