@@ -18,6 +18,9 @@ from tensorio.files.source import PathLike, Source, SourceLike
 from tensorio.model import Model
 from tensorio.ops import quick_checks
 
+SOURCE_OPTIONS = ("strict", "root", "in_memory", "mmap", "storage_options")
+"""The options of `open` that hold for a source of any format."""
+
 
 def open(
     source: SourceLike,
