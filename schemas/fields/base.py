@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 import construct
 from construct import ConstructError
@@ -23,9 +23,12 @@ _PATIENCE = 1 << 20
 if TYPE_CHECKING:  # construct's classes are generic in its stubs only
     Schema: TypeAlias = construct.Construct[Any, Any]
     Wrapper: TypeAlias = construct.Subconstruct[Any, Any, Any, Any]
+    Context: TypeAlias = construct.core.Context
 else:
     Schema = construct.Construct
     Wrapper = construct.Subconstruct
+    Context = construct.Container
+Stream: TypeAlias = IO[bytes]
 
 
 class Malformed(ConstructError):
@@ -201,10 +204,10 @@ class Field(Schema):
         """As `spans_from`. A field that can hold long lists overrides it, to pass quickly over unwanted items."""
         return self.spans_from(data, start, stop, *args)
 
-    def arguments(self, context: Any) -> list[Any]:
+    def arguments(self, context: Context) -> list[Any]:
         return [arg(context) if callable(arg) else arg for arg in self.args]
 
-    def _parse(self, stream: Any, context: Any, path: str) -> Any:
+    def _parse(self, stream: Stream, context: Context, path: str) -> Any:
         data, base = window(stream)
         try:
             value, stop = self.read_from(data, stream.tell() - base, *self.arguments(context))
@@ -215,9 +218,9 @@ class Field(Schema):
         stream.seek(base + stop)
         return value
 
-    def _build(self, obj: Any, stream: Any, context: Any, path: str) -> Any:
+    def _build(self, obj: Any, stream: Stream, context: Context, path: str) -> Any:
         put(stream, self.write(obj, *self.arguments(context)))
         return obj
 
-    def _sizeof(self, context: Any, path: str) -> int:
+    def _sizeof(self, context: Context, path: str) -> int:
         raise construct.SizeofError(path=path)

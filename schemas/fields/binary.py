@@ -9,7 +9,7 @@ from typing import Any, overload
 
 from construct import FormatField, SizeofError
 
-from .base import Draw, Field, Malformed, Schema, Span, short
+from .base import Context, Draw, Field, Malformed, Schema, Span, Stream, short
 from .control import Mapped
 from .expressions import PARTIAL, STRICT
 from .rope import Payload, Rope, gathered, window_of
@@ -47,13 +47,13 @@ class View(Field):
             raise Malformed(f"must be {args[0]:,} bytes, not {len(payload):,}")
         return payload
 
-    def draw(self, draw: Draw, /, *args: Any) -> Any:
+    def draw(self, draw: Draw, /, *args: Any) -> object:
         return draw.binary(args[0] if args else draw.count(16))
 
     def describe(self) -> str:
         return "{0} bytes" if self.args else "bytes to the end"
 
-    def _parse(self, stream: Any, context: Any, path: str) -> Any:
+    def _parse(self, stream: Stream, context: Context, path: str) -> Any:
         start = stream.tell()
         try:
             return super()._parse(stream, context, path)
@@ -64,7 +64,7 @@ class View(Field):
         stream.seek(start + self.arguments(context)[0])  # past the end, so that later fields tell their true places
         return data[start - base :]
 
-    def _sizeof(self, context: Any, path: str) -> int:
+    def _sizeof(self, context: Context, path: str) -> int:
         try:
             return int(self.arguments(context)[0])
         except LookupError:
@@ -85,7 +85,7 @@ class Filler(View):
         size: int = args[0]
         return _payload(value) if value is not None and len(value) == size else (self.pattern * size)[:size]
 
-    def draw(self, draw: Draw, /, *args: Any) -> Any:
+    def draw(self, draw: Draw, /, *args: Any) -> object:
         return draw.binary(args[0]) if draw.unusual else self.write(None, *args)
 
 
@@ -106,7 +106,7 @@ class Surplus(Field):
     def write(self, value: Any, /, *args: Any) -> Payload:
         return b"" if value is None else _payload(value)
 
-    def draw(self, draw: Draw, /, *args: Any) -> Any:
+    def draw(self, draw: Draw, /, *args: Any) -> object:
         return b""
 
     def describe(self) -> str:
@@ -185,7 +185,7 @@ class Strings(Field):
             return value.raw
         return b"".join([self.prefix.pack(len(item)) + item for item in value])
 
-    def draw(self, draw: Draw, /, *args: Any) -> Any:
+    def draw(self, draw: Draw, /, *args: Any) -> object:
         return [draw.text().encode() for _ in range(args[0])]
 
     def describe(self) -> str:
@@ -229,7 +229,7 @@ class DotNetString(CountedText):
         units = len(value) if value.isascii() else len(value.encode("utf-16-le", "surrogatepass")) // 2
         return self.prefix.pack(units) + str.encode(value, "utf-8", "surrogateescape")
 
-    def draw(self, draw: Draw, /, *args: Any) -> Any:
+    def draw(self, draw: Draw, /, *args: Any) -> object:
         return draw.text()
 
     def describe(self) -> str:

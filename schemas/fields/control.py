@@ -8,7 +8,7 @@ from typing import Any
 
 from construct import ConstructError, Container, ListContainer, SizeofError, StreamError, this
 
-from .base import Draw, Malformed, Schema, Wrapper
+from .base import Context, Draw, Malformed, Schema, Stream, Wrapper
 from .expressions import PARTIAL, STRICT
 from .rope import Data, window_of
 from .streams import remaining, window
@@ -21,7 +21,7 @@ _AHEAD = 256
 """How many bytes the pattern of a `Repeat` is sure to see."""
 
 
-def enter(parent: Any, stream: Any, subcons: Any = None) -> Any:
+def enter(parent: Any, stream: Stream, subcons: Any = None) -> Any:
     """The context that a `Struct` makes for its members."""
     context: Any = Container(
         _=parent,
@@ -44,7 +44,7 @@ class _Unsized(Wrapper):
         super().__init__(subcon)
         self.flagbuildnone = False
 
-    def _sizeof(self, context: Any, path: str) -> int:
+    def _sizeof(self, context: Context, path: str) -> int:
         raise SizeofError(path=path)
 
 
@@ -55,11 +55,11 @@ def _holds_payload(field: Any) -> bool:
 
 
 class _List(_Unsized):
-    def _may_be_cut(self, context: Any) -> bool:
+    def _may_be_cut(self, context: Context) -> bool:
         """With `partial=True`, a list of records with payloads holds those whose start lies before the cut."""
         return bool(PARTIAL(context)) and _holds_payload(self.subcon)
 
-    def _parse_item(self, items: Any, stream: Any, context: Any, path: str) -> bool:
+    def _parse_item(self, items: list[object], stream: Stream, context: Context, path: str) -> bool:
         """Add an item to `items`. False if the data was cut before it."""
         context["_index"] = len(items)
         try:
@@ -71,8 +71,8 @@ class _List(_Unsized):
             return False
         return True
 
-    def _build(self, obj: Any, stream: Any, context: Any, path: str) -> Any:
-        built: Any = ListContainer()
+    def _build(self, obj: Any, stream: Stream, context: Context, path: str) -> object:
+        built: ListContainer[object] = ListContainer()
         for context["_index"], item in enumerate(obj):
             built.append(self.subcon._build(item, stream, context, path))
         return built
@@ -86,19 +86,19 @@ class Counted(_List):
         self.countfield: Any = countfield
         self.limit = limit
 
-    def _parse(self, stream: Any, context: Any, path: str) -> Any:
+    def _parse(self, stream: Stream, context: Context, path: str) -> object:
         count = self.countfield._parsereport(stream, context, path)
         self._check(count)
         if count > (left := remaining(stream)) and not self._may_be_cut(context):
             cause = f"has {count:,} items but only {left:,} bytes remain"
             raise Malformed(cause, kind="truncated", missing=count - left)
-        items: Any = ListContainer()
+        items: ListContainer[object] = ListContainer()
         for _ in range(count):
             if not self._parse_item(items, stream, context, path):
                 break
         return items
 
-    def _build(self, obj: Any, stream: Any, context: Any, path: str) -> Any:
+    def _build(self, obj: Any, stream: Stream, context: Context, path: str) -> object:
         self._check(len(obj))
         self.countfield._build(len(obj), stream, context, path)
         return super()._build(obj, stream, context, path)
@@ -126,9 +126,9 @@ class Repeat(_List):
         buffer, first = window_of(data, max(position - 1, 0), _AHEAD)  # so that `\A` means the start
         return self.ahead.match(buffer, position - first) is not None
 
-    def _parse(self, stream: Any, context: Any, path: str) -> Any:
+    def _parse(self, stream: Stream, context: Context, path: str) -> object:
         data, base = window(stream)
-        items: Any = ListContainer()
+        items: ListContainer[object] = ListContainer()
         while self.goes_on(data, (start := stream.tell()) - base):
             if not self._parse_item(items, stream, context, path):
                 break
@@ -148,17 +148,17 @@ class Each(_List):
         self.elements = elements
         self.text = text
 
-    def _parse(self, stream: Any, context: Any, path: str) -> Any:
+    def _parse(self, stream: Stream, context: Context, path: str) -> object:
         elements, inner = self.elements(context), enter(context, stream)
-        items: Any = ListContainer()
+        items: ListContainer[object] = ListContainer()
         for inner["item"] in elements:
             if not self._parse_item(items, stream, inner, path):
                 break
         return items
 
-    def _build(self, obj: Any, stream: Any, context: Any, path: str) -> Any:
+    def _build(self, obj: Any, stream: Stream, context: Context, path: str) -> object:
         elements, inner = self.elements(context), enter(context, stream)
-        built: Any = ListContainer()
+        built: ListContainer[object] = ListContainer()
         if len(elements) != len(obj):
             raise Malformed(f"must have {len(elements):,} items, not {len(obj):,}")
         for inner["_index"], (inner["item"], item) in enumerate(zip(elements, obj, strict=True)):
@@ -177,7 +177,7 @@ class Trailing(_Unsized):
         self.ahead = ahead
         self.flagbuildnone = True
 
-    def _parse(self, stream: Any, context: Any, path: str) -> Any:
+    def _parse(self, stream: Stream, context: Context, path: str) -> object:
         start, left = stream.tell(), remaining(stream)
         try:
             return self.subcon._parsereport(stream, context, path) if left > 0 else None
@@ -191,7 +191,7 @@ class Trailing(_Unsized):
             stream.seek(start)
             return None
 
-    def _build(self, obj: Any, stream: Any, context: Any, path: str) -> Any:
+    def _build(self, obj: Any, stream: Stream, context: Context, path: str) -> object:
         return None if obj is None else self.subcon._build(obj, stream, context, path)
 
 
@@ -206,14 +206,14 @@ class Require(Schema):
         self.args = args
         self.flagbuildnone = True
 
-    def _parse(self, stream: Any, context: Any, path: str) -> None:
+    def _parse(self, stream: Stream, context: Context, path: str) -> None:
         if not (self.func(context) if callable(self.func) else self.func):
             raise Malformed(self.cause.format(*[arg(context) for arg in self.args]), kind=self.kind)
 
-    def _build(self, obj: Any, stream: Any, context: Any, path: str) -> Any:
+    def _build(self, obj: Any, stream: Stream, context: Context, path: str) -> object:
         self._parse(stream, context, path)
 
-    def _sizeof(self, context: Any, path: str) -> int:
+    def _sizeof(self, context: Context, path: str) -> int:
         return 0
 
 
@@ -225,17 +225,17 @@ class Recursive(Schema):
         self.subconfunc = subconfunc
         self.limit = limit
 
-    def check_depth(self, context: Any) -> None:
+    def check_depth(self, context: Context) -> None:
         for _ in range(self.limit + 1):
             if (context := context.get("_")) is None:
                 return
         raise Malformed(f"is nested deeper than the limit of {self.limit} structures")
 
-    def _parse(self, stream: Any, context: Any, path: str) -> Any:
+    def _parse(self, stream: Stream, context: Context, path: str) -> object:
         self.check_depth(context)
         return self.subconfunc()._parsereport(stream, context, path)
 
-    def _build(self, obj: Any, stream: Any, context: Any, path: str) -> Any:
+    def _build(self, obj: Any, stream: Stream, context: Context, path: str) -> object:
         self.check_depth(context)
         return self.subconfunc()._build(obj, stream, context, path)
 
@@ -262,10 +262,10 @@ class Mapped(Wrapper):
         self.text = text
         self.draw = draw
 
-    def _parse(self, stream: Any, context: Any, path: str) -> Any:
+    def _parse(self, stream: Stream, context: Context, path: str) -> object:
         return self.decode(self.subcon._parsereport(stream, context, path))
 
-    def _build(self, obj: Any, stream: Any, context: Any, path: str) -> Any:
+    def _build(self, obj: Any, stream: Stream, context: Context, path: str) -> object:
         self.subcon._build(self.encode(obj), stream, context, path)
         return obj
 
@@ -280,10 +280,10 @@ class Bounded(Wrapper):
         self.low = low
         self.high = high
 
-    def _parse(self, stream: Any, context: Any, path: str) -> Any:
+    def _parse(self, stream: Stream, context: Context, path: str) -> object:
         return self._check(self.subcon._parsereport(stream, context, path))
 
-    def _build(self, obj: Any, stream: Any, context: Any, path: str) -> Any:
+    def _build(self, obj: Any, stream: Stream, context: Context, path: str) -> object:
         return self._check(self.subcon._build(obj, stream, context, path))
 
     def _check(self, value: int) -> int:

@@ -50,7 +50,7 @@ class Token(Field):
             raise Malformed(f"{value!r} is not {self.text}")
         return raw
 
-    def draw(self, draw: Draw, /, *args: Any) -> Any:
+    def draw(self, draw: Draw, /, *args: Any) -> object:
         return draw.choice(self.examples)
 
     def describe(self) -> str:

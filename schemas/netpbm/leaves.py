@@ -94,7 +94,7 @@ class TextRaster(View):
     def write(self, value: Any, /, *args: Any) -> Payload:
         return super().write(value)
 
-    def draw(self, draw: Draw, /, *args: Any) -> Any:
+    def draw(self, draw: Draw, /, *args: Any) -> object:
         return b"".join(b"%d\n" % (byte & 1) for byte in draw.binary(args[0]))
 
     def describe(self) -> str:

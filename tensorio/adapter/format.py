@@ -42,6 +42,8 @@ class Operator(NamedTuple):
     outputs: Sequence[str]
     weights: Sequence[str]
     """The names of the tensors that it reads."""
+    numbers: Sequence[float] = ()
+    """The floats among its own settings, where an exporter may have put a weight of one value."""
 
 
 class Scaled(NamedTuple):

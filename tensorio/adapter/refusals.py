@@ -54,7 +54,7 @@ def of_dtypes(error: Error, tensors: Sequence[Tensor], format: str, write_alone:
                 refused.append(name)
     names = [tensor.name for tensor in tensors if tensor.codec.dtype_name in refused]
     kinds = " or ".join(dict.fromkeys(map(_in_words, refused)))
-    if not names or (len(tensors) == 1 and refused[0] in kinds):  # then the format's own words say more
+    if not names or (len(tensors) == 1 and refused != ["void16"]):  # then the format's own words say more
         return error
     message = f"{format} cannot hold {kinds}, as in {'tensors' if len(names) > 1 else 'tensor'} {_listed(names)}"
     if len(names) < len(tensors):

@@ -17,11 +17,10 @@ from tensorio.adapter.parsed import Parsed
 from tensorio.codecs import Array
 from tensorio.errors import Finding
 from tensorio.ops.diagnosis import advised
+from tensorio.ops.diagnosis.zeros import CAUSE, LEAST_RUN, end_of_run, start_of_run
 from tensorio.schemas import fields
 from tensorio.tensor import Tensor
 
-LEAST_RUN = 4096
-"""The shortest run that counts: one block of a disk."""
 _LEAST_ZERO_FILE = 1 << 16
 _BEFORE = 256
 """How many bytes before a run must be dense."""
@@ -30,7 +29,6 @@ _MOST_PADDING = 0.3
 _CHUNK = 1 << 20
 _MOST_RUNS = 64
 """How many runs of one tensor are looked at. One with more is sparse by design."""
-_CAUSE = "as when a download or a copy reserves the space and then fails"
 
 
 def may_hold_run(values: Array) -> bool:
@@ -44,9 +42,9 @@ def findings(parsed: Parsed, suspects: Collection[str]) -> Iterator[Finding]:
     source = parsed.reader.source
     for name in parsed.files[1:] if not parsed.weights_only else ():
         data = source.read(name)
-        if len(data) >= _LEAST_ZERO_FILE and _end_of_zeros(data, 0) == len(data):
+        if len(data) >= _LEAST_ZERO_FILE and end_of_run(data, 0) == len(data):
             yield Finding(
-                "zero-filled", advised(f"holds nothing but zeros, {_CAUSE}", "zero-filled"), source.label(name), 0
+                "zero-filled", advised(f"holds nothing but zeros, {CAUSE}", "zero-filled"), source.label(name), 0
             )
             return
     lasts = {storage.file: name for name, _, _, storage, _, size, _ in parsed.rows.values() if size}
@@ -57,13 +55,13 @@ def findings(parsed: Parsed, suspects: Collection[str]) -> Iterator[Finding]:
     starts, reached = set(), len(weights.data) + 1
     for place in sorted((weights.places[name] for name in tails if name in weights.places), reverse=True):
         if weights.starts[place + 1] < reached:  # else it ends within the run that was just found
-            starts.add(reached := weights.start_of_zeros(weights.starts[place + 1]))
+            starts.add(reached := start_of_run(weights.data, weights.starts[place + 1]))
     for name in suspects:
         starts.update(weights.runs_in(name) if name in weights.places else ())
     for start in sorted(starts):
         if (size := weights.damage_at(start)) is not None:
             tensor, within = weights.tensor_at(start)
-            cause = f"{size:,} bytes of weights are zeros, from the middle of tensor {tensor.name!r} on, {_CAUSE}"
+            cause = f"{size:,} bytes of weights are zeros, from the middle of tensor {tensor.name!r} on, {CAUSE}"
             offset = None if tensor.offset is None or not tensor.is_view else tensor.offset + within
             yield Finding(
                 "zero-filled", advised(cause, "zero-filled"), source.label(tensor.file or ""), offset, tensor.name, size
@@ -84,16 +82,6 @@ class _Weights:
         index = bisect_right(self.starts, position) - 1
         return self.tensors[index], position - self.starts[index]
 
-    def start_of_zeros(self, position: int) -> int:
-        """Where the zeros begin that reach up to a position."""
-        step = LEAST_RUN
-        while position:
-            first, step = max(position - step, 0), min(4 * step, _CHUNK)
-            position = first + len(bytes(self.data[first:position]).rstrip(b"\0"))
-            if position > first:
-                break
-        return position
-
     def runs_in(self, name: str) -> Iterator[int]:
         """Where the runs begin that lie, at least in part, in a tensor."""
         index = self.places[name]
@@ -104,7 +92,7 @@ class _Weights:
                 position += _CHUNK
             else:
                 yield position + at
-                position, found = _end_of_zeros(self.data, position + at), found + 1
+                position, found = end_of_run(self.data, position + at), found + 1
 
     def damage_at(self, start: int) -> int | None:
         """The length of the run that begins here, unless a sound model could have it."""
@@ -116,7 +104,7 @@ class _Weights:
         holds_weights = codecs.kind_of(tensor.codec.dtype_name) == "float" or len(tensor.shape) > 1
         if not (within and tensor.shape and is_dense and holds_weights):
             return None
-        stop = _end_of_zeros(self.data, start)
+        stop = end_of_run(self.data, start)
         # A last value may end in a zero byte or two, so the run seems to begin that much early.
         row = max(tensor.nbytes * (tensor.shape[-1] if len(tensor.shape) > 1 else 1) // tensor.size, 1)
         is_short = tensor.codec.dtype_name != "float32" and -within % row <= 2
@@ -129,14 +117,3 @@ class _Weights:
         on_block = (offset + within) % LEAST_RUN == 0 and offset % LEAST_RUN != 0
         is_long_tail = stop == len(self.data) and len(tensor.shape) > 1 and within < (1 - _MOST_PADDING) * tensor.nbytes
         return stop - start if not on_row or swallows_matrix or on_block or is_long_tail else None
-
-
-def _end_of_zeros(data: fields.Data, position: int) -> int:
-    step = LEAST_RUN
-    while position < len(data):
-        chunk = bytes(data[position : position + step])
-        rest = chunk.lstrip(b"\0")
-        position, step = position + len(chunk) - len(rest), min(4 * step, _CHUNK)
-        if rest:
-            break
-    return position

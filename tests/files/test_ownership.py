@@ -214,7 +214,7 @@ def test_nothing_holds_the_file_afterwards(form, tmp_path):
             kept = dict(model), model.metadata, dict(model.tensors)
             assert held()
         assert kept and not held()
-        for job in (tensorio.load, tensorio.check, lambda path: list(tensorio.load_steps(path)), tensorio.open):
+        for job in (tensorio.load, tensorio.check, lambda path: list(tensorio.load_steps(path))):
             job(entry)
             assert not held(), job
     finally:

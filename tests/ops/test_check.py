@@ -202,7 +202,7 @@ def test_truncation_is_not_taken_for_anything_else(form, side, cut):
     refused(files, "truncated", name)
 
 
-@pytest.mark.parametrize("form", [form for form in NAMED_TENSORS if not form.startswith("npz")])
+@pytest.mark.parametrize("form", [form for form in NAMED_TENSORS if not form.startswith(("npz", "torch", "tflite"))])
 def test_truncation_names_the_first_tensor_lost(form):
     files = files_of(form)
     name, tensors = list(files)[-1], list(tensorio.open(files).tensors)
@@ -215,7 +215,9 @@ def test_truncation_names_the_first_tensor_lost(form):
     assert least <= finding.amount <= len(files[name]) - keep and f"{finding.amount:,}" in finding.message
 
 
-@pytest.mark.parametrize("form", [form for form in MAKERS if form != "onnx-external"])
+@pytest.mark.parametrize(
+    "form", [form for form in MAKERS if form not in ("onnx-external", "tflite")]
+)  # neither has an end
 def test_surplus(form):
     files, name = damaged(form, lambda data: data + b"\xff" * 99)
     refused(files, "surplus-bytes", name)

@@ -40,7 +40,7 @@ class Shape:
         """The same shape as a member that may be absent."""
         return self._with(required=False)
 
-    def _with(self, **attributes: Any) -> Self:
+    def _with(self, **attributes: object) -> Self:
         clone = copy(self)
         vars(clone).update(attributes)
         return clone
@@ -51,13 +51,13 @@ class Shape:
     def _accepts(self, values: list[Any]) -> bool:
         return True
 
-    def annotation(self) -> Any:
+    def annotation(self) -> object:
         """A type by which msgspec decodes the usual values of this shape, and refuses all that `accepts` would."""
         from msgspec import Meta
 
         return Annotated[str, Meta(pattern="(?!)")]  # nothing fits, so the text is read the slow way
 
-    def child(self, value: Any, key: Key) -> Shape:
+    def child(self, value: object, key: Key) -> Shape:
         """The shape of `value[key]`."""
         return ANYTHING
 
@@ -70,10 +70,10 @@ class Shape:
                     return [key, *keys], cause
         return [], self._complaint(value)
 
-    def _complaint(self, value: Any) -> str:
+    def _complaint(self, value: object) -> str:
         return f"must be {self.text}, not {value!r:.60}"
 
-    def draw(self, draw: Draw) -> Any:
+    def draw(self, draw: Draw) -> object:
         return draw.choice([None, 0, "", [], {"key": [1.5, True]}])
 
     def objects(self) -> list[Object]:
@@ -88,7 +88,7 @@ class Null(Shape):
     types = frozenset({type(None)})
     text = "null"
 
-    def draw(self, draw: Draw) -> Any:
+    def draw(self, draw: Draw) -> object:
         return None
 
 
@@ -105,10 +105,10 @@ class Text(Shape):
     def _accepts(self, values: list[Any]) -> bool:
         return not self.choices or set(values).issubset(self.choices)
 
-    def annotation(self) -> Any:
+    def annotation(self) -> object:
         return Literal[tuple(self.choices)] if self.choices else str
 
-    def draw(self, draw: Draw) -> Any:
+    def draw(self, draw: Draw) -> object:
         return draw.choice(self.choices) if self.choices else draw.text()
 
 
@@ -126,12 +126,12 @@ class Natural(Shape):
         # With none negative, a small sum settles it at a third of the cost of `max`.
         return bool(min(values) >= 0 and (sum(values) <= self.most or max(values) <= self.most))
 
-    def annotation(self) -> Any:
+    def annotation(self) -> object:
         from msgspec import Meta
 
         return Annotated[int, Meta(ge=0, le=self.most)]
 
-    def draw(self, draw: Draw) -> Any:
+    def draw(self, draw: Draw) -> object:
         return draw.integer(0, 5 if self.mark else self.most)
 
 
@@ -152,7 +152,7 @@ class Number(Shape):
     def _accepts(self, values: list[Any]) -> bool:
         return bool(max(map(abs, values)) <= sys.float_info.max)
 
-    def draw(self, draw: Draw) -> Any:
+    def draw(self, draw: Draw) -> object:
         return draw.real(finite=True)
 
 
@@ -174,17 +174,17 @@ class Items(Shape):
             return False
         return self.item.accepts(list(chain.from_iterable(values)))
 
-    def annotation(self) -> Any:
+    def annotation(self) -> object:
         from msgspec import Meta
 
         return Annotated[
             GenericAlias(tuple, (self.item.annotation(), ...)), Meta(min_length=self.least, max_length=self.most)
         ]
 
-    def child(self, value: Any, key: Key) -> Shape:
+    def child(self, value: object, key: Key) -> Shape:
         return self.item
 
-    def draw(self, draw: Draw) -> Any:
+    def draw(self, draw: Draw) -> object:
         return [self.item.draw(draw) for _ in range(draw.count(self.most, self.least))]
 
     def objects(self) -> list[Object]:
@@ -223,7 +223,7 @@ class Object(Shape):
             return False
         return self.others is ANYTHING or self.others.accepts(list(chain.from_iterable(map(self._others_in, values))))
 
-    def annotation(self) -> Any:
+    def annotation(self) -> object:
         from msgspec import defstruct
 
         # An object with any further key is refused, and then read the slow way.
@@ -237,14 +237,14 @@ class Object(Shape):
                 value.pop(name, None)
         return value.values()
 
-    def child(self, value: Any, key: Key) -> Shape:
+    def child(self, value: object, key: Key) -> Shape:
         return self.members.get(key, self.others) if isinstance(key, str) else ANYTHING
 
-    def _complaint(self, value: Any) -> str:
+    def _complaint(self, value: object) -> str:
         absent = [n for n, member in self.members.items() if member.required and type(value) is dict and n not in value]
         return f"lacks the key {absent[0]!r}" if absent else super()._complaint(value)
 
-    def draw(self, draw: Draw) -> Any:
+    def draw(self, draw: Draw) -> dict[str, Any]:
         present = [member for member in self.members.values() if member.required or draw.boolean()]
         value = {member.name: draw.member(member.name, partial(member.draw, draw)) for member in present}
         keys = [] if self.others is ANYTHING else draw.names(draw.count(least=self.usual_least(draw)))
@@ -279,19 +279,19 @@ class Either(Shape):
         self.types = frozenset().union(*(option.types for option in options))
         self.text = ", or ".join(option.text for option in options)
 
-    def _option(self, value: Any) -> Shape:
+    def _option(self, value: object) -> Shape:
         return next((option for option in self.options if type(value) in option.types), ANYTHING)
 
     def _accepts(self, values: list[Any]) -> bool:
         return all(option.accepts([v for v in values if type(v) in option.types]) for option in self.options)
 
-    def child(self, value: Any, key: Key) -> Shape:
+    def child(self, value: object, key: Key) -> Shape:
         return self._option(value).child(value, key)
 
-    def _complaint(self, value: Any) -> str:
+    def _complaint(self, value: object) -> str:
         return self._option(value)._complaint(value) if type(value) in self.types else super()._complaint(value)
 
-    def draw(self, draw: Draw) -> Any:
+    def draw(self, draw: Draw) -> object:
         return draw.choice(self.options).draw(draw)
 
     def objects(self) -> list[Object]:

@@ -200,7 +200,7 @@ class Json(Dialect):
             raw = raw.rstrip(b" ")
         return raw + b" " * (-len(raw) % self.multiple)
 
-    def draw(self, draw: Draw, /, *args: Any) -> Any:
+    def draw(self, draw: Draw, /, *args: Any) -> object:
         return self.spelled(draw, self.shape.draw(draw))
 
     def spelled(self, draw: Draw, value: Any) -> Document:

@@ -11,7 +11,7 @@ from tensorio.codecs import kind_of
 from tensorio.errors import FormatError
 from tensorio.files.source import Source
 from tensorio.model import Model
-from tensorio.ops.diagnosis import impostors, text_damage
+from tensorio.ops.diagnosis import impostors, text_damage, zeros
 from tensorio.ops.diagnosis.trials import Trials
 from tensorio.ops.quick_checks import REPLACEMENT
 from tensorio.schemas import fields
@@ -90,7 +90,7 @@ class Diagnosis:
         present = failed if failed in names else None
         causes = chain(
             (stand_in_error(source, name) for name in names),
-            [self._zeroed(present)] if present else [],
+            [self._zeroed(present) or self._zeroed_tail(present, error)] if present else [],
             [foreign_error(source)] if failed == source.entry or error.kind == "missing-file" else [],
             (self._decoded(name) for name in as_text if name != source.entry or not self._is_text(name)),
             self._lengthened(as_text) if present else [],
@@ -162,8 +162,19 @@ class Diagnosis:
         if not has_header or len(head) < 16 or any(head) or any(self._sample(name)):
             return None
         what = "holds nothing but zeros" if self.source.file(name).size <= text_damage.SAMPLE else "starts with zeros"
-        cause = f"{what}, as when a download or a copy reserves the space and then fails"
+        cause = f"{what}, {zeros.CAUSE}"
         return self.source.error(advised(cause, "zero-filled"), name, 0, kind="zero-filled")
+
+    def _zeroed_tail(self, name: str, error: FormatError) -> FormatError | None:
+        """A file whose structure goes wrong where only zeros are left. Weights that are zeros would break nothing."""
+        data = self.source.read(name)
+        start = zeros.start_of_run(data, len(data)) if error.kind in ("malformed", "checksum") else 0
+        if len(data) - start < zeros.LEAST_RUN or not start:
+            return None
+        if error.kind == "malformed" and (error.offset or 0) < start - zeros.LEAST_RUN:
+            return None
+        cause = f"its last {len(data) - start:,} bytes are zeros, {zeros.CAUSE}"
+        return self.source.error(advised(cause, "zero-filled"), name, start, kind="zero-filled")
 
     def _decoded(self, name: str) -> FormatError | None:
         data, kind = self._sample(name), "utf-8-replacement"
@@ -225,6 +236,9 @@ class Diagnosis:
             error.cause += f". {other!r} lies beside it and {_RENAME}"
         elif error.kind == "truncated":
             error.tensor = error.tensor or self._first_lost(failed)
+            ends = [end_of(tensor) for tensor in self._outlined() if tensor.file == failed]
+            if error.missing == 1 and (lacking := max(ends, default=0) - len(self.source.read(failed))) > 1:
+                error.missing, error.cause = lacking, f"{error.cause} (at least {lacking:,} bytes short)"
             if error.tensor is not None and repr(error.tensor) not in error.cause:
                 error.cause += f". The first tensor lost is {error.tensor!r}"
             # Within a header, a wrong number and a cut look alike.

@@ -31,7 +31,7 @@ _USUAL = {
 
 
 def may_have_been_text(data: fields.Data) -> bool:
-    """False as soon as a file shows both a lone LF and bytes that are no UTF-8, which weights do within a page or two."""
+    """False as soon as a file shows both a lone LF and bytes that are no UTF-8, as weights do within a page or two."""
     size = 1 << 12
     while True:
         start = fields.joined(data[:size])
@@ -112,7 +112,10 @@ def lacks_crlf(data: memoryview) -> bool:
         pairs += np.bincount(chunk[:-1][chunk[1:] == _LF], minlength=256)
     neighbours = pairs[[_CR - 2, _CR - 1, _CR + 1, _CR + 2]]
     expected = min(neighbours.mean(), 2 * neighbours.min())
-    return bool(expected >= 8 + 16 * pairs[_CR])  # CR CR LF leaves a CRLF behind
+    is_varied = (
+        np.count_nonzero(pairs) >= 224
+    )  # offsets and counters, as in an archive's directory, have gaps by design
+    return bool(is_varied and expected >= 8 + 16 * pairs[_CR])  # CR CR LF leaves a CRLF behind
 
 
 def first_slip(data: memoryview) -> int | None:
