@@ -144,6 +144,10 @@ class Parser(Generator):
 
     # What several rules share
 
+    def position(self, hint: str) -> str:
+        self.step(f"{(name := self.fresh(hint))} = pos")
+        return name
+
     def take(self, size: str, hint: str) -> str:
         """The next `size` bytes, as `bytes`."""
         self.settle()
@@ -220,7 +224,7 @@ class Parser(Generator):
     @contextmanager
     def attempt(self, *otherwise: str) -> Iterator[None]:
         """A block whose failure rewinds and runs `otherwise`, as `Select` and `GreedyRange` do."""
-        self.step(f"{(start := self.fresh('start'))} = pos")
+        start = self.position("start")
         with self.block("try"):
             yield
         self.line("except ExplicitError: raise")

@@ -136,16 +136,13 @@ def saved_case(folder: str, record: Record, format: str | None) -> Case:
     name = record["entry"].partition("/")[0]
     if not paths.is_readable(folder, record["entry"], None):
         raise Error(f"{record['entry']!r} lies outside {folder!r}")
-    source = Source(os.path.join(folder, record["entry"]))
-    try:
-        files = {file: bytes(source.read(file)) for file in record["files"]}
-    finally:
-        source.close()
+    source = Source(entry := os.path.join(folder, record["entry"]))
+    files = {file: source.read(file) for file in record["files"]}
     if record["expect"] != "accept":
         return Case(name, files, {}, record.get("variant", {}), _fault_of(record))
     # The index has only digests of the values, so they are read from the files.
     tensors: Mapping[str, Array] = (
-        opening.open(files, format=record.get("format", format)) if record.get("tensors") else {}
+        opening.open(entry, format=record.get("format", format)) if record.get("tensors") else {}
     )
     return Case(name, files, tensors, record.get("variant", {}))
 

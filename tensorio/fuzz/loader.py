@@ -120,14 +120,15 @@ class Loader:
         death = crashes.death_of(ended.code, ended.stderr)
         if death or (ended.code and not case.fault):
             signed = ended.code - (1 << 32) if ended.code >> 31 == 1 else ended.code  # Windows has no negative codes
-            words = crashes.last_words(ended.stderr, [*case.original, *case.tensors])
-            detail = ": ".join(filter(None, [death or f"exit code {signed}", words]))
-            outcome = CRASH if death else REFUSED
-            return Verdict(outcome, case, detail, frozenset({(outcome, detail)}))
+            outcome, how = CRASH if death else REFUSED, death or f"exit code {signed}"
+            # The message may hold a name from the file. But a short name may also be just a word of the message.
+            words = [crashes.last_words(ended.stderr, names) for names in ([], [*case.original, *case.tensors])]
+            detail = f"{how}: {words[0]}" if words[0] else how
+            return Verdict(outcome, case, detail, frozenset((outcome, how, text) for text in words))
         if ended.difference:
             return Verdict(WRONG, case, ended.difference.text, frozenset({(WRONG, ended.difference.kind)}))
         if not ended.code and case.fault and case.fault.rule:
-            return Verdict(ACCEPTED, case, case.fault.rule[:160], _signs_of_missing_check(case, case.fault))
+            return Verdict(ACCEPTED, case, case.fault.rule[:160], _signs_of_missing_check(case.fault))
         return None
 
     def _run(self, case: Case, timeout: float, symbolize: bool) -> _Exit:
@@ -205,10 +206,8 @@ def _crash(case: Case, report: crashes.Report) -> Verdict:
     return Verdict(CRASH, case, detail, frozenset((CRASH, *sign) for sign in report.signs()), "".join(frames[:1]))
 
 
-def _signs_of_missing_check(case: Case, fault: Fault) -> frozenset[Sign]:
+def _signs_of_missing_check(fault: Fault) -> frozenset[Sign]:
     """One missing check lets through all the faults of a field, and all that break the same rule."""
     if fault.kind in (CUT, MISSING):  # a file can be cut anywhere for one reason
         return frozenset({(ACCEPTED, fault.kind)})
-    return frozenset(
-        {(ACCEPTED, "field", fault.pattern), (ACCEPTED, "rule", crashes.last_words(fault.rule, [*case.tensors]))}
-    )
+    return frozenset({(ACCEPTED, "field", fault.pattern), (ACCEPTED, "rule", crashes.last_words(fault.rule, []))})

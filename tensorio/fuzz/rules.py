@@ -1,10 +1,8 @@
-"""One rule per construct class, which draws a value for a field of that class."""
+"""One rule per construct class, which draws a value for a field of that class. The leaves are in `leaf_rules`."""
 
 from __future__ import annotations
 
 import io
-import math
-import struct
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -13,17 +11,13 @@ import construct
 
 from tensorio.compiler import walk
 from tensorio.fuzz.generation import Generation, Rule
+from tensorio.fuzz.leaf_rules import RULES, either, evaluated, range_of
 from tensorio.fuzz.site import SIZE_LIMITS, TRIES, Site, Unsatisfied
 from tensorio.fuzz.solver import Fields, Items, Lazy, Pending, force, settled
 from tensorio.schemas import fields
 
-RULES: walk.Rules[object] = walk.Rules()
 _MOST_DEPTH = 12
 _AMPLE_ROOM = 1 << 15
-
-
-def _at(expression: object, site: Site) -> Any:
-    return expression(site.context) if callable(expression) else expression
 
 
 def rule_for(field: fields.Schema) -> Rule:
@@ -46,135 +40,6 @@ def _by_trial(g: Generation, field: fields.Schema, site: Site) -> object:
         return value
 
     return g.retried(site, attempt)
-
-
-# Leaves
-
-
-def _range(bits: int, signed: bool) -> tuple[int, int]:
-    return (-(1 << bits - 1), (1 << bits - 1) - 1) if signed else (0, (1 << bits) - 1)
-
-
-@RULES.register(construct.FormatField)
-def _number(g: Generation, field: construct.FormatField[object, object], site: Site) -> object:
-    code = field.fmtstr[1]
-    if code == "?":
-        return _flag(g, field, site)
-    if code not in "efd":
-        return g.integer(*_range(8 * field.length, code.islower()), site)
-
-    def free() -> object:
-        value = g.draw.real()
-        if g.draw.boolean() or (code == "e" and 65504 < abs(value) < math.inf):
-            return struct.unpack(field.fmtstr, g.draw.binary(field.length))[0]
-        return struct.unpack(field.fmtstr, struct.pack(field.fmtstr, value))[0]
-
-    return Pending(g, lambda hints: [0.0, 1.0, -1.0, 0.5, 2.0, 100.0], free, complete=False)
-
-
-@RULES.register(construct.BytesInteger, construct.BitsInteger)
-def _wide_integer(g: Generation, field: construct.BytesInteger | construct.BitsInteger, site: Site) -> object:
-    if not g.satisfy(lambda: _at(field.length, site) > 0, 8):
-        raise Unsatisfied(site.path, "its width is not positive")
-    bits = g.size(field.length, site) * (8 if isinstance(field, construct.BytesInteger) else 1)
-    return g.integer(*_range(bits, field.signed), site)
-
-
-@RULES.register(type(construct.VarInt), type(construct.ZigZag))
-def _varint(g: Generation, field: fields.Schema, site: Site) -> object:
-    return g.integer(*_range(64, field is construct.ZigZag), site)
-
-
-@RULES.register(type(construct.Flag))
-def _flag(g: Generation, field: fields.Schema, site: Site) -> object:
-    return Pending(g, lambda hints: [False, True], g.draw.boolean)
-
-
-@RULES.register(construct.Bytes)
-def _bytes(g: Generation, field: construct.Bytes, site: Site) -> object:
-    return g.octets(site, g.size(field.length, site, kind="size"))
-
-
-@RULES.register(type(construct.GreedyBytes))
-def _greedy_bytes(g: Generation, field: fields.Schema, site: Site) -> object:
-    return g.octets(site, None)
-
-
-@RULES.register(fields.Field, fields.View)
-def _field(g: Generation, field: fields.Field, site: Site) -> object:
-    if isinstance(field, fields.Token) and type(field).draw is fields.Token.draw:
-        return Pending(g, lambda hints: list(field.examples), lambda: field.draw(g.draw))
-    arguments = [g.size(arg, site) for arg in field.args]
-    with g.draw.at(site.path, g.bound(site)):
-        return field.draw(g.draw, *arguments)
-
-
-@RULES.register(type(construct.Pickled), type(construct.Numpy))
-def _serialised(g: Generation, field: fields.Schema, site: Site) -> object:
-    return g.draw.array("int32", g.draw.shape()) if field is construct.Numpy else g.draw.text()
-
-
-# Fields without a value of their own
-
-
-@RULES.register(type(construct.Pass), type(construct.Terminated), construct.Checksum, construct.RestreamData)
-def _nothing(g: Generation, field: fields.Schema, site: Site) -> object:
-    return None
-
-
-@RULES.register(construct.Const)
-def _const(g: Generation, field: construct.Const[object, object], site: Site) -> object:
-    return field.value
-
-
-@RULES.register(construct.Computed)
-def _computed(g: Generation, field: construct.Computed[object], site: Site) -> object:
-    return Lazy(lambda: _at(field.func, site)) if g.satisfy(lambda: [_at(field.func, site)]) else None
-
-
-@RULES.register(construct.Rebuild)
-def _rebuild(g: Generation, field: construct.Rebuild[object, object], site: Site) -> object:
-    if g.possible(lambda: [_at(field.func, site)]):
-        return Lazy(lambda: _at(field.func, site))
-    return g.value(field.subcon, site)  # it follows from later fields, which will be drawn to agree with it
-
-
-@RULES.register(type(construct.Index))
-def _index(g: Generation, field: fields.Schema, site: Site) -> object:
-    return site.context.get("_index")
-
-
-@RULES.register(type(construct.Tell))
-def _tell(g: Generation, field: fields.Schema, site: Site) -> object:
-    @cache
-    def position() -> int:
-        written, before = [], site.before
-        while before:
-            before, *entry = before
-            written.append(entry)
-        stream = io.BytesIO()
-        for earlier, value, context in reversed(written):
-            earlier._build(settled(value), stream, context, "")
-        return stream.tell()
-
-    return Lazy(lambda: g.freely(position))
-
-
-@RULES.register(construct.Check, fields.Require)
-def _check(g: Generation, field: construct.Check | fields.Require, site: Site) -> None:
-    if not g.satisfy(lambda: _at(field.func, site)):
-        raise Unsatisfied(site.path, "no values were found that pass its check")
-
-
-@RULES.register(construct.StopIf)
-def _stop_if(g: Generation, field: construct.StopIf, site: Site) -> None:
-    if _either(g, field.condfunc, field, construct.Pass, site) is field:
-        raise construct.StopFieldError
-
-
-@RULES.register(type(construct.Error))
-def _error(g: Generation, field: fields.Schema, site: Site) -> object:
-    raise Unsatisfied(site.path, "it is always an error")
 
 
 # Wrappers
@@ -223,13 +88,13 @@ def _greatest(field: fields.Schema) -> int:
         if isinstance(inner, fields.Bounded):
             return min(inner.high, _greatest(inner.subcon))
         if isinstance(inner, construct.FormatField):
-            return _range(8 * inner.length, inner.fmtstr[1].islower())[1] - inner.length
+            return range_of(8 * inner.length, inner.fmtstr[1].islower())[1] - inner.length
     return 1 << 20 if field is construct.VarInt else 16
 
 
 @RULES.register(construct.Aligned)
 def _aligned(g: Generation, field: construct.Aligned[object, object], site: Site) -> object:
-    g.satisfy(lambda: 2 <= _at(field.modulus, site) <= 4096, 8)
+    g.satisfy(lambda: 2 <= evaluated(field.modulus, site) <= 4096, 8)
     return g.value(field.subcon, site)
 
 
@@ -247,7 +112,7 @@ def _sized(
         )
 
     def holds(least: int, most: int) -> object:
-        return least <= _at(field.length, site) <= most
+        return least <= evaluated(field.length, site) <= most
 
     def attempt(number: int) -> object:  # the content first, then a size to suit it
         value = g.value(field.subcon, site._replace(room=16 >> number // 4))
@@ -266,11 +131,11 @@ def _elsewhere(g: Generation, field: construct.Pointer[object, object] | constru
     offset, start = vars(field).get("offset", vars(field).get("at")), g.unused_offset
     start = start or g.draw.choice([192, 1024, 8192])  # beyond the fields that follow, with luck
     hints = [start >> shift for shift in range(6)]
-    if vars(field).get("whence") or not g.satisfy(lambda: start <= _at(offset, site) <= 16 * start, 1, hints):
-        g.satisfy(lambda: abs(_at(offset, site)) <= SIZE_LIMITS[-2], 8)
-    if abs(_at(offset, site)) > SIZE_LIMITS[-1]:
+    if vars(field).get("whence") or not g.satisfy(lambda: start <= evaluated(offset, site) <= 16 * start, 1, hints):
+        g.satisfy(lambda: abs(evaluated(offset, site)) <= SIZE_LIMITS[-2], 8)
+    if abs(evaluated(offset, site)) > SIZE_LIMITS[-1]:
         raise Unsatisfied(site.path, "its offset is huge")
-    g.unused_offset = max(start, _at(offset, site)) + 64
+    g.unused_offset = max(start, evaluated(offset, site)) + 64
     value = g.value(vars(field).get("subcon", construct.Pass), site)
     if isinstance(field, construct.Pointer):
         g.unused_offset += len(g.built(field.subcon, value, site.context)) // 64 * 64
@@ -352,7 +217,7 @@ def _sequence(g: Generation, field: construct.Sequence, site: Site) -> object:
 
 @RULES.register(construct.FocusedSeq)
 def _focused(g: Generation, field: construct.FocusedSeq, site: Site) -> object:
-    return dict(g.members(field, site))[_at(field.parsebuildfrom, site)]
+    return dict(g.members(field, site))[evaluated(field.parsebuildfrom, site)]
 
 
 @RULES.register(construct.Union)
@@ -363,21 +228,15 @@ def _union(g: Generation, field: construct.Union, site: Site) -> object:
     return g.retried(site, lambda number: field._parsereport(io.BytesIO(raw + bytes(64 * number)), site.context, ""))
 
 
-def _either(
-    g: Generation, condition: object, then: fields.Schema, otherwise: fields.Schema, site: Site
-) -> fields.Schema:
-    return g.branch([(lambda: not _at(condition, site), otherwise), (lambda: _at(condition, site), then)], site)
-
-
 @RULES.register(construct.IfThenElse)
 def _if(g: Generation, field: construct.IfThenElse[object, object], site: Site) -> object:
-    return g.value(_either(g, field.condfunc, field.thensubcon, field.elsesubcon, site), site)
+    return g.value(either(g, field.condfunc, field.thensubcon, field.elsesubcon, site), site)
 
 
 @RULES.register(construct.Switch)
 def _switch(g: Generation, field: construct.Switch[object, object], site: Site) -> object:
     def selects(subcon: fields.Schema) -> Callable[[], bool]:
-        return lambda: field.cases.get(_at(field.keyfunc, site), field.default) is subcon
+        return lambda: field.cases.get(evaluated(field.keyfunc, site), field.default) is subcon
 
     subcons = {id(subcon): subcon for subcon in (*field.cases.values(), field.default)}
     return g.value(g.branch([(selects(subcon), subcon) for subcon in subcons.values()], site, field.default), site)

@@ -103,13 +103,13 @@ def _specimen(subject: Subject, pick: Pick, large: bool) -> Specimen:
     if large and pick(10) == _LARGE_PICK:
         return large_specimen(subject, pick)
     specimen = subject.specimen(pick)
-    if subject.drawn and not any(array.size for array in specimen.tensors.values()) and (seed := pick(_SEEDS)):
+    if not any(array.size for array in specimen.tensors.values()) and (seed := pick(_SEEDS)):
         return subject.specimen(Tape(seed))
     return specimen
 
 
 def damaged(
-    what: fields.Schema | SourceLike,
+    what: fields.Schema | SourceLike | None = None,
     /,
     *,
     faults: Labels = None,
@@ -125,11 +125,17 @@ def damaged(
     `what` is a format's name, a schema, or a source of a real model (of `format`, if it cannot be recognised).
     The other keywords are those of `models` and `from_schema`.
     """
+    if what is None:
+        what, format = format or "", None
     subject = subject_of(what, Scope.of(unusual, runnable, ascii, variants), format, allow_gaps)
     kinds = fault_kinds(faults)
+    real = None
+    if not subject.drawn:  # read once, so that a fault copies only the file that it damages
+        real = subject.specimen(Tape())
+        real = real._replace(files=example_of(real).files)
 
     def make(pick: Pick, draw: st.DrawFn) -> Damaged:
         seed = pick(_SEEDS)  # first, so that the fault stays the same while the model shrinks
-        return with_fault(subject, _specimen(subject, pick, large=False), Tape(seed), kinds) or reject()
+        return with_fault(subject, real or _specimen(subject, pick, large=False), Tape(seed), kinds) or reject()
 
     return _picked(make)

@@ -17,7 +17,7 @@ from tensorio.adapter.reader import Reader
 from tensorio.codecs import Array
 from tensorio.errors import Error, FormatError
 from tensorio.files import paths, ranges
-from tensorio.files.source import Source, SourceLike
+from tensorio.files.source import UNNAMED, Source, SourceLike
 from tensorio.fuzz import examples, places
 from tensorio.fuzz.choices import Quantity, Stretch
 from tensorio.fuzz.damage import Fault, Files, Sort, Target
@@ -147,7 +147,7 @@ class ModelSubject(FormatSubject):
         if outside := [name for name in self.model.files if not paths.stays_inside(name)]:
             raise Error(f"the model's file {outside[0]!r} lies outside its folder, so it cannot be copied for a loader")
         self._files: dict[str, fields.Payload] = {name: origin.read(name) for name in self.model.files}
-        if not origin.folder and len(self._files) == 1:  # a bare buffer has no name that could be written
+        if origin.entry == UNNAMED:  # a bare buffer has no name that could be written
             self._files = {"model" + "".join(self.format.suffixes[:1]): origin.data}
 
     def specimen(self, pick: Pick, stretch: Stretch | None = None) -> Specimen:

@@ -18,8 +18,8 @@ class Workspace:
 
     def __init__(self, parent: str) -> None:
         self._root = tempfile.mkdtemp(dir=parent)
-        self._spare: dict[str, str] = {}
-        """By a file's name, where an undamaged copy of it waits."""
+        self._spare: dict[str, tuple[fields.Payload, str]] = {}
+        """By a file's name, its undamaged bytes and where a copy of them waits."""
 
     @contextmanager
     def holding(self, case: Case) -> Iterator[str]:
@@ -39,9 +39,10 @@ class Workspace:
 
     def _bring(self, case: Case, name: str, folder: str) -> tuple[int, int]:
         path = os.path.join(folder, name)
-        if name in self._spare:
+        data, spare = self._spare.pop(name, (None, ""))
+        if data is case.original[name]:
             os.makedirs(os.path.dirname(path), exist_ok=True)
-            os.replace(self._spare.pop(name), path)
+            os.replace(spare, path)
         else:
             write_files(folder, {name: case.original[name]})
         if case.fault and case.fault.file == name:
@@ -55,9 +56,10 @@ class Workspace:
         if case.fault and case.fault.file == name:
             data = case.original[name]
             _patch(path, [(edit.start, bytes(data[edit.start : edit.stop])) for edit in case.fault.edits])
-        spare = os.path.join(self._root, f"spare-{list(case.original).index(name)}")
+        spare = os.path.join(self._root, "spare", name)
+        os.makedirs(os.path.dirname(spare), exist_ok=True)
         os.replace(path, spare)
-        self._spare[name] = spare
+        self._spare[name] = case.original[name], spare
 
 
 def _can_be_patched(case: Case, name: str) -> bool:

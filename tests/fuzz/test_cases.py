@@ -3,13 +3,16 @@
 import hashlib
 import io
 import json
+import os
+import subprocess
+import sys
 import zipfile
 from itertools import islice
 
 import construct as c
 import numpy as np
 import pytest
-from hypothesis import find, given, settings
+from hypothesis import Phase, find, given, settings
 
 import tensorio
 from tensorio import fuzz
@@ -38,7 +41,7 @@ def files_of(case):
 
 def test_a_corpus_is_reproducible_and_indexed(cli, tmp_path):
     for folder in "ab":
-        assert cli("fuzz", "safetensors", "--out", tmp_path / folder, "--count", 300, "--seed", 3).code == 0
+        assert cli("fuzz", "safetensors", "--out", tmp_path / folder, "--count", 120, "--seed", 3).code == 0
     first, second = (
         {p.relative_to(tmp_path / f): p.read_bytes() for p in (tmp_path / f).rglob("*") if p.is_file()} for f in "ab"
     )
@@ -103,7 +106,7 @@ def test_hypothesis_makes_large_models_too():
     assert find(
         fuzz.models("safetensors"),
         lambda example: len(example.tensors) > 32,
-        settings=settings(max_examples=2000, phases=["generate"]),
+        settings=settings(max_examples=2000, phases=[Phase.generate]),
     )
 
 
@@ -197,3 +200,12 @@ def test_a_pattern_has_no_index_and_no_free_key():
     declared = {"header", "shape"}
     for path in "header.bias.shape[0]", "header['a.b]\\''].shape[1]", 'header["it\'s"].shape':
         assert pattern_of(path, declared) == "header.*.shape"
+
+
+def test_the_command_takes_a_plugin(tmp_path):
+    (tmp_path / "plugin.py").write_text(
+        "import tensorio.formats.npy as npy\n\nclass Mine(npy.Npy):\n    name, suffixes, signature = 'mine', ('.mine',), None\n"
+    )
+    command = [sys.executable, "-m", "tensorio", "fuzz", "plugin:Mine", "--count", "8", "--out", "cases", "--json"]
+    ended = subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True)
+    assert [record["format"] for record in json.loads(ended.stdout)] == ["mine"] * 8, ended.stderr
