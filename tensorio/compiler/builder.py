@@ -8,7 +8,8 @@ from contextlib import contextmanager
 import construct
 
 from tensorio.compiler import walk
-from tensorio.compiler.generator import Generator, Need, Vectors
+from tensorio.compiler.generator import Generator, Need
+from tensorio.compiler.runtime import Vectors
 from tensorio.compiler.traits import echoes, numeric
 from tensorio.schemas import fields
 

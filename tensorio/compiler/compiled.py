@@ -11,8 +11,8 @@ from typing import IO, TYPE_CHECKING, Any, TypeVar
 from construct import Construct, Container, Lazy, LazyArray, LazyStruct, Pointer, Seek
 
 from tensorio.compiler import parse_rules, walk
-from tensorio.compiler.generator import Generated, HandOver
 from tensorio.compiler.parser import Parser
+from tensorio.compiler.runtime import Generated, HandOver
 from tensorio.errors import Error, FormatError
 from tensorio.host.collector import Paused
 from tensorio.schemas import fields

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import io
 import keyword
 import linecache
 import operator
@@ -14,13 +13,14 @@ from contextlib import contextmanager
 from functools import cache, lru_cache
 from itertools import count
 from types import MethodType
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import construct
 from construct import expr
 
 from tensorio.compiler import walk
 from tensorio.compiler.lambdas import as_expression
+from tensorio.compiler.runtime import RUNTIME, Generated
 from tensorio.schemas import fields
 
 _MAX_INDENT = 15  # CPython allows 20 nested blocks
@@ -31,66 +31,8 @@ Need: TypeAlias = int | tuple[int, str | None]
 """The number of a scope that must be live, or that and the name of a field which an expression refers to."""
 
 
-class Mismatch(Exception):
-    """Generated code found something wrong. The interpreter says what, and it is a bug if that finds nothing."""
-
-
-class HandOver(BaseException):
-    """A value has a form that only the interpreter builds from, such as a number for `Bytes`.
-
-    Not an `Exception`, so that an interpreted `Select` around the field cannot take it for a failure.
-    """
-
-
-class Generated(NamedTuple):
-    """A generated function, and the source that tracebacks and debuggers show for it."""
-
-    function: Callable[..., Any]
-    source: str
-    interpreted: list[str]
-    """The paths of the fields that it leaves to the interpreter."""
-    subroutines: list[tuple[str, object, Callable[[], Generated]]]
-    """For each function that it calls: the field's path, what identifies the function, and what generates it."""
-
-    def all_interpreted(self) -> Iterator[str]:
-        """`interpreted`, with those of the subroutines, each under the first path that reaches it."""
-        pending, seen = [("", self)], set()
-        for prefix, generated in pending:
-            yield from (f"{prefix}.{path}".strip(".") for path in generated.interpreted)
-            for path, key, generate in generated.subroutines:
-                if key not in seen:
-                    seen.add(key)
-                    pending.append((f"{prefix}.{path}".strip("."), generate()))
-
-
 class _Opaque(Exception):
     """An expression cannot be resolved to local variables."""
-
-
-class Vectors(dict[int, struct.Struct]):
-    """`struct` formats for any number of values of one numeric field."""
-
-    def __init__(self, field: construct.FormatField[object, object]) -> None:
-        self.format = "{}%d{}".format(*field.fmtstr)
-
-    def __missing__(self, length: int) -> struct.Struct:
-        vector = struct.Struct(self.format % length)
-        return self.setdefault(length, vector) if length <= 64 else vector
-
-
-_RUNTIME = {
-    "BytesIO": io.BytesIO,
-    "Container": construct.Container,
-    "Cursor": fields.Cursor,
-    "EnumInteger": construct.core.EnumInteger,
-    "ExplicitError": construct.ExplicitError,
-    "HandOver": HandOver,
-    "ListContainer": construct.ListContainer,
-    "Mismatch": Mismatch,
-    "as_index": operator.index,
-    "enter": fields.enter,
-    "put": fields.put,
-}
 
 
 class Scope:
@@ -129,7 +71,7 @@ class Generator:
         self.nested = nested
         self.lines: list[str] = []
         self.indent = 1
-        self.namespace: dict[str, object] = dict(_RUNTIME)
+        self.namespace: dict[str, object] = dict(RUNTIME)
         self.scope = Scope(None, 0, "context", 0 in known)
         self.stream = "stream"
         self.path: list[str] = []
@@ -139,7 +81,7 @@ class Generator:
         self._scopes = count(1)
         self._constants: dict[object, str] = {}
         self._packers: dict[str, object] = {}
-        self._uses = dict.fromkeys([*_RUNTIME, *self.parameters.split(", "), *self.reserved], 1)
+        self._uses = dict.fromkeys([*RUNTIME, *self.parameters.split(", "), *self.reserved], 1)
 
     @classmethod
     def generate(cls, rules: walk.Rules[str | None], schema: fields.Schema, nested: bool = False) -> Generated:

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from tensorio.compiler.generator import Mismatch
 from tensorio.compiler.parser import Parser, joined_tokens
+from tensorio.compiler.runtime import Mismatch
 from tensorio.schemas import fields
 
 _EMPTY = memoryview(b"")

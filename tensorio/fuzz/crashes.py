@@ -30,7 +30,8 @@ _LIBRARY_FILE = re.compile(
 )
 # One bad index gives any of these, depending on how far out it lands.
 _MEMORY = re.compile(
-    r"buffer-(over|under)flow|SEGV|BUS|access-violation|unknown-crash|-param|use-after|out of bounds|insufficient space|misaligned"
+    r"buffer-(over|under)flow|SEGV|BUS|access-violation|unknown-crash|-param|use-after"
+    r"|out of bounds|insufficient space|misaligned"
 )
 _ALLOCATION = re.compile(r"allocation-size|out-of-memory|alloc-overflow|rss-limit")
 

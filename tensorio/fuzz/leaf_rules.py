@@ -80,7 +80,7 @@ def _field(g: Generation, field: fields.Field, site: Site) -> object:
     if isinstance(field, fields.Token) and type(field).draw is fields.Token.draw:
         return Pending(g, lambda hints: list(field.examples), lambda: field.draw(g.draw))
     arguments = [g.size(arg, site) for arg in field.args]
-    with g.draw.evaluated(site.path, g.bound(site)):
+    with g.draw.at(site.path, g.bound(site)):
         return field.draw(g.draw, *arguments)
 
 

@@ -183,10 +183,10 @@ class Solver:
         self, pending: Pending, test: Callable[[], object], hints: Iterable[int]
     ) -> Iterator[tuple[object, bool]]:
         """As `_viable`, with only a few trials for each candidate."""
-        for pending.value in pending.options(hints):
-            self._trials = _BRIEF_TRIALS
+        for candidate in pending.options(hints):
+            pending.value, self._trials = candidate, _BRIEF_TRIALS
             if self._search(outcome := self._try(test), test, hints):
-                yield pending.value, outcome is True
+                yield candidate, outcome is True
 
     def _try(self, test: Callable[[], object]) -> Pending | bool:
         solving, self.solving = self.solving, True

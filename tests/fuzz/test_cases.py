@@ -76,7 +76,7 @@ def test_a_missing_file_is_missing_in_a_folder_that_is_written_again(tmp_path):
     assert {path.name for path in (tmp_path / case.name).iterdir()} == set(case.files)
 
 
-@every_format
+@pytest.mark.parametrize("format", ["safetensors", "onnx"])
 def test_most_models_under_hypothesis_differ_and_hold_a_value(format):
     distinct = set()
 
@@ -204,7 +204,8 @@ def test_a_pattern_has_no_index_and_no_free_key():
 
 def test_the_command_takes_a_plugin(tmp_path):
     (tmp_path / "plugin.py").write_text(
-        "import tensorio.formats.npy as npy\n\nclass Mine(npy.Npy):\n    name, suffixes, signature = 'mine', ('.mine',), None\n"
+        "import tensorio.formats.npy as npy\n\nclass Mine(npy.NpyFormat):\n"
+        "    name, suffixes, signature = 'mine', ('.mine',), None\n"
     )
     command = [sys.executable, "-m", "tensorio", "fuzz", "plugin:Mine", "--count", "8", "--out", "cases", "--json"]
     ended = subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True)

@@ -137,7 +137,10 @@ def test_returning_minus_one_is_a_refusal(cli, tmp_path):
 
 
 def test_a_loader_that_zeroes_the_weights_is_caught(cli, tmp_path):
-    script = "import sys; d = open(sys.argv[1], 'rb').read(); n = 8 + int.from_bytes(d[:8], 'little'); open(sys.argv[2], 'wb').write({})"
+    script = (
+        "import sys; d = open(sys.argv[1], 'rb').read(); n = 8 + int.from_bytes(d[:8], 'little');"
+        "open(sys.argv[2], 'wb').write({})"
+    )
     words = "safetensors", "--dtype", "float32,int16", "--entry", ".safetensors", "--faults", "none", "--count", 6
     for wrote in "d[n:]", "d":
         assert run(cli, *words, "--run", python("-c", script.format(wrote), "{}", "{out}")) == (0, [])
