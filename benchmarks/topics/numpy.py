@@ -1,11 +1,14 @@
-"""npy and npz, beside numpy."""
+"""npy and npz, beside numpy and ztensor."""
 
 from functools import partial
 
 import numpy as np
+import ztensor.numpy
 
 import tensorio
 from benchmarks.harness import Case, weights
+
+GOALS = {"10,000 small": "1.5x", "500 MB": "1.2x"}
 
 
 def cases(folder):
@@ -23,5 +26,7 @@ def cases(folder):
     }
     for label, (members, save) in archives.items():
         save(path := folder / "a.npz", **members)
+        # ztensor checks no CRC, and gives views of the file unless it is asked to copy.
         peers = {"np.load": lambda path=path: dict(np.load(path))}
-        yield Case(f"npz, {label}: load", partial(tensorio.load, path), peers, "1x")
+        peers["ztensor"] = partial(ztensor.numpy.load_file, path, copy=True)
+        yield Case(f"npz, {label}: load", partial(tensorio.load, path), peers, GOALS.get(label, "1x"))

@@ -206,10 +206,13 @@ class Opcodes(Field):
 
     def outline(self, data: Data, start: int, stop: int, detail: Detail, /, *args: Any) -> Iterator[Span]:
         program, failure = Program(), None
+        # Scanning is the cost. Where no later byte is wanted, it ends about where the wanted opcodes do.
+        edge = start + 8 * _PER_ITEM * detail.most
+        ends_early = detail.offset < edge < stop or edge < stop <= detail.offset
         try:
-            _scan(data, start, program)
+            _scan(data[:edge] if ends_early else data, start, program)
         except Malformed as error:
-            failure = error
+            failure = None if ends_early else error
         offsets, folded = program.offsets, None
         for index, (code, argument) in enumerate(zip(program.codes, program.arguments, strict=False)):
             first, last = start + offsets[index], start + offsets[index + 1]
@@ -220,8 +223,9 @@ class Opcodes(Field):
                 yield Span(folded, first, "", None, FOLDED)
             folded = None
             yield from _spans(BY_CODE[code], argument, f"[{index}]", first, last)
-        if folded is not None:
-            yield Span(folded, start + offsets[-1], "", None, FOLDED)
+        scanned = start + offsets[-1]
+        if folded is not None or ends_early:
+            yield Span(scanned if folded is None else folded, stop if ends_early else scanned, "", None, FOLDED)
         if failure:
             raise failure
 

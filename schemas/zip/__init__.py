@@ -39,6 +39,7 @@ from construct import (
 
 from ..fields import Data, Draw, Limit, Malformed, Marked, Payload, Repeat, Surplus, Token, View, option, window_of
 from . import extras as extras
+from .extras import IN_ZIP64 as IN_ZIP64
 from .members import DESCRIPTOR as DESCRIPTOR
 from .members import ENCRYPTED as ENCRYPTED
 from .members import MEMBER as MEMBER

@@ -104,7 +104,7 @@ def _damaged(cause: str) -> fields.Malformed:
     return fields.Malformed(f"is damaged: {cause}", kind="checksum")
 
 
-def _inflater(method: int) -> tuple[Any, type[Exception]]:
+def _inflater(method: int) -> tuple[Any, Any]:
     """A decompressor, and what it raises."""
     if method == pkzip.BZIP2:
         import bz2
@@ -127,7 +127,7 @@ class _Member(Codec):
         self.dtype_name = inner.dtype_name
 
     @property
-    def dtype(self) -> np.dtype[Any]:  # type: ignore[override]
+    def dtype(self) -> np.dtype[Any]:
         return self.inner.dtype
 
 

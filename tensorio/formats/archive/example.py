@@ -5,7 +5,6 @@ from __future__ import annotations
 from tensorio.formats.archive.write import NEW_ENTRY, Style
 from tensorio.schemas import fields
 from tensorio.schemas import zip as pkzip
-from tensorio.schemas.zip.extras import IN_ZIP64
 
 
 def style(draw: fields.Draw, alignment: int = 64) -> Style:
@@ -14,7 +13,7 @@ def style(draw: fields.Draw, alignment: int = 64) -> Style:
     drawn = draw.value(pkzip.Entry, {**fixed, "comment": draw.choice([b"", b"a note"])})
     return Style(
         alignment,
-        wide=draw.variant("zip64", [IN_ZIP64, 0], lambda wide: "no" if wide else "yes"),
+        wide=draw.variant("zip64", [pkzip.IN_ZIP64, 0], lambda wide: "no" if wide else "yes"),
         streamed=draw.variant("descriptors", [False, True], lambda streamed: "yes" if streamed else "no"),
         comment=draw.choice([b"", b"a comment"]),
         template=drawn,

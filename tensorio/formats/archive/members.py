@@ -10,8 +10,6 @@ from tensorio.codecs.zipped import Packed
 from tensorio.compiler import compile
 from tensorio.schemas import fields
 from tensorio.schemas import zip as pkzip
-from tensorio.schemas.zip import extras
-from tensorio.schemas.zip.extras import IN_ZIP64
 
 UNREADABLE = "is encrypted, or compressed by another method than deflate, bzip2 or LZMA"
 
@@ -24,8 +22,8 @@ class Member:
     def __init__(self, entry: Mapping[str, Any], origin: int) -> None:
         """`origin` is where the entry's offset counts from. Raises `Malformed` for sizes that cannot be."""
         size, stored_size, offset, method = entry["size"], entry["compressed_size"], entry["offset"], entry["method"]
-        if size == IN_ZIP64 or stored_size == IN_ZIP64 or offset == IN_ZIP64:
-            size, stored_size, offset = extras.widened(entry["extra"], size, stored_size, offset)
+        if pkzip.IN_ZIP64 in (size, stored_size, offset):
+            size, stored_size, offset = pkzip.extras.widened(entry["extra"], size, stored_size, offset)
         self.name = name_of(entry)
         self.entry = entry
         """A value of `Entry`. In an archive that is cut off, what the member says of itself."""
@@ -76,7 +74,7 @@ def sizes(descriptor: bool = False, wide: bool = False) -> Sizes:
 
 
 def _zip64_extra() -> bytes:
-    return extras.extra_of(extras.zip64_record([0, 0]))
+    return pkzip.extras.extra_of(pkzip.extras.zip64_record([0, 0]))
 
 
 def predicted_starts(members: Sequence[Member], alignment: int) -> list[int] | None:
@@ -86,12 +84,12 @@ def predicted_starts(members: Sequence[Member], alignment: int) -> list[int] | N
     enough to align the contents.
     """
     (header, plain), zip64 = sizes(), len(_zip64_extra())
-    most_padding = alignment + len(extras.padding(0, 1))
+    most_padding = alignment + len(pkzip.extras.padding(0, 1))
     starts = []
     for member in members:
         entry, after = member.entry, plain
         if entry["flags"] & pkzip.STREAMED:
-            after = sizes(True, extras.ZIP64 in extras.records(entry["extra"])).after
+            after = sizes(True, pkzip.extras.ZIP64 in pkzip.extras.records(entry["extra"])).after
         start = member.stop - after - member.stored_size
         extra, stated = start - member.offset - header - len(entry["name"]), len(entry["extra"])
         if extra != stated and extra != zip64 and (start % alignment or not 0 <= extra < stated + most_padding):

@@ -177,7 +177,7 @@ class Archive:
         for member, start in zip(self.members, starts, strict=True):
             member.start, packed = start, member.packed
             packed.data = contents = data[start - first : start - first + member.stored_size]
-            if is_tiny and packed.method == pkzip.STORED and zipped.crc32(contents) == packed.crc:  # type: ignore[arg-type]
+            if is_tiny and packed.method == pkzip.STORED and zipped.crc32(contents) == packed.crc:
                 packed.is_checked = True
 
     def contents(self, member: Member) -> fields.Data:

@@ -37,14 +37,19 @@ def lead_findings(archive: Archive, loader: str) -> Iterator[Finding]:
 
 def mended(items: Sequence[Item], archive: Archive) -> tuple[fields.Rope, list[str]]:
     """A file that is an archive of these items and nothing else, and what was dropped from the old one."""
-    actions = [f"dropped the member {name!r}, which is not in the directory" for name, _ in _unlisted(archive)]
-    if archive.start:
-        actions.append(f"dropped the {archive.start:,} bytes before the first member")
-    if surplus := len(archive.container["surplus"]):
-        actions.append(f"dropped the {surplus:,} bytes after the archive")
-    if not actions:
+    if not (dropped := strays(archive)):
         return rewritten(items, archive), []
-    return laid_out(items, style=Style(comment=archive.container["end"]["comment"])), actions
+    return laid_out(items, style=Style(comment=archive.container["end"]["comment"])), [f"dropped {s}" for s in dropped]
+
+
+def strays(archive: Archive) -> list[str]:
+    """What a file holds besides its archive, in words."""
+    found = [f"the member {name!r}, which is not in the directory" for name, _ in _unlisted(archive)]
+    if archive.start:
+        found.append(f"the {archive.start:,} bytes before the first member")
+    if surplus := len(archive.container["surplus"]):
+        found.append(f"the {surplus:,} bytes after the archive")
+    return found
 
 
 def _unlisted(archive: Archive) -> Iterator[tuple[str, int]]:

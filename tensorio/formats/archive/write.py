@@ -12,8 +12,6 @@ from tensorio.formats.archive.members import Member, sizes
 from tensorio.formats.archive.read import Archive
 from tensorio.schemas import fields
 from tensorio.schemas import zip as pkzip
-from tensorio.schemas.zip import extras
-from tensorio.schemas.zip.extras import IN_ZIP64
 
 _MOST_16 = 0xFFFF
 _VERSION_NEEDED = {pkzip.BZIP2: 46, pkzip.LZMA: 63}
@@ -44,7 +42,7 @@ class Style(NamedTuple):
 
     alignment: int = 64
     """Stored contents start at a multiple of this."""
-    wide: int = IN_ZIP64
+    wide: int = pkzip.IN_ZIP64
     """Sizes and offsets from this on go into zip64 records."""
     streamed: bool = False
     """Whether sizes and CRCs follow the contents, as when writing to a pipe."""
@@ -71,7 +69,7 @@ def laid_out(
         record, entry = _headers(item, offset, style)
         records.append(record)
         directory.append(entry)
-        around = sizes(bool(record["descriptor"]), extras.ZIP64 in extras.records(record["extra"]))
+        around = sizes(bool(record["descriptor"]), pkzip.extras.ZIP64 in pkzip.extras.records(record["extra"]))
         offset += sum(around) + len(record["name"]) + len(record["extra"]) + len(record["contents"])
     ending = _ending(directory, offset, old.container if old else {}, style)
     return build(pkzip.File, ending | {"body": build(pkzip.Members, records)})
@@ -127,10 +125,10 @@ def _headers(item: Item, offset: int, style: Style) -> tuple[dict[str, Any], dic
         "flags": flags & ~pkzip.STREAMED,
         "method": packed.method,
         "crc": entry["crc"] if packed.crc is None else packed.crc,
-        "compressed_size": IN_ZIP64 if large else stored_size,
-        "size": IN_ZIP64 if large else packed.size,
+        "compressed_size": pkzip.IN_ZIP64 if large else stored_size,
+        "size": pkzip.IN_ZIP64 if large else packed.size,
         "name": name,
-        "offset": IN_ZIP64 if far else offset,
+        "offset": pkzip.IN_ZIP64 if far else offset,
         "extra": _extra(entry["extra"], large + far),
     }
     if old and not old.is_readable:  # its bytes may depend on all that its header says
@@ -139,7 +137,7 @@ def _headers(item: Item, offset: int, style: Style) -> tuple[dict[str, Any], dic
         return {**old.record, "descriptor": descriptor, "gap": None}, entry
     extra = _extra(old.record["extra"] if old else b"", large)
     if packed.method == pkzip.STORED and (gap := -(offset + sizes().before + len(name) + len(extra)) % style.alignment):
-        extra += extras.padding(gap, style.alignment)
+        extra += pkzip.extras.padding(gap, style.alignment)
     record = {**entry, "extra": extra, "contents": packed.data, "descriptor": None}
     if style.streamed:
         entry["flags"] |= pkzip.STREAMED
@@ -154,7 +152,7 @@ def _ending(directory: list[dict[str, Any]], offset: int, old: Mapping[str, Any]
     counts = {"disk": 0, "directory_disk": 0, "entries_here": count, "entries": count}
     places = {"directory_size": size, "directory_offset": offset}
     end = {key: min(number, _MOST_16) for key, number in counts.items()}
-    end |= {key: min(number, IN_ZIP64) for key, number in places.items()}
+    end |= {key: min(number, pkzip.IN_ZIP64) for key, number in places.items()}
     end64 = []
     if count >= _MOST_16 or (count and max(size, offset) >= style.wide):
         totals = {"version_made_by": 45, "version_needed": 45, **counts, **places, "extensions": b""}
@@ -174,6 +172,6 @@ def _extra(old: bytes, wide: list[int]) -> bytes:
     """The foreign records of an `extra`, after a zip64 record for these numbers, if there are any."""
     if not (old or wide):
         return b""
-    ours = extras.ZIP64, extras.PADDING, extras.TORCH_PADDING
-    foreign = {key: body for key, body in extras.records(old).items() if key not in ours}
-    return extras.extra_of((extras.zip64_record(wide) if wide else {}) | foreign)
+    ours = pkzip.extras.ZIP64, pkzip.extras.PADDING, pkzip.extras.TORCH_PADDING
+    foreign = {key: body for key, body in pkzip.extras.records(old).items() if key not in ours}
+    return pkzip.extras.extra_of((pkzip.extras.zip64_record(wide) if wide else {}) | foreign)

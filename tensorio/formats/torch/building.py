@@ -26,7 +26,19 @@ _MOST_LEVELS = 32
 class Builder:
     """Makes calls, and gathers the bytes of their storages."""
 
-    def __init__(self, taken: Collection[str] = (), is_stream: bool = False, is_big_endian: bool = False) -> None:
+    def __init__(
+        self,
+        taken: Collection[str] = (),
+        *,
+        is_stream: bool = False,
+        is_script: bool = False,
+        is_big_endian: bool = False,
+    ) -> None:
+        """`taken` are the keys of the storages that the file has already."""
+        self.dtypes = [name for name in torch.STORAGE_TYPES.values() if name not in torch.STORED_AS]
+        """Those that it can write."""
+        if not (is_stream or is_script):  # from which torch cannot load an untyped storage
+            self.dtypes += torch.UNTYPED_DTYPES
         self.storages: dict[str, fields.Payload] = {}
         self._key_of: dict[tuple[int, str], str] = {}
         self._payloads: dict[Tensor, fields.Payload] = {}
@@ -39,8 +51,9 @@ class Builder:
         if tensor in self._payloads:
             return self._payloads[tensor]
         name = tensor.codec.dtype_name
-        if name not in torch.STORAGE_TYPES.values() and name not in torch.UNTYPED_DTYPES:
-            raise Error(f"tensor {tensor.name!r}: a PyTorch checkpoint cannot hold {name} values")
+        if name not in self.dtypes:
+            kind = "TorchScript or the stream layout" if name in torch.UNTYPED_DTYPES else "a PyTorch checkpoint"
+            raise Error(f"tensor {tensor.name!r}: {kind} cannot hold {name} values")
         codec = codecs.plain(name)
         if self._is_big_endian and codec.size(1) > 1:
             if name in codecs.BITS:

@@ -15,7 +15,7 @@ from tensorio.formats.torch.building import Builder
 from tensorio.formats.torch.calls import Sparse, Window
 from tensorio.formats.torch.emitter import Emitted, emit
 from tensorio.formats.torch.layouts import Pickled
-from tensorio.formats.torch.objects import Record, dictionary
+from tensorio.formats.torch.objects import Record, dictionary, is_dict
 from tensorio.formats.torch.tree import Editor, Found
 from tensorio.schemas import fields, torch
 from tensorio.tensor import Tensor
@@ -127,7 +127,7 @@ def _restructure(
     editor: Editor, found: list[Found], removed: list[int], added: Sequence[Tensor], builder: Builder
 ) -> None:
     """A new name goes into the dict whose tensors have the longest start in common with it."""
-    homes = {"": (("", 0),)} if type(editor.root) is Record and (editor.root.pairs or not found) else {}
+    homes: dict[str, tree.Trail] = {"": tree.ROOT} if is_dict(editor.root) else {}
     for name, _, trail in found if added else ():
         part, index = trail[-1]
         if part == "pairs" and type(key := editor.get(trail[:-1]).pairs[index - 1]) is str and name.endswith(key):

@@ -17,7 +17,6 @@ from tensorio.formats.torch.rows import c_strides
 from tensorio.schemas import fields, torch
 from tensorio.tensor import Tensor
 
-_DTYPES = [*(name for name in torch.STORAGE_TYPES.values() if name not in torch.STORED_AS), *torch.UNTYPED_DTYPES]
 _LETTERS = "ab_0 /é重<"
 """No dot, so that different keys give different names."""
 _INDEX = ".bin.index.json"
@@ -49,7 +48,7 @@ def _file(draw: fields.Draw, names: list[str], is_nested: bool) -> tuple[bytes, 
     is_stream = draw.variant("layout", ["zip", "zip", "stream"]) == "stream"
     # `weights_only=True` takes no other protocol, no class of the user's and no numpy array.
     protocol = draw.variant("version", [2, 2, 3, 4, 5] if draw.unusual else [2])
-    drawer = _Drawer(draw, Builder(is_stream=is_stream), is_stream)
+    drawer = _Drawer(draw, Builder(is_stream=is_stream))
     root = drawer.holder(names, "", 2 if is_nested else 0, is_root=True)
     emitted, storages = emit(root, protocol), drawer.builder.storages
     if is_stream:
@@ -62,12 +61,10 @@ def _file(draw: fields.Draw, names: list[str], is_nested: bool) -> tuple[bytes, 
 
 
 class _Drawer:
-    def __init__(self, draw: fields.Draw, builder: Builder, is_stream: bool) -> None:
+    def __init__(self, draw: fields.Draw, builder: Builder) -> None:
         self.draw = draw
         self.builder = builder
         self.arrays: dict[str, Array] = {}
-        # torch cannot load an untyped storage from a stream.
-        self._dtypes = [name for name in _DTYPES if not (is_stream and name in torch.UNTYPED_DTYPES)]
         self._earlier: list[tuple[Record, Array]] = []
 
     def holder(self, names: list[str], prefix: str, levels: int, is_root: bool = False) -> Value:
@@ -105,7 +102,7 @@ class _Drawer:
             "sparse": ["float32", "int64"],
             "numpy": ["float32", "uint8"],
         }
-        dtype = draw.variant("dtype", options.get(kind, self._dtypes))
+        dtype = draw.variant("dtype", options.get(kind, builder.dtypes))
         array = draw.array(dtype, draw.shape(2, 2) if kind == "sparse" else draw.shape(), finite=kind == "sparse")
         tensor = Tensor.of("", array)
         if kind == "numpy":

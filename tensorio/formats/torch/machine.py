@@ -86,13 +86,7 @@ class _Machine:
                     stack = self.stack
             return Loaded(stack[-1], self.protocol, self.names, self.persistent)
         except (IndexError, KeyError, ValueError) as error:
-            causes = {
-                IndexError: "finds too few values or no mark on the stack",
-                KeyError: "asks for what is not in the memo",
-            }
-            cause = (
-                f"{pickle.BY_CODE[program.codes[index]].name} {causes.get(type(error)) or f'is wrong: {error!s:.120}'}"
-            )
+            cause = f"{pickle.BY_CODE[program.codes[index]].name} {_in_words(error)}"
             raise fields.Malformed(cause, program.offsets[index], field=f"[{index}]") from None
 
     def _step(self, name: str, argument: Any, index: int) -> None:
@@ -185,6 +179,12 @@ class _Machine:
             raise ValueError("a module and a name must be short texts")
         self.names.append(Global(module, name))
         return self.names[-1]
+
+
+def _in_words(error: Exception) -> str:
+    if isinstance(error, IndexError):
+        return "finds too few values or no mark on the stack"
+    return "asks for what is not in the memo" if isinstance(error, KeyError) else f"is wrong: {error!s:.120}"
 
 
 def _called(how: str, callee: Value, arguments: Value) -> Record:

@@ -7,7 +7,7 @@ compared before its type is known, since a small pickle can make a tuple whose h
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 from tensorio.schemas import fields, pickle
 
@@ -103,7 +103,7 @@ def is_dict(value: Value) -> bool:
     return type(value) is Record and (value.how == DICT or value.path == ORDERED_DICT)
 
 
-def is_call(value: Value, path: str) -> bool:
+def is_call(value: Value, path: str) -> TypeGuard[Record]:
     return type(value) is Record and value.path == path
 
 

@@ -30,12 +30,16 @@ class Checkpoint(Parsed):
     """A tensor's `site` is a `rows.Site`."""
 
     def __init__(self, layouts: dict[str, Layout], rows: Sequence[Row], index: hub_index.Sharded | None = None) -> None:
-        first = next(iter(layouts.values()), None)
-        super().__init__(index.container if index else first and first.container, rows, index.files if index else ())
+        if index:
+            super().__init__(index.container, rows, index.files)
+            self.schema = safetensors.Index
+        else:
+            (layout,) = layouts.values()
+            super().__init__(layout.container, rows)
+            self.schema = layout.schema
         self.layouts = layouts
         """By file name."""
         self.index = index
-        self.schema = safetensors.Index if index else first and first.schema
         self.weights_only = not any(layout.is_script for layout in layouts.values())
 
 

@@ -81,7 +81,7 @@ def overlapping(windows: Iterable[Window]) -> set[tuple[str, placing.Extent]]:
     by_key: dict[str, list[Window]] = defaultdict(list)
     for window in windows:
         by_key[window.storage.key].append(window)
-    found = set()
+    found: set[tuple[str, placing.Extent]] = set()
     for key, members in by_key.items():
         if len(members) > 1:
             extents = list(set(map(extent_of, members)))

@@ -16,6 +16,7 @@ from tensorio.formats.archive.members import UNREADABLE
 from tensorio.formats.archive.write import Item
 from tensorio.formats.torch import calls, describe, tree, write
 from tensorio.formats.torch.layouts import Layout, Streamed, Zipped, storages_of
+from tensorio.formats.torch.objects import Record
 from tensorio.formats.torch.read import Checkpoint
 from tensorio.schemas import fields, pickle, torch
 from tensorio.schemas import zip as pkzip
@@ -54,6 +55,9 @@ def _pickle_findings(layout: Layout, label: str) -> Iterator[Finding]:
         yield Note("runtime-rule", f"{message}, so torch.load refuses it unless told to trust it", label, main.start)
     if layout.is_script:
         yield Note("runtime-rule", "is TorchScript, which needs torch.jit.load and holds code to run", label, 0)
+    if isinstance(layout, Streamed) and any(name.path == torch.UNTYPED for name in layout.names):
+        message = "has float8 or wide unsigned tensors, which torch writes in the stream layout but cannot load from it"
+        yield Finding("runtime-rule", f"{message}; {_WAY_OUT}", label, main.start)
     if any(name.path == torch.META for name in layout.names):
         yield Note("not-decoded", "has tensors on the meta device, which were saved without values", label, main.start)
     for name, record, _ in tree.walk(main.loaded.root, main.program).found:
@@ -63,7 +67,7 @@ def _pickle_findings(layout: Layout, label: str) -> Iterator[Finding]:
             yield Finding("runtime-rule", message, label, main.start, name)
 
 
-def _requires_grad(record: calls.Record) -> bool:
+def _requires_grad(record: Record) -> bool:
     place = {torch.PARAMETER: 1, torch.PARAMETER_WITH_STATE: 1, torch.TENSOR_V2: 4, torch.TENSOR_V3: 4}.get(record.path)
     return place is not None and len(record.arguments) > place and record.arguments[place] is True
 
@@ -73,7 +77,12 @@ def _archive_findings(layout: Zipped, label: str) -> Iterator[Finding]:
     # The CRC of a storage is checked when its values are read.
     storages = {f"{p.stem}/{key}" for p in layout.pickles for key in storages_of(p.loaded.persistent)}
     of_tensors = {layout.members.get(name) for name in storages}
-    yield from archive_rules.findings(archive, [member for member in archive.members if member not in of_tensors])
+    unchecked = [member for member in archive.members if member not in of_tensors]
+    if layout.reader.source.access.mmap and layout.reader.strict:  # but not through a map
+        unchecked = archive.members
+        for member in unchecked:
+            member.packed.crc, member.packed.is_checked = member.entry["crc"] or None, False
+    yield from archive_rules.findings(archive, unchecked)
     yield from archive_rules.lead_findings(archive, "torch.load")
     for cause in _header_fault(layout), _folder_fault(layout), _version_fault(layout), _alignment_fault(layout):
         if cause:
@@ -168,7 +177,7 @@ def _mended_archive(layout: Zipped) -> tuple[fields.Rope, list[str]]:
     if not (layout.is_script or items.keys() & {"version", ".data/version"}):
         items["version"] = Item(f"{folder}version", zipped.pack([(write.VERSION, False)])[0])
         actions.append("added the member `version`")
+    if actions or archive_rules.strays(archive):
+        items.pop(".format_version", None)  # its promise about offsets no longer holds
     data, dropped = archive_rules.mended(list(items.values()), archive)
-    if (actions or dropped) and items.pop(".format_version", None):  # its promise about offsets no longer holds
-        data, _ = archive_rules.mended(list(items.values()), archive)
     return data, actions + dropped

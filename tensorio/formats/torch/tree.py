@@ -21,6 +21,7 @@ _COST_OF_A_NAME = 16
 Slot: TypeAlias = tuple[str, int]
 """A place in a container: a part of a `Record`, or `""` for a list or a tuple, and an index."""
 Trail: TypeAlias = tuple[Slot, ...]
+ROOT: Trail = (("", 0),)
 _Child: TypeAlias = tuple[str | None, Slot, Value]
 """A step of the name, if the way adds one, a slot, and what is in it."""
 
@@ -45,7 +46,7 @@ def walk(root: Value, program: pickle.Program, more_room: int = 0) -> Walk:
     # For each container: where its tensors lie in `found`, and the lengths of the name and of the trail that led to it.
     seen: dict[int, tuple[int, int, int, int]] = {}
     room = torch.NAME_ALLOWANCE + torch.NAME_RATIO * len(program) + program.skipped * torch.NAME_RATIO + more_room
-    stack: list[tuple[Iterator[_Child], str, Trail, int, int]] = [(iter([(None, ("", 0), root)]), "", (), 0, 0)]
+    stack: list[tuple[Iterator[_Child], str, Trail, int, int]] = [(iter([(None, ROOT[0], root)]), "", (), 0, 0)]
     while stack:
         children, prefix, trail, identity, first = stack[-1]
         for key, slot, value in children:

@@ -15,7 +15,7 @@ from tensorio.codecs import zipped
 from tensorio.errors import Error
 from tensorio.formats import hub_index
 from tensorio.formats.archive.write import Item, Style, laid_out, rewritten
-from tensorio.formats.torch import calls
+from tensorio.formats.torch import calls, describe
 from tensorio.formats.torch.building import Builder, plain_value
 from tensorio.formats.torch.editing import edited
 from tensorio.formats.torch.emitter import Emitted, emit
@@ -62,6 +62,7 @@ def write(name: str, changes: Changes, base: Checkpoint | None, options: WriteOp
         pairs = zip(changes.tensors, tensors, strict=True)
         tensors = [old if old.site and old.site.linear else new for old, new in pairs]
     if options.shard_size is not None or (bool(base.index) != hub_index.names_index(name) and name != base.files[0]):
+        _require_only_weights(base)
         return _created(name, tensors, {}, options.shard_size)
     files, homes = _edited_files(tensors, base)
     if base.index is None:
@@ -71,6 +72,14 @@ def write(name: str, changes: Changes, base: Checkpoint | None, options: WriteOp
         name, files, changes, base, SHARD_SUFFIX, homes if anew else None, total_size(tensors)
     )
     return {name: index, **named}
+
+
+def _require_only_weights(base: Checkpoint) -> None:
+    """Cutting into shards, or joining them, writes flat dicts of plain tensors."""
+    if any(tensor.site.linear for tensor in base.tensors):
+        raise Error("the scales of quantized tensors would be lost in other shards; pass `dequantize=True`")
+    if not base.index and (others := list(describe.metadata(base))):
+        raise Error(f"shards hold only tensors, so {others[0]!r} would be lost; choose the weights with `select=`")
 
 
 def _created(name: str, tensors: list[Tensor], metadata: Mapping[str, Any], shard_size: int | None) -> Files:
@@ -180,7 +189,7 @@ def _edited_archive(layout: Zipped, changed: _Changed, added: Sequence[Tensor]) 
                 "the constants of a model for PyTorch Mobile cannot be changed, since its bytecode repeats them"
             )
         taken = {name.removeprefix(folder) for name in layout.members}
-        builder = Builder(taken, is_big_endian=layout.is_big_endian)
+        builder = Builder(taken, is_script=layout.is_script, is_big_endian=layout.is_big_endian)
         patches, emitted = edited(pickled, changed.get(pickled.stem, {}), new, builder)
         for key, over in patches.items():
             member = layout.members[folder + key]

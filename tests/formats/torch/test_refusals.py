@@ -219,7 +219,8 @@ def test_a_changed_byte_is_found_by_its_crc(size, tmp_path):
         for job in tensorio.load, lambda path: tensorio.convert(path, tmp_path / "b.safetensors"):
             with pytest.raises(tensorio.FormatError, match="CRC-32"):
                 job(path)
-        assert {finding.kind for finding in tensorio.check(path).findings} == {"checksum"}
+        for options in {}, {"mmap": True}:
+            assert {finding.kind for finding in tensorio.check(path, **options).findings} == {"checksum"}
         assert contents(tensorio.load(path, strict=False)) == flattened(torch.load(path, weights_only=False))
 
 

@@ -8,7 +8,16 @@ import numpy as np
 import pytest
 
 import tensorio
-from tests.formats.torch.reference import Net, both_layouts, flattened, loaded, resaved, saved, torch
+from tests.formats.torch.reference import (
+    Net,
+    both_layouts,
+    flattened,
+    is_refused_by_torch,
+    loaded,
+    resaved,
+    saved,
+    torch,
+)
 from tests.formats.torch.test_reading import Tagged, views
 from tests.support import contents
 
@@ -189,6 +198,31 @@ def test_a_new_layout_does_not_promise_torchs_offsets(tmp_path):
     model.save(tmp_path / "a.pt")
     with torch.utils.serialization.config.patch({"load.calculate_storage_offsets": True}):
         assert flattened(torch.load(tmp_path / "a.pt", mmap=True)) == contents(model)
+
+
+def test_a_dtype_that_torch_would_not_load_from_a_layout_is_refused():
+    value = {"w": torch.ones(2, dtype=torch.uint16)}
+    data = saved(value, _use_new_zipfile_serialization=False)
+    assert is_refused_by_torch(data) and "cannot load" in tensorio.check(data).findings[0].message
+    model = tensorio.open(saved({}, _use_new_zipfile_serialization=False))
+    model.update(value)
+    with pytest.raises(tensorio.Error, match="stream layout cannot hold uint16"):
+        resaved(model)
+
+
+def test_shards_of_a_checkpoint_with_more_than_weights_are_refused(tmp_path):
+    data = saved({"state_dict": {"w": torch.ones(2)}, "epoch": 3})
+    with pytest.raises(tensorio.Error, match="'epoch' would be lost"):
+        tensorio.convert(data, index := tmp_path / "a.bin.index.json")
+    tensorio.convert(data, index, select="state_dict")
+    assert read_shards(index) == flattened({"w": torch.ones(2)})
+
+
+def test_dequantizing_keeps_the_rest_of_a_checkpoint(tmp_path):
+    quantized = torch.quantize_per_tensor(torch.rand(3), 0.1, 2, torch.quint8)
+    tensorio.convert(saved({"pair": (quantized, torch.ones(1)), "epoch": 3}), tmp_path / "a.pt", dequantize=True)
+    found = torch.load(tmp_path / "a.pt")
+    assert found["pair"][0].equal(quantized.dequantize()) and list(found) == ["pair", "epoch"]
 
 
 def test_select_takes_one_branch_in_every_job(tmp_path):
