@@ -104,6 +104,13 @@ def test_a_constant_factor():
     assert not any(tensorio.diff({"q": weight}, {"w": weight * factor}).same for factor in (1.01, -1, 0))
 
 
+def test_a_piece_with_a_factor():
+    whole = normal(12, 4)
+    q, k, v = np.split(whole, 3)
+    assert tensorio.diff({"qkv": whole}, {"q": q.T / 8, "k": k.T, "v": v.T}).same
+    assert unexplained({"qkv": whole}, {"q": q[::-1].T / 8, "k": k.T, "v": v.T}) == {"qkv", "q"}
+
+
 def test_a_tied_weight_that_only_the_second_has_twice():
     table = normal(9, 4)
     assert tensorio.diff({"embed": table}, {"embed": table, "head": table.T}).same

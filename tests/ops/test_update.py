@@ -204,6 +204,29 @@ class TestLike:
         with pytest.raises(tensorio.Error, match=r"head\.weight"):
             run({"embed.weight": normal(5, 3)}, old, old | {"head.weight": normal(5, 3, seed=1)})
 
+    @pytest.mark.parametrize("epsilon", [1e-5, 1e-3])
+    def test_an_epsilon_that_large_variances_hide(self, epsilon, run):
+        def layer(name, variance, seed):
+            parts = {"conv.weight": normal(4, 9, seed=seed), "bn.running_var": variance * np.float32([1, 2, 3, 4])}
+            parts |= {
+                f"bn.{part}": normal(4, seed=seed + n) for n, part in enumerate(["weight", "bias", "running_mean"], 1)
+            }
+            return {f"{name}.{key}": part for key, part in parts.items()}
+
+        def exported(weights):
+            export = {}
+            for name in {key[0] for key in weights}:
+                weight, variance, gain, shift, mean = (part for key, part in weights.items() if key[0] == name)
+                scale = gain / np.sqrt(variance + np.float32(epsilon))
+                export |= {f"{name}_w": weight * scale[:, None], f"{name}_b": shift - mean * scale}
+            return export
+
+        old, new, other = layer("a", 1e6, 0), layer("a", 1e-4, 10), layer("b", 0.1, 20)
+        with pytest.raises(tensorio.Error, match="which epsilon"):
+            run(exported(old), old, new)
+        result = run(exported(old | other), old | other, new | other)
+        assert all(np.allclose(result[name], part, rtol=1e-5) for name, part in exported(new).items())
+
     def test_lookalikes_are_not_guessed(self, run):
         old = {name: 1 + 1e-5 * normal(8, seed=seed) for seed, name in enumerate("ab")}
         with pytest.raises(tensorio.Error, match="could come from"):

@@ -17,7 +17,7 @@ from tensorio.adapter.options import Patterns
 from tensorio.errors import Error
 from tensorio.host.collector import Paused
 from tensorio.ops.diffing import copies, search, stated
-from tensorio.ops.diffing.ledger import Ledger
+from tensorio.ops.diffing.ledger import Ledger, are_other_graphs
 from tensorio.ops.diffing.results import Difference, Match, SetAside, Unexplained, collected
 from tensorio.ops.diffing.sides import Side, Weights, sides_of
 
@@ -49,7 +49,11 @@ def diff(
         # Recipes lead from a checkpoint to its export, whichever was named first.
         if first.has_graph and not second.has_graph and not subset:
             return _mirrored(choice.of(_compared(second, first, atol, subset, choice)), second)
-        return choice.of(_compared(first, second, atol, subset, choice))
+        result = choice.of(_compared(first, second, atol, subset, choice))
+        if not (result.same or subset) and are_other_graphs(first, second):  # the first may be the one that folded more
+            other_way = choice.of(_compared(second, first, atol, subset, choice))
+            return _mirrored(other_way, second) if other_way.same else result
+        return result
 
 
 class _Choice:

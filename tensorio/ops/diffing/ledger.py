@@ -47,7 +47,8 @@ class Ledger:
         """The targets that several sources fit, or that may be no weights. They are matched last."""
         self.sources = [weight for weight in first.weights.values() if weight.name not in first.scale_parameters]
         self.targets = [weight for weight in second.weights.values() if weight.name not in second.scale_parameters]
-        if self.other_graph:
+        self._other_graph = are_other_graphs(first, second)
+        if self._other_graph:
             for layer in (target for target in self.targets if target.role and "out" in target.role.axes):
                 for target in (layer, *second.biases.get(layer, ())):
                     target.refolded = target.kind == "float"
@@ -58,21 +59,9 @@ class Ledger:
 
     def namesake(self, target: Weight) -> Weight | None:
         """The source of the same name, without which no recipe gives the target."""
-        if self.other_graph and target.name in self.second.constants:  # exporters number their constants
+        if self._other_graph and target.name in self.second.constants:  # exporters number their constants
             return None
         return self.first.weights.get(target.name)
-
-    @cached_property
-    def other_graph(self) -> bool:
-        """Whether the sides are two different graphs, as two exporters make them."""
-        if not (self.first.has_graph and self.second.has_graph):
-            return False
-        # Casts aside, since a change of precision adds them.
-        one, other = (
-            [operator[:2] for operator in side.operators if "cast" not in operator.type.lower()]
-            for side in (self.first, self.second)
-        )
-        return one != other
 
     def unused(self) -> list[Weight]:
         return [source for source in self.sources if source.name not in self.used]
@@ -156,6 +145,12 @@ class Ledger:
         whole = {family: family for family in self.first.families}
         targets = self.second.families
         return {end: names[0] for end, names in found.items() if len(names) == 1 and end in targets} | whole
+
+
+def are_other_graphs(first: Side, second: Side) -> bool:
+    """Whether both sides have graphs and those differ, as two exporters' do. A change of precision only adds casts."""
+    one, other = ([op[:2] for op in side.operators if "cast" not in op.type.lower()] for side in (first, second))
+    return first.has_graph and second.has_graph and one != other
 
 
 def _ends(family: str) -> Iterable[str]:

@@ -109,6 +109,22 @@ class Pieces:
         found.sort(key=lambda item: item[:2])
         return [Move(cut, change) for *_, cut, piece in found[:_MOST_TRIED] for change in transforms(piece, wanted)]
 
+    def left_over(self, target: Weight) -> list[Move]:
+        """The pieces of a target's size that lie beside those which other targets took, such as a scaled q."""
+        taken: dict[tuple[str, int], set[tuple[int, int]]] = defaultdict(set)
+        for proofs in self._ledger.proofs.values():
+            if isinstance(cut := proofs[0].recipe.of, Cut):
+                taken[cut.sources[0], cut.axis].add((cut.start, cut.stop))
+        moves = []
+        for shape, axis, piece in self._cuts(target.shape, 0):
+            for source in self._by_shape[shape]:
+                ranges = taken.get((source.name, axis), set())
+                for start in ({0} | {stop for _, stop in ranges}) - {start for start, _ in ranges} if ranges else ():
+                    if start + piece[axis] <= shape[axis]:
+                        cut = Cut(Take(source.name), axis, start, start + piece[axis])
+                        moves += self._ledger.moves(cut, piece, target)
+        return moves
+
     def _cuts(self, wanted: Shape, first_axis: int) -> Iterator[tuple[Shape, int, Shape]]:
         """Each shape of sources with an axis along which a piece has as many values as `wanted`, and that piece."""
         count = math.prod(wanted)

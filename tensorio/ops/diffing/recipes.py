@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -196,6 +196,13 @@ class Norm(Recipe):
     def steps(self) -> list[str]:
         return [f"scale of {self}"]
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether no other epsilon that people use would fit."""
+        least, most = self.epsilons
+        is_round = self.epsilon == float(f"{self.epsilon:.0e}")
+        return least == most or (is_round and self.epsilon / 2 <= least and most <= self.epsilon * 2)
+
     def __str__(self) -> str:
         return f"batch norm ({', '.join(self.sources)}, epsilon {self.epsilon:.6g})"
 
@@ -241,6 +248,19 @@ class FoldedBias(Recipe):
     def steps(self) -> list[str]:
         named = ", ".join(filter(None, (self.shift, self.mean)))
         return [f"fold {self.norm} into a bias, with {named}"]
+
+
+def norm_of(move: Move) -> Norm | None:
+    step = move.of.norm if isinstance(move.of, Fold | FoldedBias) else move.of
+    return step if isinstance(step, Norm) else None
+
+
+def with_epsilon(move: Move, epsilon: float) -> Move:
+    """A recipe that has a batch norm, with just this epsilon."""
+    old = norm_of(move)
+    assert old
+    norm = Norm(old.gain, old.variance, epsilon, (epsilon, epsilon))
+    return Move(replace(move.of, norm=norm) if isinstance(move.of, Fold | FoldedBias) else norm, move.transform)
 
 
 def along(axis: int, start: int, stop: int) -> Callable[[Array], Array]:

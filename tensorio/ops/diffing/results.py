@@ -11,7 +11,7 @@ from tensorio.adapter.roles import Transform
 from tensorio.ops.diffing import aside
 from tensorio.ops.diffing.ledger import Ledger, Miss
 from tensorio.ops.diffing.proof import worst
-from tensorio.ops.diffing.recipes import Cut, Move
+from tensorio.ops.diffing.recipes import Cut, Move, Times
 from tensorio.ops.diffing.sides import Weight
 
 
@@ -139,8 +139,9 @@ def _left_over(ledger: Ledger, accounted: set[str]) -> Iterator[Unexplained]:
     recipes = [(proof.recipe, target) for target, proofs in ledger.proofs.items() for proof in proofs]
     recipes += [(miss.recipe, target) for target, miss in ledger.misses.items() if target not in ledger.proofs]
     for recipe, target in recipes:
-        if isinstance(recipe.of, Cut):
-            cuts[recipe.sources[0]].append((recipe.of, target))
+        step = recipe.of.of if isinstance(recipe.of, Times) else recipe.of
+        if isinstance(step, Cut):
+            cuts[recipe.sources[0]].append((step, target))
         else:
             whole.update(recipe.sources)
     for name in cuts.keys() & accounted - whole:

@@ -14,7 +14,19 @@ from tensorio.codecs import Array
 from tensorio.ops.diffing.ledger import NEAR, Ledger, Proof
 from tensorio.ops.diffing.norms import Bounds, Norms, Solution, round_numbers
 from tensorio.ops.diffing.proof import remoteness
-from tensorio.ops.diffing.recipes import Channels, Fold, FoldedBias, Move, Norm, Recipe, Take, Times, WeightNorm
+from tensorio.ops.diffing.recipes import (
+    Channels,
+    Fold,
+    FoldedBias,
+    Move,
+    Norm,
+    Recipe,
+    Take,
+    Times,
+    WeightNorm,
+    norm_of,
+    with_epsilon,
+)
 from tensorio.ops.diffing.resembling import Likeness, Resembling
 from tensorio.ops.diffing.sides import Weight
 from tensorio.ops.diffing.transforms import moved, spaced
@@ -88,6 +100,22 @@ class Scaling:
                 if layer.target in ledger.misses and ledger.misses[layer.target].recipe is recipe:
                     self._miss_bias(layer, solution)
 
+    def share_epsilon(self) -> None:
+        """Large variances hide the epsilon. If all the norms that show theirs have the same, the others get that."""
+        ledger = self._ledger
+        places = [
+            (target, number, norm)
+            for target, proofs in ledger.proofs.items()
+            for number, proof in enumerate(proofs)
+            if (norm := norm_of(proof.recipe))
+        ]
+        shown = {norm.epsilon for *_, norm in places if norm.is_settled}
+        for target, number, norm in places if len(shown) == 1 else ():
+            if not norm.is_settled and norm.epsilons[0] <= min(shown) <= norm.epsilons[1]:
+                recipe = with_epsilon(ledger.proofs[target][number].recipe, min(shown))
+                if (gap := ledger.gap(target, recipe)) is not None:
+                    ledger.proofs[target][number] = Proof(recipe, gap)
+
     def _scaled(self, target: Weight, likeness: Likeness) -> bool:
         ledger = self._ledger
         source, channels, change = likeness
@@ -107,11 +135,17 @@ class Scaling:
             is_scaled = np.median(np.abs(estimate - 1)) > 2.0**-7
             if is_scaled and np.mean(bounds.low <= bounds.high) >= 0.5 and channels.outer * channels.inner > 1:
                 self._unsolved.append((layer, estimate))
-        return self._factor(target, likeness, bounds, estimate)
+        return self._factor(target, Move(take, change), bounds, estimate)
 
-    def _factor(self, target: Weight, likeness: Likeness, bounds: Bounds, estimate: Array) -> bool:
+    def find_in_piece(self, target: Weight, piece: Move) -> bool:
+        """Whether a target is a multiple of what a recipe gives."""
         ledger = self._ledger
-        source, _, change = likeness
+        values, found = piece.make(ledger.first.named), ledger.second.values(target)
+        return self._factor(target, piece, *_ratios(values, found, Channels(1, 1, 1, target.size), ledger.atol))
+
+    def _factor(self, target: Weight, unscaled: Move, bounds: Bounds, estimate: Array) -> bool:
+        ledger = self._ledger
+        source, change = ledger.first.weights[unscaled.sources[0]], unscaled.transform
         factor = float(np.median(estimate))
         # Under one name, a multiple of a tensor is that tensor changed.
         if ledger.namesake(target) or target.size < _LEAST_SCALED or ledger.first.fill(source) is not None:
@@ -121,12 +155,12 @@ class Scaling:
             return False
         low, high = float(bounds.low.max()), float(bounds.high.min())
         if not 0 < low <= high < 1.5 * low:
-            ledger.consider(target, Move(Times(Take(source.name), factor), change), NEAR / 10)
+            ledger.consider(target, Move(Times(unscaled.of, factor), change), NEAR / 10)
             return False
         factor = min(max(factor, low), high)
         width = (high - low) / 8  # the estimate is far better than the bounds, unless values were truncated
         numbers = [*round_numbers(max(low, factor - width), high, factor), factor, high]
-        return any(ledger.prove(target, Move(Times(Take(source.name), number), change)) for number in numbers)
+        return any(ledger.prove(target, Move(Times(unscaled.of, number), change)) for number in numbers)
 
     # Weight norm
 

@@ -9,9 +9,12 @@ from contextlib import ExitStack
 from tensorio.ops.diffing import aside, bulk, copies, gates
 from tensorio.ops.diffing.ledger import Ledger
 from tensorio.ops.diffing.pieces import Pieces
-from tensorio.ops.diffing.recipes import Take
+from tensorio.ops.diffing.recipes import Cut, Take
 from tensorio.ops.diffing.scaling import Scaling
 from tensorio.ops.diffing.sides import Weight
+
+_MOST_SCALED_PIECES = 256
+"""Each is compared with every piece that is left over."""
 
 
 def namesakes(ledger: Ledger, targets: Iterable[Weight]) -> None:
@@ -57,6 +60,10 @@ def _derive(ledger: Ledger, targets: list[Weight]) -> None:
     for target in ledger.waiting:
         if target.is_vector and target.size > 1 and ledger.second.fill(target) not in (None, 0, 1):
             scaling.find_alone(target)
+    if any(isinstance(proofs[0].recipe.of, Cut) for proofs in ledger.proofs.values()):
+        for target in [target for target in targets if target not in ledger.proofs][:_MOST_SCALED_PIECES]:
+            any(scaling.find_in_piece(target, piece) for piece in pieces.left_over(target))
+    scaling.share_epsilon()
     scaling.finish()
     for target in targets:
         if target.gates and target not in ledger.proofs:  # what the others have left shows best what it lacks

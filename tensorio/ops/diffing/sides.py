@@ -275,5 +275,6 @@ def _form(tensor: Tensor) -> tuple[int, str]:
 
 
 def _split(name: str) -> tuple[str, str]:
-    family, _, last = name.replace("/", ".").rpartition(".")
+    # PyTorch keeps the parts of a weight under weight norm two levels below its layer.
+    family, _, last = name.replace(".parametrizations.weight.", ".").replace("/", ".").rpartition(".")
     return family, last

@@ -34,7 +34,9 @@ def _enforce_layers(ledger: Ledger) -> None:
         if weight.family == bias.family or not {weight.family, bias.family} <= ledger.first.families.keys():
             continue
         # Each layer's counterpart of the tensor that came from the other.
-        rivals = [sources.get(b.family + a.name[len(a.family) :]) for a, b in ((weight, bias), (bias, weight))]
+        rivals = [
+            sources.get(b.name[: len(b.family)] + a.name[len(a.family) :]) for a, b in ((weight, bias), (bias, weight))
+        ]
         if all(rival and rival.shape == own.shape for rival, own in zip(rivals, (weight, bias), strict=True)):
             for part in pair:
                 reason = f"{weight.name} is used with {bias.name}, of another layer"

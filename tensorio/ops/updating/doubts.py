@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property
 
 from tensorio.adapter.roles import Transform
@@ -15,9 +14,9 @@ from tensorio.ops.diffing import aside, stated
 from tensorio.ops.diffing.gates import Gates
 from tensorio.ops.diffing.ledger import Ledger
 from tensorio.ops.diffing.proof import agreement
-from tensorio.ops.diffing.recipes import Cut, Fold, FoldedBias, Move, Norm, Read, Recipe, Take
+from tensorio.ops.diffing.recipes import Cut, Move, Read, Recipe, Take, norm_of, with_epsilon
 from tensorio.ops.diffing.sides import Weight
-from tensorio.ops.diffing.values import Precision, Values
+from tensorio.ops.diffing.values import Precision, Values, precision_of
 from tensorio.ops.updating.refusals import listed
 
 _ADVICE = "Export once more from weights in which these differ, and give those as `like=`"
@@ -201,8 +200,9 @@ class Doubts:
         if not any(map(self._has_changed, (*one.sources, *other.sources))):
             return False
         a, b = one.make(self._read), other.make(self._read)
-        share = 4 * max(self._ledger.second.share([target]), a.precision.share)
-        return agreement(a, Values(b.array, Precision(relative=share), b.slack)) is None
+        stored = precision_of(target.tensor.codec)
+        precision = Precision(step=2 * stored.tiny, relative=4 * max(stored.share, a.precision.share))
+        return agreement(a, Values(b.array, precision, b.slack)) is None
 
     def _differ_from_stored(self, target: Weight, recipe: Recipe) -> bool:
         return agreement(recipe.make(self._read), self._ledger.second.values(target)) is None
@@ -220,15 +220,7 @@ class Doubts:
         ]
 
 
-def _other_epsilons(recipe: Move) -> Iterator[Move]:
-    """The recipe with the least and the greatest epsilon that fit, unless only one round number does."""
-    step = recipe.of
-    norm = step.norm if isinstance(step, Fold | FoldedBias) else step
-    if not isinstance(norm, Norm):
-        return
-    least, most = norm.epsilons
-    if norm.epsilon / 2 <= least and most <= norm.epsilon * 2 and norm.epsilon == float(f"{norm.epsilon:.0e}"):
-        return
-    for epsilon in (least, most):
-        other = replace(norm, epsilon=epsilon)
-        yield Move(replace(step, norm=other) if isinstance(step, Fold | FoldedBias) else other, recipe.transform)
+def _other_epsilons(recipe: Move) -> list[Move]:
+    """The recipe with the least and the greatest epsilon that fit."""
+    norm = norm_of(recipe)
+    return [with_epsilon(recipe, epsilon) for epsilon in norm.epsilons] if norm and not norm.is_settled else []
