@@ -1,12 +1,13 @@
 """ggml's tensor types, and the layout of one block of each. Field names are ggml's own."""
 
 import math
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 from construct import Float16l, Float32l, Float64l, Int8sl, Int8ul, Int16sl, Int16ul, Int32sl, Int32ul, Int64sl, Struct
 
-from ..fields import Table
+from ..fields import Schema, Table
 
 
 class GgmlType:
@@ -34,31 +35,31 @@ class GgmlType:
         return found
 
 
-def _plain(code: int, dtype: str, number: Any) -> GgmlType:
+def _plain(code: int, dtype: str, number: Schema) -> GgmlType:
     return GgmlType(code, 1, number, f"A plain {dtype}.", dtype)
 
 
-def _blocks(code: int, values: int, rule: str, *members: Any) -> GgmlType:
+def _blocks(code: int, values: int, rule: str, *members: Schema) -> GgmlType:
     return GgmlType(code, values, Struct(*members), rule)
 
 
-def _packed(name: str, size: int, what: str, bits: int, run: int) -> Any:
+def _packed(name: str, size: int, what: str, bits: int, run: int) -> Schema:
     return name / Int8ul[size] * f"{what}: {bits}-bit numbers in runs of {run}."
 
 
-def _grid(code: int, *members: Any) -> GgmlType:
+def _grid(code: int, *members: Schema) -> GgmlType:
     return _blocks(code, 256, "Needs a grid of `ggml-common.h`, which is not in the file.", *members)
 
 
-def _indexes(number: Any, count: int) -> Any:
+def _indexes(number: Schema, count: int) -> Schema:
     return "qs" / number[count] * "Grid indexes, in some types with signs and scales."
 
 
-def _high_indexes(number: Any, count: int) -> Any:
+def _high_indexes(number: Schema, count: int) -> Schema:
     return "qh" / number[count] * "High bits of the grid indexes."
 
 
-def _grid_scales(size: int) -> Any:
+def _grid_scales(size: int) -> Schema:
     return "scales" / Int8ul[size] * "Packed scales of the groups."
 
 
@@ -192,7 +193,7 @@ REMOVED_TYPES = {
 """The ids that ggml once had, with their names."""
 
 
-def byte_size(type: str | int, dimensions: Any) -> int | None:
+def byte_size(type: str | int, dimensions: Sequence[int]) -> int | None:
     """The bytes of a tensor; None if it has values of an unknown type."""
     count, known = math.prod(dimensions), TYPES.get(type)  # type: ignore[arg-type]
     return count // known.values * known.size if known else None if count else 0

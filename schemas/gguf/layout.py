@@ -35,6 +35,7 @@ from ..fields import (
     Marked,
     Recursive,
     Require,
+    Schema,
     Strings,
     Surplus,
     exact_float32,
@@ -106,15 +107,15 @@ def _data_size(tensors: Any) -> int | None:
     return None if any(tensor["offset"] >= end for tensor in unknown) else end
 
 
-def _count(number: Any, limit: int, items: Any) -> Any:
+def _count(number: Schema, limit: int, items: Any) -> Schema:
     return Marked("count", Rebuild(Bounded(number, 0, limit), len_(items)))
 
 
 class _Layout(NamedTuple):
-    array: Any
-    entry: Any
-    tensor: Any
-    contents: Any
+    array: Schema
+    entry: Schema
+    tensor: Schema
+    contents: Schema
 
 
 @cache
@@ -130,7 +131,7 @@ def _layout(order: Any, size_code: Any) -> _Layout:
         "string": Strings(this.count, size),
         "array": Array(this.count, inner_array),
     }
-    array: Any = Struct(
+    array: Schema = Struct(
         "type" / value_type * "Of every element.",
         _KnownType,
         "count" / Marked("count", Bounded(size, 0, MAX_ELEMENTS)) * "Of elements, not bytes.",
@@ -166,7 +167,7 @@ def _layout(order: Any, size_code: Any) -> _Layout:
     return _Layout(array, entry, tensor, contents)
 
 
-def _contents(order: str, size_code: str) -> Any:
+def _contents(order: str, size_code: str) -> Schema:
     return _layout(order, size_code).contents
 
 

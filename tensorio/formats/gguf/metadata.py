@@ -15,6 +15,11 @@ from tensorio.schemas import fields, gguf
 Entry: TypeAlias = dict[str, Any]
 """A value of `gguf.Entry`."""
 
+StoredArray: TypeAlias = dict[str, Any]
+"""A value of `gguf.ValueArray`."""
+Value: TypeAlias = "str | float | codecs.Array | Items"
+"""What the user gets for an entry, or for an element."""
+
 ARCHITECTURE = "general.architecture"
 FILE_TYPE = "general.file_type"
 
@@ -23,10 +28,10 @@ _INFERRED = {bool: ["bool"], int: ["uint32", "int32", "int64", "uint64"], float:
 _INFERRED_IN_ARRAYS = {**_INFERRED, int: ["int32", "uint32", "int64", "uint64"]}
 
 
-class Items(Sequence[Any]):
+class Items(Sequence["Value"]):
     """A read-only array of strings or of arrays. An element is decoded when it is read."""
 
-    def __init__(self, array: Any, order: str) -> None:
+    def __init__(self, array: StoredArray, order: str) -> None:
         self.array = array
         self._order = order
 
@@ -37,28 +42,28 @@ class Items(Sequence[Any]):
         found = self.array["elements"][index]
         return list(self._decoded(found)) if isinstance(index, slice) else next(self._decoded([found]))
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Value]:
         return self._decoded(self.array["elements"])
 
-    def _decoded(self, elements: Any) -> Iterator[Any]:
+    def _decoded(self, elements: Any) -> Iterator[Value]:
         if self.array["type"] == "string":
             return map(gguf.decode, elements)
         return (_array_value(element, self._order) for element in elements)
 
-    def tolist(self) -> list[Any]:
+    def tolist(self) -> list[object]:
         """The elements as plain Python values, at every depth."""
-        return list(self) if self.array["type"] == "string" else [element.tolist() for element in self]
+        return [element.tolist() if hasattr(element, "tolist") else element for element in self]
 
-    def __add__(self, other: list[Any] | Items) -> list[Any]:
+    def __add__(self, other: list[object] | Items) -> list[object]:
         return [*self, *other] if isinstance(other, list | Items) else NotImplemented
 
-    def __radd__(self, other: list[Any]) -> list[Any]:
+    def __radd__(self, other: list[object]) -> list[object]:
         return [*other, *self] if isinstance(other, list) else NotImplemented
 
     def __eq__(self, other: object) -> bool:
         return self.tolist() == (other.tolist() if isinstance(other, Items) else other)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return list, (list(self),)
 
     def __repr__(self) -> str:
@@ -109,21 +114,21 @@ def _value(type: str, value: Any, order: str) -> Any:
     return number
 
 
-def _array_value(array: Any, order: str) -> Any:
+def _array_value(array: StoredArray, order: str) -> Value:
     if array["type"] in ("string", "array"):
         return Items(array, order)
     return np.frombuffer(fields.joined(array["elements"]).toreadonly(), _dtype(array["type"], order))
 
 
-def _dtype(type: str, order: Any) -> codecs.DType:
-    return np.dtype(str(type)).newbyteorder(order) if order == ">" else np.dtype(str(type))
+def _dtype(type: str, order: str) -> codecs.DType:
+    return np.dtype(str(type)).newbyteorder(">") if order == ">" else np.dtype(str(type))
 
 
-def entries_of(metadata: Mapping[str, Any], order: str) -> list[Entry]:
+def entries_of(metadata: Mapping[str, object], order: str) -> list[Entry]:
     return [entry_of(key, value, order) for key, value in metadata.items()]
 
 
-def entry_of(key: str, value: Any, order: str, old: Entry | None = None) -> Entry:
+def entry_of(key: str, value: object, order: str, old: Entry | None = None) -> Entry:
     """The entry for a value. A Python number takes the type that it has in the entry `old`, if that holds it."""
     if not isinstance(key, str) or not key:
         raise Error(f"a GGUF metadata key is a str that is not empty, not {key!r}")
@@ -138,7 +143,7 @@ def entry_of(key: str, value: Any, order: str, old: Entry | None = None) -> Entr
     return {"key": key, "type": type, "value": stored}
 
 
-def _typed(value: Any, order: str, old_type: str | None, old_value: Any) -> tuple[str, Any]:
+def _typed(value: object, order: str, old_type: str | None, old_value: Any) -> tuple[str, object]:
     if isinstance(value, str | bytes):
         return "string", gguf.decode(_text(value))
     if isinstance(value, np.generic | np.ndarray) and not value.ndim:
@@ -149,7 +154,7 @@ def _typed(value: Any, order: str, old_type: str | None, old_value: Any) -> tupl
     return "array", _array(value, order, old_value if old_type == "array" else None, 1)
 
 
-def _array(value: Any, order: str, old: Any, depth: int) -> dict[str, Any]:
+def _array(value: Any, order: str, old: StoredArray | None, depth: int) -> StoredArray:
     if not (isinstance(value, Sequence) or getattr(value, "ndim", False)) or isinstance(value, str | bytes):
         raise TypeError(f"GGUF holds numbers, text and arrays of one kind of these, not {value!r:.60}")
     if depth > gguf.MAX_NESTING:
@@ -191,7 +196,7 @@ def _stated(dtype: codecs.DType) -> str:
 
 
 def _fitted(
-    numbers: list[Any], wished: list[str | None], inferred: Mapping[Any, list[str]]
+    numbers: list[float], wished: list[str | None], inferred: Mapping[type, list[str]]
 ) -> tuple[str, codecs.Array]:
     """The first type that holds some Python numbers, and the numbers as that type. Only floats are rounded."""
     kinds = set(map(type, numbers))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from itertools import repeat
 from math import prod
 from operator import itemgetter
@@ -127,7 +126,7 @@ def _rows(reader: Reader, name: str, part: Part, orders: Orders) -> list[Row]:
     shapes = list(map(tuple, map(reversed, dimensions)))
     codecs = {type: ggml_types.codec_of(type, orders) for type in set(types)}
     if not _BLOCK_VALUES.keys().isdisjoint(codecs):
-        _check_blocks(reader, name, infos)
+        _check_blocks(reader, name, part)
     if None in sizes or placing.first_misplaced(zip(starts, sizes, strict=True), part["alignment"]):
         sizes = _sizes_in_any_order(reader, name, part)
         end = max(start + size for start, size in zip(starts, sizes, strict=True))
@@ -137,8 +136,8 @@ def _rows(reader: Reader, name: str, part: Part, orders: Orders) -> list[Row]:
     return list(zip(names, shapes, map(codecs.__getitem__, types), repeat(storage), starts, sizes, range(len(infos))))
 
 
-def _check_blocks(reader: Reader, name: str, infos: Sequence[Any]) -> None:
-    for index, info in enumerate(infos):
+def _check_blocks(reader: Reader, name: str, part: Part) -> None:
+    for index, info in enumerate(part["contents"]["tensors"]):
         dimensions, values = info["dimensions"], _BLOCK_VALUES.get(info["type"], 1)
         if (dimensions[0] if dimensions else 1) % values:
             cause = f"has the shape {list(dimensions)[::-1]}, but {info['type']} rows are {values}-value blocks"

@@ -10,7 +10,7 @@ from tensorio.adapter.binding import model_of
 from tensorio.codecs import Array
 from tensorio.errors import Error
 from tensorio.files.source import Source
-from tensorio.formats.tfjs.entries import entry_of
+from tensorio.formats.tfjs.entries import Entry, entry_of
 from tensorio.formats.tfjs.format import TfjsFormat, TfjsModel
 from tensorio.formats.tfjs.read import Tfjs
 from tensorio.model import Model
@@ -19,8 +19,8 @@ from tensorio.tensor import Tensor
 
 
 def encode_weights(
-    tensors: Mapping[str, Any] | Iterable[Mapping[str, Any] | tuple[str, Any]], group: str | None = None
-) -> tuple[bytes, list[dict[str, Any]]]:
+    tensors: Mapping[str, object] | Iterable[Mapping[str, object] | tuple[str, object]], group: str | None = None
+) -> tuple[bytes, list[Entry]]:
     """The bytes and the manifest entries ("specs") that `tf.io.encodeWeights` gives. `group` labels each entry.
 
     `tensors` maps names to arrays, or lists pairs or, as in JavaScript, `{"name": ..., "tensor": ...}`.
@@ -32,14 +32,14 @@ def encode_weights(
     return bytes(data), entries if group is None else [entry | {"group": group} for entry in entries]
 
 
-def _named(item: Any) -> Tensor:
+def _named(item: object) -> Tensor:
     match item:
         case (name, values) | {"name": name, "tensor": values}:
             return Tensor.of(name, values)
     raise Error(f"expected a pair of a name and an array, or a mapping with 'name' and 'tensor', not {item!r:.60}")
 
 
-def decode_weights(buffer: Any, specs: Sequence[Mapping[str, Any]], *, strict: bool = True) -> dict[str, Array]:
+def decode_weights(buffer: Any, specs: Sequence[Mapping[str, object]], *, strict: bool = True) -> dict[str, Array]:
     """The arrays that `tf.io.decodeWeights` gives: read-only views of `buffer`, unless they are quantized or strings.
 
     `buffer` may be a list or tuple of shards. With `strict=False`, bytes beyond the last tensor are ignored.
@@ -63,7 +63,7 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else dict(value)
 
 
-def artifacts_info(model: Model) -> dict[str, Any]:
+def artifacts_info(model: Model) -> dict[str, object]:
     """What `tf.io.getModelArtifactsInfoForJSON` says of the model with its edits: the date, and three byte counts."""
     from tensorio.formats.tfjs import local_storage, write
 
@@ -87,7 +87,7 @@ def to_local_storage(model: Model, name: str) -> dict[str, str]:
     return {f"{tfjs.STORAGE_PREFIX}{name}/{item}": text.decode() for item, text in items.items()}
 
 
-def from_local_storage(store: Mapping[str, Any], name: str | None = None, *, strict: bool = True) -> TfjsModel:
+def from_local_storage(store: Mapping[str, object], name: str | None = None, *, strict: bool = True) -> TfjsModel:
     """Open a model from the keys and strings of a browser's local storage. `name` chooses among several."""
     from tensorio.formats.tfjs import local_storage
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator
+from typing import NamedTuple, TypeGuard
 
 from tensorio.adapter.format import Operator
-from tensorio.formats.tfjs.layers import BIAS, CHANNELS, CONV, DENSE, DEPTHWISE, TRANSPOSED
+from tensorio.formats.tfjs.layers import BIAS, CHANNELS, CONV, DENSE, DEPTHWISE, TRANSPOSED, Config
 from tensorio.tensor import Role
 
 _DENSE_BY_ROWS = Role("dense", ("out", "in"))
@@ -35,14 +35,14 @@ class Node(NamedTuple):
     op: str
     inputs: list[str]
     """As TensorFlow spells them: `node`, `node:1` for a further output, or `^node` for one that must only run first."""
-    attributes: Any
+    attributes: object
 
 
-def is_graph(topology: Any) -> bool:
+def is_graph(topology: object) -> TypeGuard[Config]:
     return isinstance(topology, dict) and isinstance(topology.get("node"), list)
 
 
-def nodes_of(topology: Mapping[str, Any]) -> Iterator[Node]:
+def nodes_of(topology: Config) -> Iterator[Node]:
     """Whatever in the topology is no node is passed over."""
     for node in topology["node"]:
         match node:
@@ -52,7 +52,7 @@ def nodes_of(topology: Mapping[str, Any]) -> Iterator[Node]:
                 yield Node(str(node.get("name", "")), op, inputs, node.get("attr"))
 
 
-def _resolved(topology: Mapping[str, Any], weights: Collection[str]) -> list[Node]:
+def _resolved(topology: Config, weights: Collection[str]) -> list[Node]:
     """The nodes that compute. Where `Identity` nodes only pass a weight on, its readers name the weight itself."""
     nodes = list(nodes_of(topology))
     passing = defaultdict(list)
@@ -73,13 +73,13 @@ def _resolved(topology: Mapping[str, Any], weights: Collection[str]) -> list[Nod
     ]
 
 
-def operators(topology: Mapping[str, Any], weights: Collection[str]) -> Iterator[Operator]:
+def operators(topology: Config, weights: Collection[str]) -> Iterator[Operator]:
     for name, op, inputs, _ in _resolved(topology, weights):
         results = [given for given in inputs if given not in weights]
         yield Operator(name, op, results, [name], [given for given in inputs if given in weights])
 
 
-def _uses(topology: Mapping[str, Any], weights: Collection[str]) -> dict[str, list[tuple[Node, int]]]:
+def _uses(topology: Config, weights: Collection[str]) -> dict[str, list[tuple[Node, int]]]:
     """For each weight that is read, the nodes that read it, and as which of their inputs."""
     uses = defaultdict(list)
     for node in _resolved(topology, weights):
@@ -89,7 +89,7 @@ def _uses(topology: Mapping[str, Any], weights: Collection[str]) -> dict[str, li
     return uses
 
 
-def roles(topology: Mapping[str, Any], weights: Collection[str]) -> dict[str, Role]:
+def roles(topology: Config, weights: Collection[str]) -> dict[str, Role]:
     """The role of each weight that is used in exactly one known way."""
     found = {name: {_role(*use) for use in uses} for name, uses in _uses(topology, weights).items()}
     return {name: role for name, possible in found.items() if len(possible) == 1 and (role := possible.pop())}
@@ -103,7 +103,7 @@ def _role(node: Node, index: int) -> Role | None:
     return role
 
 
-def bounds(topology: Mapping[str, Any], weights: Collection[str]) -> set[str]:
+def bounds(topology: Config, weights: Collection[str]) -> set[str]:
     """The weights that are only compared with, or filled in."""
     uses = _uses(topology, weights)
     return {name for name in uses if all(node.op in _TAKE_INFINITY for node, _ in uses[name])}

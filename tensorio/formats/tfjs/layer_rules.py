@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from tensorio.formats.tfjs import layers
 from tensorio.formats.tfjs.entries import Entry
@@ -82,7 +82,7 @@ def _has_input_shape(config: Config) -> bool:
     return any(config.get(key) is not None for key in keys)
 
 
-def _is_unknown(key: str, value: Any) -> bool:
+def _is_unknown(key: str, value: object) -> bool:
     """Whether a setting is one of a fixed choice, and TensorFlow.js lacks what it names."""
     kind = key if key in _SETTINGS else key.rpartition("_")[2]
     if kind not in _SETTINGS or value is None:
@@ -148,7 +148,7 @@ def _wiring_faults(model: Config) -> Iterator[str]:
             yield f"the nested model {name!r} is not connected for TensorFlow.js, {_KERAS_3}"
 
 
-def _is_layer(stated: Any) -> bool:
+def _is_layer(stated: object) -> TypeGuard[Config]:
     match stated:
         case {"class_name": str(), "config": dict() | list()}:
             return True

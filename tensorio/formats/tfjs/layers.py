@@ -11,7 +11,7 @@ from tensorio.adapter.format import Operator
 from tensorio.tensor import Role
 
 Config: TypeAlias = dict[str, Any]
-Weights: TypeAlias = dict[str, tuple[Role | None, Sequence[Any] | None]]
+Weights: TypeAlias = dict[str, tuple[Role | None, Sequence[object] | None]]
 """The role and the shape of each weight of a layer, by the last step of its name."""
 
 _SPACE = {1: ("kw",), 2: ("kh", "kw"), 3: ("kd", "kh", "kw")}
@@ -52,19 +52,19 @@ class Slot(NamedTuple):
 
     layer: Layer
     role: Role | None
-    shape: Sequence[Any] | None
+    shape: Sequence[object] | None
     """A dimension is None if the topology does not plainly state it, and the whole shape if not even the rank."""
 
 
-def model_in(topology: Any) -> Config | None:
+def model_in(topology: object) -> Config | None:
     """The Keras model of a topology, if it is one that lists its layers."""
     match topology:
         case {"model_config": dict(inner)}:
             topology = inner
-    return topology if listed_in(topology) is not None else None
+    return topology if isinstance(topology, dict) and listed_in(topology) is not None else None
 
 
-def listed_in(model: Any) -> list[Any] | None:
+def listed_in(model: object) -> list[object] | None:
     match model:
         case {"class_name": str(), "config": {"layers": list(layers)} | list(layers)}:
             return layers
@@ -74,9 +74,9 @@ def listed_in(model: Any) -> list[Any] | None:
 def layers_of(model: Config, inputs: Sequence[str] = (), depth: int = 0) -> list[Layer]:
     """The layers in the order that they are listed, those of nested models included. Anything else is passed over."""
     found: list[Layer] = []
-    for stated in listed_in(model) or ():
-        match stated:
-            case {"class_name": str(kind), "config": dict() | list() as config}:
+    for item in listed_in(model) or ():
+        match item:
+            case dict({"class_name": str(kind), "config": dict() | list() as config}) as stated:
                 config = config if isinstance(config, dict) else {}
                 if model["class_name"] == "Sequential":
                     read = [found[-1].name] if found else list(inputs)
@@ -89,7 +89,7 @@ def layers_of(model: Config, inputs: Sequence[str] = (), depth: int = 0) -> list
     return found
 
 
-def references(nodes: Any) -> Iterator[tuple[str, int]]:
+def references(nodes: object) -> Iterator[tuple[str, int]]:
     """Each `[layer, call, output]` in `inbound_nodes` or the like, as Keras 2 or 3 nests it, less the output."""
     pending = [nodes]
     while pending:
@@ -104,7 +104,7 @@ def references(nodes: Any) -> Iterator[tuple[str, int]]:
 
 def slots_of(layers: list[Layer]) -> Iterator[tuple[str, Slot]]:
     """The weights of the layers that `has_known_weights`, under the names that TensorFlow.js looks for."""
-    channels: dict[str, Any] = {}
+    channels: dict[str, object] = {}
     for layer in layers:
         given = _input_channels(layer, channels)
         for scope, kind, config in _parts(layer):
@@ -123,7 +123,7 @@ def _channels_last(config: Config) -> bool:
     return config.get("data_format") != "channels_first"
 
 
-def _input_channels(layer: Layer, channels: dict[str, Any]) -> Any:
+def _input_channels(layer: Layer, channels: dict[str, object]) -> object:
     """The size of the last axis of a layer's input, if that follows from the layers before it."""
     if not _channels_last(layer.config):
         return None
@@ -143,11 +143,11 @@ def _parts(layer: Layer) -> list[tuple[str, str, Config]]:
     return [(layer.name, layer.kind, layer.config)]
 
 
-def _weights(kind: str, config: Config, channels: Any) -> Weights | None:
+def _weights(kind: str, config: Config, channels: object) -> Weights | None:
     """None for a class whose weights are not known. `channels` is the size of its input's last axis."""
     out = config.get("units", config.get("filters"))
     weights: Weights
-    bias: tuple[Role, Sequence[Any]] = BIAS, [out]
+    bias: tuple[Role, Sequence[object]] = BIAS, [out]
     if kind == "Dense":
         weights = {"kernel": (DENSE, [channels, out])}
     elif match := re.fullmatch(r"(|Depthwise|Separable)Conv([123])D(|Transpose)", kind):
@@ -172,7 +172,7 @@ def _weights(kind: str, config: Config, channels: Any) -> Weights | None:
     return weights if config.get("use_bias") is False else weights | {"bias": bias}
 
 
-def _kernels(variant: str, rank: int, config: Config, channels: Any) -> Weights:
+def _kernels(variant: str, rank: int, config: Config, channels: object) -> Weights:
     size, out, groups = config.get("kernel_size"), config.get("filters"), config.get("groups")
     window = size if isinstance(size, list) and len(size) == rank else [None] * rank
     depthwise = DEPTHWISE[rank], [*window, channels, config.get("depth_multiplier")]

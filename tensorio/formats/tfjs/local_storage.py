@@ -14,13 +14,14 @@ import numpy as np
 from tensorio.adapter.format import build
 from tensorio.errors import Error, FormatError
 from tensorio.formats.tfjs import shards
+from tensorio.formats.tfjs.entries import Entry
 from tensorio.schemas import fields, tfjs
 from tensorio.tensor import Tensor
 
 _STRING_OR_NUMBER = r'("(?:[^"\\]|\\.)*+")|-?(?:\d[\d.e+-]*|Infinity|NaN)'
 
 
-def prefix_in(store: Mapping[str, Any], name: str | None) -> str:
+def prefix_in(store: Mapping[str, object], name: str | None) -> str:
     """What the keys of one model start with. A store of several models needs `name`."""
     first, last = tfjs.STORAGE_PREFIX, "/weight_specs"
     names = [key[len(first) : -len(last)] for key in store if key.startswith(first) and key.endswith(last)]
@@ -30,15 +31,15 @@ def prefix_in(store: Mapping[str, Any], name: str | None) -> str:
     return f"{first}{names[0] if name is None else name}/"
 
 
-def items_of(store: Mapping[str, Any], prefix: str) -> dict[str, bytes]:
+def items_of(store: Mapping[str, object], prefix: str) -> dict[str, bytes]:
     """One model's items, by the last part of their keys."""
     found = {item: store[prefix + item] for item in tfjs.STORAGE_ITEMS if prefix + item in store}
+    items = {}
     for item, text in found.items():
         if not isinstance(text, str | bytes):
             raise FormatError(f"must be a string, not {text!r:.60}", field=fields.key_step(prefix + item))
-    return {
-        item: text.encode(errors="surrogatepass") if isinstance(text, str) else text for item, text in found.items()
-    }
+        items[item] = text.encode(errors="surrogatepass") if isinstance(text, str) else text
+    return items
 
 
 def written(
@@ -51,7 +52,7 @@ def written(
     items = {"weight_data": bytes(build(tfjs.STORAGE_ITEMS["weight_data"], {"data": data}))}
     changed = not before or len(data) != len(before["weight_data"]["data"])
 
-    def add(item: str, value: Any) -> None:
+    def add(item: str, value: object) -> None:
         if item in before:
             document = tfjs.Document(value, before[item]["document"].text)
             items[item] = bytes(build(tfjs.STORAGE_ITEMS[item], {"document": document}))
@@ -67,7 +68,7 @@ def written(
     return {item: items[item] for item in tfjs.STORAGE_ITEMS if item in items}
 
 
-def info(topology: Any, entries: list[Any] | None, data_size: int) -> dict[str, Any]:
+def info(topology: object, entries: list[Entry] | None, data_size: int) -> dict[str, object]:
     """TensorFlow.js's `ModelArtifactsInfo`, dated now."""
     seconds, milliseconds = divmod(time.time_ns() // 10**6, 1000)
     return {
@@ -79,11 +80,11 @@ def info(topology: Any, entries: list[Any] | None, data_size: int) -> dict[str, 
     }
 
 
-def _size(value: Any) -> int:
+def _size(value: object) -> int:
     return 0 if value is None else len(stringified(value))
 
 
-def stringified(value: Any) -> bytes:
+def stringified(value: object) -> bytes:
     """The UTF-8 of `JSON.stringify`, which differs from `json.dumps` in how it spells numbers."""
     try:
         text = json.dumps(value, separators=(",", ":"), ensure_ascii=False)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 from tensorio.adapter.parsed import Parsed
 from tensorio.adapter.reader import Reader
@@ -17,6 +17,9 @@ from tensorio.formats.tfjs.options import ReadOptions
 from tensorio.schemas import fields, tfjs
 from tensorio.tensor import Row, Storage, Tensor
 
+Fields: TypeAlias = dict[str, Any]
+"""A value of a `Struct`, or a JSON object."""
+
 MODEL_KEYS = (tfjs.MANIFEST, tfjs.TOPOLOGY)
 """The keys of `model.json` that are no metadata."""
 
@@ -26,11 +29,11 @@ class Tfjs(Parsed):
 
     def __init__(
         self,
-        container: Any,
+        container: Fields,
         groups: list[Group],
         rows: list[Row],
         files: Iterable[str] = (),
-        items: dict[str, Any] | None = None,
+        items: dict[str, Fields] | None = None,
         prefix: str = "",
     ) -> None:
         super().__init__(container, rows, files)
@@ -42,19 +45,19 @@ class Tfjs(Parsed):
         self.weights_only = self.topology is None
 
     @property
-    def keys(self) -> dict[str, Any]:
+    def keys(self) -> Fields:
         """What `model.json` holds, or would hold."""
         if not self.items:
             root = self.container["document"].value
             return root if isinstance(root, dict) else {}
         values = {item: parsed["document"].value for item, parsed in self.items.items() if "document" in parsed}
-        keys: dict[str, Any] = dict(values.get("model_metadata", {}))
+        keys = dict(values.get("model_metadata", {}))
         if values.get("model_topology") is not None:
             keys[tfjs.TOPOLOGY] = values["model_topology"]
         return keys
 
     @property
-    def topology(self) -> Any:
+    def topology(self) -> object:
         return self.keys.get(tfjs.TOPOLOGY)
 
     @property
@@ -90,7 +93,7 @@ def read(reader: Reader, options: ReadOptions) -> Tfjs:
     raise reader.source.error(cause, offset=0, kind="unknown-format")
 
 
-def _read_manifest(reader: Reader, container: Any, manifest: list[Any], path: fields.Path) -> Tfjs:
+def _read_manifest(reader: Reader, container: Fields, manifest: list[Fields], path: fields.Path) -> Tfjs:
     listed: dict[str, None] = {reader.entry: None}
     found: list[Group] = []
     for number, stated in enumerate(manifest):
@@ -108,7 +111,7 @@ def _read_manifest(reader: Reader, container: Any, manifest: list[Any], path: fi
     return Tfjs(container, found, rows, listed)
 
 
-def _read_store(reader: Reader, container: Any, name: str | None) -> Tfjs:
+def _read_store(reader: Reader, container: Fields, name: str | None) -> Tfjs:
     """Local storage as one JSON object, whose items are read as if they were files."""
     from tensorio.formats.tfjs import local_storage
 
@@ -123,7 +126,7 @@ def _read_store(reader: Reader, container: Any, name: str | None) -> Tfjs:
     return Tfjs(container, [group], rows, items=items, prefix=prefix)
 
 
-def _read_items(reader: Reader, file: str) -> tuple[dict[str, Any], Group, list[Row]]:
+def _read_items(reader: Reader, file: str) -> tuple[dict[str, Fields], Group, list[Row]]:
     """What each item of local storage parses to, the one group, and its tensors, which are said to lie in `file`."""
     needed = ["weight_specs"] if reader.header_only else ["weight_specs", "weight_data"]
     present = [item for item in tfjs.STORAGE_ITEMS if item in reader.source]

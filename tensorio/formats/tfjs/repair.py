@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
 
 from tensorio.adapter.format import Repaired, build, parse
 from tensorio.adapter.parsed import Changes
@@ -105,7 +104,7 @@ def _respell_wiring(stated: Config) -> None:
                 stated["config"][key] = [only]
 
 
-def _listed_inputs(node: Any) -> Any:
+def _listed_inputs(node: object) -> object:
     """A call as Keras 2 has it, if its arguments are only tensors and switches that are off. Any other is left."""
     match node:
         case {"args": [tensors], "kwargs": dict(keywords)} if not any(keywords.values()):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
 
 from tensorio.errors import Finding, Note
 from tensorio.formats.tfjs import entries, graph, layer_rules, layers, misfits, shards
@@ -46,13 +45,14 @@ def _topology_faults(parsed: Tfjs) -> Iterator[Fault]:
     if graph.is_graph(topology):
         yield from _graph_faults(topology, {entry["name"] for entry in parsed.entries})
     elif model := layers.model_in(topology):
-        yield from layer_rules.faults(model, parsed.entries, str(topology.get("keras_version")))
+        version = topology.get("keras_version") if isinstance(topology, dict) else None
+        yield from layer_rules.faults(model, parsed.entries, str(version))
     elif topology is not None:
         cause = "the topology lists neither layers nor nodes, so only the weights can be loaded"
         yield Fault(cause, is_certain=False)
 
 
-def _graph_faults(topology: dict[str, Any], weights: set[str]) -> Iterator[Fault]:
+def _graph_faults(topology: layers.Config, weights: set[str]) -> Iterator[Fault]:
     if topology.get("versions") is None:
         yield Fault("the topology has no 'versions', which TensorFlow.js needs. Add it as an empty object")
     nodes = list(graph.nodes_of(topology))

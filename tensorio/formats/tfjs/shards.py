@@ -6,7 +6,6 @@ from bisect import bisect_right
 from collections.abc import Collection, Sequence
 from functools import lru_cache, partial
 from itertools import accumulate, chain, pairwise
-from typing import Any
 
 from tensorio.adapter import registry, shards
 from tensorio.adapter.format import build
@@ -31,7 +30,7 @@ def laid_out(tensors: list[Tensor], surplus: fields.Payload = b"") -> tuple[list
 
 def sharded(
     entry: str, groups: list[Group], tensors: list[Tensor], shard_size: int | None, foreign: Collection[str] = ()
-) -> tuple[list[dict[str, Any]], dict[str, fields.Payload]]:
+) -> tuple[list[dict[str, object]], dict[str, fields.Payload]]:
     """A manifest and its shards. Tensors go into the groups that they came from, new ones into the last.
 
     A group keeps its cuts if its size is the same, and its file names too unless they are `foreign`: another entry's.

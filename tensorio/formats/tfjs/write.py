@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from tensorio import codecs
 from tensorio.adapter import casting
 from tensorio.adapter.format import Files, build
@@ -12,7 +10,7 @@ from tensorio.errors import Error
 from tensorio.formats.tfjs import encoding, local_storage, shards
 from tensorio.formats.tfjs.groups import Group
 from tensorio.formats.tfjs.options import WriteOptions
-from tensorio.formats.tfjs.read import MODEL_KEYS, Tfjs
+from tensorio.formats.tfjs.read import MODEL_KEYS, Fields, Tfjs
 from tensorio.schemas import fields, tfjs
 from tensorio.tensor import Tensor
 
@@ -33,7 +31,7 @@ def write(name: str, changes: Changes, base: Tfjs | None, options: WriteOptions)
     return rewritten(name, base, keys_of(changes, base), groups, tensors, options.shard_size, set(foreign))
 
 
-def keys_of(changes: Changes, base: Tfjs) -> dict[str, Any]:
+def keys_of(changes: Changes, base: Tfjs) -> Fields:
     """The top-level keys with the changes to `metadata`."""
     if not changes.metadata_changed:
         return base.keys
@@ -44,7 +42,7 @@ def keys_of(changes: Changes, base: Tfjs) -> dict[str, Any]:
 def rewritten(
     name: str,
     base: Tfjs,
-    keys: dict[str, Any],
+    keys: Fields,
     groups: list[Group],
     tensors: list[Tensor],
     shard_size: int | None,
@@ -91,7 +89,7 @@ def _names_manifest(name: str) -> bool:
     return name.lower().endswith("manifest.json")
 
 
-def _quantization_for(dtype: Any) -> str | None:
+def _quantization_for(dtype: object) -> str | None:
     name = dtype if dtype is None or (isinstance(dtype, str) and dtype in codecs.BITS) else codecs.dtype_of(dtype).name
     if name not in (None, "float32", "float16"):
         raise Error(f"a TensorFlow.js model stores floats as float32 or float16, not {name}; for codes, use quantize")
