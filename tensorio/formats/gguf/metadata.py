@@ -160,8 +160,8 @@ def _array(value: Any, order: str, old: StoredArray | None, depth: int) -> Store
     if depth > gguf.MAX_NESTING:
         raise ValueError(f"arrays are nested deeper than the limit of {gguf.MAX_NESTING}")
     elements: Any
-    known = value.array if isinstance(value, Items) else old
-    type = known and known["type"]
+    known = value.array if isinstance(value, Items) else old or {}
+    type = known.get("type", "")
     if isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind not in "OSUT":
         type, elements = _stated(value.dtype), value
     elif isinstance(value, Items) and type == "string":

@@ -37,8 +37,8 @@ def example(draw: fields.Draw) -> Example:
     total = sum(tensor.nbytes for tensor in tensors)
     is_sharded = draw.variant("storage", ["whole", "sharded"]) == "sharded"
     shard_size = draw.integer(total // _MOST_SHARDS + 1, total + 8) if is_sharded else None
-    manifest, files = shards.sharded(name, [Group(group | {"paths": []}) for group in manifest], tensors, shard_size)
-    document = tfjs.FileText.spelled(draw, manifest if keys is None else keys | {tfjs.MANIFEST: manifest})
+    listed, files = shards.sharded(name, [Group(group | {"paths": []}) for group in manifest], tensors, shard_size)
+    document = tfjs.FileText.spelled(draw, listed if keys is None else keys | {tfjs.MANIFEST: listed})
     files = {name: build(tfjs.File, {"document": document}), **files}
     names = unique_names([tensor.name for tensor in tensors])
     return Example({file: bytes(data) for file, data in files.items()}, dict(zip(names, arrays, strict=True)))

@@ -34,7 +34,7 @@ def encode_weights(
 
 def _named(item: object) -> Tensor:
     match item:
-        case (name, values) | {"name": name, "tensor": values}:
+        case (str(name), values) | {"name": str(name), "tensor": values}:
             return Tensor.of(name, values)
     raise Error(f"expected a pair of a name and an array, or a mapping with 'name' and 'tensor', not {item!r:.60}")
 

@@ -53,7 +53,7 @@ def test_roles_of_recurrent_layers():
 
 
 def operators_of(model):
-    return [tuple(operator) for operator in model.binding.format.operators(model.binding.parsed)]
+    return [operator[:5] for operator in model.binding.format.operators(model.binding.parsed)]
 
 
 def test_operators_of_layers():
