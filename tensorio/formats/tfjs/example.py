@@ -22,7 +22,8 @@ _MOST_SHARDS = 8
 def example(draw: fields.Draw) -> Example:
     name = draw.variant("entry", ["model.json", "model.json", "weights_manifest.json"])
     keys = tfjs.ModelJson.draw(draw) if name == "model.json" else None
-    manifest = tfjs.Manifest.draw(draw) if keys is None else keys.get(tfjs.MANIFEST) or []
+    drawn = tfjs.Manifest.draw(draw) if keys is None else keys.get(tfjs.MANIFEST)
+    manifest = drawn if isinstance(drawn, list) else []
     if not any(group["weights"] for group in manifest):
         count = draw.count(least=min(draw.integer(0, 7), 1))
         manifest = [*manifest, {"paths": [], "weights": [tfjs.Entry.draw(draw) for _ in range(count)]}]
