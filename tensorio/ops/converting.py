@@ -198,7 +198,7 @@ def _outcome(
     elif changed:
         reason = ""
     elif options.get("dtype") is None:
-        reason = "none is quantized" if dequantize else "each is stored at that precision already"
+        reason = "none is quantized" if dequantize else "each is stored at that precision or a lower one already"
     else:
         reason = "each has that dtype already, or is kept, or must stay as it is for the runtime"
     with model.binding.source.scheduled(old.payload for old, _ in changed):

@@ -520,3 +520,8 @@ def test_explain_names_a_failed_download():
     with pytest.raises(tensorio.FormatError) as caught:
         tensorio.docs.explain({"model.onnx.gz": gzip.compress(bytes(999))})
     assert caught.value.kind == "gzip"
+
+
+def test_padding_before_constant_values_is_no_trace_of_text_mode():
+    np.savez(stream := io.BytesIO(), **{f"w{n}": np.tile(np.float16([2, 4]), 50) for n in range(9)})
+    assert kinds({"m.npz": stream.getvalue().replace(b"w8.npy", b"x8.npy", 1)}) == ["malformed"]

@@ -90,11 +90,12 @@ class Diagnosis:
         present = failed if failed in names else None
         causes = chain(
             (stand_in_error(source, name) for name in names),
-            [self._zeroed(present) or self._zeroed_tail(present, error)] if present else [],
+            [self._zeroed(present)] if present else [],
             [foreign_error(source)] if failed == source.entry or error.kind == "missing-file" else [],
             (self._decoded(name) for name in as_text if name != source.entry or not self._is_text(name)),
             self._lengthened(as_text) if present else [],
             self._shortened(present, error) if present else [],
+            (self._zeroed_tail(name, error) for name in names if name == present),
         )
         return next(filter(None, causes), None) or self._with_advice(failed, error)
 

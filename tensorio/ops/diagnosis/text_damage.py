@@ -112,10 +112,7 @@ def lacks_crlf(data: memoryview) -> bool:
         pairs += np.bincount(chunk[:-1][chunk[1:] == _LF], minlength=256)
     neighbours = pairs[[_CR - 2, _CR - 1, _CR + 1, _CR + 2]]
     expected = min(neighbours.mean(), 2 * neighbours.min())
-    is_varied = (
-        np.count_nonzero(pairs) >= 224
-    )  # offsets and counters, as in an archive's directory, have gaps by design
-    return bool(is_varied and expected >= 8 + 16 * pairs[_CR])  # CR CR LF leaves a CRLF behind
+    return bool(expected >= 8 + 16 * pairs[_CR])  # CR CR LF leaves a CRLF behind
 
 
 def first_slip(data: memoryview) -> int | None:
@@ -130,7 +127,9 @@ def first_slip(data: memoryview) -> int | None:
             tops = feeds[:, None] + top  # where the top byte of the value that lost its CR was
             before, early, in_step = (fits[array[tops + way]].mean(axis=1) for way in (-steps, steps - 1, steps))
             found += feeds[(before == 1) & (early == 1) & (in_step < 0.6)].tolist()
-    return min(found, default=None)
+    # Padding and constants look like floats by chance. Weights are varied, before the place and after it.
+    sides = {at: (data[at - 2 * _WINDOW : at], data[at : at + 2 * _WINDOW]) for at in found}
+    return min((at for at in found if all(len(set(side)) > 16 for side in sides[at])), default=None)
 
 
 def first_shift(sample: memoryview, data: fields.Data, tensors: Iterable[Tensor]) -> int | None:
