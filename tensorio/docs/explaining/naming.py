@@ -96,7 +96,7 @@ class Fields:
                 meanings.stated[path] = part.docs
         if root.error:
             node = root.broken()
-            path = paths.joined(prefix, node.path)
+            path = paths.joined(prefix, node.path) or "(unnamed)"
             self.broken = group.at(node.start, path)
             if node.mark == "payload" and not node.children:  # what there is of it may hold whole tensors
                 spans.append(Span(group.first, node.start, len(group.data), path, group.data[node.start :], "data"))
