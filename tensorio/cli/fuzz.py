@@ -135,7 +135,7 @@ def _test_loader(args: Namespace) -> int:
         campaign, plan = runner.Campaign(loader, args.jobs, args.seconds or math.inf), _plan(args, _RUN)
         present = list(campaign.verdicts(corpus.saved_case(args.known, record, plan.format) for record in known))
         bugs = campaign.search(plan.cases, progress and (lambda done: progress(done, plan.total or done)))
-        bugs = campaign.finished(runner.marked_if_known(bugs, present), plan.subject)
+        bugs = runner.ranked(campaign.finished(bugs, plan.subject), present)
     if plan.subject is None and campaign.runs < (plan.total or 0):
         raise Error(f"--seconds ran out after {campaign.runs} of the {plan.total} saved cases")
     is_new = any(not bug.known for bug in bugs)

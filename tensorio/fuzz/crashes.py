@@ -17,7 +17,10 @@ _SUMMARY = re.compile(r"^SUMMARY: \w+Sanitizer: ([A-Za-z][\w-]+)", re.MULTILINE)
 _FRAME = re.compile(r"^\s*#(?P<number>\d+) (?:0x[0-9a-fA-F]+ +)?(?:in )?(?P<rest>.*?)(?: \(BuildId: \w+\))?\s*$", re.M)
 _SOURCE = re.compile(r"(?P<function>.*?) (?P<file>(?:[A-Za-z]:\\|/)[^()]*?|\S+?):(?P<line>\d+)(?::\d+)?(?: \(.*\))?")
 _MODULE = re.compile(r"(?P<function>.*?) ?\((?P<file>[^()]*)\+(?P<line>0x[0-9a-fA-F]+)\)")
-_VARIABLE = re.compile(r"'([^']+)'(?: \(line \d+\))? <== Memory access|of global variable '([^']+)'")
+_GLOBAL = re.compile(r"of global variable '([^']+)'")
+_IN_FRAME = re.compile(r"at offset (\d+) in frame")
+_LOCAL = re.compile(r"^\s*\[(\d+), (\d+)\) '([^'.]+)", re.MULTILINE)
+_REGISTERS = re.compile(r"on address (0x\w+) at pc (0x\w+) bp (0x\w+)")
 # Frames of the sanitizers and of the C and C++ libraries. The bug lies in whatever called them.
 _LIBRARY_FUNCTION = re.compile(
     r"_[_A-Z]|_start$|(\S+ )?std::|operator (new|delete)|(m|c|re)alloc$|free$|abort$|raise$|gsignal$|pthread_kill"
@@ -28,12 +31,7 @@ _LIBRARY_FILE = re.compile(
     r"sanitizer|sysdeps|compiler-rt|/usr/include/"
     r"|\b(lib([almt]|ub)san|libc|libstdc\+\+|libc\+\+)\.|clang_rt"
 )
-# One bad index gives any of these, depending on how far out it lands.
-_MEMORY = re.compile(
-    r"buffer-(over|under)flow|SEGV|BUS|access-violation|unknown-crash|-param|use-after"
-    r"|out of bounds|insufficient space|misaligned"
-)
-_ALLOCATION = re.compile(r"allocation-size|out-of-memory|alloc-overflow|rss-limit")
+_LEAK = "memory-leak"
 
 # How a shell or a wrapper script reports SIGILL to SIGSEGV.
 _SHELL_SIGNALS = range(128 + 4, 128 + 12)
@@ -73,10 +71,12 @@ class Report(NamedTuple):
 
     kind: str
     stack: tuple[Frame, ...]
-    variable: str
+    variable: str = ""
     """The stack or global variable that was overrun, if any."""
-    allocation: tuple[Frame, ...]
-    """Where the heap block that was overrun came from, if any."""
+    origin: tuple[Frame, ...] = ()
+    """The function that has that variable, or where the heap block that was overrun came from."""
+    spot: str = ""
+    """What identifies an overrun of the stack even if it has wiped out the frames, so that there is no `stack`."""
 
     @property
     def is_symbolized(self) -> bool:
@@ -94,13 +94,17 @@ class Report(NamedTuple):
     def signs(self) -> set[tuple[str, ...]]:
         """Two reports are of one bug if they share any of these.
 
-        The innermost line must be the same. But that may lie in a helper, such as a function that copies bytes, so they
-        must also agree in its caller, or in the buffer that was overrun, or have no buffer and be of the same kind.
+        That is so if they overrun the same variable. Otherwise the innermost line must be the same. But it may lie in a
+        helper, such as a function that copies bytes, so they must agree in its caller, its heap block or the kind too.
         """
-        family = "memory" if _MEMORY.search(self.kind) else "allocation" if _ALLOCATION.search(self.kind) else self.kind
-        line, caller = [*self.frames, "", ""][:2]
-        buffer = self.variable or " < ".join(map(str, _own(self.allocation)[:2]))
-        return {(family, line, "from", caller), (family, line, "in", buffer) if buffer else (family, line, self.kind)}
+        signs: set[tuple[str, ...]] = {("spot", self.spot)} if self.spot else set()
+        if not self.stack:
+            return signs or {(self.kind,)}
+        line, caller = [*self.frames, ""][:2]
+        signs.add((line, "from", caller, "leak" if self.kind == _LEAK else ""))
+        if self.variable:
+            return signs | {("variable", self.variable, *map(str, self.origin[:1]))}
+        return signs | {(line, " < ".join(map(str, _own(self.origin)[:2])) or self.kind)}
 
 
 def _own(stack: tuple[Frame, ...]) -> list[Frame]:
@@ -121,12 +125,30 @@ def report_in(stderr: str) -> Report | None:
     stack = _stack_in(text)
     if found["undefined"]:
         file, _, line = found["source"].rpartition(":")
-        return Report(_general(found["undefined"].partition(":")[0]), stack or (Frame("?", file, line),), "", ())
+        return Report(_general(found["undefined"].partition(":")[0]), stack or (Frame("?", file, line),))
     summary = _SUMMARY.search(text)
-    kind = "memory-leak" if found["tool"] == "LeakSanitizer" else summary[1] if summary else found["what"].split(" ")[0]
-    variable = _VARIABLE.search(text)
-    allocation = _stack_in(text.partition("allocated by thread")[2])
-    return Report(kind.rstrip(":"), stack, variable[1] or variable[2] if variable else "", allocation)
+    kind = _LEAK if found["tool"] == "LeakSanitizer" else summary[1] if summary else found["what"].split(" ")[0]
+    kind = kind.rstrip(":")
+    if in_frame := _IN_FRAME.search(text):
+        origin = _stack_in(text[in_frame.end() :])
+        return Report(kind, stack, _local_at(text, int(in_frame[1])), origin, _spot(text))
+    variable = _GLOBAL.search(text)
+    origin = _stack_in(text.partition("allocated by thread")[2])
+    return Report(kind, stack, variable[1] if variable else "", origin, _spot(text))
+
+
+def _local_at(text: str, offset: int) -> str:
+    """The variable nearest to an offset in its frame. The sanitizer's own guess is off when a long write goes on."""
+    gaps = [(max(int(start) - offset, offset - int(stop)), name) for start, stop, name in _LOCAL.findall(text)]
+    return min(gaps)[1] if gaps else ""
+
+
+def _spot(text: str) -> str:
+    """The instruction's place in its page, and the address relative to its frame. Neither varies between runs."""
+    if not (found := _REGISTERS.search(text)) or "stack-buffer" not in text.partition("\n")[0]:
+        return ""
+    address, instruction, frame = (int(number, 16) for number in found.groups())
+    return f"{instruction % 4096:x}{address - frame:+x}" if abs(address - frame) < 1 << 23 else ""
 
 
 def _stack_in(text: str) -> tuple[Frame, ...]:

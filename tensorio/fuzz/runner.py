@@ -58,14 +58,17 @@ class Campaign:
         for verdict in self.verdicts(case for _, case in in_time):
             self.runs += 1
             if verdict:
-                groups.add(verdict)
+                groups.add(Bug(verdict, 1, verdict.signs))
             if progress:
                 progress(self.runs)
         return groups.bugs()
 
     def finished(self, bugs: Sequence[Bug], subject: Subject | None) -> list[Bug]:
-        """The bugs shrunk, each with the full output of its case, the gravest first."""
-        return sorted(self._map(partial(self._finished, subject), bugs), key=_gravity)
+        """The bugs shrunk, each with the full output of its case."""
+        groups = _Groups()  # a smaller case may leave a stack that shows two bugs to be one
+        for bug in self._map(partial(self._finished, subject), bugs):
+            groups.add(bug)
+        return groups.bugs()
 
     def _finished(self, subject: Subject | None, bug: Bug) -> Bug:
         first = best = bug.verdict
@@ -79,7 +82,7 @@ class Campaign:
                 best = verdict
             return best is verdict
 
-        if subject and not bug.known:
+        if subject:
             runs = _SHRINK_RUNS_FOR_A_HANG if first.outcome == HANG else _SHRINK_RUNS
             shrink(first.case, subject, still_fails, runs, lambda: time.monotonic() < self._shrink_until)
         # The search saves time by leaving names out of stacks, and by waiting less long for a hang.
@@ -87,7 +90,7 @@ class Campaign:
         if best.where or (best.outcome == HANG and time_to_wait):
             again = self.loader.judge(best.case, thorough=True)
             best = again if again and is_same(again) else first
-        return bug._replace(verdict=best)
+        return bug._replace(verdict=best, signs=bug.signs | best.signs)
 
     def _map(self, work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
         """Results in order. Only a few items are made ahead, since there may be no end to them."""
@@ -115,35 +118,34 @@ class _Groups:
         self._fatal_fields: dict[str, Sign] = {}
         """For each field whose damage has crashed or hung the loader, a sign of that bug."""
 
-    def add(self, verdict: Verdict) -> None:
-        related = [bug for bug in self._bugs if not bug.signs.isdisjoint(verdict.signs)]
-        self._bugs = [bug for bug in self._bugs if bug.signs.isdisjoint(verdict.signs)]
-        best = min([verdict, *(bug.verdict for bug in related)], key=_preference)
-        signs = verdict.signs.union(*(bug.signs for bug in related))
-        self._bugs.append(Bug(best, 1 + sum(bug.seen for bug in related), signs))
-        fault = verdict.case.fault
+    def add(self, new: Bug) -> None:
+        related = [new, *(bug for bug in self._bugs if not bug.signs.isdisjoint(new.signs))]
+        self._bugs = [bug for bug in self._bugs if bug.signs.isdisjoint(new.signs)]
+        best = min((bug.verdict for bug in related), key=_preference)
+        signs = new.signs.union(*(bug.signs for bug in related))
+        self._bugs.append(Bug(best, sum(bug.seen for bug in related), signs))
+        verdict, fault = new.verdict, new.verdict.case.fault
         if verdict.outcome in (CRASH, HANG) and fault and fault.kind not in (CUT, MISSING):
             self._fatal_fields.setdefault(fault.pattern, min(verdict.signs))
 
     def bugs(self) -> list[Bug]:
         """A field that is not checked crashes the loader with some values, and is merely accepted with others."""
-        kept = list(self._bugs)
+        kept = [bug for bug in self._bugs if bug.verdict.outcome != ACCEPTED]
         for bug in self._bugs:
-            fields = [sign[2] for sign in bug.signs if sign[:2] == (ACCEPTED, "field")]
-            fatal = [self._fatal_fields.get(field) for field in sorted(fields)]
-            if fatal and all(fatal) and all(other.verdict.case.fault for other in kept if fatal[0] in other.signs):
-                kept = [
-                    other._replace(seen=other.seen + bug.seen, signs=other.signs | bug.signs)
-                    if fatal[0] in other.signs
-                    else other
-                    for other in kept
-                    if other is not bug
-                ]
+            if bug.verdict.outcome != ACCEPTED:
+                continue
+            fatal = [self._fatal_fields.get(sign[2]) for sign in sorted(bug.signs) if sign[1] == "field"]
+            index = next((at for at, other in enumerate(kept) if fatal and fatal[0] in other.signs), None)
+            # A crash that valid files cause too says nothing about the field.
+            if index is not None and all(fatal) and (crash := kept[index]).verdict.case.fault:
+                kept[index] = crash._replace(seen=crash.seen + bug.seen, signs=crash.signs | bug.signs)
+            else:
+                kept.append(bug)
         return kept
 
 
-def _preference(verdict: Verdict) -> tuple[bool, int, str]:
-    return verdict.case.fault is not None, verdict.case.size, verdict.case.name
+def _preference(verdict: Verdict) -> tuple[bool, bool, int, str]:
+    return verdict.case.fault is not None, not verdict.where, verdict.case.size, verdict.case.name
 
 
 def _gravity(bug: Bug) -> tuple[bool, int, bool, str]:
@@ -151,10 +153,13 @@ def _gravity(bug: Bug) -> tuple[bool, int, bool, str]:
     return bug.known, OUTCOMES.index(bug.verdict.outcome), case.fault is not None, case.name
 
 
-def marked_if_known(bugs: Iterable[Bug], known: Iterable[Verdict | None]) -> list[Bug]:
-    """`known` are the loader's present verdicts on old findings. Saved line numbers would not survive an edit."""
+def ranked(bugs: Iterable[Bug], known: Iterable[Verdict | None]) -> list[Bug]:
+    """The bugs, marked if they are known, the gravest first.
+
+    `known` are the loader's present verdicts on old findings, since saved line numbers would not survive an edit.
+    """
     signs = {sign for verdict in known if verdict for sign in verdict.signs}
-    return [bug._replace(known=not signs.isdisjoint(bug.signs)) for bug in bugs]
+    return sorted((bug._replace(known=not signs.isdisjoint(bug.signs)) for bug in bugs), key=_gravity)
 
 
 def record_of(bug: Bug, loader: Loader, format: str | None) -> corpus.Record:

@@ -11,6 +11,7 @@ from tensorio.fuzz import crashes
 from tensorio.fuzz.loader import sanitizer_options
 
 PROGRAM = r"""#include <assert.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 static void fill(char *to, long at, long size) { memset(to + at, 1, size); }
@@ -25,6 +26,7 @@ int main(int argc, char **argv) {
     if (*argv[1] == 'u') argc = 2147483647 + (int)n;
     if (*argv[1] == 's') assert(n == 0);
     if (*argv[1] == 'r') deeper(0);
+    if (*argv[1] == 'f') fread(name, 1, n, fopen(argv[0], "rb"));
     free(block);
     return argc == 0;
 }
@@ -52,13 +54,16 @@ def test_reports_name_the_line_and_share_a_sign_only_within_a_bug(tmp_path, comp
     assert (name.kind, name.variable, name.frames[:2]) == (
         "stack-buffer-overflow",
         "name",
-        ["fill x.c:4", "main x.c:9"],
+        ["fill x.c:5", "main x.c:10"],
     )
     assert near.kind != far.kind
     assert name.signs() & name_again.signs() and near.signs() & far.signs()
     assert not name.signs() & key.signs() and not name.signs() & far.signs()
     assert report("u", 1).kind == "signed integer overflow"
-    assert report("s", 1).frames[0] == "main x.c:14"
+    assert report("s", 1).frames[0] == "main x.c:15"
+    # `fread` is checked only once it has written, and by then a long one has wiped out the stack.
+    short, long = report("f", 9), report("f", 3000)
+    assert short.variable == "name" and short.signs() & name.signs() and short.signs() & long.signs()
     assert report("r", 0).frames == ["deeper"]
 
 
