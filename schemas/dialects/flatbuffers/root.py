@@ -15,7 +15,7 @@ from .building import Builder
 from .declarations import Scalar, Table, Union, tables_of
 from .editing import edited
 from .examples import drawn
-from .records import Record
+from .records import Record, placed
 from .survey import REFERENCE_LABEL, Survey
 from .wire import MAX_SHARING, MAX_SIZE, REFERENCE, SIZE_PREFIX, Wire
 
@@ -67,12 +67,18 @@ class Root(Dialect):
 
     def _root(self, wire: Wire) -> Record:
         start = self._reference + REFERENCE.size
-        wire.require(0, start + len(self.identifier), 0)
-        found = bytes(wire.data[start : start + len(self.identifier)])
-        if found != self.identifier:
-            raise Malformed(f"is {found!r}, not {self.identifier!r}", wire.base + start, field=".identifier")
-        position = wire.follow(self._reference)
-        wire.slots(position, self.table.width)
+        try:
+            wire.require(0, start + len(self.identifier), 0)
+            found = bytes(wire.data[start : start + len(self.identifier)])
+            if found != self.identifier:
+                raise Malformed(f"is {found!r}, not {self.identifier!r}", wire.base + start, field=".identifier")
+            position = wire.follow(self._reference)
+        except Malformed as error:
+            raise placed(error, ("reference",)) from None
+        try:
+            wire.slots(position, self.table.width)
+        except Malformed as error:
+            raise placed(error, ("vtable",)) from None
         return Record(wire, self.table, position)
 
     def write(self, value: Any, /, *args: Any) -> Payload:

@@ -73,7 +73,7 @@ NOT_OPENED = {
     "null reference": (with_number(SOUND, at(ROOT, 4), 0), "malformed", "buffers"),
     "wrong count": (with_number(SOUND, length_of_weights(SOUND), 10**6), "malformed", "buffers[1].data"),
     "wrong reference": (with_number(SOUND, at(ROOT, 4), 10**6), "malformed", "buffers"),
-    "vtable before the start": (with_number(SOUND, ROOT._tab.Pos, 10**6), "malformed", ""),
+    "vtable before the start": (with_number(SOUND, ROOT._tab.Pos, 10**6), "malformed", "vtable"),
     "cut outside": (dense_net().packed(outside=True)[:-1], "truncated", "buffers[2].offset"),
 }
 
@@ -84,7 +84,7 @@ def test_what_litert_cannot_load_is_not_opened(name):
     assert refuses(data)
     with pytest.raises(tensorio.FormatError) as caught:
         tensorio.open(data, format="tflite")
-    assert (caught.value.kind, caught.value.field or "") == (kind, field)
+    assert (caught.value.kind, caught.value.field) == (kind, field)
     assert 0 <= caught.value.offset <= len(data)
 
 
