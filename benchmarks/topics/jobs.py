@@ -25,3 +25,27 @@ def cases(folder):
         b = {f"b{number}": np.ascontiguousarray(array.T, np.float16) for number, array in enumerate(a.values())}
         name = f"diff of {count:,} tensors of {shape[0]}x{shape[1]}: renamed, transposed and float16"
         yield Case(name, partial(tensorio.diff, a, b), target="near-linear")
+    yield from _large_diff(folder)
+
+
+def _large_diff(folder):
+    """A third of GPT-2's tensors, against a renamed, transposed float16 copy."""
+    layer = [(768, 2304), (2304,), (768, 768), (768,), (768, 3072), (3072,), (3072, 768), *[(768,)] * 5]
+    shapes = [(16752, 768), (341, 768), *layer * 4]
+    # Trained weights are small, so that float16 has some of them below its least normal value.
+    a = {f"a{number}": weights(shape, number) * np.float32(0.1) for number, shape in enumerate(shapes)}
+    one, other = folder / "diff-a.safetensors", folder / "diff-b.safetensors"
+    tensorio.save(one, a)
+    tensorio.save(other, {f"b{name}": array.T for name, array in a.items()}, dtype="float16")
+    del a
+    peers = {"numpy, told the pairs": partial(_numpy_diff, one, other)}
+    yield Case("diff of 166 MB: renamed, transposed and float16", partial(tensorio.diff, one, other), peers, "10x")
+    one.unlink()
+    other.unlink()
+
+
+def _numpy_diff(one, other):
+    from safetensors.numpy import load_file
+
+    a, b = load_file(one), load_file(other)
+    assert all(np.allclose(array, b[f"b{name}"].T, rtol=1e-3, atol=1e-7) for name, array in a.items())

@@ -13,6 +13,7 @@ from tensorio.adapter import registry
 from tensorio.ops.diffing import ledger
 from tests.support import corpus_path, missing, write_files
 from tests.support.small_models import NAMED_TENSORS, files_of, weights
+from tests.support.web_server import WebServer
 
 
 def normal(*shape, seed=0):
@@ -167,12 +168,43 @@ def test_a_checkpoint_against_its_onnx_export():
         missing("the MiniLM models from the Hugging Face Hub")
     encoder = [match for match in tensorio.diff(checkpoint, export).matches if match.a.startswith("encoder.")]
     assert len(encoder) == 96 and sum(match.a != match.b and match.transform.axes == (1, 0) for match in encoder) == 36
+    assert tensorio.diff(checkpoint, export, subset=True).same
     arrays, name = dict(tensorio.open(checkpoint)), "encoder.layer.3.output.dense.weight"
     arrays[name] = np.random.default_rng(0).permutation(arrays[name])
     assert [item.a for item in tensorio.diff(arrays, export).unexplained if str(item.a).startswith("encoder.")] == [
         name
     ]
     assert tensorio.check(checkpoint).ok and tensorio.check(export).ok
+
+
+@pytest.mark.parametrize("renamed", [False, True])
+def test_distant_tensors_are_fetched_once(renamed, tmp_path):
+    pytest.importorskip("fsspec"), pytest.importorskip("aiohttp")
+    a = {f"w{n}": normal(*shape, seed=n) for n, shape in enumerate([(1024, 600), (200, 100), (64,)] * 6)}
+    b = {f"x{name}": array.T for name, array in a.items()} if renamed else a
+    tensorio.save(tmp_path / "a.safetensors", a), tensorio.save(tmp_path / "b.safetensors", b)
+    with WebServer(tmp_path) as server:
+        assert tensorio.diff(f"{server.url}/a.safetensors", f"{server.url}/b.safetensors").same
+        assert sum(server.sizes) < 1.05 * 2 * sum(array.nbytes for array in a.values())
+
+
+def test_large_tensors_are_compared_throughout():
+    a = normal(1100, 1000)
+    for b in (a.astype("f2"), np.ascontiguousarray(a.T, "f2")):
+        assert agree(a, b)
+        b[-2, -2] += 0.01
+        assert not agree(a, b)
+
+
+def test_the_worst_comes_first(cli, tmp_path):
+    a = {"large": normal(9) * 1000, "small": normal(8) / 1000, "right": normal(7)}
+    (
+        np.savez(tmp_path / "a.npz", **a),
+        np.savez(tmp_path / "b.npz", **a | {"large": a["large"] + 1, "small": a["small"] * 2}),
+    )
+    out = cli("diff", tmp_path / "a.npz", tmp_path / "b.npz").out
+    assert out.index("small") < out.index("large") and out.endswith("1 matched, 2 unexplained\n")
+    assert cli("diff", tmp_path / "a.npz", tmp_path / "b.npz", "--include", "right").code == 0
 
 
 def test_the_command(cli, tmp_path):

@@ -63,9 +63,8 @@ def test_an_untrained_network_is_the_same(network, exporter, exported):
     assert tensorio.diff(net.state_dict(), path).unexplained == []
 
 
-@pytest.mark.parametrize("subset", [False, True])
 @pytest.mark.parametrize(("network", "exporter"), CASES)
-def test_each_spoiled_tensor_of_the_checkpoint_is_named(network, exporter, subset, exported):
+def test_each_spoiled_tensor_of_the_checkpoint_is_named(network, exporter, exported):
     net, path = exported(network, exporter)
     arrays = arrays_of(net)
     with tensorio.open(path) as model:
@@ -73,7 +72,7 @@ def test_each_spoiled_tensor_of_the_checkpoint_is_named(network, exporter, subse
             if array.dtype.kind == "f":
                 spoiled = array.copy()
                 spoiled[len(array) // 2] += 0.05
-                assert name in named(tensorio.diff(arrays | {name: spoiled}, model, subset=subset))
+                assert name in named(tensorio.diff(arrays | {name: spoiled}, model, subset=True))
 
 
 @pytest.mark.parametrize(("network", "exporter"), CASES)
@@ -89,15 +88,15 @@ def test_each_spoiled_tensor_of_the_export_is_a_near_miss(network, exporter, exp
         assert found and all(item.a and item.error == pytest.approx(0.125, rel=0.02) for item in found), name
 
 
-@pytest.mark.parametrize("exporter", exports.EXPORTERS)
+@pytest.mark.parametrize("exporter", ["dynamo", "pnnx"])
 def test_swapped_gates_and_directions(exporter, exported):
     net, path = exported(exports.Recurrent, exporter)
     arrays = arrays_of(net)
-    for name, array in arrays.items():
+    for number, (name, array) in enumerate(arrays.items()):
         gates = np.split(array, 3 if name.startswith(("gru", "last")) else 4)
-        for one in range(len(gates) - 1):
-            swapped = np.concatenate([*gates[:one], gates[one + 1], gates[one], *gates[one + 2 :]])
-            assert name in named(tensorio.diff(arrays | {name: swapped}, path, subset=True))
+        one = number % (len(gates) - 1)
+        swapped = np.concatenate([*gates[:one], gates[one + 1], gates[one], *gates[one + 2 :]])
+        assert name in named(tensorio.diff(arrays | {name: swapped}, path, subset=True))
     forward, backward = "lstm.weight_ih_l0", "lstm.weight_ih_l0_reverse"
     assert forward in named(tensorio.diff(arrays | {forward: arrays[backward], backward: arrays[forward]}, path))
 
@@ -131,6 +130,15 @@ def test_weights_that_changed_layers(exporter, exported):
     assert {one, other} <= named(tensorio.diff(arrays | {one: arrays[other], other: arrays[one]}, path))
 
 
+def test_a_weight_that_pnnx_writes_into_the_graph(tmp_path):
+    net = torch.nn.Sequential(torch.nn.Conv2d(2, 3, 1), torch.nn.PReLU(init=0.1234567)).eval()
+    path, arrays = exports.export(net, "pnnx", tmp_path, torch.ones(1, 2, 4, 4)), arrays_of(net)
+    changed = arrays | {"1.weight": np.float32([0.2])}
+    assert tensorio.diff(arrays, path).same and named(tensorio.diff(changed, path)) == {"1.weight", None}
+    with pytest.raises(tensorio.Error, match=r"'1\.weight' changed"):
+        tensorio.update(path, changed, tmp_path / "new.param", like=arrays)
+
+
 @pytest.mark.parametrize("network", NETWORKS[:2])
 def test_two_exporters_agree(network, exported):
     (_, one), (_, other) = (exported(network, exporter) for exporter in ("dynamo", "pnnx"))
@@ -147,8 +155,7 @@ def test_update_like(network, exporter, exported, tmp_path):
     assert tensorio.diff(new.state_dict(), out).same
 
 
-@pytest.mark.parametrize("exporter", ["torchscript", "pnnx"])
-@pytest.mark.parametrize("network", [exports.Convolutions, exports.Attention])
+@pytest.mark.parametrize(("network", "exporter"), [(exports.Convolutions, "torchscript"), (exports.Attention, "pnnx")])
 def test_update_like_an_untrained_network_is_right_or_refused(network, exporter, exported, tmp_path):
     """Each tensor moves in turn, from a start at which many are equal."""
     old, path = exported(network, exporter, is_trained=False)

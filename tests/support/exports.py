@@ -47,7 +47,7 @@ class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()
         self.lstm = nn.LSTM(6, 4, 2, bidirectional=True)
-        self.gru = nn.GRU(8, 4, 2, bidirectional=True)
+        self.gru = nn.GRU(8, 4, bidirectional=True)
         self.forwards = nn.LSTM(8, 5)
         self.last = nn.GRU(5, 5)
 

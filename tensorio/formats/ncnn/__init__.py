@@ -59,7 +59,7 @@ class NcnnFormat(Format[Ncnn]):
         return roles.roles(parsed)
 
     def operators(self, parsed: Ncnn) -> Iterable[Operator]:
-        return [Operator(it.name, it.type, it.inputs, it.outputs, it.tensors) for it in parsed.layers()]
+        return [Operator(it.name, it.type, it.inputs, it.outputs, it.tensors, it.floats()) for it in parsed.layers()]
 
     def scales(self, parsed: Ncnn) -> Mapping[str, Scaled]:
         from tensorio.formats.ncnn import scales

@@ -33,6 +33,11 @@ class Layer(NamedTuple):
     tensors: Sequence[str] = ()
     """The names of its tensors in the model. Building ignores this."""
 
+    def floats(self) -> list[float]:
+        """The floats among the params, those of a fused activation included."""
+        values = [value if isinstance(value, Sequence) else [value] for value in self.params.values()]
+        return [number for value in values for number in value if isinstance(number, float)]
+
 
 def is_binary(file: Record) -> bool:
     return isinstance(file["magic"], int)

@@ -18,7 +18,7 @@ from tensorio.errors import Error
 from tensorio.host.collector import Paused
 from tensorio.ops.diffing import copies, search, stated
 from tensorio.ops.diffing.ledger import Ledger, are_other_graphs
-from tensorio.ops.diffing.results import Difference, Match, SetAside, Unexplained, collected
+from tensorio.ops.diffing.results import Difference, Match, SetAside, Unexplained, collected, in_order_of
 from tensorio.ops.diffing.sides import Side, Weights, sides_of
 
 __all__ = ["Difference", "Match", "SetAside", "Unexplained", "diff"]
@@ -48,11 +48,11 @@ def diff(
         choice = _Choice([*first.weights, *second.weights], include, exclude)
         # Recipes lead from a checkpoint to its export, whichever was named first.
         if first.has_graph and not second.has_graph and not subset:
-            return _mirrored(choice.of(_compared(second, first, atol, subset, choice)), second)
+            return _mirrored(choice.of(_compared(second, first, atol, subset, choice)), first, second)
         result = choice.of(_compared(first, second, atol, subset, choice))
         if not (result.same or subset) and are_other_graphs(first, second):  # the first may be the one that folded more
             other_way = choice.of(_compared(second, first, atol, subset, choice))
-            return _mirrored(other_way, second) if other_way.same else result
+            return _mirrored(other_way, first, second) if other_way.same else result
         return result
 
 
@@ -89,21 +89,22 @@ def _compared(first: Side, second: Side, atol: float, subset: bool, choice: _Cho
     return collected(ledger, {} if subset else copies.stored_once(ledger), subset)
 
 
-def _mirrored(result: Difference, sources: Side) -> Difference:
+def _mirrored(result: Difference, first: Side, second: Side) -> Difference:
+    """What comparing `second` with `first` gave, told the other way round."""
+
     def turned(match: Match) -> Match:
-        source = sources.weights[match.a]
-        is_plain = match.recipe == str(match.transform)
-        change = match.transform.inverse(source.shape) if is_plain else match.transform
-        return match._replace(
-            a=match.b, b=match.a, transform=change, recipe=str(change) if is_plain else f"undo: {match.recipe}"
-        )
+        if match.recipe != str(match.transform):
+            return match._replace(a=match.b, b=match.a, recipe=f"undo: {match.recipe}")
+        change = match.transform.inverse(second.weights[match.a].shape)
+        return match._replace(a=match.b, b=match.a, transform=change, recipe=str(change), sources=(match.b,))
 
     def reason(text: str) -> str:
         sides = {"only in the first": "only in the second", "only in the second": "only in the first"}
         return next((text.removesuffix(one) + other for one, other in sides.items() if text.endswith(one)), text)
 
-    return Difference(
+    mirror = Difference(
         [turned(match) for match in result.matches],
         [item._replace(a=item.b, b=item.a, reason=reason(item.reason)) for item in result.unexplained],
         [item._replace(a=item.b, b=item.a) for item in result.set_aside],
     )
+    return in_order_of(first, mirror)

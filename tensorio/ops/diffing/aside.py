@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from tensorio.ops.diffing.sides import Side, Weight
 
 _NEUTRAL = (0.0, 1.0)
+_PRINTED = 2e-6
+"""The precision of a number that a graph holds as text of seven digits."""
 
 
 def is_counter(weight: Weight) -> bool:
@@ -19,7 +23,7 @@ def reason(side: Side, weight: Weight, other: Side) -> str | None:
         return "a scale or zero point"
     if is_counter(weight):
         return "a count of batches"
-    if side.has_graph:
+    if side.has_graph or weight.name in side.constants:
         return _in_graph(side, weight)
     if not other.has_graph or not weight.size or weight.kind in ("", "complex"):
         return None
@@ -28,6 +32,8 @@ def reason(side: Side, weight: Weight, other: Side) -> str | None:
         return "positions"
     if _is_mask(side, weight):
         return "a mask"
+    if weight.size == 1 and _is_a_setting(side.fill(weight), other):
+        return "written into the graph"
     if _changes_nothing(side, weight):
         return "changes nothing"
     return None
@@ -40,6 +46,11 @@ def _in_graph(side: Side, weight: Weight) -> str | None:
     if fill is not None and (weight.role is None or (fill in _NEUTRAL and (weight.is_vector or weight.gates))):
         return "a constant of the graph"
     return "a mask" if weight.role is None and _is_mask(side, weight) else None
+
+
+def _is_a_setting(value: float | None, graph: Side) -> bool:
+    numbers = (number for operator in graph.operators for number in operator.numbers)
+    return value is not None and any(math.isclose(value, number, rel_tol=_PRINTED) for number in numbers)
 
 
 def _is_range(side: Side, weight: Weight) -> bool:

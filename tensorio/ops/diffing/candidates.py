@@ -116,7 +116,7 @@ class _Group:
         found = Marks.of(values.at(positions))
         keys, radii = found.values[:, self._column], found.reach[:, self._column] + (self._longest_reach + atol)
         starts, stops = self._keys.searchsorted(keys - radii), self._keys.searchsorted(keys + radii, "right")
-        for number in np.flatnonzero(stops > starts):
+        for number in np.flatnonzero(stops > starts).tolist():
             change, head = changes[number], found.of_rows(number)
             rows = np.arange(starts[number], stops[number])
             if len(rows) > 128 and self._extremes:  # two values of each are quicker to compare than a head

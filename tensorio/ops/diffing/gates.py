@@ -94,7 +94,7 @@ class _Form(NamedTuple):
     def of(cls, weight: Weight) -> _Form:
         assert weight.role
         axes = weight.role.axes
-        sizes = dict(zip(axes, weight.stored.shape, strict=True))
+        sizes = dict(zip(axes, weight.shape, strict=True))
         transposed = "in" in axes and "gates" in axes and axes.index("in") < axes.index("gates")
         return cls(weight.gates, sizes.get("direction", 1), sizes.get("in", 0), transposed)
 

@@ -12,7 +12,7 @@ from tensorio.ops.diffing import aside
 from tensorio.ops.diffing.ledger import Ledger, Miss
 from tensorio.ops.diffing.proof import worst
 from tensorio.ops.diffing.recipes import Cut, Move, Times
-from tensorio.ops.diffing.sides import Weight
+from tensorio.ops.diffing.sides import Side, Weight
 
 
 class Match(NamedTuple):
@@ -102,6 +102,10 @@ def collected(ledger: Ledger, equals: dict[Weight, Weight], subset: bool) -> Dif
             result.unexplained.append(Unexplained(source.name, None, "only in the first"))
     if not subset:
         result.unexplained.extend(_left_over(ledger, accounted))
+    return in_order_of(first, result)
+
+
+def in_order_of(first: Side, result: Difference) -> Difference:
     places = {name: place for place, name in enumerate(first.weights)}
     result.matches.sort(key=lambda match: places[match.a])
     result.unexplained.sort(key=lambda item: math.inf if item.a is None else places[item.a])
@@ -135,7 +139,7 @@ def _differences(ledger: Ledger, target: Weight, miss: Miss | None, namesake: We
 def _left_over(ledger: Ledger, accounted: set[str]) -> Iterator[Unexplained]:
     """The sources that were split, and of which some part is in no target."""
     cuts: dict[str, list[tuple[Cut, Weight]]] = defaultdict(list)
-    whole = set()
+    whole: set[str] = set()
     recipes = [(proof.recipe, target) for target, proofs in ledger.proofs.items() for proof in proofs]
     recipes += [(miss.recipe, target) for target, miss in ledger.misses.items() if target not in ledger.proofs]
     for recipe, target in recipes:

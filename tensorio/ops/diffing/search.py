@@ -36,7 +36,7 @@ def the_rest(ledger: Ledger) -> None:
             is_constant = target.name in second.constants or second.fill(target) is not None
             if is_constant or copies.by_value(ledger, target):
                 ledger.waiting[target] = None
-            elif target.kind == "float" and target not in ledger.proofs:
+            elif target.kind == "float" and target.size and target not in ledger.proofs:
                 derived.append(target)
     _derive(ledger, derived)
     _look_again(ledger)

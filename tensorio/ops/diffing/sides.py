@@ -43,8 +43,9 @@ class Weight:
     def __init__(self, stored: Tensor, scaled: Scaled | None = None) -> None:
         self.stored = stored
         self.scaled = scaled
-        self.tensor = scaled.values if scaled else stored
-        self.name, self.shape, self.size, self.role = stored.name, self.tensor.shape, self.tensor.size, stored.role
+        self.tensor = scaled.values.renamed(stored.name) if scaled else stored
+        self.tensor.role = stored.role if len(self.tensor.shape) == len(stored.shape) else None
+        self.name, self.shape, self.size, self.role = stored.name, self.tensor.shape, self.tensor.size, self.tensor.role
         self.kind = codecs.kind_of(self.tensor.codec.dtype_name) if self.tensor.codec.decodable else ""
         self.refolded = False
         """Whether an exporter may have computed it, and the other side's tensor comes from another exporter."""

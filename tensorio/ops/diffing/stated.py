@@ -98,7 +98,7 @@ def shape_before(source: Weight, move: Move) -> Shape | None:
 
 def _to_torch(side: Side, weight: Weight, other: Weight) -> Transform | None:
     if weight.role:
-        return None if weight.role.kind in ("other", "recurrent") else roles.transform(weight.stored, "torch")
+        return None if weight.role.kind in ("other", "recurrent") else roles.transform(weight.tensor, "torch")
     # A bare parameter, unlike a layer's `weight`, may be multiplied from either side.
     is_layer = weight.name.endswith("weight") or len(weight.shape) > 2 or not other.role
     return Transform() if side.layout == "torch" or (side.layout and is_layer) else None

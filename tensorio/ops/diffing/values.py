@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorio import codecs
+from tensorio.adapter.roles import Transform
 from tensorio.codecs import Array, Codec
 from tensorio.tensor import PART
 
@@ -17,7 +18,7 @@ ARITHMETIC = 8 * 2.0**-24
 """The relative error of the few float32 operations with which an exporter folds a weight, in any order."""
 BELOW = 1 - 2.0**-16
 """Times this, a 16-bit float has the unit of its neighbour towards zero, which is half its own at a power of two."""
-_EXPONENT = {4: np.uint32(0xFF << 23), 8: np.uint64(0x7FF << 52)}
+_EXPONENT: dict[int, np.unsignedinteger[Any]] = {4: np.uint32(0xFF << 23), 8: np.uint64(0x7FF << 52)}
 _STEP_SLACK = 17 / 16
 """Quantizers that compute in float32 miss the nearest of 65,536 levels by a few hundredths of a step."""
 _FLUSHED_BELOW = 1e-4
@@ -83,7 +84,7 @@ class Values:
         """As `codecs.kind_of`: empty for what is not numbers."""
         return _kind_of(self.array.dtype)
 
-    def viewed(self, view: Callable[[Array], Array]) -> Values:
+    def viewed(self, view: Callable[[Array], Array] | Transform) -> Values:
         """Some of the values, or all in another order."""
         viewed = Values(
             view(self.array), self.precision, None if self.slack is None else view(self.slack), self.storage

@@ -74,14 +74,14 @@ def _values(source: Weight, undo: Transform) -> Array:
 
 def _undoing(source: Weight, target: Weight, layout: str | None) -> Transform | str:
     """From a source's layout to the stored one, or else what is wrong with its shape."""
-    change = (target.shape == target.stored.shape and roles.transform(target.stored, layout)) or Transform()
+    change = roles.transform(target.tensor, layout) or Transform()
     needed = target.shape if change.after is None else change.after
     if source.shape == needed:
         return change.inverse(target.shape)
     where, hint = f" in the {layout} layout" if layout else "", ""
     if source.shape == target.shape:
         hint = ", which is how the model stores it: leave out the layout"
-    elif (to_torch := roles.transform(target.stored, "torch")) and to_torch.after == source.shape:
+    elif (to_torch := roles.transform(target.tensor, "torch")) and to_torch.after == source.shape:
         hint = ', which is PyTorch\'s order: give `--layout torch` (`layout="torch"`)'
     return f"tensor {target.name!r} needs the shape {needed}{where}; got {source.shape}{hint}"
 

@@ -21,7 +21,7 @@ def suspects(new: Side, model: Side, pairs: Sequence[tuple[Weight, Weight, Trans
         if variance.statistic == "var" and variance.name not in model.weights:
             norms[variance.size] += any(kin.statistic == "mean" for kin in new.kin(variance))
     # A norm that the graph still has, under other names, is not folded.
-    normed = set()
+    normed: set[str] = set()
     for operator in model.operators:
         if "batchnorm" in operator.type.lower() and operator.weights and operator.weights[0] in model.weights:
             normed.update(operator.inputs)
@@ -53,7 +53,7 @@ def _outputs(target: Weight, model: Side) -> int:
     role = target.role
     if role is None:
         return target.shape[0] if not model.has_graph and len(target.shape) > 1 else 0
-    sizes = dict(zip(role.axes, target.stored.shape, strict=True))
+    sizes = dict(zip(role.axes, target.shape, strict=True))
     if "multiplier" in sizes:
         return sizes["multiplier"] * sizes.get("in", 1)
     return (
@@ -66,8 +66,8 @@ def _outputs(target: Weight, model: Side) -> int:
 def _is_folded(new: Side, model: Side, target: Weight, written: tuple[Weight, Transform] | None) -> bool | None:
     """None if nothing tells."""
     source, undo = written or (new.weights.get(target.name), Transform())
-    if source is None:
-        return None
+    if source is None:  # exporters rename a convolution's weight only when they compute a new one
+        return True if target.role and target.role.kind != "dense" else None
     biases = model.biases.get(target, ()) if model.has_graph else [kin for kin in model.kin(target) if kin.is_vector]
     if any(model.fill(bias) != 0 for bias in biases) and not any(kin.is_vector for kin in new.kin(source)):
         return True  # a layer that has no bias of its own got one from somewhere

@@ -105,7 +105,7 @@ class Store:
             step_shape = (1,) * (wanted.ndim - step.ndim) + step.shape
             axes = tuple(axis for axis, size in enumerate(step_shape) if size == 1)
             wanted /= self._enlarged(target, step, np.fmax(np.fmax.reduce(exact, axes, keepdims=True), 1))
-        return np.clip(np.rint(wanted) + zero, low, high).astype(np.int64)
+        return np.asarray(np.clip(np.rint(wanted) + zero, low, high), np.int64)
 
     def _enlarged(self, target: Weight, step: Array, factors: Array) -> Array:
         """Make the step of a quantized tensor so many times larger, if nothing else depends on it."""
