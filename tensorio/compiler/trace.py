@@ -10,8 +10,8 @@ from typing import IO, TYPE_CHECKING, Any, NamedTuple, cast
 import construct
 
 from tensorio.compiler import parse_rules, walk
-from tensorio.compiler.generator import Generated
 from tensorio.compiler.parser import Parser
+from tensorio.compiler.runtime import Generated
 from tensorio.compiler.windowed import WindowedParser
 from tensorio.errors import FormatError
 from tensorio.schemas import fields

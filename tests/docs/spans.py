@@ -19,7 +19,7 @@ def safetensors(header, data):
 
 def vectors(*names):
     header = {name: {"dtype": "U8", "shape": [4], "data_offsets": [4 * n, 4 * n + 4]} for n, name in enumerate(names)}
-    return safetensors(header, bytes(4 * len(names)))
+    return safetensors(header, b"\1\2\3\4" * len(names))
 
 
 def assert_tiles(spans, files):

@@ -32,10 +32,10 @@ class Tiling:
                 self.spans[name] = places.with_tensors(named.of(name), tensors[name], is_complete)
         self.meanings = named.meanings
         self.is_whole = not named.shortened
-        if opened.error and (name := opened.faulty_file):
-            self.fault = faults.marked(name, self.spans[name], opened.error, opened, named.broken)
+        if opened.error and (file := opened.faulty_file):
+            self.fault = faults.marked(file, self.spans[file], opened.error, opened, named.broken)
             if self.fault:
-                self.spans[name] = list(overlaid(self.spans[name], [self.fault.span]))
+                self.spans[file] = list(overlaid(self.spans[file], [self.fault.span]))
 
     @property
     def complaint(self) -> str:
