@@ -21,6 +21,7 @@ from collections.abc import Iterator
 from itertools import islice, takewhile
 from typing import NamedTuple
 
+from tensorio.adapter import registry
 from tensorio.cli import common
 from tensorio.errors import Error, printable
 from tensorio.fuzz import corpus, runner
@@ -56,7 +57,7 @@ def arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--jobs", type=int, default=threads.CORES, metavar="N", help="runs at a time (default: cores)")
     parser.add_argument("--seed", type=int, default=0, help="the same seed gives the same cases (default: %(default)s)")
     parser.add_argument("--timeout", type=float, default=10, metavar="SECONDS", help="per run (default: %(default)s)")
-    parser.add_argument("--format", help="the model's format, if it is not recognised")
+    parser.add_argument("--format", help="the format of the model or the saved cases: a name, or module:Class")
     parser.add_argument("--allow-gaps", action="store_true", help="leave out what cannot be generated of a schema")
     common.add_force(parser)
     common.add_json(parser)
@@ -117,7 +118,8 @@ def _plan(args: Namespace, usual_count: int) -> _Plan:
         if scope != EVERYTHING or args.faults:
             raise Error("saved cases are run as they are, so no subset applies to them")
         records = corpus.read_index(folder)[: args.count]
-        format = args.format or next((record.get("format") for record in records), None)
+        saved = next((record.get("format") for record in records), None)
+        format = registry.get(args.format).name if args.format else saved
         return _Plan((corpus.saved_case(folder, record, format) for record in records), len(records), None, format)
     subject = subject_of(common.source(args.what), scope, args.format, args.allow_gaps)
     count = args.count or (None if args.seconds else usual_count)

@@ -128,6 +128,8 @@ def _check_record(record: Record) -> None:
     name, _, entry = record["entry"].partition("/")
     if entry != record["files"][0] or not all(map(paths.stays_inside, [name, *record["files"]])):
         raise ValueError(f"the files of {record['entry']!r} do not lie in its folder")
+    if ":" in (record.get("format") or ""):  # which would be imported
+        raise ValueError(f"the format {record['format']!r} is no name; give a plugin with --format")
     if record["expect"] != "accept":
         _fault_of(record)
 
@@ -142,7 +144,7 @@ def saved_case(folder: str, record: Record, format: str | None) -> Case:
         return Case(name, files, {}, record.get("variant", {}), _fault_of(record))
     # The index has only digests of the values, so they are read from the files.
     tensors: Mapping[str, Array] = (
-        opening.open(entry, format=record.get("format", format)) if record.get("tensors") else {}
+        opening.open(entry, format=format or record.get("format")) if record.get("tensors") else {}
     )
     return Case(name, files, tensors, record.get("variant", {}))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple, cast
 
 from tensorio.errors import Error
 from tensorio.fuzz.solver import Fields
@@ -43,6 +43,7 @@ class Site(NamedTuple):
         return self._replace(before=(self.before, field, value, self.context))
 
     def inside(self, field: fields.Schema) -> Site:
-        context = Fields(fields.enter(self.context, None, vars(field).get("_subcons")))
+        no_stream = cast(IO[bytes], None)  # nothing has been written yet
+        context = Fields(fields.enter(self.context, no_stream, vars(field).get("_subcons")))
         dict.update(context, _root=dict.get(self.context, "_root", context))
         return Site(context, self.path, self.before, self.room)

@@ -116,6 +116,7 @@ def test_a_folder_of_the_first_version_is_replayed(cli):
 @pytest.mark.parametrize(
     ("index", "message"),
     [
+        ('[{"entry": "a/x", "files": ["x"], "expect": "accept", "format": "this:s"}]', "is no name"),
         ('[{"version": 3}]', "upgrade tensorio"),
         ('{"weight_map": {}}', "no index of cases"),
         ('[{"entry": "../x", "files": ["x"], "expect": "accept"}]', "do not lie in its folder"),
