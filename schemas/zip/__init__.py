@@ -17,6 +17,7 @@ that archive. The difference between `directory_offset` and the directory's true
 `APPNOTE.TXT` of PKWARE, <https://pkware.cachefly.net/webdocs/casestudies/APPNOTE.TXT>.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -37,7 +38,21 @@ from construct import (
     this,
 )
 
-from ..fields import Data, Draw, Limit, Malformed, Marked, Payload, Repeat, Surplus, Token, View, option, window_of
+from ..fields import (
+    Data,
+    Draw,
+    Limit,
+    Malformed,
+    Marked,
+    Payload,
+    Repeat,
+    Schema,
+    Surplus,
+    Token,
+    View,
+    option,
+    window_of,
+)
 from . import extras as extras
 from .extras import IN_ZIP64 as IN_ZIP64
 from .members import DESCRIPTOR as DESCRIPTOR
@@ -118,8 +133,15 @@ End = Struct(
 )
 
 
-def find_directory(data: Data) -> int | None:
-    """Where the directory starts, by the last end record. None if there is no end record."""
+_EndAndStop = Struct(*End.subcons, "stop" / Tell)
+_LOCATOR_SIZE = Locator.sizeof()
+
+
+def find_directory(data: Data, compiled: Callable[[Schema], Any] = lambda schema: schema) -> int | None:
+    """Where the directory starts, by the last end record. None if there is no end record.
+
+    `compiled` gives the parser for a schema, if there is a quicker one than the schema itself.
+    """
     for size in _TAILS:
         first = max(len(data) - size, 0)
         buffer, base = window_of(data, first, size)
@@ -127,14 +149,14 @@ def find_directory(data: Data) -> int | None:
         position = len(tail)
         while (position := tail.rfind(END, 0, position)) >= 0:
             with suppress(ConstructError):
-                end = End.parse(tail[position:], end64=[])
+                end = compiled(_EndAndStop).parse(tail[position:], end64=[])
                 stop, totals = position, end
-                if tail.endswith(LOCATOR, 0, max(position - Locator.sizeof() + len(LOCATOR), 0)):
+                if tail.endswith(LOCATOR, 0, max(position - _LOCATOR_SIZE + len(LOCATOR), 0)):
                     stop = tail.rfind(END64, 0, position)
-                    totals = End64.parse(tail[stop:])["totals"]
+                    totals = compiled(End64).parse(tail[stop:])["totals"]
                 start = first + stop - int(totals["directory_size"])
                 # Unless only zeros follow, the signature may be a chance in the weights of a file that is cut off.
-                is_last = not tail[position + len(End.build(end, end64=[end])) :].strip(b"\0")
+                is_last = not tail[position + end["stop"] :].strip(b"\0")
                 if is_last or start == 0 or (start > 0 and bytes(data[start : start + len(ENTRY)]) == ENTRY):
                     return start
     return None

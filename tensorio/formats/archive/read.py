@@ -9,6 +9,7 @@ from typing import Any
 
 from tensorio.adapter.reader import Reader, Reading
 from tensorio.codecs import zipped
+from tensorio.compiler import compile
 from tensorio.errors import FormatError
 from tensorio.formats.archive.members import UNREADABLE, predicted_starts
 from tensorio.formats.archive.members import Member as Member
@@ -48,7 +49,7 @@ class Archive:
 
     def _parsed(self, start: int, stop: int | None) -> Any:
         data = self.reader.source.read(self.file)[start:stop]
-        directory_start = pkzip.find_directory(data)
+        directory_start = pkzip.find_directory(data, compile)
         if directory_start is None:
             if zeros := len(head := bytes(data[:8])) - len(head.lstrip(b"\0")):  # they align the first member
                 start += zeros

@@ -148,7 +148,9 @@ def _headers(item: Item, offset: int, style: Style) -> tuple[dict[str, Any], dic
 
 def _ending(directory: list[dict[str, Any]], offset: int, old: Mapping[str, Any], style: Style) -> dict[str, Any]:
     """A value of `File` without its body, for a directory at `offset`."""
-    size, count = len(build(pkzip.Directory, directory)), len(directory)
+    texts = [len(entry["name"]) + len(entry["extra"]) + len(entry["comment"]) for entry in directory]
+    count = len(directory)
+    size = sum(texts) + count * (len(build(pkzip.Entry, directory[0])) - texts[0]) if directory else 0
     counts = {"disk": 0, "directory_disk": 0, "entries_here": count, "entries": count}
     places = {"directory_size": size, "directory_offset": offset}
     end = {key: min(number, _MOST_16) for key, number in counts.items()}

@@ -22,6 +22,7 @@ from tensorio.schemas import zip as pkzip
 from tensorio.tensor import Row, Tensor
 
 _USUAL_FIRST_MEMBER = rb"PK\x03\x04.{26}[^/\0]*/(?:data\.pkl|data/\d|code/|version|byteorder)(?![^\0]{0,200}?\.npy)"
+_USUAL_NAME = r"(?:diffusion_)?pytorch_model[\w.-]*\.bin"
 _MOST_SEARCHED = 1 << 22
 """How much of an archive's directory is searched for `data.pkl`."""
 
@@ -51,6 +52,8 @@ def recognises(head: bytes, source: Source) -> bool:
             return True
         start = pkzip.find_directory(source.data)
         return start is not None and b"data.pkl" in bytes(source.data[max(start, 0) : start + _MOST_SEARCHED])
+    if re.fullmatch(_USUAL_NAME, source.entry):  # whatever has happened to it, unless it is some other model
+        return not any(registry.get(name).recognises(head, source) for name in registry.built_in() if name != "torch")
     shard = hub_index.first_shard(head, source)
     return shard is not None and (shard or source.entry.encode()).lower().endswith(
         (b".bin", b".pt", b".pth", b".bin.index.json")

@@ -246,3 +246,10 @@ def test_files_that_are_no_checkpoints_are_named():
     }.items():
         with pytest.raises(tensorio.FormatError, match=cause):
             tensorio.open({"a.pth": data})
+
+
+def test_the_usual_name_stands_for_a_checkpoint_unless_the_contents_are_another_model():
+    with pytest.raises(tensorio.FormatError, match="neither a ZIP archive"):
+        tensorio.open({"pytorch_model.bin": b"\7\7" + saved(torch.ones(9), **STREAM)[2:]})
+    tensorio.save(stream := io.BytesIO(), {"w": [1]}, format="safetensors")
+    assert tensorio.open({"pytorch_model.bin": stream.getvalue()}).format == "safetensors"
