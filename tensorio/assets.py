@@ -154,14 +154,17 @@ def luminance(rgb: Array) -> Array:
     return result.reshape(rgb.shape[:-1])
 
 
-def validate_npy(source: SourceLike, dtype: Any, shape: Sequence[int], *, fastest_first: bool = False) -> None:
+def validate_npy(
+    source: SourceLike, dtype: Any, shape: Sequence[int], *, fastest_first: bool = False, **options: Any
+) -> None:
     """Raise `MismatchError` unless a .npy header states this dtype, byte order included, and this shape.
 
     With `fastest_first`, `shape` starts with the axis that varies fastest, as in the Arm Compute Library: it is the
     reverse of a C-order file's and the same as a Fortran-order file's. The file may then lack its trailing 1s.
+    `options` are those of `open`.
     """
     wanted_type, wanted = codecs.dtype_of(dtype), tuple(map(operator.index, shape))
-    with open(source, format="npy", header_only=True) as model:
+    with open(source, format="npy", header_only=True, **options) as model:
         tensor, fortran = model.tensors["array"], model.metadata["fortran_order"]
         label = model.binding.source.label(model.files[0])
     found = tensor.shape[::-1] if fastest_first and not fortran else tensor.shape

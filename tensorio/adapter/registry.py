@@ -21,9 +21,9 @@ AnyFormat: TypeAlias = Format[Any]
 F = TypeVar("F", bound=type[AnyFormat])
 
 ENTRY_POINTS = "tensorio.formats"
-VAGUE_SUFFIXES = (".json", ".bin")
+VAGUE_SUFFIXES = (".json", ".index.json", ".bin")
 """Suffixes that mostly belong to other kinds of file."""
-SHARED_SUFFIXES = (*VAGUE_SUFFIXES, ".bc", ".ckpt", ".jit", ".nn", ".pam", ".param", ".pt", ".pth", ".task")
+SHARED_SUFFIXES = (*VAGUE_SUFFIXES, ".bc", ".ckpt", ".jit", ".nn", ".pam", ".param", ".pfm", ".pt", ".pth", ".task")
 """Suffixes that some other kind of file has too."""
 WRAPPER = ".bytes"
 """What Unity's users put after a file's own suffix, to have it imported as it is."""

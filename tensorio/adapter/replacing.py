@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import closing
 
 from tensorio.adapter import registry
@@ -13,7 +13,9 @@ from tensorio.adapter.parsed import Parsed
 from tensorio.errors import Error
 from tensorio.files import paths, places, saving
 from tensorio.files.local import Local
+from tensorio.files.ranges import Composed
 from tensorio.files.source import Source
+from tensorio.schemas import fields
 
 
 class _Places:
@@ -95,9 +97,18 @@ def _write_to_folder(
         elif other not in own and not overwrite:
             raise Error(f"{other!r} exists and is no part of {path!r}; pass --force (overwrite=True)")
     unused = [file for file in (old_files or ())[1:] if file not in kept and file not in protected]
-    saving.replace(plan | {path: files[entry]}, progress)
-    if unused:
-        _remove_unless_needed(unused, folder)
+    resized = {other: plan[other] for other in taken if other in plan and _size_of(other) != len(plan[other])}
+    neighbours = _other_models(folder, [path, *owned]) if unused or resized else []
+    for files_of_other in neighbours:
+        _refuse_to_break(files_of_other, resized)
+    try:
+        saving.replace(plan | {path: files[entry]}, progress)
+    except BaseException:
+        for origin in replaced:  # its files are back in their places, but were moved meanwhile
+            origin.reader.source.accept_moves()
+        raise
+    in_use = _Places(file for files_of_other in neighbours for file in files_of_other)
+    saving.remove([file for file in unused if file not in in_use and not os.path.isdir(file)])
 
 
 def _being_read(path: str) -> Error:
@@ -111,10 +122,11 @@ def _paths_of(parsed: Parsed) -> list[str]:
 
 def _files_of_model(path: str) -> list[str] | None:
     """The paths of the model at `path`, as far as it can be read. None if the file is something else."""
-    is_model = registry.suffix_of(os.path.basename(path)) not in ("", *registry.VAGUE_SUFFIXES)
+    is_model = registry.suffix_of(os.path.basename(path)) not in ("", *registry.SHARED_SUFFIXES)
     try:
         with closing(Source(path)) as source:
-            is_model = is_model or not len(source.data) or registry.by_content(source) is not None
+            is_placeholder = not len(source.data) or source.head().startswith(b"version https://git-lfs")
+            is_model = is_model or is_placeholder or registry.by_content(source) is not None
             parsed = parse(registry.recognise(source), source, strict=False, header_only=True)
     except Error:  # a damaged model is replaced like a sound one, and so is a link that leads nowhere
         return [path] if is_model or not os.path.exists(path) else None
@@ -124,20 +136,44 @@ def _files_of_model(path: str) -> list[str] | None:
     return [path, *(os.path.join(folder, name) for name in parsed.files[1:] if paths.is_inside(folder, name))]
 
 
-def _remove_unless_needed(unused: list[str], folder: str) -> None:
-    """Remove the files of a replaced model, but not those that another model in its folder names too."""
-    doomed = _Places(unused)
-    needed: list[str] = []
-    seen: set[str] = set()
+def _size_of(path: str) -> int | None:
+    return os.path.getsize(path) if os.path.isfile(path) else None
+
+
+def _other_models(folder: str, own: list[str]) -> list[list[str]]:
+    """The paths of each further model in a folder that has several files, and so may share one."""
+    models, seen = [], _Places(own)
+    claimed: set[str] = set()
     # An index comes before its shards, which then need not be opened on their own.
     for name in sorted(os.listdir(folder), key=lambda name: not name.lower().endswith(".json")):
         path = os.path.join(folder, name)
-        if registry.suffix_of(name) and path not in seen and path not in doomed and os.path.isfile(path):
+        if registry.suffix_of(name) and path not in claimed and path not in seen and os.path.isfile(path):
             files = _files_of_model(path) or []
-            needed += files
-            seen.update(files)
-    in_use = _Places(needed)
-    saving.remove([path for path in unused if path not in in_use and not os.path.isdir(path)])
+            claimed.update(files)
+            if len(files) > 1:
+                models.append(files)
+    return models
+
+
+def _refuse_to_break(files: list[str], resized: Mapping[str, fields.Payload]) -> None:
+    """Another model, such as a copy of the entry, may share a file. It must be able to follow its new layout."""
+    entry, *companions = files
+    changed = _Places(resized)
+    hit = [path for path in companions if path in changed]
+    if not hit:
+        return
+    new = {os.path.relpath(path, os.path.dirname(entry)).replace(os.sep, "/"): data for path, data in resized.items()}
+    with closing(Source(entry)) as source:
+
+        def extents(files: Source) -> list[tuple[int | None, int]] | None:
+            try:
+                return [(tensor.offset, tensor.nbytes) for tensor in parse(registry.recognise(files), files).tensors]
+            except Error:
+                return None
+
+        before, after = extents(source), extents(source.variant({name: Composed(name, new[name]) for name in new}))
+    if before is not None and after in (None, before):
+        raise Error(f"{hit[0]!r} also belongs to {entry!r}, which this save would break; choose another name or folder")
 
 
 def _refuse_own_stream(target: object, origins: Iterable[Parsed]) -> None:

@@ -16,7 +16,8 @@ from tensorio.errors import printable
 
 _SWITCHES = {"strict=False": "--no-strict", "overwrite=True": "--force"}
 _KEYWORD = re.compile(
-    r"""'(?:[^'\\\n]|\\.)*'(?!\w)"""  # a name from a file, which stays as it is
+    r"""(?<!\w)(?:'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")"""  # a name from a file, which stays as it is
+    r"""|`?[a-z_]+=[^`()]*`? \(`?(?P<second>--[^()`]*)`?\)"""
     r"""|(?P<twin>`?--[a-z-]+(?: \w+)?`?) \(`?[a-z_]+=[^()]*\)"""
     r"""|`(?P<name>[a-z_]+)=(?P<value>[^`]*)`"""
     r"""|\b(?P<bare>strict|overwrite|dtype)=(?P<bare_value>'\w+'|\w+)"""
@@ -72,7 +73,7 @@ def in_flags(message: str) -> str:
     def spelled(match: re.Match[str]) -> str:
         name, value = match["name"] or match["bare"], match["value"] or match["bare_value"] or ""
         if not name:
-            return match["twin"] or (f"`tensorio {match['job']}`" if match["job"] else match[0])
+            return match["twin"] or match["second"] or (f"`tensorio {match['job']}`" if match["job"] else match[0])
         flag = _SWITCHES.get(f"{name}={value}") or "--" + name.replace("_", "-")
         if value in ("", "True", "False", "..."):
             return f"`{flag}`"

@@ -9,10 +9,11 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
+from operator import attrgetter
 from typing import IO, Any, NamedTuple
 
 from tensorio.errors import FormatError
-from tensorio.files import ranges
+from tensorio.files import paths, ranges
 from tensorio.files.ranges import Buffer, Bytes, File, Snapshot
 from tensorio.host import threads
 
@@ -21,6 +22,7 @@ _WORTH_A_THREAD = 1 << 20
 _MOST_AT_ONCE = 1 << 30
 """macOS refuses a read of 2 GB."""
 _MAPS_HOLD_DESCRIPTORS = sys.platform != "win32" and sys.version_info < (3, 13)
+_ATTRIBUTES = attrgetter("st_nlink", "st_mode", "st_uid", "st_gid")
 _MOST_HELD = 1024
 _held: set[int] = set()
 """The descriptors of the files that stay open between reads."""
@@ -96,9 +98,11 @@ def open_for_reading(path: str) -> Descriptor:
 class Local(File):
     """A large regular file. It stays open if descriptors can be spared, and is otherwise opened for each read."""
 
-    def __init__(self, label: str, path: str | None, descriptor: Descriptor, stamp: Stamp) -> None:
-        super().__init__(label, stamp.size)
-        self.stamp = stamp
+    def __init__(self, label: str, path: str | None, descriptor: Descriptor, status: os.stat_result) -> None:
+        super().__init__(label, status.st_size)
+        self.stamp = Stamp.of(status)
+        self.status: os.stat_result | None = status
+        """As it was last seen. None if tensorio itself has moved the file since."""
         self._path = path
         self._descriptor = descriptor if path is None or descriptor.hold() else None
 
@@ -129,8 +133,18 @@ class Local(File):
             status = os.fstat(descriptor.number)
         except OSError as error:
             raise FormatError(f"cannot be read: {error.strerror}", self.label, start, kind="unreadable") from error
-        if (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns) != self.stamp:
+        self._require_same(status)
+
+    def _require_same(self, status: os.stat_result) -> None:
+        if Stamp.of(status) != self.stamp:
             raise self.changed()
+        last = self.status
+        if last is not None and status.st_ctime_ns != last.st_ctime_ns and self._path is not None:
+            # `cp -p` puts the date back, but cannot hide from the change time. That also moves for harmless reasons.
+            is_as_it_was = _ATTRIBUTES(status) == _ATTRIBUTES(last) and paths.identity(self._path) == self.stamp[:2]
+            if is_as_it_was:
+                raise self.changed()
+        self.status = status
 
     def _reopened(self) -> Descriptor:
         assert self._path is not None
@@ -143,8 +157,8 @@ class Local(File):
 class Mapped(Local):
     """A file whose pages arrays view. tensorio itself still reads it, so saving ignores what was written to them."""
 
-    def __init__(self, label: str, path: str | None, descriptor: Descriptor, stamp: Stamp) -> None:
-        super().__init__(label, path, descriptor, stamp)
+    def __init__(self, label: str, path: str | None, descriptor: Descriptor, status: os.stat_result) -> None:
+        super().__init__(label, path, descriptor, status)
         self._pages: memoryview | None = None
 
     def close(self) -> None:
@@ -162,8 +176,7 @@ class Mapped(Local):
         import mmap
 
         descriptor = self._descriptor or self._reopened()
-        if Stamp.of(os.fstat(descriptor.number)) != self.stamp:
-            raise self.changed()
+        self._require_same(os.fstat(descriptor.number))
         # Copy on write, since writing through a view of read-only pages would kill the process.
         if sys.platform == "win32":
             return ranges.pinned(mmap.mmap(descriptor.number, 0, access=mmap.ACCESS_COPY))
@@ -180,8 +193,8 @@ def opened(label: str, path: str | None, descriptor: Descriptor, access: Access)
         contents = io.FileIO(descriptor.number, closefd=False).readall()
         return Snapshot(label, contents), Stamp.of(status)
     stamp = Stamp.of(status)
-    _outwait(stamp.modified)
-    file = (Mapped if access.mmap else Local)(label, path, descriptor, stamp)
+    _outwait(max(status.st_mtime_ns, status.st_ctime_ns))
+    file = (Mapped if access.mmap else Local)(label, path, descriptor, status)
     file.will_be_read = access.everything
     return Buffer(label, ranges.whole(file)) if access.in_memory else file, stamp
 
@@ -190,7 +203,7 @@ def unnamed(label: str, file: IO[bytes]) -> File:
     """A temporary file that has just been written. It stays readable after `file` is closed."""
     file.flush()
     descriptor = Descriptor(os.dup(file.fileno()))
-    return Local(label, None, descriptor, Stamp.of(os.fstat(descriptor.number)))
+    return Local(label, None, descriptor, os.fstat(descriptor.number))
 
 
 def _outwait(modified: int) -> None:

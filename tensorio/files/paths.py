@@ -85,9 +85,10 @@ def _blob_stores(folder: str) -> list[str]:
     return [store for store in stores if not os.path.islink(store)]
 
 
-def shown(text: str) -> str:
-    """A place, or any text with URLs in it, without the passwords and signed queries that those may hold."""
-    if "://" not in text:
-        return text
-    text = re.sub(r"(?<=://)[^/\s]*:[^/\s]*@|(?<=http://)[^/\s]*@|(?<=https://)[^/\s]*@", "", text)
-    return re.sub(r"(://[^?\n]*)\?[^\s'\"]*", r"\1", text)
+def shown(place: str) -> str:
+    """A path or a URL without the password and the signed query that a URL may hold."""
+    if "://" not in place:
+        return place
+    # A password may hold anything, even a slash. What looks like a port is none.
+    place = re.sub(r"(?<=://)(?:[^/:@?]*:(?!\d*(?:/|$)).*@|(?<=http://)[^/?]*@|(?<=https://)[^/?]*@)", "", place)
+    return place.partition("?")[0]

@@ -40,10 +40,13 @@ class Remote(File):
         self.schedule: Schedule | None = None
 
     def fetch(self, start: int, stop: int) -> memoryview:
-        data = self._fetch(start, stop)
-        if len(data) != stop - start:
-            raise self.changed()
-        return memoryview(data)
+        parts = []
+        while start < stop:  # a server may send less than it is asked for
+            parts.append(self._fetch(start, stop))
+            if not 0 < len(parts[-1]) <= stop - start:
+                raise self.changed()
+            start += len(parts[-1])
+        return memoryview(b"".join(parts))
 
     def fill(self, start: int, memory: Bytes) -> None:
         def fetch_part(first: int) -> None:

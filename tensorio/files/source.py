@@ -293,6 +293,12 @@ class Source:
         """An error in the entry or the file `name`."""
         return FormatError(cause, self.label(self.entry if name is None else name), offset, field, kind, missing)
 
+    def accept_moves(self) -> None:
+        """Note that tensorio has itself renamed the files and back, which must not be taken for a change."""
+        for file in self.files.values():
+            if isinstance(file, local.Local):
+                file.status = None
+
     def close(self) -> None:
         for file in self.files.values():
             file.close()

@@ -51,7 +51,7 @@ class Store:
         try:
             return url_to_fs(self.url, **self.options)[0]
         except (ImportError, ValueError, TypeError, OSError) as error:  # fsspec names the package that a scheme needs
-            raise Error(f"cannot reach {paths.shown(self.url)}: {paths.shown(str(error))}") from None
+            raise Error(f"cannot reach {paths.shown(self.url)}: {_told(error)}") from None
 
     def _path_of(self, name: str) -> str:
         """A file's path within its file system."""
@@ -118,7 +118,7 @@ class Store:
 
 
 class _WholeFile(Exception):
-    """The server has begun to send a large file whole."""
+    """The server has begun to send a large file whole, or will not tell its size."""
 
 
 class WebStore(Store):
@@ -220,15 +220,23 @@ def _state_of(response: Any, label: str, start: int) -> dict[str, Any]:
         )
     size = None
     if status == 206:
-        stated = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", headers.get("Content-Range", ""))
+        stated = re.fullmatch(r"bytes (\d+)-\d+/(\d+|\*)", headers.get("Content-Range", ""))
         if not stated or int(stated[1]) != start:
             raise FormatError("the server sends other bytes than were asked for", label, start, kind="unreadable")
+        if stated[2] == "*":
+            raise _WholeFile
         size = int(stated[2])
     return {"ranges": status == 206, "size": size, "version": headers.get("ETag") or headers.get("Last-Modified")}
 
 
 def _version(details: Mapping[str, Any]) -> list[Any]:
     return [details.get(key) for key in _VERSION_KEYS]
+
+
+def _told(error: Exception) -> str:
+    """Another library's error. Its words are left out if they may quote a URL, and so a secret."""
+    text = str(error)
+    return type(error).__name__ if re.search(r"://|[?@%]", text) else f"{type(error).__name__}: {text[:200]}"
 
 
 def _failure(error: Exception, label: str) -> FormatError:
@@ -242,4 +250,4 @@ def _failure(error: Exception, label: str) -> FormatError:
         return FormatError(_LOG_IN.format(""), label, kind="unreadable")
     if name in ("ClientPayloadError", "ServerDisconnectedError", "ConnectionResetError", "ClientOSError"):
         return FormatError("the connection dropped before the bytes had arrived", label, kind="unreadable")
-    return FormatError(f"cannot be fetched: {name}: {paths.shown(str(error))[:200]}", label, kind="unreadable")
+    return FormatError(f"cannot be fetched: {_told(error)}", label, kind="unreadable")

@@ -177,7 +177,7 @@ def _outcome(
     from tensorio.ops.outcome import Outcome, precision, worst_error
 
     sizes = sum(file.size for file in model.binding.source.files.values()), sum(map(len, files.values()))
-    if not dequantize and all(value is None for value in options.values()):
+    if not dequantize and all(value is None for name, value in options.items() if name != "keep"):
         return Outcome(*sizes, len(tensors), 0, reason="no other precision was asked for")
     if isinstance(path, str | os.PathLike) and os.path.isfile(path):  # reading is quicker than casting again
         written = Source(path)
@@ -194,7 +194,10 @@ def _outcome(
     changed = [(old, now) for old, now in pairs if precision(stored.get(old.name, old)) != precision(now)]
     quantized += sum(precision(now)[1] is not None for old, now in pairs if precision(old) == precision(now))
     if quantized and options.get("dtype") is not None:
-        reason = f"{counted(quantized, 'quantized tensor')} stayed so; `dequantize=True` makes floats of them"
+        reason = f"{counted(quantized, 'quantized tensor')} stayed so"
+        format = model.binding.format
+        if not isinstance(origin, Binding) or format.weights_only or "dequantize" in names_of(format.WriteOptions):
+            reason += "; `dequantize=True` makes floats of them"
     elif changed:
         reason = ""
     elif options.get("dtype") is None:

@@ -2,26 +2,15 @@
 
 from __future__ import annotations
 
-import json
 import os
-import re
 from collections.abc import Collection, Iterable
-from contextlib import closing
 from dataclasses import dataclass, field
 
 from tensorio.adapter import registry
-from tensorio.adapter.format import parse
 from tensorio.errors import Error, Finding, FormatError
 from tensorio.files import paths, places
 from tensorio.files.local import Access
-from tensorio.files.source import Source
-from tensorio.ops import ignoring
-from tensorio.ops.diagnosis import advised, impostors, text_damage
-
-_USUAL_NAME = re.compile(r"^model\.json|manifest\.json|\.index\.json|(model|weight|shard).*\.bin", re.IGNORECASE)
-"""Names that mark a model's file although their suffix is vague."""
-_BITCODE = (b"BC\xc0\xde", b"\xde\xc0\x17\x0b")
-"""How LLVM's files start, which share a suffix with a model format."""
+from tensorio.ops import file_kinds, ignoring
 
 
 @dataclass
@@ -100,72 +89,16 @@ class Survey:
 
     def _add(self, path: str, neighbours: Collection[str]) -> bool:
         """Note the file if it is a model's entry, or was meant to be. False if it seems to be something else."""
-        name = places.name_of(path)
-        if name.startswith("._"):  # what macOS keeps of a file's attributes on a foreign disk
-            return False
-        suffix = registry.suffix_of(name.removesuffix(registry.WRAPPER)) if registry.by_suffix(name) else ""
-        is_foreign = impostors.has_foreign_suffix(name)
-        by_name = is_foreign or (
-            bool(suffix) and (suffix not in registry.VAGUE_SUFFIXES or bool(_USUAL_NAME.search(name)))
-        )
-        if not places.is_url(path) and not os.path.isfile(path):
-            if by_name and not os.path.exists(path):
-                self._fault("missing-file", f"is a link to {os.readlink(path)!r}, which does not exist", path)
-            return by_name
-        try:
-            with closing(Source(path, access=self.access)) as source:
-                return self._add_source(path, source, suffix, by_name, neighbours)
-        except FormatError as error:
-            if by_name:
-                self.findings.append(Finding.of(error))
-            return by_name
-
-    def _add_source(self, path: str, source: Source, suffix: str, by_name: bool, neighbours: Collection[str]) -> bool:
-        head = source.head()
-        kind, cause = impostors.stand_in(source.data) or (("truncated", "is empty") if not head else ("", ""))
-        if kind:
-            # A manifest may have any name, but then its weights lie beside it.
-            beside_weights = suffix == ".json" and any(_is_pointer_to_weights(other) for other in neighbours)
-            is_lost = by_name or (kind == "git-lfs-pointer" and (suffix == ".bin" or beside_weights))
-            if kind == "html-page" and suffix in registry.SHARED_SUFFIXES and not re.search(rb"(?i)<html|40\d", head):
-                is_lost = False  # XML, or a template
-            if is_lost and (suffix in registry.VAGUE_SUFFIXES or not suffix) and kind != "gzip":
-                self._fault(kind, cause, path)
-            elif is_lost:
-                self.models[path] = [path]
-            return is_lost
-        unread = impostors.foreign(source.entry, head) if suffix or by_name else None
-        format = None if unread and "pnnx" in unread else registry.by_content(source)
-        files, has_tensors = None, False
-        if format or (by_name and suffix):
-            try:
-                parsed = parse(format or registry.recognise(source), source, strict=False, header_only=True)
-                files, has_tensors = parsed.files, bool(parsed.rows)
-            except Error:
-                pass
-        if (
-            unread
-            and not has_tensors
-            and (suffix in ("", *registry.SHARED_SUFFIXES) or impostors.has_foreign_suffix(source.entry))
-        ):
-            self.unread.append(Finding("unsupported-format", unread, paths.shown(path), 0))
-            return True
-        if format is not None:
-            is_model = (
-                has_tensors or format.name in registry.by_suffix(source.entry) or format.name in registry.DISTINCTIVE
-            )
-        else:
-            is_model = has_tensors or (by_name and not _is_stranger(path, source, suffix, neighbours))
-        if is_model:
-            own = [places.beside(path, file) for file in files] if files else [path]
-            self.models[own[0] if _key(own[0]) != _key(path) else path] = own
-            self._claimed.update(map(_key, own))
-            if not suffix:
+        kind = file_kinds.kind_of(path, neighbours, self.access)
+        if isinstance(kind, file_kinds.Entry):
+            # A later part of a model leads to its first, which is then the entry.
+            self.models[path if _key(kind.files[0]) == _key(path) else kind.files[0]] = kind.files
+            self._claimed.update(map(_key, kind.files))
+            if not kind.is_named:
                 self._unnamed.append(path)
-        return is_model
-
-    def _fault(self, kind: str, cause: str, path: str) -> None:
-        self.findings.append(Finding(kind, advised(cause, kind), paths.shown(path), 0))
+        elif kind is not None:
+            (self.findings if isinstance(kind, file_kinds.Lost) else self.unread).append(kind.finding)
+        return kind is not None
 
     def _drop_second_names(self) -> None:
         """In a cache, models are links to blobs with no suffix. The blobs are then not checked on their own too."""
@@ -187,31 +120,6 @@ def _rank(path: str) -> tuple[int, str]:
     """An index or a manifest comes before the shards that it names, so those are never opened on their own."""
     suffix = registry.suffix_of(places.name_of(path).removesuffix(registry.WRAPPER))
     return 0 if suffix.endswith(".json") else 2 if suffix in ("", ".bin") else 1, path
-
-
-def _is_pointer_to_weights(path: str) -> bool:
-    if not re.search(r"\.bin$|shard\d+of\d+$", path.lower()) or not os.path.isfile(path):
-        return False
-    found = impostors.stand_in(Source(path).data)
-    return found is not None and found[0] == "git-lfs-pointer"
-
-
-def _is_stranger(path: str, source: Source, suffix: str, neighbours: Collection[str]) -> bool:
-    """Whether a file that has a model's name, but no model's signature, is some other program's and not damaged."""
-    head = source.head()
-    if suffix not in registry.SHARED_SUFFIXES or not any(head):
-        return False
-    if suffix == ".json":
-        try:
-            json.loads(bytes(source.data))
-        except (ValueError, RecursionError):
-            return False
-        return True
-    if suffix == ".bin":
-        return True
-    # A graph too old to have a magic number starts with its two counts.
-    has_weights = path[: -len(suffix)] + ".bin" in neighbours and re.match(rb"\s*\d+\s+\d+\s", head) is not None
-    return head.startswith(_BITCODE) or (text_damage.is_text(memoryview(head)) and not has_weights)
 
 
 def belongs_to_a_model(path: str) -> bool:

@@ -10,10 +10,11 @@ from typing import Any
 from tensorio.adapter import replacing
 from tensorio.adapter.binding import Opener, entry_name, reread
 from tensorio.adapter.format import Repaired
+from tensorio.codecs import kind_of
 from tensorio.errors import Error, Finding, FormatError, Note
 from tensorio.files import local
 from tensorio.files.local import Access
-from tensorio.files.ranges import File
+from tensorio.files.ranges import Composed, File
 from tensorio.files.saving import Progress, Target
 from tensorio.files.source import PathLike, Source, SourceLike
 from tensorio.model import Model
@@ -29,6 +30,7 @@ _LOST = ("truncated", "zero-filled", "non-finite", "checksum", "git-lfs-pointer"
 _MOST_TRIED = 64 << 20
 """To learn whether a model can be mended, `check` rewrites files of up to this size."""
 _CHUNK = 1 << 20
+_SAMPLE = 1 << 12
 
 
 def repair(
@@ -109,9 +111,13 @@ def _reached(source: Source, opener: Opener) -> tuple[Model, list[str]]:
         actions.append(undone[1])
     if failure.kind not in _LOST:
         try:
-            return opened(source, opener, strict=False), actions
+            model = opened(source, opener, strict=False)
         except FormatError:
             pass
+        else:
+            if failure.kind != "surplus-bytes" or not _may_be_weights(failure, trials, model):
+                return model, actions
+            failure.cause = "the bytes left over may be weights, and then those before them are out of place"
     raise _refusal(failure.file, failure.kind, Finding.of(failure).message, failure.offset)
 
 
@@ -124,6 +130,9 @@ def _undone(error: FormatError, trials: Trials) -> tuple[dict[str, File], str] |
         return {name: _spooled(source, name, _unpacked(source, name))}, f"unpacked {name!r}, which was gzip"
     if error.kind == "line-endings" and text_damage.LENGTHENED in error.cause:
         return {name: _spooled(source, name, _with_lf(source.read(name)))}, f"turned CRLF back into LF in {name!r}"
+    if error.kind == "surplus-bytes" and (start := _restart(source.read(name), error.offset or 0)):
+        whole = Composed(source.label(name), source.read(name)[start:])
+        return {name: whole}, f"dropped the first {start:,} bytes of {name!r}, after which its download began again"
     other = trials.stand_in_for(name) if error.kind == "missing-file" else None
     if other and not (source.folder and belongs_to_a_model(os.path.join(source.folder, other))):
         return {name: source.file(other)}, f"took {other!r} for the missing {name!r}"
@@ -131,6 +140,27 @@ def _undone(error: FormatError, trials: Trials) -> tuple[dict[str, File], str] |
         first, second = pair
         return {first: source.file(second), second: source.file(first)}, f"swapped {first!r} and {second!r} back"
     return None
+
+
+def _restart(data: fields.Data, size: int) -> int:
+    """Where a file of `size` bytes starts over, as when a server ignored the range of a resumed download; else 0."""
+    start = len(data) - size
+    head = bytes(data[: min(start, _SAMPLE)]) if 0 < start <= size else b""
+    return start if len(set(head)) > 8 and bytes(data[start : start + len(head)]) == head else 0
+
+
+def _may_be_weights(surplus: FormatError, trials: Trials, model: Model) -> bool:
+    """Whether bytes at the end of a file could be the last of its weights, pushed there by others before them."""
+    name = trials.name_of(surplus)
+    if name is None or surplus.offset is None:
+        return True
+    data = fields.joined(trials.source.read(name)[surplus.offset : surplus.offset + _SAMPLE])
+    if len(set(data)) < 2 or (text_damage.is_text(data) and bytes(data).isascii()):
+        return False
+    # Quantized values and integers look like anything.
+    last = [tensor for tensor in model.current().values() if tensor.nbytes][-1:]
+    are_floats = all(tensor.codec.is_view and kind_of(tensor.codec.dtype_name) == "float" for tensor in last)
+    return text_damage.looks_like_weights(data) if are_floats else len(data) >= 64
 
 
 def _unpacked(source: Source, name: str) -> Iterator[bytes]:

@@ -6,6 +6,7 @@ row does. A download stops anywhere, in the middle of values that were dense unt
 
 from __future__ import annotations
 
+import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterator
 from itertools import accumulate
@@ -26,6 +27,10 @@ _BEFORE = 256
 """How many bytes before a run must be dense."""
 _MOST_PADDING = 0.3
 """The share of a model's last tensor that may be rows of padding."""
+_MANY_MATRICES = 3
+"""So many whole matrices of zeros in a row are no design, even if the run begins where one of them does."""
+_BORN_AS_ZEROS = re.compile(r"lora|adapter|zero|bias|mask|exp_avg|moment|grad|optim|state|cache", re.IGNORECASE)
+"""Parts of the names of matrices that training starts as zeros, or that hold no weights."""
 _CHUNK = 1 << 20
 _MOST_RUNS = 64
 """How many runs of one tensor are looked at. One with more is sparse by design."""
@@ -40,13 +45,13 @@ def may_hold_run(values: Array) -> bool:
 def findings(parsed: Parsed, suspects: Collection[str]) -> Iterator[Finding]:
     """`suspects` names the tensors in which the scan met many zeros. The end of each file is looked at too."""
     source = parsed.reader.source
-    for name in parsed.files[1:] if not parsed.weights_only else ():
-        data = source.read(name)
-        if len(data) >= _LEAST_ZERO_FILE and end_of_run(data, 0) == len(data):
-            yield Finding(
-                "zero-filled", advised(f"holds nothing but zeros, {CAUSE}", "zero-filled"), source.label(name), 0
-            )
-            return
+    companions = {name: source.read(name) for name in parsed.files[1:]}
+    empty = [name for name, data in companions.items() if _LEAST_ZERO_FILE <= len(data) == end_of_run(data, 0)]
+    # Arrays with no graph may well be all zeros.
+    if empty and (len(empty) < len(companions) or not parsed.weights_only):
+        cause = advised(f"holds nothing but zeros, {CAUSE}", "zero-filled")
+        yield from (Finding("zero-filled", cause, source.label(name), 0) for name in empty)
+        return
     lasts = {storage.file: name for name, _, _, storage, _, size, _ in parsed.rows.values() if size}
     tails = [name for name in lasts.values() if not any(bytes(Tensor(*parsed.rows[name]).payload[-64:]))]
     if not (tails or suspects):
@@ -61,7 +66,7 @@ def findings(parsed: Parsed, suspects: Collection[str]) -> Iterator[Finding]:
     for start in sorted(starts):
         if (size := weights.damage_at(start)) is not None:
             tensor, within = weights.tensor_at(start)
-            cause = f"{size:,} bytes of weights are zeros, from the middle of tensor {tensor.name!r} on, {CAUSE}"
+            cause = f"{size:,} bytes of weights are zeros, from tensor {tensor.name!r} on, {CAUSE}"
             offset = None if tensor.offset is None or not tensor.is_view else tensor.offset + within
             yield Finding(
                 "zero-filled", advised(cause, "zero-filled"), source.label(tensor.file or ""), offset, tensor.name, size
@@ -102,18 +107,19 @@ class _Weights:
         before = bytes(self.data[max(start - _BEFORE, 0) : start])
         is_dense = before.count(0) < len(before) // 4 and len(set(before)) >= len(before) // 6
         holds_weights = codecs.kind_of(tensor.codec.dtype_name) == "float" or len(tensor.shape) > 1
-        if not (within and tensor.shape and is_dense and holds_weights):
+        if not (tensor.shape and is_dense and holds_weights):
             return None
         stop = end_of_run(self.data, start)
-        # A last value may end in a zero byte or two, so the run seems to begin that much early.
-        row = max(tensor.nbytes * (tensor.shape[-1] if len(tensor.shape) > 1 else 1) // tensor.size, 1)
-        is_short = tensor.codec.dtype_name != "float32" and -within % row <= 2
-        on_row = within % row == 0 or is_short
-        if stop - start < max(LEAST_RUN, 2 * row) or tensor.nbytes - within <= 2:
-            return None
         lost = self.tensors[bisect_left(self.starts, start) : bisect_right(self.starts, stop) - 1]
-        swallows_matrix = any(sum(size > 1 for size in other.shape) > 1 for other in lost)
+        matrices = sum(sum(size > 1 for size in it.shape) > 1 and not _BORN_AS_ZEROS.search(it.name) for it in lost)
+        # A last value may end in a zero byte or two, so the run seems to begin that much early.
+        if not within or tensor.nbytes - within <= 2:
+            return stop - start if matrices >= _MANY_MATRICES and stop - start >= _LEAST_ZERO_FILE else None
+        row = max(tensor.nbytes * (tensor.shape[-1] if len(tensor.shape) > 1 else 1) // tensor.size, 1)
+        if stop - start < max(LEAST_RUN, 2 * row):
+            return None
+        on_row = within % row == 0 or (tensor.codec.dtype_name != "float32" and -within % row <= 2)
         offset = tensor.offset or 0
         on_block = (offset + within) % LEAST_RUN == 0 and offset % LEAST_RUN != 0
         is_long_tail = stop == len(self.data) and len(tensor.shape) > 1 and within < (1 - _MOST_PADDING) * tensor.nbytes
-        return stop - start if not on_row or swallows_matrix or on_block or is_long_tail else None
+        return stop - start if not on_row or matrices or on_block or (is_long_tail and not lost) else None

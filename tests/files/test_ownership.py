@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 import tracemalloc
 import warnings
 from contextlib import suppress
@@ -240,3 +241,16 @@ def test_every_job_runs_once_and_the_earliest_error_is_raised():
     assert sorted(done) == list(range(500))
     with pytest.raises(KeyError, match="3"):
         threads.spread(dict.fromkeys(range(3)).__getitem__, range(9), 4)
+
+
+@posix_only
+def test_a_change_that_keeps_the_date_is_seen_and_harmless_ones_are_not(path):
+    with tensorio.open(path) as model:
+        before = path.stat()
+        path.chmod(0o600)
+        assert model["a"].tobytes() == LARGE["a"].tobytes()
+        time.sleep(0.02)
+        overwrite(path)
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+        with pytest.raises(tensorio.FormatError, match="has changed"):
+            model["c"]

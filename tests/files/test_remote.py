@@ -234,5 +234,6 @@ def test_a_model_on_the_hub():
 
 
 def test_what_is_shown_of_a_url():
-    assert paths.shown("see https://me:pw@host/a%20b.onnx?sig=1&x=2 now") == "see https://host/a%20b.onnx now"
+    assert paths.shown("https://me:p/w@host/a%20b.onnx?name*=UTF-8''a&sig=2") == "https://host/a%20b.onnx"
+    assert paths.shown("https://host:8080/@scope/a.onnx") == "https://host:8080/@scope/a.onnx"
     assert paths.shown("hf://org/model@main/a.gguf") == "hf://org/model@main/a.gguf"

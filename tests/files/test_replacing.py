@@ -97,7 +97,7 @@ def test_save_keeps_all_that_convert_does(tmp_path):
     assert tensorio.open(tmp_path / "n.safetensors").metadata == {"other": "text"}
 
 
-@pytest.mark.parametrize("name", ["config.json", "notes.txt"])
+@pytest.mark.parametrize("name", ["config.json", "notes.txt", "search.index.json", "notes.pt"])
 def test_a_file_that_is_no_model_is_not_replaced(tmp_path, name):
     (path := tmp_path / name).write_text('{"hidden_size": 3}')
     format = "tfjs" if name == "config.json" else "npz"
@@ -177,3 +177,35 @@ def test_a_read_only_target_is_replaced_and_stays_read_only(form, tmp_path):
     tensorio.update(entry, {"a": np.zeros((300, 300))}, entry)
     assert not tensorio.load(entry)["a"].any()
     assert {file.name: file.stat().st_mode & stat.S_IWRITE for file in tmp_path.iterdir()} == dict.fromkeys(files, 0)
+
+
+def test_a_save_in_place_does_not_break_a_copy_of_the_entry(tmp_path):
+    tensorio.save(path := tmp_path / "model.json", LARGE)
+    shutil.copy(path, tmp_path / "backup.json")
+    before = snapshot(tmp_path)
+    with pytest.raises(tensorio.Error, match=r"also belongs to .*backup\.json"):
+        tensorio.convert(path, path, "float16", overwrite=True)
+    assert snapshot(tmp_path) == before
+
+
+def test_two_graphs_follow_the_weights_that_they_share(tmp_path):
+    path = write_files(tmp_path, files_of("ncnn", LARGE))
+    tensorio.convert(path, binary := tmp_path / "model.param.bin")
+    tensorio.convert(path, path, "float16")
+    assert [array.dtype for array in tensorio.load(binary).values()] == [np.float16] * 3
+
+
+def test_a_model_can_be_saved_again_after_a_save_in_place_has_failed(tmp_path, monkeypatch):
+    model = tensorio.open(path := write_files(tmp_path, files_of("tfjs", LARGE)))
+    model["a"], replace = np.zeros((300, 300)), os.replace
+
+    def failing(old, new):
+        if new == str(path):
+            raise OSError(28, "No space left on device")
+        replace(old, new)
+
+    with monkeypatch.context() as patch, pytest.raises(tensorio.Error, match="No space"):
+        patch.setattr(os, "replace", failing)
+        model.save(path)
+    model.save(path)
+    assert contents(tensorio.load(path)) == contents(LARGE | {"a": np.zeros((300, 300), np.float32)})

@@ -525,3 +525,18 @@ def test_explain_names_a_failed_download():
 def test_padding_before_constant_values_is_no_trace_of_text_mode():
     np.savez(stream := io.BytesIO(), **{f"w{n}": np.tile(np.float16([2, 4]), 50) for n in range(9)})
     assert kinds({"m.npz": stream.getvalue().replace(b"w8.npy", b"x8.npy", 1)}) == ["malformed"]
+
+
+def test_zeros_that_begin_with_a_tensor_and_cover_several():
+    arrays = {f"layer{n}": weights(128, n)["a"] * (n < 2) for n in range(5)}
+    assert kinds(files_of("onnx-external", {name: array + 0.0 for name, array in arrays.items()})) == ["zero-filled"]
+
+
+@pytest.mark.parametrize("form", MAKERS)
+def test_five_missing_bytes_are_a_cut(form):
+    assert kinds(damaged(form, lambda data: data[:-5])[0]) == ["truncated"]
+
+
+def test_a_fault_before_weights_of_zeros_is_not_put_down_to_them():
+    files, name = damaged("safetensors", lambda data: data.replace(b"F32", b"F33"), arrays={"a": np.zeros(9999, "f4")})
+    refused(files, "malformed", name)

@@ -29,6 +29,11 @@ STRANGERS = {
     "Level.bytes": bytes(range(99)),
     "._model.safetensors": b"\0\5\x16\7" + bytes(200),
     "empty.txt": b"",
+    "search.index.json": b'{"words": []}',
+    "asset-manifest.json": b"",
+    "cubism/model.json": b'{"model": "a.moc",}',
+    "index.pt": b'<html xmlns:tal="http://xml.zope.org/namespaces/tal"></html>',
+    "font.pfm": b"\0\1" + bytes(range(200)),
 }
 
 
@@ -54,7 +59,7 @@ def test_strangers_are_left_alone(project, cli):
     assert result.code == 0 and "HDF5" in result.out
     assert result.out.splitlines()[-1] == (
         "1 model checked, 0 with findings; "
-        "skipped 0 ignored or excluded paths, 1 model of other formats, 13 other files"
+        "skipped 0 ignored or excluded paths, 1 model of other formats, 18 other files"
     )
     assert tensorio.open(project).files == ["model.safetensors"]
 
@@ -81,7 +86,7 @@ def test_models_are_found_by_content(project):
 
 
 @pytest.mark.parametrize(
-    "name", ["a.onnx", "a.tflite", "a.pt", "a.h5", "a.mlmodel", "a.onnx.bytes", "pytorch_model.bin"]
+    "name", ["a.onnx", "a.tflite", "a.pt", "a.h5", "a.mlmodel", "a.mnn", "a.onnx.bytes", "pytorch_model.bin"]
 )
 def test_a_pointer_or_an_empty_file_with_any_model_suffix(name, project):
     for contents, kind in ((POINTER, "git-lfs-pointer"), (b"", "truncated")):
@@ -90,8 +95,12 @@ def test_a_pointer_or_an_empty_file_with_any_model_suffix(name, project):
 
 
 def test_pointers_in_place_of_a_manifest_and_its_weights(project):
-    write_files(project, {"web/face.json": POINTER, "web/face.bin": POINTER})
-    assert found(project) == [("git-lfs-pointer", "web/face.bin"), ("git-lfs-pointer", "web/face.json")]
+    write_files(project, {"web/face.json": POINTER, "web/face.bin": POINTER, "net.bytes": POINTER})
+    assert found(project) == [
+        ("git-lfs-pointer", "net.bytes"),
+        ("git-lfs-pointer", "web/face.bin"),
+        ("git-lfs-pointer", "web/face.json"),
+    ]
 
 
 @posix_only

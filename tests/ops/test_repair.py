@@ -162,3 +162,19 @@ def test_the_command_says_what_it_did_and_never_changes_its_input(cli, tmp_path)
     assert (tmp_path / "m.gguf").read_bytes() == data
     assert cli("repair", path, "-o", path, "--force").code == 2 and gzip.decompress(path.read_bytes()) == data
     assert "Nothing needed mending" in cli("repair", tmp_path / "m.gguf", "-o", tmp_path / "n.gguf").out
+
+
+@pytest.mark.parametrize("form", ["safetensors", "gguf", "npy", "ncnn", "tfjs", "barracuda"])
+def test_a_download_that_began_again(form, tmp_path):
+    *_, last = files = files_of(form, weights(100))
+    assert mended(tmp_path, files | {last: files[last][:50_000] + files[last]}) == files
+
+
+@pytest.mark.parametrize("form", ["safetensors", "gguf", "npy", "ncnn", "tfjs"])
+@pytest.mark.parametrize("count", [2, 500])
+def test_surplus_is_dropped_only_if_it_cannot_be_weights(form, count, tmp_path):
+    *_, last = files = files_of(form)
+    data, floats = files[last], weights(40, seed=1)["a"].ravel()[:count].tobytes()
+    assert_refused(tmp_path / "shifted", files | {last: data[:-400] + floats + data[-400:]})
+    for number, junk in enumerate([b"spare\n" * count, b"\xff" * 40, np.random.default_rng(0).bytes(333)]):
+        assert mended(tmp_path / str(number), files | {last: data + junk}) == files

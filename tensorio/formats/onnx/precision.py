@@ -26,6 +26,7 @@ _LEAST_VALUES = 256
 """A smaller tensor would save little more than its `Cast` takes."""
 _FLOAT = CODES["float32"]
 _FLOAT16_LEAST = -65504
+_VARIANCE = 4
 
 _EXACT = {"Range", "OneHot", "NonMaxSuppression", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 _EXACT |= {"Floor", "Ceil", "Round", "Mod", "Sin", "Cos", "Tan", "Log", "Reciprocal", "BitCast"}
@@ -62,6 +63,8 @@ def _is_needed_exactly(graph: Graph, value: Value, tensor: Tensor) -> bool:
     for node, slot in uses.final_readers(graph, value, uses.MOVING | {"Identity"}):
         if node.op in _EXACT or (slot and node.op in _EXACT_AFTER_FIRST) or any(map(node.op.__contains__, _QUANTIZED)):
             return True
+        if node.op == "BatchNormalization" and slot == _VARIANCE:
+            return True  # the result is divided by its root, and it may be too small for float16
         if node.op == "Cast" and "float" not in onnx.DATA_TYPES.get(node.number(b"to"), ("", "", ""))[1]:
             return True  # indices that are kept as floats
     # A mask of float32's least value, which float16 lacks.

@@ -40,6 +40,8 @@ _CUT_OR_WRONG = "If the file is smaller than its original, copy it again; if not
 _RENAME = "has exactly the size needed: rename that"
 _LENIENT = "`strict=False` opens the model as it is"
 
+_CUT_FIELD = 16
+"""How far before a run of zeros a field may start that the run has broken."""
 _UNEXPLAINED = ("malformed", "truncated", "surplus-bytes", "unknown-format", "checksum", "shard-order", "missing-file")
 _PROOF_LIMIT = 16 << 20
 """A repair is tried in memory on up to this many bytes. Larger files have enough line ends to go by statistics."""
@@ -84,6 +86,7 @@ class Diagnosis:
         """The error that names the cause of `error`; that one itself if nothing more is known."""
         if error.kind not in _UNEXPLAINED:
             return error
+        error = self._behind_surplus(error) if error.kind == "surplus-bytes" else error
         source = self.source
         names, failed = list(source.files), self.trials.name_of(error)
         as_text = [name for name in names if text_damage.may_have_been_text(source.read(name))]
@@ -98,6 +101,15 @@ class Diagnosis:
             (self._zeroed_tail(name, error) for name in names if name == present),
         )
         return next(filter(None, causes), None) or self._with_advice(failed, error)
+
+    def _behind_surplus(self, error: FormatError) -> FormatError:
+        """Bytes also seem left over if the end of the file was lost or zeroed. A lenient reading then shows that."""
+        try:
+            binding = self.trials.opener(self.source.variant({}), False, False).binding
+            cuts = [found for found in binding.format.verify(binding.parsed) if found.kind == "truncated"]
+        except FormatError as lenient:
+            return lenient if lenient.kind in ("malformed", "truncated") and lenient.file == error.file else error
+        return FormatError(cuts[0].message, cuts[0].file, cuts[0].offset, None, "truncated", 1) if cuts else error
 
     def of_model(self, model: Model, suspects: Sequence[str]) -> FormatError | None:
         """The damage to a model that did open. A valid model may hold any bytes, so this asks for more evidence."""
@@ -172,7 +184,7 @@ class Diagnosis:
         start = zeros.start_of_run(data, len(data)) if error.kind in ("malformed", "checksum") else 0
         if len(data) - start < zeros.LEAST_RUN or not start:
             return None
-        if error.kind == "malformed" and (error.offset or 0) < start - zeros.LEAST_RUN:
+        if error.kind == "malformed" and (error.offset or 0) < start - _CUT_FIELD:
             return None
         cause = f"its last {len(data) - start:,} bytes are zeros, {zeros.CAUSE}"
         return self.source.error(advised(cause, "zero-filled"), name, start, kind="zero-filled")

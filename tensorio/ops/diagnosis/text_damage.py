@@ -132,6 +132,21 @@ def first_slip(data: memoryview) -> int | None:
     return min((at for at in found if all(len(set(side)) > 16 for side in sides[at])), default=None)
 
 
+def looks_like_weights(data: memoryview) -> bool:
+    """Whether bytes are varied floats of the magnitudes that weights have, from whichever byte they are read."""
+    octets = np.frombuffer(data, np.uint8)
+    if is_text(data) and bytes(data).isascii():
+        return False
+    for width, usual in _USUAL.values():
+        for phase in range(width):
+            tops = octets[phase::width] & 0x7F
+            tops = tops[tops != 0]  # a zero says nothing
+            enough = len(tops) >= (1 if width == 4 and phase == 3 and len(octets) % 4 == 0 else _WINDOW // 2)
+            if enough and ((usual.start <= tops) & (tops < usual.stop)).mean() >= 0.9:
+                return True
+    return False
+
+
 def first_shift(sample: memoryview, data: fields.Data, tensors: Iterable[Tensor]) -> int | None:
     """An offset, after some LF, where floats make sense only if read a byte or more earlier: bytes were lost before it.
 

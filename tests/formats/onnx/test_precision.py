@@ -115,8 +115,9 @@ def test_what_must_be_exact_stays(tmp_path):
         node("DequantizeLinear", ["x", "scale"], ["a"]),
         node("Div", ["weight", "divisor"], ["b"]),
         node("Add", ["mask", "default"], ["c"]),
+        node("BatchNormalization", ["x", "small", "small", "small", "variance"], ["d"]),
     ]
-    arrays = {name: weights(512) for name in ("indices", "scale", "divisor", "default", "result", "weight")}
+    arrays = {name: weights(512) for name in ("indices", "scale", "divisor", "variance", "default", "result", "weight")}
     arrays |= {"small": weights(255), "mask": np.triu(np.full((32, 32), np.finfo("f").min, "f"), 1)}
     proto = model_of(nodes, [from_array(a, name) for name, a in arrays.items()], [value("default")], [value("result")])
     tensorio.convert(proto.SerializeToString(), tmp_path / "m.onnx", "float16")
