@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 from tensorio.adapter import registry, shards
@@ -13,12 +14,14 @@ from tensorio.adapter.reader import Reader
 from tensorio.errors import FormatError, MissingFileError, Note
 from tensorio.files import paths
 from tensorio.files.source import Source
+from tensorio.host import threads
 from tensorio.schemas import fields, safetensors
 from tensorio.tensor import Row, Tensor
 
 T = TypeVar("T")
 
 DEFAULT_SHARD_SIZE = 5_000_000_000
+_AT_ONCE = 16
 _MOST_SEARCHED = 1 << 20
 """How far into a JSON file `weight_map` is looked for. Only the index's few `metadata` come before it."""
 
@@ -47,14 +50,23 @@ def first_shard(head: bytes, source: Source) -> bytes | None:
     return None if found is None else found[1] or b""
 
 
-def read(reader: Reader, read_shard: Callable[[str], Sequence[Row]]) -> Sharded:
-    """The entry as an index, and the tensors that `read_shard` finds in its shards."""
+def read(
+    reader: Reader,
+    read_shard: Callable[[str], Sequence[Row]],
+    headers: Callable[[int], Sequence[tuple[int, int]]] | None = None,
+) -> Sharded:
+    """The entry as an index, and the tensors that `read_shard` finds in its shards.
+
+    `headers` gives, for the size of a shard, the ranges that reading it will likely need besides its start.
+    """
     container = reader.parse(safetensors.Index)
     stated = container["index"].value["weight_map"]
     normal = {shard: paths.normal(shard) for shard in set(stated.values())}
     homes = {name: normal[shard] for name, shard in stated.items()}
     files = sorted(set(normal.values()))
     reader.source.expect(files)
+    if headers:
+        _prefetch(reader.source, files, headers)
     found: dict[str, Sequence[Row]] = {}
     for shard in files:
         try:
@@ -71,6 +83,18 @@ def read(reader: Reader, read_shard: Callable[[str], Sequence[Row]]) -> Sharded:
         if elsewhere or reader.strict:
             raise _not_in_shard(reader, name, homes[name], elsewhere)
     return Sharded(container, files, rows, stale, absent)
+
+
+def _prefetch(source: Source, names: list[str], headers: Callable[[int], Sequence[tuple[int, int]]]) -> None:
+    """Distant shards are asked side by side. One that fails does so again, with its cause, when it is read."""
+
+    def fetch(name: str) -> None:
+        with suppress(FormatError):
+            file = source.file(name)
+            file.prefetch(headers(file.size))
+
+    if source.store is not None:
+        threads.spread(fetch, names, _AT_ONCE)
 
 
 def _not_in_shard(reader: Reader, name: str, shard: str, elsewhere: str | None) -> FormatError:

@@ -20,8 +20,10 @@ from tensorio.schemas import zip as pkzip
 
 MAIN, CONSTANTS = "data", "constants"
 """The stems of an archive's pickles, which also name the folders of their storages."""
-_MAGIC = re.escape(torch.MAGIC_NUMBER.to_bytes(10, "little"))
-STREAM_SIGNATURE = rb"\x80[\2-\5](?:\x95.{8})?\x8a\x0a%s|L%dL?\n" % (_MAGIC, torch.MAGIC_NUMBER)
+_MAGIC = torch.MAGIC_NUMBER.to_bytes(10, "little")
+STREAM_SIGNATURE = rb"\x80[\2-\5](?:\x95.{8})?\x8a\r?\n%s|L%dL?\r?\n" % (re.escape(_MAGIC), torch.MAGIC_NUMBER)
+"""The number's length happens to be LF. With CR before it, the file is still known, so that the cause can be named."""
+_STREAM_START = b"\x80\2\x8a\n" + _MAGIC
 _FETCHED_AT_ONCE = 1 << 22
 
 
@@ -262,7 +264,7 @@ def layout_of(reader: Reader, file: str) -> Layout:
             "If you trust it, load it with torch and save it again"
         )
         raise reader.source.error(cause, file, 0, kind="unsupported-format")
-    if re.match(STREAM_SIGNATURE, head, re.DOTALL) or (head.startswith(b"\x80") and len(head) < 32):
+    if re.match(STREAM_SIGNATURE, head, re.DOTALL) or (head and _STREAM_START.startswith(head)):
         return Streamed(reader, file)
     if head.startswith(pkzip.MEMBER[: len(head)]) or pkzip.find_directory(reader.source.read(file)) is not None:
         return Zipped(reader, file)

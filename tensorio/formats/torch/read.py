@@ -23,6 +23,7 @@ from tensorio.tensor import Row, Tensor
 
 _USUAL_FIRST_MEMBER = rb"PK\x03\x04.{26}[^/\0]*/(?:data\.pkl|data/\d|code/|version|byteorder)(?![^\0]{0,200}?\.npy)"
 _USUAL_NAME = r"(?:diffusion_)?pytorch_model[\w.-]*\.bin"
+_LEAST_END, _MOST_END = 1 << 12, 1 << 17
 _MOST_SEARCHED = 1 << 22
 """How much of an archive's directory is searched for `data.pkl`."""
 
@@ -71,9 +72,15 @@ def read(reader: Reader) -> Checkpoint:
     head = reader.source.head()
     is_file = head.startswith((pkzip.MEMBER, b"\x80"))
     if not is_file and (hub_index.names_index(reader.entry) or hub_index.first_shard(head, reader.source) is not None):
-        index = hub_index.read(reader, read_file)
+        index = hub_index.read(reader, read_file, _ends)
         return Checkpoint(layouts, index.rows, index)
     return Checkpoint(layouts, read_file(reader.entry))
+
+
+def _ends(size: int) -> list[tuple[int, int]]:
+    """Where a file's pickle and directory are likely to lie, within the share of it that listing may fetch."""
+    reach = min(max(size // 200, _LEAST_END), _MOST_END)
+    return [(0, reach), (max(size - reach, 0), size)]
 
 
 def scales(parsed: Checkpoint) -> dict[str, Scaled]:

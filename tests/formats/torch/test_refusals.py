@@ -253,3 +253,9 @@ def test_the_usual_name_stands_for_a_checkpoint_unless_the_contents_are_another_
         tensorio.open({"pytorch_model.bin": b"\7\7" + saved(torch.ones(9), **STREAM)[2:]})
     tensorio.save(stream := io.BytesIO(), {"w": [1]}, format="safetensors")
     assert tensorio.open({"pytorch_model.bin": stream.getvalue()}).format == "safetensors"
+
+
+def test_a_stream_that_went_through_a_text_transfer_and_a_short_plain_pickle():
+    data = saved(torch.rand(999), **STREAM).replace(b"\n", b"\r\n")
+    assert [finding.kind for finding in tensorio.check({"a.pt": data}).findings] == ["line-endings"]
+    assert [finding.kind for finding in tensorio.check({"a.pt": pickle.dumps([1])}).findings] == ["unsupported-format"]
