@@ -92,7 +92,10 @@ def _copies(rows: Iterable[Row]) -> dict[str, Array]:
             jobs += _jobs(Tensor(*row), arrays, PART)
         elif size and storage.data is not None and (type(codec) is Plain or (codec.unit and not codec.is_view)):
             if storage is not held or not first <= start <= edge - size:
-                window, first = fields.window_of(storage.data, start, _SMALL)
+                # Some formats store their tensors last to first.
+                window, first = fields.window_of(
+                    storage.data, start if start >= first else max(start - _SMALL, 0), 2 * _SMALL
+                )
                 held, edge = storage, first + len(window)
             raw = window[start - first : start - first + size]
             if type(codec) is Plain:

@@ -31,6 +31,8 @@ _MOST_TRIED = 64 << 20
 """To learn whether a model can be mended, `check` rewrites files of up to this size."""
 _CHUNK = 1 << 20
 _SAMPLE = 1 << 12
+_MARK = 256
+"""How many of a file's first bytes are searched for later in it."""
 
 
 def repair(
@@ -130,7 +132,7 @@ def _undone(error: FormatError, trials: Trials) -> tuple[dict[str, File], str] |
         return {name: _spooled(source, name, _unpacked(source, name))}, f"unpacked {name!r}, which was gzip"
     if error.kind == "line-endings" and text_damage.LENGTHENED in error.cause:
         return {name: _spooled(source, name, _with_lf(source.read(name)))}, f"turned CRLF back into LF in {name!r}"
-    if error.kind == "surplus-bytes" and (start := _restart(source.read(name), error.offset or 0)):
+    if error.kind == "surplus-bytes" and (start := _restart(source.read(name))):
         whole = Composed(source.label(name), source.read(name)[start:])
         return {name: whole}, f"dropped the first {start:,} bytes of {name!r}, after which its download began again"
     other = trials.stand_in_for(name) if error.kind == "missing-file" else None
@@ -142,11 +144,17 @@ def _undone(error: FormatError, trials: Trials) -> tuple[dict[str, File], str] |
     return None
 
 
-def _restart(data: fields.Data, size: int) -> int:
-    """Where a file of `size` bytes starts over, as when a server ignored the range of a resumed download; else 0."""
-    start = len(data) - size
-    head = bytes(data[: min(start, _SAMPLE)]) if 0 < start <= size else b""
-    return start if len(set(head)) > 8 and bytes(data[start : start + len(head)]) == head else 0
+def _restart(data: fields.Data) -> int:
+    """Where a file starts over, as when a server ignored the range of a resumed download; else 0."""
+    head = bytes(data[:_SAMPLE])
+    if len(set(head[:_MARK])) <= 8:
+        return 0
+    for first in range(1, len(data) // 2 + 1, _CHUNK):
+        found = bytes(data[first : first + _CHUNK + _MARK]).find(head[:_MARK])
+        if found >= 0:
+            start = first + found
+            return start if bytes(data[start : start + min(start, len(head))]) == head[:start] else 0
+    return 0
 
 
 def _may_be_weights(surplus: FormatError, trials: Trials, model: Model) -> bool:
