@@ -106,13 +106,7 @@ class Binding:
         *others: Parsed,
     ) -> None:
         """`others` are further models that values are read from, whose files must stay as they are."""
-        name = entry_name(target)
-        if name and name != model.files[0] and registry.suffix_of(name) not in ("", *registry.VAGUE_SUFFIXES):
-            suggested = registry.by_suffix(name)
-            if model.format not in suggested:
-                raise Error(
-                    f"the name {name!r} says {suggested[0]} but this model is {model.format}; use `tensorio.convert`"
-                )
+        require_fitting_name(model, target)
         self.write(model, target, options, overwrite, progress, *others)
 
     def write(
@@ -195,6 +189,16 @@ def _reopened(
     format: AnyFormat, place: tuple[Any, str | None, Access], strict: bool, header_only: bool, options: dict[str, Any]
 ) -> Model:
     return model_of(format, Source(*place), strict, header_only, options)
+
+
+def require_fitting_name(model: Model, target: Target) -> None:
+    """Refuse to write a model, as it is, under a suffix of another format."""
+    name = entry_name(target)
+    if not name or name == model.files[0] or registry.suffix_of(name) in ("", *registry.VAGUE_SUFFIXES):
+        return
+    suggested = registry.by_suffix(name)
+    if model.format not in suggested:
+        raise Error(f"the name {name!r} says {suggested[0]} but this model is {model.format}; use `tensorio.convert`")
 
 
 def entry_name(target: object) -> str | None:

@@ -115,7 +115,7 @@ def _of_content(path: str, name: _Name, source: Source, neighbours: Collection[s
             parsed = parse(format or registry.recognise(source), source, strict=False, header_only=True)
             files, has_tensors = [places.beside(path, file) for file in parsed.files], bool(parsed.rows)
         except Error:
-            pass
+            files += _named_in(source, path, neighbours) if name.suffix.endswith(".json") else []
     may_be_foreign = name.suffix in ("", *registry.SHARED_SUFFIXES) and (name.suffix or name.is_a_models)
     if may_be_foreign and not has_tensors and (cause := impostors.foreign(source.entry, source.head())):
         return Unread(Finding("unsupported-format", cause, paths.shown(path), 0))
@@ -126,6 +126,13 @@ def _of_content(path: str, name: _Name, source: Source, neighbours: Collection[s
     else:
         is_model = name.is_a_models and bool(name.suffix) and not _is_stranger(path, name, source, neighbours)
     return Entry(files, bool(name.suffix)) if is_model else None
+
+
+def _named_in(source: Source, path: str, neighbours: Collection[str]) -> list[str]:
+    """The files beside a manifest that does not open, whose names stand in it. They are no models of their own."""
+    names = set(re.findall(rb'"([^"\\/]+\.[a-z]+)"', bytes(source.data[: text_damage.SAMPLE])))
+    beside = (places.beside(path, name.decode(errors="replace")) for name in sorted(names))
+    return [other for other in beside if other in neighbours and other != path]
 
 
 def _is_stranger(path: str, name: _Name, source: Source, neighbours: Collection[str]) -> bool:

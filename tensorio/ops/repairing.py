@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from tensorio.adapter import replacing
-from tensorio.adapter.binding import Opener, entry_name, reread
+from tensorio.adapter.binding import Opener, entry_name, require_fitting_name, reread
 from tensorio.adapter.format import Repaired
 from tensorio.codecs import kind_of
 from tensorio.errors import Error, Finding, FormatError, Note
@@ -55,6 +55,7 @@ def repair(
     try:
         model, repaired = _mended(files, opener_for(format, options), entry_name(path), scan=True)
         parsed = model.binding.parsed
+        require_fitting_name(model, path)
         if replacing.is_entry_of(path, parsed):
             raise Error("repair never changes its input; name another output")
         replacing.write(path, repaired.files, overwrite, progress, [parsed])

@@ -178,3 +178,19 @@ def test_surplus_is_dropped_only_if_it_cannot_be_weights(form, count, tmp_path):
     assert_refused(tmp_path / "shifted", files | {last: data[:-400] + floats + data[-400:]})
     for number, junk in enumerate([b"spare\n" * count, b"\xff" * 40, np.random.default_rng(0).bytes(333)]):
         assert mended(tmp_path / str(number), files | {last: data + junk}) == files
+
+
+def test_a_second_copy_of_one_shard_is_not_taken_for_another(tmp_path):
+    _, first, second, *_ = files = files_of("tfjs-sharded")
+    files[second.replace(".bin", " (1).bin")] = files[second]
+    del files[first]
+    assert_refused(tmp_path, files)
+
+
+def test_the_copy_keeps_its_format_and_a_folder_stands_for_its_model(tmp_path):
+    _, first, *_, last = files = files_of("safetensors-sharded")
+    write_files(tmp_path / "in", files | {first: files[last], last: files[first]})
+    with pytest.raises(tensorio.Error, match="says gguf"):
+        tensorio.repair(tmp_path / "in", tmp_path / "m.gguf")
+    tensorio.repair(tmp_path / "in", tmp_path / "out" / next(iter(files)))
+    assert snapshot(tmp_path / "out") == files

@@ -26,7 +26,9 @@ _LEAST_VALUES = 256
 """A smaller tensor would save little more than its `Cast` takes."""
 _FLOAT = CODES["float32"]
 _FLOAT16_LEAST = -65504
+_FLOAT16_LEAST_NORMAL = 2.0**-14
 _VARIANCE = 4
+_MULTIPLYING = {"Identity", "Cast", "Mul", "MatMul", "Einsum"}
 
 _EXACT = {"Range", "OneHot", "NonMaxSuppression", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 _EXACT |= {"Floor", "Ceil", "Round", "Mod", "Sin", "Cos", "Tan", "Log", "Reciprocal", "BitCast"}
@@ -67,6 +69,10 @@ def _is_needed_exactly(graph: Graph, value: Value, tensor: Tensor) -> bool:
             return True  # the result is divided by its root, and it may be too small for float16
         if node.op == "Cast" and "float" not in onnx.DATA_TYPES.get(node.number(b"to"), ("", "", ""))[1]:
             return True  # indices that are kept as floats
+    if any(node.op in ("Sin", "Cos") for node, _ in uses.final_readers(graph, value, uses.MOVING | _MULTIPLYING)):
+        return True  # frequencies, whose error is multiplied by a position
+    if uses.has_only(tensor, lambda values: abs(values) < _FLOAT16_LEAST_NORMAL):
+        return not uses.has_only(tensor, lambda values: values == 0)
     # A mask of float32's least value, which float16 lacks.
     is_mask = uses.has_only(tensor, lambda values: (values == 0) | (values < _FLOAT16_LEAST))
     return is_mask and not uses.has_only(tensor, lambda values: values == 0)

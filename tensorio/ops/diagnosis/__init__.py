@@ -245,7 +245,11 @@ class Diagnosis:
         """The error itself, with what it costs and only those ways out that would work."""
         if failed is None:
             return error
-        if error.kind == "missing-file" and (other := self.trials.stand_in_for(failed)):
+        if (
+            error.kind == "missing-file"
+            and failed not in self.source.files
+            and (other := self.trials.stand_in_for(failed))
+        ):
             error.cause += f". {other!r} lies beside it and {_RENAME}"
         elif error.kind == "truncated":
             error.tensor = error.tensor or self._first_lost(failed)

@@ -65,6 +65,8 @@ class Trials:
         alike = [name for name in others if _plain_name(name) == _plain_name(missing)]
         if alike:
             fitting = [name for name in alike[:_MOST_TRIED] if self._fits(missing, name, exactly=False)]
+        elif len(own) > 2:  # shards have equal sizes, so that says nothing of which one a file is
+            fitting = []
         else:  # with only its size to go by, it must be of the same kind
             suffix = posixpath.splitext(missing)[1].lower()
             same_kind = [name for name in others if posixpath.splitext(name)[1].lower() == suffix]

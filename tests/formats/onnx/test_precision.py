@@ -116,8 +116,15 @@ def test_what_must_be_exact_stays(tmp_path):
         node("Div", ["weight", "divisor"], ["b"]),
         node("Add", ["mask", "default"], ["c"]),
         node("BatchNormalization", ["x", "small", "small", "small", "variance"], ["d"]),
+        node("Mul", ["x", "frequencies"], ["angles"]),
+        node("Sin", ["angles"], ["e"]),
+        node("Add", ["x", "tiny"], ["f"]),
     ]
-    arrays = {name: weights(512) for name in ("indices", "scale", "divisor", "variance", "default", "result", "weight")}
+    arrays = {
+        name: weights(512)
+        for name in ("indices", "scale", "divisor", "variance", "frequencies", "default", "result", "weight")
+    }
+    arrays["tiny"] = weights(512) * np.float32(1e-9)
     arrays |= {"small": weights(255), "mask": np.triu(np.full((32, 32), np.finfo("f").min, "f"), 1)}
     proto = model_of(nodes, [from_array(a, name) for name, a in arrays.items()], [value("default")], [value("result")])
     tensorio.convert(proto.SerializeToString(), tmp_path / "m.onnx", "float16")
