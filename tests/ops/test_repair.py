@@ -168,6 +168,8 @@ def test_the_command_says_what_it_did_and_never_changes_its_input(cli, tmp_path)
 def test_a_download_that_began_again(form, tmp_path):
     *_, last = files = files_of(form, weights(100))
     assert mended(tmp_path, files | {last: files[last][:50_000] + files[last]}) == files
+    message = tensorio.check(tmp_path / "in").findings[0].message
+    assert form in ("ncnn", "barracuda") or ("starts over at offset 50,000" in message and "strict" not in message)
 
 
 @pytest.mark.parametrize("form", ["safetensors", "gguf", "npy", "ncnn", "tfjs"])

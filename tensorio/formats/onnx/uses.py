@@ -66,7 +66,7 @@ def final_readers(graph: Graph, value: Value, through: Collection[str]) -> Itera
     reached = [value]
     for current in reached:
         for node, slot in graph.readers(current):
-            passes = slot == 0 or (node.op == "Concat" and slot < _FARTHEST)
+            passes = slot == 0 or (node.op in ("Concat", "Mul", "MatMul", "Einsum") and slot < _FARTHEST)
             if node.op in through and passes and len(reached) < _FARTHEST:
                 reached += [result for result in node.outputs[:_FARTHEST] if result and result not in reached]
             else:

@@ -261,9 +261,18 @@ class Diagnosis:
             # Within a header, a wrong number and a cut look alike.
             in_doubt = self.trials.outline is None and len(self.source.read(failed)) > (error.offset or 0)
             error.cause = f"{error.cause}. {_CUT_OR_WRONG}" if in_doubt else advised(error.cause, error.kind)
+        elif error.kind == "surplus-bytes" and (start := self._restart(failed, error.offset or 0)):
+            error.cause += f". The file starts over at offset {start:,}, as when a download is resumed wrongly"
         elif "strict" not in error.cause and not self.trials.failure({}, strict=False):
             error.cause = f"{advised(error.cause, error.kind)}; {_LENIENT}"
         return error
+
+    def _restart(self, name: str, size: int) -> int:
+        """If a file that should have `size` bytes holds its own start again just that far from its end: where."""
+        data = self.source.read(name)
+        start = len(data) - size
+        head = bytes(data[: min(start, 256)]) if 0 < start <= size else b""
+        return start if len(set(head)) > 8 and bytes(data[start : start + len(head)]) == head else 0
 
     def _first_lost(self, failed: str) -> str | None:
         """The first tensor that runs past the end of a file. It may start in an earlier one."""
