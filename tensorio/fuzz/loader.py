@@ -26,11 +26,13 @@ Sign = tuple[str, ...]
 
 # By default some sanitizers go on after a report, or print no stack.
 _SANITIZER_OPTIONS = {
-    "ASAN_OPTIONS": "abort_on_error=1:handle_abort=1:handle_sigill=1",
+    "ASAN_OPTIONS": "abort_on_error=1:handle_abort=1:handle_sigill=1:max_allocation_size_mb={megabytes}",
     "UBSAN_OPTIONS": "halt_on_error=1:abort_on_error=1:print_stacktrace=1",
     "MSAN_OPTIONS": "abort_on_error=1",
     "TSAN_OPTIONS": "halt_on_error=1:abort_on_error=1",
 }
+_MEGABYTES = 2049
+"""A larger allocation for a small file is a finding, as in libFuzzer. The sanitizer would take seconds to grant it."""
 _STDERR_KEPT = 1 << 15
 """Of a longer output, so many bytes are kept at each end."""
 
@@ -68,7 +70,7 @@ class Loader:
         self._symbolized: dict[crashes.Report, crashes.Report] = {}
         self._running: set[subprocess.Popen[bytes]] = set()
         self._local = threading.local()
-        self._environments = {symbolize: os.environ | sanitizer_options(symbolize) for symbolize in (False, True)}
+        self._environment = dict(os.environ)
 
     def __enter__(self) -> Loader:
         self._folder = tempfile.TemporaryDirectory(prefix="tensorio-fuzz-", ignore_cleanup_errors=True)
@@ -86,9 +88,9 @@ class Loader:
     def words(self, entry: str, out: str) -> list[str]:
         return [entry.join(part.replace(OUT, out) for part in word.split(ENTRY)) for word in self.command]
 
-    def shell_line(self, entry: str, out: str) -> str:
+    def shell_line(self, case: Case, entry: str, out: str) -> str:
         """The command as a user would type it, with the sanitizers' options."""
-        options = sanitizer_options(symbolize=True)
+        options = sanitizer_options(True, case)
         if sys.platform == "win32":
             return "".join(f'set "{name}={value}"\n' for name, value in options.items()) + subprocess.list2cmdline(
                 self.words(entry, out)
@@ -137,7 +139,8 @@ class Loader:
         with self._local.workspace.holding(case) as folder, open(os.path.join(folder, "stderr"), "w+b") as errors:
             files, out = os.path.join(folder, "case", ""), os.path.join(folder, "out")
             words = self.words(files + next(iter(case.original)), os.path.join(out, "values"))
-            code = self._wait(self._start(words, errors, self._environments[symbolize]), timeout)
+            environment = self._environment | sanitizer_options(symbolize, case)
+            code = self._wait(self._start(words, errors, environment), timeout)
             compares = code == 0 and not case.fault and any(OUT in word for word in self.command)
             difference = outputs.difference(out, case.tensors) if compares else None
             # The folder's name is new each time, and must not make two runs differ.
@@ -173,10 +176,15 @@ class Loader:
         return process.returncode
 
 
-def sanitizer_options(symbolize: bool) -> dict[str, str]:
+def sanitizer_options(symbolize: bool, case: Case | None = None) -> dict[str, str]:
     """Ours, then the user's, which win where both set an option."""
+    # A real model needs more: 4-bit weights are eight times as large in float32.
+    megabytes = _MEGABYTES + (8 * sum(map(len, case.original.values())) >> 20 if case else 0)
     quick = "" if symbolize else ":symbolize=0"
-    return {name: f"{ours}{quick}:{os.environ.get(name, '')}".rstrip(":") for name, ours in _SANITIZER_OPTIONS.items()}
+    return {
+        name: f"{ours.format(megabytes=megabytes)}{quick}:{os.environ.get(name, '')}".rstrip(":")
+        for name, ours in _SANITIZER_OPTIONS.items()
+    }
 
 
 def _kill(process: subprocess.Popen[bytes]) -> None:

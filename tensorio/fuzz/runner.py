@@ -172,6 +172,6 @@ def save(folder: str, bugs: Sequence[Bug], loader: Loader, format: str | None) -
     """Write each bug's case, with what the loader said and the command that repeats it, and an index."""
     for bug in bugs:
         entry, own = corpus.write_case(folder, bug.verdict.case), os.path.join(folder, bug.verdict.case.name)
-        command = loader.shell_line(entry, os.path.join(own, "values")) + "\n"
+        command = loader.shell_line(bug.verdict.case, entry, os.path.join(own, "values")) + "\n"
         corpus.write_files(own, {STDERR: bug.verdict.stderr.encode(), COMMAND: os.fsencode(command)})
     corpus.write_index(folder, [record_of(bug, loader, format) for bug in bugs])
