@@ -6,7 +6,7 @@ import pytest
 import tensorio
 from tensorio.ops.diffing import streaming
 from tensorio.ops.updating import storing
-from tests.support import contents, corpus_cases, write_files
+from tests.support import contents, corpus_cases, corpus_path, write_files
 from tests.support.small_models import MAKERS, NAMED_TENSORS, files_of, weights
 
 
@@ -147,6 +147,28 @@ def test_blocks_that_cannot_be_made_need_a_plain_type(tmp_path):
         tensorio.update(path, {"w": normal(2, 256)}, out)
     assert not out.exists() and tensorio.update(path, {"w": normal(2, 256)}, out, dtype="float16") == ["w"]
     assert contents(tensorio.load(out)) == contents({"w": normal(2, 256).astype("f2")})
+
+
+@pytest.mark.parametrize(
+    ("model", "factor"),
+    [
+        ("ncnn/nanodet-plus-int8/*.param", 1.2),
+        ("sentis/v6-yolov9-uint8/*.sentis", 1.2),
+        ("tflite/microwakeword/*.tflite", 0.8),
+    ],
+)
+def test_real_values_for_quantized_tensors(model, factor, tmp_path):
+    path = next(corpus_path("").glob(model))
+    integers, values = tensorio.load(path), tensorio.load(path, dequantize=True)
+    names = [name for name in values if integers[name].itemsize == 1 < values[name].itemsize and values[name].size > 99]
+    new = {name: values[name] * np.float32(factor) for name in names[:5]}
+    assert set(tensorio.update(path, new, out := tmp_path / path.name)) >= new.keys() != set()
+    stored, result = tensorio.load(out), tensorio.load(out, dequantize=True)
+    for name, array in new.items():
+        assert (
+            stored[name].dtype == integers[name].dtype
+            and np.abs(result[name] - array).max() < np.abs(array).max() / 100
+        )
 
 
 def test_tensors_are_not_held_in_memory(tmp_path, monkeypatch):

@@ -90,15 +90,16 @@ class Store:
         """The integers for real values. The tensor of scales is enlarged where they need that."""
         assert target.scaled
         stored, step = target.stored, np.asarray(target.scaled.step(), np.float64)
-        if codecs.kind_of(stored.codec.dtype_name) != "int" or stored.shape != target.shape or not (step > 0).all():
+        if codecs.kind_of(stored.codec.dtype_name) != "int" or stored.shape != target.shape or not (step >= 0).all():
             raise CastError(f"tensor {target.name!r} has changed, and tensorio cannot quantize it again; export anew")
         codes = stored.array().astype(np.float64)
-        zero = np.rint(codes - target.tensor.array() / step)
+        # A channel that was all zeros may have a step of 0.
+        zero = np.nan_to_num(np.rint(codes - target.tensor.array() / step))
         bits = codecs.BITS.get(stored.codec.dtype_name) or 8 * stored.dtype.itemsize
         is_signed = not stored.codec.dtype_name.startswith("u")
         high = 2.0 ** (bits - is_signed) - 1
         low = -high - (codes.min() < -high) if is_signed else 0.0  # symmetric weights leave out the least code
-        wanted = values.astype(np.float64) / step
+        wanted = np.where(values == 0, 0, values.astype(np.float64) / step)
         growth = np.nan_to_num(np.where(wanted > 0, wanted / (high - zero + 0.5), wanted / (low - zero - 0.5)))
         if growth.max() > 1:
             exact = np.where(wanted > 0, wanted / (high - zero), wanted / (low - zero))
@@ -125,7 +126,7 @@ class Store:
                     new = self._encoded(scale.stored, (stored * factors.ravel() ** power).reshape(scale.shape))
                     self.model.put(new)
                     self.changed.append(scale.name)
-                    return np.reshape((new.array().ravel() / stored) ** power, factors.shape)
+                    return np.reshape(np.nan_to_num(new.array().ravel() / stored, nan=1) ** power, factors.shape)
         raise CastError(f"tensor {target.name!r} has outgrown the scale that it is quantized with; export anew")
 
 
