@@ -114,6 +114,7 @@ def test_a_piece_with_a_factor():
 def test_a_tied_weight_that_only_the_second_has_twice():
     table = normal(9, 4)
     assert tensorio.diff({"embed": table}, {"embed": table, "head": table.T}).same
+    assert tensorio.diff({"embed": table}, {"embed": table, "head": table.T / 8}).same
     assert unexplained({"embed": table, "head": normal(9, 4)}, {"embed": table, "head": table}) == {"head"}
 
 

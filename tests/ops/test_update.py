@@ -162,7 +162,8 @@ def test_real_values_for_quantized_tensors(model, factor, tmp_path):
     integers, values = tensorio.load(path), tensorio.load(path, dequantize=True)
     names = [name for name in values if integers[name].itemsize == 1 < values[name].itemsize and values[name].size > 99]
     new = {name: values[name] * np.float32(factor) for name in names[:5]}
-    assert set(tensorio.update(path, new, out := tmp_path / path.name)) >= new.keys() != set()
+    out = tmp_path / path.name
+    assert set(tensorio.update(path, new, out)) >= new.keys() != set()
     stored, result = tensorio.load(out), tensorio.load(out, dequantize=True)
     for name, array in new.items():
         assert (
@@ -253,6 +254,11 @@ class TestLike:
         old = {name: 1 + 1e-5 * normal(8, seed=seed) for seed, name in enumerate("ab")}
         with pytest.raises(tensorio.Error, match="could come from"):
             run({name: np.ones(8, "f2") for name in "xy"}, old, {"a": normal(8), "b": normal(8, seed=1)})
+
+    def test_equal_pieces_are_not_guessed(self, run):
+        q, v = normal(4, 3), normal(4, 3, seed=1)
+        with pytest.raises(tensorio.Error, match="which piece"):
+            run({"x": q.T, "y": q.T, "z": v.T}, {"qkv": np.concatenate([q, q, v])}, {"qkv": normal(12, 3, seed=2)})
 
     def test_a_symmetric_weight_does_not_show_its_transposition(self, run):
         with pytest.raises(tensorio.Error, match="rearranged"):

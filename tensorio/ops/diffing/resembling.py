@@ -29,14 +29,15 @@ class Likeness(NamedTuple):
 
 
 class Resembling:
-    """Searches the sources that were unused when it was made."""
+    """Searches the sources that were unused when it was made. Where a size has none, a used one may be tied."""
 
     def __init__(self, ledger: Ledger, has_vector: Callable[[int], bool]) -> None:
         self._ledger, self._has_vector = ledger, has_vector
         self._sources: dict[int, dict[Shape, list[Weight]]] = defaultdict(lambda: defaultdict(list))
         self._samples: dict[Shape, dict[Channels, Array]] = {}
-        for source in ledger.unused():
-            if source.kind == "float" and source.size > 1:
+        sizes = {source.size for source in ledger.unused()}
+        for source in ledger.sources:
+            if source.kind == "float" and source.size > 1 and not (source.name in ledger.used and source.size in sizes):
                 self._sources[source.size][source.shape].append(source)
 
     def find(self, target: Weight, only: Weight | None = None) -> list[Likeness]:

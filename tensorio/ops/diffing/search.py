@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from functools import partial
 
 from tensorio.ops.diffing import aside, bulk, copies, gates
 from tensorio.ops.diffing.ledger import Ledger
@@ -44,19 +45,23 @@ def the_rest(ledger: Ledger) -> None:
 
 
 def _derive(ledger: Ledger, targets: list[Weight]) -> None:
-    if not (targets and ledger.unused()) and not any(target.gates for target in targets):
+    """Seek recipes of several steps for the targets that are no plain copies."""
+    if not targets:
         return
     pieces, scaling = Pieces(ledger), Scaling(ledger)
+    searches: list[Callable[[Weight], bool]]
     # Weights come before vectors, since a folded weight brings its bias with it.
     for target in sorted(targets, key=lambda target: target.is_vector):
-        if target in ledger.proofs or (target.gates and gates.find(ledger, target)):
-            continue
-        if not target.is_vector and not target.gates and scaling.find(target):
-            continue
-        if pieces.split(target) or target.gates or gates.find(ledger, target) or pieces.repeat(target):
-            continue
-        if not pieces.join(target) and target.is_vector and not scaling.find_alone(target):
-            scaling.find(target)
+        if target.gates:
+            searches = [partial(gates.find, ledger), pieces.split]
+        elif target.is_vector:
+            searches = [pieces.split, partial(gates.find, ledger), pieces.join, scaling.find_alone, scaling.find]
+        else:
+            searches = [scaling.find, pieces.split, partial(gates.find, ledger), pieces.repeat, pieces.join]
+        for find in searches:
+            if target not in ledger.proofs:
+                find(target)
+    # The scale of an untrained batch norm is one value throughout.
     for target in ledger.waiting:
         if target.is_vector and target.size > 1 and ledger.second.fill(target) not in (None, 0, 1):
             scaling.find_alone(target)
@@ -99,6 +104,7 @@ def _place(ledger: Ledger) -> None:
     optional = {target for target in waiting if aside.reason(second, target, ledger.first)}
     waiting.sort(key=lambda target: (target in optional, target.role is None))
     for target in waiting:
+        # Zeros in a known layer that has no such tensor are the exporter's own, whatever other layers have.
         if not (target in optional and second.partners(target) and ledger.relatives(target)):
             copies.among_lookalikes(ledger, target, reuse=False)
     for target in waiting:

@@ -58,6 +58,8 @@ class Doubts:
             return
         if any(self._differ(target, first, rival) for rival in self._other_transforms(target, first)):
             yield f"{first.sources[0]!r} was too regular to show how it was rearranged into {target.name!r}"
+        if any(self._differ(target, first, rival) for rival in self._other_pieces(target, first)):
+            yield f"{first.sources[0]!r} had equal parts, so nothing shows which piece of it {target.name!r} is"
         if any(self._differ(target, first, rival) for rival in _other_epsilons(first)):
             yield f"the old weights do not show which epsilon was folded into {target.name!r}"
         if self._may_be_constant(target, first) and self._differ_from_stored(target, first):
@@ -179,6 +181,16 @@ class Doubts:
             return
         for move in ledger.moves(recipe.of, shape, target):
             if move != recipe and ledger.gap(target, move) is not None:
+                yield move
+
+    def _other_pieces(self, target: Weight, recipe: Move) -> Iterator[Move]:
+        cut = recipe.of
+        if not isinstance(cut, Cut) or target in self._ledger.waiting:  # then it was cut as its layer's weight was
+            return
+        length, extent = cut.stop - cut.start, self._old[cut.sources[0]].shape[cut.axis]
+        for start in range(cut.start % length, extent - length + 1, length):
+            move = Move(Cut(cut.of, cut.axis, start, start + length), recipe.transform)
+            if start != cut.start and self._ledger.gap(target, move) is not None:
                 yield move
 
     def _may_be_constant(self, target: Weight, recipe: Move) -> bool:
