@@ -35,6 +35,8 @@ def edited(pickled: Pickled, changed: Mapping[int, Tensor | None], added: Sequen
     loaded = machine.run(pickled.program)  # afresh, since it is about to be changed
     found, shared = tree.walk(loaded.root, pickled.program)
     described = [calls.described(entry.record) for entry in found]
+    following = rows.followers(found, described)
+    changed = {**changed, **{number: changed[owner] for number, owner in following.items() if owner in changed}}
     # Names that were tied stay so if they are given the same values.
     tied: dict[object, list[int]] = defaultdict(list)
     for number, what in enumerate(described):

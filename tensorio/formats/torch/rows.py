@@ -23,6 +23,7 @@ from tensorio.schemas import fields, torch
 from tensorio.schemas import zip as pkzip
 from tensorio.tensor import Row, Storage, Tensor
 
+_FLAT = "_flat_weights."
 _TOO_LARGE = (
     f"would bring the file's values past the limit of {torch.VALUE_ALLOWANCE:,} bytes and {torch.VALUE_RATIO:,} times "
     "its size, so it is not decoded. Leave it out with `exclude=`"
@@ -89,6 +90,23 @@ def overlapping(windows: Iterable[Window]) -> set[tuple[str, placing.Extent]]:
     return found
 
 
+def followers(found: list[tree.Found], described: list[Described]) -> dict[int, int]:
+    """The number of each entry of a recurrent module's `_flat_weights`, and of the parameter that it repeats.
+
+    They are not in `state_dict()`, so they are not listed. The module computes with them, so they follow edits.
+    """
+    flat = {n: entry.name.rpartition(_FLAT)[0] for n, entry in enumerate(found) if _FLAT in entry.name}
+    if not flat:
+        return {}
+    owners: dict[tuple[str, object], int] = {}
+    for number, (entry, what) in enumerate(zip(found, described, strict=True)):
+        if number not in flat and type(what) is Window:
+            owners.setdefault((entry.name[: entry.name.rfind(".") + 1], what[:-1]), number)
+    keys = {n: (module, described[n][:-1]) for n, module in flat.items() if type(described[n]) is Window}
+    # In a flat dict, a key of that spelling is an entry of its own.
+    return {n: owners[key] for n, key in keys.items() if key in owners and found[n].trail[-1][0] != "pairs"}
+
+
 class Lister:
     """Makes the rows of one file."""
 
@@ -110,7 +128,10 @@ class Lister:
                 described.append(calls.described(record))
             windows = [what for what in described if type(what) is Window]
             self._as_one = dict.fromkeys(key for key, _ in overlapping(windows))
+            unlisted = followers(found, described)
             for number, ((name, _, _), what) in enumerate(zip(found, described, strict=True)):
+                if number in unlisted:
+                    continue
                 linear = self._linear(pickled, what) if type(what) is Window and what.quantizer else None
                 rows.append(self._row(prefix + name, pickled, what, Site(layout.file, pickled.stem, number, linear)))
         except fields.Malformed as error:

@@ -192,6 +192,22 @@ def test_edited_torchscript_runs():
         model["head.weight"] = np.ones(3)
 
 
+@pytest.mark.parametrize("options", [{}, {"dtype": "float64"}], ids=str)
+def test_a_recurrent_module_lists_its_weights_once_and_computes_with_edits(options):
+    lstm, steps = torch.nn.LSTM(2, 3), torch.ones(4, 1, 2)
+    torch.jit.save(torch.jit.script(lstm), stream := io.BytesIO())
+    models = [tensorio.open(saved(lstm)), tensorio.open(stream.getvalue())]
+    for model in models:
+        assert list(model) == list(lstm.state_dict())
+        model["weight_ih_l0"] = lstm.weight_ih_l0.detach().fill_(0.5)
+    if options:
+        lstm, steps = lstm.double(), steps.double()
+    pickled, script = (resaved(model, **options) for model in models)
+    for module in loaded(pickled, weights_only=False), torch.jit.load(io.BytesIO(script)):
+        run = getattr(module, "forward__0", module)  # TorchScript numbers the overloads
+        assert run(steps)[0].allclose(lstm(steps)[0])
+
+
 def test_a_new_layout_does_not_promise_torchs_offsets(tmp_path):
     model = tensorio.open(saved({"a": torch.ones(100), "b": torch.ones(3)}))
     model["a"] = np.arange(7.0)
