@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 from tensorio.adapter import roles
 from tensorio.files.source import SourceLike
@@ -10,7 +11,10 @@ from tensorio.model import Model
 from tensorio.ops.opening import using
 
 
-def unarranged(model: SourceLike | Model, names: Iterable[str] | None = None) -> list[str]:
-    """Those of `names`, by default of all tensors, that a layout leaves as stored because their role is unknown."""
-    with using(model) as opened:
+def unarranged(model: SourceLike | Model, names: Iterable[str] | None = None, **options: Any) -> list[str]:
+    """Those of `names`, by default of all tensors, that a layout leaves as stored because their role is unknown.
+
+    `options` are those of `open`.
+    """
+    with using(model, **options) as opened:
         return roles.unarranged(opened, names)

@@ -122,6 +122,7 @@ def test_gguf_blocks(kind, tmp_path):
     writer.add_tensor("w", gguf.quantize(array, kind), raw_dtype=kind)
     writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
     assert tensorio.diff({"x": array.T}, path).same and tensorio.diff(path, {"x": array.T}).same
+    assert not any(tensorio.diff({"w": tensorio.load(path)["w"] * factor}, path).same for factor in (0.94, 1.06))
     assert not tensorio.diff({"w": array * 1.5}, path).same and not tensorio.diff({"w": array[::-1]}, path).same
 
 

@@ -90,8 +90,8 @@ def test_weight_norm(axis):
     v = normal(6, 4, 5)
     norms = np.sqrt((v * v).sum(tuple({0, 1, 2} - {axis}), keepdims=True))
     g = np.abs(normal(*norms.shape)) + 1
-    source = {"conv.weight_g": g, "conv.weight_v": v}
-    assert tensorio.diff(source, {"w": g * v / norms}).same
+    source, bias = {"conv.weight_g": g, "conv.weight_v": v}, normal(6)
+    assert tensorio.diff(source | {"conv.bias": bias}, {"w": g * v / norms, "b": bias}).same
     assert "conv.weight_g" in unexplained(source | {"conv.weight_g": g * 1.01}, {"w": g * v / norms})
 
 

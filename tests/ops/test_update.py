@@ -172,6 +172,22 @@ def test_real_values_for_quantized_tensors(model, factor, tmp_path):
         )
 
 
+def test_a_square_matrix_of_a_checkpoint(tmp_path):
+    onnx = pytest.importorskip("onnx")
+    model = onnx.parser.parse_model(
+        '<ir_version: 9, opset_import: ["": 17]> g (float[1, 8] x) => (float[1, 8] y) { y = MatMul(x, w) }'
+    )
+    model.graph.initializer.append(onnx.numpy_helper.from_array(normal(8, 8), "w"))
+    export, new, out = model.SerializeToString(), tmp_path / "new.pt", tmp_path / "out.onnx"
+    tuned = normal(8, 8) + normal(8, 8, seed=1) / 4
+    for held in (tuned, tuned.T):
+        tensorio.save(new, {"w": held})
+        assert tensorio.update(export, new, out) == ["w"] and np.array_equal(tensorio.load(out)["w"], tuned)
+    tensorio.save(new, {"w": normal(8, 8, seed=2)})
+    with pytest.raises(tensorio.Error, match="whether 'w' must be transposed"):
+        tensorio.update(export, new, out)
+
+
 def test_tensors_are_not_held_in_memory(tmp_path, monkeypatch):
     monkeypatch.setattr(storing, "_MOST_HELD", 1 << 20)
     arrays = {"large": normal(2048, 4096)} | {f"w{number}": normal(512, 512) for number in range(32)}

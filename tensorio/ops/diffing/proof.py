@@ -55,7 +55,8 @@ def agreement(a: Values, b: Values, atol: float = 0.0) -> Gap | None:
         real = agreement(a.viewed(np.real), b.viewed(np.real), atol)
         imaginary = real and agreement(_imaginary(a), _imaginary(b), atol)
         return real and imaginary and max(real, imaginary)
-    return _Proof(a, b, atol).run()
+    gap = _Proof(a, b, atol).run()
+    return None if gap and gap.error > atol and (_is_stretched(a, b) or _is_stretched(b, a)) else gap
 
 
 def worst(a: Values, b: Values) -> Worst | None:
@@ -184,6 +185,20 @@ def _largest(values: Array) -> float:
     """The largest finite magnitude."""
     largest = math.nan if values.dtype.kind == "c" else max(float(values.max()), -float(values.min()))
     return largest if math.isfinite(largest) else float(np.abs(values).max(where=np.isfinite(values), initial=0))
+
+
+def _is_stretched(blocks: Values, other: Values) -> bool:
+    """Whether values in blocks are a multiple of the others. With such coarse steps each could still fit."""
+    if not isinstance(blocks.storage, str) or blocks.slack is None:
+        return False
+    sample = spaced(blocks.array.size, 1 << 14)[: blocks.array.size]
+    x, y = (side.at(sample).numbers().astype(np.float64) for side in (blocks, other))
+    if not x @ y > 0:
+        return False
+    # Noise on either side flattens the slope towards that side, so the true factor lies between the two slopes.
+    least, most = x @ y / (y @ y), x @ x / (x @ y)
+    margin = blocks.slack.max() / np.abs(blocks.array).max() / 4 + 4 * math.sqrt(abs(most - least) / len(x))
+    return bool(least - margin > 1 or most + margin < 1)
 
 
 def _have_same_bits(x: Array, y: Array) -> bool:

@@ -135,6 +135,10 @@ class Scaling:
             is_scaled = np.median(np.abs(estimate - 1)) > 2.0**-7
             if is_scaled and np.mean(bounds.low <= bounds.high) >= 0.5 and channels.outer * channels.inner > 1:
                 self._unsolved.append((layer, estimate))
+        # Weight norm of the whole tensor would pass for a constant factor.
+        whole = Likeness(source, Channels(1, 1, 1, source.size), change)
+        if self._weight_norm(target, whole, Bounds(bounds.low.max(keepdims=True), bounds.high.min(keepdims=True))):
+            return True
         return self._factor(target, Move(take, change), bounds, estimate)
 
     def find_in_piece(self, target: Weight, piece: Move) -> bool:

@@ -85,9 +85,16 @@ def _look_again(ledger: Ledger) -> None:
             continue
         source = ledger.first.weights[step.name]
         biases = [bias for bias in ledger.second.biases.get(target, ()) if bias not in ledger.proofs]
-        if any(bias.kind == "float" and ledger.second.fill(bias) is None for bias in biases) or any(
-            len(shape) == len(source.shape) and all(n in (1, m) for n, m in zip(shape, source.shape, strict=True))
-            for shape in lengths
+        has_length = any(
+            kin.size == 1 and kin.kind == "float" and kin.name not in ledger.used for kin in ledger.first.kin(source)
+        )
+        if (
+            has_length
+            or any(bias.kind == "float" and ledger.second.fill(bias) is None for bias in biases)
+            or any(
+                len(shape) == len(source.shape) and all(n in (1, m) for n, m in zip(shape, source.shape, strict=True))
+                for shape in lengths
+            )
         ):
             scaling = scaling or Scaling(ledger)
             if scaling.find(target, source):

@@ -53,7 +53,14 @@ def _enforce_axes(ledger: Ledger) -> None:
         for target, proof in proofs
         if unsure and transforms_for(ledger, target, proof.recipe) == []
     }
+    # A matrix that one layer reads as it should may be tied to another that reads its transpose.
+    fitting = [
+        p.recipe for t, p in proofs if unsure and p.recipe.transform in (transforms_for(ledger, t, p.recipe) or ())
+    ]
+    tied = {recipe.of for recipe in fitting}
     for target, proof in proofs:
+        if proof.recipe.of in tied:
+            continue
         allowed = transforms_for(ledger, target, proof.recipe)
         if allowed is None or proof.recipe.transform in allowed or _kind(ledger, target, proof) in doubted:
             continue

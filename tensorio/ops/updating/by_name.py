@@ -11,8 +11,8 @@ from tensorio.adapter.names import selected
 from tensorio.adapter.options import Patterns
 from tensorio.adapter.roles import Transform
 from tensorio.codecs import Array
+from tensorio.errors import Error
 from tensorio.ops.diffing import aside
-from tensorio.ops.diffing.proof import remoteness
 from tensorio.ops.diffing.sides import Side, Weight
 from tensorio.ops.diffing.streaming import can_stream, copy_gap
 from tensorio.ops.updating import folded
@@ -92,17 +92,28 @@ def _stated_layout(store: Store, new: Side, sources: list[Weight]) -> str | None
     if new.model is None or new.model.binding.format.layout is None:
         return None
     # A checkpoint is in PyTorch's layout, but a module may hold its matrices the other way round, as the model does.
-    votes = 0
-    for source in sources:
-        target = store.side.weights[source.name]
-        undo = _undoing(source, target, "torch")
-        if isinstance(undo, str):
-            if source.shape == target.shape:
-                return None
-        elif source.shape != target.shape:
-            return "torch"
-        elif undo.axes is not None:
-            values, old = source.read(), target.read()
-            moved, unmoved = remoteness(values.viewed(undo), old), remoteness(values, old)
-            votes += (moved < unmoved / 2) - (unmoved < moved / 2)
-    return "torch" if votes >= 0 else None
+    undoings = {source: _undoing(source, store.side.weights[source.name], "torch") for source in sources}
+    square = []
+    for source, undo in undoings.items():
+        is_as_stored = source.shape == store.side.weights[source.name].shape
+        if isinstance(undo, Transform) != is_as_stored:
+            return None if is_as_stored else "torch"
+        if isinstance(undo, Transform) and undo.axes is not None:
+            square.append((source, undo))
+    layouts = {_layout_by_values(source, store.side.weights[source.name], undo) for source, undo in square} - {""}
+    if square and len(layouts) != 1:
+        raise Error(
+            f"neither shapes nor values show whether {listed([source.name for source, _ in square])} must be "
+            "transposed. If so, give `layout='torch'`; if not, give the weights as arrays or as a .safetensors file"
+        )
+    return "torch" if layouts == {"torch"} else None
+
+
+def _layout_by_values(source: Weight, target: Weight, undo: Transform) -> str:
+    """The order in which new values resemble the old: "torch", "stored", or "" if that is not clear."""
+    values, old = source.read(), target.read().numbers().ravel().astype(np.float64)
+    moved, unmoved = (abs(side.numbers().ravel() @ old) for side in (values.viewed(undo), values))
+    by_chance = np.linalg.norm(values.numbers()) * np.linalg.norm(old) * min(4 / np.sqrt(old.size), 0.9)
+    if max(moved, unmoved) < by_chance or moved == unmoved:
+        return ""
+    return "torch" if moved > unmoved else "stored"

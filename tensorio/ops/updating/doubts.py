@@ -37,8 +37,9 @@ class Doubts:
         doubts = [doubt for target in targets if (doubt := next(self._of_target(target), None))]
         if lost := self._lost():
             doubts.append(
-                f"{listed(lost)} changed, but the model has no tensor for that: the exporter left it out. "
-                "If it does not matter, name it in `exclude=`"
+                f"{listed(lost)} changed, but the model has no tensor for that: the exporter left it out "
+                "or wrote it into the graph. "
+                "Only if the model does not depend on it, name it in `exclude=`"
             )
         return [*doubts, _ADVICE] if doubts else []
 
