@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 import tensorio
 from tensorio.cli import common, options
 from tensorio.errors import printable
+from tensorio.model import counted
 
 if TYPE_CHECKING:
     from tensorio.ops.diffing import Difference, Match, Unexplained
@@ -62,6 +63,8 @@ def _print(result: Difference, everything: bool) -> None:
     largest = max((match.error for match in result.matches), default=0)
     within = f" (largest error {largest:.3g})" if largest else ""
     aside = f", {len(result.set_aside):,} set aside" if result.set_aside else ""
+    if scaled := sum("constant factor" in match.recipe for match in result.matches):
+        print(f"{counted(scaled, 'tensor')} matched only up to a constant factor")
     if largest:
         print(f"worst match: {printable(result.matches[0].b)}, relative error {result.matches[0].relative:.3g}")
     print(f"{len(result.matches):,} matched{within}, {len(result.unexplained):,} unexplained{aside}")

@@ -208,3 +208,39 @@ def test_integers_beside_a_scale(how, exported, tmp_path):
         tensorio.update(path, new.state_dict(), out, like=arrays)
         assert tensorio.diff(new.state_dict(), out).same and out.stat().st_size == path.stat().st_size
         assert_computes_like(out, new, path, old)
+
+
+def test_a_weight_that_the_export_has_twice(tmp_path):
+    class Tied(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed = torch.nn.Embedding(9, 4)
+
+        def forward(self, x):
+            return torch.nn.functional.linear(self.embed(x), self.embed.weight)
+
+    old, x, out = Tied().eval(), torch.arange(3)[None], tmp_path / "new.onnx"
+    path, new = exports.export(old, "torchscript", tmp_path, x), trained(old, 1)
+    with pytest.raises(tensorio.Error, match=r"also has 'embed\.weight' as"):
+        tensorio.update(path, new.named_parameters(), out)
+    assert len(tensorio.update(path, new.named_parameters(), out, like=old.named_parameters())) == 2
+    assert np.allclose(exports.run(out, x), new(x).detach().ravel(), atol=1e-5)
+
+
+def test_a_layer_that_was_blanked_is_no_constant(exported):
+    net, path = exported(exports.Recurrent, "torchscript")
+    for match in tensorio.diff(net.state_dict(), path).matches[-3:]:
+        with tensorio.open(path) as model:
+            model[match.b] = np.zeros_like(model[match.b])
+            assert match.b in named(tensorio.diff(net.state_dict(), model, subset=True))
+
+
+def test_a_bias_must_follow_its_weight(exported):
+    net, path = exported(exports.Attention, "pnnx")
+    arrays = arrays_of(net)
+    q, k, v = np.split(arrays["cross.in_proj_bias"], 3)
+    for name, wrong in {
+        "cross.in_proj_bias": np.concatenate([k, q, v]),
+        "first.bias": arrays["first.bias"] * 2,
+    }.items():
+        assert name in named(tensorio.diff(arrays | {name: wrong}, path))

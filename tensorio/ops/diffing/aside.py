@@ -43,7 +43,10 @@ def _in_graph(side: Side, weight: Weight) -> str | None:
     if weight.name in side.constants or not weight.size:
         return "a constant of the graph"
     fill = side.fill(weight)
-    if fill is not None and (weight.role is None or (fill in _NEUTRAL and (weight.is_vector or weight.gates))):
+    is_gate_bias = fill == 0 and weight.role is not None and bool(weight.gates) and "in" not in weight.role.axes
+    if fill is not None and (
+        weight.role is None or is_gate_bias or (fill in _NEUTRAL and weight.is_vector and not weight.gates)
+    ):
         return "a constant of the graph"
     return "a mask" if weight.role is None and _is_mask(side, weight) else None
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -29,15 +29,14 @@ class Likeness(NamedTuple):
 
 
 class Resembling:
-    """Searches the sources that were unused when it was made. Where a size has none, a used one may be tied."""
+    """Searches among some sources, none of which is read before a target of its size is looked up."""
 
-    def __init__(self, ledger: Ledger, has_vector: Callable[[int], bool]) -> None:
+    def __init__(self, ledger: Ledger, sources: Iterable[Weight], has_vector: Callable[[int], bool]) -> None:
         self._ledger, self._has_vector = ledger, has_vector
         self._sources: dict[int, dict[Shape, list[Weight]]] = defaultdict(lambda: defaultdict(list))
         self._samples: dict[Shape, dict[Channels, Array]] = {}
-        sizes = {source.size for source in ledger.unused()}
-        for source in ledger.sources:
-            if source.kind == "float" and source.size > 1 and not (source.name in ledger.used and source.size in sizes):
+        for source in sources:
+            if source.kind == "float" and source.size > 1:
                 self._sources[source.size][source.shape].append(source)
 
     def find(self, target: Weight, only: Weight | None = None) -> list[Likeness]:

@@ -54,7 +54,8 @@ class Scaling:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._norms = Norms(ledger)
-        self._resembling = Resembling(ledger, self._norms.has_size)
+        self._unused = Resembling(ledger, ledger.unused(), self._norms.has_size)
+        self._used = Resembling(ledger, (s for s in ledger.sources if s.name in ledger.used), self._norms.has_size)
         self._unsolved: list[tuple[_Layer, Array]] = []
         self._vectors: dict[int, list[Weight]] = defaultdict(list)
         for target in ledger.targets:
@@ -67,7 +68,8 @@ class Scaling:
         source = source or ledger.namesake(target)
         if source and (source.size != target.size or source.kind != "float"):
             return False
-        likenesses = self._resembling.find(target, source)
+        # A source that is used already may be tied, or belong to a layer that runs twice.
+        likenesses = self._unused.find(target, source) or ([] if source else self._used.find(target))
         if any(self._scaled(target, likeness) for likeness in likenesses):
             return True
         for likeness in likenesses:

@@ -117,8 +117,10 @@ def _place(ledger: Ledger) -> None:
     for target in waiting:
         if target in ledger.proofs:
             continue
-        if target not in optional and not copies.among_lookalikes(ledger, target, reuse=True) and target.gates:
-            gates.find(ledger, target)
+        if target not in optional:
+            copies.among_lookalikes(ledger, target, reuse=True)
+        if target.gates and target not in ledger.proofs:
+            gates.find(ledger, target, unused_only=target in optional)
         if target not in ledger.proofs and target.kind == "float" and (target.role or target.size > 1):
             # Zeros where the layer has a bias are that bias lost, and no constant.
             for move in copies.moves_in_layer(ledger, target):

@@ -9,7 +9,7 @@ import numpy as np
 from tensorio.adapter import roles
 from tensorio.adapter.roles import Transform
 from tensorio.ops.diffing.ledger import Ledger, Miss, Proof
-from tensorio.ops.diffing.recipes import Cut, Move, Repeat, Step, Take
+from tensorio.ops.diffing.recipes import Cut, Move, Recipe, Repeat, Step, Take, Times
 from tensorio.ops.diffing.sides import Side, Weight
 from tensorio.ops.diffing.transforms import Shape, moved, spaced, transforms
 
@@ -31,6 +31,10 @@ def _enforce_layers(ledger: Ledger) -> None:
         if len(biases) > 1 or any(part not in ledger.proofs or part in ledger.waiting for part in pair):
             continue
         weight, bias = (sources[ledger.proofs[part][0].recipe.sources[0]] for part in pair)
+        if reason := _mismatch(*(ledger.proofs[part][0].recipe.of for part in pair)):
+            for part in pair:
+                ledger.misses[part] = Miss(0.0, ledger.proofs.pop(part)[0].recipe, reason)
+            continue
         if weight.family == bias.family or not {weight.family, bias.family} <= ledger.first.families.keys():
             continue
         # Each layer's counterpart of the tensor that came from the other.
@@ -41,6 +45,19 @@ def _enforce_layers(ledger: Ledger) -> None:
             for part in pair:
                 reason = f"{weight.name} is used with {bias.name}, of another layer"
                 ledger.misses[part] = Miss(0.0, ledger.proofs.pop(part)[0].recipe, reason)
+
+
+def _mismatch(weight: Recipe, bias: Recipe) -> str | None:
+    """What no exporter does to a layer's bias without doing it to the weight."""
+    if isinstance(weight, Cut) and isinstance(bias, Cut) and weight.start != bias.start:
+        return (
+            "the weight and its bias are different pieces"
+            if weight.stop - weight.start == bias.stop - bias.start
+            else None
+        )
+    return (
+        "the bias has a factor that its weight lacks" if isinstance(bias, Times) and isinstance(weight, Take) else None
+    )
 
 
 def _enforce_axes(ledger: Ledger) -> None:

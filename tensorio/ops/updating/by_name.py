@@ -12,7 +12,8 @@ from tensorio.adapter.options import Patterns
 from tensorio.adapter.roles import Transform
 from tensorio.codecs import Array
 from tensorio.errors import Error
-from tensorio.ops.diffing import aside
+from tensorio.ops.diffing import aside, search
+from tensorio.ops.diffing.ledger import Ledger
 from tensorio.ops.diffing.sides import Side, Weight
 from tensorio.ops.diffing.streaming import can_stream, copy_gap
 from tensorio.ops.updating import folded
@@ -43,6 +44,25 @@ def by_name(store: Store, new: Side, layout: str | None, include: Patterns | Non
         for source, target, undo in fitting:
             if not _is_held(store, source, target, undo):
                 store.put(target, partial(_values, source, undo))
+    refuse(_stale_copies(store, new))
+
+
+def _stale_copies(store: Store, new: Side) -> list[str]:
+    """An exporter may keep a weight under its name for one use, and a transposed or scaled copy for another."""
+    model = store.side
+    changed = [weight for weight in map(model.weights.__getitem__, store.changed) if not weight.is_vector]
+    sizes, given = {weight.size for weight in changed}, {*new.weights, *store.changed}
+    others = [weight for weight in model.weights.values() if weight.size in sizes and weight.name not in given]
+    if not (model.has_graph and others):
+        return []
+    ledger = Ledger(Side([weight.tensor for weight in changed]), Side([weight.tensor for weight in others]), 0.0)
+    search.the_rest(ledger)
+    return [
+        f"the model also has {recipe.sources[0]!r} as {target.name!r}, which would keep its old values. "
+        "Give the weights that the model was exported from as `like=`"
+        for target, ((recipe, _), *_) in ledger.proofs.items()
+        if recipe.steps() and ledger.second.fill(target) is None  # layers that start out equal are no copies
+    ]
 
 
 def _pair(source: Weight, target: Weight, new: Side) -> tuple[Weight, Weight]:

@@ -9,6 +9,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 
+import numpy as np
+
 from tensorio.adapter.roles import Transform
 from tensorio.ops.diffing import aside, stated
 from tensorio.ops.diffing.gates import Gates
@@ -214,7 +216,8 @@ class Doubts:
             return False
         a, b = one.make(self._read), other.make(self._read)
         stored = precision_of(target.tensor.codec)
-        precision = Precision(step=2 * stored.tiny, relative=4 * max(stored.share, a.precision.share))
+        step = float(np.abs(target.scaled.step()).min()) / 4 if target.scaled else 2 * stored.tiny
+        precision = Precision(step=step, relative=4 * max(stored.share, a.precision.share))
         return agreement(a, Values(b.array, precision, b.slack)) is None
 
     def _differ_from_stored(self, target: Weight, recipe: Recipe) -> bool:
