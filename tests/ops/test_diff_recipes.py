@@ -189,3 +189,8 @@ def test_a_model_against_its_real_values(case):
     with tensorio.open(case["path"]) as model:
         for dequantize in (True, False):
             assert tensorio.diff(tensorio.load(model, dequantize=dequantize), model).unexplained == []
+
+
+def test_an_empty_weight_beside_a_scalar():
+    empty = np.zeros((0, 3), "f4")
+    assert unexplained({"fc.weight": empty, "fc.gain": np.float32(2)}, {"w": empty}) == {"fc.gain"}

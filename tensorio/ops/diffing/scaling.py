@@ -66,7 +66,7 @@ class Scaling:
         """`source` is the tensor that was scaled, if that is known."""
         ledger = self._ledger
         source = source or ledger.namesake(target)
-        if source and (source.size != target.size or source.kind != "float"):
+        if not target.size or (source and (source.size != target.size or source.kind != "float")):
             return False
         # A source that is used already may be tied, or belong to a layer that runs twice.
         likenesses = self._unused.find(target, source) or ([] if source else self._used.find(target))
