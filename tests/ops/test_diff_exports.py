@@ -183,6 +183,8 @@ def test_plain_update_refuses_a_folded_weight(exported, tmp_path):
         for name in ("blocks.0.0.weight", "blocks.1.0.weight", "blocks.1.0.bias", "blocks.5.0.weight"):
             with pytest.raises(tensorio.Error, match=f"batch norm folded into.*{name}.*like"):
                 tensorio.update(path, new.state_dict(), out, include=name)
+    with pytest.raises(tensorio.Error, match="batch norm folded into"):
+        tensorio.update(path, old.named_parameters(), out, include="blocks.1.0.*")
     assert not out.exists()
     assert len(tensorio.update(path, trained(old, 2).state_dict(), out, include="head.3.*")) == 2
 
@@ -244,3 +246,13 @@ def test_a_bias_must_follow_its_weight(exported):
         "first.bias": arrays["first.bias"] * 2,
     }.items():
         assert name in named(tensorio.diff(arrays | {name: wrong}, path))
+
+
+def test_norms_that_the_exporter_merged(tmp_path):
+    norms = [torch.nn.LayerNorm(4), torch.nn.LayerNorm(4), torch.nn.LayerNorm(4, elementwise_affine=False)]
+    net = torch.nn.Sequential(*(layer for norm in norms for layer in (torch.nn.Linear(4, 4), norm))).eval()
+    path, old, out = exports.export(net, "torchscript", tmp_path, torch.ones(1, 4)), arrays_of(net), tmp_path / "o.onnx"
+    with pytest.raises(tensorio.Error, match=r"3\.weight"):
+        tensorio.update(path, old | {"3.weight": np.float32([1, 2, 3, 4])}, out, like=old)
+    with pytest.raises(tensorio.Error, match="merged"):
+        tensorio.update(path, {"1.weight": np.float32([1, 2, 3, 4])}, out)

@@ -31,6 +31,8 @@ def _enforce_layers(ledger: Ledger) -> None:
         if len(biases) > 1 or any(part not in ledger.proofs or part in ledger.waiting for part in pair):
             continue
         weight, bias = (sources[ledger.proofs[part][0].recipe.sources[0]] for part in pair)
+        if (weight.name, bias.name) == (target.name, biases[0].name):  # names have placed both
+            continue
         if reason := _mismatch(*(ledger.proofs[part][0].recipe.of for part in pair)):
             for part in pair:
                 ledger.misses[part] = Miss(0.0, ledger.proofs.pop(part)[0].recipe, reason)

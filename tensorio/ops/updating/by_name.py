@@ -44,7 +44,19 @@ def by_name(store: Store, new: Side, layout: str | None, include: Patterns | Non
         for source, target, undo in fitting:
             if not _is_held(store, source, target, undo):
                 store.put(target, partial(_values, source, undo))
-    refuse(_stale_copies(store, new))
+    refuse(_stale_copies(store, new) + _merged(store))
+
+
+def _merged(store: Store) -> list[str]:
+    """Exporters store equal constants once, so an untrained norm's gain may serve other layers and the graph too."""
+    model = store.side
+    shared = [name for name in store.changed if len(model.users.get(name, ())) > 1]
+    return [
+        f"{name!r} is one value throughout and several operators read it, so the exporter may have merged it with "
+        "equal tensors that must not change with it. Export once more, from trained weights"
+        for name in shared
+        if model.weights[name].kind == "float" and model.fill(model.weights[name]) is not None
+    ]
 
 
 def _stale_copies(store: Store, new: Side) -> list[str]:

@@ -21,6 +21,8 @@ from tensorio.ops.diffing.sides import Weight
 from tensorio.ops.diffing.values import Precision, Values, precision_of
 from tensorio.ops.updating.refusals import listed
 
+_HARMLESS, _QUANTIZED = 2e-5, 2e-3
+"""The share by which a doubt may move a scale: in any model, and in one with weights of 8 bits."""
 _ADVICE = "Export once more from weights in which these differ, and give those as `like=`"
 
 
@@ -63,7 +65,7 @@ class Doubts:
             yield f"{first.sources[0]!r} was too regular to show how it was rearranged into {target.name!r}"
         if any(self._differ(target, first, rival) for rival in self._other_pieces(target, first)):
             yield f"{first.sources[0]!r} had equal parts, so nothing shows which piece of it {target.name!r} is"
-        if any(self._differ(target, first, rival) for rival in _other_epsilons(first)):
+        if self._epsilon_matters(first) and any(self._differ(target, first, rival) for rival in _other_epsilons(first)):
             yield f"the old weights do not show which epsilon was folded into {target.name!r}"
         if self._may_be_constant(target, first) and self._differ_from_stored(target, first):
             yield f"{target.name!r} is {first.sources[0]!r} or a constant of the graph, or serves as both"
@@ -207,8 +209,25 @@ class Doubts:
         source = self._old[recipe.sources[0]]
         if not isinstance(recipe.of, Take | Cut | Gates) or self._is_settled(target, recipe, source):
             return False
-        others = (other for other in ledger.targets if other.size == target.size and other not in ledger.proofs)
-        return (target.size == 1 and not target.role) or any(export.fill(other) == fill for other in others)
+        if target.size == 1 and not target.role:
+            return True
+        # The source may as well lie in an equal tensor that is unexplained, or that several layers share.
+        others = (other for other in ledger.targets if other.size == target.size and export.fill(other) == fill)
+        return any(other not in ledger.proofs or len(export.users.get(other.name, ())) > 1 for other in others)
+
+    def _epsilon_matters(self, recipe: Move) -> bool:
+        """Whether the epsilons that fit could move a new scale by more than the model's own rounding does."""
+        norm = norm_of(recipe)
+        if norm is None or norm.is_settled:
+            return False
+        least, most = (self._read(norm.variance).numbers().astype(np.float64) + epsilon for epsilon in norm.epsilons)
+        return bool(np.sqrt(most / least).max() - 1 > self._rounding)
+
+    @cached_property
+    def _rounding(self) -> float:
+        weights = [target for target in self._ledger.proofs if not target.is_vector]
+        quantized = _QUANTIZED if any(weight.scaled for weight in weights) else 0
+        return max(_HARMLESS, quantized, self._ledger.second.share(weights))
 
     def _differ(self, target: Weight, one: Recipe, other: Recipe) -> bool:
         """Whether two recipes give new values that the target could tell apart."""

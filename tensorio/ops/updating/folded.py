@@ -20,10 +20,15 @@ def suspects(new: Side, model: Side, pairs: Sequence[tuple[Weight, Weight, Trans
     for variance in new.weights.values():
         if variance.statistic == "var" and variance.name not in model.weights:
             norms[variance.size] += any(kin.statistic == "mean" for kin in new.kin(variance))
+    # `named_parameters()` has no statistics. There a norm is a layer of just two vectors.
+    for layer in new.families.values():
+        is_pair = len(layer) == 2 and len(layer[0].shape) == 1 and layer[0].shape == layer[1].shape
+        if is_pair and not any(part.name in model.weights or part.statistic for part in layer):
+            norms[layer[0].size] += 1
     # A norm that the graph still has, under other names, is not folded.
     normed: set[str] = set()
     for operator in model.operators:
-        if "batchnorm" in operator.type.lower() and operator.weights and operator.weights[0] in model.weights:
+        if "norm" in operator.type.lower() and operator.weights and operator.weights[0] in model.weights:
             normed.update(operator.inputs)
             if not set(operator.weights) & new.weights.keys():
                 norms[model.weights[operator.weights[0]].size] -= 1
