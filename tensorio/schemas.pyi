@@ -1,5 +1,6 @@
 # For type checking in a clone, where `schemas/` lies beside this package. Not installed.
 from schemas import barracuda as barracuda
+from schemas import dialects as dialects
 from schemas import fields as fields
 from schemas import gguf as gguf
 from schemas import ncnn as ncnn
@@ -7,14 +8,13 @@ from schemas import netpbm as netpbm
 from schemas import npy as npy
 from schemas import npz as npz
 from schemas import onnx as onnx
-from schemas import safetensors as safetensors
-from schemas import tfjs as tfjs
-from schemas import unreal as unreal
-from schemas import dialects as dialects
 from schemas import pickle as pickle
+from schemas import safetensors as safetensors
 from schemas import sentis as sentis
+from schemas import tfjs as tfjs
 from schemas import tflite as tflite
 from schemas import torch as torch
+from schemas import unreal as unreal
 from schemas import zip as zip
 from schemas.dialects import flatbuffers as flatbuffers
 from schemas.dialects import json as json

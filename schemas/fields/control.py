@@ -71,7 +71,7 @@ class _List(_Unsized):
             return False
         return True
 
-    def _build(self, obj: Any, stream: Stream, context: Context, path: str) -> object:
+    def _build(self, obj: Any, stream: Stream, context: Context, path: str) -> Any:
         built: ListContainer[object] = ListContainer()
         for context["_index"], item in enumerate(obj):
             built.append(self.subcon._build(item, stream, context, path))
@@ -98,7 +98,7 @@ class Counted(_List):
                 break
         return items
 
-    def _build(self, obj: Any, stream: Stream, context: Context, path: str) -> object:
+    def _build(self, obj: Any, stream: Stream, context: Context, path: str) -> Any:
         self._check(len(obj))
         self.countfield._build(len(obj), stream, context, path)
         return super()._build(obj, stream, context, path)
@@ -156,7 +156,7 @@ class Each(_List):
                 break
         return items
 
-    def _build(self, obj: Any, stream: Stream, context: Context, path: str) -> object:
+    def _build(self, obj: Any, stream: Stream, context: Context, path: str) -> Any:
         elements, inner = self.elements(context), enter(context, stream)
         built: ListContainer[object] = ListContainer()
         if len(elements) != len(obj):
@@ -191,7 +191,7 @@ class Trailing(_Unsized):
             stream.seek(start)
             return None
 
-    def _build(self, obj: Any, stream: Stream, context: Context, path: str) -> object:
+    def _build(self, obj: Any, stream: Stream, context: Context, path: str) -> Any:
         return None if obj is None else self.subcon._build(obj, stream, context, path)
 
 
@@ -210,7 +210,7 @@ class Require(Schema):
         if not (self.func(context) if callable(self.func) else self.func):
             raise Malformed(self.cause.format(*[arg(context) for arg in self.args]), kind=self.kind)
 
-    def _build(self, obj: Any, stream: Stream, context: Context, path: str) -> object:
+    def _build(self, obj: Any, stream: Stream, context: Context, path: str) -> Any:
         self._parse(stream, context, path)
 
     def _sizeof(self, context: Context, path: str) -> int:
@@ -227,15 +227,16 @@ class Recursive(Schema):
 
     def check_depth(self, context: Context) -> None:
         for _ in range(self.limit + 1):
-            if (context := context.get("_")) is None:
+            if "_" not in context:
                 return
+            context = context["_"]
         raise Malformed(f"is nested deeper than the limit of {self.limit} structures")
 
     def _parse(self, stream: Stream, context: Context, path: str) -> object:
         self.check_depth(context)
         return self.subconfunc()._parsereport(stream, context, path)
 
-    def _build(self, obj: Any, stream: Stream, context: Context, path: str) -> object:
+    def _build(self, obj: Any, stream: Stream, context: Context, path: str) -> Any:
         self.check_depth(context)
         return self.subconfunc()._build(obj, stream, context, path)
 
@@ -265,7 +266,7 @@ class Mapped(Wrapper):
     def _parse(self, stream: Stream, context: Context, path: str) -> object:
         return self.decode(self.subcon._parsereport(stream, context, path))
 
-    def _build(self, obj: Any, stream: Stream, context: Context, path: str) -> object:
+    def _build(self, obj: Any, stream: Stream, context: Context, path: str) -> Any:
         self.subcon._build(self.encode(obj), stream, context, path)
         return obj
 
@@ -283,7 +284,7 @@ class Bounded(Wrapper):
     def _parse(self, stream: Stream, context: Context, path: str) -> object:
         return self._check(self.subcon._parsereport(stream, context, path))
 
-    def _build(self, obj: Any, stream: Stream, context: Context, path: str) -> object:
+    def _build(self, obj: Any, stream: Stream, context: Context, path: str) -> Any:
         return self._check(self.subcon._build(obj, stream, context, path))
 
     def _check(self, value: int) -> int:

@@ -92,7 +92,7 @@ class FinalPadding(Filler):
         left = len(data) - start
         if left < size and not (left and strict):
             size = 0
-        elif left < size and any(data[start:]):
+        elif left < size and any(bytes(data[start:])):
             raise Malformed(f"{left:,} bytes that are not padding follow the end of the data", kind="surplus-bytes")
         return super().read(data, start, size)
 

@@ -8,8 +8,7 @@ import numpy as np
 
 from tensorio.codecs.base import Array, Codec, bytes_of, plain, storage
 from tensorio.codecs.dtypes import BITS
-from tensorio.schemas import fields
-from tensorio.schemas import protobuf
+from tensorio.schemas import fields, protobuf
 
 _FEW = 64
 _BLOCK = 1 << 16

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Iterable
 from typing import IO
 
 _WINDOW = 1 << 12
@@ -28,6 +29,9 @@ class StreamWindows:
         if not self._first <= start <= self._first + len(self._buffer) - least:
             self._buffer, self._first = self.read(start, start + max(least, _WINDOW)), start
         return self._buffer, self._first
+
+    def prefetch(self, ranges: Iterable[tuple[int, int]]) -> None:
+        """A stream is read when its bytes are needed, since it has only one position."""
 
 
 class Continuation(io.BytesIO):

@@ -4,6 +4,7 @@ import hashlib
 import zlib
 
 import construct as c
+import hypothesis
 import pytest
 from construct import len_, obj_, this
 from hypothesis import find, given, settings
@@ -121,6 +122,10 @@ def test_examples_reach_branches_and_edges():
 def test_values_shrink():
     smallest = find(fuzz.from_schema(SCHEMAS["table"]), lambda value: sum(value.sizes) >= 2)
     assert smallest == {"n": 1, "sizes": [2], "blobs": [b"\0\0"]}
+
+
+@pytest.mark.skipif(hypothesis.__version_info__ < (6, 179), reason="older versions stop short of the smallest model")
+def test_models_shrink():
     assert list(find(fuzz.models("safetensors"), lambda example: example.tensors).tensors) == ["a"]
 
 

@@ -12,7 +12,7 @@ from tensorio.schemas import ncnn
 
 @dataclass
 class ReadOptions:
-    weights: SourceLike | None = option("the .bin, if it is not named like the .param", metavar="FILE")  # noqa: RUF009
+    weights: SourceLike | None = option("the .bin, if it is not named like the .param", metavar="FILE")
     custom: Mapping[str, ncnn.notation.Layout] | None = option("the blobs of custom layers, by type", parse=None)
 
 

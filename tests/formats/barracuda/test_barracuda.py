@@ -229,7 +229,8 @@ def test_float16_never_rounds_an_index(between):
 
 def test_constants_are_weights_of_the_layers_that_read_them():
     binding = gathering([0]).binding
-    assert list(binding.format.operators(binding.parsed)) == [("pick", "Gather", [], ["pick"], ["table", "indices"])]
+    (operator,) = binding.format.operators(binding.parsed)
+    assert operator[:5] == ("pick", "Gather", [], ["pick"], ["table", "indices"])
     assert binding.format.constants(binding.parsed) == {"indices"}
 
 

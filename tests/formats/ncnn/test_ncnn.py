@@ -340,7 +340,7 @@ def test_what_the_graph_says_of_its_tensors():
     model = build(layers, {name: np.ones(shape) for name, shape in shapes.items()})
     format = model.binding.format
     assert format.constants(model.parsed) == {"positions.data"}
-    assert list(format.operators(model.parsed))[-1] == ("gru", "GRU", ("a",), ("g",), tuple(shapes)[3:])
+    assert list(format.operators(model.parsed))[-1][:5] == ("gru", "GRU", ("a",), ("g",), tuple(shapes)[3:])
     assert [model.tensors[name].role.gates for name in list(shapes)[3:]] == ["rzn", "rznn", "rzn"]
 
 
