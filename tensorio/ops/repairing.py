@@ -120,7 +120,7 @@ def _reached(source: Source, opener: Opener) -> tuple[Model, list[str]]:
         else:
             if failure.kind != "surplus-bytes" or not _may_be_weights(failure, trials, model):
                 return model, actions
-            failure.cause = "the bytes left over may be weights, and then those before them are out of place"
+            failure.cause += "; what is left over may be weights, and then those before it are out of place"
     raise _refusal(failure.file, failure.kind, Finding.of(failure).message, failure.offset)
 
 

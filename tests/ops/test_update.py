@@ -172,6 +172,15 @@ def test_real_values_for_quantized_tensors(model, factor, tmp_path):
         )
 
 
+def test_real_values_and_a_new_scale_are_not_both_applied(tmp_path):
+    path = next(corpus_path("tflite").glob("int4-blockwise/*.tflite"))
+    values = tensorio.load(path, dequantize=True)
+    new = {name: (array * 0.9).astype(array.dtype) for name, array in values.items() if "block32/matmul" in name}
+    assert len(new) > 1
+    with pytest.raises(tensorio.Error, match="which it is quantized with, has changed too"):
+        tensorio.update(path, new, tmp_path / "out.tflite")
+
+
 def test_a_square_matrix_of_a_checkpoint(tmp_path):
     onnx = pytest.importorskip("onnx")
     model = onnx.parser.parse_model(

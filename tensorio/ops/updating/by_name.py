@@ -41,10 +41,24 @@ def by_name(store: Store, new: Side, layout: str | None, include: Patterns | Non
         raise UnknownTensorsError(unknown, targets)
     refuse([*faults, str(UnknownTensorsError(unknown, targets))] if unknown else faults)
     with new.reading(source for source, _ in pairs):
+        refuse(_rescaled(store, fitting))
         for source, target, undo in fitting:
             if not _is_held(store, source, target, undo):
                 store.put(target, partial(_values, source, undo))
     refuse(_stale_copies(store, new) + _merged(store))
+
+
+def _rescaled(store: Store, fitting: list[tuple[Weight, Weight, Transform]]) -> list[str]:
+    """Real values are quantized with the model's scale, so a new scale beside them would change them again."""
+    given = {target.name: (source, target, undo) for source, target, undo in fitting}
+    return [
+        f"{target.name!r} is given as real values, and {name!r}, which it is quantized with, has changed too. "
+        "Leave that out with `exclude=`, or give the integers"
+        for source, target, _ in fitting
+        if target.scaled and source.kind == "float"
+        for name in target.scaled.parameters
+        if name in given and not _is_held(store, *given[name])
+    ]
 
 
 def _merged(store: Store) -> list[str]:

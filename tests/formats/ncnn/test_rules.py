@@ -173,5 +173,5 @@ def test_repair(tmp_path, graph, weights):
     ],
 )
 def test_repair_drops_no_surplus_that_may_be_weights(tmp_path, graph, weights):
-    with pytest.raises(tensorio.Error, match="may be no surplus"):
+    with pytest.raises(tensorio.Error, match="may be weights"):
         tensorio.repair({"m.param": graph, "m.bin": weights}, tmp_path / "out.param")
