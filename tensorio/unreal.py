@@ -92,7 +92,8 @@ class Bundle(NamedTuple):
         path = os.path.join(folder, self.name)
         # The buffers beside a model that is replaced are a part of it, although it does not name them.
         is_replacing = overwrite is None and os.path.isfile(path)
-        replacing.write(path, files, True if is_replacing else overwrite, progress)
+        # The ONNX bytes still name their external files, so any that lie there must stay.
+        replacing.write(path, files, True if is_replacing else overwrite, progress, is_whole=False)
 
 
 def bundle(source: SourceLike | Model, **options: Any) -> Bundle:

@@ -44,11 +44,14 @@ def write(
     overwrite: bool | None,
     progress: saving.Progress | None,
     origins: Iterable[Parsed] = (),
+    *,
+    is_whole: bool = True,
 ) -> None:
     """Write `files`: the first to `target`, the others by their names beside it.
 
     With `overwrite` False no file is replaced. With None the model at `target` is, and with True any file. None of
     them changes a file of the `origins`, the models being read, unless that model is the one at `target`.
+    Files that only the replaced model used are removed, if `files` is the whole of the new one.
     """
     entry, *companions = files
     if places.is_url(target):
@@ -62,13 +65,18 @@ def write(
             _refuse_own_stream(target, origins)
             saving.stream(target, files[entry], progress)
         else:
-            _write_to_folder(os.fspath(target), files, overwrite, progress, list(origins))
+            _write_to_folder(os.fspath(target), files, overwrite, progress, list(origins), is_whole)
     except OSError as error:
         raise saving.failure(target, error) from error
 
 
 def _write_to_folder(
-    path: str, files: Files, overwrite: bool | None, progress: saving.Progress | None, origins: list[Parsed]
+    path: str,
+    files: Files,
+    overwrite: bool | None,
+    progress: saving.Progress | None,
+    origins: list[Parsed],
+    is_whole: bool,
 ) -> None:
     if os.path.isdir(path) or not os.path.basename(path):
         raise Error(f"{path!r} is a folder; name the file to write")
@@ -96,7 +104,7 @@ def _write_to_folder(
             raise _being_read(other)
         elif other not in own and not overwrite:
             raise Error(f"{other!r} exists and is no part of {path!r}; pass --force (overwrite=True)")
-    unused = [file for file in (old_files or ())[1:] if file not in kept and file not in protected]
+    unused = [file for file in (old_files or ())[1:] if is_whole and file not in kept and file not in protected]
     resized = {other: plan[other] for other in taken if other in plan and _size_of(other) != len(plan[other])}
     neighbours = _other_models(folder, [path, *owned]) if unused or resized else []
     for files_of_other in neighbours:
