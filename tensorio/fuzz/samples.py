@@ -57,14 +57,23 @@ def example(
 
 
 def large_specimen(subject: Subject, pick: Pick) -> Specimen:
-    """A model, drawn once to see what it has and again with one of those things large."""
+    return stretched(subject, *recorded(subject, pick), pick)
+
+
+def recorded(subject: Subject, pick: Pick) -> tuple[Specimen, list[int]]:
+    """A model, and the picks that it was drawn from."""
     picks: list[int] = []
 
     def noted(options: int) -> int:
         picks.append(pick(options))
         return picks[-1]
 
-    specimen, draw = subject.specimen(noted), Drawing(pick)
+    return subject.specimen(noted), picks
+
+
+def stretched(subject: Subject, specimen: Specimen, picks: list[int], pick: Pick) -> Specimen:
+    """A model drawn again from its picks, with one of the things that it has large."""
+    draw = Drawing(pick)
     if not specimen.quantities:
         return specimen
     # First the kind, since a model has far more texts than lists.

@@ -11,7 +11,7 @@ from tensorio.errors import Error
 from tensorio.files.source import SourceLike
 from tensorio.fuzz import examples
 from tensorio.fuzz.cases import fault_kinds
-from tensorio.fuzz.samples import Damaged, example_of, large_specimen, with_fault
+from tensorio.fuzz.samples import Damaged, example_of, recorded, stretched, with_fault
 from tensorio.fuzz.scope import Labels, Scope
 from tensorio.fuzz.subjects import FormatSubject, Specimen, Subject, subject_of
 from tensorio.fuzz.tape import Pick, Tape
@@ -27,6 +27,7 @@ T = TypeVar("T")
 _SEEDS = 1 << 32
 _LARGE_PICK = 7
 """One that hypothesis does not favour, as it does the ends of a range."""
+_MOST_DRAWS = 4
 
 
 @st.composite
@@ -98,13 +99,16 @@ def models(
 def _specimen(subject: Subject, pick: Pick, large: bool) -> Specimen:
     """Hypothesis favours zeros and repeats, which alone would make half the models empty or alike.
 
-    So a model without values is mostly drawn again from a seed. That shrinks badly, but the others shrink well.
+    So a model without values is mostly drawn again. Nothing here comes from a seed, which would not shrink.
     """
-    if large and pick(10) == _LARGE_PICK:
-        return large_specimen(subject, pick)
-    specimen = subject.specimen(pick)
-    if not any(array.size for array in specimen.tensors.values()) and (seed := pick(_SEEDS)):
-        return subject.specimen(Tape(seed))
+    for _ in range(_MOST_DRAWS):
+        specimen, picks = recorded(subject, pick)
+        if any(array.size for array in specimen.tensors.values()):
+            # Last, so that a shrinker can take the size away and be left with the same model.
+            is_large = large and pick(10) == _LARGE_PICK
+            return stretched(subject, specimen, picks, pick) if is_large else specimen
+        if not pick(_SEEDS):
+            break
     return specimen
 
 

@@ -1,10 +1,10 @@
 """Values of any construct schema."""
 
 import hashlib
+import random
 import zlib
 
 import construct as c
-import hypothesis
 import pytest
 from construct import len_, obj_, this
 from hypothesis import find, given, settings
@@ -124,9 +124,11 @@ def test_values_shrink():
     assert smallest == {"n": 1, "sizes": [2], "blobs": [b"\0\0"]}
 
 
-@pytest.mark.skipif(hypothesis.__version_info__ < (6, 179), reason="older versions stop short of the smallest model")
-def test_models_shrink():
-    assert list(find(fuzz.models("safetensors"), lambda example: example.tensors).tensors) == ["a"]
+@pytest.mark.parametrize("seed", range(4))
+def test_models_shrink(seed):
+    smallest = find(fuzz.models("safetensors"), lambda example: example.tensors, random=random.Random(seed))
+    (array,) = smallest.tensors.values()
+    assert array.size <= 1 and sum(map(len, smallest.files.values())) < 100
 
 
 @given(fuzz.from_schema(Packet, {"head.words": 6, "address": st.just("10.0.0.1"), "total": lambda context: 30}))
