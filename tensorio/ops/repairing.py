@@ -163,6 +163,9 @@ def _may_be_weights(surplus: FormatError, trials: Trials, model: Model) -> bool:
     name = trials.name_of(surplus)
     if name is None or surplus.offset is None:
         return True
+    starts = [tensor.offset for tensor in model.current().values() if tensor.file == name and tensor.offset is not None]
+    if starts and surplus.offset < min(starts):  # a gap that the header states, so it has pushed nothing
+        return False
     data = fields.joined(trials.source.read(name)[surplus.offset : surplus.offset + _SAMPLE])
     if len(set(data)) < 2 or (text_damage.is_text(data) and bytes(data).isascii()):
         return False

@@ -49,7 +49,7 @@ def test_reports_name_the_line_and_share_a_sign_only_within_a_bug(tmp_path, comp
         return crashes.report_in(ended.stderr)
 
     name, name_again, key = report("a", 9), report("b", 12), report("k", 9)
-    near, far = report("h", 8), report("h", 1 << 40)
+    near, far = report("h", 8), report("h", 1 << 46)
     assert report("a", 8) is None
     assert (name.kind, name.variable, name.frames[:2]) == (
         "stack-buffer-overflow",

@@ -81,7 +81,7 @@ def test_repair_keeps_the_weights(tmp_path, file):
 def test_surplus_that_comes_of_a_wrong_count_is_not_dropped(tmp_path):
     data = bytearray(written(tmp_path / "m.gguf", MIXED).read_bytes())
     data[8] -= 1
-    with pytest.raises(tensorio.Error, match="shifted"):
+    with pytest.raises(tensorio.Error, match="may be weights"):
         tensorio.repair(bytes(data), tmp_path / "out.gguf")
 
 

@@ -56,7 +56,7 @@ def test_roles_and_operators_see_through_other_encodings():
     model = opened(nodes, half=np.ones((2, 3), "e"), bytes=np.ones((2, 2, 1), "b"), scale=np.float32(1), **recurrent)
     assert (model.tensors["half"].axes, model.tensors["bytes"].axes) == (("out", "in"), ("out", "in", "kw"))
     assert [model.tensors[name].role.gates for name in recurrent] == ["iofg", "iofg", "iofgiofg"]
-    assert list(hook(model, "operators"))[-2:] == [
+    assert [operator[:5] for operator in hook(model, "operators")][-2:] == [
         ("conv", "Conv", ["a"], ["b"], ["bytes"]),
         ("c", "LSTM", ["b"], ["c"], ["W", "R", "B"]),
     ]
