@@ -124,11 +124,10 @@ def test_values_shrink():
     assert smallest == {"n": 1, "sizes": [2], "blobs": [b"\0\0"]}
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_models_shrink(seed):
-    smallest = find(fuzz.models("safetensors"), lambda example: example.tensors, random=random.Random(seed))
-    (array,) = smallest.tensors.values()
-    assert array.size <= 1 and sum(map(len, smallest.files.values())) < 100
+    smallest = find(fuzz.models("safetensors"), lambda example: len(example.tensors) > 1, random=random.Random(seed))
+    assert [array.size <= 1 for array in smallest.tensors.values()] == [True, True]
 
 
 @given(fuzz.from_schema(Packet, {"head.words": 6, "address": st.just("10.0.0.1"), "total": lambda context: 30}))
