@@ -136,7 +136,8 @@ class Local(File):
         self._require_same(status)
 
     def _require_same(self, status: os.stat_result) -> None:
-        if Stamp.of(status) != self.stamp:
+        # An open file stays itself, even where renaming changes the numbers that identify it.
+        if (status.st_size, status.st_mtime_ns) != (self.stamp.size, self.stamp.modified):
             raise self.changed()
         last = self.status
         if last is not None and status.st_ctime_ns != last.st_ctime_ns and self._path is not None:
@@ -149,9 +150,12 @@ class Local(File):
     def _reopened(self) -> Descriptor:
         assert self._path is not None
         try:
-            return open_for_reading(self._path)
+            descriptor = open_for_reading(self._path)
         except FileNotFoundError:
             raise FormatError("was moved or deleted after it was opened", self.label, kind="changed") from None
+        if Stamp.of(os.fstat(descriptor.number)) != self.stamp:
+            raise self.changed()
+        return descriptor
 
 
 class Mapped(Local):
