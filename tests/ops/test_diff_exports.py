@@ -130,6 +130,19 @@ def test_weights_that_changed_layers(exporter, exported):
     assert {one, other} <= named(tensorio.diff(arrays | {one: arrays[other], other: arrays[one]}, path))
 
 
+@pytest.mark.parametrize("exporter", ["torchscript", "pnnx"])
+def test_a_gain_of_zero(exporter, tmp_path):
+    layers = [layer for _ in range(3) for layer in (torch.nn.Conv2d(4, 4, 1, bias=False), torch.nn.BatchNorm2d(4))]
+    net = trained(torch.nn.Sequential(*layers), 1)
+    live = arrays_of(net)
+    net[1].weight.data.zero_(), net[5].weight.data.zero_()
+    path, arrays = exports.export(net, exporter, tmp_path, torch.ones(1, 4, 2, 2)), arrays_of(net)
+    assert tensorio.diff(arrays, path).unexplained == []
+    assert not tensorio.diff(live, path, subset=True).same
+    with pytest.raises(tensorio.Error, match="Export once more"):
+        tensorio.update(path, live, tmp_path / f"new{path.suffix}", like=arrays)
+
+
 def test_a_weight_that_pnnx_writes_into_the_graph(tmp_path):
     net = torch.nn.Sequential(torch.nn.Conv2d(2, 3, 1), torch.nn.PReLU(init=0.1234567)).eval()
     path, arrays = exports.export(net, "pnnx", tmp_path, torch.ones(1, 2, 4, 4)), arrays_of(net)

@@ -126,6 +126,11 @@ class Norms:
         """The relative error that any two of the vectors could bring into a factor."""
         return self._share([source for sources in self._by_size.values() for source in sources])
 
+    @property
+    def is_named(self) -> bool:
+        """Whether names show which vectors form batch norms."""
+        return bool(self._named)
+
     def has_size(self, size: int) -> bool:
         return size in self._by_size
 

@@ -88,6 +88,20 @@ class Scaling:
         self._unsolved.append((layer, found))
         return False
 
+    def find_silenced(self, target: Weight) -> bool:
+        """For a weight of zeros: whether a batch norm with a gain of zero made it, as residual blocks start out."""
+        ledger = self._ledger
+        namesake = ledger.namesake(target)
+        for source in [namesake] if namesake else ledger.unused():
+            if source.size != target.size or source.kind != "float" or source.is_vector:
+                continue
+            for _, channels, change in self._unused.find(target, source):
+                zeros = np.zeros(channels.total)
+                is_layer = self._norms.is_named and _are_outputs(Likeness(source, channels, change), target)
+                if is_layer and self._fold(_Layer(target, Take(source.name), channels, change), Bounds(zeros, zeros)):
+                    return True
+        return False
+
     def finish(self) -> None:
         """Pair each layer whose batch norm was not found with the nearest that is left, to show as a near miss."""
         ledger = self._ledger

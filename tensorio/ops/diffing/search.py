@@ -10,7 +10,7 @@ from functools import partial
 from tensorio.ops.diffing import aside, bulk, copies, gates
 from tensorio.ops.diffing.ledger import Ledger
 from tensorio.ops.diffing.pieces import Pieces
-from tensorio.ops.diffing.recipes import Cut, Take
+from tensorio.ops.diffing.recipes import Cut, FoldedBias, Take
 from tensorio.ops.diffing.scaling import Scaling
 from tensorio.ops.diffing.sides import Weight
 
@@ -41,6 +41,7 @@ def the_rest(ledger: Ledger) -> None:
                 derived.append(target)
     _derive(ledger, derived)
     _look_again(ledger)
+    _silenced(ledger)
     _place(ledger)
 
 
@@ -99,6 +100,22 @@ def _look_again(ledger: Ledger) -> None:
             scaling = scaling or Scaling(ledger)
             if scaling.find(target, source):
                 del proofs[0]
+
+
+def _silenced(ledger: Ledger) -> None:
+    """Zeros show nothing of their source, so they are taken last, when few sources are left."""
+    layers = [target for target in ledger.targets if target.role and not target.is_vector and not target.gates]
+    targets = [target for target in layers if target not in ledger.proofs and ledger.second.fill(target) == 0]
+    if not targets:
+        return
+    scaling = Scaling(ledger)
+    for target in targets:
+        for _ in ledger.second.users.get(target.name, [None]):  # an exporter stores equal zeros once
+            scaling.find_silenced(target)
+        # Such a layer's bias is the norm's shift, and has passed for a plain copy of it.
+        for bias in ledger.second.biases.get(target, ()):
+            if folded := [proof for proof in ledger.proofs.get(bias, ()) if isinstance(proof.recipe.of, FoldedBias)]:
+                ledger.proofs[bias] = folded
 
 
 def _place(ledger: Ledger) -> None:

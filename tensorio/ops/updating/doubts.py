@@ -16,7 +16,7 @@ from tensorio.ops.diffing import aside, stated
 from tensorio.ops.diffing.gates import Gates
 from tensorio.ops.diffing.ledger import Ledger
 from tensorio.ops.diffing.proof import agreement
-from tensorio.ops.diffing.recipes import Cut, Move, Read, Recipe, Take, norm_of, with_epsilon
+from tensorio.ops.diffing.recipes import Cut, Fold, Move, Read, Recipe, Take, norm_of, with_epsilon
 from tensorio.ops.diffing.sides import Weight
 from tensorio.ops.diffing.values import Precision, Values, precision_of
 from tensorio.ops.updating.refusals import listed
@@ -61,6 +61,8 @@ class Doubts:
                 yield self._either(target, first.sources[0], rival.sources[0])
         if not any(map(self._has_changed, first.sources)):
             return
+        if isinstance(first.of, Fold) and self._ledger.second.fill(target) == 0:
+            yield f"{target.name!r} was all zeros, so nothing shows which weight was folded into it"
         if any(self._differ(target, first, rival) for rival in self._other_transforms(target, first)):
             yield f"{first.sources[0]!r} was too regular to show how it was rearranged into {target.name!r}"
         if any(self._differ(target, first, rival) for rival in self._other_pieces(target, first)):
