@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
+from tensorio.adapter import registry
 from tensorio.adapter.options import Patterns
 from tensorio.errors import Error, Finding, FormatError, Note
 from tensorio.files import paths, places
@@ -16,11 +17,15 @@ from tensorio.files.saving import Progress
 from tensorio.files.source import PathLike, Source, SourceLike
 from tensorio.model import Model
 from tensorio.ops import ignoring, scanning
-from tensorio.ops.diagnosis import Diagnosis
+from tensorio.ops.diagnosis import ADVICE, Diagnosis
 from tensorio.ops.finding import Survey
 from tensorio.ops.opening import opened, opener_for
 
 MENDABLE = "`tensorio repair` can mend this"
+KINDS = {*ADVICE, "byte-order", "changed", "dangling-edge", "interrupted-save", "runtime-rule", "shard-size"}
+KINDS |= {"undecodable", "unknown-layer", "unreadable", "unsupported-format", "unsupported-version", "wrong-count"}
+KINDS |= {"custom-operator", "not-checked", "not-decoded", "pickle-imports", "repeated-weights", "stale-copy"}
+"""The kinds of the findings and notes of the built-in formats."""
 
 
 class Report(NamedTuple):
@@ -69,7 +74,7 @@ def check(
     options: those of `open`; and `progress`, which for a URL is called with the bytes fetched and the bytes in all.
     """
     if isinstance(source, Model) or not places.is_folder(source, options.get("storage_options")):
-        return _allowing(allow, _check_one(source, float16, **options))
+        return _allowing(_known_kinds(allow, options), _check_one(source, float16, **options))
     plan = planned([source], exclude, options.get("storage_options"))
     reports = list(check_all(plan, float16=float16, jobs=jobs, allow=allow, **options))
     formats = {report.format for report in reports if report.format}
@@ -148,7 +153,7 @@ def check_all(
     plan: Plan, *, float16: bool = False, jobs: int = 1, allow: Patterns = (), **options: Any
 ) -> Iterator[Report]:
     """A report for each model, in order, and then the plan's own."""
-    work, allowing = partial(_check_one, float16=float16, **options), partial(_allowing, _listed(allow))
+    work, allowing = partial(_check_one, float16=float16, **options), partial(_allowing, _known_kinds(allow, options))
     if jobs < 2 or len(plan.models) < 2:
         yield from map(allowing, map(work, plan.models))
     else:
@@ -163,8 +168,16 @@ def _listed(patterns: Patterns | None) -> list[str]:
     return [patterns] if isinstance(patterns, str) else list(patterns or ())
 
 
-def _allowing(kinds: Patterns, report: Report) -> Report:
-    allowed: Collection[str] = _listed(kinds)
+def _known_kinds(allow: Patterns, options: Mapping[str, Any]) -> list[str]:
+    """A misspelt kind would allow nothing, and not say so. Only a plugin may have kinds that we do not know."""
+    kinds = _listed(allow)
+    unknown = [kind for kind in kinds if kind not in KINDS]
+    if unknown and ":" not in (options.get("format") or "") and registry.names() == registry.built_in():
+        raise Error(f"no finding has the kind {unknown[0]!r}; the kinds are {', '.join(sorted(KINDS))}")
+    return kinds
+
+
+def _allowing(allowed: Collection[str], report: Report) -> Report:
     findings = [finding for finding in report.findings if finding.kind not in allowed]
     return report._replace(findings=findings, notes=report.notes + [f for f in report.findings if f.kind in allowed])
 

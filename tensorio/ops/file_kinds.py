@@ -18,9 +18,12 @@ from tensorio.ops.diagnosis import advised, impostors, text_damage
 
 _USUAL_NAME = re.compile(r"^model\.json|weights_manifest\.json|(model|weight|shard).*\.bin", re.IGNORECASE)
 """Names that mark a model's file although their suffix is vague."""
-_OTHER_MODELS = (".litertlm", ".mnn", ".onnx_data", ".pdmodel", ".pdparams", ".pt2", ".ptl", ".rknn", ".weights")
+_OTHER_MODELS = re.compile(
+    r"\.(?:cbm|data-\d+-of-\d+|dlc|hef|kmodel|litertlm|llamafile|mnn|nemo|onnx[._]data|pdiparams|pdmodel|pdparams"
+    r"|pt2|ptl|rknn|sft|t7|tmfile|trt|weights)(?:\.bytes)?$"
+)
 """Suffixes of models that we neither read nor know by their content."""
-_OFTEN_MODELS = (".bin", ".engine", ".joblib", ".msgpack", ".pkl", registry.WRAPPER)
+_OFTEN_MODELS = (".bin", ".engine", ".joblib", ".model", ".msgpack", ".om", ".params", ".pkl", ".plan", ".bytes")
 """Suffixes with which a file is taken for a model's if it was never fetched."""
 _STRANGE_STARTS = (b"BC\xc0\xde", b"\xde\xc0\x17\x0b", b"\x00\x01")
 """How LLVM's bitcode and a printer's font metrics start, which share their suffixes with models."""
@@ -58,9 +61,8 @@ class _Name(NamedTuple):
     def of(cls, name: str) -> _Name:
         suffix = registry.suffix_of(name.removesuffix(registry.WRAPPER)) if registry.by_suffix(name) else ""
         is_ours = bool(suffix) and (suffix not in registry.VAGUE_SUFFIXES or _USUAL_NAME.search(name) is not None)
-        return cls(
-            name.lower(), suffix, is_ours or impostors.has_foreign_suffix(name) or name.lower().endswith(_OTHER_MODELS)
-        )
+        is_foreign = impostors.has_foreign_suffix(name) or _OTHER_MODELS.search(name.lower()) is not None
+        return cls(name.lower(), suffix, is_ours or is_foreign)
 
 
 def kind_of(path: str, neighbours: Collection[str], access: Access) -> Entry | Lost | Unread | None:

@@ -35,6 +35,13 @@ class Survey:
         """Search a folder and those below it. Links are followed, but no folder is searched twice."""
         excluded, visited = ignoring.excluding(exclude, top), {paths.identity(top) or top}
         pending = [(top, [] if places.is_url(top) else ignoring.inherited(top))]
+        tracked = ignoring.Tracked()
+
+        def is_skipped(path: str, rules: list[ignoring.Rules], is_folder: bool) -> bool:
+            if ignoring.ignores(excluded, path, is_folder) or (is_folder and ignoring.is_installed(path)):
+                return True
+            return ignoring.ignores(rules, path, is_folder) and path not in tracked
+
         while pending:
             folder, rules = pending.pop()
             try:
@@ -48,16 +55,8 @@ class Survey:
                 continue
             rules = rules + ignoring.of_folder(folder)
             self.ignored += len(files) + len(subfolders)
-            files = [
-                path for path in files if not any(ignoring.ignores(some, path, False) for some in (rules, excluded))
-            ]
-            subfolders = [
-                path
-                for path in subfolders
-                if not (
-                    ignoring.is_installed(path) or any(ignoring.ignores(some, path, True) for some in (rules, excluded))
-                )
-            ]
+            files = [path for path in files if not is_skipped(path, rules, is_folder=False)]
+            subfolders = [path for path in subfolders if not is_skipped(path, rules, is_folder=True)]
             self.ignored -= len(files) + len(subfolders)
             self.add_files(dict.fromkeys(files))
             # A folder that is also reached through a link is searched under its own name.

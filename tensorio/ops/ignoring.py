@@ -22,6 +22,48 @@ class Rules(NamedTuple):
     spec: GitIgnoreSpec
 
 
+class Tracked:
+    """The paths that Git tracks. A `.gitignore` does not apply to them, so a clone has them whatever it says."""
+
+    def __init__(self) -> None:
+        self._by_repository: dict[str, set[str]] = {}
+
+    def __contains__(self, path: str) -> bool:
+        whole = os.path.abspath(path)
+        if (repository := _repository_of(os.path.dirname(whole))) is None:
+            return False
+        if repository not in self._by_repository:
+            self._by_repository[repository] = _tracked_in(repository)
+        return os.path.relpath(whole, repository).replace(os.sep, "/") in self._by_repository[repository]
+
+
+def _tracked_in(repository: str) -> set[str]:
+    """The tracked files and the folders above them. Empty without Git, or if it distrusts the repository."""
+    import shutil
+    import subprocess
+
+    # A tree that someone sent may hold a `git` of its own, or settings that name a monitor for Git to run.
+    git = shutil.which("git")
+    if git is None or not os.path.isabs(git):
+        return set()
+    command = [git, "-c", "core.fsmonitor=", "ls-files", "-z"]
+    listed = subprocess.run(command, cwd=repository, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    found: set[str] = set()
+    for path in os.fsdecode(listed.stdout).split("\0"):
+        while path and path not in found:
+            found.add(path)
+            path = path.rpartition("/")[0]
+    return found
+
+
+def _repository_of(folder: str) -> str | None:
+    while not os.path.lexists(os.path.join(folder, ".git")):
+        if (parent := os.path.dirname(folder)) == folder:
+            return None
+        folder = parent
+    return folder
+
+
 def is_installed(folder: str) -> bool:
     """Whether a folder is hidden, holds installed packages or is a virtual environment."""
     name = os.path.basename(folder.rstrip("/"))
@@ -66,10 +108,9 @@ def inherited(top: str) -> list[Rules]:
     """The rules of the folders above `top` in its repository. If they ignore it, then naming it overrules them."""
     rules: list[Rules] = []
     folder = os.path.abspath(top)
-    while not os.path.lexists(os.path.join(folder, ".git")):
-        if (parent := os.path.dirname(folder)) == folder:
-            return []
-        folder = parent
+    repository = _repository_of(folder) or folder
+    while folder != repository:
+        folder = os.path.dirname(folder)
         rules = of_folder(folder) + rules
     return [] if ignores(rules, top, is_folder=True) else rules
 

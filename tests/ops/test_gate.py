@@ -3,13 +3,17 @@
 import json
 import os
 import pickle
+import re
+import shutil
 import subprocess
 import sys
 
 import pytest
 
 import tensorio
+from tensorio.adapter import registry
 from tensorio.adapter.reader import Reader
+from tensorio.ops.checking import KINDS
 from tests.support import ROOT, posix_only, write_files
 from tests.support.small_models import MAKERS, SEVERAL_FILES, files_of, weights
 
@@ -86,7 +90,8 @@ def test_models_are_found_by_content(project):
 
 
 @pytest.mark.parametrize(
-    "name", ["a.onnx", "a.tflite", "a.pt", "a.h5", "a.mlmodel", "a.mnn", "a.onnx.bytes", "pytorch_model.bin"]
+    "name",
+    ["a.onnx", "a.tflite", "a.pt", "a.h5", "a.mlmodel", "a.mnn", "a.onnx.bytes", "pytorch_model.bin", "a.onnx.data"],
 )
 def test_a_pointer_or_an_empty_file_with_any_model_suffix(name, project):
     for contents, kind in ((POINTER, "git-lfs-pointer"), (b"", "truncated")):
@@ -134,6 +139,30 @@ def test_what_is_skipped_unless_it_is_named(project):
     assert found(project / "Assets") == [("truncated", "Library/model.gguf"), ("truncated", "build/keep/model.gguf")]
     for folder in skipped:
         assert found(project / folder) == [("truncated", "model.gguf")]
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs Git")
+def test_what_git_tracks_is_checked_although_it_is_ignored(project):
+    for folder in ("", "out/kept", "out/other"):
+        write_files(project / folder, cut("gguf"))
+    write_files(project, {".gitignore": b"*.gguf\n/out/\n", "out/kept/untracked.onnx": POINTER})
+    for words in (["init"], ["add", "--force", "model.gguf", "out/kept/model.gguf"]):
+        subprocess.run(["git", *words], cwd=project, capture_output=True, check=True)
+    assert found(project) == [("truncated", "model.gguf"), ("truncated", "out/kept/model.gguf")]
+
+
+@pytest.mark.parametrize("graph, data", [("x.param.txt", "x.bin.bytes"), ("x_param.bytes", "x_bin.bytes")])
+def test_other_names_for_ncnn_in_unity(graph, data, tmp_path):
+    write_files(tmp_path, dict(zip((graph, data), files_of("ncnn").values(), strict=True)))
+    assert found(tmp_path) == [] and tensorio.check(tmp_path).tensors == 3
+
+
+def test_allow_takes_the_kinds_that_there_are(project, cli, monkeypatch):
+    monkeypatch.setattr(registry, "names", registry.built_in)  # other tests register formats
+    result = cli("check", project, "--allow", "nonfinite")
+    assert result.code == 2 and "non-finite" in result.err
+    source = "".join(path.read_text("utf-8") for path in (ROOT / "tensorio" / "formats").rglob("*.py"))
+    assert set(re.findall(r'(?:kind=|Finding\(|Note\()"([a-z-]+)"', source)) <= KINDS
 
 
 def test_exclude_and_allow(project, cli):

@@ -36,7 +36,9 @@ def _named_like(name: str, *suffixes: str) -> list[str]:
 
 def weights_for(graph: str) -> list[str]:
     """The names that the weights of a graph may have, the usual one first."""
-    return _named_like(graph, WEIGHTS)
+    # Unity's users also write `X.param.txt`, or `X_param.bytes` with `X_bin.bytes`.
+    unity = re.fullmatch(r"(.*[._-])param\.(?:txt|bytes)", graph, re.DOTALL)
+    return list(dict.fromkeys([*_named_like(graph, WEIGHTS), *([f"{unity[1]}bin.bytes"] if unity else [])]))
 
 
 def weights_to_write(graph: str) -> str:
