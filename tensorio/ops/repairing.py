@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 import zlib
+from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -19,7 +21,7 @@ from tensorio.files.saving import Progress, Target
 from tensorio.files.source import PathLike, Source, SourceLike
 from tensorio.model import Model
 from tensorio.ops import scanning
-from tensorio.ops.diagnosis import text_damage
+from tensorio.ops.diagnosis import MARKED, text_damage
 from tensorio.ops.diagnosis.trials import Trials
 from tensorio.ops.finding import belongs_to_a_model
 from tensorio.ops.opening import opened, opener_for, source_of
@@ -33,6 +35,7 @@ _CHUNK = 1 << 20
 _SAMPLE = 1 << 12
 _MARK = 256
 """How many of a file's first bytes are searched for later in it."""
+_ADVICE_FOR_OPEN = re.compile(r"[.;] [^.;]*\bstrict=False[^.;]*")
 
 
 def repair(
@@ -95,6 +98,7 @@ def _mended(source: Source, opener: Opener, name: str | None, scan: bool) -> tup
 
 
 def _refusal(file: str | None, kind: str, cause: str, offset: int | None = None) -> FormatError:
+    cause = _ADVICE_FOR_OPEN.sub("", cause)
     return FormatError(f"cannot be mended without guessing, so nothing was written: {cause}", file, offset, kind=kind)
 
 
@@ -120,7 +124,7 @@ def _reached(source: Source, opener: Opener) -> tuple[Model, list[str]]:
         else:
             if failure.kind != "surplus-bytes" or not _may_be_weights(failure, trials, model):
                 return model, actions
-            failure.cause += "; what is left over may be weights, and then those before it are out of place"
+            failure.cause += ". What is left over may be weights, and then those before it are out of place"
     raise _refusal(failure.file, failure.kind, Finding.of(failure).message, failure.offset)
 
 
@@ -133,6 +137,9 @@ def _undone(error: FormatError, trials: Trials) -> tuple[dict[str, File], str] |
         return {name: _spooled(source, name, _unpacked(source, name))}, f"unpacked {name!r}, which was gzip"
     if error.kind == "line-endings" and text_damage.LENGTHENED in error.cause:
         return {name: _spooled(source, name, _with_lf(source.read(name)))}, f"turned CRLF back into LF in {name!r}"
+    if error.cause == MARKED:
+        rest = Composed(source.label(name), source.read(name)[len(BOM_UTF8) :])
+        return {name: rest}, f"removed the byte order mark from {name!r}"
     if error.kind == "surplus-bytes" and (start := _restart(source.read(name))):
         whole = Composed(source.label(name), source.read(name)[start:])
         return {name: whole}, f"dropped the first {start:,} bytes of {name!r}, after which its download began again"
@@ -163,9 +170,11 @@ def _may_be_weights(surplus: FormatError, trials: Trials, model: Model) -> bool:
     name = trials.name_of(surplus)
     if name is None or surplus.offset is None:
         return True
-    starts = [tensor.offset for tensor in model.current().values() if tensor.file == name and tensor.offset is not None]
-    if starts and surplus.offset < min(starts):  # a gap that the header states, so it has pushed nothing
-        return False
+    own = [tensor for tensor in model.current().values() if tensor.file == name and tensor.offset is not None]
+    if own and all(surplus.offset < (tensor.offset or 0) for tensor in own):
+        return False  # a gap that the header states, so it has pushed nothing
+    if text_damage.first_shift(trials.source.read(name), own) is not None:
+        return True
     data = fields.joined(trials.source.read(name)[surplus.offset : surplus.offset + _SAMPLE])
     if len(set(data)) < 2 or (text_damage.is_text(data) and bytes(data).isascii()):
         return False

@@ -16,6 +16,7 @@ from tensorio.host.collector import Paused
 from tensorio.model import Model, counted
 from tensorio.ops import stats, zero_runs
 from tensorio.ops.diagnosis import advised
+from tensorio.ops.diagnosis.zeros import LEAST_RUN
 from tensorio.schemas import fields
 from tensorio.tensor import Tensor
 
@@ -60,6 +61,8 @@ def _bad_values(model: Model, float16: bool, progress: Progress | None) -> Itera
     zeroed = []
     for tensor in tensors:
         result = results.get(tensor)
+        if tensor.codec.step and tensor.nbytes >= LEAST_RUN:
+            zeroed.append(tensor.name)  # codes of zero do not stand for zero, so the scan has not seen them
         if isinstance(result, list) and not any(result):
             continue
         file = None if tensor.file is None else label(tensor.file)
@@ -107,10 +110,10 @@ def _worth_a_look(tensors: list[Tensor], float16: bool) -> list[Tensor]:
             small = [t for t in members if 0 < t.nbytes < _SMALL]
             count = _GROUP // max((tensor.nbytes for tensor in small), default=1)
             for group in (small[start : start + count] for start in range(0, len(small), count)):
-                if stats.all_finite(
-                    np.frombuffer(b"".join([fields.joined(tensor.payload) for tensor in group]), codec.dtype)
-                ):
-                    cleared.update(group)
+                values = np.frombuffer(b"".join([fields.joined(tensor.payload) for tensor in group]), codec.dtype)
+                if stats.all_finite(values):
+                    has_zeros = zero_runs.may_hold_run(values)
+                    cleared.update(tensor for tensor in group if not has_zeros or tensor.nbytes < LEAST_RUN)
     return [tensor for tensor in tensors if tensor not in cleared]
 
 

@@ -46,17 +46,20 @@ def findings(parsed: Parsed, suspects: Collection[str]) -> Iterator[Finding]:
     """`suspects` names the tensors in which the scan met many zeros. The end of each file is looked at too."""
     source = parsed.reader.source
     companions = {name: source.read(name) for name in parsed.files[1:]}
-    empty = [name for name, data in companions.items() if _LEAST_ZERO_FILE <= len(data) == end_of_run(data, 0)]
-    # Arrays with no graph may well be all zeros.
-    if empty and (len(empty) < len(companions) or not parsed.weights_only):
+    empty = [name for name, data in companions.items() if LEAST_RUN <= len(data) == end_of_run(data, 0)]
+    if empty := [name for name in empty if _was_filled(parsed, name, is_alone=len(empty) == len(companions))]:
         cause = advised(f"holds nothing but zeros, {CAUSE}", "zero-filled")
         yield from (Finding("zero-filled", cause, source.label(name), 0) for name in empty)
         return
-    lasts = {storage.file: name for name, _, _, storage, _, size, _ in parsed.rows.values() if size}
+    # In the order of the files' bytes, which need not be that of the listing.
+    order: dict[str | None, int] = {file: number for number, file in enumerate(parsed.files)}
+    rows = sorted(parsed.rows.values(), key=lambda row: (order.get(row[3].file, 0), (row[3].start or 0) + row[4]))
+    lasts = {storage.file: name for name, _, _, storage, _, size, _ in rows if size}
     tails = [name for name in lasts.values() if not any(bytes(Tensor(*parsed.rows[name]).payload[-64:]))]
     if not (tails or suspects):
         return
-    weights = _Weights([tensor for tensor in parsed.tensors if tensor.nbytes and (tensor.codec.unit or tensor.is_view)])
+    tensors = (parsed.named[row[0]] for row in rows)
+    weights = _Weights([tensor for tensor in tensors if tensor.nbytes and (tensor.codec.unit or tensor.is_view)])
     starts, reached = set(), len(weights.data) + 1
     for place in sorted((weights.places[name] for name in tails if name in weights.places), reverse=True):
         if weights.starts[place + 1] < reached:  # else it ends within the run that was just found
@@ -72,6 +75,19 @@ def findings(parsed: Parsed, suspects: Collection[str]) -> Iterator[Finding]:
                 "zero-filled", advised(cause, "zero-filled"), source.label(tensor.file or ""), offset, tensor.name, size
             )
             return
+
+
+def _was_filled(parsed: Parsed, file: str, is_alone: bool) -> bool:
+    """Whether a file of zeros cannot be meant so. A small one may hold biases, and arrays with no graph anything."""
+    is_large = parsed.reader.source.file(file).size >= _LEAST_ZERO_FILE
+    if is_large and not (is_alone and parsed.weights_only):
+        return True
+    matrices = sum(tensor.file == file and _is_trained_matrix(tensor) for tensor in parsed.tensors)
+    return matrices >= _MANY_MATRICES and (is_large or not parsed.weights_only)
+
+
+def _is_trained_matrix(tensor: Tensor) -> bool:
+    return sum(size > 1 for size in tensor.shape) > 1 and not _BORN_AS_ZEROS.search(tensor.name)
 
 
 class _Weights:
@@ -111,7 +127,7 @@ class _Weights:
             return None
         stop = end_of_run(self.data, start)
         lost = self.tensors[bisect_left(self.starts, start) : bisect_right(self.starts, stop) - 1]
-        matrices = sum(sum(size > 1 for size in it.shape) > 1 and not _BORN_AS_ZEROS.search(it.name) for it in lost)
+        matrices = sum(map(_is_trained_matrix, lost))
         # A last value may end in a zero byte or two, so the run seems to begin that much early.
         if not within or tensor.nbytes - within <= 2:
             return stop - start if matrices >= _MANY_MATRICES and stop - start >= _LEAST_ZERO_FILE else None

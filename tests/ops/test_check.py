@@ -540,3 +540,24 @@ def test_five_missing_bytes_are_a_cut(form):
 def test_a_fault_before_weights_of_zeros_is_not_put_down_to_them():
     files, name = damaged("safetensors", lambda data: data.replace(b"F32", b"F33"), arrays={"a": np.zeros(9999, "f4")})
     refused(files, "malformed", name)
+
+
+@pytest.mark.parametrize("form", ["torch", "npz", "barracuda"])
+def test_zeros_over_a_directory_or_a_trailer_are_no_cut_and_no_surplus(form):
+    ((name, data),) = files_of(form, weights(100)).items()
+    damaged = {name: data[:50_001].ljust(len(data), b"\0")}
+    assert [finding.kind for finding in tensorio.check(damaged).findings] == ["zero-filled"]
+
+
+def test_a_cut_among_values_that_are_zeros_is_a_cut():
+    for form in ("torch", "safetensors", "ncnn"):
+        *_, last = files = files_of(form, weights(100) | {"c": np.zeros((100, 100), np.float32)})
+        assert tensorio.check(files | {last: files[last][:-20_000]}).findings[0].kind == "truncated"
+
+
+def test_zeros_in_small_tensors_and_small_files():
+    ((name, data),) = files_of("safetensors", weights(60)).items()
+    hole = {name: data[:17_001] + bytes(8192) + data[17_001 + 8192 :]}
+    files = files_of("ncnn")
+    for damaged in hole, files | {"model.bin": bytes(len(files["model.bin"]))}:
+        assert [finding.kind for finding in tensorio.check(damaged).findings] == ["zero-filled"]

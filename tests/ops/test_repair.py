@@ -196,3 +196,20 @@ def test_the_copy_keeps_its_format_and_a_folder_stands_for_its_model(tmp_path):
         tensorio.repair(tmp_path / "in", tmp_path / "m.gguf")
     tensorio.repair(tmp_path / "in", tmp_path / "out" / next(iter(files)))
     assert snapshot(tmp_path / "out") == files
+
+
+@pytest.mark.parametrize("form", ["safetensors", "gguf", "onnx", "onnx-external", "ncnn", "tfjs", "tflite", "npy"])
+def test_a_byte_order_mark_before_binary_data(form, tmp_path):
+    *_, last = files = files_of(form)
+    assert mended(tmp_path, files | {last: b"\xef\xbb\xbf" + files[last]}) == files
+
+
+@pytest.mark.parametrize("form", ["safetensors", "npy", "ncnn", "tfjs"])
+def test_a_byte_that_was_put_in_is_not_dropped_from_the_end(form, tmp_path):
+    # With their low bytes all alike, the shifted values stay finite.
+    arrays = {name: (array.view("u4") & 0xFFFFFF00 | 0x11).view("f4") for name, array in weights().items()}
+    *_, last = files = files_of(form, arrays)
+    assert_refused(tmp_path, files | {last: files[last][:-1500] + b"x" + files[last][-1500:]})
+    with pytest.raises(tensorio.FormatError) as refusal:
+        tensorio.repair(tmp_path / "in", tmp_path / "out" / next(iter(files)))
+    assert "strict" not in str(refusal.value)

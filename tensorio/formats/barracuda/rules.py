@@ -90,6 +90,8 @@ def repaired(name: str, parsed: Barracuda) -> Repaired:
 
 def _require_unshifted(file: Record) -> None:
     """A trailer that starts late shows that the surplus was put in before it, where it has shifted the weights."""
+    if not any(fields.joined(file["surplus"])) and not any(fields.joined(file["weights"])):
+        raise Error("the weights are zeros like the bytes after them, as when a download fails; get the file again")
     if file["trailer"] is None:
         starts = b"|".join(re.escape(barracuda.String.build(source)) for source in _USUAL_SOURCES)
         found = re.search(starts, fields.joined(file["surplus"]))

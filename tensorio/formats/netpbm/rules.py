@@ -20,5 +20,5 @@ def findings(parsed: Parsed) -> Iterator[Finding]:
 def repaired(name: str, parsed: Parsed) -> Repaired:
     """Nothing: bytes after a raster may as well mean that its header is wrong, and then every row is shifted."""
     if len(parsed.container["surplus"]):
-        raise Error("bytes follow the last image, so its header may be wrong; `--no-strict` opens the file as it is")
+        raise Error("bytes follow the last image, so its header may be wrong; nothing was written")
     return Repaired({name: build(netpbm.File, parsed.container)}, [])

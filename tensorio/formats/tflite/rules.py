@@ -54,8 +54,10 @@ def _trailing(part: Part, end: int) -> Iterator[Finding]:
         try:
             archive = read_archive(part.reader, None, part.start, part.start + part.size)
         except FormatError as error:
-            # Its end is there, so it was not cut off.
-            yield Finding.of(error)._replace(kind="malformed", amount=0)
+            if error.kind == "surplus-bytes":  # readers of ZIP search for its end, and LiteRT reads none of it
+                yield Note(error.kind, "bytes follow the ZIP archive of labels; they do no harm", label, error.offset)
+            else:  # its end is there, so it was not cut off
+                yield Finding.of(error)._replace(kind="malformed", amount=0)
         else:
             yield from archives.findings(archive, archive.members)
 

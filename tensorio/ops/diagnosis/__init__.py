@@ -9,6 +9,7 @@ from itertools import chain
 from tensorio.adapter.binding import Opener
 from tensorio.codecs import kind_of
 from tensorio.errors import FormatError
+from tensorio.files.ranges import Composed
 from tensorio.files.source import Source
 from tensorio.model import Model
 from tensorio.ops.diagnosis import impostors, text_damage, zeros
@@ -37,6 +38,7 @@ ADVICE = {
 }
 """What to do about each kind of finding."""
 _CUT_OR_WRONG = "If the file is smaller than its original, copy it again; if not, a count or a size in it is wrong"
+MARKED = "was saved as text: a byte order mark shifts its values. Remove the first 3 bytes"
 _RENAME = "has exactly the size needed: rename that"
 _LENIENT = "`strict=False` opens the model as it is"
 
@@ -52,7 +54,7 @@ _SEARCH_LIMIT = 128 << 10
 def advised(cause: str, kind: str) -> str:
     """`cause`, followed by what to do unless it says so already."""
     advice = ADVICE.get(kind, "")
-    return cause if any(said in cause for said in (advice, _CUT_OR_WRONG, _RENAME)) else f"{cause}. {advice}"
+    return cause if any(said in cause for said in (advice, _CUT_OR_WRONG, _RENAME, MARKED)) else f"{cause}. {advice}"
 
 
 def foreign_error(source: Source) -> FormatError | None:
@@ -96,9 +98,10 @@ class Diagnosis:
             [self._zeroed(present)] if present else [],
             [foreign_error(source)] if failed == source.entry or error.kind == "missing-file" else [],
             (self._decoded(name) for name in as_text if name != source.entry or not self._is_text(name)),
+            (self._marked(name) for name in names),
             self._lengthened(as_text) if present else [],
+            (self._zeroed_part(name, error) for name in names if name == present),
             self._shortened(present, error) if present else [],
-            (self._zeroed_tail(name, error) for name in names if name == present),
         )
         return next(filter(None, causes), None) or self._with_advice(failed, error)
 
@@ -159,8 +162,7 @@ class Diagnosis:
             if 0 < spare <= gained or strewn(REPLACEMENT, 4):
                 return error
         if spare == len(BOM_UTF8) and _has_bom(data) and any(tensor.offset == 0 for tensor in tensors):
-            cause = "was saved as text: a byte order mark shifts its values. Remove the first 3 bytes"
-            return self.source.error(cause, name, 0, kind="surplus-bytes")
+            return self.source.error(MARKED, name, 0, kind="surplus-bytes")
         pairs = text_damage.only_crlf(data)
         if not pairs or (text_damage.is_text(data) and not any(tensor.is_view for tensor in tensors)):
             return None
@@ -178,16 +180,40 @@ class Diagnosis:
         cause = f"{what}, {zeros.CAUSE}"
         return self.source.error(advised(cause, "zero-filled"), name, 0, kind="zero-filled")
 
-    def _zeroed_tail(self, name: str, error: FormatError) -> FormatError | None:
-        """A file whose structure goes wrong where only zeros are left. Weights that are zeros would break nothing."""
+    def _zeroed_part(self, name: str, error: FormatError) -> FormatError | None:
+        """A file whose structure goes wrong within a run of zeros. Weights that are zeros would break nothing."""
         data = self.source.read(name)
-        start = zeros.start_of_run(data, len(data)) if error.kind in ("malformed", "checksum") else 0
-        if len(data) - start < zeros.LEAST_RUN or not start:
+        if error.kind not in ("malformed", "checksum", "truncated", "surplus-bytes"):
             return None
-        if error.kind == "malformed" and (error.offset or 0) < start - _CUT_FIELD:
+        within = min((error.offset or 0) + _CUT_FIELD, len(data)) if error.kind == "malformed" else len(data)
+        start, stop = zeros.start_of_run(data, within), zeros.end_of_run(data, within)
+        if stop - start < zeros.LEAST_RUN or self._may_be_meant(name, start, error):
             return None
-        cause = f"its last {len(data) - start:,} bytes are zeros, {zeros.CAUSE}"
-        return self.source.error(advised(cause, "zero-filled"), name, start, kind="zero-filled")
+        run = f"its last {stop - start:,} bytes" if stop == len(data) else f"{stop - start:,} bytes from here on"
+        cause = advised(f"{run} are zeros, {zeros.CAUSE}", "zero-filled")
+        return self.source.error(cause, name, start, kind="zero-filled")
+
+    def _may_be_meant(self, name: str, start: int, error: FormatError) -> bool:
+        """Whether the zeros from `start` to the end of a file of the wrong size may be values, or padding.
+
+        Zeros over a directory, a trailer or the tags of tensors also make the size seem wrong. Those begin in the
+        middle of a tensor and outlast it, or leave nothing that states a size.
+        """
+        if error.kind not in ("truncated", "surplus-bytes"):
+            return False
+        tensors = [tensor for tensor in self._outlined() if tensor.file == name and tensor.offset is not None]
+        size = self.source.file(name).size
+        outlasts = any((t.offset or 0) < start < end_of(t) - _CUT_FIELD and end_of(t) < size for t in tensors)
+        if error.kind == "surplus-bytes":
+            return (error.offset or 0) - start < zeros.LEAST_RUN or (bool(tensors) and not outlasts)
+        return bool(start) and not outlasts and (error.missing > 1 or any(end_of(t) > size for t in tensors))
+
+    def _marked(self, name: str) -> FormatError | None:
+        data = self.source.read(name)
+        if not _has_bom(data) or (name == self.source.entry and self._is_text(name)):  # then the format judges it
+            return None
+        is_cause = self.trials.mends({name: Composed(self.source.label(name), data[len(BOM_UTF8) :])})
+        return self.source.error(MARKED, name, 0, kind="surplus-bytes") if is_cause else None
 
     def _decoded(self, name: str) -> FormatError | None:
         data, kind = self._sample(name), "utf-8-replacement"
@@ -213,9 +239,9 @@ class Diagnosis:
     def _crlf_error(self, name: str) -> FormatError:
         return self._line_error(text_damage.LENGTHENED, name, text_damage.first_crlf(self._sample(name)))
 
-    def _line_error(self, change: str, name: str, offset: int | None) -> FormatError:
-        cause = advised(f"a text-mode transfer turned {change}, which shifts the bytes that follow", "line-endings")
-        return self.source.error(cause, name, offset, kind="line-endings")
+    def _line_error(self, change: str, name: str, offset: int | None, lead: str = "") -> FormatError:
+        cause = f"{lead}a text-mode transfer turned {change}, which shifts the bytes that follow"
+        return self.source.error(advised(cause, "line-endings"), name, offset, kind="line-endings")
 
     def _shortened(self, failed: str, error: FormatError) -> Iterator[FormatError]:
         if error.kind == "unknown-format":
@@ -228,14 +254,17 @@ class Diagnosis:
         if not text_damage.only_lf(data):
             return
         tensors = (tensor for tensor in self._outlined() if tensor.file == failed)
-        offset = text_damage.first_slip(data) or text_damage.first_shift(data, whole, tensors)
-        if offset is not None:
+        if (offset := text_damage.first_slip(data)) is not None:
             yield self._line_error(text_damage.SHORTENED, failed, offset)
+        # What follows shows that bytes are out of place after some LF, but not that a CR was lost.
+        likely = "is out of step from about here, most likely because "
+        if (offset := text_damage.first_shift(whole, tensors, bytes(data).find(b"\n"))) is not None:
+            yield self._line_error(text_damage.SHORTENED, failed, offset, likely)
         if len(whole) <= _SEARCH_LIMIT and error.missing != 1:  # one byte anywhere would mend a file that is one short
             text, tries = bytes(data), min(3 + 8192 // len(data), 16)
             for offset in text_damage.line_feeds_before(text, (error.offset or 0) + 8, tries):
                 if self.trials.mends({failed: text[:offset] + b"\r" + text[offset:]}):
-                    yield self._line_error(text_damage.SHORTENED, failed, offset)
+                    yield self._line_error(text_damage.SHORTENED, failed, offset, likely)
 
     def _outlined(self) -> list[Tensor]:
         outline = self.trials.outline

@@ -23,11 +23,7 @@ SAMPLE = 16 << 20
 LENGTHENED, SHORTENED = "LF into CRLF", "CRLF into LF"
 _WINDOW = 32
 # For each float type: its width, and the values of its top byte, less the sign, at the magnitudes that weights have.
-_USUAL = {
-    plain("float32"): (4, range(0x32, 0x48)),
-    plain("bfloat16"): (2, range(0x32, 0x48)),
-    plain("float16"): (2, range(0x10, 0x50)),
-}
+_USUAL = {"float32": (4, range(0x32, 0x48)), "bfloat16": (2, range(0x32, 0x48)), "float16": (2, range(0x10, 0x50))}
 
 
 def may_have_been_text(data: fields.Data) -> bool:
@@ -147,28 +143,29 @@ def looks_like_weights(data: memoryview) -> bool:
     return False
 
 
-def first_shift(sample: memoryview, data: fields.Data, tensors: Iterable[Tensor]) -> int | None:
-    """An offset, after some LF, where floats make sense only if read a byte or more earlier: bytes were lost before it.
+def first_shift(data: fields.Data, tensors: Iterable[Tensor], after: int = 0) -> int | None:
+    """An offset beyond `after` where floats make sense only if read out of step: bytes were lost or put in before it.
 
     A file that is merely cut short has every value that is left in its place.
     """
-    line_feed = _find(sample, b"\n") or 0
-    floats = [t for t in tensors if t.codec in _USUAL and t.offset is not None and t.size >= _WINDOW]
+    floats = [t for t in tensors if _stored_as(t) in _USUAL and t.offset is not None and t.size >= _WINDOW]
     for tensor in floats[:: len(floats) // 64 + 1] + floats[-1:]:
-        width, usual = _USUAL[tensor.codec]  # type: ignore[index]
+        width, usual = _USUAL[_stored_as(tensor)]
         first, span = tensor.offset or 0, _WINDOW * width
         last = (min(tensor.nbytes, len(data) - first) - span) // width
         for start in (first + last * eighth // 8 * width for eighth in range(9) if last >= 0):
             window = bytes(data[start : start + span])
             fits = [sum(byte & 0x7F in usual for byte in window[phase::width]) for phase in range(width)]
-            if (
-                start + span > line_feed
-                and fits[-1] < 0.7 * _WINDOW
-                and max(fits) >= _WINDOW - 2
-                and len(set(window)) > 24
-            ):
+            is_out_of_step = fits[-1] < 0.7 * _WINDOW and max(fits) >= _WINDOW - 2
+            if start + span > after and is_out_of_step and len(set(window)) > 24:
                 return start
     return None
+
+
+def _stored_as(tensor: Tensor) -> str:
+    """The dtype of a plain little-endian tensor, or else its encoding, which may be a narrower float."""
+    codec = tensor.codec
+    return codec.dtype_name if codec.dtype_name in _USUAL and codec == plain(codec.dtype_name) else codec.name
 
 
 def line_feeds_before(data: bytes, stop: int, most: int) -> Iterator[int]:
