@@ -22,10 +22,14 @@ class Tiling:
         self.files = opened.files
         self.fault: faults.Fault | None = None
         with Paused():
-            named = Fields(opened, focus)
             tensors: dict[str, list[Span]] = {name: [] for name in self.files}
             for piece in places.pieces(opened.tensors, opened.source):
                 tensors[piece.file].append(piece)
+            # In an archive a header lies before each tensor, and the tracer would ask for them one after another.
+            for name in {name for reading in opened.readings if reading.within for name in reading.names}:
+                starts = (piece.start for piece in tensors[name][: focus.most])
+                self.prefetch(name, ((max(start - _BLOCK, 0), start + 2 * _BLOCK) for start in starts))
+            named = Fields(opened, focus)
             self.spans: dict[str, list[Span]] = {}
             for name in self.files:
                 is_complete = opened.error is None and name not in named.shortened

@@ -10,6 +10,7 @@ from itertools import islice
 import construct
 import numpy as np
 
+from tensorio.codecs import zipped
 from tensorio.docs.explaining.spans import Span
 from tensorio.errors import Error, FormatError, printable
 from tensorio.model import counted
@@ -55,6 +56,8 @@ def form_text(tensor: Tensor) -> str:
 
 def first_values(tensor: Tensor) -> str:
     """A colon and the first few values, if they can be had without reading or decoding much."""
+    if isinstance(tensor.codec, zipped.Stored):  # its checksum would have the whole member read
+        tensor = Tensor(tensor.name, tensor.shape, tensor.codec.inner, tensor.storage, tensor.start, tensor.nbytes)
     size, unit = tensor.size, tensor.codec.unit
     with suppress(Error, fields.Malformed):  # a damaged model's tensor may have no values
         if unit and size > max(unit[0], _SHOWN_ITEMS):
