@@ -11,7 +11,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 from tensorio.errors import Error, FormatError, MissingFileError
 from tensorio.files import local, paths
-from tensorio.files.ranges import File, Snapshot, Stream
+from tensorio.files.ranges import File, Snapshot, Stream, memory_for
 from tensorio.files.remote import Remote
 
 T = TypeVar("T")
@@ -21,6 +21,8 @@ _MOST_IN_MEMORY = 1 << 24
 _BUFFER = 1 << 23
 """With aiohttp's small default, a transfer is paused and resumed all the time."""
 _VERSION_KEYS = ("size", "ETag", "etag", "generation", "blob_id", "mtime", "LastModified", "last_modified")
+_DROPPED = "the connection dropped before the bytes had arrived"
+_OTHER_BYTES = "the server sends other bytes than were asked for"
 _LOG_IN = "access is refused{}; it needs credentials, such as a token in `storage_options`, or they have expired"
 
 
@@ -58,7 +60,8 @@ class Store:
         return str(self._system._strip_protocol(self._folder.rpartition("::")[2] + name))
 
     def label(self, name: str) -> str:
-        return paths.shown(self._folder) + name
+        # In a bucket a question mark may be part of a name, but with a key and a value it was meant as a query.
+        return paths.shown(self._folder) + re.sub(r"\?[\w-]+=.*", "", name)
 
     def asking(self, name: str, request: Callable[[], T]) -> T:
         """The result of a request about a file. Its failure is told in our words, which hold no secret."""
@@ -158,21 +161,26 @@ class WebStore(Store):
     def open(self, name: str, first: int) -> File:
         url, label, first_seen = self.url_of(name), self.label(name), dict[str, Any]()
 
-        def get(start: int, stop: int) -> bytes:
-            async def look(response: Any) -> None:
-                state = _state_of(response, label, start)
+        def get(start: int, stop: int) -> bytes | memoryview:
+            part = memoryview(b"")
+
+            async def receive(response: Any) -> None:
+                nonlocal part
+                extent, state = _state_of(response, label, start)
                 if first_seen and state != first_seen:
                     raise File(label, 0).changed()
-                first_seen.update(state)
-                if not state["ranges"] and (response.content_length or _MOST_IN_MEMORY) >= _MOST_IN_MEMORY:
+                if extent or first_seen:  # a cache may send all of a file once, though it has sent ranges before
+                    part = await _body(response, extent or range(state["size"]), start, stop, label)
+                    first_seen.update(state)
+                elif (response.content_length or _MOST_IN_MEMORY) >= _MOST_IN_MEMORY:
                     response.close()
                     raise _WholeFile
 
             # fsspec shows the response to none but this hook of aiohttp.
-            data: bytes = self._system.cat_file(
-                url, start, stop, headers=self._headers, raise_for_status=look, read_bufsize=_BUFFER
+            rest: bytes = self._system.cat_file(
+                url, start, stop, headers=self._headers, raise_for_status=receive, read_bufsize=_BUFFER
             )
-            return data
+            return part or rest
 
         def begin() -> File:
             try:
@@ -185,7 +193,7 @@ class WebStore(Store):
                 if error.kind != "changed":
                     raise
                 return Snapshot(label, b"")  # no range of an empty file can be satisfied
-            if not first_seen["ranges"] or len(data) == first_seen["size"]:
+            if not first_seen or len(data) == first_seen["size"]:
                 return Snapshot(label, data)
             remote = Remote(label, first_seen["size"], lambda a, b: self.asking(name, lambda: get(a, b)), first)
             remote.keep(0, memoryview(data))
@@ -203,8 +211,24 @@ class WebStore(Store):
             return local.unnamed(label, file)
 
 
-def _state_of(response: Any, label: str, start: int) -> dict[str, Any]:
-    """What must be the same in every response about one file. Raises for one that does not hold the bytes asked for."""
+async def _body(response: Any, extent: range, start: int, stop: int, label: str) -> memoryview:
+    """The bytes from `start` to `stop` of a file, as far as a response that holds its `extent` has them."""
+    memory, position = memory_for(start, min(stop, extent.stop) - start).data, extent.start - start
+    # Each piece is put in place while the processor's cache has it. To join them later takes twice as long.
+    async for piece, _ in response.content.iter_chunks():
+        wanted = memoryview(piece)[max(-position, 0) : max(len(memory) - position, 0)]
+        memory[max(position, 0) : max(position, 0) + len(wanted)] = wanted
+        position += len(piece)
+    if start + position != extent.stop:
+        raise FormatError(_DROPPED if start + position < extent.stop else _OTHER_BYTES, label, kind="unreadable")
+    return memory.toreadonly()
+
+
+def _state_of(response: Any, label: str, start: int) -> tuple[range | None, dict[str, Any]]:
+    """The range that a response holds, if it says, and what must be the same in every response about one file.
+
+    Raises for one that does not hold the bytes asked for.
+    """
     status, headers = response.status, response.headers
     if status in (404, 410):
         raise MissingFileError(f"no such file (HTTP {status})", label)
@@ -218,15 +242,16 @@ def _state_of(response: Any, label: str, start: int) -> dict[str, Any]:
         raise FormatError(
             "the server now sends an HTML page, such as a login, instead of the file", label, kind="html-page"
         )
-    size = None
+    extent, size = None, response.content_length
     if status == 206:
-        stated = re.fullmatch(r"bytes (\d+)-\d+/(\d+|\*)", headers.get("Content-Range", ""))
-        if not stated or int(stated[1]) != start:
-            raise FormatError("the server sends other bytes than were asked for", label, start, kind="unreadable")
-        if stated[2] == "*":
+        stated = re.fullmatch(r"bytes (\d+)-(\d+)/(\d+|\*)", headers.get("Content-Range", ""))
+        if not stated or not int(stated[1]) == start <= int(stated[2]):
+            raise FormatError(_OTHER_BYTES, label, start, kind="unreadable")
+        # A range of a compressed response cannot be inflated by itself.
+        if stated[3] == "*" or headers.get("Content-Encoding", "identity") != "identity":
             raise _WholeFile
-        size = int(stated[2])
-    return {"ranges": status == 206, "size": size, "version": headers.get("ETag") or headers.get("Last-Modified")}
+        extent, size = range(start, int(stated[2]) + 1), int(stated[3])
+    return extent, {"size": size, "version": headers.get("ETag") or headers.get("Last-Modified")}
 
 
 def _version(details: Mapping[str, Any]) -> list[Any]:
@@ -249,5 +274,5 @@ def _failure(error: Exception, label: str) -> FormatError:
     if isinstance(error, PermissionError) or name == "NoCredentialsError":
         return FormatError(_LOG_IN.format(""), label, kind="unreadable")
     if name in ("ClientPayloadError", "ServerDisconnectedError", "ConnectionResetError", "ClientOSError"):
-        return FormatError("the connection dropped before the bytes had arrived", label, kind="unreadable")
+        return FormatError(_DROPPED, label, kind="unreadable")
     return FormatError(f"cannot be fetched: {_told(error)}", label, kind="unreadable")

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import tensorio
-from tensorio.files import paths
+from tensorio.files import paths, remote
 from tests.support import contents, missing, write_files
 from tests.support.small_models import MAKERS, NAMED_TENSORS, SEVERAL_FILES, files_of, weights
 from tests.support.web_server import WebServer
@@ -78,6 +78,43 @@ def test_neighbours_are_fetched_together_and_nothing_else(entry, server, tmp_pat
     assert sum(server.sizes) < LARGE["a"].nbytes + 0.02 * 44e6
 
 
+@pytest.mark.parametrize("form", ["npz", "torch"])
+def test_a_checksum_has_no_member_fetched_twice_or_for_its_first_values(form, server, tmp_path):
+    url = served(server, tmp_path, files := files_of(form, LARGE))
+    size = sum(map(len, files.values()))
+    assert f"{LARGE['c'][0, 0]:.7g}" in tensorio.docs.explain(url).text()
+    assert sum(server.sizes) < 0.02 * size
+    assert tensorio.diff(url, LARGE).same and sum(server.sizes) < 1.05 * size
+
+
+@pytest.mark.parametrize(("form", "most"), [("torch", 2), ("npz", 12), ("onnx", 12), ("tflite", 12)])
+def test_small_tensors_between_large_ones_take_no_request(form, most, server, tmp_path):
+    arrays = {f"{n}.{size}": np.ones(size, np.float32) for n in range(10) for size in (400_000, 700, 800)}
+    assert list(tensorio.open(served(server, tmp_path, files_of(form, arrays)))) == list(arrays)
+    assert len(server.requests) <= most and sum(server.sizes) < 0.02 * 16e6
+
+
+def test_reading_backwards_takes_ever_larger_steps():
+    data, asked = bytes(range(256)) * 400_000, []
+    file = remote.Remote("", len(data), lambda start, stop: asked.append(start) or data[start:stop], 1)
+    for start in range(5_000_000, 4_000_000, -999):
+        assert file.read(start, start + 50) == data[start : start + 50]
+    assert len(asked) < 10
+
+
+def test_tensors_that_are_used_out_of_order_are_fetched_once(monkeypatch):
+    for name in ("_CHUNK", "_AHEAD", "_MOST_HELD", "_TURN", "_GAP"):
+        monkeypatch.setattr(remote, name, getattr(remote, name) >> 10)
+    data, sizes, rng = os.urandom(1 << 20), [], np.random.default_rng(0)
+    file = remote.Remote("", len(data), lambda start, stop: sizes.append(stop - start) or data[start:stop], 1)
+    starts = rng.permutation(range(0, len(data), 4096)).tolist()
+    with remote.scheduled([file.data[start : start + 4096] for start in starts], None, small_first=False):
+        for start in starts:
+            file.fill(start, memory := np.empty(4096, np.uint8))
+            assert memory.tobytes() == data[start : start + 4096]
+    assert sum(sizes) == len(data)
+
+
 def test_memory_is_bounded_and_progress_is_told(server, tmp_path):
     tensorio.save(tmp_path / "m.safetensors", dict.fromkeys("abcdefgh", np.ones(10_000_000, np.float32)))
     steps = []
@@ -95,9 +132,22 @@ def test_a_server_that_ignores_ranges(form, side, server, tmp_path):
     assert contents(tensorio.load(served(server, tmp_path, files_of(form, weights(side))))) == contents(weights(side))
 
 
+def test_a_server_that_stops_heeding_ranges(server, tmp_path):
+    model = tensorio.open(served(server, tmp_path, files_of("safetensors", LARGE)))
+    server.ranges = False
+    assert contents(model) == contents(LARGE)
+
+
 @pytest.mark.parametrize(
     ("fault", "cause"),
-    [(404, "no such file"), (401, "credentials"), (503, "503"), ("login", "HTML"), ("drop", "dropped")],
+    [
+        (404, "no such file"),
+        (401, "credentials"),
+        (503, "503"),
+        ("login", "HTML"),
+        ("drop", "dropped"),
+        ("drop with no length", "dropped"),
+    ],
 )
 def test_each_failure_is_named_and_no_secret_is_shown(fault, cause, server, tmp_path, cli):
     url = served(server, tmp_path, files_of("safetensors", LARGE)).replace("//", "//me:SECRET@") + "?sig=SECRET"
@@ -216,8 +266,8 @@ def test_s3_failures(bucket):
     store.pipe("models/m.safetensors", files_of("safetensors", weights(900, seed=1))["model.safetensors"])
     with pytest.raises(tensorio.FormatError, match="has changed"):
         model["b"]
-    with pytest.raises(FileNotFoundError, match=r"s3://models/none\.gguf"):
-        tensorio.open("s3://models/none.gguf", **options)
+    with pytest.raises(FileNotFoundError, match=r"s3://models/none\.gguf: "):
+        tensorio.open("s3://models/none.gguf?sig=SECRET", **options)
 
 
 @pytest.mark.slow

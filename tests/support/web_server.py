@@ -18,7 +18,7 @@ class WebServer(ThreadingHTTPServer):
         self.requests, self.sizes = [], []
         self.delay, self.ranges, self.token = 0, True, None
         self.fault = None
-        """None, an HTTP status, "login" or "drop"."""
+        """None, an HTTP status, "login", "drop" or "drop with no length"."""
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
@@ -61,7 +61,8 @@ class _Handler(SimpleHTTPRequestHandler):
     def _send_head(self, status, size, headers):
         self.send_response(status)
         for name, value in {"Content-Length": size, **headers}.items():
-            self.send_header(name, str(value))
+            if name != "Content-Length" or self.server.fault != "drop with no length":
+                self.send_header(name, str(value))
         self.end_headers()
 
     def _send_file(self, path):
@@ -74,7 +75,7 @@ class _Handler(SimpleHTTPRequestHandler):
             headers["Content-Range"] = f"bytes {start}-{stop - 1}/{status.st_size}"
         self.server.sizes.append(stop - start)
         self._send_head(206 if "Content-Range" in headers else 200, stop - start, headers)
-        if self.server.fault == "drop":
+        if str(self.server.fault).startswith("drop"):
             stop, self.close_connection = (start + stop) // 2, True
         with open(path, "rb") as file, suppress(ConnectionError):
             self.connection.sendfile(file, start, stop - start) if stop > start else None

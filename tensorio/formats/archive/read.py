@@ -16,7 +16,7 @@ from tensorio.formats.archive.members import Member as Member
 from tensorio.schemas import fields
 from tensorio.schemas import zip as pkzip
 
-_AROUND_HEADER = 32, 480
+_AROUND_HEADER = 32, 992
 """What is fetched before and after the start of a member: a descriptor, and a header with the start of the contents."""
 _MANY = 500
 """With more members, parsing the header of each is a large part of the time to load them."""
