@@ -1,3 +1,4 @@
+import io
 import tracemalloc
 
 import numpy as np
@@ -179,6 +180,17 @@ def test_real_values_and_a_new_scale_are_not_both_applied(tmp_path):
     assert len(new) > 1
     with pytest.raises(tensorio.Error, match="which it is quantized with, has changed too"):
         tensorio.update(path, new, tmp_path / "out.tflite")
+
+
+@pytest.mark.parametrize("given", [[1, 2, 2, 3], [10, 20, 20, 30]], ids=["real values", "codes"])
+def test_whole_floats_for_a_quantized_tensor_are_what_they_resemble(given):
+    onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
+    model = onnx.parser.parse_model(
+        '<ir_version: 9, opset_import: ["": 17]> g () => (float[4] y) '
+        "<uint8[4] w = {11, 19, 22, 28}, float scale = {0.1}> { y = DequantizeLinear(w, scale) }"
+    )
+    tensorio.update(model.SerializeToString(), {"w": np.float32(given)}, out := io.BytesIO())
+    assert np.allclose(runtime.InferenceSession(out.getvalue()).run(None, {})[0], [1, 2, 2, 3])
 
 
 def test_a_square_matrix_of_a_checkpoint(tmp_path):

@@ -96,15 +96,24 @@ def _pair(source: Weight, target: Weight, new: Side) -> tuple[Weight, Weight]:
     if target.scaled and source.size == target.stored.size:
         if source.scaled and set(source.scaled.parameters) == set(target.scaled.parameters) != set():
             return Weight(source.stored), Weight(target.stored)
-        # Integers that were only widened on the way are still integers.
         if source.kind != "float" or source.stored.codec.dtype_name == target.stored.codec.dtype_name:
             return source, Weight(target.stored)
-        values = new.values(source).numbers()
-        if values.any() and (values == np.rint(values)).all():
+        if _are_widened_codes(new.values(source).numbers(), target):
             return source, Weight(target.stored)
     if source.scaled and target.kind == "int":
         return Weight(source.stored), target
     return source, target
+
+
+def _are_widened_codes(values: Array, target: Weight) -> bool:
+    """Whole numbers may be the integers as floats, or real values such as ones. They are what they resemble."""
+    if not (values.any() and (values == np.rint(values)).all()):
+        return False
+    # Sorted, since the layout may differ.
+    given, codes, real = (
+        np.sort(array, None).astype(np.float64) for array in (values, target.stored.array(), target.tensor.array())
+    )
+    return given.size == real.size and bool(np.abs(given - codes).sum() < np.abs(given - real).sum())
 
 
 def _is_held(store: Store, source: Weight, target: Weight, undo: Transform) -> bool:
