@@ -12,7 +12,7 @@ from tensorio import codecs
 from tensorio.adapter.casting import kept
 from tensorio.adapter.names import unique_names
 from tensorio.errors import Error
-from tensorio.formats.onnx import uses
+from tensorio.formats.onnx import scales, uses
 from tensorio.formats.onnx.graph import Graph, Node, Scope, Value
 from tensorio.formats.onnx.moving import CODES, Edits
 from tensorio.formats.onnx.options import WriteOptions
@@ -41,6 +41,8 @@ _QUANTIZED = ("Quant", "quant", "QLinear", ":Q", "Integer", "NBits", "Bnb4")
 def castable(parsed: Onnx, dtype: str) -> dict[str, Value]:
     """The weights that a request for `dtype` changes, by name."""
     graph, found = parsed.graph, {}
+    # Dynamic quantization applies its scales with a plain `Mul`.
+    parameters = {name for scaled in scales.scales(graph).values() for name in scaled.parameters}
     for value in graph.stored:
         tensor = value.tensor
         # From IR version 4 on, an initializer that is also an input is a default, for which a caller may pass float32.
@@ -51,7 +53,7 @@ def castable(parsed: Onnx, dtype: str) -> dict[str, Value]:
             changes = bool(value.readers) and all(_widens(node) for node, _ in graph.readers(value))
         else:
             is_large = tensor.codec.dtype_name == "float32" and tensor.size >= _LEAST_VALUES
-            changes = is_large and not _is_needed_exactly(graph, value, tensor)
+            changes = is_large and tensor.name not in parameters and not _is_needed_exactly(graph, value, tensor)
         if changes:
             found[tensor.name] = value
     return found

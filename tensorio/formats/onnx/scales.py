@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
@@ -14,7 +15,21 @@ from tensorio.formats.onnx.graph import Graph, Node, Value
 from tensorio.formats.onnx.uses import MOVING, final_readers, source_of
 from tensorio.tensor import Tensor
 
-_DEQUANTIZING = ("DequantizeLinear", "com.microsoft:DequantizeLinear")
+_INPUTS = {
+    "DequantizeLinear": (0, 1, 2),
+    "QLinearConv": (3, 4, 5),
+    "QLinearMatMul": (3, 4, 5),
+    "com.microsoft:DequantizeLinear": (0, 1, 2),
+    "com.microsoft:DynamicQuantizeMatMul": (1, 2, 3),
+    "com.microsoft:GatherBlockQuantized": (0, 2, 3),
+    "com.microsoft:MatMulIntegerToFloat": (1, 3, 5),
+    "com.microsoft:MatMulNBits": (1, 2, 3),
+    "com.microsoft:QAttention": (1, 4, 7),
+    "com.microsoft:QGemm": (3, 4, 5),
+}
+"""Which inputs of an operator are its integers, their scale and their zero point."""
+_GROUP_INDICES = 4
+"""The input with which `MatMulNBits` deals its columns out to blocks in another order."""
 
 
 class Scaling(NamedTuple):
@@ -55,6 +70,41 @@ class Scaling(NamedTuple):
         return values
 
 
+class Packing(NamedTuple):
+    """`MatMulNBits`: each row of weights is blocks of packed numbers, with a scale and a zero point for each block."""
+
+    scale: Tensor
+    zero: Tensor | None
+    rows: int
+    columns: int
+    bits: int
+    block: int
+
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        if self.bits not in (2, 4, 8) or min(self.rows, self.columns, self.block) < 1:
+            return False
+        blocks, zero = -(-self.columns // self.block), self.zero
+        zeros = -(-blocks * self.bits // 8) if zero and zero.codec.dtype_name == "uint8" else blocks
+        are_numbers = all(tensor.codec.dtype_name != "object" for tensor in (self.scale, zero or self.scale))
+        sizes = 8 * math.prod(shape), self.scale.size, zero.size if zero else self.rows * zeros
+        return are_numbers and sizes == tuple(self.rows * n for n in (blocks * self.block * self.bits, blocks, zeros))
+
+    def _numbers(self, tensor: Tensor) -> Array:
+        """A row of float32 for each row of weights. Bytes are packed numbers, the first in the lowest bits."""
+        values = tensor.array().reshape(self.rows, -1)
+        if values.dtype == np.uint8:
+            values = values[..., None] >> np.arange(0, 8, self.bits, dtype=np.uint8) & 2**self.bits - 1
+        return values.reshape(self.rows, -1).astype(np.float32)
+
+    def spread(self, parameter: Tensor, shape: tuple[int, ...]) -> Array:
+        return self._numbers(parameter).take(np.arange(self.columns) // self.block, 1)
+
+    def values(self, tensor: Tensor) -> Array:
+        zero = self.spread(self.zero, tensor.shape) if self.zero else 2 ** (self.bits - 1)
+        values: Array = (self._numbers(tensor)[:, : self.columns] - zero) * self.spread(self.scale, tensor.shape)
+        return values
+
+
 def scales(graph: Graph) -> dict[str, Scaled]:
     """The tensors that every reader scales in the same way."""
     found = {}
@@ -64,36 +114,45 @@ def scales(graph: Graph) -> dict[str, Scaled]:
             continue
         scalings = set(_scalings(graph, value))
         if len(scalings) == 1 and (scaling := scalings.pop()) and scaling.fits(tensor.shape):
-            values = Tensor.lazy(tensor.name, tensor.shape, np.dtype(np.float32), partial(scaling.values, tensor))
+            shape = (scaling.rows, scaling.columns) if isinstance(scaling, Packing) else tensor.shape
+            values = Tensor.lazy(tensor.name, shape, np.dtype(np.float32), partial(scaling.values, tensor))
             step = partial(scaling.spread, scaling.scale, tensor.shape)
             found[tensor.name] = Scaled(values, step, [part.name for part in (scaling.scale, scaling.zero) if part])
     return found
 
 
-def _scalings(graph: Graph, value: Value) -> Iterator[Scaling | None]:
+def _scalings(graph: Graph, value: Value) -> Iterator[Scaling | Packing | None]:
     direct = set(final_readers(graph, value, {"Identity"}))
     for node, slot in final_readers(graph, value, MOVING | {"Identity"}):
         scaling = _scaling(graph, node, slot)
         # Once values have moved, as the rows of an embedding do, an axis no longer means the same.
-        if (node, slot) in direct or (scaling and scaling.scale.size == 1):
+        if (node, slot) in direct or (isinstance(scaling, Scaling) and scaling.scale.size == 1):
             yield scaling
         elif node.op != "Shape":
             yield None
 
 
-def _scaling(graph: Graph, node: Node, slot: int) -> Scaling | None:
-    axis, block = 0 if "Conv" in node.op else -1, 0
-    if node.op in _DEQUANTIZING and slot == 0:
-        scale, zero, axis, block = node.input(1), node.input(2), node.number(b"axis", 1), node.number(b"block_size")
-    elif node.op in ("QLinearConv", "QLinearMatMul") and slot == 3:
-        scale, zero = node.input(4), node.input(5)
+def _scaling(graph: Graph, node: Node, slot: int) -> Scaling | Packing | None:
+    if node.op in _INPUTS and slot == _INPUTS[node.op][0]:
+        scale, zero = map(node.input, _INPUTS[node.op][1:])
     elif node.op in ("ConvInteger", "MatMulInteger") and slot == 1:
         scale, zero = _dynamic_scale(graph, node), node.input(3)
     else:
         return None
     if not (scale and scale.tensor) or (zero and not zero.tensor):
         return None
-    return Scaling(scale.tensor, zero.tensor if zero else None, axis, block)
+    parameters, block = (scale.tensor, zero.tensor if zero else None), node.number(b"block_size")
+    match node.op.rpartition(":")[2]:
+        case "DequantizeLinear":
+            return Scaling(*parameters, node.number(b"axis", 1), block)
+        case "MatMulNBits":
+            packing = Packing(*parameters, node.number(b"N"), node.number(b"K"), node.number(b"bits", 4), block)
+            return None if node.input(_GROUP_INDICES) or node.number(b"weight_prepacked") else packing
+        case "GatherBlockQuantized":
+            table = source_of(graph, node.input(0))
+            is_packed = table is None or table.codec.dtype_name == "uint8"
+            return None if is_packed else Scaling(*parameters, node.number(b"quantize_axis", 1), block or 128)
+    return Scaling(*parameters, 0 if "Conv" in node.op or node.number(b"transB") else -1)
 
 
 def _dynamic_scale(graph: Graph, product: Node) -> Value | None:

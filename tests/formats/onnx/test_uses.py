@@ -118,6 +118,40 @@ def test_dequantized_values_are_those_of_onnxruntime(tmp_path, dtype, shape, att
     np.testing.assert_array_equal(tensorio.load(path, dequantize=True)["q"], session(path).run(None, {})[0])
 
 
+def product_with_identity(tmp_path, op, arrays, rows, **attributes):
+    """The weights by which one of onnxruntime's own operators multiplies, and those that tensorio gives."""
+    nodes = [node(op, ["x", *arrays], ["y"], domain="com.microsoft", **attributes)]
+    tensors = [from_array(array, name) for name, array in arrays.items()]
+    proto = model_of(nodes, tensors, [value("x", rows, rows)], [value("y", rows, None)])
+    proto.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    path = saved(proto, tmp_path / "m.onnx")
+    return session(path).run(None, {"x": np.eye(rows, dtype="f")})[0], tensorio.load(path, dequantize=True)["q"]
+
+
+@pytest.mark.parametrize(("bits", "zero"), [(2, "packed"), (4, None), (4, "packed"), (4, "float"), (8, None)])
+def test_packed_blocks_are_those_of_onnxruntime(tmp_path, bits, zero):
+    random = np.random.default_rng(0)
+    arrays = {"q": random.integers(0, 256, (5, 3, 2 * bits), np.uint8), "scale": weights(15)}
+    if zero:
+        arrays["zero"] = weights(15, seed=1) if zero == "float" else random.integers(0, 256, 5 * bits // 2, np.uint8)
+    theirs, ours = product_with_identity(tmp_path, "MatMulNBits", arrays, 40, K=40, N=5, bits=bits, block_size=16)
+    np.testing.assert_allclose(ours, theirs.T, atol=1e-5)
+
+
+def test_a_fused_dynamic_product_is_that_of_onnxruntime(tmp_path):
+    arrays = {"q": np.arange(24, dtype="u1").reshape(4, 6), "scale": weights(6), "zero": np.arange(6, dtype="u1")}
+    np.testing.assert_allclose(*product_with_identity(tmp_path, "DynamicQuantizeMatMul", arrays, 4), atol=1e-5)
+
+
+def test_the_scales_of_dynamic_quantization_are_not_halved(tmp_path):
+    quantization = pytest.importorskip("onnxruntime.quantization")
+    nodes, dense = [node("MatMul", ["x", "w"], ["y"])], from_array(weights(2, 300), "w")
+    path = saved(model_of(nodes, [dense], [value("x", 1, 2)], [value("y", 1, 300)]), tmp_path / "m.onnx")
+    quantization.quantize_dynamic(path, tmp_path / "q.onnx", per_channel=True)
+    tensorio.convert(tmp_path / "q.onnx", tmp_path / "half.onnx", "float16")
+    assert tensorio.load(tmp_path / "half.onnx")["w_scale"].dtype == np.float32
+
+
 def test_dynamic_quantization_is_undone_to_within_half_a_step(tmp_path):
     quantization = pytest.importorskip("onnxruntime.quantization")
     arrays = {"table": weights(9, 8), "dense": weights(8, 8, seed=1)}
