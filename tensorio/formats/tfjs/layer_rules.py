@@ -32,6 +32,7 @@ _SETTINGS = {
 """What TensorFlow.js has for each kind of setting, which is the end of its key."""
 _DEFAULT_ALPHA = 0.3
 """The slope of a `LeakyReLU` that has no `alpha`."""
+_AS_GRAPH = "Export the model as a graph model"
 _KERAS_3 = "as Keras 3 writes it. Export with tf_keras, or as a graph model"
 
 
@@ -58,9 +59,13 @@ def of_the_model(entries: list[Entry]) -> list[Entry]:
 
 
 def _layer_faults(layer: Layer, kind: str, config: Config, is_keras_3: bool) -> Iterator[tuple[str, bool]]:
+    module = str(layer.stated.get("module"))
+    if module.startswith("keras.src.ops") and kind in _LAYERS and config is layer.config:
+        yield f"is an operation of `keras.ops`, which TensorFlow.js takes for the layer {kind}. {_AS_GRAPH}", True
+        return
     if kind not in _LAYERS:
-        is_keras = re.fullmatch(_ONLY_IN_KERAS, kind) or str(layer.stated.get("module")).startswith("keras")
-        advice = "Export the model as a graph model" if is_keras else "The application must register it"
+        is_keras = re.fullmatch(_ONLY_IN_KERAS, kind) or module.startswith("keras")
+        advice = _AS_GRAPH if is_keras else "The application must register it"
         yield f"is of the class {kind!r}, which TensorFlow.js lacks. {advice}", bool(is_keras)
         return
     if kind == "InputLayer" and not _has_input_shape(config):
@@ -69,9 +74,11 @@ def _layer_faults(layer: Layer, kind: str, config: Config, is_keras_3: bool) -> 
     for key, value in config.items():
         if _is_unknown(key, value) and not (key == "activity_regularizer" and "recurrent_initializer" in config):
             name = value.get("class_name") if isinstance(value, dict) else value
-            yield f"has the {key} {name!r:.60}, which TensorFlow.js lacks. Export the model as a graph model", True
+            yield f"has the {key} {name!r:.60}, which TensorFlow.js lacks. {_AS_GRAPH}", True
         if _is_misread(kind, config, key, is_keras_3):
-            yield f"has {key} {value!r}, which TensorFlow.js does not follow. Export the model as a graph model", True
+            yield f"has {key} {value!r}, which TensorFlow.js does not follow. {_AS_GRAPH}", True
+    if kind == "Resizing" or (kind == "UpSampling2D" and config.get("interpolation") == "bilinear"):
+        yield "samples other points in TensorFlow.js than in Keras, so a model trained there computes otherwise", False
     match config.get("layer") or config.get("cell") or config.get("activation"):
         case {"class_name": str(inner), "config": dict(settings)} if config is layer.config:
             yield from _layer_faults(layer, inner, settings, is_keras_3)
@@ -104,6 +111,12 @@ def _is_misread(kind: str, config: Config, key: str, is_keras_3: bool) -> bool:
             return True
         case "padding", str(mode):
             return mode not in ("same", "valid")
+        case "interpolation", str(mode):
+            return mode not in ("nearest", "bilinear")
+        case "alpha", int() | float() as alpha if kind == "ELU":
+            return alpha != 1
+        case "axis", int(axis) if kind == "Softmax":
+            return axis < -1
         case "groups", int(groups):
             return groups > 1
         case "dilation_rate", list(rates) if kind.startswith("Depthwise") or kind.endswith("Transpose"):

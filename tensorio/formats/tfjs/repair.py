@@ -88,6 +88,8 @@ def _respell_settings(kind: str, config: Config) -> None:
         match key.rpartition("_")[2], value:
             case "activation", "silu":
                 config[key] = "swish"
+            case "initializer", {"class_name": "LecunNormal" | "LecunUniform" as name}:
+                value["class_name"] = name.replace("Lecun", "LeCun")
             case "regularizer", {"class_name": "L1" | "L2", "config": dict(factors)}:
                 config[key] = {"class_name": "L1L2", "config": {"l1": 0, "l2": 0} | factors}
             case "layer" | "cell" | "activation", {"class_name": str(inner), "config": dict(settings)}:

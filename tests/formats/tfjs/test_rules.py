@@ -186,6 +186,13 @@ REFUSED = {
     "needs [4, 2]": weight("out/kernel", shape=[2, 4]),
     "needs float32": weight("out/bias", dtype="int32"),
     "'Lambda'": lambda root, layers, entries: layers["leaky"].update(class_name="Lambda"),
+    "alpha": lambda root, layers, entries: layers["leaky"].update(class_name="ELU"),
+    "'bicubic'": lambda root, layers, entries: layers["leaky"].update(
+        class_name="UpSampling2D", config={"name": "leaky", "size": [1, 1], "interpolation": "bicubic"}
+    ),
+    "keras.ops": lambda root, layers, entries: layers["leaky"].update(
+        class_name="Average", module="keras.src.ops.numpy"
+    ),
     "the layer 'gone'": lambda root, layers, entries: root["modelTopology"]["config"].update(
         output_layers=[["gone", 0, 0]]
     ),
@@ -233,6 +240,7 @@ def as_keras_3(root, layers, entries):
     layers["x"]["config"]["batch_shape"] = layers["x"]["config"].pop("batch_input_shape")
     layers["leaky"]["config"]["negative_slope"] = layers["leaky"]["config"].pop("alpha")
     layers["conv"]["config"].update(activation="silu", kernel_regularizer={"class_name": "L2", "config": {"l2": 0.1}})
+    layers["out"]["config"]["kernel_initializer"] = {"class_name": "LecunNormal", "config": {}}
     layers["both"]["config"]["layer"]["config"]["name"] = "forward_lstm"
     for name, item in entries.items():
         name = (
