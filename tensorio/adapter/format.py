@@ -210,6 +210,13 @@ def build(schema: fields.Schema, value: Any, /, **params: Any) -> fields.Rope:
     return compile(schema).stream(value, **params)
 
 
+def needs_integers(format: str) -> Error:
+    return Error(
+        f"the graph of this {format} model expects its integers. "
+        "To get the weights as floats, convert to a format that holds only weights, such as .safetensors"
+    )
+
+
 def needs_graph(format: str) -> Error:
     """The refusal to make a model of this format from weights alone."""
     return Error(

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tensorio import codecs
 from tensorio.adapter import registry, replacing, roles, writing
 from tensorio.adapter.binding import Binding, entry_name, reread
-from tensorio.adapter.format import Files
+from tensorio.adapter.format import Files, needs_integers
 from tensorio.adapter.names import selected
 from tensorio.adapter.options import Patterns, names_of
 from tensorio.adapter.parsed import Changes
@@ -153,10 +153,7 @@ def _narrow(model: Model, tensors: list[Tensor], layout: str | None, dequantize:
         current = model.current()
         floats = [tensor for tensor in tensors if tensor is not current[tensor.name]]
         if floats and not format.weights_only:
-            raise Error(
-                f"the graph of this {format.name} model expects its integers. "
-                "To get the weights as floats, convert to a format that holds only weights, such as .safetensors"
-            )
+            raise needs_integers(format.name)
         for tensor in floats:
             tensor.site = current[tensor.name].site
             model.put(tensor)
@@ -195,8 +192,7 @@ def _outcome(
     quantized += sum(precision(now)[1] is not None for old, now in pairs if precision(old) == precision(now))
     if quantized and options.get("dtype") is not None:
         reason = f"{counted(quantized, 'quantized tensor')} stayed so"
-        format = model.binding.format
-        if not isinstance(origin, Binding) or format.weights_only or "dequantize" in names_of(format.WriteOptions):
+        if not dequantize and (not isinstance(origin, Binding) or _can_hold_floats(model)):
             reason += "; `dequantize=True` makes floats of them"
     elif changed:
         reason = ""
@@ -206,6 +202,16 @@ def _outcome(
         reason = "each has that dtype already, or is kept, or must stay as it is for the runtime"
     with model.binding.source.scheduled(old.payload for old, _ in changed):
         return Outcome(*sizes, len(tensors), len(changed), *worst_error(changed), reason)
+
+
+def _can_hold_floats(model: Model) -> bool:
+    """Whether a model can be saved in its own format with its weights dequantized."""
+    if model.binding.format.weights_only:
+        return True
+    try:
+        return bool(model.render(dequantize=True))
+    except Error:
+        return False
 
 
 def _target_format(path: Target, format: str | None, source_format: str | None) -> AnyFormat:

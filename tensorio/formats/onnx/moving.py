@@ -59,7 +59,7 @@ class Layout(NamedTuple):
             if not isinstance(size := getattr(layout, option), Integral | None):
                 raise Error(f"{option} must be a whole number of bytes, not {size!r}")
         if layout.shard_size is not None and (layout.external != "one" or layout.shard_size < 1):
-            raise Error("shard_size must be positive, and goes only with external='one'")
+            raise Error("`shard_size=` must be positive, and goes only with `external='one'`")
         if not 1 <= layout.alignment <= 1 << 30:
             raise Error(f"the alignment must be from 1 byte to 1 GiB, not {layout.alignment:,}")
         return layout if given else None

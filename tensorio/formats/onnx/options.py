@@ -28,3 +28,4 @@ class WriteOptions(CastOptions):
     shard_size: int | None = option("bytes per file", parse=size, metavar="SIZE")
     alignment: int | None = option("make external offsets multiples of this", parse=size, metavar="SIZE")
     threshold: int | None = option("tensors of fewer bytes stay in the model", parse=None)
+    dequantize: bool = option("store the weights behind DequantizeLinear as floats", False, parse=bool)

@@ -6,10 +6,11 @@ A tensor keeps its name. It is the `Cast`'s result that gets a new one, which th
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from tensorio import codecs
 from tensorio.adapter.casting import kept
+from tensorio.adapter.format import needs_integers
 from tensorio.adapter.names import unique_names
 from tensorio.errors import Error
 from tensorio.formats.onnx import scales, uses
@@ -25,6 +26,7 @@ _FIRST_OPSET = {"float16": 6, "bfloat16": 13}
 _LEAST_VALUES = 256
 """A smaller tensor would save little more than its `Cast` takes."""
 _FLOAT = CODES["float32"]
+_TO = {"name": "to", "i": _FLOAT, "type": onnx.ATTRIBUTE_TYPES["i"]}
 _FLOAT16_LEAST = -65504
 _FLOAT16_LEAST_NORMAL = 2.0**-14
 _VARIANCE = 4
@@ -45,9 +47,7 @@ def castable(parsed: Onnx, dtype: str) -> dict[str, Value]:
     parameters = {name for scaled in scales.scales(graph).values() for name in scaled.parameters}
     for value in graph.stored:
         tensor = value.tensor
-        # From IR version 4 on, an initializer that is also an input is a default, for which a caller may pass float32.
-        is_public = value.is_output or (value.is_input and (value.scope > 0 or parsed.as_read.ir_version >= 4))
-        if tensor is None or is_public or isinstance(tensor.site, SparseSite) or tensor.codec.dtype_name == dtype:
+        if tensor is None or not _may_be_retyped(parsed, value, tensor) or tensor.codec.dtype_name == dtype:
             continue
         if tensor.codec.dtype_name in _FIRST_OPSET:
             changes = bool(value.readers) and all(_widens(node) for node, _ in graph.readers(value))
@@ -56,6 +56,34 @@ def castable(parsed: Onnx, dtype: str) -> dict[str, Value]:
             changes = is_large and tensor.name not in parameters and not _is_needed_exactly(graph, value, tensor)
         if changes:
             found[tensor.name] = value
+    return found
+
+
+def _may_be_retyped(parsed: Onnx, value: Value, tensor: Tensor) -> bool:
+    # From IR version 4 on, an initializer that is also an input is a default, for which a caller may pass its type.
+    is_public = value.is_output or (value.is_input and (value.scope > 0 or parsed.as_read.ir_version >= 4))
+    return not (is_public or isinstance(tensor.site, SparseSite))
+
+
+def _dequantized(parsed: Onnx, tensors: list[Tensor], spared: Collection[str]) -> dict[Value, Tensor]:
+    """The floats for each quantized weight. Only `DequantizeLinear` can do without the integers."""
+    graph, scaled, found = parsed.graph, scales.scales(parsed.graph), {}
+    if scaled and any(parsed.named[tensor.name] is not tensor for tensor in tensors):
+        raise Error("edits cannot be saved along with dequantizing; save them first")
+    for value in graph.stored:
+        if (tensor := value.tensor) is None or tensor.name not in scaled or tensor.name in spared:
+            continue
+        gives_floats = all(
+            node.op.endswith("DequantizeLinear")
+            and node.number(b"output_dtype") in (0, _FLOAT)
+            and (scale := uses.source_of(graph, node.input(1)))
+            and scale.codec.dtype_name == "float32"
+            for node, _ in graph.readers(value)
+        )
+        if not (gives_floats and _may_be_retyped(parsed, value, tensor)):
+            raise needs_integers("onnx")
+        found[value] = scaled[tensor.name].values
+        found[value].site = tensor.site
     return found
 
 
@@ -81,25 +109,30 @@ def _is_needed_exactly(graph: Graph, value: Value, tensor: Tensor) -> bool:
 
 
 def recast(parsed: Onnx, tensors: list[Tensor], options: WriteOptions) -> tuple[protobuf.Record, Edits]:
-    """A new `ModelProto` with the `Cast`s that `options.dtype` needs, and the edits that go with it."""
-    dtype = codecs.name_of(codecs.dtype_of(options.dtype))
+    """A new `ModelProto` with the `Cast`s that the options need, and the edits that go with it."""
+    dtype = "float32" if options.dtype is None else codecs.name_of(codecs.dtype_of(options.dtype))
     if dtype != "float32" and dtype not in _FIRST_OPSET:
         raise Error(
             f"an ONNX model's weights can be stored as float16, bfloat16 or float32, but not as {dtype}. "
             "To cast the weights alone, convert to .safetensors or .npz"
         )
     spared = kept(tensors, options)
-    chosen = {name: value for name, value in castable(parsed, dtype).items() if name not in spared}
+    asked = {} if options.dtype is None else castable(parsed, dtype)
+    chosen = {name: value for name, value in asked.items() if name not in spared}
+    floats = _dequantized(parsed, tensors, spared) if options.dequantize else {}
+    chosen |= {tensor.name: value for value, tensor in floats.items()}
     model = protobuf.as_read(parsed.as_read)
     if chosen:
         _check_support(model, dtype)
         rewiring = _Rewiring(parsed.graph, model)
+        rewiring.cast_instead(floats)
         if dtype == "float32":
             rewiring.remove_casts(chosen.values())
         else:
             rewiring.add_casts([v for name, v in chosen.items() if parsed.named[name].codec.dtype_name == "float32"])
         rewiring.finish(dict.fromkeys(chosen.values(), CODES[dtype]))
-    new = [tensor.encoded(codecs.storage(dtype)) if tensor.name in chosen else tensor for tensor in tensors]
+    storage = codecs.storage(dtype)
+    new = [floats.get(chosen[old.name], old).encoded(storage) if old.name in chosen else old for old in tensors]
     return model, [(parsed.named[tensor.name], tensor) for tensor in new if parsed.named[tensor.name] is not tensor]
 
 
@@ -128,11 +161,16 @@ class _Rewiring:
     def add_casts(self, weights: list[Value]) -> None:
         taken = list({protobuf.text(name) for scope in self._graph.scopes for name in scope.values})
         names = unique_names([*taken, *(f"{protobuf.text(value.name)}_float32" for value in weights)])
-        to = {"name": "to", "i": _FLOAT, "type": onnx.ATTRIBUTE_TYPES["i"]}
         for value, name in zip(weights, names[len(taken) :], strict=True):
-            cast = {"input": [protobuf.text(value.name)], "output": [name], "op_type": "Cast", "attribute": [to]}
+            cast = {"input": [protobuf.text(value.name)], "output": [name], "op_type": "Cast", "attribute": [_TO]}
             self._added[value.scope][self._first_use(value)].append(cast)
             self._rename_uses(value, name)
+
+    def cast_instead(self, weights: Iterable[Value]) -> None:
+        """Turn the nodes that dequantize these weights into `Cast`s."""
+        for node, _ in (reader for value in weights for reader in self._graph.readers(value)):
+            record = self._records[node.scope].node[node.index]
+            record.op_type, record.domain, record.input, record.attribute = "Cast", "", [record.input[0]], [_TO]
 
     def _first_use(self, value: Value) -> int:
         """The index of the first node of a value's scope that reads it, itself or in a subgraph."""

@@ -148,7 +148,10 @@ def test_the_scales_of_dynamic_quantization_are_not_halved(tmp_path):
     nodes, dense = [node("MatMul", ["x", "w"], ["y"])], from_array(weights(2, 300), "w")
     path = saved(model_of(nodes, [dense], [value("x", 1, 2)], [value("y", 1, 300)]), tmp_path / "m.onnx")
     quantization.quantize_dynamic(path, tmp_path / "q.onnx", per_channel=True)
-    tensorio.convert(tmp_path / "q.onnx", tmp_path / "half.onnx", "float16")
+    with pytest.raises(tensorio.Error, match="expects its integers"):
+        tensorio.convert(tmp_path / "q.onnx", tmp_path / "floats.onnx", dequantize=True)
+    tensorio.convert(tmp_path / "q.onnx", tmp_path / "half.onnx", "float16", outcome=(said := []).append)
+    assert "dequantize" not in str(said[0])
     assert tensorio.load(tmp_path / "half.onnx")["w_scale"].dtype == np.float32
 
 
@@ -194,3 +197,16 @@ def test_a_tree_may_split_on_nan():
         "TreeEnsemble", ["x"], ["y"], domain="ai.onnx.ml", membership_values=from_array(np.float32([1, np.nan]))
     )
     assert "non-finite" not in {finding.kind for finding in tensorio.check(opened([tree])).findings}
+
+
+@pytest.mark.parametrize("dtype", [None, "float16"])
+def test_a_dequantized_model_computes_the_same(tmp_path, dtype):
+    arrays = {"q": np.arange(-12, 12, dtype="i1").reshape(4, 6), "scale": np.float32(2) ** np.arange(6, dtype="f")}
+    nodes = [node("DequantizeLinear", ["q", "scale"], ["w"]), node("MatMul", ["x", "w"], ["y"])]
+    tensors = [from_array(array, name) for name, array in arrays.items()]
+    path = saved(model_of(nodes, tensors, [value("x", 4, 4)], [value("y", 4, 6)]), tmp_path / "m.onnx")
+    tensorio.convert(path, out := tmp_path / "floats.onnx", dtype, dequantize=True)
+    onnx.checker.check_model(out, full_check=True)
+    assert tensorio.load(out)["q"].dtype == (dtype or "float32")
+    (product,) = session(out).run(None, {"x": np.eye(4, dtype="f")})
+    np.testing.assert_array_equal(product, arrays["q"] * arrays["scale"])
