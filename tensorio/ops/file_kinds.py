@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Iterable
 from contextlib import closing
+from functools import cached_property
 from typing import NamedTuple
 
 from tensorio.adapter import registry
@@ -65,7 +66,24 @@ class _Name(NamedTuple):
         return cls(name.lower(), suffix, is_ours or is_foreign)
 
 
-def kind_of(path: str, neighbours: Collection[str], access: Access) -> Entry | Lost | Unread | None:
+class Neighbours:
+    """Files that lie side by side."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self._paths = set(paths)
+
+    def __contains__(self, path: str) -> bool:
+        return path in self._paths
+
+    @cached_property
+    def lack_weights(self) -> bool:
+        """Whether one is a pointer to weights. A data set may have thousands of pointers that each ask this."""
+        named = (path for path in self._paths if re.search(r"\.bin$|shard\d+of\d+$", path.lower()))
+        found = (impostors.stand_in(Source(path).data) for path in named if os.path.isfile(path))
+        return any(kind == "git-lfs-pointer" for kind, _ in filter(None, found))
+
+
+def kind_of(path: str, neighbours: Neighbours, access: Access) -> Entry | Lost | Unread | None:
     """None for a stranger, or for a companion, which only its entry can claim."""
     name = _Name.of(places.name_of(path))
     if name.lowered.startswith("._"):  # what macOS keeps of a file's attributes on a foreign disk
@@ -89,27 +107,20 @@ def _lost(kind: str, cause: str, path: str) -> Lost:
 
 
 def _of_stand_in(
-    path: str, name: _Name, head: bytes, kind: str, cause: str, neighbours: Collection[str]
+    path: str, name: _Name, head: bytes, kind: str, cause: str, neighbours: Neighbours
 ) -> Entry | Lost | None:
     if kind == "html-page" and name.suffix in registry.SHARED_SUFFIXES and _TEMPLATE.match(head):
         return None
     if name.is_a_models and name.suffix and (name.suffix not in registry.VAGUE_SUFFIXES or kind == "gzip"):
         return Entry([path], is_named=True)  # checking it tells whether it can be mended
     # A manifest may have any name, but then its weights lie beside it.
-    is_manifest = name.suffix == ".json" and kind == "git-lfs-pointer" and any(map(_points_to_weights, neighbours))
+    is_manifest = name.suffix == ".json" and kind == "git-lfs-pointer" and neighbours.lack_weights
     if name.is_a_models or is_manifest or (kind == "git-lfs-pointer" and name.lowered.endswith(_OFTEN_MODELS)):
         return _lost(kind, cause, path)
     return None
 
 
-def _points_to_weights(path: str) -> bool:
-    if not re.search(r"\.bin$|shard\d+of\d+$", path.lower()) or not os.path.isfile(path):
-        return False
-    found = impostors.stand_in(Source(path).data)
-    return found is not None and found[0] == "git-lfs-pointer"
-
-
-def _of_content(path: str, name: _Name, source: Source, neighbours: Collection[str]) -> Entry | Unread | None:
+def _of_content(path: str, name: _Name, source: Source, neighbours: Neighbours) -> Entry | Unread | None:
     format = registry.by_content(source)
     files, has_tensors = [path], False
     if format or (name.is_a_models and name.suffix):
@@ -130,14 +141,14 @@ def _of_content(path: str, name: _Name, source: Source, neighbours: Collection[s
     return Entry(files, bool(name.suffix)) if is_model else None
 
 
-def _named_in(source: Source, path: str, neighbours: Collection[str]) -> list[str]:
+def _named_in(source: Source, path: str, neighbours: Neighbours) -> list[str]:
     """The files beside a manifest that does not open, whose names stand in it. They are no models of their own."""
     names = set(re.findall(rb'"([^"\\/]+\.[a-z]+)"', bytes(source.data[: text_damage.SAMPLE])))
     beside = (places.beside(path, name.decode(errors="replace")) for name in sorted(names))
     return [other for other in beside if other in neighbours and other != path]
 
 
-def _is_stranger(path: str, name: _Name, source: Source, neighbours: Collection[str]) -> bool:
+def _is_stranger(path: str, name: _Name, source: Source, neighbours: Neighbours) -> bool:
     """Whether a file that has a model's name, but no model's signature, is some other program's and not damaged."""
     head = source.head()
     if name.suffix not in registry.SHARED_SUFFIXES or not any(head):

@@ -58,7 +58,7 @@ class Survey:
             files = [path for path in files if not is_skipped(path, rules, is_folder=False)]
             subfolders = [path for path in subfolders if not is_skipped(path, rules, is_folder=True)]
             self.ignored -= len(files) + len(subfolders)
-            self.add_files(dict.fromkeys(files))
+            self.add_files(files)
             # A folder that is also reached through a link is searched under its own name.
             fresh = []
             for path in sorted(subfolders, key=os.path.islink):
@@ -70,10 +70,8 @@ class Survey:
 
     def add_files(self, files: Collection[str], named: bool = False) -> None:
         """Sort out files that lie side by side. One that the user has `named` is a model, or else part of one."""
-        before = len(self.models)
-        others = [
-            path for path in sorted(files, key=_rank) if not self._is_claimed(path) and not self._add(path, files)
-        ]
+        before, beside = len(self.models), file_kinds.Neighbours(files)
+        others = [path for path in sorted(files, key=_rank) if not (self._is_claimed(path) or self._add(path, beside))]
         others = [path for path in others if not self._is_claimed(path)]
         if named:
             self.models.update((path, [path]) for path in others)
@@ -86,7 +84,7 @@ class Survey:
     def _is_claimed(self, path: str) -> bool:
         return _key(path) in self._claimed
 
-    def _add(self, path: str, neighbours: Collection[str]) -> bool:
+    def _add(self, path: str, neighbours: file_kinds.Neighbours) -> bool:
         """Note the file if it is a model's entry, or was meant to be. False if it seems to be something else."""
         kind = file_kinds.kind_of(path, neighbours, self.access)
         if isinstance(kind, file_kinds.Entry):
@@ -131,7 +129,7 @@ def belongs_to_a_model(path: str) -> bool:
 def only_model(folder: str, access: Access | None = None) -> str:
     """The entry of the one model that lies directly in a folder."""
     survey = Survey(access or Access())
-    survey.add_files(dict.fromkeys(places.listing(folder, survey.access.storage_options)[0]))
+    survey.add_files(places.listing(folder, survey.access.storage_options)[0])
     lost = [finding.file for finding in survey.findings if finding.file]
     found = (
         [path for path in survey.models if registry.by_suffix(places.name_of(path))] or list(survey.models) or lost[:1]

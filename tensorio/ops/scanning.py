@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorio import codecs
 from tensorio.codecs import Array, Codec
-from tensorio.errors import Finding, FormatError, Note
+from tensorio.errors import CastError, Error, Finding, FormatError, Note
 from tensorio.files.saving import Progress
 from tensorio.host.collector import Paused
 from tensorio.model import Model, counted
@@ -31,7 +31,10 @@ def findings(model: Model, float16: bool = False, progress: Progress | None = No
     """The faults of a model, and `Note`s."""
     yield from broken_rules(model)
     try:
-        yield from _bad_values(model, float16, progress)
+        found = list(_bad_values(model, float16, progress))
+        yield from found
+        if float16 and not model.binding.parsed.weights_only and all(f.kind != "float16-overflow" for f in found):
+            yield from _refused_cast(model)
     except FormatError as error:  # the file has changed, or can no longer be read
         yield finding_of(error)
 
@@ -82,6 +85,16 @@ def _bad_values(model: Model, float16: bool, progress: Progress | None) -> Itera
             yield from _value_findings(tensor, file, counts)
     if model.unedited_rows():
         yield from zero_runs.findings(parsed, zeroed)
+
+
+def _refused_cast(model: Model) -> Iterator[Finding]:
+    """A graph may need more of a tensor than that it stays finite, as of indices that are kept as floats."""
+    try:
+        model.render(dtype="float16")
+    except CastError as error:
+        yield Finding("float16-overflow", str(error), model.binding.source.label(model.files[0]))
+    except Error:
+        pass  # that a model takes no cast at all is no fault of its values
 
 
 def _is_mask(tensor: Tensor) -> bool:

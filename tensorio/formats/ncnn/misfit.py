@@ -39,5 +39,7 @@ def doubts(plan: Plan, blobs: Sequence[Record]) -> list[str]:
             break
     if custom := plan.undeclared_types():
         listed = ", ".join(map(repr, custom[:10]))
-        found.append(f"Custom layers were taken to have no weights ({listed}); declare any they have with `custom=`")
+        found.append(
+            f"Custom layers were taken to have no weights ({listed}); in Python, the option `custom` declares any"
+        )
     return found

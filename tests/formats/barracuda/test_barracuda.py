@@ -221,6 +221,7 @@ def test_float16_never_rounds_an_index(between):
         gathering([1, 2049], between=between).to_bytes(dtype="float16")
     with pytest.raises(tensorio.CastError, match=words):
         gathering([1, 2049], between=between, dtype="float16")
+    assert words in tensorio.check(gathering([1, 2049], between=between), float16=True).findings[0].message
     halved = tensorio.open(gathering([1, 2048], between=between).to_bytes(dtype="float16"))
     assert (halved["indices"].ravel().tolist(), halved["table"].item()) == ([1, 2048], 4096)
     with pytest.raises(tensorio.CastError, match=words):
