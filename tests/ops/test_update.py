@@ -41,7 +41,15 @@ def test_all_or_nothing(form, tmp_path):
     assert snapshot(tmp_path) == before and contents(model) == contents(tensorio.load(path))
 
 
-@pytest.mark.parametrize("case", corpus_cases("barracuda", "ncnn", "tfjs", "onnx"))
+@pytest.mark.parametrize("case", corpus_cases("numpy", "torch", "tflite", "gguf"))
+def test_a_real_model_is_the_same_as_itself(case, tmp_path):
+    if case["case"] == "object-pickle":
+        pytest.skip("it is refused")
+    assert tensorio.diff(case["path"], case["path"]).same
+    assert tensorio.update(case["path"], case["path"], tmp_path / case["path"].name) == []
+
+
+@pytest.mark.parametrize("case", corpus_cases("barracuda", "ncnn", "tfjs", "onnx", "tflite", "sentis"))
 def test_to_torch_and_back_changes_no_byte(case, tmp_path):
     arrays = tensorio.load(case["path"], layout="torch")
     assert tensorio.update(case["path"], arrays, tmp_path / case["entry"], layout="torch") == []

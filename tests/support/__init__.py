@@ -8,9 +8,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import tensorio.formats  # noqa: F401
-from tensorio.adapter import registry
-
 ROOT = Path(__file__).parents[2]
 CORPUS = Path(os.environ["TENSORIO_CORPUS"]) if os.environ.get("TENSORIO_CORPUS") else None
 NO_CORPUS = pytest.mark.skip(reason="TENSORIO_CORPUS does not name a corpus of third-party files")
@@ -23,13 +20,9 @@ def corpus_cases(*folders):
         return [pytest.param(None, marks=NO_CORPUS)]
     return [
         pytest.param(case | {"path": CORPUS / folder / case["case"] / case["entry"]}, id=f"{folder}/{case['case']}")
-        for folder in folders or sorted(path.name for path in CORPUS.iterdir() if _is_built(path.name))
+        for folder in folders or sorted(path.name for path in CORPUS.iterdir() if path.is_dir())
         for case in json.loads((CORPUS / folder / "expected.json").read_text(encoding="utf-8"))
     ]
-
-
-def _is_built(folder):
-    return folder == "numpy" or folder in registry.built_in()
 
 
 def corpus_path(relative):

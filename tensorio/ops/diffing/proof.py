@@ -220,7 +220,11 @@ def _identical(x: Array, y: Array) -> bool:
         return False
     if x.dtype.kind in "OSU":
         return as_text(x) == as_text(y)
-    return bool(np.can_cast(x.dtype, y.dtype, "equiv")) and x.astype(y.dtype).tobytes() == y.tobytes()
+    if not np.can_cast(x.dtype, y.dtype, "equiv"):
+        return False
+    if x.dtype.names:  # the padding between fields may hold anything
+        return all(_identical(x[name], y[name]) for name in x.dtype.names)
+    return x.astype(y.dtype).tobytes() == y.tobytes()
 
 
 def as_text(array: Array) -> list[Any]:

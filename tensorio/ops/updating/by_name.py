@@ -94,8 +94,10 @@ def _stale_copies(store: Store, new: Side) -> list[str]:
 def _pair(source: Weight, target: Weight, new: Side) -> tuple[Weight, Weight]:
     """Quantized tensors stand for their real values, unless it is their integers that are given."""
     if target.scaled and source.size == target.stored.size:
-        if source.scaled and set(source.scaled.parameters) == set(target.scaled.parameters) != set():
-            return Weight(source.stored), Weight(target.stored)
+        if source.scaled:
+            # If the scales are tensors of the same names, they are written too.
+            brings_scales = set(source.scaled.parameters) == set(target.scaled.parameters) != set()
+            return (Weight(source.stored), Weight(target.stored)) if brings_scales else (source, target)
         if source.kind != "float" or source.stored.codec.dtype_name == target.stored.codec.dtype_name:
             return source, Weight(target.stored)
         if _are_widened_codes(new.values(source).numbers(), target):
@@ -147,15 +149,16 @@ def _stated_layout(store: Store, new: Side, sources: list[Weight]) -> str | None
     if new.model is None or new.model.binding.format.layout is None:
         return None
     # A checkpoint is in PyTorch's layout, but a module may hold its matrices the other way round, as the model does.
-    undoings = {source: _undoing(source, store.side.weights[source.name], "torch") for source in sources}
+    targets = store.side.weights
+    undoings = {source: _undoing(source, targets[source.name], "torch") for source in sources}
     square = []
     for source, undo in undoings.items():
-        is_as_stored = source.shape == store.side.weights[source.name].shape
+        is_as_stored = source.shape == targets[source.name].shape
         if isinstance(undo, Transform) != is_as_stored:
             return None if is_as_stored else "torch"
         if isinstance(undo, Transform) and undo.axes is not None:
             square.append((source, undo))
-    layouts = {_layout_by_values(source, store.side.weights[source.name], undo) for source, undo in square} - {""}
+    layouts = {_layout_by_values(*_pair(source, targets[source.name], new), undo) for source, undo in square} - {""}
     if square and len(layouts) != 1:
         raise Error(
             f"neither shapes nor values show whether {listed([source.name for source, _ in square])} must be "
@@ -167,8 +170,9 @@ def _stated_layout(store: Store, new: Side, sources: list[Weight]) -> str | None
 def _layout_by_values(source: Weight, target: Weight, undo: Transform) -> str:
     """The order in which new values resemble the old: "torch", "stored", or "" if that is not clear."""
     values, old = source.read(), target.read().numbers().ravel().astype(np.float64)
+    old -= old.mean()  # an offset, as unsigned codes have, would resemble itself in any order
     moved, unmoved = (abs(side.numbers().ravel() @ old) for side in (values.viewed(undo), values))
-    by_chance = np.linalg.norm(values.numbers()) * np.linalg.norm(old) * min(4 / np.sqrt(old.size), 0.9)
+    by_chance = np.std(values.numbers()) * np.sqrt(old.size) * np.linalg.norm(old) * min(4 / np.sqrt(old.size), 0.9)
     if max(moved, unmoved) < by_chance or moved == unmoved:
         return ""
     return "torch" if moved > unmoved else "stored"
