@@ -44,6 +44,8 @@ class Operator(NamedTuple):
     """The names of the tensors that it reads."""
     numbers: Sequence[float] = ()
     """The floats among its own settings, where an exporter may have put a weight of one value."""
+    module: str = ""
+    """The path of the PyTorch module that it was exported from, such as `layers.0.query`, if the model says."""
 
 
 class Scaled(NamedTuple):

@@ -130,6 +130,17 @@ def test_weights_that_changed_layers(exporter, exported):
     assert {one, other} <= named(tensorio.diff(arrays | {one: arrays[other], other: arrays[one]}, path))
 
 
+@pytest.mark.parametrize("exporter", ["torchscript", "dynamo"])
+def test_the_graph_names_the_module_of_a_weight_without_a_bias(exporter, tmp_path):
+    net = torch.nn.Sequential(torch.nn.Sequential(*(torch.nn.Linear(4, 4, bias=False) for _ in range(3)))).eval()
+    path, arrays = exports.export(net, exporter, tmp_path, torch.ones(1, 2, 4)), arrays_of(net)
+    swapped = arrays | {"0.0.weight": arrays["0.1.weight"], "0.1.weight": arrays["0.0.weight"]}
+    for prefix in ("", "model."):
+        right, wrong = ({prefix + name: array for name, array in side.items()} for side in (arrays, swapped))
+        assert tensorio.diff(right, path).same
+        assert {item.a for item in tensorio.diff(wrong, path).unexplained} == {f"{prefix}0.{n}.weight" for n in (0, 1)}
+
+
 @pytest.mark.parametrize("exporter", ["torchscript", "pnnx"])
 def test_a_gain_of_zero(exporter, tmp_path):
     layers = [layer for _ in range(3) for layer in (torch.nn.Conv2d(4, 4, 1, bias=False), torch.nn.BatchNorm2d(4))]

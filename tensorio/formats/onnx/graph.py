@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
 from typing import Any
 
 from tensorio.schemas import fields, onnx, protobuf
@@ -16,7 +18,8 @@ _OUTLINE = protobuf.Search(
         onnx.TrainingInfoProto: ["initialization", "algorithm"],
         onnx.FunctionProto: ["input", "output", "node"],
         onnx.GraphProto: ["node", "initializer", "sparse_initializer", "input", "output"],
-        onnx.NodeProto: ["input", "output", "name", "op_type", "domain", "attribute"],
+        onnx.NodeProto: ["input", "output", "name", "op_type", "domain", "attribute", "metadata_props"],
+        onnx.StringStringEntryProto: ["key", "value"],
         onnx.AttributeProto: ["name", "type", "i", "ints", "ref_attr_name", "t", "tensors", "g", "graphs"],
         onnx.TensorProto: ["name"],
         onnx.ValueInfoProto: ["name"],
@@ -63,6 +66,18 @@ class Node:
     def name(self) -> str:
         """Its own name, or else that of its first result."""
         return protobuf.text(self.outline.get("name") or self.outline.get("output", [b""])[0])
+
+    @property
+    def module(self) -> str:
+        """The path of the PyTorch module that it came from, as either of torch's exporters records it."""
+        for entry in self.outline.get("metadata_props", ()):
+            if entry.get("key") == b"pkg.torch.onnx.name_scopes":
+                # As in "['', 'layers', 'layers.0', 'linear_1']": each module around it, and then the node itself.
+                scopes = re.findall(r"'([^']*)'", protobuf.text(entry.get("value", b"")))
+                return scopes[-2] if len(scopes) > 1 else ""
+        # As in "/layers/layers.0/query/MatMul", where an item of a list repeats the name of the list.
+        steps = self.name.split("/")[1:-1] if self.name.startswith("/") else []
+        return ".".join(step for step, inner in pairwise([*steps, ""]) if not inner.startswith(f"{step}."))
 
     def input(self, slot: int) -> Value | None:
         return self.inputs[slot] if slot < len(self.inputs) else None

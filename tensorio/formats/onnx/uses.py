@@ -96,7 +96,7 @@ def operators(graph: Graph) -> Iterator[Operator]:
             elif name:
                 inputs.append(protobuf.text(name))
         outputs = [protobuf.text(value.name) for value in node.outputs if value]
-        yield Operator(node.name, node.op.rpartition(":")[2], inputs, outputs, weights + held)
+        yield Operator(node.name, node.op.rpartition(":")[2], inputs, outputs, weights + held, module=node.module)
 
 
 def roles(graph: Graph) -> dict[str, Role]:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections import Counter, defaultdict
 
 import numpy as np
 
 from tensorio.adapter import roles
 from tensorio.adapter.roles import Transform
 from tensorio.ops.diffing.ledger import Ledger, Miss, Proof
+from tensorio.ops.diffing.proof import agreement
 from tensorio.ops.diffing.recipes import Cut, Move, Recipe, Repeat, Step, Take, Times
 from tensorio.ops.diffing.sides import Side, Weight
 from tensorio.ops.diffing.transforms import Shape, moved, spaced, transforms
@@ -20,6 +22,7 @@ def enforce(ledger: Ledger) -> None:
     """Withdraw the proofs that contradict what is stated."""
     _enforce_axes(ledger)
     _enforce_layers(ledger)
+    _enforce_modules(ledger)
     ledger.used = {name for found in ledger.proofs.values() for proof in found for name in proof.recipe.sources}
 
 
@@ -47,6 +50,35 @@ def _enforce_layers(ledger: Ledger) -> None:
             for part in pair:
                 reason = f"{weight.name} is used with {bias.name}, of another layer"
                 ledger.misses[part] = Miss(0.0, ledger.proofs.pop(part)[0].recipe, reason)
+
+
+def _enforce_modules(ledger: Ledger) -> None:
+    """If the graph says which module an operator came from, that module's weight must not give way to another's."""
+    sources, second = ledger.first.weights, ledger.second
+    by_module: dict[str, dict[Weight, Weight]] = defaultdict(dict)
+    for target, proofs in ledger.proofs.items():
+        users = second.users.get(target.name, ())
+        if len(users) == len(proofs) == 1 and users[0].module and not target.is_vector:
+            by_module[users[0].module][target] = sources[proofs[0].recipe.sources[0]]
+    # Either side may have names of outer modules that the other lacks. Most weights show which.
+    seen = (_prefixes(module, source.family) for module, made in by_module.items() for source in made.values())
+    ((in_graph, in_first), _), *_ = [*Counter(filter(None, seen)).most_common(1), (("", ""), 0)]
+    for module, made in by_module.items():
+        family = in_first + module.removeprefix(in_graph)
+        for target, source in made.items():
+            own = sources.get(family + source.name[len(source.family) :])
+            if own is None or own.shape != source.shape or own in made.values() or not module.startswith(in_graph):
+                continue
+            if agreement(ledger.first.values(own), ledger.first.values(source)) is None:  # so they are not tied
+                reason = f"the graph uses {source.name} where {own.name} belongs"
+                ledger.misses[target] = Miss(0.0, ledger.proofs.pop(target)[0].recipe, reason)
+
+
+def _prefixes(module: str, family: str) -> tuple[str, str] | None:
+    """What each of two names has before the other, if one ends with the other."""
+    if f".{module}".endswith(f".{family}"):
+        return module.removesuffix(family), ""
+    return ("", family.removesuffix(module)) if family.endswith(f".{module}") else None
 
 
 def _mismatch(weight: Recipe, bias: Recipe) -> str | None:
