@@ -141,6 +141,27 @@ def test_the_graph_names_the_module_of_a_weight_without_a_bias(exporter, tmp_pat
         assert {item.a for item in tensorio.diff(wrong, path).unexplained} == {f"{prefix}0.{n}.weight" for n in (0, 1)}
 
 
+def test_encodings_of_positions_are_no_weights(tmp_path):
+    class Rotary(torch.nn.Linear):
+        frequencies = 1e4 ** -(torch.arange(8) / 8)
+        angles = torch.outer(torch.arange(512), frequencies)
+        cosines, sines = angles.cos(), angles.sin()
+
+        def forward(self, x):
+            return super().forward(x * self.cosines + (x * self.frequencies).tanh() * self.sines)
+
+    net = Rotary(8, 2).eval()
+    path = exports.export(net, "torchscript", tmp_path, torch.ones(512, 8))
+    result = tensorio.diff(net.state_dict(), path)
+    assert result.same and len(result.set_aside) == 3
+    for item in result.set_aside:
+        with tensorio.open(path) as model:
+            spoiled = model[item.b].copy()
+            spoiled.flat[spoiled.size // 2] -= 0.005
+            model[item.b] = spoiled
+            assert named(tensorio.diff(net.state_dict(), model)) == {None, item.b}
+
+
 @pytest.mark.parametrize("exporter", ["torchscript", "pnnx"])
 def test_a_gain_of_zero(exporter, tmp_path):
     layers = [layer for _ in range(3) for layer in (torch.nn.Conv2d(4, 4, 1, bias=False), torch.nn.BatchNorm2d(4))]

@@ -9,6 +9,7 @@ import numpy as np
 from tensorio.ops.diffing.sides import Side, Weight
 
 _NEUTRAL = (0.0, 1.0)
+_LEAST_POSITIONS = 4
 _PRINTED = 2e-6
 """The precision of a number that a graph holds as text of seven digits."""
 
@@ -48,7 +49,9 @@ def _in_graph(side: Side, weight: Weight) -> str | None:
         weight.role is None or is_gate_bias or (fill in _NEUTRAL and weight.is_vector and not weight.gates)
     ):
         return "a constant of the graph"
-    return "a mask" if weight.role is None and _is_mask(side, weight) else None
+    if weight.role is None and _is_mask(side, weight):
+        return "a mask"
+    return "an encoding of positions" if weight.role is None and _encodes_positions(side, weight) else None
 
 
 def _is_a_setting(value: float | None, graph: Side) -> bool:
@@ -75,6 +78,26 @@ def _is_mask(side: Side, weight: Weight) -> bool:
     rows, columns = weight.shape[-2:]
     patterns = (np.where(np.tri(rows, columns, diagonal, bool), below, above) for diagonal in (0, -1))
     return 0 in (below, above) and below != above and any((values == pattern).all() for pattern in patterns)
+
+
+def _encodes_positions(side: Side, weight: Weight) -> bool:
+    """Whether it has the sines and cosines of positions, a row for each, or else their falling frequencies."""
+    sizes = [size for size in weight.shape if size > 1]
+    if weight.kind != "float" or not 1 <= len(sizes) <= 2 or sizes[0] < _LEAST_POSITIONS:
+        return False
+    if side.head(weight, 1).numbers()[0] not in _NEUTRAL:
+        return False
+    table = side.values(weight).numbers().astype(np.float64).reshape(sizes)
+    # Angles are computed in float32, so their error grows with the position.
+    error = 4 * (side.share([weight]) + len(table) * 2.0**-23)
+    if table.ndim == 1:
+        ratios = table[1:] / table[:-1]
+        return bool(0 < ratios[0] < 1 and (np.abs(ratios / ratios[0] - 1) <= error).all())
+    # In any wave, the neighbours of each value add up to one multiple of it.
+    middle, neighbours = table[1:-1], table[2:] + table[:-2]
+    multiple = np.nan_to_num((neighbours * middle).sum(axis=0) / (middle * middle).sum(axis=0))
+    is_bounded = np.isin(table[0], _NEUTRAL).all() and np.abs(table).max() <= 1
+    return bool(is_bounded and np.abs(neighbours - multiple * middle).max() <= error)
 
 
 def _changes_nothing(side: Side, weight: Weight) -> bool:
