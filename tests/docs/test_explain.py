@@ -30,6 +30,18 @@ def test_the_corpus_is_tiled(case):
     assert_names_the_tensors(spans, model)
 
 
+def test_each_key_of_an_npy_header_has_its_line():
+    text = docs.explain(
+        b"\x93NUMPY\1\0\x35\0" + b'{"shape": (), "fortran_order": True, "descr": ">f4"}\n' + bytes(4)
+    ).text()
+    assert re.findall(r"header\.(\w+ = .*)", text) == [
+        "length = 53",
+        "shape = []",
+        "fortran_order = True",
+        "descr = '>f4'",
+    ]
+
+
 @pytest.mark.parametrize("format", registry.built_in())
 def test_generated_models_are_tiled(format):
     for seed in range(4):

@@ -1,12 +1,14 @@
 """`explain` on large and distant files, and on long lists."""
 
 import gc
+import io
 import json
 import os
 import re
 import struct
 import threading
 import tracemalloc
+import zipfile
 from base64 import b64encode
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -14,7 +16,7 @@ import construct as c
 import numpy as np
 import pytest
 
-from tensorio import docs
+from tensorio import docs, schemas
 from tensorio.docs.explaining import explanation
 from tensorio.schemas import fields
 from tests.docs.spans import assert_tiles, safetensors, vectors
@@ -174,3 +176,14 @@ def test_a_url_is_read_in_small_parts_and_its_credentials_stay_out(served, missi
         assert "tensor a = float32 [1000, 1000]: " in shown and ("FAULT" in shown) == bool(missing)
         assert "token-123" not in shown and b64encode(b"user:token-123").decode() not in shown
     assert missing or sum(sent) < 3 * 0.02 * len(data)
+
+
+def test_a_long_directory_and_a_pickle_are_not_parsed_again(monkeypatch):
+    files = small_models.files_of("torch", dict.fromkeys(map(str, range(510)), np.ones(2, np.float32)))
+    monkeypatch.setattr(explanation, "_MOST_ITEMS", 5)
+    spans, data = docs.explain(files), files["model.pt"]
+    with monkeypatch.context() as patched:
+        patched.setattr(schemas.pickle.Opcodes, "read", None)
+        assert "directory[1].name = 'archive/byteorder'" in spans.text() and "end.entries = 513" in spans.text()
+    last = zipfile.ZipFile(io.BytesIO(data)).namelist()[-1].encode()
+    assert docs.explain(files).at(data.rindex(last)).path == "directory[512].name"

@@ -10,7 +10,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from tensorio.adapter.reader import Reading
-from tensorio.compiler.trace import Node, trace
+from tensorio.compiler.trace import Node, trace, untraced
 from tensorio.docs.explaining import paths
 from tensorio.docs.explaining.meanings import Meanings
 from tensorio.docs.explaining.opened import Opened
@@ -70,7 +70,9 @@ class Fields:
                 continue
             group = _Group(self._files, reading)
             detail = fields.Detail(most, group.position(focus))
-            root = trace(reading.schema, group.data, 0, detail, **reading.params)
+            is_sound = reading.within and reading.params.get("strict") and not opened.error
+            root = untraced(reading.schema, group.data, detail) if is_sound else None
+            root = root or trace(reading.schema, group.data, 0, detail, **reading.params)
             if opened.error or not root.error:  # else the format tried this schema, and went on with another
                 total += self._add(reading, group, root)
             root.forget_errors()
@@ -82,7 +84,10 @@ class Fields:
         self.meanings |= dict.fromkeys(reading.names, meanings)
         spans: list[Span] = []
         divided = list(_noted(root, prefix, meanings))
+        texts = [range(start, node.stop) for start, node in divided if _is_text_dialect(node)]
         for part in root.spans(group.data):
+            if type(part.value) is bytes and not part.mark and any(part.start in text for text in texts):
+                continue  # it is syntax, which is shown as a gap
             path = paths.joined(prefix, part.path) if prefix else part.path
             if part.mark == fields.FOLDED:
                 self.shortened.update(reading.names)
@@ -152,6 +157,10 @@ def _kind(part: fields.Span) -> str:
     if isinstance(value, memoryview | fields.Rope) or (isinstance(value, bytes) and value.isspace()):
         return "filler"
     return "filler" if value is None else "text" if type(value) is str else "value"
+
+
+def _is_text_dialect(node: Node) -> bool:
+    return node.inner is not None and isinstance(node.inner.field, dialects.Dialect) and node.mark == "text"
 
 
 def _noted(root: Node, prefix: str, meanings: Meanings) -> Iterator[tuple[int, Node]]:

@@ -39,6 +39,7 @@ class Archive:
         """In the order of the file."""
         self.is_cut = False
         """Whether there is no directory, and `members` are those before the cut. Only for a header-only reading."""
+        self._whole: Reading | None = None
         self.origin = self.start = self.stop = start
         """Where the stated offsets count from, where the first member starts, and where the directory does."""
         self.container: Any = self._parsed(start, stop)
@@ -168,6 +169,8 @@ class Archive:
             self.locate()
             return
         self._is_predicted = True
+        if len(self.members) > _MANY:
+            self._divide_reading()
         self.reader.readings.append(self._reading())
         data, first = file.data, 0
         is_tiny = self.stop - self.start <= min(_TINY * len(self.members), _MOST_HELD)
@@ -180,6 +183,17 @@ class Archive:
             packed.data = contents = data[start - first : start - first + member.stored_size]
             if is_tiny and packed.method == pkzip.STORED and zipped.crc32(contents) == packed.crc:
                 packed.is_checked = True
+
+    def _divide_reading(self) -> None:
+        """Note the directory apart from what follows it, so that `explain` need not parse all its entries again."""
+        readings = self.reader.readings
+        index = max(at for at, each in enumerate(readings) if each.schema is pkzip.File and self.file in each.names)
+        self._whole = whole = readings[index]
+        stop = self.container["directory_stop"]
+        readings[index : index + 1] = (
+            whole._replace(params=whole.params | {"directory_start": stop}),
+            Reading(pkzip.Directory, whole.names, whole.params, self.stop, whole.start + stop, ("directory",)),
+        )
 
     def contents(self, member: Member) -> fields.Data:
         """A member's bytes before compression, checked. Those of a stored one are still the file's own."""
@@ -218,6 +232,8 @@ class Archive:
         return self.error(member, error)
 
     def _fault(self, path: fields.Path, cause: str) -> FormatError:
+        if self._whole:  # in which the path is looked up
+            self.reader.readings.append(self._whole)
         return self.reader.fault(path, cause, self.file)
 
 
