@@ -19,6 +19,8 @@ _FAULTS_PER_MODEL = 3
 _CUT_EVERY = 6
 _LARGE_TURNS = (1, 3)
 """Which of every five valid cases are large. That is one in ten of all cases."""
+_SWEEPS = {"text": LARGE["text"][-1], "count": 65}
+"""What several quantities at once are made. Sizes would multiply, and longer lists take too long to draw."""
 
 
 class Recipe(NamedTuple):
@@ -50,7 +52,7 @@ class Case(NamedTuple):
 
 
 def case_of(name: str, specimen: Specimen, fault: Fault | None, recipe: Recipe | None) -> Case:
-    large = {"large": [recipe.stretch.quantity.kind]} if recipe and recipe.stretch else {}
+    large = {"large": [recipe.stretch.kind]} if recipe and recipe.stretch else {}
     return Case(name, specimen.files, specimen.tensors, {**specimen.tags, **large}, fault, recipe)
 
 
@@ -63,7 +65,7 @@ def fault_kinds(faults: Labels) -> Collection[str]:
 
 
 def cases(subject: Subject, seed: int = 0, kinds: Collection[str] = KINDS) -> Iterator[Case]:
-    """Every fourth case is valid. Each other has one fault, of the sort that has come up least so far.
+    """Every fourth case is valid. Each other has one fault, of a sort that has come up least so far.
 
     A real model is valid only once, and its series ends when no new fault turns up.
     """
@@ -79,27 +81,31 @@ class _Rota:
         self._kinds = kinds
         self._total = 0
         self.seen: Counter[Sort] = Counter()
+        self._seen_kinds: Counter[str] = Counter()
 
     def __call__(self, sort: Sort) -> int | None:
         if sort[0] not in self._kinds:
             return None
         # Every field can be cut, so cuts would crowd out the faults that find more bugs.
         is_due = (sort[0] == CUT) == (self._total % _CUT_EVERY == _CUT_EVERY - 1)
-        return self.seen[sort] + (0 if is_due else self._total + 1)
+        # The kind counts too, or one that few fields can take would wait for all the others each time.
+        turns = (self.seen[sort] + 1) * (self._seen_kinds[sort[0]] + 1)
+        return turns + (0 if is_due else (self._total + 1) ** 2)
 
     def note(self, fault: Fault) -> None:
         self.seen[fault.sort] += 1
+        self._seen_kinds[fault.kind] += 1
         self._total += 1
 
 
 def _drawn_cases(subject: Subject, seed: int, kinds: Collection[str]) -> Iterator[Case]:
-    rota, stretched = _Rota(kinds), Counter[Quantity]()
+    rota, swept, stretched = _Rota(kinds), set[Quantity](), Counter[Quantity]()
     for turn in count():
         label = f"{seed}/{turn}"
         specimen = subject.specimen(tape := Tape(label))
         is_large = turn % 5 in _LARGE_TURNS if kinds else turn % 10 == _LARGE_TURNS[0]
         if is_large and specimen.quantities:
-            stretch = _next_stretch(specimen, stretched, Drawing(Tape(f"{label}/large")))
+            stretch = _sweep(specimen, swept) or _next_stretch(specimen, stretched, Drawing(Tape(f"{label}/large")))
             yield case_of("", subject.specimen(again := Tape(label), stretch), None, Recipe(again, stretch))
         else:
             yield case_of("", specimen, None, Recipe(tape, None))
@@ -112,6 +118,16 @@ def _drawn_cases(subject: Subject, seed: int, kinds: Collection[str]) -> Iterato
                 yield case_of("", specimen, fault, Recipe(tape, None, fault_seed))
 
 
+def _sweep(specimen: Specimen, swept: set[Quantity]) -> Stretch | None:
+    """All the names, or all the lists, that have not been large yet. One by one, they take hundreds of cases."""
+    for kind, value in _SWEEPS.items():
+        new = tuple(quantity for quantity in specimen.quantities if quantity.kind == kind and quantity not in swept)
+        if len(new) > 1:
+            swept.update(new)
+            return Stretch(new, 0, value)
+    return None
+
+
 def _next_stretch(specimen: Specimen, stretched: Counter[Quantity], draw: Drawing) -> Stretch:
     """Of the quantity that has been large least often. Its first value is the greatest, which overflows the most."""
     fewest = min(stretched[quantity] for quantity in specimen.quantities)
@@ -120,7 +136,7 @@ def _next_stretch(specimen: Specimen, stretched: Counter[Quantity], draw: Drawin
     quantity = draw.choice([quantity for quantity in due for _ in range(specimen.quantities[quantity])])
     stretched[quantity] += 1
     values = LARGE[quantity.kind]
-    return Stretch(quantity, draw.pick(specimen.quantities[quantity]), draw.choice(values) if fewest else values[-1])
+    return Stretch((quantity,), draw.pick(specimen.quantities[quantity]), draw.choice(values) if fewest else values[-1])
 
 
 def _cases_of_one_model(subject: Subject, seed: int, kinds: Collection[str]) -> Iterator[Case]:

@@ -47,11 +47,15 @@ class Quantity(NamedTuple):
 
 
 class Stretch(NamedTuple):
-    """What makes an example large: the `instance`th draw of `quantity` gives `value`, or the most that it may."""
+    """What makes an example large: the `instance`th draw of each quantity gives `value`, or the most that it may."""
 
-    quantity: Quantity
+    quantities: tuple[Quantity, ...]
     instance: int
     value: int
+
+    @property
+    def kind(self) -> str:
+        return self.quantities[0].kind
 
 
 class Drawing:
@@ -112,7 +116,7 @@ class Drawing:
             return None
         quantity, stretch = Quantity(kind, self.path or _caller(), self.schema), self._stretch
         self.quantities[quantity] += 1
-        if not stretch or stretch.quantity != quantity or stretch.instance != self.quantities[quantity] - 1:
+        if not stretch or quantity not in stretch.quantities or stretch.instance != self.quantities[quantity] - 1:
             return None
         if kind == "count":
             self._budget = self.spent + _BUDGET + _BUDGET_PER_ITEM * stretch.value

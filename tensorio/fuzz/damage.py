@@ -34,7 +34,7 @@ _NUMBERS = {
     "huge": _Numbers(_SIZES, lambda n: [_LARGE, _LARGE[1:]]),
     "off-by-one": _Numbers((*_SIZES, "offset"), lambda n: [(n + 1,), (n - 1,)]),
     "overflowing-shape": _Numbers(("dimension",), lambda n: [(n + 2**62, n + 2**30), (n + 2**32, n + 2**30)]),
-    "offset-out-of-range": _Numbers(("offset",), lambda n: [(n + 2**20, *_LARGE), _LARGE]),
+    "offset-out-of-range": _Numbers(("offset",), lambda n: [(n + 2**20, *_LARGE), _LARGE, _LARGE[1:]]),
     "bad-tag": _Numbers(("tag",), lambda n: [(0x7FFF, 127), (n + 101,), _MINUS_ONE]),
 }
 KINDS = (CUT, *_NUMBERS, BAD_TEXT, MISSING)

@@ -21,7 +21,9 @@ WEIGHTS = "tensors"
 _DETAIL = fields.Detail(most=256)
 """Later items of a list are like the earlier ones, and tracing them all would take long in a real model."""
 _STEP = re.compile(r"""\[(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")\]|\[[^]]*\]|\.?[^.[]+""")
-_PARTS = ("count", "length", "tag")
+_KEY = ".(key)"
+_QUOTED_KEY = re.compile(rb"""["'](\w+)["']\s*:""")
+_PARTS = ("count", "length", "tag", "(key)")
 """Steps that the tracer and the dialects add to the declared ones."""
 
 
@@ -61,17 +63,27 @@ def of_reading(reading: Reading, source: Source, guess: bool = False) -> Iterato
     allowed = dict(_allowed_values(root, room)) if binding else {}
     within = fields.spelled(reading.within)
     pattern = partial(pattern_of, declared=_declared_names(reading.schema) | {*map(str, reading.within)})
-    for span in root.spans(data):
+    for span in map(_key_in, root.spans(data)):
         if span.mark == fields.FOLDED:
             continue
         mark = span.mark
-        if span.encode and not mark:
+        if span.path.endswith(_KEY) and not mark:  # to misspell a declared key is to leave its member out
+            mark = "text" if pattern(span.path).endswith(f"*{_KEY}") else "tag"
+        elif span.encode and not mark:
             is_enum = isinstance(span.value, construct.EnumIntegerString | construct.EnumInteger)
             mark = "tag" if is_enum else "count" if guess else ""
         covers = span.covers and (shift + span.covers[0], shift + span.covers[1])
         path = (within + span.path if span.path.startswith("[") else f"{within}.{span.path}").strip(".")
         moved = span._replace(start=shift + span.start, stop=shift + span.stop, path=path, mark=mark, covers=covers)
         yield Place(file, moved, pattern(path), allowed.get((span.start, span.stop)), len(data) < room)
+
+
+def _key_in(span: fields.Span) -> fields.Span:
+    """Of a span that is the syntax before a value, such as `, 'shape': (`, the key. Any other stays as it is."""
+    key = _QUOTED_KEY.search(span.value) if type(span.value) is bytes and not span.mark else None
+    if key is None or not span.path.endswith(f".{key[1].decode()}"):
+        return span
+    return fields.Span(span.start + key.start(1), span.start + key.end(1), span.path + _KEY, key[1].decode())
 
 
 def pattern_of(path: str, declared: Collection[str] | None = None) -> str:

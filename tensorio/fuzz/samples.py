@@ -79,7 +79,7 @@ def stretched(subject: Subject, specimen: Specimen, picks: list[int], pick: Pick
     # First the kind, since a model has far more texts than lists.
     kind = draw.choice(sorted({quantity.kind for quantity in specimen.quantities}))
     quantity = draw.choice([quantity for quantity in specimen.quantities if quantity.kind == kind])
-    stretch = Stretch(quantity, draw.pick(specimen.quantities[quantity]), draw.choice(LARGE[kind]))
+    stretch = Stretch((quantity,), draw.pick(specimen.quantities[quantity]), draw.choice(LARGE[kind]))
     return subject.specimen(Tape(draw.pick(1 << 16) or None, picks), stretch)
 
 

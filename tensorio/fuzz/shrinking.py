@@ -35,6 +35,8 @@ def shrink(
             asked.add(files)
             runs -= 1
             if still_fails(smaller):
+                if simpler[1] != case.recipe.stretch:  # there may be another half to take away
+                    position = 0
                 case, improved = smaller, True
                 continue
         position += 1
@@ -60,7 +62,10 @@ def _simpler(recipe: Recipe) -> Iterator[tuple[list[int], Stretch | None]]:
     """What is large is made less so first, which also tells the size of a buffer that it overflows."""
     if stretch := recipe.stretch:
         yield recipe.tape.picks, None
-        for value in LARGE[stretch.quantity.kind]:
+        if half := len(stretch.quantities) // 2:
+            for quantities in stretch.quantities[:half], stretch.quantities[half:]:
+                yield recipe.tape.picks, stretch._replace(quantities=quantities)
+        for value in LARGE[stretch.kind]:
             if value < stretch.value:
                 yield recipe.tape.picks, stretch._replace(value=value)
         stretch = stretch._replace(instance=0)

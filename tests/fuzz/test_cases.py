@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -20,6 +21,7 @@ from tensorio.adapter import registry
 from tensorio.fuzz import corpus
 from tensorio.fuzz.cases import cases
 from tensorio.fuzz.places import pattern_of
+from tensorio.fuzz.shrinking import shrink
 from tensorio.fuzz.subjects import FormatSubject, subject_of
 from tensorio.fuzz.tape import Tape
 from tests.fuzz.test_values import Packet
@@ -100,6 +102,40 @@ def test_one_case_in_ten_is_large_in_every_way():
     assert max(array.size for case in large for array in case.tensors.values()) > 1 << 16
     for case in large:
         assert contents(tensorio.load(case.files)) == contents(case.tensors)
+
+
+def test_the_first_cases_overflow_every_name_and_list_and_have_every_kind_of_fault():
+    first = list(islice(cases(FormatSubject("barracuda")), 60))
+    valid = [tensorio.open(files_of(case)).container for case in first if not case.fault]
+    layers = [layer for file in valid for layer in file["layers"]]
+    assert max(len(layer["name"]) for layer in layers) > 1 << 15
+    assert max(len(layer["datasets"]) for layer in layers) > 64 and max(len(file["layers"]) for file in valid) > 64
+    assert {case.fault.kind for case in first if case.fault} == set(fuzz.KINDS) - {"missing-file"}
+
+
+def test_shrinking_leaves_large_only_what_matters():
+    subject = FormatSubject("barracuda")
+
+    def overflows(case):
+        return any(len(layer["name"]) > 256 for layer in tensorio.open(files_of(case)).container["layers"])
+
+    case = next(case for case in cases(subject, kinds=()) if overflows(case))
+    assert case.size > 200_000 and shrink(case, subject, overflows, 12, lambda: True).size < 10_000
+
+
+def test_a_long_npy_header_is_one_that_numpy_reads():
+    longest = max(
+        islice(cases(FormatSubject("npy"), kinds=()), 40), key=lambda case: files_of(case)["model.npy"].count(b" ")
+    )
+    data = files_of(longest)["model.npy"]
+    assert data.index(b"\n", 12) > 4096 and np.load(io.BytesIO(data)).shape == longest.tensors["array"].shape
+
+
+@pytest.mark.parametrize("format", ["npy", "safetensors"])
+def test_a_fault_leaves_a_member_of_a_text_header_out(format):
+    series = islice(cases(FormatSubject(format), kinds=["bad-tag"]), 40)
+    case = next(case for case in series if case.fault and case.fault.pattern.endswith("shape.(key)"))
+    assert case.fault.rule and re.search(rb"sh\?pe|sha\?e", files_of(case)[case.fault.file])
 
 
 def test_hypothesis_makes_large_models_too():

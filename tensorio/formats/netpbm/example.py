@@ -8,6 +8,8 @@ from tensorio.adapter.format import Example, build
 from tensorio.formats.netpbm.read import codec_of, names_of
 from tensorio.schemas import fields, netpbm
 
+_SHORT_COMMENT = 16
+
 
 def example(draw: fields.Draw) -> Example:
     draw.variant("entry", [".pnm"])
@@ -20,7 +22,10 @@ def example(draw: fields.Draw) -> Example:
         magic = draw.variant("version", list(netpbm.HEADERS) if draw.unusual else usual)
         alone = magic[1] in "fF" and not draw.unusual
         gaps = {"header.before_width": b"\n", "header.before_height": b" ", "header.before_last": b"\n"}
-        image = draw.value(netpbm.Image, {"magic": magic, **sizes, **(gaps if alone else {})})
+        if not alone:  # the schema draws short comments itself
+            comment = draw.text("c").encode() if magic != "P7" else b""
+            gaps = {"header.before_width": b"\n#%s\n" % comment} if len(comment) > _SHORT_COMMENT else {}
+        image = draw.value(netpbm.Image, {"magic": magic, **sizes, **gaps})
         header = image["header"]
         codec = codec_of(magic, header)
         array = draw.array(draw.variant("dtype", [codec.dtype_name]), netpbm.shape_of(magic, header))
