@@ -11,7 +11,7 @@ from tensorio.adapter import registry, shards
 from tensorio.adapter.format import build
 from tensorio.adapter.parsed import Changes, Parsed
 from tensorio.adapter.reader import Reader
-from tensorio.errors import FormatError, MissingFileError, Note
+from tensorio.errors import Finding, FormatError, MissingFileError, Note
 from tensorio.files import paths
 from tensorio.files.source import Source
 from tensorio.host import threads
@@ -102,7 +102,13 @@ def _not_in_shard(reader: Reader, name: str, shard: str, elsewhere: str | None) 
     return reader.source.error(cause, shard, 0, "header", kind="shard-order" if elsewhere else "malformed")
 
 
-def notes(source: Source, sharded: Sharded) -> Iterator[Note]:
+def findings(source: Source, sharded: Sharded) -> Iterator[Finding]:
+    import json
+
+    if (encoding := json.detect_encoding(source.head())) != "utf-8":
+        saved = "starts with a byte order mark" if encoding == "utf-8-sig" else f"is in {encoding.upper()}"
+        message = f"{saved}, but transformers reads an index only as plain UTF-8"
+        yield Finding("runtime-rule", message, source.label(source.entry), 0)
     for tensor in sharded.stale:
         message = f"holds another copy of tensor {tensor.name!r}, which is ignored: the index names a different shard"
         yield Note("stale-copy", message, source.label(tensor.file or ""), tensor.offset, tensor.name)

@@ -222,6 +222,11 @@ def _report_on(model: Model, float16: bool, progress: Progress | None) -> Report
     if model.header_only:
         raise Error("a model opened for its header only has no values to check")
     report = Report(model.binding.source.label(model.files[0]), model.format, [], [], len(model))
+    # Such a file is sound, but was probably renamed in the hope of converting it.
+    suffix, named = registry.suffix_of(model.files[0]), registry.by_suffix(model.files[0])
+    if named and model.format not in named and suffix and suffix not in registry.VAGUE_SUFFIXES:
+        message = f"is named as {named[0]}, but its content is {model.format}; only a loader of that will take it"
+        report.notes.append(Note("runtime-rule", message, report.source))
     for finding in scanning.findings(model, float16, progress):
         (report.notes if isinstance(finding, Note) else report.findings).append(finding)
     # A file that has changed fails for each of its tensors, and that is one fault.

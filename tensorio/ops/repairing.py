@@ -106,6 +106,9 @@ def _reached(source: Source, opener: Opener) -> tuple[Model, list[str]]:
     """The model after undoing what happened to its files on their way here."""
     actions: list[str] = []
     while True:
+        if plain := _as_plain_text(source):
+            source = source.variant({source.entry: plain[0]})
+            actions.append(plain[1])
         try:
             return opened(source, opener, strict=True), actions
         except FormatError as error:
@@ -126,6 +129,24 @@ def _reached(source: Source, opener: Opener) -> tuple[Model, list[str]]:
                 return model, actions
             failure.cause += ". What is left over may be weights, and then those before it are out of place"
     raise _refusal(failure.file, failure.kind, Finding.of(failure).message, failure.offset)
+
+
+def _as_plain_text(source: Source) -> tuple[bytes, str] | None:
+    """An entry of text that an editor or PowerShell saved with a mark or in UTF-16: as UTF-8, and what that took."""
+    import json
+
+    encoding = json.detect_encoding(source.head())  # which needs only that the text starts in ASCII
+    # The first fields of a binary file may look like wide text too, but not for long.
+    start = source.head().decode(encoding, "ignore")
+    if encoding == "utf-8" or len(source.data) > _MOST_TRIED or not re.match(r"[ -~\s]{16}", start):
+        return None
+    try:
+        text = bytes(source.data).decode(encoding).encode()
+    except UnicodeError:
+        return None
+    if encoding == "utf-8-sig":
+        return text, f"removed the byte order mark from {source.entry!r}"
+    return text, f"turned {source.entry!r} from {encoding.upper()} into UTF-8"
 
 
 def _undone(error: FormatError, trials: Trials) -> tuple[dict[str, File], str] | None:

@@ -561,3 +561,22 @@ def test_zeros_in_small_tensors_and_small_files():
     files = files_of("ncnn")
     for damaged in hole, files | {"model.bin": bytes(len(files["model.bin"]))}:
         assert [finding.kind for finding in tensorio.check(damaged).findings] == ["zero-filled"]
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (b"\xfd7zXZ\0" + bytes(range(99)), "Unpack it"),
+        (b"../../blobs/0a1b2c", "text of a link"),
+        (b'{\n  "irVersion": "3",\n  "graph": {}\n}', "text format"),
+        (b'name: "net"\ninput: "data"\ninput_dim: 1\nlayer {\n  name: "c"\n}\n', "text format"),
+    ],
+)
+def test_more_that_stands_in_for_a_model(data, words):
+    (finding,) = tensorio.check({"m.onnx": data}).findings
+    assert finding.kind == "unsupported-format" and words in finding.message
+
+
+def test_a_suffix_of_another_format_gets_a_note():
+    report = tensorio.check({"m.gguf": files_of("safetensors")["model.safetensors"]})
+    assert report.ok and "named as gguf, but its content is safetensors" in report.notes[0].message

@@ -213,3 +213,14 @@ def test_a_byte_that_was_put_in_is_not_dropped_from_the_end(form, tmp_path):
     with pytest.raises(tensorio.FormatError) as refusal:
         tensorio.repair(tmp_path / "in", tmp_path / "out" / next(iter(files)))
     assert "strict" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("form", ["ncnn", "tfjs", "safetensors-sharded"])
+def test_text_as_windows_saves_it(form, encoding, tmp_path):
+    entry, *_ = files = files_of(form)
+    saved = files | {entry: files[entry].decode().encode(encoding)}
+    if (form, encoding) == ("tfjs", "utf-8-sig"):  # a browser's `fetch` drops the mark
+        assert tensorio.check(saved).ok
+    else:
+        assert mended(tmp_path, saved) == files

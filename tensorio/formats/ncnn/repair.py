@@ -17,9 +17,6 @@ from tensorio.schemas import ncnn
 def repaired(name: str, parsed: Ncnn) -> Repaired:
     file, plan = _with_all_layers(parsed)
     actions = []
-    if file.get("lead", b"").strip():
-        file["lead"] = b""
-        actions.append("removed the byte order mark")
     if plan.old_spelling:
         file["layers"] = [{**layer, "params": ncnn.params.respelled(layer["params"])} for layer in file["layers"]]
         actions.append(f"respelled floats such as {plan.old_spelling.decode('ascii', 'replace')!r} without the suffix")

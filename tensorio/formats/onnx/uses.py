@@ -245,7 +245,7 @@ def _masks(graph: Graph, tensor: Tensor, uses: list[tuple[Node, int]]) -> bool:
     sums = [result for node, _ in uses for result in node.outputs if result]
     after = [node.op for result in sums for node, _ in final_readers(graph, result, RECODING | MOVING | {"Add"})]
     is_for_scores = any("Softmax" in op for op in after) or any("Attention" in node.op for node, _ in uses)
-    is_bias = any(_is_bias(graph, *use) for use in uses)
+    is_bias = tensor.size in tensor.shape and any(_is_bias(graph, *use) for use in uses)
     return has_only(tensor, lambda values: values < np.inf) if is_for_scores and not is_bias else is_mask(tensor)
 
 

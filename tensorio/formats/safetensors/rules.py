@@ -21,7 +21,7 @@ _Pairs = list[tuple[str, Any]]
 def findings(parsed: Safetensors) -> Iterator[Finding]:
     source = parsed.reader.source
     if parsed.index:
-        yield from hub_index.notes(source, parsed.index)
+        yield from hub_index.findings(source, parsed.index)
     for name, file in parsed.shards.items():
         if _has_lone_surrogate(file["header"]):
             message = "the header escapes half of a surrogate pair, which is no text; `safetensors` refuses that"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections import Counter
 from collections.abc import Iterator
 
@@ -16,6 +17,9 @@ _KIND = "runtime-rule"
 
 def findings(parsed: Tfjs) -> Iterator[Finding]:
     label = parsed.reader.source.label
+    # A browser drops UTF-8's byte order mark. The items of local storage are no file that it fetches.
+    if not parsed.items and not (encoding := json.detect_encoding(parsed.reader.source.head())).startswith("utf-8"):
+        yield Finding(_KIND, f"is in {encoding.upper()}, but TensorFlow.js reads only UTF-8", label(parsed.files[0]), 0)
     for fault in (*_entry_faults(parsed), *_topology_faults(parsed)):
         kind = Finding if fault.is_certain else Note
         yield kind(_KIND, fault.cause, label(parsed.files[0]), tensor=fault.tensor)

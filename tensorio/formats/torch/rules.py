@@ -36,7 +36,7 @@ _WAY_OUT = "`tensorio convert` takes the weights out without running it"
 
 def findings(parsed: Checkpoint) -> Iterator[Finding]:
     if parsed.index:
-        yield from hub_index.notes(parsed.reader.source, parsed.index)
+        yield from hub_index.findings(parsed.reader.source, parsed.index)
     for layout in parsed.layouts.values():
         label = parsed.reader.source.label(layout.file)
         yield from _pickle_findings(layout, label)

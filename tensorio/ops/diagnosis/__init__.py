@@ -174,7 +174,7 @@ class Diagnosis:
         """A file whose space was reserved but never filled. Weights may be zeros, but no header is."""
         head = self.source.head(name)
         has_header = name == self.source.entry or self.trials.outline is None
-        if not has_header or len(head) < 16 or any(head) or any(self._sample(name)):
+        if not has_header or len(head) < 4 or any(head) or any(self._sample(name)):
             return None
         what = "holds nothing but zeros" if self.source.file(name).size <= text_damage.SAMPLE else "starts with zeros"
         cause = f"{what}, {zeros.CAUSE}"

@@ -33,7 +33,7 @@ _FOREIGN = (
         "a GGML model from before GGUF",
         (".ggml",),
         rb"lmgg|fmgg|tjgg|algg",
-        "Current llama.cpp refuses it too: get its GGUF edition, or use llama.cpp's convert_llama_ggml_to_gguf.py",
+        "Unless it is for whisper.cpp, get its GGUF edition or use llama.cpp's convert_llama_ggml_to_gguf.py",
     ),
     Foreign("an HDF5 file", (".h5", ".hdf5"), rb"\x89HDF\r?\n", "Convert a Keras model to TF.js or ONNX"),
     Foreign(
@@ -59,17 +59,29 @@ _FOREIGN = (
     Foreign(
         "an ONNX model in protobuf's text format",
         (".onnxtxt",),
-        _COMMENTS + rb"(?:<\s*)?(?:ir_version|producer_name)\s*:",
+        _COMMENTS + rb'(?:<\s*|\{\s*")?(?:ir_version|irVersion|producer_name)"?\s*:',
         "Runtimes load only the binary form: load it with `onnx.load` and its text `format`, then `onnx.save` it",
     ),
     Foreign(
         "a graph in protobuf's text format",
         (),
-        _COMMENTS + rb'(?:name\s*:\s*"[^"\n]*"\s*)?(?:node|graph|layers?)\s*:?\s*\{\s*\w+\s*[:{]',
+        _COMMENTS + rb"(?:(?:name|input\w*)\s*:[^\n]*\s*)*+(?:node|graph|layers?)\s*:?\s*\{\s*\w+\s*[:{]",
         "Save it in the binary form with the framework that wrote it",
     ),
     Foreign("an ExecuTorch program", (".pte",), rb".{4}ET\d\d", "Use the PyTorch checkpoint that it was exported from"),
     Foreign("an ONNX Runtime model", (".ort",), rb".{4}ORTM", "Use the ONNX file that it was made from"),
+    Foreign(
+        "a compressed file or a tar archive",
+        (),
+        rb"\xfd7zXZ\0|BZh\d1AY&SY|\x28\xb5\x2f\xfd|7z\xbc\xaf\x27\x1c|Rar!\x1a\x07|.{257}ustar",
+        "Unpack it first",
+    ),
+    Foreign(
+        "the text of a link",
+        (),
+        rb"(?:\.\./)+[!-~]+\n?\Z|/annex/objects/|# xet version",
+        "Git leaves that where links are off or content was not fetched; get the file that it stands for",
+    ),
     Foreign("a Core ML model", (".mlmodel",), b"", "Use the model that it was converted from"),
     Foreign("a Caffe model", (".caffemodel",), b"", "Convert it to ncnn or ONNX"),
 )
