@@ -24,6 +24,9 @@ _LEFTOVERS = ("aten", "prim", "org.pytorch", "pkg.onnxscript", "pkg.torch")
 """The start of the domains of what PyTorch's exporters could not translate."""
 _MOST = 20
 """One wrong operator set can fault every node, so only so many are listed."""
+_SAME_SHAPE = {"Cast", "Clip", "Dropout", "Elu", "Gelu", "Identity", "LayerNormalization", "LeakyRelu", "Relu"}
+_SAME_SHAPE |= {"Sigmoid", "Softmax", "Tanh"}
+_BROADCASTING = ("Add", "Sub", "Mul", "Div")
 _EXPORT = "Export the model again, or undo the edit of its graph"
 
 
@@ -112,6 +115,8 @@ class _Rules:
             yield from (f"{n} nodes are named {protobuf.text(name)!r}" for name, n in names.items() if n > 1)
         for node in nodes:
             yield from (f"node {node.name!r} ({node.op}) {end}" for end in self._node_faults(node, opsets))
+        if scope.path[0] == "graph" and scope.parent is None:
+            yield from _width_faults(scope, record.input, nodes if opsets.get("", 0) >= 7 else [])
         if not is_function:
             yield from self._declaration_faults(scope, [*record.input, *record.value_info, *record.output])
 
@@ -205,6 +210,28 @@ class _Rules:
             fault = self._fault(cause, "Keep small tensors out of external data")
             # A model with operators of its own is not for onnxruntime as it comes.
             yield Note(*fault) if self.foreign else fault
+
+
+def _width_faults(scope: Scope, inputs: Iterable[protobuf.Record], nodes: list[Node]) -> Iterator[str]:
+    """Weights of the wrong size. Only the last axis is followed, and only through the commonest operators."""
+    shapes = {value: value.tensor.shape for value in scope.values.values() if value.tensor and not value.is_input}
+    widths: dict[Value | None, int] = {value: shape[-1] for value, shape in shapes.items() if shape}
+    for info in inputs:
+        declared = info.type and info.type.tensor_type and info.type.tensor_type.shape
+        if declared and declared.dim and declared.dim[-1].dim_value > 0:
+            widths[scope.values[protobuf.spelling(info.name)]] = declared.dim[-1].dim_value
+    for node in nodes:
+        width, second = widths.get(node.input(0)), node.input(1)
+        needed = result = width if node.op in _SAME_SHAPE else None
+        if node.op in ("MatMul", "Gemm") and second in shapes and len(shape := shapes[second]) >= 2:
+            needed, result = shape[:-3:-1] if node.number(b"transB") else shape[-2:]
+            width = None if node.number(b"transA") else width
+        elif node.op in _BROADCASTING and width and (other := widths.get(second)):
+            needed, result = None if 1 in (width, other) else other, max(width, other)
+        if width and needed and width != needed:
+            yield f"node {node.name!r} ({node.op}) gets rows of {width:,} values, but its other input is for {needed:,}"
+        if result and node.outputs and node.outputs[0]:
+            widths[node.outputs[0]] = result
 
 
 def _opsets(record: protobuf.Record) -> dict[str, int]:

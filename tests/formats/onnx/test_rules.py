@@ -217,3 +217,17 @@ def test_what_would_need_a_guess_is_not_mended(tmp_path, tensor):
     files = {"m.onnx": model(ADD, tensors=[tensor]).SerializeToString(), "w": bytes(32)}
     with pytest.raises(tensorio.FormatError, match="without guessing"):
         tensorio.repair(files, tmp_path / "m.onnx")
+
+
+@pytest.mark.parametrize(("second", "bias", "transposed"), [(6, 3, 0), (5, 3, 0), (6, 4, 0), (6, 1, 1), (5, 3, 1)])
+def test_weights_of_the_wrong_size_are_a_finding_exactly_if_it_refuses_them(second, bias, transposed):
+    nodes = [node("MatMul", ["x", "a"], ["h"]), node("Relu", ["h"], ["r"])]
+    nodes += [node("Gemm", ["r", "b"], ["g"], transB=transposed), node("Add", ["g", "c"], ["y"])]
+    shapes = {"a": (4, 6), "b": (3, second) if transposed else (second, 3), "c": (bias,)}
+    tensors = [from_array(np.ones(shape, "f"), name) for name, shape in shapes.items()]
+    data = model_of(nodes, tensors, [value("x", 2, 4)], [value("y", 2, None)]).SerializeToString()
+    if tensorio.check(data).ok:
+        session(data).run(None, {"x": np.ones((2, 4), "f")})
+    else:
+        with pytest.raises(Exception, match="ShapeInferenceError"):
+            session(data)
