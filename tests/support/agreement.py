@@ -17,6 +17,7 @@ import tensorio
 from tensorio import fuzz
 from tests.support import CORPUS, ROOT, write_files
 
+RUNNABLE = ("ncnn", "onnx", "tflite")
 GENERATED, DAMAGED = 100, 600
 LARGEST = 600_000
 """The bytes of the largest model of the corpus that is damaged."""
@@ -27,7 +28,8 @@ def in_a_child(load, path):
     if not (child := os.fork()):
         code = 1
         try:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+            for stream in 1, 2:
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
             signal.alarm(5)
             code = 0 if load(path) else 1
         finally:
@@ -114,7 +116,9 @@ def measure(format, label, entries):
 def main(folder):
     for format in [word for word in sys.argv[1:] if word != "-v"] or RUNTIMES:
         pick = random.Random(0)
-        made = (fuzz.example(format, seed, runnable=seed % 2 == 0).files for seed in range(GENERATED))
+        made = (
+            fuzz.example(format, seed, runnable=format in RUNNABLE and seed % 2 == 0).files for seed in range(GENERATED)
+        )
         real = measure(format, "corpus", corpus_entries(format))
         sound = measure(format, "generated", [write_files(folder / f"{format}-{n}", m) for n, m in enumerate(made)])
         real = [entry for entry in real if sum(file.stat().st_size for file in entry.parent.rglob("*")) < LARGEST]
