@@ -16,6 +16,7 @@ from tensorio.files import paths, places
 from tensorio.files.local import Access
 from tensorio.files.source import Source
 from tensorio.ops.diagnosis import advised, impostors, text_damage
+from tensorio.ops.diagnosis.trials import numbered_like
 
 _USUAL_NAME = re.compile(r"^model\.json|weights_manifest\.json|(model|weight|shard).*\.bin", re.IGNORECASE)
 """Names that mark a model's file although their suffix is vague."""
@@ -127,8 +128,11 @@ def _of_content(path: str, name: _Name, source: Source, neighbours: Neighbours) 
         try:
             parsed = parse(format or registry.recognise(source), source, strict=False, header_only=True)
             files, has_tensors = [places.beside(path, file) for file in parsed.files], bool(parsed.rows)
-        except Error:
-            files += _named_in(source, path, neighbours) if name.suffix.endswith(".json") else []
+        except Error as error:
+            if name.suffix.endswith(".json"):
+                files += _named_in(source, path, neighbours)
+            elif isinstance(error, FormatError) and error.kind == "shard-order":
+                files += [part for part in numbered_like(path) if part != path and part in neighbours]
     may_be_foreign = name.suffix in ("", *registry.SHARED_SUFFIXES) and (name.suffix or name.is_a_models)
     if may_be_foreign and not has_tensors and (cause := impostors.foreign(source.entry, source.head())):
         return Unread(Finding("unsupported-format", cause, paths.shown(path), 0))

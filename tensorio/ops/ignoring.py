@@ -72,17 +72,21 @@ def is_installed(folder: str) -> bool:
 
 
 def excluding(patterns: Iterable[str], top: str) -> list[Rules]:
-    """The user's patterns, which may be relative to the folder being searched or to the current one."""
+    """The user's patterns, which may be absolute, or relative to the folder being searched or to the current one."""
     spelled = [pattern.replace(os.sep, "/").removeprefix("./") for pattern in patterns]
     if not spelled:
         return []
     from pathspec import GitIgnoreSpec
 
+    def within(folder: str) -> Rules:
+        whole = folder.replace(os.sep, "/")  # an absolute path becomes a pattern that is anchored here
+        lines = [line.removeprefix(whole) if line.startswith(f"{whole}/") else line for line in spelled]
+        return Rules(folder, GitIgnoreSpec.from_lines(lines))
+
     try:
-        spec = GitIgnoreSpec.from_lines(spelled)
+        return [within(os.path.abspath(folder)) for folder in (top, os.curdir)]
     except ValueError as error:
         raise Error(f"cannot exclude by this pattern: {error}") from None
-    return [Rules(os.path.abspath(folder), spec) for folder in (top, os.curdir)]
 
 
 def of_folder(folder: str) -> list[Rules]:

@@ -168,6 +168,7 @@ def test_allow_takes_the_kinds_that_there_are(project, cli, monkeypatch):
 def test_exclude_and_allow(project, cli):
     write_files(project / "old" / "v1", cut("gguf"))
     assert found(project, exclude=["old/*"]) == found(project, exclude="*.gguf") == []
+    assert found(project, exclude=str(project / "old")) == []
     report = tensorio.check(project, allow=["truncated"])
     assert report.ok and [note.kind for note in report.notes] == ["truncated"]
     assert [cli("check", project, *words).code for words in ([], ["--exclude", "old"], ["--allow", "truncated"])] == [

@@ -224,3 +224,18 @@ def test_text_as_windows_saves_it(form, encoding, tmp_path):
         assert tensorio.check(saved).ok
     else:
         assert mended(tmp_path, saved) == files
+
+
+@pytest.mark.parametrize("form", SEVERAL_FILES)
+def test_companions_that_are_still_named_as_gzip(form, tmp_path):
+    entry, *others = files = files_of(form)
+    assert mended(tmp_path, {entry: files[entry]} | {f"{n}.gz": gzip.compress(files[n]) for n in others}) == files
+
+
+def test_swapped_parts_are_one_model_of_their_folder(tmp_path):
+    tensorio.save(tmp_path / "sound" / "m-00001-of-00003.gguf", weights())
+    first, second, _ = files = snapshot(tmp_path / "sound")
+    write_files(tmp_path / "in", files | {first: files[second], second: files[first]})
+    assert [finding.kind for finding in tensorio.check(tmp_path / "in").findings] == ["shard-order"]
+    tensorio.repair(tmp_path / "in", tmp_path / "out" / first)
+    assert snapshot(tmp_path / "out") == files

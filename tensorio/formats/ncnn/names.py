@@ -11,11 +11,11 @@ import re
 from tensorio.files.source import Source
 
 TEXT, BINARY, WEIGHTS = ".param", ".param.bin", ".bin"
-_PARTS = re.compile(r"(.*?)(\.param\.bin|\.param|\.bin)(\.bytes|)", re.IGNORECASE | re.DOTALL)
+_PARTS = re.compile(r"(.*?)(\.param\.bin|\.param|\.bin)(\.bytes|\.gz|)", re.IGNORECASE | re.DOTALL)
 
 
 def _parts(name: str) -> tuple[str, str, str]:
-    """A name's stem, its suffix in lower case, and Unity's suffix if it has that."""
+    """A name's stem, its suffix in lower case, and Unity's or gzip's suffix if it has that."""
     if match := _PARTS.fullmatch(name):
         return match[1], match[2].lower(), match[3]
     return os.path.splitext(name)[0], "", ""

@@ -40,6 +40,7 @@ ADVICE = {
 _CUT_OR_WRONG = "If the file is smaller than its original, copy it again; if not, a count or a size in it is wrong"
 MARKED = "was saved as text: a byte order mark shifts its values. Remove the first 3 bytes"
 _RENAME = "has exactly the size needed: rename that"
+_UNPACK = "unpack that with `gunzip`"
 _LENIENT = "`strict=False` opens the model as it is"
 
 _CUT_FIELD = 16
@@ -54,7 +55,11 @@ _SEARCH_LIMIT = 128 << 10
 def advised(cause: str, kind: str) -> str:
     """`cause`, followed by what to do unless it says so already."""
     advice = ADVICE.get(kind, "")
-    return cause if any(said in cause for said in (advice, _CUT_OR_WRONG, _RENAME, MARKED)) else f"{cause}. {advice}"
+    return (
+        cause
+        if any(said in cause for said in (advice, _CUT_OR_WRONG, _RENAME, _UNPACK, MARKED))
+        else f"{cause}. {advice}"
+    )
 
 
 def foreign_error(source: Source) -> FormatError | None:
@@ -274,11 +279,10 @@ class Diagnosis:
         """The error itself, with what it costs and only those ways out that would work."""
         if failed is None:
             return error
-        if (
-            error.kind == "missing-file"
-            and failed not in self.source.files
-            and (other := self.trials.stand_in_for(failed))
-        ):
+        is_absent = error.kind == "missing-file" and failed not in self.source.files
+        if is_absent and f"{failed}.gz" in self.source:
+            error.cause += f". {failed + '.gz'!r} lies beside it: {_UNPACK}"
+        elif is_absent and (other := self.trials.stand_in_for(failed)):
             error.cause += f". {other!r} lies beside it and {_RENAME}"
         elif error.kind == "truncated":
             error.tensor = error.tensor or self._first_lost(failed)
