@@ -32,6 +32,17 @@ class Example(NamedTuple):
     tensors: dict[str, Array]
 
 
+class Inner(NamedTuple):
+    """A file that lies compressed in the entry, where no reading can show its fields to the fuzzer."""
+
+    path: fields.Path
+    schema: fields.Schema
+    data: bytes
+    offset: int
+    repacked: Callable[[bytes], fields.Payload]
+    """Given other `data`, the entry from `offset` on."""
+
+
 class Operator(NamedTuple):
     """One step of a model's graph."""
 
@@ -180,6 +191,10 @@ class Format(Generic[P]):
         return {name: files.pop(entry), **files}
 
     # Fuzzing
+
+    def inner_files(self, parsed: P) -> Iterable[Inner]:
+        """The compressed files in which the fuzzer may put a fault."""
+        return ()
 
     def example(self, draw: fields.Draw) -> Example:
         """A whole, consistent model. By default: a value of the schema, given drawn arrays."""

@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
+from tensorio.adapter.format import Inner
 from tensorio.fuzz.choices import Drawing
 from tensorio.fuzz.places import WEIGHTS, Place
 from tensorio.fuzz.tape import Pick
@@ -88,12 +89,19 @@ class Target:
         self._places = list(places)
         self._lengths = [place for place in self._places if place.span.covers]
         self._payloads = [place for place in self._places if place.span.mark == "payload"]
-        self._by_sort: dict[Sort, list[Place]] = {}
+        self._by_sort: dict[Sort, list[tuple[Target, Place]]] = {}
         for name in list(files)[1:]:
-            self._by_sort.setdefault((MISSING, ""), []).append(Place(name, fields.Span(0, 0, "", None), ""))
+            self._by_sort.setdefault((MISSING, ""), []).append((self, Place(name, fields.Span(0, 0, "", None), "")))
         for place in self._places:
             for kind in _kinds_for(place.span):
-                self._by_sort.setdefault((kind, place.pattern), []).append(place)
+                self._by_sort.setdefault((kind, place.pattern), []).append((self, place))
+
+    def include(self, inner: Inner, places: Iterable[Place]) -> None:
+        """Add the places of a compressed file in the entry. A cut there would not be one of the model's files."""
+        entry = next(iter(self.files))
+        for sort, found in _Inside(entry, len(self.files[entry]), inner, places)._by_sort.items():
+            if sort[0] != CUT:
+                self._by_sort.setdefault(sort, []).extend(found)
 
     def fault(self, pick: Pick, rank: Callable[[Sort], int | None]) -> Fault | None:
         """A drawn fault of the lowest `rank` that there is a place for. A rank of None rules a sort out.
@@ -109,8 +117,8 @@ class Target:
         order = list(ranks)
         first %= len(order) or 1
         for sort in sorted(order[first:] + order[:first], key=ranks.__getitem__):
-            places = self._by_sort[sort]
-            if fault := self._put(sort[0], places[instance % len(places)], variant):
+            target, place = self._by_sort[sort][instance % len(self._by_sort[sort])]
+            if fault := target._put(sort[0], place, variant):
                 return fault
         return None
 
@@ -197,6 +205,21 @@ class Target:
             if _number(span) == old
         }
         return list(holders) if old != new else []
+
+
+class _Inside(Target):
+    """A compressed file in an entry of `size` bytes. It is packed again around each fault, so that is the only one."""
+
+    def __init__(self, entry: str, size: int, inner: Inner, places: Iterable[Place]) -> None:
+        super().__init__({entry: inner.data}, places)
+        self._size, self._inner = size, inner
+
+    def _put(self, kind: str, place: Place, variant: int) -> Fault | None:
+        inner = self._inner
+        if not (fault := super()._put(kind, place, variant)):
+            return None
+        edit = Edit(inner.offset, self._size, bytes(inner.repacked(bytes(_edited(inner.data, fault.edits)))))
+        return fault._replace(offset=inner.offset, edits=(edit,))
 
 
 def _kinds_for(span: fields.Span) -> list[str]:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from construct import Construct
 from tensorio.adapter import registry
 from tensorio.adapter.binding import model_of
 from tensorio.adapter.format import parse
-from tensorio.adapter.reader import Reader
+from tensorio.adapter.reader import Reader, Reading
 from tensorio.codecs import Array
 from tensorio.errors import Error, FormatError
 from tensorio.files import paths, ranges
@@ -123,12 +124,13 @@ class FormatSubject(Subject):
         raise Error(f"no {self.format.name} model has the {axis} {label!r}; there are {', '.join(sorted(known[axis]))}")
 
     def target(self, specimen: Specimen) -> Target:
-        return Target(specimen.files, self._places(Reader(_source_of(specimen.files))))
-
-    def _places(self, reader: Reader) -> Iterator[places.Place]:
-        yield from places.of_tensors(parse(self.format, reader).tensors, reader.source)
-        for reading in reader.readings:
-            yield from places.of_reading(reading, reader.source)
+        parsed = parse(self.format, reader := Reader(source := _source_of(specimen.files)))
+        in_readings = (place for reading in reader.readings for place in places.of_reading(reading, source))
+        target = Target(specimen.files, chain(places.of_tensors(parsed.tensors, source), in_readings))
+        for inner in self.format.inner_files(parsed):
+            reading = Reading(inner.schema, [source.entry], {}, within=inner.path)
+            target.include(inner, places.of_reading(reading, Source({source.entry: inner.data})))
+        return target
 
     def read(self, source: Source) -> None:
         for _ in model_of(self.format, source).values():  # decoding finds faults too, such as a bad checksum

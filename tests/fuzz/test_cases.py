@@ -220,6 +220,21 @@ def test_faults_reach_inside_an_archive_and_leave_it_whole():
     assert inside >= 6
 
 
+def test_faults_reach_inside_a_deflated_member_and_leave_the_archive_whole():
+    np.savez_compressed(buffer := io.BytesIO(), first=np.ones(4), second=np.arange(6).reshape(2, 3))
+    valid = zipfile.ZipFile(buffer)
+    inside = [
+        case
+        for case in islice(cases(subject_of(buffer.getvalue())), 120)
+        if case.fault and ".header." in case.fault.field
+    ]
+    for case in inside:
+        archive = zipfile.ZipFile(io.BytesIO(files_of(case)["model.npz"]))
+        assert [name for name in valid.namelist() if archive.read(name) != valid.read(name)] == ["second.npy"]
+        assert archive.getinfo("second.npy").compress_type == zipfile.ZIP_DEFLATED and case.fault.rule
+    assert {case.fault.kind for case in inside} >= {"huge", "negative", "overflowing-shape", "bad-tag"}
+
+
 @settings(max_examples=30)
 @given(fuzz.damaged(TINY, faults=["negative", "truncated"]))
 def test_a_real_model_gets_one_labelled_fault(case):

@@ -83,6 +83,16 @@ def rewritten(items: Sequence[Item], old: Archive, style: Style | None = None) -
     return fields.Rope([old.container["body"][: old.start], _overlaid(items, old)])
 
 
+def with_last_member(old: Archive, packed: Packed) -> fields.Rope:
+    """An archive from its last member on, with other contents in that."""
+    old.locate()
+    last, style = old.in_order[-1], Style()
+    record, entry = _headers(Item(last.name, packed, last), offset := last.offset - old.origin, style)
+    body = build(pkzip.Members, [record])
+    directory = [entry if member is last else {**member.entry} for member in old.members]
+    return build(pkzip.File, _ending(directory, offset + len(body), old.container, style) | {"body": body})
+
+
 def _fills_the_old_places(items: Sequence[Item], old: Archive) -> bool:
     return len(items) == len(old.members) and all(
         item.old is member

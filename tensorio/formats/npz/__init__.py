@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from tensorio.adapter.format import Example, Files, Format, Repaired
+from tensorio.adapter.format import Example, Files, Format, Inner, Repaired
 from tensorio.adapter.parsed import Changes
 from tensorio.adapter.reader import Reader
 from tensorio.adapter.registry import register
@@ -54,3 +54,8 @@ class NpzFormat(Format[Npz]):
         from tensorio.formats.npz import example
 
         return example.example(draw)
+
+    def inner_files(self, parsed: Npz) -> Iterator[Inner]:
+        from tensorio.formats.npz import example
+
+        return example.inner_files(parsed)
