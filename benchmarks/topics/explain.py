@@ -13,7 +13,7 @@ from benchmarks.harness import duration, print_row, weights
 from tests.support import small_models, write_files
 
 TENSORS = 100_000
-FORMS = ("safetensors", "gguf", "onnx", "tfjs-sharded")
+FORMS = ("safetensors", "gguf", "onnx", "tfjs-sharded", "torch")
 
 
 def measured(*words):

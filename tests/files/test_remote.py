@@ -94,6 +94,16 @@ def test_small_tensors_between_large_ones_take_no_request(form, most, server, tm
     assert len(server.requests) <= most and sum(server.sizes) < 0.02 * 16e6
 
 
+def test_a_cut_archive_whose_members_state_no_sizes_is_fetched_once(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(remote.Remote, "most_kept", 1 << 20)
+    torch = pytest.importorskip("torch")
+    torch.save({name: torch.ones(3_000_000) for name in "abcd"}, tmp_path / "m.pt")
+    os.truncate(tmp_path / "m.pt", 42_000_000)
+    with pytest.raises(tensorio.FormatError, match="first tensor lost is 'd'") as caught:
+        tensorio.open(f"{server.url}/m.pt")
+    assert caught.value.kind == "truncated" and sum(server.sizes) < 2 * 42e6
+
+
 def test_reading_backwards_takes_ever_larger_steps():
     data, asked = bytes(range(256)) * 400_000, []
     file = remote.Remote("", len(data), lambda start, stop: asked.append(start) or data[start:stop], 1)

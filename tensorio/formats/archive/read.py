@@ -18,6 +18,7 @@ from tensorio.schemas import zip as pkzip
 
 _AROUND_HEADER = 32, 992
 """What is fetched before and after the start of a member: a descriptor, and a header with the start of the contents."""
+_LONGEST_HEADER = 1 << 18
 _MANY = 500
 """With more members, parsing the header of each is a large part of the time to load them."""
 _TINY, _MOST_HELD = 1 << 11, 1 << 26
@@ -54,6 +55,11 @@ class Archive:
         if directory_start is None:
             if zeros := len(head := bytes(data[:8])) - len(head.lstrip(b"\0")):  # they align the first member
                 start += zeros
+            if self._is_dear_to_walk(data[zeros:]):
+                if self.reader.header_only:
+                    return self._listed_to_the_cut(start, stop, len(data) - zeros)
+                cause, end = "ends before the archive's directory", start - zeros + len(data)
+                raise self.reader.source.error(cause, self.file, end, kind="truncated", missing=1)
             try:
                 found = self.reader.parse(pkzip.FrontToBack, self.file, start, stop, partial=False)
             except FormatError as error:
@@ -65,6 +71,12 @@ class Archive:
             start, directory_start = start - zeros, found["directory_start"] + zeros
         with _known_to_be_whole():
             return self.reader.parse(pkzip.File, self.file, start, stop, directory_start=directory_start)
+
+    def _is_dear_to_walk(self, data: fields.Data) -> bool:
+        """Whether it is distant and its members state no sizes, so that each pass over them downloads all of it."""
+        if not self.reader.source.file(self.file).distant or bytes(data[: len(pkzip.MEMBER)]) != pkzip.MEMBER:
+            return False
+        return len(data) > _LONGEST_HEADER and bool(compile(pkzip.Header).parse(data)["flags"] & pkzip.STREAMED)
 
     def _listed_to_the_cut(self, start: int, stop: int | None, size: int) -> Any:
         self.is_cut = True
