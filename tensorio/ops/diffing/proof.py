@@ -81,7 +81,7 @@ def remoteness(a: Values, b: Values) -> float:
         return math.inf
     positions = spaced(a.array.size, 128)
     x, y = a.at(positions).numbers(), b.at(positions).numbers()
-    typical = float(np.nanmedian(np.append(np.abs(y), 0)))
+    typical = float(np.nanmedian(np.concatenate([np.abs(y), [0]])))
     return Gap(float(np.median(_gaps(x, y))), typical).relative
 
 
