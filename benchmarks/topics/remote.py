@@ -7,6 +7,8 @@ import subprocess
 import sys
 from urllib.request import urlopen
 
+import fsspec
+
 import tensorio
 from benchmarks.harness import Case, weights
 
@@ -30,5 +32,6 @@ def cases(folder):
         base = server.stdout.readline().strip()
         model, index = f"{base}/model.safetensors", f"{base}/shards.safetensors.index.json"
         yield Case("50 shards: list", lambda: tensorio.open(index), {}, "under 1 s")
-        peers = {"plain download": lambda: urlopen(model).read()}
+        web = fsspec.filesystem("http")
+        peers = {"plain download": lambda: urlopen(model).read(), "fsspec": lambda: web.cat_file(model)}
         yield Case("226 MB: load", lambda: tensorio.load(model), peers, "0.8x")
