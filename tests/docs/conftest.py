@@ -10,7 +10,10 @@ def browser():
     if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
         missing("chromium")
     with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program).new_context()
+        # The pages are local, and the browser is to look nothing up by itself.
+        unwanted = "gpu", "quic", "background-networking", "component-update", "sync"
+        flags = ["--no-first-run", *(f"--disable-{feature}" for feature in unwanted)]
+        yield playwright.chromium.launch(executable_path=program, args=flags).new_context()
 
 
 @pytest.fixture
