@@ -15,10 +15,7 @@ from typing import IO, Any, NamedTuple
 from tensorio.errors import FormatError
 from tensorio.files import paths, ranges
 from tensorio.files.ranges import Buffer, Bytes, File, Snapshot
-from tensorio.host import threads
 
-_WORTH_A_THREAD = 1 << 20
-"""Bytes to read that take longer than starting a thread for them."""
 _MOST_AT_ONCE = 1 << 30
 """macOS refuses a read of 2 GB."""
 _MAPS_HOLD_DESCRIPTORS = sys.platform != "win32" and sys.version_info < (3, 13)
@@ -112,23 +109,14 @@ class Local(File):
             self._descriptor = None
 
     def fill(self, start: int, memory: Bytes) -> None:
-        descriptor, view = self._descriptor or self._reopened(), memory.data
-
-        def read(piece: range) -> None:
-            position = piece.start
-            while position < piece.stop:
-                rest = view[position : min(piece.stop, position + _MOST_AT_ONCE)]
-                count = descriptor.read_into(rest, start + position)
+        descriptor, view, done = self._descriptor or self._reopened(), memory.data, 0
+        try:
+            # On one thread: the caller's core then has the bytes in its cache, and the system reads ahead.
+            while done < len(view):
+                count = descriptor.read_into(view[done : done + _MOST_AT_ONCE], start + done)
                 if not count:
                     raise self.changed()
-                position += count
-
-        try:
-            if len(view) < 2 * _WORTH_A_THREAD:
-                read(range(len(view)))
-            else:
-                step = max(-(-len(view) // threads.CORES), _WORTH_A_THREAD)
-                threads.spread(read, [range(len(view))[first : first + step] for first in range(0, len(view), step)])
+                done += count
             # Afterwards, since a write sets the time before it changes a byte.
             status = os.fstat(descriptor.number)
         except OSError as error:
