@@ -44,6 +44,9 @@ def test_a_huge_tensor_is_not_read(tmp_path, missing):
     size = 5 << 30
     head = safetensors({"w": {"dtype": "F32", "shape": [size // 4], "data_offsets": [0, size]}}, b"")
     path = sparse(tmp_path / "big.safetensors", head, size - missing)
+    with open(path, "r+b") as file:  # or the search for a cause would follow the zeros back to the header
+        file.seek(-8, os.SEEK_END)
+        file.write(b"\1")
 
     def job():
         spans = docs.explain(path)

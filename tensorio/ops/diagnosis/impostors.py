@@ -68,6 +68,12 @@ _FOREIGN = (
         _COMMENTS + rb"(?:(?:name|input\w*)\s*:[^\n]*\s*)*+(?:node|graph|layers?)\s*:?\s*\{\s*\w+\s*[:{]",
         "Save it in the binary form with the framework that wrote it",
     ),
+    Foreign(
+        "a torch.export archive",
+        (".pt2",),
+        rb"PK\x03\x04.{26}[^/]+/(?:data/(?:weights|constants|sample_inputs)/|models/\w+\.json)",
+        "Use the PyTorch checkpoint that it was exported from",
+    ),
     Foreign("an ExecuTorch program", (".pte",), rb".{4}ET\d\d", "Use the PyTorch checkpoint that it was exported from"),
     Foreign("an ONNX Runtime model", (".ort",), rb".{4}ORTM", "Use the ONNX file that it was made from"),
     Foreign(
