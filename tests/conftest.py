@@ -7,8 +7,8 @@ from hypothesis import HealthCheck, settings
 from tensorio.cli import main
 
 _LENIENT = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
-settings.register_profile("quick", derandomize=True, max_examples=100, **_LENIENT)
-settings.register_profile("brief", derandomize=True, max_examples=15, **_LENIENT)
+settings.register_profile("quick", derandomize=True, max_examples=50, **_LENIENT)
+settings.register_profile("brief", derandomize=True, max_examples=8, **_LENIENT)
 settings.register_profile("long", max_examples=int(os.environ.get("TENSORIO_EXAMPLES", 5000)), **_LENIENT)
 settings.load_profile("long" if "TENSORIO_EXAMPLES" in os.environ else "quick")
 

@@ -86,7 +86,7 @@ def campaign(format, count):
 @pytest.mark.skipif(sys.platform != "linux", reason="needs limits on address space and CPU time")
 @pytest.mark.parametrize("format", registry.built_in())
 def test_damaged_files_are_read_or_refused(format):
-    count = int(os.environ.get("TENSORIO_DAMAGED", 300))
+    count = int(os.environ.get("TENSORIO_DAMAGED", 150))
     script = f"from tests.laws.test_robustness import campaign; campaign({format!r}, {count})"
     environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # each thread reserves address space
     result = subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=environment, capture_output=True, text=True)

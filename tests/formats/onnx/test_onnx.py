@@ -100,7 +100,10 @@ def test_opening_skips_inline_weights(place):
     arrays = {f"w{n}": weights(128, 128 + n, seed=n) for n in range(60)}
     tensors = [from_array(array, name) for name, array in arrays.items()]
     if place == "typed":
-        tensors = [helper.make_tensor(name, 1, array.shape, array.ravel()) for name, array in arrays.items()]
+        tensors = [
+            onnx.TensorProto(name=n, data_type=1, dims=a.shape, float_data=a.ravel().tolist())
+            for n, a in arrays.items()
+        ]
     proto = model_of(initializers=tensors)
     if place == "constant":
         proto = model_of([helper.make_node("Constant", [], [tensor.name], value=tensor) for tensor in tensors])
