@@ -27,6 +27,8 @@ class Reading(NamedTuple):
     """The window of those bytes that the schema saw. Its positions count from `start`."""
     within: fields.Path = ()
     """What `explain` calls the window, such as `("members", 3)`. The paths of its fields go on from there."""
+    is_optional: bool = False
+    """Whether the model loads even if these bytes are damaged."""
 
     def data(self, source: Source) -> fields.Data:
         whole = source.joined(self.names)

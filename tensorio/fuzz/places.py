@@ -58,7 +58,7 @@ def of_reading(reading: Reading, source: Source, guess: bool = False) -> Iterato
     file, shift, data = reading.names[0], reading.start, reading.data(source)
     root = trace(reading.schema, data, 0, _DETAIL, **reading.params)
     # A reading that fails or tolerates faults is a format's look around, which proves nothing about the file.
-    binding = not root.error and reading.params.get("strict", True)
+    binding = not (root.error or reading.is_optional) and reading.params.get("strict", True)
     room = len(source.read(file)) - shift
     allowed = dict(_allowed_values(root, room)) if binding else {}
     within = fields.spelled(reading.within)

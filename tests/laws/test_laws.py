@@ -136,7 +136,10 @@ def test_damage_gives_a_format_error_or_a_whole_model(format):
         assert not (case.kind == "huge" and case.field.endswith(".count"))
         assert model.to_bytes() == {name: case.files[name] for name in model.files}
         # Protobuf has no end mark: what comes before a field of the outermost message is itself a whole message.
-        if not (format == "onnx" and case.kind == "truncated" and re.fullmatch(r"[^.]+\.tag", case.field)):
+        is_shorter = format == "onnx" and case.kind == "truncated" and re.fullmatch(r"[^.]+\.tag", case.field)
+        # Nor can a FlatBuffer tell that it once had a tensor, or that its file was not packed for a delegate.
+        is_shorter = is_shorter or (format == "tflite" and case.kind != "truncated" and case.file.endswith(".tflite"))
+        if not is_shorter:
             assert len(model.files) == len(case.files) or len(values) == len(case.tensors), "a file was lost unnoticed"
         for schema, data, params in readings(model):
             assert tensorio.compile(schema).parse(data, **params) == schema.parse(data, **params)

@@ -256,6 +256,7 @@ def zipped(*names):
 
 FOREIGN = {
     "m.ggml": ("GGML", b"tjgg\3\0\0\0" + bytes(64)),
+    "m.pt2": ("torch.export", b"PK\3\4" + bytes(26) + b"m/data/weights/weight_0" + bytes(64)),
     "m.pte": ("ExecuTorch", b"\x1c\0\0\0ET12" + bytes(64)),
     "m.pb": ("TensorFlow graph", b"\n\x30\n\x05input\x12\x0bPlaceholder" + b"\xff" * 64),
     "m.onnxtxt": ("text format", b"ir_version: 8\ngraph {\n}\n"),

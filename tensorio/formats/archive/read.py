@@ -146,7 +146,7 @@ class Archive:
         if self._is_located or not self.members:
             return
         self._prefetch_headers()
-        schema, names, params, first, stop, within = self._reading()
+        schema, names, params, first, stop, within, _ = self._reading()
         with _known_to_be_whole():
             found = self.reader.parse(schema, names, first, stop, within=within, partial=False, **params)
         if self._is_predicted:  # which has left this reading already

@@ -47,7 +47,8 @@ def _scaled(layer: Planned, blob: ncnn.notation.Blob, tensors: Mapping[str, Tens
 
     def applied(numbers: Array) -> Array:
         quotients = scaled.divided(numbers, divisors())
-        return quotients * factors[0].array() if factors else quotients
+        with np.errstate(all="ignore"):  # `check` reports scales that give infinities
+            return quotients * factors[0].array() if factors else quotients
 
     def values() -> Array:
         return applied(scaled.unpacked(stored.array(), bits, columns) if blob.columns else stored.array())

@@ -110,7 +110,9 @@ class Linker:
         named, stored = sum(link.size for link in self.links), sum(sizes.values())
         if named > max(shared_limit, MAX_SHARING * stored):
             cause = f"and others name {named:,} bytes in external files of {stored:,}"
-            raise self._fault(self.links[-1].name, f"{cause}; to allow that, raise `shared_limit`", self.links[-1].site)
+            raise self._fault(
+                self.links[-1].name, f"{cause}; to allow that, raise `shared_limit=`", self.links[-1].site
+            )
 
 
 def unportable(location: str) -> str | None:

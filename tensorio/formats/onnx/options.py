@@ -15,8 +15,12 @@ MAX_SHARING = 32
 
 @dataclass
 class ReadOptions:
-    sparse_limit: int = option("bytes that sparse tensors may take when dense", MAX_DENSE_BYTES, parse=None)
-    shared_limit: int = option("bytes that external tensors may take in all", MAX_SHARED_BYTES, parse=None)
+    sparse_limit: int = option(
+        "bytes that sparse tensors may take when dense", MAX_DENSE_BYTES, parse=size, metavar="SIZE"
+    )
+    shared_limit: int = option(
+        "bytes that external tensors may take in all", MAX_SHARED_BYTES, parse=size, metavar="SIZE"
+    )
 
 
 @dataclass

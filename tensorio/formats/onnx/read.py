@@ -134,7 +134,7 @@ class Lister:
             rows[index] = as_row(tensor)
             room -= tensor.size * codecs.plain(tensor.codec.dtype_name).size(1)
             if room < 0 and not header_only:
-                cause = "makes the model's sparse tensors larger than the limit; to allow that, raise `sparse_limit`"
+                cause = "makes the model's sparse tensors larger than the limit; to allow that, raise `sparse_limit=`"
                 raise self._fault(tensor.name, f"has the dense shape {list(tensor.shape)}, which {cause}", start)
         return rows
 

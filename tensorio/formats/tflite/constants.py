@@ -208,8 +208,10 @@ def _external(part: Part, tensors: flatbuffers.Columns, places: dict[int, placin
         table = tensors.record(index)
         if table["external_buffer"] and index not in places:
             file, piece = slice_of(part, table)
-            # Values that a delegate has rearranged mean nothing to us, and an application may supply the file itself.
-            if piece["packing"] in ("", "unpacked") and file in part.source and piece["length"]:
+            # Values that a delegate has rearranged mean nothing to us.
+            is_plain = piece["packing"] in ("", "unpacked") and piece["length"]
+            # An application may supply the file itself, so a lenient reading does without it.
+            if is_plain and (part.reader.strict or file in part.source):
                 storages[index] = part.reader.storage(file, piece["offset"], piece["length"])
                 places[index] = 0, piece["length"]
     return storages

@@ -105,10 +105,12 @@ def _appended(reader: Reader, start: int, stop: int | None) -> Archive | None:
 
     readings = len(reader.readings)
     try:
-        return None if schemas.zip.find_directory(data) is None else archives.read(reader, None, start, stop)
+        archive = None if schemas.zip.find_directory(data) is None else archives.read(reader, None, start, stop)
     except FormatError:
         del reader.readings[readings:]
         return None
+    reader.readings[readings:] = [reading._replace(is_optional=True) for reading in reader.readings[readings:]]
+    return archive
 
 
 def _bundle(reader: Reader, start: int, stop: int | None, within: fields.Path, prefix: str) -> Bundle:

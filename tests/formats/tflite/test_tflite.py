@@ -175,7 +175,9 @@ def test_weights_in_another_file_are_read_and_saved():
     assert model["far"].tolist() == [2, 3]
     model["far"] = [7, 8]
     assert model.to_bytes() == {"m.tflite": net.packed(), "weights.bin": np.float32([1, 7, 8]).tobytes()}
-    assert [note.kind for note in tensorio.check(net.packed()).notes] == ["not-decoded"]
+    alone = {"m.tflite": net.packed()}
+    assert [finding.kind for finding in tensorio.check(alone).findings] == ["missing-file"]
+    assert list(tensorio.open(alone, header_only=True)) == ["far"] and not tensorio.open(alone, strict=False)
 
 
 class Counting(io.RawIOBase):
