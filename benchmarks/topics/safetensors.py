@@ -46,18 +46,23 @@ def cases(folder):
 
     def read_all(path, **options):
         with tensorio.open(path, **options) as opened:
-            touch(opened.values())
+            for name in opened:
+                touch([opened[name]])
 
     def safe_open(path):
         with safetensors.safe_open(path, "np") as file:
-            touch(map(file.get_tensor, file.keys()))
+            for name in file.keys():  # noqa: SIM118
+                touch([file.get_tensor(name)])
 
     for title, path in (("90 MB", model), ("500 MB", large)):
         peers = {"safe_open": partial(safe_open, path), "mmap=True": partial(read_all, path, mmap=True)}
         yield Case(f"{title}: read all", partial(read_all, path), peers, "2x; 0.8x mmap=True")
     yield Case("500 MB, cold: read all", partial(read_all, large), peers, "2x", partial(evict, large))
+    # Each array now lives until the next has been read. glibc then gives their memory back, and faults it in anew.
+    peers = {"mmap=True": lambda: touch(tensorio.open(large, mmap=True).values())}
+    yield Case("500 MB: read all, two at a time", lambda: touch(tensorio.open(large).values()), peers)
     peers = {"load_file": lambda: touch(load(many).values())}
-    yield Case("10,000 tensors: read all", partial(read_all, many), peers, "2x")
+    yield Case("10,000 tensors: read all", lambda: touch(tensorio.open(many).values()), peers, "2x")
     yield Case("90 MB: load", lambda: tensorio.load(model), {"load_file": lambda: load(model)}, "1.3x")
     peers = {"load + astype + save": halve}
     yield Case("90 MB: to float16", lambda: tensorio.convert(model, out, "float16"), peers, "2x", remove)
