@@ -119,6 +119,14 @@ def test_an_edit_changes_that_tensor_alone(format):
     holds_for(fuzz.models(format, unusual=True), law, 0.5)
 
 
+def may_leave_a_smaller_model(format, case):
+    if format == "onnx":  # protobuf has no end mark: what comes before a field of the outermost message is a message
+        return case.kind == "truncated" and re.fullmatch(r"[^.]+\.tag", case.field)
+    if format == "tflite":  # a FlatBuffer cannot tell that it once had a tensor, or that its file was not packed
+        return case.kind != "truncated" and case.file.endswith(".tflite")
+    return case.field == "document.weightsManifest.(key)"  # a topology alone is a model too
+
+
 @every_format
 def test_damage_gives_a_format_error_or_a_whole_model(format):
     def law(case):
@@ -135,11 +143,7 @@ def test_damage_gives_a_format_error_or_a_whole_model(format):
         assert case.kind != "missing-file"
         assert not (case.kind == "huge" and case.field.endswith(".count"))
         assert model.to_bytes() == {name: case.files[name] for name in model.files}
-        # Protobuf has no end mark: what comes before a field of the outermost message is itself a whole message.
-        is_shorter = format == "onnx" and case.kind == "truncated" and re.fullmatch(r"[^.]+\.tag", case.field)
-        # Nor can a FlatBuffer tell that it once had a tensor, or that its file was not packed for a delegate.
-        is_shorter = is_shorter or (format == "tflite" and case.kind != "truncated" and case.file.endswith(".tflite"))
-        if not is_shorter:
+        if not may_leave_a_smaller_model(format, case):
             assert len(model.files) == len(case.files) or len(values) == len(case.tensors), "a file was lost unnoticed"
         for schema, data, params in readings(model):
             assert tensorio.compile(schema).parse(data, **params) == schema.parse(data, **params)
