@@ -215,7 +215,7 @@ def refuse_unknown(record: Record) -> None:
     """A member of unknown type may be a reference, which would lead astray from any other place."""
     for id, position in record.unknown().items():
         cause = f"has the field {id}, which tensorio does not know, so it cannot be moved"
-        raise placed(Malformed(cause, record.wire.base + position, kind="unsupported"), record.path)
+        raise placed(Malformed(cause, record.wire.base + position, kind="unsupported-version"), record.path)
 
 
 def leaf_reader(wire: Wire, type: Type) -> Callable[[int], Any]:
