@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from numbers import Real
 from typing import TypeVar
@@ -36,6 +37,12 @@ def cut(items: Iterable[T], size_of: Callable[[T], int], shard_size: int, alignm
 def numbered(pattern: str, count: int, **words: object) -> list[str]:
     """The names of `count` shards. In `pattern`, `{number}` counts from 1 to `{count}`, and `words` fill the rest."""
     return [pattern.format(number=number, count=count, **words) for number in range(1, count + 1)]
+
+
+def numbered_like(name: str) -> list[str]:
+    """All names of the series that a name such as `m-00002-of-00003.bin` speaks of. Empty for any other name."""
+    match = re.fullmatch(r"(?is)(.*-)[0-9]{5}(-of-([0-9]{5})\.\w+)", name)
+    return numbered("{before}{number:05}{after}", int(match[3]), before=match[1], after=match[2]) if match else []
 
 
 def regrouped(files: Sequence[str], stored: Iterable[Tensor], tensors: Iterable[Tensor]) -> dict[str, list[Tensor]]:

@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 from tensorio.adapter import registry
 from tensorio.adapter.format import parse
+from tensorio.adapter.shards import numbered_like
 from tensorio.errors import Error, Finding, FormatError
 from tensorio.files import paths, places
 from tensorio.files.local import Access
 from tensorio.files.source import Source
 from tensorio.ops.diagnosis import advised, impostors, text_damage
-from tensorio.ops.diagnosis.trials import numbered_like
 
 _USUAL_NAME = re.compile(r"^model\.json|weights_manifest\.json|(model|weight|shard).*\.bin", re.IGNORECASE)
 """Names that mark a model's file although their suffix is vague."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from tensorio.adapter.format import Scaled
 from tensorio.codecs import Array
+from tensorio.codecs.base import regrouped
 from tensorio.formats.onnx.graph import Graph, Node, Value
 from tensorio.formats.onnx.uses import MOVING, final_readers, source_of
 from tensorio.tensor import Tensor
@@ -93,7 +94,7 @@ class Packing(NamedTuple):
         """A row of float32 for each row of weights. Bytes are packed numbers, the first in the lowest bits."""
         values = tensor.array().reshape(self.rows, -1)
         if values.dtype == np.uint8:
-            values = values[..., None] >> np.arange(0, 8, self.bits, dtype=np.uint8) & 2**self.bits - 1
+            values = regrouped(values.reshape(-1), 1, 8, 8 // self.bits, self.bits)
         return values.reshape(self.rows, -1).astype(np.float32)
 
     def spread(self, parameter: Tensor, shape: tuple[int, ...]) -> Array:

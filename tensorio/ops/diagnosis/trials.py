@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import TypeAlias
 
 from tensorio.adapter.binding import Opener
+from tensorio.adapter.shards import numbered_like
 from tensorio.errors import Error, FormatError
 from tensorio.files.ranges import File
 from tensorio.files.source import Source
@@ -88,7 +89,7 @@ class Trials:
     def swap_for(self, failed: str) -> tuple[str, str] | None:
         """The two shards whose exchange mends the model, if there is just one such pair."""
         shards = [] if self.outline is None else self.outline.files[1:]
-        shards = shards or numbered_like(self.source.entry)
+        shards = shards or numbered_like(self.source.entry)  # reading parts that are out of order stops early
         shards = shards or [name for name in self.source.files if name != self.source.entry]
         if not 1 < len(shards) <= _MOST_TRIED:
             return None
@@ -96,13 +97,6 @@ class Trials:
         pairs = [(first, other) for other in shards if other != first and other in source]
         mending = [(a, b) for a, b in pairs if not self.failure({a: source.file(b), b: source.file(a)})]
         return mending[0] if len(mending) == 1 else None
-
-
-def numbered_like(name: str) -> list[str]:
-    """All names of the series that a name is one of. Reading parts that are out of order does not get to them all."""
-    if not (part := re.fullmatch(r"(.*-)\d{5}(-of-(\d{5})\.\w+)", name, re.DOTALL)):
-        return []
-    return [f"{part[1]}{number:05}{part[2]}" for number in range(1, int(part[3]) + 1)]
 
 
 def _plain_name(name: str) -> str:
