@@ -165,9 +165,8 @@ def _undone(error: FormatError, trials: Trials) -> tuple[dict[str, File], str] |
         whole = Composed(source.label(name), source.read(name)[start:])
         return {name: whole}, f"dropped the first {start:,} bytes of {name!r}, after which its download began again"
     if error.kind == "missing-file" and (packed := f"{name}.gz") in source:
-        return {
-            name: _spooled(source, name, _unpacked(source, packed))
-        }, f"unpacked {packed!r} for the missing {name!r}"
+        unpacked = _spooled(source, name, _unpacked(source, packed))
+        return {name: unpacked}, f"unpacked {packed!r} for the missing {name!r}"
     other = trials.stand_in_for(name) if error.kind == "missing-file" else None
     if other and not (source.folder and belongs_to_a_model(os.path.join(source.folder, other))):
         return {name: source.file(other)}, f"took {other!r} for the missing {name!r}"

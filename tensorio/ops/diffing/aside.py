@@ -49,9 +49,11 @@ def _in_graph(side: Side, weight: Weight) -> str | None:
         weight.role is None or is_gate_bias or (fill in _NEUTRAL and weight.is_vector and not weight.gates)
     ):
         return "a constant of the graph"
-    if weight.role is None and _is_mask(side, weight):
+    if weight.role is not None:
+        return None
+    if _is_mask(side, weight):
         return "a mask"
-    return "an encoding of positions" if weight.role is None and _encodes_positions(side, weight) else None
+    return "an encoding of positions" if _encodes_positions(side, weight) else None
 
 
 def _is_a_setting(value: float | None, graph: Side) -> bool:

@@ -90,15 +90,17 @@ class Scaling:
 
     def find_silenced(self, target: Weight) -> bool:
         """For a weight of zeros: whether a batch norm with a gain of zero made it, as residual blocks start out."""
+        if not self._norms.is_named:  # any vector of zeros would pass for the gain
+            return False
         ledger = self._ledger
         namesake = ledger.namesake(target)
         for source in [namesake] if namesake else ledger.unused():
             if source.size != target.size or source.kind != "float" or source.is_vector:
                 continue
-            for _, channels, change in self._unused.find(target, source):
-                zeros = np.zeros(channels.total)
-                is_layer = self._norms.is_named and _are_outputs(Likeness(source, channels, change), target)
-                if is_layer and self._fold(_Layer(target, Take(source.name), channels, change), Bounds(zeros, zeros)):
+            for likeness in self._unused.find(target, source):
+                layer = _Layer(target, Take(source.name), likeness.channels, likeness.transform)
+                zeros = np.zeros(likeness.channels.total)
+                if _are_outputs(likeness, target) and self._fold(layer, Bounds(zeros, zeros)):
                     return True
         return False
 

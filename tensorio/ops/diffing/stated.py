@@ -62,12 +62,15 @@ def _enforce_modules(ledger: Ledger) -> None:
             by_module[users[0].module][target] = sources[proofs[0].recipe.sources[0]]
     # Either side may have names of outer modules that the other lacks. Most weights show which.
     seen = (_prefixes(module, source.family) for module, made in by_module.items() for source in made.values())
-    ((in_graph, in_first), _), *_ = [*Counter(filter(None, seen)).most_common(1), (("", ""), 0)]
+    votes = Counter(filter(None, seen))
+    in_graph, in_first = max(votes, key=votes.__getitem__, default=("", ""))
     for module, made in by_module.items():
+        if not module.startswith(in_graph):
+            continue
         family = in_first + module.removeprefix(in_graph)
         for target, source in made.items():
             own = sources.get(family + source.name[len(source.family) :])
-            if own is None or own.shape != source.shape or own in made.values() or not module.startswith(in_graph):
+            if own is None or own.shape != source.shape or own in made.values():
                 continue
             if agreement(ledger.first.values(own), ledger.first.values(source)) is None:  # so they are not tied
                 reason = f"the graph uses {source.name} where {own.name} belongs"
