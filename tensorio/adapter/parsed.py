@@ -53,6 +53,10 @@ class Parsed:
         """The error for a tensor whose description is wrong. Override it to point at that description."""
         return self.reader.source.error(f"tensor {tensor.name!r} {cause}", tensor.file, tensor.offset, tensor.name)
 
+    def tied(self) -> Iterable[Sequence[str]]:
+        """Each group of names that stand for one tensor, such as a language model's embedding and its head."""
+        return ()
+
     def reopening(self, options: dict[str, Any], files: Mapping[str, object] | None) -> dict[str, Any]:
         """The read options with which a pickled model is opened again: from its path, or else from `files`."""
         return options

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 
@@ -43,6 +44,12 @@ class Checkpoint(Parsed):
         """By file name."""
         self.index = index
         self.weights_only = not any(layout.is_script for layout in layouts.values())
+
+    def tied(self) -> list[list[str]]:
+        groups = defaultdict(list)
+        for tensor in self.tensors:
+            groups[tensor.site.file, tensor.site.stem, tensor.site.identity].append(tensor.name)
+        return [names for names in groups.values() if len(names) > 1]
 
 
 def recognises(head: bytes, source: Source) -> bool:

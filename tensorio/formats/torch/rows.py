@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -36,6 +36,8 @@ class Site(NamedTuple):
     file: str
     stem: str
     number: int
+    identity: Hashable
+    """Within one pickle, it is the same for the names of a tied tensor."""
     linear: Callable[[], Linear] | None = None
     """For a quantized tensor, what its integers stand for."""
 
@@ -129,11 +131,12 @@ class Lister:
             windows = [what for what in described if type(what) is Window]
             self._as_one = dict.fromkeys(key for key, _ in overlapping(windows))
             unlisted = followers(found, described)
-            for number, ((name, _, _), what) in enumerate(zip(found, described, strict=True)):
+            for number, ((name, record, _), what) in enumerate(zip(found, described, strict=True)):
                 if number in unlisted:
                     continue
                 linear = self._linear(pickled, what) if type(what) is Window and what.quantizer else None
-                rows.append(self._row(prefix + name, pickled, what, Site(layout.file, pickled.stem, number, linear)))
+                site = Site(layout.file, pickled.stem, number, what[:-1] if type(what) is Window else record, linear)
+                rows.append(self._row(prefix + name, pickled, what, site))
         except fields.Malformed as error:
             raise layout.error(pickled, error, name) from None
         return rows

@@ -29,6 +29,7 @@ def by_name(store: Store, new: Side, layout: str | None, include: Patterns | Non
     layout = layout or _stated_layout(store, new, [source for source in sources if source.name in targets])
     unknown = [source.name for source in sources if source.name not in targets and not aside.is_counter(source)]
     pairs = [_pair(source, targets[source.name], new) for source in sources if source.name in targets]
+    pairs += [_pair(source, targets[name], new) for name, source in _tied_to(store, sources).items()]
     undoings = {source: _undoing(source, target, layout) for source, target in pairs}
     fitting = [(source, target, undo) for source, target in pairs if isinstance(undo := undoings[source], Transform)]
     faults = [fault for fault in undoings.values() if isinstance(fault, str)]
@@ -46,6 +47,26 @@ def by_name(store: Store, new: Side, layout: str | None, include: Patterns | Non
             if not _is_held(store, source, target, undo):
                 store.put(target, partial(_values, source, undo))
     refuse(_stale_copies(store, new) + _merged(store))
+
+
+def _tied_to(store: Store, sources: list[Weight]) -> dict[str, Weight]:
+    """The names that were not given but are tied to one that was, each with the source that it follows.
+
+    `named_parameters()` lists a tied weight once. Left alone, its other name would load the old values over the new.
+    """
+    given, followers = {source.name: source for source in sources}, {}
+    for names in store.model.binding.parsed.tied():
+        leaders = [given[name] for name in names if name in given]
+        others = [name for name in names if name not in given and name in store.side.weights]
+        if not (leaders and others):
+            continue
+        if not all(np.array_equal(leaders[0].tensor.array(), leader.tensor.array()) for leader in leaders[1:]):
+            raise Error(
+                f"{listed([leader.name for leader in leaders])} are tied and are given different values, "
+                f"so {listed(others)}, tied to them, must be given too"
+            )
+        followers |= dict.fromkeys(others, leaders[0])
+    return followers
 
 
 def _rescaled(store: Store, fitting: list[tuple[Weight, Weight, Transform]]) -> list[str]:

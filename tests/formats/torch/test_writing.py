@@ -267,3 +267,25 @@ def test_torch_tensors_are_taken_as_they_come(tmp_path):
     assert flattened(torch.load(path)) == flattened(dict(net.named_parameters()))
     tensorio.save(path, value := views())
     assert flattened(torch.load(path)) == flattened(value)
+
+
+@both_layouts
+@pytest.mark.parametrize("whole", [False, True], ids=["state dict", "module"])
+def test_update_gives_tied_names_the_new_value_together(layout, whole, tmp_path):
+    net = Net()
+    torch.save(net if whole else net.state_dict(), path := tmp_path / "a.pt", **layout)
+    net.embed.weight.detach().add_(1)
+    assert tensorio.update(path, net.named_parameters(), path) == ["embed.weight", "head.weight"]
+    found = torch.load(path, weights_only=not whole)
+    state = found.state_dict() if whole else found
+    assert state["embed.weight"].data_ptr() == state["head.weight"].data_ptr()
+    (fresh := Net()).load_state_dict(state)
+    assert fresh.embed.weight.equal(net.embed.weight)
+
+
+def test_update_unties_names_that_are_given_different_values(tmp_path):
+    data, new = saved(dict.fromkeys("abc", torch.zeros(2))), {"a": torch.ones(2), "b": torch.zeros(2)}
+    with pytest.raises(tensorio.Error, match="'c', tied to them, must be given"):
+        tensorio.update(data, new, tmp_path / "a.pt")
+    tensorio.update(data, new := {**new, "c": torch.full((2,), 2.0)}, tmp_path / "a.pt")
+    assert flattened(torch.load(tmp_path / "a.pt")) == flattened(new)
