@@ -8,6 +8,8 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar
 
 from tensorio import codecs
 from tensorio.adapter import placing
+from tensorio.adapter.graph import Graph
+from tensorio.adapter.graph import Operator as Operator
 from tensorio.adapter.options import NoOptions, made
 from tensorio.adapter.parsed import Changes, Parsed
 from tensorio.adapter.reader import Reader
@@ -43,22 +45,6 @@ class Inner(NamedTuple):
     """Given other `data`, the entry from `offset` on."""
 
 
-class Operator(NamedTuple):
-    """One step of a model's graph."""
-
-    name: str
-    type: str
-    inputs: Sequence[str]
-    """The results that it reads, weights aside."""
-    outputs: Sequence[str]
-    weights: Sequence[str]
-    """The names of the tensors that it reads."""
-    numbers: Sequence[float] = ()
-    """The floats among its own settings, where an exporter may have put a weight of one value."""
-    module: str = ""
-    """The path of the PyTorch module that it was exported from, such as `layers.0.query`, if the model says."""
-
-
 class Scaled(NamedTuple):
     """What the integers of a quantized tensor stand for."""
 
@@ -71,7 +57,7 @@ class Scaled(NamedTuple):
 
 
 class Repaired(NamedTuple):
-    """A mended model, and a sentence for each thing that was done to it."""
+    """A repaired model, and a sentence for each thing that was done to it."""
 
     files: Files
     actions: list[str]
@@ -125,6 +111,10 @@ class Format(Generic[P]):
         """The graph, in the order that it runs."""
         return ()
 
+    def graph(self, parsed: P) -> Graph:
+        """Makes `parsed.graph`, which every job asks. By default it has the `operators`, with no facts about them."""
+        return Graph(self.operators(parsed), parsed.named)
+
     def scales(self, parsed: P) -> Mapping[str, Scaled]:
         """The tensors that are stored as integers beside a scale, by name."""
         return {}
@@ -151,9 +141,9 @@ class Format(Generic[P]):
         return ()
 
     def repair(self, name: str, parsed: P) -> Repaired:
-        """A copy, as the entry `name`, without the faults that have exactly one right mend.
+        """A copy, as the entry `name`, without the faults that have exactly one right fix.
 
-        `parsed` was read with `strict=False`. Faults that cannot be mended are left; the core then refuses the result.
+        `parsed` was read with `strict=False`. Faults that cannot be fixed are left; the core then refuses the result.
         """
         return Repaired(self.write(name, Changes(parsed.tensors, base=parsed), parsed, self.WriteOptions()), [])
 
@@ -206,6 +196,25 @@ class Format(Generic[P]):
         return Example({file: bytes(data) for file, data in files.items()}, arrays)
 
 
+class GraphFormat(Format[P]):
+    """A format that gives its `graph`, with facts about the operators. The graph then says what the tensors are for."""
+
+    def graph(self, parsed: P) -> Graph:
+        raise NotImplementedError
+
+    def operators(self, parsed: P) -> Iterable[Operator]:
+        return parsed.graph.operators
+
+    def roles(self, parsed: P) -> Mapping[str, Role]:
+        return parsed.graph.roles()
+
+    def constants(self, parsed: P) -> Collection[str]:
+        return parsed.graph.constants()
+
+    def expects_non_finite(self, parsed: P) -> Collection[str]:
+        return parsed.graph.non_finite()
+
+
 def parse(
     format: Format[P],
     source: Source | Reader,
@@ -218,7 +227,7 @@ def parse(
     given: object = made(format.ReadOptions, options or {}, f"opening {format.name}")
     with Paused():
         parsed = format.read(reader, given)
-        parsed.settle(reader, format.weights_only)
+        parsed.settle(reader, format.weights_only, format.graph)
     return parsed
 
 

@@ -9,10 +9,12 @@ from itertools import starmap
 from operator import itemgetter
 from typing import Any, cast
 
+from tensorio.adapter.graph import Graph
 from tensorio.adapter.names import unique_names
 from tensorio.adapter.reader import Reader
 from tensorio.errors import FormatError
 from tensorio.files import paths
+from tensorio.host.collector import Paused
 from tensorio.schemas import fields
 from tensorio.tensor import Row, Tensor, as_row
 
@@ -49,6 +51,12 @@ class Parsed:
     def named(self) -> dict[str, Tensor]:
         return dict(zip(self.rows, self.tensors, strict=True))
 
+    @cached_property
+    def graph(self) -> Graph:
+        """What the format's `graph` gives."""
+        with Paused():
+            return self._make_graph(self)
+
     def fault(self, tensor: Tensor, cause: str) -> FormatError:
         """The error for a tensor whose description is wrong. Override it to point at that description."""
         return self.reader.source.error(f"tensor {tensor.name!r} {cause}", tensor.file, tensor.offset, tensor.name)
@@ -61,9 +69,10 @@ class Parsed:
         """The read options with which a pickled model is opened again: from its path, or else from `files`."""
         return options
 
-    def settle(self, reader: Reader, weights_only: bool) -> None:
+    def settle(self, reader: Reader, weights_only: bool, make_graph: Callable[[Any], Graph]) -> None:
         """Name the files and the tensors, and refuse a tensor that does not fit its bytes."""
         self.reader = reader
+        self._make_graph = make_graph
         vars(self).setdefault("weights_only", weights_only)
         self.files = list(dict.fromkeys([reader.entry, *(self.files or reader.source.files)]))
         rows, self._given = cast(Sequence[Row], self._given), ()

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from tensorio.adapter.format import Example, Files, Format, Operator, Repaired, Scaled
+from tensorio.adapter.format import Example, Files, GraphFormat, Repaired, Scaled
+from tensorio.adapter.graph import Graph
 from tensorio.adapter.parsed import Changes
 from tensorio.adapter.reader import Reader
 from tensorio.adapter.registry import register
@@ -17,7 +18,7 @@ from tensorio.formats.onnx import external, options, read
 from tensorio.formats.onnx.read import Onnx
 from tensorio.model import Model
 from tensorio.schemas import fields, onnx
-from tensorio.tensor import Role, Tensor
+from tensorio.tensor import Tensor
 
 
 class OnnxModel(Model):
@@ -40,7 +41,7 @@ class OnnxModel(Model):
 
 
 @register
-class OnnxFormat(Format[Onnx]):
+class OnnxFormat(GraphFormat[Onnx]):
     name = "onnx"
     schema = onnx.File
     suffixes = SUFFIXES[name]
@@ -64,30 +65,15 @@ class OnnxFormat(Format[Onnx]):
 
         return metadata.described(parsed)
 
-    def roles(self, parsed: Onnx) -> Mapping[str, Role]:
-        from tensorio.formats.onnx import uses
+    def graph(self, parsed: Onnx) -> Graph:
+        from tensorio.formats.onnx import graph
 
-        return uses.roles(parsed.graph)
-
-    def operators(self, parsed: Onnx) -> Iterable[Operator]:
-        from tensorio.formats.onnx import uses
-
-        return uses.operators(parsed.graph)
+        return graph.graph(parsed)
 
     def scales(self, parsed: Onnx) -> Mapping[str, Scaled]:
         from tensorio.formats.onnx import scales
 
         return scales.scales(parsed.graph)
-
-    def constants(self, parsed: Onnx) -> Collection[str]:
-        from tensorio.formats.onnx import uses
-
-        return uses.constants(parsed.graph)
-
-    def expects_non_finite(self, parsed: Onnx) -> Collection[str]:
-        from tensorio.formats.onnx import uses
-
-        return uses.non_finite(parsed.graph)
 
     def verify(self, parsed: Onnx) -> Iterator[Finding]:
         from tensorio.formats.onnx import rules

@@ -1,223 +1,169 @@
-"""A model's nodes as plain objects, with each name that they read led to what defines it."""
+"""A model's nodes as a `Graph`, and the facts about ONNX's operators."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping
-from itertools import pairwise
+from functools import cache
 from typing import Any
 
-from tensorio.schemas import fields, onnx, protobuf
-from tensorio.tensor import Tensor
-
-_OUTLINE = protobuf.Search(
-    onnx.ModelProto,
-    onnx.TensorProto,
-    {
-        onnx.ModelProto: ["graph", "functions", "training_info"],
-        onnx.TrainingInfoProto: ["initialization", "algorithm"],
-        onnx.FunctionProto: ["input", "output", "node"],
-        onnx.GraphProto: ["node", "initializer", "sparse_initializer", "input", "output"],
-        onnx.NodeProto: ["input", "output", "name", "op_type", "domain", "attribute", "metadata_props"],
-        onnx.StringStringEntryProto: ["key", "value"],
-        onnx.AttributeProto: ["name", "type", "i", "ints", "ref_attr_name", "t", "tensors", "g", "graphs"],
-        onnx.TensorProto: ["name"],
-        onnx.ValueInfoProto: ["name"],
-    },
+from tensorio.adapter.graph import (
+    AFTER_FIRST,
+    BIAS,
+    EVERY_SLOT,
+    NORM,
+    UNKNOWN,
+    Graph,
+    Operator,
+    OperatorKind,
+    Parameter,
 )
+from tensorio.formats.onnx.read import Onnx
+from tensorio.formats.onnx.scopes import Node
+from tensorio.schemas import onnx
+from tensorio.tensor import Role, Tensor
+
+_KERNEL = ("kd", "kh", "kw")
 
 
-def qualified(domain: str, operator: str) -> str:
-    """An operator, after its domain and a colon unless that is the standard one."""
-    return f"{domain}:{operator}" if domain else operator
+def _convolution(operator: Operator, rank: int) -> Role:
+    kind, channels = ("transposed", ("in", "out")) if operator.type == "ConvTranspose" else ("conv", ("out", "in"))
+    return Role(kind, (*channels, *_KERNEL[max(5 - rank, 0) :]), operator.site.integer("group", 1))
 
 
-class Value:
-    """What one name of a scope stands for: an input, a stored tensor, or the result of a node."""
-
-    __slots__ = ("is_input", "is_output", "maker", "name", "readers", "scope", "tensor")
-
-    def __init__(self, name: bytes, scope: int) -> None:
-        self.name = name
-        self.scope = scope
-        self.tensor: Tensor | None = None
-        self.maker: int | None = None
-        self.readers: list[tuple[int, int]] = []
-        """Each node that reads it, and as which of its inputs."""
-        self.is_input = self.is_output = False
+def _dense(operator: Operator, rank: int) -> Role:
+    return Role("dense", ("out", "in") if operator.attributes.get("transB") else ("in", "out"))
 
 
-class Node:
-    """`inputs` and `outputs` have None for one that is left out, or that nothing defines."""
-
-    __slots__ = ("domain", "index", "inputs", "op", "outline", "outputs", "scope")
-
-    def __init__(self, outline: protobuf.Outline, scope: int, index: int) -> None:
-        self.outline = outline
-        self.scope = scope
-        self.index = index
-        """Its place among the nodes of its scope."""
-        self.domain = "" if outline.get("domain", b"ai.onnx") == b"ai.onnx" else protobuf.text(outline["domain"])
-        self.op = qualified(self.domain, protobuf.text(outline.get("op_type", b"")))
-        self.inputs: list[Value | None] = []
-        self.outputs: list[Value | None] = []
-
-    @property
-    def name(self) -> str:
-        """Its own name, or else that of its first result."""
-        return protobuf.text(self.outline.get("name") or self.outline.get("output", [b""])[0])
-
-    @property
-    def module(self) -> str:
-        """The path of the PyTorch module that it came from, as either of torch's exporters records it."""
-        for entry in self.outline.get("metadata_props", ()):
-            if entry.get("key") == b"pkg.torch.onnx.name_scopes":
-                # As in "['', 'layers', 'layers.0', 'linear_1']": each module around it, and then the node itself.
-                scopes = re.findall(r"'([^']*)'", protobuf.text(entry.get("value", b"")))
-                return scopes[-2] if len(scopes) > 1 else ""
-        # As in "/layers/layers.0/query/MatMul", where an item of a list repeats the name of the list.
-        steps = self.name.split("/")[1:-1] if self.name.startswith("/") else []
-        return ".".join(step for step, inner in pairwise([*steps, ""]) if not inner.startswith(f"{step}."))
-
-    def input(self, slot: int) -> Value | None:
-        return self.inputs[slot] if slot < len(self.inputs) else None
-
-    def attribute(self, name: bytes) -> protobuf.Outline:
-        return next((found for found in self.outline.get("attribute", ()) if found.get("name") == name), {})
-
-    def number(self, name: bytes, default: int = 0) -> int:
-        """The value of an integer attribute."""
-        attribute = self.attribute(name)
-        return protobuf.signed(attribute.get("i", 0)) if attribute else default
+def _slope(operator: Operator, rank: int) -> Role:
+    return Role("other", ("out", *["1"] * (rank - 1)))
 
 
-class Scope:
-    """A graph or a function. Its nodes see its own names, and those of the scopes around it."""
-
-    def __init__(self, path: fields.Path, parent: Scope | None, owner: int | None) -> None:
-        self.path = path
-        """The way to its message from the `ModelProto`."""
-        self.parent = parent
-        self.owner = owner
-        """For a subgraph, the node that has it as an attribute."""
-        self.values: dict[bytes, Value] = {}
-        self.nodes = range(0)
-        self.outputs: list[bytes] = []
-        self.redefined: list[bytes] = []
-        """The names that a node's result takes, although they were in use."""
-
-    def find(self, name: bytes) -> Value | None:
-        scope: Scope | None = self
-        while scope is not None and name not in scope.values:
-            scope = scope.parent
-        return None if scope is None else scope.values[name]
-
-    def record(self, model: protobuf.Record) -> protobuf.Record:
-        """Its message under a `ModelProto`."""
-        found: Any = model
-        for step in self.path:
-            found = found[step]
-        record: protobuf.Record = found
-        return record
+def _recurrent(gates: str) -> OperatorKind:
+    """`gates` has their order, in PyTorch's letters."""
+    matrix = Parameter("recurrent", Role("recurrent", ("direction", "gates", "in"), gates=gates))
+    bias = Parameter("bias", Role("recurrent", ("direction", "gates"), gates=gates * 2))
+    return OperatorKind({1: matrix, 2: matrix, 3: bias, 7: _FACTOR})
 
 
-class Graph:
-    """All scopes and nodes of a model, in file order. They refer to each other by index, which makes no cycles.
+_CONV, _DENSE = Parameter("weight", _convolution), Parameter("weight", _dense)
+_FACTOR = Parameter("weight")
+"""A weight whose axes the operator does not tell, as on the left of a product."""
+_MOVES = OperatorKind(rearranges=(0,), settings=AFTER_FIRST)
+_ROWS = {
+    "Conv ConvTranspose com.microsoft:FusedConv": OperatorKind({0: _FACTOR, 1: _CONV, 2: BIAS}),
+    "ConvInteger": OperatorKind({0: _FACTOR, 1: _CONV}),
+    "QLinearConv": OperatorKind({0: _FACTOR, 3: _CONV, 8: BIAS}),
+    "Gemm": OperatorKind({0: _FACTOR, 1: _DENSE, 2: BIAS}),
+    "MatMul MatMulInteger": OperatorKind({0: _FACTOR, 1: _DENSE}, "product"),
+    "QLinearMatMul": OperatorKind({0: _FACTOR, 3: _DENSE}),
+    "Einsum": OperatorKind(dict.fromkeys(range(8), _FACTOR), "product"),
+    "BatchNormalization InstanceNormalization LayerNormalization": OperatorKind(NORM),
+    "GroupNormalization RMSNormalization": OperatorKind(NORM),
+    "PRelu": OperatorKind({1: Parameter("slope", _slope)}),
+    "LSTM": _recurrent("iofg"),
+    "GRU": _recurrent("zrn"),
+    "RNN": _recurrent("h"),
+    "Identity Cast QuantizeLinear DequantizeLinear": OperatorKind(decodes=True),
+    "com.microsoft:QuantizeLinear com.microsoft:DequantizeLinear": OperatorKind(decodes=True),
+    "CastLike": OperatorKind(decodes=True, settings=AFTER_FIRST),
+    "Reshape Flatten Squeeze Unsqueeze Slice Split Expand Tile GatherElements GatherND Trilu": _MOVES,
+    "Transpose": _MOVES._replace(action="transpose"),
+    "Gather": _MOVES._replace(parameters={0: Parameter("table")}),
+    "Concat": OperatorKind(rearranges=EVERY_SLOT),
+    "Add": OperatorKind(action="add"),
+    "Mul": OperatorKind(action="multiply"),
+    "Sin Cos": OperatorKind(action="periodic", exact=EVERY_SLOT),
+    "Resize Upsample Dropout Pow": OperatorKind(settings=AFTER_FIRST),
+    "Range OneHot NonMaxSuppression": OperatorKind(settings=AFTER_FIRST, exact=EVERY_SLOT),
+    "Clip Pad": OperatorKind(settings=AFTER_FIRST, takes_infinity=True),
+    "ConstantOfShape": OperatorKind(settings=EVERY_SLOT, takes_infinity=True),
+    "Where Min Max": OperatorKind(takes_infinity=True),
+    "Equal Less LessOrEqual Greater GreaterOrEqual": OperatorKind(exact=EVERY_SLOT, takes_infinity=True),
+    "Floor Ceil Round Mod Tan Log Reciprocal BitCast": OperatorKind(exact=EVERY_SLOT),
+    "Div GridSample RoiAlign MaxRoiPool": OperatorKind(exact=AFTER_FIRST),
+}
+_KINDS = {op: kind for ops, kind in _ROWS.items() for op in ops.split()}
+_QUANTIZED = ("Quant", "quant", "QLinear", ":Q", "Integer", "NBits", "Bnb4")
+"""Parts of the names of operators on quantized values. Their float inputs are scales, or must fall on the same step."""
 
-    `sites` are the model's tensors by where their messages start.
-    """
-
-    def __init__(self, model: protobuf.Record, sites: Mapping[int, Tensor]) -> None:
-        self.scopes: list[Scope] = []
-        self.nodes: list[Node] = []
-        self.stored: list[Value] = []
-        """The values that are tensors: initializers, and the results of `Constant` nodes."""
-        outline, hits = _OUTLINE.outlined(model)
-        for found, _, start, _, _ in hits:
-            found["tensor"] = sites.get(start)
-        main = self._add(outline.get("graph", {}), ("graph",), None)
-        for index, step in enumerate(outline.get("training_info", ())):
-            for name, graph in step.items():
-                self._add(graph, ("training_info", index, name), main)
-        for index, function in enumerate(outline.get("functions", ())):
-            self._add(function, ("functions", index), None)
-
-    def readers(self, value: Value | None) -> list[tuple[Node, int]]:
-        return [(self.nodes[index], slot) for index, slot in value.readers] if value else []
-
-    def maker(self, value: Value | None) -> Node | None:
-        return None if value is None or value.maker is None else self.nodes[value.maker]
-
-    def enclosing(self, index: int, scope: int) -> int:
-        """The node of `scope` that has the node `index` in a subgraph, at any depth, or else that node itself."""
-        while (inner := self.nodes[index].scope) != scope and (owner := self.scopes[inner].owner) is not None:
-            index = owner
-        return index
-
-    def _add(
-        self, outline: protobuf.Outline, path: fields.Path, parent: Scope | None, owner: int | None = None
-    ) -> Scope:
-        scope, number = Scope(path, parent, owner), len(self.scopes)
-        self.scopes.append(scope)
-        values = scope.values
-        for name in _names(outline.get("input", ())):
-            if name in values:
-                scope.redefined.append(name)
-            values.setdefault(name, Value(name, number)).is_input = True
-        sparse = [found["values"] for found in outline.get("sparse_initializer", ()) if "values" in found]
-        for found in *outline.get("initializer", ()), *sparse:
-            name = found.get("name", b"")
-            values.setdefault(name, Value(name, number)).tensor = found["tensor"]
-        # Every name is defined before any is looked up, since runtimes sort the nodes themselves.
-        nodes = [Node(found, number, index) for index, found in enumerate(outline.get("node", ()))]
-        first = len(self.nodes)
-        self.nodes += nodes
-        scope.nodes = range(first, len(self.nodes))
-        for index, node in enumerate(nodes, first):
-            node.outputs = [self._result(scope, name, node, index) for name in node.outline.get("output", ())]
-        self.stored += [value for value in values.values() if value.tensor]
-        for index, node in enumerate(nodes, first):
-            for slot, name in enumerate(node.outline.get("input", ())):
-                node.inputs.append(value := (values.get(name) or scope.find(name)) if name else None)
-                if value:
-                    value.readers.append((index, slot))
-            for steps, inner in _subgraphs(node):
-                self._add(inner, (*path, "node", node.index, "attribute", *steps), scope, index)
-        scope.outputs = _names(outline.get("output", ()))
-        for value in filter(None, map(scope.find, scope.outputs)):
-            value.is_output = True
-        return scope
-
-    def _result(self, scope: Scope, name: bytes, node: Node, index: int) -> Value | None:
-        if not name:
-            return None
-        # To onnxruntime a `Constant` is an initializer, and of those it takes the last with each name.
-        if name in scope.values and not (node.op == "Constant" and scope.values[name].tensor):
-            scope.redefined.append(name)
-        scope.values[name] = value = Value(name, node.scope)
-        value.maker = index
-        if node.op == "Constant":
-            value.tensor = next(held_tensors(node), None)
-        return value
+_SHAPING = {"If": (0,), "ConstantOfShape": (0,), "Range": (0, 1, 2), "Slice": (1, 2, 3, 4), "Resize": (2, 3)}
+_SHAPING |= dict.fromkeys(["Reshape", "Expand", "Squeeze", "Unsqueeze", "Pad", "Tile", "TopK", "Split", "OneHot"], (1,))
+_SHAPING |= {f"Reduce{name}": (1,) for name in ("Sum", "Mean", "Max", "Min", "Prod", "L1", "L2")}
+"""The inputs on whose values the shape of a result, or the choice of a branch, depends."""
 
 
-def held_tensors(node: Node) -> Iterator[Tensor]:
-    """The tensors among a node's attributes."""
-    for attribute in node.outline.get("attribute", ()):
-        single = attribute.get("t") or attribute.get("sparse_tensor", {}).get("values")
-        for found in [single] if single else attribute.get("tensors", ()):
-            if found["tensor"]:
-                yield found["tensor"]
+def graph(parsed: Onnx) -> Graph:
+    """The nodes of all scopes, but for those that only hold a tensor. The `site` of each is its `Node`."""
+    values = [value for scope in parsed.scopes.scopes for value in scope.values.values()]
+    inputs = [value.edge for value in values if value.is_input]
+    outputs = [value.edge for value in values if value.is_output]
+    return Graph(_operators(parsed.scopes.nodes), parsed.named, inputs, outputs)
 
 
-def _subgraphs(node: Node) -> Iterator[tuple[fields.Path, protobuf.Outline]]:
-    for index, attribute in enumerate(node.outline.get("attribute", ())):
-        if "g" in attribute:
-            yield (index, "g"), attribute["g"]
-        for number, graph in enumerate(attribute.get("graphs", ())):
-            yield (index, "graphs", number), graph
+def _operators(nodes: list[Node]) -> Iterator[Operator]:
+    for node in nodes:
+        if node.op == "Constant" and node.held:
+            continue
+        # A name that nothing defines stays as it is.
+        pairs = zip(node.inputs, node.record.input, strict=True)
+        operands = [value.edge if value else name or None for value, name in pairs]
+        yield Operator.of(
+            node.name,
+            node.op.rpartition(":")[2],
+            operands + [tensor.name for tensor in node.held],
+            [value.edge for value in node.outputs if value],
+            module=node.module,
+            attributes=_Attributes(node),
+            kind=_cast_kind(node.integer("to")) if node.op == "Cast" else _kind(node.op),
+            site=node,
+        )
 
 
-def _names(items: list[protobuf.Outline] | list[bytes]) -> list[bytes]:
-    """A graph describes its inputs and outputs, and a function only names them."""
-    return [item if isinstance(item, bytes) else item.get("name", b"") for item in items]
+class _Attributes(Mapping[str, Any]):
+    """The attributes of a node, decoded when they are used."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    def __getitem__(self, name: str) -> Any:
+        attribute = self._node.attribute(name)
+        if attribute is None:
+            raise KeyError(name)
+        # Old files state no type, and some writers leave out a value of zero.
+        stated = (field for field, code in onnx.ATTRIBUTE_TYPES.items() if code == attribute.type or field in attribute)
+        return attribute[next(stated, "i")]
+
+    def __iter__(self) -> Iterator[str]:
+        return (attribute.name for attribute in self._node.record.attribute)
+
+    def __len__(self) -> int:
+        return len(self._node.record.attribute)
+
+
+def _cast_kind(code: int) -> OperatorKind:
+    dtype = onnx.DATA_TYPES[code][1] if code in onnx.DATA_TYPES else ""
+    # What becomes an integer may be an index that is kept as a float.
+    exact = () if "float" in dtype else EVERY_SLOT
+    return OperatorKind(action="widen" if dtype == "float32" else "", decodes=True, exact=exact)
+
+
+@cache
+def _kind(op: str) -> OperatorKind:
+    kind = _KINDS.get(op, UNKNOWN)
+    if any(part in op for part in _QUANTIZED):
+        return kind._replace(exact=EVERY_SLOT)
+    if op.startswith("ai.onnx.ml:"):  # the thresholds of trees
+        return OperatorKind(takes_infinity=True)
+    if "Softmax" in op or "Attention" in op:
+        return OperatorKind(action="softmax" if "Softmax" in op else "attention")
+    return kind
+
+
+def needed_for_shapes(graph: Graph) -> list[Tensor]:
+    """The tensors whose values onnxruntime reads to infer shapes, which it does before it opens external data."""
+    return [
+        value.tensor
+        for operator in graph.operators
+        for slot in _SHAPING.get(operator.site.op, ())
+        if (value := operator.site.input(slot)) and value.tensor
+    ]

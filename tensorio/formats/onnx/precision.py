@@ -11,13 +11,14 @@ from collections.abc import Collection, Iterable, Mapping
 from tensorio import codecs
 from tensorio.adapter.casting import kept
 from tensorio.adapter.format import needs_integers
+from tensorio.adapter.graph import has_only
 from tensorio.adapter.names import unique_names
 from tensorio.errors import Error
-from tensorio.formats.onnx import scales, uses
-from tensorio.formats.onnx.graph import Graph, Node, Scope, Value
+from tensorio.formats.onnx import scales
 from tensorio.formats.onnx.moving import CODES, Edits
 from tensorio.formats.onnx.options import WriteOptions
 from tensorio.formats.onnx.read import Onnx, SparseSite
+from tensorio.formats.onnx.scopes import Node, Scope, Value
 from tensorio.schemas import onnx, protobuf
 from tensorio.tensor import Tensor
 
@@ -29,15 +30,6 @@ _FLOAT = CODES["float32"]
 _TO = {"name": "to", "i": _FLOAT, "type": onnx.ATTRIBUTE_TYPES["i"]}
 _FLOAT16_LEAST = -65504
 _FLOAT16_LEAST_NORMAL = 2.0**-14
-_VARIANCE = 4
-_MULTIPLYING = {"Identity", "Cast", "Mul", "MatMul", "Einsum"}
-
-_EXACT = {"Range", "OneHot", "NonMaxSuppression", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
-_EXACT |= {"Floor", "Ceil", "Round", "Mod", "Sin", "Cos", "Tan", "Log", "Reciprocal", "BitCast"}
-"""Operators whose result can jump when an input is rounded."""
-_EXACT_AFTER_FIRST = {"Resize", "Upsample", "Div", "Pow", "Clip", "Pad", "GridSample", "RoiAlign", "MaxRoiPool"}
-_QUANTIZED = ("Quant", "quant", "QLinear", ":Q", "Integer", "NBits", "Bnb4")
-"""Parts of the names of operators on quantized values. Their float inputs are scales, or must fall on the same step."""
 
 
 def castable(parsed: Onnx, dtype: str) -> dict[str, Value]:
@@ -45,15 +37,15 @@ def castable(parsed: Onnx, dtype: str) -> dict[str, Value]:
     graph, found = parsed.graph, {}
     # Dynamic quantization applies its scales with a plain `Mul`.
     parameters = {name for scaled in scales.scales(graph).values() for name in scaled.parameters}
-    for value in graph.stored:
+    for value in parsed.scopes.stored:
         tensor = value.tensor
         if tensor is None or not _may_be_retyped(parsed, value, tensor) or tensor.codec.dtype_name == dtype:
             continue
         if tensor.codec.dtype_name in _FIRST_OPSET:
-            changes = bool(value.readers) and all(_widens(node) for node, _ in graph.readers(value))
+            changes = {use.kind.action for use in graph.uses(value.edge)} == {"widen"}
         else:
             is_large = tensor.codec.dtype_name == "float32" and tensor.size >= _LEAST_VALUES
-            changes = is_large and tensor.name not in parameters and not _is_needed_exactly(graph, value, tensor)
+            changes = is_large and tensor.name not in parameters and not graph.needs_exact(value.edge) and _fits(tensor)
         if changes:
             found[tensor.name] = value
     return found
@@ -70,15 +62,15 @@ def _dequantized(parsed: Onnx, tensors: list[Tensor], spared: Collection[str]) -
     graph, scaled, found = parsed.graph, scales.scales(parsed.graph), {}
     if scaled and any(parsed.named[tensor.name] is not tensor for tensor in tensors):
         raise Error("edits cannot be saved along with dequantizing; save them first")
-    for value in graph.stored:
+    for value in parsed.scopes.stored:
         if (tensor := value.tensor) is None or tensor.name not in scaled or tensor.name in spared:
             continue
         gives_floats = all(
-            node.op.endswith("DequantizeLinear")
-            and node.number(b"output_dtype") in (0, _FLOAT)
-            and (scale := uses.source_of(graph, node.input(1)))
+            operator.type == "DequantizeLinear"
+            and operator.site.integer("output_dtype") in (0, _FLOAT)
+            and (scale := graph.source(operator.operand(1)))
             and scale.codec.dtype_name == "float32"
-            for node, _ in graph.readers(value)
+            for operator, _ in graph.uses(value.edge)
         )
         if not (gives_floats and _may_be_retyped(parsed, value, tensor)):
             raise needs_integers("onnx")
@@ -87,25 +79,11 @@ def _dequantized(parsed: Onnx, tensors: list[Tensor], spared: Collection[str]) -
     return found
 
 
-def _widens(node: Node) -> bool:
-    return node.op == "Cast" and node.number(b"to") == _FLOAT
-
-
-def _is_needed_exactly(graph: Graph, value: Value, tensor: Tensor) -> bool:
-    for node, slot in uses.final_readers(graph, value, uses.MOVING | {"Identity"}):
-        if node.op in _EXACT or (slot and node.op in _EXACT_AFTER_FIRST) or any(map(node.op.__contains__, _QUANTIZED)):
-            return True
-        if node.op == "BatchNormalization" and slot == _VARIANCE:
-            return True  # the result is divided by its root, and it may be too small for float16
-        if node.op == "Cast" and "float" not in onnx.DATA_TYPES.get(node.number(b"to"), ("", "", ""))[1]:
-            return True  # indices that are kept as floats
-    if any(node.op in ("Sin", "Cos") for node, _ in uses.final_readers(graph, value, uses.MOVING | _MULTIPLYING)):
-        return True  # frequencies, whose error is multiplied by a position
-    if uses.has_only(tensor, lambda values: abs(values) < _FLOAT16_LEAST_NORMAL):
-        return not uses.has_only(tensor, lambda values: values == 0)
-    # A mask of float32's least value, which float16 lacks.
-    is_mask = uses.has_only(tensor, lambda values: (values == 0) | (values < _FLOAT16_LEAST))
-    return is_mask and not uses.has_only(tensor, lambda values: values == 0)
+def _fits(tensor: Tensor) -> bool:
+    """float16 lacks the least values, and float32's lowest, of which masks are made."""
+    is_tiny = has_only(tensor, lambda values: abs(values) < _FLOAT16_LEAST_NORMAL)
+    is_mask = has_only(tensor, lambda values: (values == 0) | (values < _FLOAT16_LEAST))
+    return not (is_tiny or is_mask) or has_only(tensor, lambda values: values == 0)
 
 
 def recast(parsed: Onnx, tensors: list[Tensor], options: WriteOptions) -> tuple[protobuf.Record, Edits]:
@@ -124,7 +102,7 @@ def recast(parsed: Onnx, tensors: list[Tensor], options: WriteOptions) -> tuple[
     model = protobuf.as_read(parsed.as_read)
     if chosen:
         _check_support(model, dtype)
-        rewiring = _Rewiring(parsed.graph, model)
+        rewiring = _Rewiring(parsed, model)
         rewiring.cast_instead(floats)
         if dtype == "float32":
             rewiring.remove_casts(chosen.values())
@@ -150,55 +128,56 @@ def _check_support(model: protobuf.Record, dtype: str) -> None:
 class _Rewiring:
     """Changes to the nodes of `model`, a fresh record of the bytes that `graph` describes."""
 
-    def __init__(self, graph: Graph, model: protobuf.Record) -> None:
-        self._graph = graph
-        self._records = [scope.record(model) for scope in graph.scopes]
+    def __init__(self, parsed: Onnx, model: protobuf.Record) -> None:
+        self._graph, self._scopes = parsed.graph, parsed.scopes
+        self._records = [scope.record(model) for scope in self._scopes.scopes]
         self._added: dict[int, dict[int, list[object]]] = defaultdict(lambda: defaultdict(list))
         """For each scope, the new nodes that go before the node of each index."""
         self._removed: dict[int, set[int]] = defaultdict(set)
         self._gone: set[Value] = set()
 
+    def _uses(self, value: Value) -> list[tuple[Node, int]]:
+        return [(operator.site, slot) for operator, slot in self._graph.uses(value.edge)]
+
     def add_casts(self, weights: list[Value]) -> None:
-        taken = list({protobuf.text(name) for scope in self._graph.scopes for name in scope.values})
-        names = unique_names([*taken, *(f"{protobuf.text(value.name)}_float32" for value in weights)])
+        taken = list({name for scope in self._scopes.scopes for name in scope.values})
+        names = unique_names([*taken, *(f"{value.name}_float32" for value in weights)])
         for value, name in zip(weights, names[len(taken) :], strict=True):
-            cast = {"input": [protobuf.text(value.name)], "output": [name], "op_type": "Cast", "attribute": [_TO]}
+            cast = {"input": [value.name], "output": [name], "op_type": "Cast", "attribute": [_TO]}
             self._added[value.scope][self._first_use(value)].append(cast)
             self._rename_uses(value, name)
 
     def cast_instead(self, weights: Iterable[Value]) -> None:
         """Turn the nodes that dequantize these weights into `Cast`s."""
-        for node, _ in (reader for value in weights for reader in self._graph.readers(value)):
+        for node, _ in (reader for value in weights for reader in self._uses(value)):
             record = self._records[node.scope].node[node.index]
             record.op_type, record.domain, record.input, record.attribute = "Cast", "", [record.input[0]], [_TO]
 
     def _first_use(self, value: Value) -> int:
         """The index of the first node of a value's scope that reads it, itself or in a subgraph."""
-        graph = self._graph
-        indexes = [graph.nodes[graph.enclosing(reader, value.scope)].index for reader, _ in value.readers]
+        indexes = [self._scopes.enclosing(node, value.scope).index for node, _ in self._uses(value)]
         return min(indexes, default=len(self._records[value.scope].node))
 
     def remove_casts(self, weights: Iterable[Value]) -> None:
-        graph = self._graph
         for value in weights:
-            for cast, _ in graph.readers(value):
+            for cast, _ in self._uses(value):
                 results = [result for result in cast.outputs if result]
-                readers = [node for result in results for node, _ in graph.readers(result)]
-                is_hidden = any(graph.scopes[node.scope].find(value.name) is not value for node in readers)
+                readers = [node for result in results for node, _ in self._uses(result)]
+                is_hidden = any(self._scopes.scopes[node.scope].find(value.name) is not value for node in readers)
                 if is_hidden or any(result.is_output for result in results):
                     continue  # its result's name is needed, and a cast from float32 to float32 does no harm
                 self._removed[cast.scope].add(cast.index)
                 self._gone.update(results)
                 for result in results:
-                    self._rename_uses(result, protobuf.text(value.name))
+                    self._rename_uses(result, value.name)
 
     def _rename_uses(self, value: Value, name: str) -> None:
-        for node, slot in self._graph.readers(value):
+        for node, slot in self._uses(value):
             self._records[node.scope].node[node.index].input[slot] = name
 
     def finish(self, types: Mapping[Value, int]) -> None:
         """Put the nodes in place, and have every description of these values state their new `types`."""
-        for number, (scope, record) in enumerate(zip(self._graph.scopes, self._records, strict=True)):
+        for number, (scope, record) in enumerate(zip(self._scopes.scopes, self._records, strict=True)):
             added, removed = self._added[number], self._removed[number]
             if added or removed:
                 nodes: list[object] = []
@@ -215,4 +194,4 @@ class _Rewiring:
 
 
 def _described(scope: Scope, info: protobuf.Record) -> Value | None:
-    return scope.find(protobuf.spelling(info.name))
+    return scope.find(info.name)

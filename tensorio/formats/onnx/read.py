@@ -22,7 +22,7 @@ from tensorio.schemas import fields, onnx, protobuf
 from tensorio.tensor import Row, Storage, Tensor, as_row
 
 if TYPE_CHECKING:
-    from tensorio.formats.onnx.graph import Graph
+    from tensorio.formats.onnx.scopes import Scopes
 
 _CODECS = {code: codecs.storage(name) for code, (_, name, _) in onnx.DATA_TYPES.items() if name != "object"}
 _SPARSE_PARTS = {"values", "indices"}
@@ -53,12 +53,12 @@ class Onnx(Parsed):
         return list(dict.fromkeys(link.location for link in self.links))
 
     @cached_property
-    def graph(self) -> Graph:
-        from tensorio.formats.onnx.graph import Graph
+    def scopes(self) -> Scopes:
+        from tensorio.formats.onnx.scopes import Scopes
 
         with Paused():
             sites = {t.site.values.site if isinstance(t.site, SparseSite) else t.site: t for t in self.tensors}
-            return Graph(self.as_read, sites)
+            return Scopes(self.as_read, sites)
 
     def fault(self, tensor: Tensor, cause: str) -> FormatError:
         return _fault(self.reader.source, self.as_read, tensor.name, cause, parts_of(tensor)[0].site)

@@ -9,9 +9,10 @@ from itertools import islice
 from typing import TypeVar
 
 from tensorio.errors import Finding, Note
-from tensorio.formats.onnx import external, signatures, uses
-from tensorio.formats.onnx.graph import Node, Scope, Value, qualified
+from tensorio.formats.onnx import external, signatures
+from tensorio.formats.onnx.graph import needed_for_shapes
 from tensorio.formats.onnx.read import Onnx, SparseSite, lacking_opsets
+from tensorio.formats.onnx.scopes import Node, Scope, Value, qualified
 from tensorio.schemas import fields, onnx, protobuf
 
 T = TypeVar("T")
@@ -50,8 +51,8 @@ class _Rules:
     def __init__(self, parsed: Onnx) -> None:
         self._parsed = parsed
         self._model = parsed.as_read
-        self._graph = graph = parsed.graph
-        self._types = {value: value.tensor.codec.dtype_name for value in graph.stored if value.tensor}
+        self._scopes = parsed.scopes
+        self._types = {value: value.tensor.codec.dtype_name for value in parsed.scopes.stored if value.tensor}
         self._functions = {qualified(found.domain, found.name): n for n, found in enumerate(self._model.functions)}
         self.file = parsed.reader.source.label(parsed.files[0])
         self.foreign: dict[str, None] = {}
@@ -79,10 +80,9 @@ class _Rules:
 
     def graph_faults(self) -> Iterator[Finding]:
         """Those of the main graph and of the functions that it calls. The runtime looks at nothing else."""
-        graph = self._graph
         # The scopes of the main graph, and those of each function.
         scopes: dict[fields.Path, list[Scope]] = defaultdict(list)
-        for scope in graph.scopes:
+        for scope in self._scopes.scopes:
             scopes[scope.path[:2] if scope.path[0] == "functions" else scope.path[:1]].append(scope)
         calls: dict[fields.Path, set[fields.Path]] = {}
         waiting: list[fields.Path] = [("graph",)]
@@ -95,24 +95,22 @@ class _Rules:
             for scope in scopes[caller]:
                 for cause in self._scope_faults(scope, opsets):
                     yield self._fault(f"{cause}, so onnxruntime refuses the model")
-            used = {graph.nodes[index].op for scope in scopes[caller] for index in scope.nodes}
+            used = {node.op for scope in scopes[caller] for node in scope.nodes}
             calls[caller] = {("functions", self._functions[op]) for op in used if op in self._functions}
             waiting += sorted(calls[caller])
-        if _circle(calls):
+        if _cycle(calls):
             yield self._fault("a function calls itself, so onnxruntime refuses the model")
-        if circle := _circle(self._dependencies()):
-            yield self._fault(f"node {graph.nodes[circle[0]].name!r} depends on its own result, so it cannot run")
+        if cycle := _cycle(self._dependencies()):
+            yield self._fault(f"node {self._scopes.nodes[cycle[0]].name!r} depends on its own result, so it cannot run")
 
     def _scope_faults(self, scope: Scope, opsets: dict[str, int]) -> Iterator[str]:
-        record, nodes = scope.record(self._model), [self._graph.nodes[index] for index in scope.nodes]
+        record, nodes = scope.record(self._model), scope.nodes
         is_function = scope.path[0] == "functions" and scope.parent is None
         yield from self._name_faults(scope, is_function)
         if not is_function:
             yield from self._input_faults(scope, record)
-            names = Counter(
-                node.outline["name"] for node in nodes if node.outline.get("name") and node.op != "Constant"
-            )
-            yield from (f"{n} nodes are named {protobuf.text(name)!r}" for name, n in names.items() if n > 1)
+            names = Counter(node.record.name for node in nodes if node.record.name and node.op != "Constant")
+            yield from (f"{n} nodes are named {name!r}" for name, n in names.items() if n > 1)
         for node in nodes:
             yield from (f"node {node.name!r} ({node.op}) {end}" for end in self._node_faults(node, opsets))
         if scope.path[0] == "graph" and scope.parent is None:
@@ -122,26 +120,27 @@ class _Rules:
 
     def _name_faults(self, scope: Scope, is_function: bool) -> Iterator[str]:
         for name in scope.redefined:
-            yield f"the name {protobuf.text(name)!r} is defined twice"
+            yield f"the name {name!r} is defined twice"
         for name in scope.outputs:
             if name not in scope.values and not is_function:
                 cause = "comes straight from an outer graph" if scope.find(name) else "is produced by nothing"
-                yield f"the output {protobuf.text(name)!r} {cause}"
+                yield f"the output {name!r} {cause}"
         for tensor in filter(None, (value.tensor for value in scope.values.values())):
             if isinstance(tensor.site, SparseSite) and (not tensor.site.indices or tensor.dtype.hasobject):
                 yield f"the sparse tensor {tensor.name!r} has no indices, or holds strings"
         for value in scope.values.values() if scope.parent else ():
             outer = scope.parent and scope.parent.find(value.name)
-            if outer and value.maker is not None and not value.tensor and self._precedes(outer, value.maker):
-                yield f"the name {protobuf.text(value.name)!r} of a subgraph is also defined in an outer graph"
+            is_result = value.producer is not None and not value.tensor
+            if outer and is_result and self._precedes(outer, self._scopes.nodes[value.producer or 0]):
+                yield f"the name {value.name!r} of a subgraph is also defined in an outer graph"
 
-    def _precedes(self, value: Value, node: int) -> bool:
+    def _precedes(self, value: Value, node: Node) -> bool:
         """Whether a value is there before a node of its scope, or of a subgraph, runs."""
-        return value.maker is None or value.maker < self._graph.enclosing(node, value.scope)
+        return value.producer is None or value.producer < self._scopes.enclosing(node, value.scope).number
 
     def _input_faults(self, scope: Scope, record: protobuf.Record) -> Iterator[str]:
         for info in record.input:
-            value, dtype = scope.values[protobuf.spelling(info.name)], _dtype(info)
+            value, dtype = scope.values[info.name], _dtype(info)
             if dtype and self._types.setdefault(value, dtype) != dtype:
                 yield f"the input {info.name!r} is declared as {dtype}, but its initializer is {self._types[value]}"
             if value.tensor and not _may_have_shape(info, value.tensor.shape):
@@ -151,12 +150,13 @@ class _Rules:
             if not (is_typed or value.tensor or scope.parent):
                 yield f"the input {info.name!r} has no type"
         for value in scope.values.values() if self._model.ir_version < 4 else ():
-            if value.tensor and value.maker is None and not (value.is_input or value.readers or value.is_output):
+            is_used = value.is_input or value.is_output or self._parsed.graph.uses(value.edge)
+            if value.tensor and value.producer is None and not is_used:
                 yield f"the initializer {value.tensor.name!r} is unused and no input, which IR version 3 does not allow"
 
     def _declaration_faults(self, scope: Scope, infos: Iterable[protobuf.Record]) -> Iterator[str]:
         for info in infos:
-            if (value := scope.values.get(protobuf.spelling(info.name))) is None:
+            if (value := scope.values.get(info.name)) is None:
                 continue
             declared, dtype = info.type and info.type.tensor_type, _dtype(info)
             if declared and "elem_type" in declared and not dtype:
@@ -165,13 +165,13 @@ class _Rules:
                 yield f"{info.name!r} is declared as {dtype}, but is {self._types[value]}"
 
     def _node_faults(self, node: Node, opsets: dict[str, int]) -> Iterator[str]:
-        for name, value in zip(node.outline.get("input", ()), node.inputs, strict=True):
+        for name, value in zip(node.record.input, node.inputs, strict=True):
             if name and value is None:
-                yield f"reads {protobuf.text(name)!r}, which nothing produces"
+                yield f"reads {name!r}, which nothing produces"
         if node.op in self._functions or node.domain.startswith(_BUILT_IN):
             return
         if node.op == "Constant":  # which the runtime makes an initializer before it checks any node
-            yield from () if "attribute" in node.outline else ["has no value"]
+            yield from () if "attribute" in node.record else ["has no value"]
         elif node.domain in signatures.LATEST_OPSETS:
             # For a set that the model does not name, onnxruntime takes its latest.
             opset = opsets.get(node.domain, signatures.LATEST_OPSETS[node.domain])
@@ -184,16 +184,15 @@ class _Rules:
             self.foreign[node.op] = None
 
     def _dependencies(self) -> dict[int, set[int]]:
-        """For each node, those that must run before it. Empty if the file's order shows that there is no circle."""
-        graph = self._graph
+        """For each node, those that must run before it. Empty if the file's order shows that there is no cycle."""
         edges: dict[int, set[int]] = {}
         is_sorted = True
-        for index, node in enumerate(graph.nodes):
+        for node in self._scopes.nodes:
             for value in node.inputs:
-                if value and value.maker is not None:
-                    reader = graph.enclosing(index, value.scope)
-                    edges.setdefault(reader, set()).add(value.maker)
-                    is_sorted = is_sorted and value.maker < reader
+                if value and value.producer is not None:
+                    consumer = self._scopes.enclosing(node, value.scope).number
+                    edges.setdefault(consumer, set()).add(value.producer)
+                    is_sorted = is_sorted and value.producer < consumer
         return {} if is_sorted else edges
 
     def external_faults(self) -> Iterator[Finding]:
@@ -204,7 +203,7 @@ class _Rules:
         for link in islice((link for link in links if link.has_odd_keys), 1):
             cause = f"tensor {link.name!r} has an unknown or repeated key in `external_data`, which onnxruntime refuses"
             yield self._fault(cause, "Remove that key")
-        needed = {tensor.site for tensor in uses.needed_for_shapes(self._graph)} if links else ()
+        needed = {tensor.site for tensor in needed_for_shapes(self._parsed.graph)} if links else ()
         for link in islice((link for link in links if link.site in needed), 1):
             cause = f"tensor {link.name!r} gives a shape or a condition, which onnxruntime needs in the model itself"
             fault = self._fault(cause, "Keep small tensors out of external data")
@@ -219,13 +218,13 @@ def _width_faults(scope: Scope, inputs: Iterable[protobuf.Record], nodes: list[N
     for info in inputs:
         declared = info.type and info.type.tensor_type and info.type.tensor_type.shape
         if declared and declared.dim and declared.dim[-1].dim_value > 0:
-            widths[scope.values[protobuf.spelling(info.name)]] = declared.dim[-1].dim_value
+            widths[scope.values[info.name]] = declared.dim[-1].dim_value
     for node in nodes:
         width, second = widths.get(node.input(0)), node.input(1)
         needed = result = width if node.op in _SAME_SHAPE else None
         if node.op in ("MatMul", "Gemm") and second in shapes and len(shape := shapes[second]) >= 2:
-            needed, result = shape[:-3:-1] if node.number(b"transB") else shape[-2:]
-            width = None if node.number(b"transA") else width
+            needed, result = shape[:-3:-1] if node.integer("transB") else shape[-2:]
+            width = None if node.integer("transA") else width
         elif node.op in _BROADCASTING and width and (other := widths.get(second)):
             needed, result = None if 1 in (width, other) else other, max(width, other)
         if width and needed and width != needed:
@@ -252,7 +251,7 @@ def _may_have_shape(info: protobuf.Record, shape: tuple[int, ...]) -> bool:
     return len(declared.dim) == len(shape) and all("dim_value" not in dim or dim.dim_value == n for dim, n in pairs)
 
 
-def _circle(edges: Mapping[T, Iterable[T]]) -> list[T]:
+def _cycle(edges: Mapping[T, Iterable[T]]) -> list[T]:
     try:
         TopologicalSorter(edges).prepare()
     except CycleError as error:

@@ -10,10 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorio.adapter.format import Scaled
+from tensorio.adapter.graph import Graph, Operator, Use
 from tensorio.codecs import Array
 from tensorio.codecs.base import regrouped
-from tensorio.formats.onnx.graph import Graph, Node, Value
-from tensorio.formats.onnx.uses import MOVING, final_readers, source_of
 from tensorio.tensor import Tensor
 
 _INPUTS = {
@@ -107,13 +106,12 @@ class Packing(NamedTuple):
 
 
 def scales(graph: Graph) -> dict[str, Scaled]:
-    """The tensors that every reader scales in the same way."""
+    """The tensors that every consumer scales in the same way."""
     found = {}
-    for value in graph.stored:
-        tensor = value.tensor
-        if tensor is None or tensor.codec.dtype_name in ("float32", "float16", "int64", "object"):
+    for tensor in graph.tensors.values():
+        if tensor.codec.dtype_name in ("float32", "float16", "int64", "object"):
             continue
-        scalings = set(_scalings(graph, value))
+        scalings = set(_scalings(graph, tensor.name))
         if len(scalings) == 1 and (scaling := scalings.pop()) and scaling.fits(tensor.shape):
             shape = (scaling.rows, scaling.columns) if isinstance(scaling, Packing) else tensor.shape
             values = Tensor.lazy(tensor.name, shape, np.dtype(np.float32), partial(scaling.values, tensor))
@@ -122,45 +120,54 @@ def scales(graph: Graph) -> dict[str, Scaled]:
     return found
 
 
-def _scalings(graph: Graph, value: Value) -> Iterator[Scaling | Packing | None]:
-    direct = set(final_readers(graph, value, {"Identity"}))
-    for node, slot in final_readers(graph, value, MOVING | {"Identity"}):
-        scaling = _scaling(graph, node, slot)
+def _scalings(graph: Graph, name: str) -> Iterator[Scaling | Packing | None]:
+    unmoved = {id(use) for use in graph.consumers(name, _copies)}
+    for use in graph.consumers(name, lambda use: _copies(use) or use.slot in use.kind.rearranges):
+        scaling = _scaling(graph, *use)
         # Once values have moved, as the rows of an embedding do, an axis no longer means the same.
-        if (node, slot) in direct or (isinstance(scaling, Scaling) and scaling.scale.size == 1):
+        if id(use) in unmoved or (isinstance(scaling, Scaling) and scaling.scale.size == 1):
             yield scaling
-        elif node.op != "Shape":
+        elif use.operator.type != "Shape":
             yield None
 
 
-def _scaling(graph: Graph, node: Node, slot: int) -> Scaling | Packing | None:
-    if node.op in _INPUTS and slot == _INPUTS[node.op][0]:
-        scale, zero = map(node.input, _INPUTS[node.op][1:])
-    elif node.op in ("ConvInteger", "MatMulInteger") and slot == 1:
-        scale, zero = _dynamic_scale(graph, node), node.input(3)
+def _copies(use: Use) -> bool:
+    return use.operator.type == "Identity"
+
+
+def _scaling(graph: Graph, operator: Operator, slot: int) -> Scaling | Packing | None:
+    op, attribute = operator.site.op, operator.site.integer
+    if op in _INPUTS and slot == _INPUTS[op][0]:
+        scale, zero = map(operator.operand, _INPUTS[op][1:])
+    elif op in ("ConvInteger", "MatMulInteger") and slot == 1:
+        scale, zero = _dynamic_scale(graph, operator), operator.operand(3)
     else:
         return None
-    if not (scale and scale.tensor) or (zero and not zero.tensor):
+    if scale is None or scale not in graph.tensors or (zero and zero not in graph.tensors):
         return None
-    parameters, block = (scale.tensor, zero.tensor if zero else None), node.number(b"block_size")
-    match node.op.rpartition(":")[2]:
+    parameters, block = (graph.tensors[scale], graph.tensors[zero] if zero else None), attribute("block_size")
+    match operator.type:
         case "DequantizeLinear":
-            return Scaling(*parameters, node.number(b"axis", 1), block)
+            return Scaling(*parameters, attribute("axis", 1), block)
         case "MatMulNBits":
-            packing = Packing(*parameters, node.number(b"N"), node.number(b"K"), node.number(b"bits", 4), block)
-            return None if node.input(_GROUP_INDICES) or node.number(b"weight_prepacked") else packing
+            packing = Packing(*parameters, attribute("N"), attribute("K"), attribute("bits", 4), block)
+            return None if operator.operand(_GROUP_INDICES) or attribute("weight_prepacked") else packing
         case "GatherBlockQuantized":
-            table = source_of(graph, node.input(0))
+            table = graph.source(operator.operand(0))
             is_packed = table is None or table.codec.dtype_name == "uint8"
-            return None if is_packed else Scaling(*parameters, node.number(b"quantize_axis", 1), block or 128)
-    return Scaling(*parameters, 0 if "Conv" in node.op or node.number(b"transB") else -1)
+            return None if is_packed else Scaling(*parameters, attribute("quantize_axis", 1), block or 128)
+    return Scaling(*parameters, 0 if "Conv" in op or attribute("transB") else -1)
 
 
-def _dynamic_scale(graph: Graph, product: Node) -> Value | None:
+def _dynamic_scale(graph: Graph, product: Operator) -> str | None:
     """Dynamic quantization casts an integer product, bias added, and multiplies it by the product of two scales."""
-    uses = [use for result in product.outputs if result for use in final_readers(graph, result, {"Add", "Cast"})]
-    if len(uses) != 1 or uses[0][0].op != "Mul" or uses[0][1] > 1:
+
+    def through(use: Use) -> bool:
+        return use.slot == 0 and use.operator.type in ("Add", "Cast")
+
+    uses = [use for result in product.outputs for use in graph.consumers(result, through)]
+    if len(uses) != 1 or uses[0].operator.type != "Mul" or uses[0].slot > 1:
         return None
-    both = graph.maker(uses[0][0].input(1 - uses[0][1]))
-    stored = [value for value in both.inputs if source_of(graph, value)] if both and both.op == "Mul" else []
+    both = graph.producer(uses[0].operator.operand(1 - uses[0].slot))
+    stored = [edge for edge in both.operands if graph.source(edge)] if both and both.type == "Mul" else []
     return stored[0] if len(stored) == 1 else None

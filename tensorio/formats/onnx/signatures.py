@@ -14,8 +14,8 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from tensorio.formats.onnx.graph import Node, Value
-from tensorio.schemas import onnx, protobuf
+from tensorio.formats.onnx.scopes import Node, Value
+from tensorio.schemas import onnx
 
 LATEST_OPSETS = {"": 29, "ai.onnx.ml": 5}
 """The domains in the table, and the last version of each that it knows."""
@@ -58,13 +58,13 @@ def faults(node: Node, opset: int, types: Types) -> Iterator[str]:
         yield f"was removed in operator set {since}, and the model has {opset}"
     elif versions[since] != "any":
         signature = _signature(versions[since])
-        yield from _count_faults("input", node.outline.get("input", []), signature.inputs)
-        yield from _count_faults("output", node.outline.get("output", []), signature.outputs)
+        yield from _count_faults("input", node.record.input, signature.inputs)
+        yield from _count_faults("output", node.record.output, signature.outputs)
         yield from _attribute_faults(node, signature.attributes, opset)
         yield from _type_faults(node, signature, types)
 
 
-def _count_faults(what: str, names: list[bytes], parameters: list[str]) -> Iterator[str]:
+def _count_faults(what: str, names: list[str], parameters: list[str]) -> Iterator[str]:
     if len(names) > len(parameters) and not (parameters and parameters[-1].endswith("*")):
         yield f"has {len(names)} {what}s, but takes at most {len(parameters)}"
     for slot, parameter in enumerate(parameters):
@@ -75,14 +75,14 @@ def _count_faults(what: str, names: list[bytes], parameters: list[str]) -> Itera
 
 def _attribute_faults(node: Node, known: dict[str, str], opset: int) -> Iterator[str]:
     seen = set()
-    for attribute in node.outline.get("attribute", ()):
-        name = protobuf.text(attribute.get("name", b""))
+    for attribute in node.record.attribute:
+        name = attribute.name
         if name in seen:
             yield f"has the attribute {name!r} twice"
         elif name not in known:
             if not name.startswith("__"):  # such names are left to tools
                 yield f"has the attribute {name!r}, which it does not take in operator set {opset}"
-        elif attribute.get("type") != onnx.ATTRIBUTE_TYPES[known[name].rstrip("!")]:
+        elif attribute.type != onnx.ATTRIBUTE_TYPES[known[name].rstrip("!")]:
             yield f"has the attribute {name!r} with the wrong type"
         seen.add(name)
     yield from (f"lacks the attribute {name!r}" for name in known if known[name].endswith("!") and name not in seen)
@@ -99,20 +99,20 @@ def _type_faults(node: Node, signature: Signature, types: Types) -> Iterator[str
     for value, parameter in _paired(node.inputs, signature.inputs):
         if value not in types or parameter == "_":
             continue
-        has, first = f"reads {protobuf.text(value.name)!r}, which is {types[value]}", bound.setdefault(parameter, value)
+        has, first = f"reads {value.name!r}, which is {types[value]}", bound.setdefault(parameter, value)
         if len(parameter) > 1 and types[value] != parameter:
             yield f"{has} but must be {parameter}"
         elif _KINDS.get(parameter, "") not in types[value]:
             yield f"{has} but must be of {'a float' if _KINDS[parameter] == 'float' else 'an integer'} type"
         elif types[first] != types[value]:
-            yield f"{has}, with {protobuf.text(first.name)!r}, which is {types[first]}; they must have one type"
+            yield f"{has}, with {first.name!r}, which is {types[first]}; they must have one type"
     for value, parameter in _paired(node.outputs, signature.outputs):
         if parameter in bound:
             types[value] = types[bound[parameter]]
         elif len(parameter) > 1:
             types[value] = parameter
-        elif node.op == "Cast" and (code := node.attribute(b"to").get("i")) is not None:
-            if code in onnx.DATA_TYPES:
+        elif node.op == "Cast" and (to := node.attribute("to")) is not None and "i" in to:
+            if (code := to.i) in onnx.DATA_TYPES:
                 types[value] = onnx.DATA_TYPES[code][1]
             else:
                 yield f"casts to the unknown data type {code}"
