@@ -51,7 +51,7 @@ Scales do not fix the tag: a layer with int8 scales may store floats, which are 
 """
 
 from ..fields import Limit, Table
-from . import binary, notation, params, skim, text, types, weights
+from . import binary, notation, params, text, types, weights
 from .binary import BinaryFile, BinaryLayer, BinaryParam, BinaryString
 from .layers import LAYOUTS, layout_tables
 from .text import File, Layer, MiscountedFile
@@ -74,7 +74,6 @@ __all__ = [
     "binary",
     "notation",
     "params",
-    "skim",
     "tables",
     "text",
     "types",

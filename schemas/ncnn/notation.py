@@ -1,15 +1,17 @@
 """The notation in which a layer's params and blobs are declared.
 
 An expression is integer arithmetic in Python's spelling, with comparisons, `and`, `or`, `in` and `if`/`else`. It
-refers to a param by its name, or as `pN` by its id. Only the values of params come from a file, never an expression.
+refers to a param by its name, or as `pN` by its id. It is interpreted here, never run as Python.
 """
 
 from __future__ import annotations
 
+import ast
 import math
+import operator
 import re
 from collections.abc import Callable, Mapping
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 from ..fields import MAX_RANK, Malformed
@@ -100,37 +102,28 @@ class Layout:
         self.terms = terms
         self.requires = requires
 
-    @cached_property
-    def _expression(self) -> str:
-        """All that `slots` needs: each blob's stated size and shape, or 0 for its absence."""
-        rows = [f"({blob.when or 1}) and ({blob.size or None}, {_as_tuple(blob.shape)})" for blob in self.blobs]
-        return f"({self.requires or 1}) and ({''.join(row + ', ' for row in rows)}0,)"
-
     def value(self, expression: str, values: Values) -> Any:
         """What an expression comes to for a layer with these params. Raises `Malformed`."""
-        try:
-            return _function(self.params, self.terms, expression)(values.get)
-        except ZeroDivisionError:
-            raise Malformed("has a size of 0 in its params, or lacks one") from None
-        except (SyntaxError, NameError, TypeError, ValueError) as error:
-            raise Malformed(f"has a layout that is not valid notation: {error}") from None
+        return _Names(self, values).value(expression)
 
     def slots(self, values: Values) -> list[Slot]:
         """The blobs that a layer with these params reads. Raises `Malformed`."""
-        if not (rows := self.value(self._expression, values)):
+        value = _Names(self, values).value
+        if not value(self.requires or "1"):
             raise Malformed(f"has params that break the rule `{self.requires}`")
         slots = {}
-        for blob, row in zip(self.blobs, rows, strict=False):
-            if row:
-                stated, shape = row
-                if blob.member in slots or {*map(type, shape)} != {int}:
-                    raise Malformed(f"has a layout that gives {blob.member} twice, or a shape that is not of integers")
-                size = math.prod(shape)
-                if stated is not None and stated != size:
-                    raise Malformed(f"has {stated:,} values in {blob.member}, which do not fill a shape {list(shape)}")
-                if min(shape) < 1 or size > MAX_VALUES or len(shape) > MAX_RANK:
-                    raise Malformed(f"gives {blob.member} the shape {list(shape)}; a blob has 1 to 2**31 - 1 values")
-                slots[blob.member] = Slot(blob, shape, size, blob.storage == TAGGED)
+        for blob in self.blobs:
+            if not value(blob.when or "1"):
+                continue
+            shape = value(_as_tuple(blob.shape))
+            if blob.member in slots or {*map(type, shape)} != {int}:
+                raise Malformed(f"has a layout that gives {blob.member} twice, or a shape that is not of integers")
+            size = math.prod(shape)
+            if blob.size and (stated := value(blob.size)) != size:
+                raise Malformed(f"has {stated:,} values in {blob.member}, which do not fill a shape {list(shape)}")
+            if min(shape) < 1 or size > MAX_VALUES or len(shape) > MAX_RANK:
+                raise Malformed(f"gives {blob.member} the shape {list(shape)}; a blob has 1 to 2**31 - 1 values")
+            slots[blob.member] = Slot(blob, shape, size, blob.storage == TAGGED)
         return list(slots.values())
 
 
@@ -150,39 +143,112 @@ def names_in(expression: str) -> list[str]:
     return re.findall(r"[A-Za-z_]\w*", expression)
 
 
-@lru_cache(maxsize=1024)
-def _function(declarations: str, terms: str, expression: str) -> Callable[[Callable[[int], object]], Any]:
-    """An expression as a function of `values.get`. As in ncnn, a param of the wrong kind counts as absent."""
-    if foreign := re.search(r"[^\w\s:;,()<>=!%*/+-]", f"{declarations} {terms} {expression}"):
-        raise SyntaxError(f"{foreign[0]!r} is not allowed")
-    params = {param.name: (id, param) for id, param in declared(declarations).items()}
-    defined = definitions(terms)
-    lines: dict[str, str] = {}
+@lru_cache(maxsize=256)
+def _vocabulary(params: str, terms: str) -> tuple[dict[str, tuple[int, Param]], dict[str, str]]:
+    """A layout's params with their ids, and its terms, both by name."""
+    return {param.name: (id, param) for id, param in declared(params).items()}, definitions(terms)
 
-    def define(name: str) -> None:
-        """Add the line that gives a name its value, after the lines that it needs."""
-        if by_id := re.fullmatch(r"p(\d+)", name):
-            id, param = int(by_id[1]), Param(name, default=defined.pop(name, "0"))
-        elif name in params:
-            id, param = params.pop(name)
+
+class _Names(dict[str, Any]):
+    """What each name stands for in one layer, worked out when it is first used."""
+
+    def __init__(self, layout: Layout, values: Values) -> None:
+        self._layout = layout
+        self._values = values
+
+    def value(self, expression: str) -> Any:
+        try:
+            return _parsed(expression)(self)
+        except ZeroDivisionError:
+            raise Malformed("has a size of 0 in its params, or lacks one") from None
+        except (SyntaxError, NameError, TypeError, ValueError, RecursionError) as error:
+            raise Malformed(f"has a layout that is not valid notation: {error}") from None
+
+    def __missing__(self, name: str) -> Any:
+        params, terms = _vocabulary(self._layout.params, self._layout.terms)
+        if name in params:
+            self[name] = self._param(*params[name])
+        elif name[0] == "p" and name[1:].isdigit():
+            self[name] = self._param(int(name[1:]), Param(name, default=terms.get(name, "0")))
+        elif name in terms:
+            self[name] = self.value(terms[name])
         else:
-            if name in defined:
-                lines[name] = needing(defined.pop(name))
-            return
-        wanted = "_tuple" if param.kind in ARRAY_KINDS else "_str" if param.kind == "text" else "_int"
-        default = needing(param.default) if wanted == "_int" else f"{wanted}()"
-        lines[name] = f"_given if _type(_given := _get({id})) is {wanted} else {default}"
+            raise NameError(f"{name!r} is no param or term")
+        return self[name]
 
-    def needing(source: str) -> str:
-        for name in names_in(source):
-            if name not in lines:
-                define(name)
-        return f"({source})"
+    def _param(self, id: int, param: Param) -> Any:
+        """As in ncnn, a param of the wrong kind counts as absent."""
+        wanted = tuple if param.kind in ARRAY_KINDS else str if param.kind == "text" else int
+        if type(given := self._values.get(id)) is wanted:
+            return given
+        return self.value(param.default) if wanted is int else wanted()
 
-    result = needing(expression)
-    namespace: dict[str, Any] = {f"_{kind.__name__}": kind for kind in (type, int, str, tuple)}
-    namespace["__builtins__"] = {function.__name__: function for function in (len, min, max, all)}
-    body = [f"{name} = {source}" for name, source in lines.items()]
-    exec("\n ".join(["def evaluate(_get):", *body, f"return {result}"]), namespace)
-    function: Callable[[Callable[[int], object]], Any] = namespace["evaluate"]
-    return function
+    def plus(self, name: str, value: Any) -> _Names:
+        names = _Names(self._layout, self._values)
+        names[name] = value
+        return names
+
+
+_Expression: TypeAlias = Callable[[_Names], Any]
+_FUNCTIONS: dict[str, Callable[..., Any]] = {"len": len, "min": min, "max": max, "all": all}
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: operator.pow,
+    ast.LShift: operator.lshift,
+    ast.RShift: operator.rshift,
+    ast.USub: operator.neg,
+    ast.Not: operator.not_,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.In: lambda item, items: item in items,
+    ast.NotIn: lambda item, items: item not in items,
+}
+
+
+@lru_cache(maxsize=1024)
+def _parsed(expression: str) -> _Expression:
+    return _function(ast.parse(str(expression).strip(), mode="eval").body)
+
+
+def _function(node: ast.expr) -> _Expression:
+    """A syntax tree as a function of a layer's names. What is not listed here is no part of the notation."""
+    match node:
+        case ast.Constant(int(number)):
+            return lambda names: number
+        case ast.Name(name):
+            return operator.itemgetter(name)
+        case ast.Tuple(items):
+            parts = [_function(item) for item in items]
+            return lambda names: tuple([part(names) for part in parts])
+        case ast.UnaryOp(op, operand) if type(op) in _OPERATORS:
+            apply, first = _OPERATORS[type(op)], _function(operand)
+            return lambda names: apply(first(names))
+        case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]) if type(op) in _OPERATORS:
+            apply, first, second = _OPERATORS[type(op)], _function(left), _function(right)
+            return lambda names: apply(first(names), second(names))
+        case ast.Compare(left, [op, *ops], [middle, *rest]) if ops:  # a < b < c is a < b and b < c
+            halves: list[ast.expr] = [ast.Compare(left, [op], [middle]), ast.Compare(middle, ops, rest)]
+            return _function(ast.BoolOp(ast.And(), halves))
+        case ast.BoolOp(op, [left, *rest]):
+            first, second = _function(left), _function(ast.BoolOp(op, rest) if rest[1:] else rest[0])
+            if isinstance(op, ast.And):
+                return lambda names: first(names) and second(names)
+            return lambda names: first(names) or second(names)
+        case ast.IfExp(test, body, otherwise):
+            condition, first, second = _function(test), _function(body), _function(otherwise)
+            return lambda names: first(names) if condition(names) else second(names)
+        case ast.Call(ast.Name(name), arguments, []) if name in _FUNCTIONS:
+            apply, first = _FUNCTIONS[name], _function(ast.Tuple(arguments))
+            return lambda names: apply(*first(names))
+        case ast.GeneratorExp(item, [ast.comprehension(ast.Name(name), source, [])]):
+            each, array = _function(item), _function(source)
+            return lambda names: [each(names.plus(name, value)) for value in array(names)]
+    raise SyntaxError(f"`{ast.unparse(node)}` is not allowed")

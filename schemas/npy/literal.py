@@ -87,13 +87,21 @@ class Literal(Dialect):
             """Python counts columns in bytes of UTF-8."""
             return start + len(text.encode()[:column].decode().encode(self.encoding))
 
+        def syntax(first: int, stop: int, path: str) -> Span:
+            return Span(first, stop, path, bytes(data[first:stop]))
+
         position = start
         for key, item in zip(tree.keys, tree.values, strict=True) if isinstance(tree, ast.Dict) else ():
-            name = ast.literal_eval(key or "None")
+            assert key  # only `**` has none, and that is no literal
+            name = ast.literal_eval(key)
+            opening, closing = offset(key.col_offset) + 1, offset(key.end_col_offset) - 1  # within its quotes
+            yield syntax(position, opening, f".{name}")
+            yield Span(opening, closing, f".{name}.(key)", name)
+            position = closing
             parts = {f".{name}[{n}]": part for n, part in enumerate(item.elts)} if isinstance(item, ast.Tuple) else {}
             for path, part in (parts or {f".{name}": item}).items():
                 first, stop, found = offset(part.col_offset), offset(part.end_col_offset), ast.literal_eval(part)
-                yield Span(position, first, f".{name}", text.encode(self.encoding)[position - start : first - start])
+                yield syntax(position, first, f".{name}")
                 is_size = type(found) is int
                 yield Span(
                     first, stop, path, found, "dimension" if is_size else "tag", b"%d".__mod__ if is_size else None

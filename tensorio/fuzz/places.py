@@ -22,7 +22,6 @@ _DETAIL = fields.Detail(most=256)
 """Later items of a list are like the earlier ones, and tracing them all would take long in a real model."""
 _STEP = re.compile(r"""\[(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")\]|\[[^]]*\]|\.?[^.[]+""")
 _KEY = ".(key)"
-_QUOTED_KEY = re.compile(rb"""["'](\w+)["']\s*:""")
 _PARTS = ("count", "length", "tag", "(key)")
 """Steps that the tracer and the dialects add to the declared ones."""
 
@@ -63,7 +62,7 @@ def of_reading(reading: Reading, source: Source, guess: bool = False) -> Iterato
     allowed = dict(_allowed_values(root, room)) if binding else {}
     within = fields.spelled(reading.within)
     pattern = partial(pattern_of, declared=_declared_names(reading.schema) | {*map(str, reading.within)})
-    for span in map(_key_in, root.spans(data)):
+    for span in root.spans(data):
         if span.mark == fields.FOLDED:
             continue
         mark = span.mark
@@ -76,14 +75,6 @@ def of_reading(reading: Reading, source: Source, guess: bool = False) -> Iterato
         path = (within + span.path if span.path.startswith("[") else f"{within}.{span.path}").strip(".")
         moved = span._replace(start=shift + span.start, stop=shift + span.stop, path=path, mark=mark, covers=covers)
         yield Place(file, moved, pattern(path), allowed.get((span.start, span.stop)), len(data) < room)
-
-
-def _key_in(span: fields.Span) -> fields.Span:
-    """Of a span that is the syntax before a value, such as `, 'shape': (`, the key. Any other stays as it is."""
-    key = _QUOTED_KEY.search(span.value) if type(span.value) is bytes and not span.mark else None
-    if key is None or not span.path.endswith(f".{key[1].decode()}"):
-        return span
-    return fields.Span(span.start + key.start(1), span.start + key.end(1), span.path + _KEY, key[1].decode())
 
 
 def pattern_of(path: str, declared: Collection[str] | None = None) -> str:

@@ -6,15 +6,13 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
 from tensorio import codecs
 from tensorio.adapter.parsed import Parsed
-from tensorio.adapter.reader import Reader, Reading
+from tensorio.adapter.reader import Reader
 from tensorio.codecs import Codec
-from tensorio.compiler import compile
 from tensorio.errors import Error, FormatError, MissingFileError
 from tensorio.files import paths, places
 from tensorio.files.source import UNNAMED, Source, SourceLike
@@ -29,8 +27,6 @@ from tensorio.tensor import Row, Storage
 _TEXT_START = rb"(?:\xef\xbb\xbf)?\s*+%d\s" % ncnn.text.MAGIC
 _BINARY_START = ncnn.text.MAGIC.to_bytes(4, "little")
 SIGNATURE = b"%s|%s" % (_TEXT_START, re.escape(_BINARY_START))
-_MOST_SKIMMED = 1 << 26
-"""A larger file is hardly all graph, so it is not read whole."""
 
 SINGLE = codecs.plain("float32")
 _CODECS: dict[object, Codec] = {
@@ -55,12 +51,6 @@ class Ncnn(Parsed):
     """What the `.bin` parsed to."""
     weights_have_no_path: bool
     """Whether the user gave them as a buffer, a stream or a URL."""
-    skimmed: bytes
-    """A text graph that has not been parsed yet."""
-
-    @cached_property
-    def container(self) -> Any:
-        return compile(ncnn.File).parse(self.skimmed)
 
     def layers(self) -> list[Layer]:
         """The graph in the container, which may have been edited, with the tensors that were read."""
@@ -98,8 +88,6 @@ def read(reader: Reader, options: ReadOptions) -> Ncnn:
         names.kind_of(source.entry) == names.BINARY and not re.match(_TEXT_START, head)
     ):
         parsed = _read_as(ncnn.BinaryFile, reader, options, name, reader.strict)
-    elif skimmed := _skimmed(reader, options, name):
-        return skimmed
     else:
         parsed = _read_text(reader, options, name)
     if reader.strict:
@@ -135,23 +123,6 @@ def _adopted(reader: Reader, given: SourceLike) -> str:
     if name not in source.files and (not reader.header_only or os.path.exists(path)):
         source.files[name] = source.trusted(stated)
     return name
-
-
-def _skimmed(reader: Reader, options: ReadOptions, weights: str | None) -> Ncnn | None:
-    """The quick way, for a text graph and weights with no fault. The container is parsed only if it is asked for."""
-    data = reader.source.data
-    if len(data) > _MOST_SKIMMED or (layers := ncnn.skim.layers(text := bytes(data))) is None:
-        return None
-    earlier, reader.readings = reader.readings, [*reader.readings, Reading(ncnn.File, [reader.entry], {})]
-    with suppress(BadLayer, FormatError):
-        plan = Plan(layers, layouts_with(options.custom))
-        if plan.old_spelling is None:
-            parsed = _with_weights(None, plan, reader, options, weights, reader.strict)
-            del parsed.container
-            parsed.schema, parsed.skimmed = ncnn.File, text
-            return parsed
-    reader.readings = earlier
-    return None
 
 
 def _read_text(reader: Reader, options: ReadOptions, weights: str | None) -> Ncnn:
@@ -203,20 +174,12 @@ def _read_as(schema: fields.Schema, reader: Reader, options: ReadOptions, name: 
         plan = Plan.of(file, layouts_with(options.custom))
     except BadLayer as error:
         raise reader.fault(("layers", error.index, "params"), str(error)) from None
-    parsed = _with_weights(file, plan, reader, options, name, strict)
-    parsed.schema = schema
-    return parsed
-
-
-def _with_weights(
-    file: Record | None, plan: Plan, reader: Reader, options: ReadOptions, name: str | None, strict: bool
-) -> Ncnn:
     name = name or _weights_beside(reader.source, needed=bool(plan.slots))
     weights: Record = {"blobs": [], "surplus": b""}
     if name is not None and not (reader.header_only and name not in reader.source):
-        weights = _read_weights(reader, name, plan, strict and not reader.header_only, bool(file and file.get("rest")))
+        weights = _read_weights(reader, name, plan, strict and not reader.header_only, bool(file.get("rest")))
     parsed = Ncnn(file, _rows(reader, name, plan, weights["blobs"]) if name else [], [name] if name else [])
-    parsed.plan, parsed.weights = plan, weights
+    parsed.schema, parsed.plan, parsed.weights = schema, plan, weights
     parsed.weights_have_no_path = options.weights is not None and _path_of(options.weights) is None
     return parsed
 
@@ -247,7 +210,7 @@ def _read_weights(reader: Reader, name: str, plan: Plan, strict: bool, has_rest:
 
 
 def _likely_tags(plan: Plan, size: int) -> Iterator[tuple[int, int]]:
-    """Where the tags lie if all are the same, which the file's size shows. Only a distant file asks for them."""
+    """Where the tags lie if all are the same, which the file's size shows. Only a remote file asks for them."""
     for dtype in ncnn.weights.TAGS:
         *starts, end = accumulate((ncnn.weights.whole_size(slot, dtype) for slot in plan.slots), initial=0)
         if end == size:

@@ -45,7 +45,7 @@ SAMPLES = {type: _convolution(type) for type in ncnn.LAYOUTS if "onv" in type} |
     "Dequantize": Sample("", "bias_data_size = 0, 1, 3"),
     "Embed": Sample("", "input_dim = 1, 2, 5; weight_data_size = num_output * input_dim"),
     "Gemm": Sample(
-        "*(((N, K) if transB else (K, N)) if constantA else (M, K))",
+        "(N if transB else K) if constantA else M, N if constantA and not transB else K",
         f"{_BLOCKS}; transA = 0, 1 - packed; transB = 1, 0 + packed; constantA = 0, 1 - packed; "
         "constantB = 1, 0 + packed; constantK = 1, 3, 37; constant_broadcast_type_C = -1, 0, 1, 2, 3, 4",
         "transA = 0; constantB = 1 - constantA; constantC = 1",

@@ -356,20 +356,6 @@ def test_explain_names_params_and_shows_floats(name):
     assert [str(span.value) for span in spans if span.value is not None] == ["1 eps", "0.25", "0 channels", "1"]
 
 
-def test_skimming_a_graph_gives_what_parsing_it_does():
-    skimmed = 0
-    for seed in range(150):
-        text = bytearray(fuzz.example("ncnn", seed, entry=".param").files["model.param"])
-        if seed % 2:
-            text[seed * 7919 % len(text)] = b" \n0=1\t-"[seed // 2 % 7]
-        if (layers := ncnn.skim.layers(bytes(text))) is not None:
-            file = ncnn.File.parse(bytes(text))
-            assert list(layers) == [(layer.type, layer.name, layer.params) for layer in file.layers]
-            assert not file.rest
-            skimmed += 1
-    assert skimmed > 40
-
-
 def test_the_tags_of_a_large_file_are_asked_for_together(tmp_path, monkeypatch):
     graph = b"7767517\n2 3\nInnerProduct a 1 1 x y 0=1 2=50001\nInnerProduct b 1 1 y z 0=2 2=50000\n"
     path, asked = write_files(tmp_path, {"m.param": graph, "m.bin": HALF + bytes(100004) + HALF + bytes(100000)}), []
