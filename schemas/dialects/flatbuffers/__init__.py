@@ -3,7 +3,6 @@
 Structs are left out, since no format here has any.
 """
 
-from .columns import Columns
 from .declarations import (
     BOOL,
     FLOAT32,
@@ -42,7 +41,6 @@ __all__ = [
     "UINT32",
     "UINT64",
     "Bytes",
-    "Columns",
     "Record",
     "Root",
     "Survey",

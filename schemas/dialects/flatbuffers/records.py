@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from functools import partial
+from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
 from ...fields.base import Malformed, Path, key_step
 from ...fields.rope import Data
-from .declarations import ANY_NUMBER, Bytes, Member, Scalar, String, Table, Type, Union, Vector
+from .declarations import ANY_NUMBER, Bytes, Member, Scalar, String, Table, Union, Vector
 from .wire import COUNT, Wire
 
 
@@ -18,7 +17,7 @@ def placed(error: Malformed, path: Path) -> Malformed:
     return error
 
 
-def absent_value(member: Member) -> Any:
+def _absent_value(member: Member) -> Any:
     """What stands for a member that is not there."""
     type = member.type
     if isinstance(type, Scalar):
@@ -78,7 +77,7 @@ class Record(MutableMapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         if name in self.assigned:
             value = self.assigned[name]
-            return absent_value(self.table.members[name]) if value is None else value
+            return _absent_value(self.table.members[name]) if value is None else value
         return self.stored(name)
 
     def stored(self, name: str) -> Any:
@@ -87,7 +86,7 @@ class Record(MutableMapping[str, Any]):
             return self.known[name]
         member, place = self.table.members[name], self.place(name)
         try:
-            return self.known.setdefault(name, absent_value(member) if place is None else self._read(member, place))
+            return self.known.setdefault(name, _absent_value(member) if place is None else self._read(member, place))
         except Malformed as error:
             raise placed(error, (*self.path, name)) from None
 
@@ -107,10 +106,15 @@ class Record(MutableMapping[str, Any]):
         if isinstance(type, Bytes):
             start, size = wire.extent(target)
             return wire.data[start : start + size]
-        if isinstance(type, Vector) and isinstance(item := type.item, Table):
-            wire.approach(tables := wire.targets(target))
-            return [Record(wire, item, table, (*path, index)) for index, table in enumerate(tables)]
-        return leaf_reader(wire, type)(target)
+        if isinstance(type, String):
+            return wire.string(target)
+        if isinstance(type.item, Scalar):
+            return wire.scalars(type.item, target)
+        items = wire.targets(target)
+        if isinstance(type.item, String):
+            return tuple(map(wire.string, items))
+        wire.approach(items)
+        return [Record(wire, type.item, item, (*path, index)) for index, item in enumerate(items)]
 
     def extent(self, name: str) -> tuple[int, int]:
         """Where a stored payload starts in what the schema parsed, and its size as stated."""
@@ -216,15 +220,3 @@ def refuse_unknown(record: Record) -> None:
     for id, position in record.unknown().items():
         cause = f"has the field {id}, which tensorio does not know, so it cannot be moved"
         raise placed(Malformed(cause, record.wire.base + position, kind="unsupported-version"), record.path)
-
-
-def leaf_reader(wire: Wire, type: Type) -> Callable[[int], Any]:
-    """What reads a string, or a vector of anything but tables, from its position. A payload gives its extent."""
-    if isinstance(type, String):
-        return wire.string
-    if isinstance(type, Bytes):
-        return wire.extent
-    assert isinstance(type, Vector)
-    if isinstance(type.item, Scalar):
-        return partial(wire.scalars, type.item)
-    return lambda vector: tuple(map(wire.string, wire.targets(vector)))

@@ -104,14 +104,15 @@ Form = tuple[tuple[int, ...], codecs.Codec, Storage, int, int]
 
 def _forms(reader: Reader, plan: flatbuffers.Record, chunks: list[Storage], announced: int) -> dict[int, Form]:
     """The constants, by their indexes in `values`."""
-    values = flatbuffers.Columns.of(plan, "values")
-    indexes = [index for index, kind in enumerate(values["val_type"]) if kind == KIND_NUMBERS[sentis.Tensor]]
-    tensors = values.subset(indexes).inner("val", sentis.Tensor)
-    chosen = [place for place, chunk in enumerate(tensors["constant_buffer_idx"]) if chunk]
-    constants, forms = tensors.subset(chosen), {}
-    members = "scalar_type", "fixed_sizes", "constant_buffer_idx", "storage_offset", "length_byte"
-    for place, table in zip(chosen, constants.records(*members), strict=True):
-        fault, (type, shape, chunk, start, length) = table.fault, map(table.stored, members)
+    forms = {}
+    for index, value in enumerate(plan["values"]):
+        if value["val_type"] != KIND_NUMBERS[sentis.Tensor]:
+            continue
+        table = _present(value, "val")
+        if not (chunk := table["constant_buffer_idx"]):
+            continue
+        type, shape, fault = table["scalar_type"], table["fixed_sizes"], table.fault
+        start, length = table["storage_offset"], table["length_byte"]
         if not 0 <= type < len(_CODECS):
             raise fault("scalar_type", f"is {type}, which is no type of Sentis")
         if len(shape) > sentis.MAX_RANK or min(shape, default=0) < 0:
@@ -128,18 +129,26 @@ def _forms(reader: Reader, plan: flatbuffers.Record, chunks: list[Storage], anno
             raise fault(
                 "storage_offset", f"is {start:,}, so {length:,} bytes are not within the chunk's {storage.size:,}"
             )
-        forms[indexes[place]] = shape, _CODECS[type], storage, start, size
+        forms[index] = shape, _CODECS[type], storage, start, size
     return forms
 
 
+def _present(record: flatbuffers.Record, member: str) -> Any:
+    if record[member] is None:
+        raise record.fault(member, "is missing")
+    return record[member]
+
+
 def _layers(plan: flatbuffers.Record, dtypes: dict[int, str]) -> list[Layer]:
-    types = flatbuffers.Columns.of(plan, "operators")["name"]
+    types = [operator["name"] for operator in plan["operators"]]
     sources, counts, found = {index: index for index in dtypes}, Counter[str](), []
-    chains = flatbuffers.Columns.of(plan, "chains")
-    instructions = chains.first("instructions")
-    calling = [number for number, kind in enumerate(instructions["instr_args_type"]) if kind == KERNEL_CALL]
-    calls = instructions.subset(calling).inner("instr_args", sentis.KernelCall).records("op_index")
-    for chain, call in zip(chains.subset(calling).records("inputs", "outputs"), calls, strict=True):
+    for chain in plan["chains"]:
+        if not chain["instructions"]:
+            raise chain.fault("instructions", "is empty")
+        instruction = chain["instructions"][0]
+        if instruction["instr_args_type"] != KERNEL_CALL:
+            continue
+        call = _present(instruction, "instr_args")
         if not 0 <= call["op_index"] < len(types):
             raise call.fault("op_index", f"is {call['op_index']:,}, but there are {len(types):,} operators")
         type, inputs, outputs = types[call["op_index"]], chain["inputs"], chain["outputs"]

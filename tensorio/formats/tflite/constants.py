@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from functools import cached_property, lru_cache
+from collections.abc import Iterator
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from tensorio import codecs
@@ -44,16 +45,17 @@ class Part(FlatBuffer):
     @cached_property
     def extents(self) -> Extents:
         """Where the bytes of each buffer are, counted from the model's start. None if it has none."""
-        buffers = flatbuffers.Columns.of(self.root, "buffers")
-        extents: Extents = buffers["data"]
-        outside = buffers.having("offset")
-        placed = buffers.subset(outside)
-        for index, offset, size in zip(outside, placed["offset"], placed["size"], strict=True):
-            if extents[index] is None and offset > tflite.IN_FLATBUFFER:
-                extents[index] = offset, size
-                if not self.reader.header_only:
-                    require_inside(buffers.record(index), "offset", offset, size)
+        extents = [self._extent(buffer) for buffer in self.root["buffers"]]
         return [None, *extents[1:]]  # the loader never looks into the first
+
+    def _extent(self, buffer: flatbuffers.Record) -> placing.Extent | None:
+        if "data" in buffer:
+            return buffer.extent("data")
+        if buffer["offset"] <= tflite.IN_FLATBUFFER:
+            return None
+        if not self.reader.header_only:
+            require_inside(buffer, "offset", buffer["offset"], buffer["size"])
+        return buffer["offset"], buffer["size"]
 
     @cached_property
     def slices(self) -> dict[int, flatbuffers.Record]:
@@ -136,42 +138,27 @@ def rows(part: Part) -> list[Row]:
         return [row for number in range(len(root["subgraphs"])) for row in _subgraph_rows(part, number, storage)]
 
 
-def _subgraph_rows(part: Part, subgraph: int, storage: Storage) -> list[Row]:
-    tensors, extents = flatbuffers.Columns.of(part.root["subgraphs"][subgraph], "tensors"), part.extents
-    buffers = tensors["buffer"]
-    if max(buffers, default=0) >= len(extents):
-        table = tensors.record(buffers.index(max(buffers)))
-        raise table.fault("buffer", f"is {max(buffers):,}, but there are {len(extents):,} buffers")
-    places = {index: extent for index, buffer in enumerate(buffers) if (extent := extents[buffer]) and extent[1]}
-    storages, sparse = _external(part, tensors, places), set(tensors.having("sparsity"))
-    # A sparse tensor of only zeros stores nothing.
-    places |= {index: extent for index in sparse - places.keys() if (extent := extents[buffers[index]])}
-    indexes = sorted(places)
-    constants = tensors.subset(indexes)
-    found: list[Row] = []
-    for index, name, shape, type in zip(indexes, constants["name"], constants["shape"], constants["type"], strict=True):
-        start, size = places[index]
-        codec, needed = _form(type, shape)
-        if needed != size or index in sparse:
-            codec, size = _unusual_form(tensors.record(index), size, part.reader.strict)
-        if codec and 0 not in shape:
-            name, site = part.prefix + (name or unnamed(subgraph, index)), Site(part, subgraph, index)
-            found.append((name, shape, codec, storages.get(index, storage), start, size, site))
-    return found
+def _subgraph_rows(part: Part, subgraph: int, storage: Storage) -> Iterator[Row]:
+    for index, table in enumerate(part.root["subgraphs"][subgraph]["tensors"]):
+        if table["buffer"] >= len(part.extents):
+            raise table.fault("buffer", f"is {table['buffer']:,}, but there are {len(part.extents):,} buffers")
+        extent = part.extents[table["buffer"]]
+        if extent and extent[1]:
+            holder, (start, size) = storage, extent
+        elif external := _external(part, table):
+            holder, start, size = external, 0, external.size
+        elif extent and "sparsity" in table:  # a sparse tensor of only zeros stores nothing
+            holder, (start, size) = storage, extent
+        else:
+            continue
+        codec, size = _stored_form(table, size, part.reader.strict)
+        if codec and 0 not in table["shape"]:
+            name = part.prefix + (table["name"] or unnamed(subgraph, index))
+            yield name, table["shape"], codec, holder, start, size, Site(part, subgraph, index)
 
 
-@lru_cache(maxsize=1024)
-def _form(type: int, shape: tuple[int, ...]) -> tuple[Codec | None, int | None]:
-    """The codec of a tensor of numbers, and the bytes that it takes."""
-    if not 0 <= type < len(tflite.DTYPES) or tflite.DTYPES[type] in ("string", *_NO_VALUES):
-        return None, None
-    codec = codecs.storage(tflite.DTYPES[type])
-    is_shape = len(shape) <= fields.MAX_RANK and min(shape, default=0) >= 0
-    return codec, codec.size(math.prod(shape)) if is_shape else None
-
-
-def _unusual_form(table: flatbuffers.Record, size: int, strict: bool) -> tuple[Codec | None, int]:
-    """The codec of a tensor whose `size` bytes are not simply its values, and how many of them it uses."""
+def _stored_form(table: flatbuffers.Record, size: int, strict: bool) -> tuple[Codec | None, int]:
+    """The codec of a tensor that has `size` bytes, and how many of them it uses."""
     type, shape = table["type"], table["shape"]
     if not 0 <= type < len(tflite.DTYPES):
         raise table.fault("type", f"is {type}, which is no tensor type that tensorio knows")
@@ -179,20 +166,19 @@ def _unusual_form(table: flatbuffers.Record, size: int, strict: bool) -> tuple[C
         raise table.fault(
             "shape", f"is {list(shape)!s:.80}, but a constant has up to {fields.MAX_RANK} sizes, none negative"
         )
-    codec, needed = _form(type, shape)
-    if codec is None or needed is None:
+    if tflite.DTYPES[type] in ("string", *_NO_VALUES):
         return _STRINGS if tflite.DTYPES[type] == "string" else None, size
+    codec = codecs.storage(tflite.DTYPES[type])
+    needed = codec.size(math.prod(shape))
     what = f"{codec.dtype_name} {list(shape)}"
     if "sparsity" in table:
         from tensorio.formats.tflite import sparsity
 
         count, sparse = sparsity.codec_of(table, codec)
         what, needed, codec = f"its {count:,} {codec.dtype_name} values", codec.size(count), sparse
-    cause = f"tensor {table['name']!r} has {size:,} bytes, but {what} would take {needed:,}"
-    if size < needed:
-        raise table.fault("buffer", cause)
-    if strict and not is_padded(size, needed):
-        raise table.fault("buffer", cause, kind="surplus-bytes")
+    if size < needed or (strict and not is_padded(size, needed)):
+        cause = f"tensor {table['name']!r} has {size:,} bytes, but {what} would take {needed:,}"
+        raise table.fault("buffer", cause, kind="malformed" if size < needed else "surplus-bytes")
     return codec, needed
 
 
@@ -201,20 +187,17 @@ def is_padded(size: int, needed: int) -> bool:
     return size == needed or any(size == placing.aligned(needed, padding) for padding in _PADDINGS)
 
 
-def _external(part: Part, tensors: flatbuffers.Columns, places: dict[int, placing.Extent]) -> dict[int, Storage]:
-    """The storage of each tensor that lies in another file. Each is added to `places`."""
-    storages: dict[int, Storage] = {}
-    for index in tensors.having("external_buffer"):
-        table = tensors.record(index)
-        if table["external_buffer"] and index not in places:
-            file, piece = slice_of(part, table)
-            # Values that a delegate has rearranged mean nothing to us.
-            is_plain = piece["packing"] in ("", "unpacked") and piece["length"]
-            # An application may supply the file itself, so a lenient reading does without it.
-            if is_plain and (part.reader.strict or file in part.source):
-                storages[index] = part.reader.storage(file, piece["offset"], piece["length"])
-                places[index] = 0, piece["length"]
-    return storages
+def _external(part: Part, table: flatbuffers.Record) -> Storage | None:
+    """The storage of a tensor that lies in another file."""
+    if not table["external_buffer"]:
+        return None
+    file, piece = slice_of(part, table)
+    # Values that a delegate has rearranged mean nothing to us.
+    is_plain = piece["packing"] in ("", "unpacked") and piece["length"]
+    # An application may supply the file itself, so a lenient reading does without it.
+    if is_plain and (part.reader.strict or file in part.source):
+        return part.reader.storage(file, piece["offset"], piece["length"])
+    return None
 
 
 def slice_of(part: Part, table: flatbuffers.Record) -> tuple[str, flatbuffers.Record]:

@@ -77,7 +77,7 @@ def test_what_the_reference_wrote_is_read(as_rope):
     tree = compile(File).parse(fields.Rope([data[:21], data[21:]]) if as_rope else data)
     assert tree.plain() == {"branches": [{"leaves": [{"number": 5, "name": "leaf", "data": b"data"}] * 2}]}
     assert (tree["either"], tree["words"], "words" in tree) == (None, (), False)
-    assert dialect.Columns.of(tree["branches"][0], "leaves")["name"] == ["leaf"] * 2
+    assert [leaf["name"] for leaf in tree["branches"][0]["leaves"]] == ["leaf"] * 2
     assert File.build(tree) == data
 
 
