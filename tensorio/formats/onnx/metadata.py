@@ -8,6 +8,23 @@ from tensorio.formats.onnx import external
 from tensorio.formats.onnx.read import Onnx
 from tensorio.schemas import onnx, protobuf
 
+_RELEASES = {
+    "1.6": (7, 13),
+    "1.8": (7, 14),
+    "1.9": (8, 15),
+    "1.11": (8, 16),
+    "1.12": (8, 17),
+    "1.14": (8, 18),
+    "1.15": (9, 19),
+    "1.17": (9, 20),
+    "1.18": (10, 21),
+    "1.21": (10, 22),
+    "1.23": (11, 23),
+    "1.24": (13, 25),
+    "1.25": (13, 26),
+}
+"""The highest IR version and operator set that onnxruntime loads, found by trying each release from 1.6 to 1.31."""
+
 
 def described(parsed: Onnx) -> dict[str, Any]:
     model, graph = parsed.as_read, parsed.as_read.graph
@@ -16,6 +33,7 @@ def described(parsed: Onnx) -> dict[str, Any]:
     metadata = {
         **{name: model[name] for name in plain},
         "opsets": {entry.domain or "ai.onnx": entry.version for entry in model.opset_import},
+        "oldest_onnxruntime": _oldest_release(model),
         "graph_name": graph.name,
         "inputs": [{"name": value.name, **_type(value.type)} for value in graph.input if value.name not in constants],
         "outputs": [{"name": value.name, **_type(value.type)} for value in graph.output],
@@ -27,6 +45,14 @@ def described(parsed: Onnx) -> dict[str, Any]:
             for name, file in external.usage(parsed.reader.source, parsed.links).items()
         ]
     return metadata
+
+
+def _oldest_release(model: protobuf.Record) -> str:
+    opset = max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
+    for release, (highest_ir, highest_opset) in _RELEASES.items():
+        if model.ir_version <= highest_ir and opset <= highest_opset:
+            return "1.6 or earlier" if release == "1.6" else release
+    return "later than 1.31"
 
 
 def _type(proto: protobuf.Record | None) -> dict[str, Any]:

@@ -29,12 +29,20 @@ def describe(parsed: Sentis) -> dict[str, Any]:
         plan = parsed.plan
         return {
             "version": parsed.description.root["version"],
+            "read_by": _readers(parsed.description.root["version"]),
             "producer": plan["name"],
             "inputs": [_port(plan, *port) for port in zip(plan["inputs_name"], plan["inputs"], strict=False)],
             "outputs": [_port(plan, *port) for port in zip(plan["outputs_name"], plan["outputs"], strict=False)],
             "operators": dict(sorted(Counter(layer.type for layer in parsed.layers).items())),
             "chunks": len(parsed.description.root["segments"]),
         }
+
+
+def _readers(version: int) -> str:
+    """Sentis upgrades a file of an earlier version as it loads it."""
+    if version in sentis.RELEASES:
+        return f"Sentis {sentis.RELEASES[version]} and later"
+    return f"releases after Sentis {sentis.RELEASES[max(sentis.RELEASES)]}" if version else "no release"
 
 
 def tensor_at(plan: flatbuffers.Record, index: int) -> flatbuffers.Record | None:

@@ -31,6 +31,7 @@ def _described(parsed: TFLite, part: Part) -> dict[str, Any]:
     with part.reading():
         root = part.root
         main = root["subgraphs"][0]
+        has_metadata = any(entry["name"] == "TFLITE_METADATA" for entry in root["metadata"])
         return {
             "version": root["version"],
             "description": root["description"],
@@ -39,6 +40,10 @@ def _described(parsed: TFLite, part: Part) -> dict[str, Any]:
             "outputs": [_port(main, "outputs", index) for index in main["outputs"]],
             "signatures": {table["signature_key"]: _signature(part, table) for table in root["signature_defs"]},
             "operators": dict(sorted(Counter(step.type for step in graph.steps(parsed, [part])).items())),
+            "operator_versions": tuple(
+                sorted({f"{graph.type_of(code)} v{code['version']}" for code in root["operator_codes"]})
+            ),
+            "tflite_metadata": "present" if has_metadata else "none (MediaPipe's tasks need it)",
             "entries": {entry["name"]: _entry(part, entry["buffer"]) for entry in root["metadata"]},
         }
 
