@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from tensorio.ops.repairing import repair as repair
     from tensorio.ops.updating import update as update
     from tensorio.tensor import Tensor as Tensor
+    from tensorio.verifying import verify as verify
 
 # Names are imported on first use, so a program pays only for the formats and jobs that it needs.
 _HOMES = {
@@ -62,6 +63,7 @@ _HOMES = {
     "repair": "ops.repairing",
     "save": "ops.converting",
     "update": "ops.updating",
+    "verify": "verifying",
 }
 _MODULES = ("assets", "codecs", "docs", "formats", "fuzz", "layout", "schemas", "unreal")
 

@@ -13,6 +13,7 @@ from tensorio.adapter.graph import Operator as Operator
 from tensorio.adapter.options import NoOptions, made
 from tensorio.adapter.parsed import Changes, Parsed
 from tensorio.adapter.reader import Reader
+from tensorio.adapter.runtime import Runtime
 from tensorio.codecs import Array, DType
 from tensorio.compiler import compile
 from tensorio.errors import Error, Finding
@@ -135,6 +136,10 @@ class Format(Generic[P]):
         A `Note` is reported but is no fault.
         """
         return iter(())
+
+    def runtime(self, parsed: P) -> Runtime | None:
+        """How `tensorio.verify` runs the model, if its runtime can be driven from Python."""
+        return None
 
     def expects_non_finite(self, parsed: P) -> Collection[str]:
         """The tensors in which infinity or NaN has a meaning, such as a divisor or a delimiter."""

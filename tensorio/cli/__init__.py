@@ -18,6 +18,7 @@ COMMANDS = {
     "check": "find out why a model does not load, or gives garbage",
     "repair": "write a copy without the faults that have one right mend",
     "diff": "tell whether two models hold the same weights",
+    "verify": "run a model in its own runtime, and compare its outputs",
     "update": "write weights into an existing model",
     "explain": "show what each byte of a model means",
     "docs": "print the reference page of a format or a schema",

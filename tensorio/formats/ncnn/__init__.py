@@ -10,6 +10,7 @@ from tensorio.adapter.format import Example, Files, Format, Operator, Repaired, 
 from tensorio.adapter.parsed import Changes
 from tensorio.adapter.reader import Reader
 from tensorio.adapter.registry import register
+from tensorio.adapter.runtime import Runtime
 from tensorio.codecs import DType
 from tensorio.errors import Finding
 from tensorio.files.source import Source
@@ -68,6 +69,11 @@ class NcnnFormat(Format[Ncnn]):
 
     def constants(self, parsed: Ncnn) -> Collection[str]:
         return roles.result_scales(parsed) | roles.indices(parsed)
+
+    def runtime(self, parsed: Ncnn) -> Runtime:
+        from tensorio.formats.ncnn import runtime
+
+        return runtime.runtime(parsed)
 
     def verify(self, parsed: Ncnn) -> Iterator[Finding]:
         from tensorio.formats.ncnn import rules

@@ -10,6 +10,7 @@ from tensorio.adapter.graph import Graph
 from tensorio.adapter.parsed import Changes
 from tensorio.adapter.reader import Reader
 from tensorio.adapter.registry import register
+from tensorio.adapter.runtime import Runtime
 from tensorio.codecs import DType
 from tensorio.errors import Finding
 from tensorio.files.source import Source
@@ -74,6 +75,11 @@ class OnnxFormat(GraphFormat[Onnx]):
         from tensorio.formats.onnx import scales
 
         return scales.scales(parsed.graph)
+
+    def runtime(self, parsed: Onnx) -> Runtime:
+        from tensorio.formats.onnx import runtime
+
+        return runtime.runtime(parsed)
 
     def verify(self, parsed: Onnx) -> Iterator[Finding]:
         from tensorio.formats.onnx import rules

@@ -1,0 +1,196 @@
+"""`verify`: run a model in the runtime of its format, and compare what it computes."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from tensorio import codecs
+from tensorio.adapter import replacing
+from tensorio.codecs import Array
+from tensorio.errors import Error, Finding, FormatError
+from tensorio.files.source import PathLike, SourceLike
+from tensorio.model import Model
+from tensorio.ops.loading import load
+from tensorio.ops.opening import SOURCE_OPTIONS, is_arrays, using
+from tensorio.tensor import as_array
+from tensorio.verifying.inputs import drawn, fitted, matched, real, shapes_to_try, spelled, with_channels
+from tensorio.verifying.judging import Verdict, judge, tolerance_for, tolerance_of
+from tensorio.verifying.running import MissingRuntimeError, Run, Subject, run
+
+__all__ = ["Verdict", "verify"]
+
+
+def verify(
+    model: SourceLike | Model,
+    inputs: Any = None,
+    expect: Any = None,
+    against: SourceLike | Model | None = None,
+    rtol: float | None = None,
+    python: PathLike | None = None,
+    *,
+    shape: Mapping[str, Sequence[int]] | None = None,
+    timeout: float = 300,
+    **options: Any,
+) -> Verdict:
+    """Run a model in its own runtime, in a child process. A wrong call raises; a fault of the model is a finding.
+
+    inputs, expect: an array, a list or mapping of arrays, or a source. Inputs that are not given are drawn.
+    against: a model whose outputs for the same inputs are the expected ones.
+    rtol: the error allowed, relative to an output's largest magnitude. The default follows the coarsest weights.
+    python: the interpreter that has the runtime, by default this one. It does not need tensorio.
+    shape: the shapes of inputs to draw, by name.
+    timeout: the seconds that each child process may take.
+    options: those of `open`.
+    """
+    if expect is not None and against is not None:
+        raise Error("give `expect=` or `against=`, not both")
+    if not (timeout > 0 and 0 <= (rtol or 0) < np.inf):
+        raise Error("`timeout=` must be positive, and `rtol=` finite and not negative")
+    with ExitStack() as stack, np.errstate(all="ignore"):
+        try:
+            subjects = [_subject(stack, model, options)]
+        except FormatError as error:
+            if error.kind in ("missing-file", "unreadable", "unknown-format"):
+                raise
+            return Verdict(findings=[Finding.of(error)])
+        if against is not None:
+            subjects.append(_subject(stack, against, {key: options[key] for key in SOURCE_OPTIONS if key in options}))
+        ports, expected = subjects[0].runtime.outputs, _arrays(expect, "expect")
+        targets = matched(expected, ports, "outputs")
+        verdict = Verdict(notes=[subject.runtime.note for subject in subjects if subject.runtime.note])
+        interpreter = None if python is None else os.fspath(python)
+        runs = _runs(verdict, subjects, _arrays(inputs, "inputs"), shape or {}, bool(expected), interpreter, timeout)
+        verdict.runtimes = [item.version for item in runs]
+        if verdict.findings:
+            return verdict
+        first, *others = runs[0].outputs
+        verdict.outputs = {port.name: real(array, port) for port, array in zip(ports, first, strict=True)}
+        if against is not None:
+            pairs = zip(subjects[1].runtime.outputs, runs[1].outputs[0], strict=True)
+            expected = {port.name: real(array, port) for port, array in pairs}
+            try:
+                targets = matched(expected, ports, "outputs")
+            except Error as error:
+                verdict.findings.append(Finding("mismatch", str(error)))
+                return verdict
+        if not ports or (against is not None and not expected):
+            raise Error("a model without outputs computes nothing to verify")
+        expected = {port.name: real(expected[name], port) for name, port in targets.items()}
+        unmoved = [
+            p.name for other in others for p, a, b in zip(ports, first, other, strict=True) if np.array_equal(a, b)
+        ]
+        usual = [tolerance_of(subject.model) for subject in subjects if expected]
+        usual += [tolerance_for(array.dtype.name) for array in expected.values()]
+        judge(verdict, expected, unmoved, rtol, max(usual, default=0))
+        return verdict
+
+
+def _subject(stack: ExitStack, source: SourceLike | Model, options: Mapping[str, Any]) -> Subject:
+    """A path is run as it lies on disk. Anything else, such as an edited model, is saved to a temporary folder."""
+    if isinstance(source, str | os.PathLike) and _is_bundle(os.fspath(source)):
+        from tensorio import unreal
+
+        source = stack.enter_context(unreal.read(source).open())
+    model = stack.enter_context(using(source, **options))
+    format, files = model.binding.format, model.binding.source
+    runtime = format.runtime(model.binding.parsed)
+    if runtime is None:
+        raise Error(f"no runtime for {model.format} files can be driven from Python; `tensorio.diff` compares weights")
+    paths = [os.path.join(files.folder or "", name) for name in model.files]
+    if isinstance(source, Model) or files.folder is None or not all(map(os.path.isfile, paths)):
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tensorio-", ignore_cleanup_errors=True))
+        rendered = model.render(model.files[0] if os.path.splitext(model.files[0])[1] else "model" + format.suffixes[0])
+        paths = [os.path.join(folder, name) for name in rendered]
+        replacing.write(paths[0], rendered, None, None)
+    return Subject(model, runtime._replace(inputs=[with_channels(model, port) for port in runtime.inputs]), paths)
+
+
+def _is_bundle(path: str) -> bool:
+    folder = path if os.path.isdir(path) else os.path.dirname(path)
+    return os.path.isfile(os.path.join(folder, "OnnxExternalDataDescriptor"))
+
+
+def _arrays(given: Any, keyword: str) -> dict[str, Array]:
+    if given is None:
+        return {}
+    if isinstance(given, list | tuple):
+        given = {f"array {number}": item for number, item in enumerate(given)}
+    elif hasattr(given, "dtype"):
+        given = {"array": given}
+    named = given if is_arrays(given) else load(given)
+    if not named:
+        raise Error(f"`{keyword}=` holds no arrays")
+    return {name: as_array(name, values) for name, values in named.items()}
+
+
+def _runs(
+    verdict: Verdict,
+    subjects: list[Subject],
+    given: Mapping[str, Array],
+    shape: Mapping[str, Sequence[int]],
+    has_expectation: bool,
+    python: str | None,
+    timeout: float,
+) -> list[Run]:
+    """Run the model and the reference, if any, on the same inputs. Failures go into the verdict."""
+    # The side that says most about its inputs leads: they are drawn for it, and fitted to the other.
+    leader = min(subjects, key=_vagueness)
+    ports = leader.runtime.inputs
+    if any(len(subject.runtime.inputs) != len(ports) for subject in subjects):
+        raise Error("the two models have different numbers of inputs")
+    sides = [matched([port.name for port in ports], subject.runtime.inputs, "inputs") for subject in subjects]
+    own = {port.name: name for side in sides[::-1] for name, port in side.items()}
+    by_port = matched(given, subjects[0].runtime.inputs, "inputs") if given.keys() - own.keys() else {}
+    values = {own[by_port[name].name if by_port else name]: array for name, array in given.items()}
+    values = {name: real(array, sides[0][name]) for name, array in values.items()}
+    if unknown := shape.keys() - own.keys():
+        raise Error(f"the model has no input {min(unknown)!r}, only {list(own)}")
+    known = {name: array.shape for name, array in values.items()} | {own[name]: shape[name] for name in shape}
+    missing = [port for port in ports if port.name not in values]
+    attempts = shapes_to_try(leader, known)
+    # A second draw shows whether the outputs depend on the inputs at all.
+    seeds = 2 if missing and not values and (has_expectation or len(subjects) > 1) else 1
+    is_guess = len(attempts) > 1 or any(codecs.kind_of(p.dtype or "") != "float" and not p.scale for p in missing)
+    first_failure = None
+    for shapes in attempts:
+        randoms = map(np.random.RandomState, range(seeds))  # unlike `default_rng`, the same in every numpy
+        draws = [values | {p.name: drawn(leader.model, p, shapes[p.name], r) for p in missing} for r in randoms]
+        runs = []
+        for number, (subject, side) in enumerate(zip(subjects, sides, strict=True)):
+            names = {port.name: name for name, port in side.items()}
+            feeds = [[fitted(draw[names[port.name]], port) for port in subject.runtime.inputs] for draw in draws]
+            try:
+                runs.append(run(subject, feeds[:1] if number else feeds, python, timeout))
+            except MissingRuntimeError:
+                if python is None or not number:
+                    raise
+                runs.append(run(subject, feeds[:1], None, timeout))  # `python` need only have the runtime under test
+        ours, theirs = runs[0].failure, runs[-1].failure
+        # A failure says nothing of the model if the inputs were guessed, and no reference shows that they are valid.
+        may_be_inputs = is_guess and runs[0].stage == "run" and (theirs or not subjects[-1].runtime.checks_shapes)
+        first_failure = first_failure or ours
+        if not (ours and may_be_inputs) or ours.kind == "timeout":
+            break
+    if ours and may_be_inputs and first_failure:
+        advice = "the model loads, but drawn inputs may not suit it; give `inputs=` or `shape=`. "
+        verdict.findings.append(first_failure._replace(kind="inconclusive", message=advice + first_failure.message))
+        shapes = attempts[0]
+    elif ours:
+        verdict.findings.append(ours)
+    elif theirs:
+        verdict.findings.append(theirs._replace(kind="inconclusive", message=f"as the reference, {theirs.message}"))
+    if missing:
+        verdict.notes.append("drawn inputs: " + ", ".join(f"{p.name} {spelled(shapes[p.name])}" for p in missing))
+    return runs
+
+
+def _vagueness(subject: Subject) -> tuple[bool, int]:
+    sizes = [size for port in subject.runtime.inputs for size in port.hint or port.shape or [None]]
+    unknown = sum(not isinstance(size, int) for size in sizes)
+    return bool(unknown) and not subject.runtime.checks_shapes, unknown

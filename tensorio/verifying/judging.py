@@ -1,0 +1,104 @@
+"""Comparing outputs with what was expected."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tensorio import codecs
+from tensorio.codecs import Array
+from tensorio.errors import Finding
+from tensorio.model import Model
+from tensorio.ops.outcome import precision
+from tensorio.verifying.inputs import in_shape, spelled
+
+_FLOAT32, _16_BITS, _QUANTIZED = 1e-4, 1e-2, 0.1
+
+
+@dataclass
+class Verdict:
+    """What `verify` found. `outputs`, `errors` and `cosines` are by the name of the model's output."""
+
+    outputs: dict[str, Array] = field(default_factory=dict)
+    errors: dict[str, float] = field(default_factory=dict)
+    """The largest difference, relative to the largest magnitude that was expected."""
+    cosines: dict[str, float] = field(default_factory=dict)
+    rtol: float | None = None
+    runtimes: list[str] = field(default_factory=list)
+    """The name and version of the model's runtime, then of the reference's."""
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return not self.findings
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+def tolerance_of(model: Model) -> float:
+    """What the coarsest weights allow. Integers without a scale, such as a mask, lose nothing."""
+    tensors = model.current().values()
+    if model.binding.format.scales(model.binding.parsed) or any(precision(tensor)[1] for tensor in tensors):
+        return _QUANTIZED
+    return max((tolerance_for(tensor.codec.dtype_name) for tensor in tensors if tensor.size > 1), default=_FLOAT32)
+
+
+def tolerance_for(dtype: str) -> float:
+    size = codecs.dtype_of(dtype).itemsize if codecs.kind_of(dtype) == "float" else 4
+    return {1: _QUANTIZED, 2: _16_BITS}.get(size, _FLOAT32)
+
+
+def judge(
+    verdict: Verdict, expected: Mapping[str, Array], unmoved: Collection[str], rtol: float | None, usual: float
+) -> None:
+    """Complete a verdict that has its outputs. Those named in `unmoved` were the same for other inputs."""
+    verdict.rtol = (usual if rtol is None else rtol) if expected else None
+    constant = []
+    for name, output in verdict.outputs.items():
+        wanted = expected.get(name, output)
+        if (arranged := in_shape(wanted, output.shape)) is None:
+            _fail(verdict, "mismatch", name, f"has the shape {spelled(output.shape)}, not {spelled(wanted.shape)}")
+            continue
+        if not (codecs.kind_of(output.dtype.name) and codecs.kind_of(wanted.dtype.name)):
+            if not np.array_equal(output.astype(str), arranged.astype(str)):
+                _fail(verdict, "mismatch", name, "has other text than expected")
+            continue
+        wide = np.complex128 if "c" in (output.dtype.kind, wanted.dtype.kind) else np.float64
+        ours, theirs = output.astype(wide).ravel(), arranged.astype(wide).ravel()
+        if not (finite := np.isfinite(ours) & np.isfinite(theirs)).all():
+            # An infinity that was expected, as in masked logits, is right. NaN equals nothing.
+            if wrong := np.count_nonzero(~finite & (ours != theirs) if name in expected else ~finite):
+                where = "" if not np.isfinite(ours).all() else " in what was expected"
+                _fail(verdict, "non-finite", name, f"has NaN or infinity{where}: {wrong:,} of {ours.size:,} values")
+                continue
+            ours, theirs = ours[finite], theirs[finite]
+        # Labels and counts are right or wrong, but 8-bit pixels are rounded.
+        is_exact = rtol is None and output.dtype.kind in "biu" and output.dtype.name not in ("int8", "uint8")
+        limit = 0.0 if is_exact else verdict.rtol or 0.0
+        largest = float(np.abs(theirs).max(initial=0))
+        # Values this close together would be matched by a constant.
+        is_flat = theirs.size > 1 and np.abs(theirs - theirs[0]).max() <= min(limit, usual) * largest
+        if not largest or is_flat or name in unmoved:
+            constant.append(name)
+        if name in expected:
+            difference = float(np.abs(ours - theirs).max(initial=0))
+            error = verdict.errors[name] = difference / largest if largest else np.inf if difference else 0.0
+            lengths = np.linalg.norm(ours) * np.linalg.norm(theirs)
+            verdict.cosines[name] = float(np.vdot(ours, theirs).real / lengths) if lengths else np.nan
+            if not error <= limit:
+                _fail(verdict, "mismatch", name, f"has a relative error of {error:.3g}, above {limit:g}")
+    verdict.notes += [f"output {name!r} is constant or all zero, which proves nothing" for name in constant]
+    verdict.notes += [
+        f"output {name!r} was not compared" for name in verdict.outputs if expected and name not in expected
+    ]
+    if expected and verdict.ok and expected.keys() <= set(constant):
+        message = "all that was compared is constant within the tolerance; give other `inputs=`, or a lower `rtol=`"
+        verdict.findings.append(Finding("inconclusive", message))
+
+
+def _fail(verdict: Verdict, kind: str, name: str, message: str) -> None:
+    verdict.findings.append(Finding(kind, f"output {name!r} {message}", tensor=name))
