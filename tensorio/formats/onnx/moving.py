@@ -23,10 +23,8 @@ from tensorio.tensor import Storage, Tensor
 Edits = Sequence[tuple[Tensor, Tensor]]
 """Tensors that were read, and what replaces them."""
 
-_ALIGNMENT = 4096
-_TIGHT_ALIGNMENT = 64
-"""For a file that is to shrink: enough for any vector instruction."""
 CODES = {name: code for code, (_, name, _) in onnx.DATA_TYPES.items()}
+_INITIALIZER, _CONSTANT = ("graph", "initializer"), ("graph", "node", "attribute", "t")
 # The `onnx` package leaves external tensors in these places unloaded, so values move there only if they must.
 _OVERLOOKED = ({"training_info"}, {"attribute_proto"}, {"values"}, {"indices"}, {"functions", "initializer"})
 
@@ -42,7 +40,8 @@ class Layout(NamedTuple):
 
     external: str = "one"
     shard_size: int | None = None
-    alignment: int = _ALIGNMENT
+    alignment: int = 1
+    """No padding by default: Unity's importer ignores `offset`, and reads the initializers one after another."""
     threshold: int = 1024
     """Smaller tensors stay in the model: runtimes need shapes and axes before they read external data."""
     staying: frozenset[Tensor] = frozenset()
@@ -138,7 +137,7 @@ class Mover:
             if edited := [slot for slot in slots if slot.new is not slot.old]:
                 self.rewritten.add(old_name)
             if edited and compact:
-                self._fill(new_name, _by_place(slots), _TIGHT_ALIGNMENT)
+                self._fill(new_name, _by_place(slots))
             else:
                 self._patch(new_name, self._source.read(old_name), slots)
         return self._finish(name)
@@ -154,13 +153,13 @@ class Mover:
                 moved.append(slot)
             else:
                 patches.append((slot.old.offset or 0, _raw(slot.new)))
-        offsets, appended = placing.end_to_end([_raw(slot.new) for slot in moved], _ALIGNMENT, start=len(data))
+        offsets, appended = placing.end_to_end([_raw(slot.new) for slot in moved], start=len(data))
         self._files[name] = fields.Rope([fields.patched(data, patches), appended])
         # To some readers a tensor with no length reaches to the end of its file, so one that grows needs them all.
         self._links |= {id(slot): (name, slot.old.offset if moved else None) for slot in slots}
         self._links |= {id(slot): (name, offset) for slot, offset in zip(moved, offsets, strict=True)}
 
-    def _fill(self, name: str, groups: list[list[_Slot]], alignment: int) -> None:
+    def _fill(self, name: str, groups: list[list[_Slot]], alignment: int = 1) -> None:
         """Make a new file. The slots of a group share their bytes."""
         offsets, self._files[name] = placing.end_to_end([_raw(group[0].new) for group in groups], alignment)
         for group, offset in zip(groups, offsets, strict=True):
@@ -181,6 +180,13 @@ class Mover:
                 leaving.append(slot)
             elif slot.is_external or slot.new is not slot.old:
                 _inline(slot)
+        # Unity reads the value of a Constant from the start of its file, which is where the initializers go.
+        is_packed = layout.external == "one" and layout.alignment == 1
+        if is_packed and not must and any(slot.path == _INITIALIZER for slot in leaving):
+            for slot in leaving:
+                if slot.path == _CONSTANT and (slot.is_external or slot.new is not slot.old):
+                    _inline(slot)
+            leaving = [slot for slot in leaving if slot.path != _CONSTANT]
         groups = _by_place(leaving)
         if layout.external == "per-tensor":
             files = [[group] for group in groups]
@@ -221,8 +227,9 @@ class Mover:
 
 
 def _by_place(slots: list[_Slot]) -> list[list[_Slot]]:
+    """Slots that share their bytes, together. The main graph's initializers lead, as Unity expects them to."""
     groups: dict[object, list[_Slot]] = {}
-    for slot in slots:
+    for slot in sorted(slots, key=lambda slot: slot.path != _INITIALIZER):
         groups.setdefault(slot.place, []).append(slot)
     return list(groups.values())
 

@@ -29,25 +29,62 @@ def apart(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("words", "files", "alignment"),
+    ("words", "files", "alignment", "outside"),
     [
-        (["--external", "one"], 1, 4096),
-        (["--external", "per-tensor"], 4, 4096),
-        (["--shard-size", "8KiB"], 2, 4096),
-        (["--external", "one", "--alignment", "64KiB"], 1, 65536),
+        (["--external", "one"], 1, 1, LARGE[1:]),
+        (["--external", "per-tensor"], 4, 1, LARGE),
+        (["--shard-size", "8KiB"], 2, 1, LARGE[1:]),
+        (["--external", "one", "--alignment", "64KiB"], 1, 65536, LARGE),
     ],
 )
-def test_weights_move_out_and_back(cli, inline, tmp_path, words, files, alignment):
+def test_weights_move_out_and_back(cli, inline, tmp_path, words, files, alignment, outside):
     moved, back = tmp_path / "out/n.onnx", tmp_path / "back.onnx"
     assert cli("convert", inline, moved, *words).code == 0
     tensors = tensorio.open(moved).tensors
-    assert [name for name, tensor in tensors.items() if tensor.file != "n.onnx"] == LARGE
+    assert [name for name, tensor in tensors.items() if tensor.file != "n.onnx"] == outside
     assert len(list(moved.parent.iterdir())) == 1 + files
-    assert all(tensors[name].offset % alignment == 0 for name in LARGE)
+    assert all(tensors[name].offset % alignment == 0 for name in outside)
     assert np.array_equal(to_array(onnx.load(moved).graph.initializer[1]), weights(32, 32, seed=3))
     assert cli("convert", moved, back, "--external", "inline").code == 0
     assert tensorio.open(back).files == ["back.onnx"]
     assert exactly(output(moved)) == exactly(output(back)) == exactly(output(inline))
+
+
+def read_as_unity_does(path):
+    """The main graph's initializers from one stream per file, and each Constant from the start of its file."""
+    graph, positions, found = onnx.load(path, load_external_data=False).graph, {}, {}
+    constants = {node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"}
+    for name, tensor in ({tensor.name: tensor for tensor in graph.initializer} | constants).items():
+        if stated := {entry.key: entry.value for entry in tensor.external_data}:
+            start = 0 if name in constants else positions.get(stated["location"], 0)
+            stop = positions[stated["location"]] = start + int(stated["length"])
+            tensor.raw_data, tensor.data_location = (path.parent / stated["location"]).read_bytes()[start:stop], 0
+        found[name] = to_array(tensor)
+    return found
+
+
+def odd_sized(with_constant):
+    """Products with weights whose sizes are no multiple of any alignment."""
+    make = onnx.helper
+    stored = [onnx.numpy_helper.from_array(weights(33, 33, seed=seed), f"w{seed}") for seed in (2, 0, 1)]
+    nodes = [make.make_node("MatMul", [f"x{n}", f"w{n}"], [f"x{n + 1}"]) for n in range(3)]
+    if with_constant:
+        nodes.insert(0, make.make_node("Constant", [], ["w1"], value=stored.pop()))
+    first, last = (make.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1, 33]) for name in ("x0", "x3"))
+    graph = make.make_graph(nodes, "g", [first], [last], stored)
+    return make.make_model(graph, opset_imports=[make.make_opsetid("", 17)], ir_version=8)
+
+
+@pytest.mark.parametrize("with_constant", [False, True])
+@pytest.mark.parametrize(
+    "options", [{"external": "one"}, {"external": "per-tensor"}, {"shard_size": 9000}, {"dtype": "float16"}], ids=str
+)
+def test_unity_reads_what_onnx_reads(tmp_path, options, with_constant):
+    onnx.save(odd_sized(with_constant), source := tmp_path / "m.onnx", save_as_external_data=True, location="m.data")
+    tensorio.convert(source, path := tmp_path / "out/m.onnx", **options)
+    onnx.save(onnx.load(path), whole := tmp_path / "whole.onnx")
+    assert contents(read_as_unity_does(path)) == contents(read_as_unity_does(whole))
+    assert len(tensorio.open(path).files) > 1 and not tensorio.check(path).notes
 
 
 @pytest.mark.parametrize("name", LARGE)
