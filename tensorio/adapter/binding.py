@@ -13,7 +13,7 @@ from tensorio.adapter import metadata, registry
 from tensorio.adapter.format import Files, build, parse
 from tensorio.adapter.parsed import Changes, Parsed
 from tensorio.adapter.registry import AnyFormat
-from tensorio.errors import Error
+from tensorio.errors import Error, FormatError, MissingFileError
 from tensorio.files.local import Access
 from tensorio.files.ranges import Composed
 from tensorio.files.saving import Progress, Target
@@ -82,19 +82,20 @@ class Binding:
             return Changes(tensors, lambda: self._metadata_as_read, self.parsed, in_place=in_place)
         return Changes(tensors, lambda: edited, self.parsed, metadata_as_read=self._metadata_as_read, in_place=in_place)
 
-    def laid_out(
-        self, model: Model, name: str | None, options: Mapping[str, Any], in_place: bool = False
-    ) -> AbstractContextManager[Files]:
+    def _changes_to_save(self, model: Model, in_place: bool = False) -> Changes:
+        if model.header_only:
+            raise Error("a model opened for its header only cannot be saved")
+        changes, format = self.changes(model, in_place), self.format
+        if changes.metadata_changed and not format.metadata_editable:
+            raise Error(f"changes to the metadata of {format.name} models cannot be saved; edit `container` instead")
+        return changes
+
+    def laid_out(self, model: Model, name: str | None, options: Mapping[str, Any]) -> AbstractContextManager[Files]:
         """The files of the model with its edits. Use them within the block, which explains a refused cast."""
         from tensorio.adapter import writing
 
-        format = self.format
-        if model.header_only:
-            raise Error("a model opened for its header only cannot be saved")
-        changes = self.changes(model, in_place)
-        if changes.metadata_changed and not format.metadata_editable:
-            raise Error(f"changes to the metadata of {format.name} models cannot be saved; edit `container` instead")
-        return writing.laid_out(format, name or self.source.entry, changes, self.parsed, options)
+        changes = self._changes_to_save(model)
+        return writing.laid_out(self.format, name or self.source.entry, changes, self.parsed, options)
 
     def save(
         self,
@@ -119,16 +120,15 @@ class Binding:
         *others: Parsed,
     ) -> Files:
         """`save`, whatever the target's name suggests."""
-        from tensorio.adapter import replacing
+        from tensorio.adapter import replacing, writing
 
         in_place = replacing.is_entry_of(target, self.parsed)
-        name = entry_name(target)
-        if in_place and name is not None and name.casefold() == model.files[0].casefold():
+        name = entry_name(target) or self.source.entry
+        if in_place and name.casefold() == model.files[0].casefold():
             name = model.files[0]  # where case is ignored, the companions must not be named anew
-        payloads = (tensor.payload for tensor in model.current().values())
-        with self.source.scheduled(payloads), self.laid_out(model, name, options, in_place) as files:
-            replacing.write(target, files, overwrite, progress, [self.parsed, *others])
-        return files
+        changes, output = self._changes_to_save(model, in_place), writing.Output(target, overwrite, progress)
+        with self.source.scheduled(tensor.payload for tensor in changes.tensors):
+            return writing.save(self.format, name, changes, self.parsed, options, output, [self.parsed, *others])
 
     def pickled(self, model: Model) -> tuple[Any, ...]:
         source = self.source
@@ -139,7 +139,8 @@ class Binding:
             files = {name: bytes(file.data) for name, file in headers} or model.to_bytes()
         options = self.parsed.reopening(dict(self.options), files)
         place = (address, source.root, source.access) if files is None else (files, None, Access())
-        return _reopened, (self.format, place, model.strict, model.header_only, options)
+        versions = source.versions() if files is None else {}
+        return _reopened, (self.format, place, model.strict, model.header_only, options, versions)
 
     def _is_as_read(self, model: Model) -> bool:
         """Whether nothing was edited, the container included. Payloads that still lie in the file are not read."""
@@ -168,7 +169,15 @@ def model_of(
     options: Mapping[str, Any] | None = None,
 ) -> Model:
     """A source as a model of a known format. A fault is raised as it is found, with no search for its cause."""
-    return format.model(Binding(format, parse(format, source, strict, header_only, options), options or {}))
+    try:
+        parsed = parse(format, source, strict, header_only, options)
+    except FormatError as error:
+        if len(source.stamps) > 1 or isinstance(error, MissingFileError):
+            source.require_one_version()
+        raise
+    if len(source.stamps) > 1:
+        source.require_one_version()
+    return format.model(Binding(format, parsed, options or {}))
 
 
 def model_in_memory(format: str, files: Files, **options: Any) -> Model:
@@ -186,9 +195,19 @@ def reread(origin: Binding | AnyFormat, files: Files) -> Model:
 
 
 def _reopened(
-    format: AnyFormat, place: tuple[Any, str | None, Access], strict: bool, header_only: bool, options: dict[str, Any]
+    format: AnyFormat,
+    place: tuple[Any, str | None, Access],
+    strict: bool,
+    header_only: bool,
+    options: dict[str, Any],
+    versions: dict[str, object],
 ) -> Model:
-    return model_of(format, Source(*place), strict, header_only, options)
+    source = Source(*place)
+    model = model_of(format, source, strict, header_only, options)
+    for name, version in source.versions().items() if versions else ():
+        if versions.get(name, version) != version:
+            raise source.error("has changed since the model was pickled", name, kind="changed")
+    return model
 
 
 def require_fitting_name(model: Model, target: Target) -> None:

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from contextlib import closing
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, closing
+from itertools import count
 
 from tensorio.adapter import registry
 from tensorio.adapter.format import Files, parse
 from tensorio.adapter.parsed import Parsed
 from tensorio.errors import Error
-from tensorio.files import paths, places, saving
+from tensorio.files import local, locks, paths, places, saving
 from tensorio.files.local import Local
 from tensorio.files.ranges import Composed
 from tensorio.files.source import Source
 from tensorio.schemas import fields
+
+_FORCE = "pass --force (overwrite=True)"
 
 
 class _Places:
@@ -46,12 +49,14 @@ def write(
     origins: Iterable[Parsed] = (),
     *,
     is_whole: bool = True,
-) -> None:
-    """Write `files`: the first to `target`, the others by their names beside it.
+    lay_out: Callable[[str], Files] | None = None,
+) -> Files:
+    """Write `files`: the first to `target`, the others by their names beside it. Returns what was written.
 
     With `overwrite` False no file is replaced. With None the model at `target` is, and with True any file. None of
-    them changes a file of the `origins`, the models being read, unless that model is the one at `target`.
-    Files that only the replaced model used are removed, if `files` is the whole of the new one.
+    them changes a companion of another model in the folder, or a file of the `origins`, the models being read, unless
+    that model is the one at `target`. If a companion's name is thus taken, `lay_out` is asked for the files of an entry
+    of another name. Files that only the replaced model used are removed, if `files` is the whole of the new one.
     """
     entry, *companions = files
     if places.is_url(target):
@@ -64,59 +69,139 @@ def write(
                 raise Error(f"this model has {len(files)} files, which cannot go into one stream")
             _refuse_own_stream(target, origins)
             saving.stream(target, files[entry], progress)
-        else:
-            _write_to_folder(os.fspath(target), files, overwrite, progress, list(origins), is_whole)
+            return files
+        with ExitStack() as lock:
+            return _Save(os.fspath(target), list(origins), len(files) > 1, lock).run(
+                files, lay_out, overwrite, progress, is_whole
+            )
     except OSError as error:
         raise saving.failure(target, error) from error
 
 
-def _write_to_folder(
-    path: str,
-    files: Files,
-    overwrite: bool | None,
-    progress: saving.Progress | None,
-    origins: list[Parsed],
-    is_whole: bool,
-) -> None:
-    if os.path.isdir(path) or not os.path.basename(path):
-        raise Error(f"{path!r} is a folder; name the file to write")
-    saving.recover(path)
-    exists, folder = os.path.lexists(path), os.path.dirname(path) or os.curdir
-    replaced = [origin for origin in origins if exists and is_entry_of(path, origin)]
-    entry, *companions = files
-    plan = {paths.writable_path(folder, name): files[name] for name in companions}
-    taken = [other for other in plan if os.path.lexists(other)]
-    read = [file for origin in origins if origin not in replaced for file in origin.reader.source.stamps]
-    protected = _Places(read if exists or taken else ())
-    if path in protected or any(path in _Places(_paths_of(origin)[1:]) for origin in replaced):
-        raise _being_read(path)
-    if exists and overwrite is False:
-        raise Error(f"{path!r} exists; pass --force (overwrite=True) to replace it")
-    old_files = _files_of_model(path) if exists else []
-    if old_files is None and not (overwrite or replaced):
-        raise Error(f"{path!r} exists and is no model; pass --force (overwrite=True) to replace it")
-    owned = [*(old_files or ()), *(file for origin in replaced for file in _paths_of(origin))]
-    own, kept = _Places(owned if taken else ()), _Places([path, *plan] if len(owned) > 1 else ())
-    for other in taken:
-        if saving.holds(other, plan[other]):  # such as a shard that no edit touched
-            del plan[other]
-        elif other in protected:
-            raise _being_read(other)
-        elif other not in own and not overwrite:
-            raise Error(f"{other!r} exists and is no part of {path!r}; pass --force (overwrite=True)")
-    unused = [file for file in (old_files or ())[1:] if is_whole and file not in kept and file not in protected]
-    resized = {other: plan[other] for other in taken if other in plan and _size_of(other) != len(plan[other])}
-    neighbours = _other_models(folder, [path, *owned]) if unused or resized else []
-    for files_of_other in neighbours:
-        _refuse_to_break(files_of_other, resized)
-    try:
-        saving.replace(plan | {path: files[entry]}, progress)
-    except BaseException:
-        for origin in replaced:  # its files are back in their places, but were moved meanwhile
-            origin.reader.source.accept_moves()
-        raise
-    in_use = _Places(file for files_of_other in neighbours for file in files_of_other)
-    saving.remove([file for file in unused if file not in in_use and not os.path.isdir(file)])
+class _Save:
+    """One save to a path, and what it has found in that folder."""
+
+    def __init__(self, path: str, origins: list[Parsed], has_companions: bool, lock: ExitStack) -> None:
+        if os.path.isdir(path) or not os.path.basename(path):
+            raise Error(f"{path!r} is a folder; name the file to write")
+        self.path, self.folder = path, os.path.dirname(path) or os.curdir
+        saving.recover(path)
+        self.old_files = [] if has_companions else _files_of_model(path)
+        """The files of the model at `path`. None if what lies there is no model."""
+        # What is found about companions must hold until the end. Saves of single files can run side by side.
+        is_alone = not has_companions and len(self.old_files or ()) < 2
+        if not is_alone:
+            os.makedirs(self.folder, exist_ok=True)
+            lock.enter_context(locks.locked(self.folder))
+            for entry in paths.journaled(self.folder):
+                saving.recover(entry)
+            self.old_files = _files_of_model(path)
+        self.exists = os.path.lexists(path)
+        self.replaced = [origin for origin in origins if self.exists and is_entry_of(path, origin)]
+        owned = [*(self.old_files or ()), *(file for origin in self.replaced for file in _paths_of(origin))]
+        self.own = _Places(owned)
+        self.read = _Places(file for each in origins if each not in self.replaced for file in each.reader.source.stamps)
+        names = os.listdir(self.folder) if self.exists or not is_alone else []
+        # A file that is a model by itself can be the companion of an index only.
+        self.others = self._other_models([name for name in names if not is_alone or "index" in name.lower()], owned)
+        """The companions of each other model in the folder, by its entry."""
+
+    def _other_models(self, names: list[str], owned: list[str]) -> dict[str, _Places]:
+        models, seen = {}, set(owned) - {self.path}
+        # An index comes before its shards, which then need not be opened on their own.
+        for name in sorted(names, key=lambda name: (".json" not in name.lower(), name)):
+            path = os.path.join(self.folder, name)
+            if path in seen or name.startswith(paths.TEMPORARY) or not os.path.isfile(path):
+                continue
+            is_target = paths.same_place(path, self.path) or paths.same_place(os.path.realpath(path), self.path)
+            if not is_target and (companions := (_files_of_model(path) or [])[1:]):
+                models[path] = _Places(companions)
+                seen.update(companions)
+        return models
+
+    def _users(self, path: str) -> list[str]:
+        """The other entries that name a file."""
+        return [entry for entry, companions in self.others.items() if path in companions]
+
+    def run(
+        self,
+        files: Files,
+        lay_out: Callable[[str], Files] | None,
+        overwrite: bool | None,
+        progress: saving.Progress | None,
+        is_whole: bool,
+    ) -> Files:
+        self._check_entry(overwrite)
+        plan = self._differing(files)
+        for path in plan:
+            if path in self.read and path not in self.own:
+                raise _being_read(path)
+        if shared := [path for path in plan if path in self.read or self._users(path)]:
+            if renamed := lay_out and self._renamed(files, lay_out):
+                files, plan = renamed, self._differing(renamed)
+            else:
+                self._refuse_to_break(shared, files)
+        for path in plan:
+            if os.path.lexists(path) and path not in self.own and not overwrite:
+                raise Error(f"{path!r} exists and is no part of {self.path!r}; {_FORCE}")
+        kept = _Places([self.path, *self._companions(files)])
+        unused = [path for path in (self.old_files or ())[1:] if is_whole and path not in kept]
+        unused = [path for path in unused if not (path in self.read or self._users(path) or os.path.isdir(path))]
+        plan[self.path] = next(iter(files.values()))
+        self._keep_readable(_Places([*plan, *unused]))
+        saving.replace(plan, progress)
+        saving.remove(unused)
+        return files
+
+    def _check_entry(self, overwrite: bool | None) -> None:
+        path = self.path
+        if path in self.read or any(path in _Places(_paths_of(origin)[1:]) for origin in self.replaced):
+            raise _being_read(path)
+        if self.exists and overwrite is False:
+            raise Error(f"{path!r} exists; {_FORCE} to replace it")
+        if self.old_files is None and not (overwrite or self.replaced):
+            raise Error(f"{path!r} exists and is no model; {_FORCE} to replace it")
+        if not overwrite and (users := self._users(path)):
+            raise Error(f"{path!r} is a part of {users[0]!r}; save that model, or {_FORCE}")
+
+    def _companions(self, files: Files) -> dict[str, fields.Payload]:
+        return {paths.writable_path(self.folder, name): files[name] for name in list(files)[1:]}
+
+    def _differing(self, files: Files) -> dict[str, fields.Payload]:
+        """The companions that have to be written. A shard that no edit touched does not."""
+        return {path: data for path, data in self._companions(files).items() if not saving.holds(path, data)}
+
+    def _renamed(self, files: Files, lay_out: Callable[[str], Files]) -> Files | None:
+        """The model with free names for its companions. None if they follow from the entry's name, as in ncnn."""
+        entry = next(iter(files))
+        for number in count(2):
+            (_, contents), *companions = lay_out(f"v{number}.{entry}").items()
+            renamed = {entry: contents, **dict(companions)}
+            if len(renamed) != len(files) or renamed.keys() == files.keys() or _named_by(renamed) != renamed.keys():
+                return None
+            if all(map(self._is_free, self._companions(renamed))):
+                break
+        return renamed
+
+    def _is_free(self, path: str) -> bool:
+        return not (path in self.read or self._users(path)) and (path in self.own or not os.path.lexists(path))
+
+    def _refuse_to_break(self, shared: list[str], files: Files) -> None:
+        """Only another form of the very model that is saved in place, such as ncnn's binary graph, may follow it."""
+        for path in shared:
+            if path in self.read:
+                raise _being_read(path)
+            for entry in self._users(path):
+                if not (self.replaced and _follows(entry, self.replaced[0], files)):
+                    cause = "which this save would change; choose another name or folder"
+                    raise Error(f"{path!r} also belongs to {entry!r}, {cause}")
+
+    def _keep_readable(self, leaving: _Places) -> None:
+        """The model that is saved in place stays open, and may have more files than it could keep descriptors of."""
+        opened = [file for origin in self.replaced for file in origin.reader.source.files.values()]
+        closed = [file for file in opened if isinstance(file, Local) and file.needs_its_name]
+        if lost := [file for file in closed if file.path and file.path in leaving]:
+            local.detach(lost, self.folder)
 
 
 def _being_read(path: str) -> Error:
@@ -130,6 +215,8 @@ def _paths_of(parsed: Parsed) -> list[str]:
 
 def _files_of_model(path: str) -> list[str] | None:
     """The paths of the model at `path`, as far as it can be read. None if the file is something else."""
+    if not os.path.lexists(path):
+        return []
     is_model = registry.suffix_of(os.path.basename(path)) not in ("", *registry.SHARED_SUFFIXES)
     try:
         with closing(Source(path)) as source:
@@ -144,44 +231,24 @@ def _files_of_model(path: str) -> list[str] | None:
     return [path, *(os.path.join(folder, name) for name in parsed.files[1:] if paths.is_inside(folder, name))]
 
 
-def _size_of(path: str) -> int | None:
-    return os.path.getsize(path) if os.path.isfile(path) else None
+def _named_by(files: Files) -> set[str]:
+    """The files that the first of these leads to."""
+    source = Source({name: Composed(name, data) for name, data in files.items()})
+    try:
+        return set(parse(registry.recognise(source), source, strict=False, header_only=True).files)
+    except Error:
+        return set()
 
 
-def _other_models(folder: str, own: list[str]) -> list[list[str]]:
-    """The paths of each further model in a folder that has several files, and so may share one."""
-    models, seen = [], _Places(own)
-    claimed: set[str] = set()
-    # An index comes before its shards, which then need not be opened on their own.
-    for name in sorted(os.listdir(folder), key=lambda name: not name.lower().endswith(".json")):
-        path = os.path.join(folder, name)
-        if registry.suffix_of(name) and path not in claimed and path not in seen and os.path.isfile(path):
-            files = _files_of_model(path) or []
-            claimed.update(files)
-            if len(files) > 1:
-                models.append(files)
-    return models
-
-
-def _refuse_to_break(files: list[str], resized: Mapping[str, fields.Payload]) -> None:
-    """Another model, such as a copy of the entry, may share a file. It must be able to follow its new layout."""
-    entry, *companions = files
-    changed = _Places(resized)
-    hit = [path for path in companions if path in changed]
-    if not hit:
-        return
-    new = {os.path.relpath(path, os.path.dirname(entry)).replace(os.sep, "/"): data for path, data in resized.items()}
+def _follows(entry: str, origin: Parsed, files: Files) -> bool:
+    """Whether `entry` is the model `origin` in another schema, and can read its new companions."""
     with closing(Source(entry)) as source:
-
-        def extents(files: Source) -> list[tuple[int | None, int]] | None:
-            try:
-                return [(tensor.offset, tensor.nbytes) for tensor in parse(registry.recognise(files), files).tensors]
-            except Error:
-                return None
-
-        before, after = extents(source), extents(source.variant({name: Composed(name, new[name]) for name in new}))
-    if before is not None and after in (None, before):
-        raise Error(f"{hit[0]!r} also belongs to {entry!r}, which this save would break; choose another name or folder")
+        changed = source.variant({name: Composed(name, files[name]) for name in list(files)[1:]})
+        try:
+            parsed = parse(registry.recognise(source), changed)
+            return parsed.schema is not origin.schema and len(parsed.tensors) == len(origin.tensors)
+        except Error:
+            return False
 
 
 def _refuse_own_stream(target: object, origins: Iterable[Parsed]) -> None:

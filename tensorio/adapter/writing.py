@@ -2,18 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from tensorio import codecs
-from tensorio.adapter import casting, refusals
+from tensorio.adapter import casting, refusals, replacing
 from tensorio.adapter.format import Files
 from tensorio.adapter.options import CastOptions, made
 from tensorio.adapter.parsed import Changes, Parsed
 from tensorio.adapter.registry import AnyFormat
 from tensorio.errors import CastError, Error, FormatError
+from tensorio.files.saving import Progress, Target
 from tensorio.host.collector import Paused
+
+
+class Output(NamedTuple):
+    path: Target
+    overwrite: bool | None
+    progress: Progress | None
+
+
+def save(
+    format: AnyFormat,
+    name: str,
+    changes: Changes,
+    base: Parsed | None,
+    options: Mapping[str, Any],
+    output: Output,
+    origins: Iterable[Parsed],
+) -> Files:
+    """Lay a model out as the entry `name`, and write it. `origins` are the models that its values are read from."""
+    with laid_out(format, name, changes, base, options) as files:
+        lay_out = partial(_files, format, changes=changes, base=base, options=options)
+        return replacing.write(output.path, files, output.overwrite, output.progress, origins, lay_out=lay_out)
+
+
+def _files(format: AnyFormat, name: str, changes: Changes, base: Parsed | None, options: Mapping[str, Any]) -> Files:
+    given: object = made(format.WriteOptions, options, f"saving {format.name}")
+    with Paused():
+        return format.write(name, changes, base, given)
 
 
 @contextmanager
@@ -23,9 +52,7 @@ def laid_out(
     """The files of a model. Values are cast while those are written, so a refusal is explained here, afterwards."""
 
     def write(changes: Changes, **more: object) -> Files:
-        given: object = made(format.WriteOptions, {**options, **more}, f"saving {format.name}")
-        with Paused():
-            return format.write(name, changes, base, given)
+        return _files(format, name, changes, base, {**options, **more})
 
     try:
         try:

@@ -8,8 +8,9 @@ import stat
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
-from operator import attrgetter
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
 from typing import IO, Any, NamedTuple
 
 from tensorio.errors import FormatError
@@ -18,8 +19,9 @@ from tensorio.files.ranges import Buffer, Bytes, File, Snapshot
 
 _MOST_AT_ONCE = 1 << 30
 """macOS refuses a read of 2 GB."""
+_COPIED_AT_ONCE = 1 << 24
 _MAPS_HOLD_DESCRIPTORS = sys.platform != "win32" and sys.version_info < (3, 13)
-_ATTRIBUTES = attrgetter("st_nlink", "st_mode", "st_uid", "st_gid")
+_SAMPLES, _SAMPLE_SIZE = 8, 128
 _MOST_HELD = 1024
 _held: set[int] = set()
 """The descriptors of the files that stay open between reads."""
@@ -80,16 +82,37 @@ class Descriptor:
         return self.number in _held
 
 
-def open_for_reading(path: str) -> Descriptor:
-    if sys.platform != "win32":
-        return Descriptor(os.open(path, os.O_RDONLY))
-    import _winapi
-    import msvcrt
+if sys.platform == "win32":
 
-    # `os.open` would forbid everyone, tensorio included, to rename or delete the file.
-    share_all = 7
-    handle = _winapi.CreateFile(path, _winapi.GENERIC_READ, share_all, 0, _winapi.OPEN_EXISTING, 0, 0)
-    return Descriptor(msvcrt.open_osfhandle(handle, os.O_RDONLY | os.O_NOINHERIT))
+    def open_for_reading(path: str) -> Descriptor:
+        """`os.open` would forbid everyone, tensorio included, to rename or delete the file."""
+        share_all, open_existing = 7, 3
+        return Descriptor(_create_file(path, share_all, open_existing, 0))
+
+    def open_exclusive(path: str) -> int:
+        """Open or make a file that nobody else can open, and that is deleted when it is closed."""
+        open_always, delete_on_close = 4, 0x04000000
+        return _create_file(path, 0, open_always, delete_on_close)
+
+    def _create_file(path: str, sharing: int, disposition: int, flags: int) -> int:
+        """Not `_winapi.CreateFile`: before Python 3.11.8 and 3.12.2, that garbles names outside ASCII."""
+        import ctypes
+        import msvcrt
+        from ctypes.wintypes import DWORD, HANDLE, LPCWSTR, LPVOID
+
+        if "\0" in path:
+            raise ValueError("embedded null character")
+        signature = ctypes.WINFUNCTYPE(HANDLE, LPCWSTR, DWORD, DWORD, LPVOID, DWORD, DWORD, HANDLE, use_last_error=True)
+        create, generic_read = signature(("CreateFileW", ctypes.windll.kernel32)), 0x80000000
+        handle = create(path, generic_read, sharing, None, disposition, flags, None)
+        if handle == HANDLE(-1).value:
+            raise ctypes.WinError(ctypes.get_last_error())
+        return msvcrt.open_osfhandle(handle, os.O_RDONLY | os.O_NOINHERIT)
+
+else:
+
+    def open_for_reading(path: str) -> Descriptor:
+        return Descriptor(os.open(path, os.O_RDONLY))
 
 
 class Local(File):
@@ -98,17 +121,29 @@ class Local(File):
     def __init__(self, label: str, path: str | None, descriptor: Descriptor, status: os.stat_result) -> None:
         super().__init__(label, status.st_size)
         self.stamp = Stamp.of(status)
-        self.status: os.stat_result | None = status
-        """As it was last seen. None if tensorio itself has moved the file since."""
-        self._path = path
+        self.path = path
+        self._change_time = status.st_ctime_ns
         self._descriptor = descriptor if path is None or descriptor.hold() else None
+        self._copy: tuple[File, int] | None = None
+        """After `detach`: the file that has these bytes now, and where they start in it."""
+        self._samples = self._sampled(descriptor)
+
+    @property
+    def version(self) -> object:
+        return self.size, self.path and self.stamp.modified, self._samples
+
+    @property
+    def needs_its_name(self) -> bool:
+        return self._descriptor is None and self._copy is None
 
     def close(self) -> None:
         super().close()
-        if self._path is not None:  # a file with no name could not be opened again, and nobody else can want it
-            self._descriptor = None
+        if self.path is not None:  # a file with no name could not be opened again, and nobody else can want it
+            self._descriptor = self._copy = None
 
     def fill(self, start: int, memory: Bytes) -> None:
+        if copy := self._copy:
+            return copy[0].fill(copy[1] + start, memory)
         descriptor, view, done = self._descriptor or self._reopened(), memory.data, 0
         try:
             # On one thread: the caller's core then has the bytes in its cache, and the system reads ahead.
@@ -117,28 +152,31 @@ class Local(File):
                 if not count:
                     raise self.changed()
                 done += count
-            # Afterwards, since a write sets the time before it changes a byte.
-            status = os.fstat(descriptor.number)
+            self._require_same(descriptor)  # afterwards, since a write sets the time before it changes a byte
         except OSError as error:
             raise FormatError(f"cannot be read: {error.strerror}", self.label, start, kind="unreadable") from error
-        self._require_same(status)
 
-    def _require_same(self, status: os.stat_result) -> None:
+    def _require_same(self, descriptor: Descriptor) -> None:
+        status = os.fstat(descriptor.number)
         # An open file stays itself, even where renaming changes the numbers that identify it.
         if (status.st_size, status.st_mtime_ns) != (self.stamp.size, self.stamp.modified):
             raise self.changed()
-        last = self.status
-        if last is not None and status.st_ctime_ns != last.st_ctime_ns and self._path is not None:
-            # `cp -p` puts the date back, but cannot hide from the change time. That also moves for harmless reasons.
-            is_as_it_was = _ATTRIBUTES(status) == _ATTRIBUTES(last) and paths.identity(self._path) == self.stamp[:2]
-            if is_as_it_was:
-                raise self.changed()
-        self.status = status
+        # `cp -p` may put the same date back. That moves the change time, but so do `chmod` and `mv`: only bytes tell.
+        if status.st_ctime_ns != self._change_time and self._sampled(descriptor) != self._samples:
+            raise self.changed()
+        self._change_time = status.st_ctime_ns
+
+    def _sampled(self, descriptor: Descriptor) -> int:
+        """A checksum of a few bytes from each of several places, from the file's start to its end."""
+        samples, last = [bytearray(_SAMPLE_SIZE) for _ in range(_SAMPLES)], max(self.size - _SAMPLE_SIZE, 0)
+        for number, sample in enumerate(samples):
+            descriptor.read_into(memoryview(sample), last * number // (_SAMPLES - 1))
+        return zlib.crc32(b"".join(samples))
 
     def _reopened(self) -> Descriptor:
-        assert self._path is not None
+        assert self.path is not None
         try:
-            descriptor = open_for_reading(self._path)
+            descriptor = open_for_reading(self.path)
         except FileNotFoundError:
             raise FormatError("was moved or deleted after it was opened", self.label, kind="changed") from None
         if Stamp.of(os.fstat(descriptor.number)) != self.stamp:
@@ -158,7 +196,7 @@ class Mapped(Local):
         self._pages = None
 
     def lend(self, start: int, size: int) -> tuple[memoryview, int]:
-        if self._descriptor is None and _MAPS_HOLD_DESCRIPTORS:  # and none can be spared
+        if self._copy or (self._descriptor is None and _MAPS_HOLD_DESCRIPTORS):  # no descriptor can be spared
             return super().lend(start, size)
         with self._lock:
             pages = self._pages = self._pages or self._map()
@@ -168,7 +206,7 @@ class Mapped(Local):
         import mmap
 
         descriptor = self._descriptor or self._reopened()
-        self._require_same(os.fstat(descriptor.number))
+        self._require_same(descriptor)
         # Copy on write, since writing through a view of read-only pages would kill the process.
         if sys.platform == "win32":
             return ranges.pinned(mmap.mmap(descriptor.number, 0, access=mmap.ACCESS_COPY))
@@ -196,6 +234,19 @@ def unnamed(label: str, file: IO[bytes]) -> File:
     file.flush()
     descriptor = Descriptor(os.dup(file.fileno()))
     return Local(label, None, descriptor, os.fstat(descriptor.number))
+
+
+def detach(files: Sequence[Local], folder: str) -> None:
+    """Keep files readable that are not held open and are about to be replaced: one unnamed file gets a copy of all."""
+    import tempfile
+
+    with tempfile.TemporaryFile(prefix=paths.TEMPORARY, dir=folder) as temporary:
+        for file in files:
+            for start in range(0, file.size, _COPIED_AT_ONCE):
+                temporary.write(file.read(start, min(start + _COPIED_AT_ONCE, file.size)))
+        copy = unnamed(files[0].label, temporary)
+    for file, start in zip(files, accumulate((file.size for file in files), initial=0), strict=False):
+        file._copy = copy, start
 
 
 def _outwait(modified: int) -> None:

@@ -9,6 +9,9 @@ import re
 
 from tensorio.errors import Error
 
+TEMPORARY = ".tensorio-"
+"""What the names of the temporary files of a save start with."""
+
 
 def normal(name: str) -> str:
     """The one spelling of a relative name: `./w.bin` and `sub/../w.bin` are both `w.bin`."""
@@ -25,6 +28,12 @@ def journal_of(entry_path: str) -> str:
     """The file that exists while a save is moving the files of a model into place."""
     folder, name = os.path.split(entry_path)
     return os.path.join(folder, f".{name}.saving")
+
+
+def journaled(folder: str) -> list[str]:
+    """The entries in a folder that have a journal."""
+    found = (re.fullmatch(r"\.(.+)\.saving", name) for name in os.listdir(folder))
+    return [os.path.join(folder, match[1]) for match in found if match]
 
 
 def is_readable(folder: str, name: str, root: str | None) -> bool:

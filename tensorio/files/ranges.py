@@ -7,6 +7,7 @@ memory of its own: numpy and torch can write through a read-only array, and that
 from __future__ import annotations
 
 import threading
+import zlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 from typing import IO, Any, TypeAlias
@@ -81,6 +82,11 @@ class File:
     def data(self) -> fields.Data:
         """The whole file, for a schema to parse or for slicing. Nothing is read yet."""
         return fields.Region(self, 0, self.size)
+
+    @property
+    def version(self) -> object:
+        """What differs for another version of the file, in any process."""
+        return self.size
 
     def fill(self, start: int, memory: Bytes) -> None:
         """Read the bytes at `start` into all of `memory`. Raises `FormatError` if the file is no longer the same."""
@@ -197,6 +203,10 @@ class Snapshot(File):
     @property
     def data(self) -> memoryview:
         return self._contents
+
+    @property
+    def version(self) -> object:
+        return self.size, zlib.crc32(self._contents)
 
     def fill(self, start: int, memory: Bytes) -> None:
         memory.data[:] = self._contents[start : start + len(memory)]

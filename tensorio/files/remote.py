@@ -40,12 +40,20 @@ class Remote(File):
     least_window = 1 << 12
     most_kept = 1 << 26
 
-    def __init__(self, label: str, size: int, fetch: Callable[[int, int], bytes | memoryview], first: int) -> None:
+    def __init__(
+        self, label: str, size: int, fetch: Callable[[int, int], bytes | memoryview], first: int, tag: object = None
+    ) -> None:
         super().__init__(label, size)
+        self._tag = tag
+        """What the server calls this version of the file."""
         self._fetch = fetch
         self._first = first
         self._guessed = 0
         self.schedule: Schedule | None = None
+
+    @property
+    def version(self) -> object:
+        return self.size, self._tag
 
     def fetch(self, start: int, stop: int) -> memoryview:
         parts = []

@@ -2,6 +2,7 @@
 
 Every file is complete under a temporary name before any is renamed, and the entry is renamed last. While several files
 are being renamed a journal lists them: an error rolls the renames back, and after a kill `recover` finishes them.
+Renaming takes the folder's lock, so a journal that is found under that lock is one of a save that was killed.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from itertools import accumulate
 from typing import IO, TypeAlias
 
 from tensorio.errors import Error
-from tensorio.files import paths
+from tensorio.files import locks, paths
 from tensorio.files.source import PathLike
 from tensorio.host import threads
 from tensorio.schemas import fields
@@ -54,6 +55,13 @@ def recover(path: PathLike) -> bool:
     journal, folder = paths.journal_of(os.fspath(path)), os.path.dirname(path) or os.curdir
     if not os.path.lexists(journal):
         return False
+    with locks.locked(folder):
+        if was_killed := os.path.lexists(journal):
+            _finish(journal, folder)
+    return was_killed
+
+
+def _finish(journal: str, folder: str) -> None:
     try:
         with open(journal, "rb") as file:
             listed = json.load(file)
@@ -67,7 +75,6 @@ def recover(path: PathLike) -> bool:
                 os.replace(target, staged + ".old")
             os.replace(staged, target)
     remove([journal, *(_staged(target, token, number) + ".old" for number, target in enumerate(targets))])
-    return True
 
 
 def _counter(total: int, progress: Progress | None) -> Callable[[int], None]:
@@ -110,9 +117,8 @@ def stream(target: Target, payload: fields.Payload, progress: Progress | None) -
         rest = memoryview(part)
         while rest:  # an unbuffered file may take less than it is given
             taken: int | None = target.write(rest)
-            if taken is None and not isinstance(
-                target, io.RawIOBase
-            ):  # many file-like objects take all, and say nothing
+            # Many file-like objects take all, and say nothing.
+            if taken is None and not isinstance(target, io.RawIOBase):
                 break
             if not taken:
                 raise Error("the output takes no more bytes; a file that does not block cannot be written to")
@@ -121,7 +127,7 @@ def stream(target: Target, payload: fields.Payload, progress: Progress | None) -
 
 
 def _staged(target: str, token: str, number: int) -> str:
-    return os.path.join(os.path.dirname(target), f".tensorio-{token}-{number}.tmp")
+    return os.path.join(os.path.dirname(target), f"{paths.TEMPORARY}{token}-{number}.tmp")
 
 
 def remove(names: Sequence[str]) -> None:
@@ -151,8 +157,30 @@ def replace(plan: Mapping[str, fields.Payload], progress: Progress | None) -> No
     """Give each path its bytes, all or none. The last path is the model's entry."""
     token, advance = os.urandom(6).hex(), _counter(sum(map(len, plan.values())), progress)
     moves = [(_staged(target, token, number), target) for number, target in enumerate(plan)]
+    entry = moves[-1][1]
+    try:
+        for staged, target in moves:
+            _stage(staged, target, entry, plan[target], advance)
+        with locks.locked(os.path.dirname(entry) or os.curdir):
+            recover(entry)
+            _move_into_place(moves, token)
+    except BaseException:
+        if not _has_journal(entry, token):  # else undoing the renames has failed too, and `recover` needs the files
+            remove([_staged(entry, token, len(moves)), *(staged for staged, _ in moves)])
+        raise
+
+
+def _has_journal(entry: str, token: str) -> bool:
+    try:
+        with open(paths.journal_of(entry), "rb") as file:
+            return token.encode() in file.read()
+    except OSError:
+        return False
+
+
+def _move_into_place(moves: list[tuple[str, str]], token: str) -> None:
     *companions, (staged_entry, entry) = moves
-    journal, staged_journal = paths.journal_of(entry), _staged(entry, token, len(plan))
+    journal, staged_journal = paths.journal_of(entry), _staged(entry, token, len(moves))
     renamed: list[tuple[str, str]] = []
 
     def rename(old: str, new: str) -> None:
@@ -160,13 +188,11 @@ def replace(plan: Mapping[str, fields.Payload], progress: Progress | None) -> No
         renamed.append((old, new))
 
     def start_journal() -> None:
-        names = [os.path.relpath(target, os.path.dirname(entry) or os.curdir) for target in plan]
+        names = [os.path.relpath(target, os.path.dirname(entry) or os.curdir) for _, target in moves]
         _stage(staged_journal, journal, entry, json.dumps({"token": token, "files": names}).encode(), lambda size: None)
         rename(staged_journal, journal)
 
     try:
-        for staged, target in moves:
-            _stage(staged, target, entry, plan[target], advance)
         if companions:
             start_journal()
         for staged, target in companions:
@@ -184,10 +210,9 @@ def replace(plan: Mapping[str, fields.Payload], progress: Progress | None) -> No
             rename(entry, staged_entry + ".old")
             os.replace(staged_entry, entry)
     except BaseException:
-        if not renamed or os.path.lexists(staged_entry):  # else the last rename went through, and the save stands
+        if os.path.lexists(staged_entry):  # else the last rename went through, and the save stands
             for old, new in reversed(renamed):
                 os.replace(new, old)
-            remove([staged_journal, *(staged for staged, _ in moves)])
         raise
     if renamed:
         remove([journal, *(staged + ".old" for staged, _ in moves)])

@@ -6,13 +6,14 @@ import copy
 import io
 import os
 import posixpath
+import stat
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
 from tensorio.errors import Error, FormatError, MissingFileError
-from tensorio.files import local, paths, places, ranges
+from tensorio.files import local, locks, paths, places, ranges
 from tensorio.files.local import Access, Stamp
 from tensorio.files.ranges import Buffer, File, Snapshot, Stream
 from tensorio.host import threads
@@ -139,11 +140,29 @@ class Source:
         """The URL or path at which the model can be opened again. None if it has none, or its files have changed."""
         if self.store is not None:
             return self.store.url_of(self.entry)
-        try:
-            same = all(Stamp.of(os.stat(path)) == stamp for path, stamp in self.stamps.items())
-        except OSError:
-            return None
-        return self.path if same and self.path is not None and os.path.isfile(self.path) else None
+        return self.path if self.path and os.path.isfile(self.path) and not self._replaced() else None
+
+    def _replaced(self) -> str | None:
+        """The path of a file on disk that is no longer what was opened there."""
+        for path, stamp in self.stamps.items():
+            try:
+                status = os.stat(path)
+            except OSError:
+                return path
+            if stat.S_ISREG(status.st_mode) and Stamp.of(status) != stamp:
+                return path
+        return None
+
+    def require_one_version(self) -> None:
+        """Refuse files that were opened while a save replaced them, since some may be old and others new."""
+        if self.path is not None:
+            _refuse_half_saved(self.path)
+        # In this order: no save was halfway at a moment when each of the files was in its place.
+        if path := self._replaced():
+            raise _being_saved(path)
+
+    def versions(self) -> dict[str, object]:
+        return {name: file.version for name, file in self.files.items()}
 
     def label(self, name: str) -> str:
         """A file's name as messages show it."""
@@ -186,7 +205,7 @@ class Source:
         if self.store is not None:
             return self.files.setdefault(name, self._companion(self.store, name))
         if len(self.files) == 1 and self.path:
-            self._refuse_half_saved(self.path)
+            _refuse_half_saved(self.path)
         if name not in self:
             hint = "; open the model by its path, or as a mapping of its files" if self.entry == UNNAMED else ""
             raise MissingFileError(f"no such file, but {self.entry!r} needs it{hint}", self.label(name))
@@ -246,7 +265,9 @@ class Source:
         try:
             return self._open(shown if os.path.isabs(shown) else os.path.join(os.getcwd(), shown), shown)
         except MissingFileError:
-            self._refuse_half_saved(shown)
+            _refuse_half_saved(shown)
+            if os.path.exists(shown):  # on Windows, a save moves the old entry aside for a moment
+                raise _being_saved(shown) from None
             raise
 
     def _open(self, path: str, shown: str) -> File:
@@ -258,18 +279,13 @@ class Source:
         except OSError as error:
             raise FormatError(f"cannot be read: {error.strerror}", shown, kind="unreadable") from error
 
-    def _refuse_half_saved(self, path: str) -> None:
-        if os.path.lexists(paths.journal_of(path)):
-            cause = "a save of this model is under way or was interrupted. The new files are complete: "
-            raise FormatError(cause + "`tensorio recover` puts them in place", path, kind="interrupted-save")
-
     def reenter(self, name: str) -> None:
         """Make another file the entry, for a model that was opened by one of its companions."""
         self.files = {name: self.file(name)} | self.files
         self.entry = name
 
     def variant(self, changed: Mapping[str, bytes | File]) -> Source:
-        """The same source with other contents for some files, for trying whether that mends the model."""
+        """The same source with other contents for some files, for trying whether that repairs the model."""
         other = copy.copy(self)
         other.files = self.files | {
             name: data if isinstance(data, File) else Snapshot(self.label(name), data) for name, data in changed.items()
@@ -293,12 +309,25 @@ class Source:
         """An error in the entry or the file `name`."""
         return FormatError(cause, self.label(self.entry if name is None else name), offset, field, kind, missing)
 
-    def accept_moves(self) -> None:
-        """Note that tensorio has itself renamed the files and back, which must not be taken for a change."""
-        for file in self.files.values():
-            if isinstance(file, local.Local):
-                file.status = None
-
     def close(self) -> None:
         for file in self.files.values():
             file.close()
+
+
+def _being_saved(path: str) -> FormatError:
+    return FormatError("has changed while the model was being opened; open it again", path, kind="changed")
+
+
+def _refuse_half_saved(path: str) -> None:
+    """A journal is that of a save under way if the folder is locked, and otherwise that of one that was killed."""
+    if not os.path.lexists(journal := paths.journal_of(path)):
+        return
+    try:
+        with locks.locked(os.path.dirname(path) or os.curdir, wait=False):
+            was_killed = os.path.lexists(journal)
+    except OSError as error:
+        was_killed = not isinstance(error, BlockingIOError)
+    if not was_killed:
+        raise _being_saved(path)
+    cause = "a save of this model was interrupted. The new files are complete: `tensorio recover` puts them in place"
+    raise FormatError(cause, path, kind="interrupted-save")

@@ -114,7 +114,7 @@ class Store:
                     raise remote.changed()
             return data
 
-        remote = Remote(label, file.size, lambda start, stop: self.asking(name, lambda: fetch(start, stop)), first)
+        remote = Remote(label, file.size, lambda a, b: self.asking(name, lambda: fetch(a, b)), first, version)
         if remote.size:
             remote.window(0, 1)
         return remote
@@ -195,7 +195,8 @@ class WebStore(Store):
                 return Snapshot(label, b"")  # no range of an empty file can be satisfied
             if not first_seen or len(data) == first_seen["size"]:
                 return Snapshot(label, data)
-            remote = Remote(label, first_seen["size"], lambda a, b: self.asking(name, lambda: get(a, b)), first)
+            size, version = first_seen["size"], first_seen["version"]
+            remote = Remote(label, size, lambda a, b: self.asking(name, lambda: get(a, b)), first, version)
             remote.keep(0, memoryview(data))
             return remote
 

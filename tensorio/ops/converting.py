@@ -7,10 +7,10 @@ import math
 import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from tensorio import codecs
-from tensorio.adapter import registry, replacing, roles, writing
+from tensorio.adapter import registry, roles, writing
 from tensorio.adapter.binding import Binding, entry_name, reread
 from tensorio.adapter.format import Files, needs_integers
 from tensorio.adapter.names import selected
@@ -28,12 +28,6 @@ from tensorio.tensor import Tensor
 
 if TYPE_CHECKING:
     from tensorio.ops.outcome import Outcome
-
-
-class _Output(NamedTuple):
-    path: Target
-    overwrite: bool | None
-    progress: Progress | None
 
 
 def save(
@@ -55,7 +49,7 @@ def save(
     """
     tensors = as_mapping(tensors)
     options["dtype"] = dtype
-    output = _Output(path, overwrite, progress)
+    output = writing.Output(path, overwrite, progress)
     target = _target_format(path, format, tensors.format if isinstance(tensors, Model) else None)
     if not isinstance(tensors, Model):
         with Paused():
@@ -95,7 +89,7 @@ def convert(
     Returns the names of the tensors that `layout` left as stored, because their role is unknown.
     """
     options["dtype"] = dtype
-    output = _Output(path, overwrite, progress)
+    output = writing.Output(path, overwrite, progress)
     with copy.copy(source) if isinstance(source, Model) else open_taking(source, options) as model:
         target = _target_format(path, format, model.format)
         tensors = selected(arranged(model, layout, select, dequantize), include, exclude)
@@ -226,7 +220,7 @@ def _target_format(path: Target, format: str | None, source_format: str | None) 
 
 
 def _create(
-    output: _Output,
+    output: writing.Output,
     format: AnyFormat,
     tensors: list[Tensor],
     metadata: Mapping[str, Any] | None,
@@ -238,7 +232,6 @@ def _create(
         raise Error(f"metadata maps names to values, but this is {metadata!r:.60}")
     name = entry_name(output.path) or "model" + "".join(format.suffixes[:1])
     fetching = nullcontext() if origin is None else origin.binding.source.scheduled(t.payload for t in tensors)
-    with fetching, writing.laid_out(format, name, Changes(tensors, lambda: metadata or {}), None, options) as files:
-        origins = [] if origin is None else [origin.binding.parsed]
-        replacing.write(output.path, files, output.overwrite, output.progress, origins)
-    return files
+    changes, origins = Changes(tensors, lambda: metadata or {}), [] if origin is None else [origin.binding.parsed]
+    with fetching:
+        return writing.save(format, name, changes, None, options, output, origins)

@@ -3,6 +3,7 @@
 import gc
 import io
 import os
+import pickle
 import subprocess
 import sys
 import threading
@@ -222,6 +223,24 @@ def test_nothing_holds_the_file_afterwards(form, tmp_path):
         gc.enable()
 
 
+@pytest.mark.parametrize("side", [8, 300])
+@pytest.mark.parametrize("form", ["safetensors", "tfjs-sharded"])
+def test_a_pickled_model_does_not_open_another_version(form, side, tmp_path):
+    with tensorio.open(path := write_files(tmp_path, files_of(form, weights(side)))) as model:
+        pickled = pickle.dumps(model)
+    assert contents(pickle.loads(pickled)) == contents(weights(side))
+    tensorio.save(path, weights(side, seed=1), overwrite=True)
+    with pytest.raises(tensorio.FormatError, match="has changed since the model was pickled") as caught:
+        pickle.loads(pickled)
+    assert caught.value.kind == "changed"
+
+
+@pytest.mark.parametrize("folder", ["José", "模型"])
+def test_a_folder_whose_name_is_not_ascii(folder, tmp_path):
+    tensorio.save(path := tmp_path / folder / "model.json", LARGE)
+    assert contents(tensorio.load(path)) == contents(LARGE)
+
+
 def test_the_host_keeps_its_collector_and_warnings_filters(path):
     filters = list(warnings.filters)
     tensorio.convert(path, path.with_name("half.safetensors"), "float8_e5m2")
@@ -247,7 +266,16 @@ def test_every_job_runs_once_and_the_earliest_error_is_raised():
 def test_a_change_that_keeps_the_date_is_seen_and_harmless_ones_are_not(path):
     with tensorio.open(path) as model:
         before = path.stat()
-        path.chmod(0o600)
+        for harmless in (
+            lambda: path.chmod(0o600),
+            lambda: path.chmod(0o600),
+            lambda: os.chown(path, before.st_uid, before.st_gid),
+            lambda: os.link(path, other := path.with_name("link")) or other.unlink(),
+            lambda: path.rename(path.with_name("away")).rename(path),
+        ):
+            time.sleep(0.01)
+            harmless()
+            assert model["b"].tobytes() == LARGE["b"].tobytes()
         assert model["a"].tobytes() == LARGE["a"].tobytes()
         time.sleep(0.02)
         overwrite(path)

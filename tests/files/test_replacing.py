@@ -183,9 +183,58 @@ def test_a_save_in_place_does_not_break_a_copy_of_the_entry(tmp_path):
     tensorio.save(path := tmp_path / "model.json", LARGE)
     shutil.copy(path, tmp_path / "backup.json")
     before = snapshot(tmp_path)
-    with pytest.raises(tensorio.Error, match=r"also belongs to .*backup\.json"):
+    del before[path.name]
+    for _ in range(2):
         tensorio.convert(path, path, "float16", overwrite=True)
+        assert before.items() <= snapshot(tmp_path).items()
+        assert len(snapshot(tmp_path)) == len(before) + 2
+    assert {tensor.nbytes for tensor in tensorio.open(path).tensors.values()} == {2 * 300 * 300}
+
+
+def test_a_file_that_another_entry_names_is_not_made_either(tmp_path):
+    tensorio.save(path := tmp_path / "model.json", LARGE)
+    path.rename(release := tmp_path / "release.json")
+    (tmp_path / "group1-shard1of1.bin").unlink()
+    tensorio.save(path, weights(300, seed=1))
+    with pytest.raises(tensorio.FormatError, match="no such file"):
+        tensorio.open(release)
+
+
+@posix_only
+def test_the_model_behind_a_link_that_is_replaced_keeps_its_files(tmp_path):
+    tensorio.save(real := tmp_path / "model.json", LARGE)
+    (link := tmp_path / "latest.json").symlink_to(real.name)
+    tensorio.save(link, weights(300, seed=1))
+    assert contents(tensorio.load(real)) == contents(LARGE)
+
+
+def test_a_shard_is_replaced_by_itself_only_on_request(tmp_path):
+    tensorio.save(index := tmp_path / "m.safetensors.index.json", LARGE)
+    with pytest.raises(tensorio.Error, match=r"is a part of .*index\.json"):
+        tensorio.save(tmp_path / "m-00001-of-00001.safetensors", weights(300, seed=1))
+    assert contents(tensorio.load(index)) == contents(LARGE)
+
+
+def test_weights_that_cannot_get_another_name_are_not_taken_from_another_graph(tmp_path):
+    path = write_files(tmp_path, files_of("ncnn", LARGE))
+    tensorio.convert(path, tmp_path / "model.param.bin")
+    before = snapshot(tmp_path)
+    with pytest.raises(tensorio.Error, match=r"also belongs to .*model\.param\.bin"):
+        tensorio.open(files_of("ncnn", weights(300, seed=1))).save(path, overwrite=True)
     assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("options", [{}, {"mmap": True}])
+@pytest.mark.parametrize("form", ["safetensors", "safetensors-sharded", "tfjs-sharded"])
+def test_saving_in_place_twice_with_no_descriptor_to_spare(form, options, tmp_path, monkeypatch):
+    monkeypatch.setattr("tensorio.files.local._MOST_HELD", 0)
+    expected = dict(LARGE)
+    with tensorio.open(path := write_files(tmp_path, files := files_of(form, LARGE)), **options) as model:
+        for name, more in ("a", {"dtype": "float16"}), ("b", {}):
+            expected[name] = model[name] = -LARGE[name]
+            model.save(path, **more)
+        assert contents(tensorio.load(path)) == contents(model) == contents(expected)
+    assert len(os.listdir(tmp_path)) == len(files)
 
 
 def test_two_graphs_follow_the_weights_that_they_share(tmp_path):

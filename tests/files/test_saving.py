@@ -81,6 +81,38 @@ def test_a_kill_at_any_step_loses_nothing(tmp_path, monkeypatch, cli, entry):
     assert ("recovered" in outcomes) == bool(ENTRIES[entry])
 
 
+@pytest.mark.slow
+def test_a_second_save_waits_for_the_first_until_that_is_killed(tmp_path):
+    tensorio.save(path := tmp_path / "m.index.json", OLD, shard_size=16)
+    script = """if True:
+        import os, sys, tensorio
+        def replace(old, new, replace=os.replace):
+            replace(old, new)
+            if new.endswith(".old"):
+                print("halfway", flush=True)
+                sys.stdin.read()
+        os.replace = replace
+        tensorio.save(sys.argv[1], {"a": [1.0] * 9, "b": [2.0] * 9}, shard_size=16)
+    """
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    second = threading.Thread(target=tensorio.save, args=(path, NEW), kwargs={"shard_size": 16})
+    with subprocess.Popen([sys.executable, "-c", script, path], cwd=ROOT, **pipes) as first:
+        try:
+            assert first.stdout.readline().strip() == b"halfway"
+            with pytest.raises(tensorio.FormatError) as caught:
+                tensorio.open(path)
+            assert caught.value.kind == "changed"
+            halfway = sorted(os.listdir(tmp_path))
+            second.start()
+            second.join(0.3)
+            assert second.is_alive() and sorted(os.listdir(tmp_path)) == halfway
+        finally:
+            first.kill()
+    second.join()
+    assert contents(tensorio.open(path)) == contents(NEW)
+    assert len(os.listdir(tmp_path)) == 3
+
+
 def test_a_planted_journal_moves_nothing_outside_the_folder(tmp_path):
     journal = json.dumps({"token": "00", "files": ["../victim"]}).encode()
     write_files(tmp_path, {"m/.m.json.saving": journal, "victim": b"mine", ".tensorio-00-0.tmp": b"theirs"})
