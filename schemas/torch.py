@@ -35,6 +35,7 @@ A storage is the persistent id `("storage", type, key, location, count)`. The st
 `torch/serialization.py`, `torch/_utils.py` and `torch/_weights_only_unpickler.py` in <https://github.com/pytorch/pytorch>.
 """
 
+import re
 from collections.abc import Iterator
 
 from construct import Int64ul, Struct, Tell, this
@@ -45,6 +46,17 @@ from .fields import ITEM, MAX_RANK, Each, Limit, Marked, Surplus, Table, View, o
 MAGIC_NUMBER = 0x1950A86A20F9469CFC6C
 STREAM_VERSION = 1001
 ALIGNMENT = 64
+ARCHIVE_VERSIONS = range(1, 11)
+"""The values of the member `version` that torch reads."""
+
+# Patterns for the start of a file.
+STREAM_START = bytes(pickle.Program([("PROTO", 2), pickle.integer(MAGIC_NUMBER)]).encoded())
+_MAGIC = re.escape(pickle.integer(MAGIC_NUMBER)[1])
+STREAM_SIGNATURE = rb"(?s:%s(?:\x95.{8})?\x8a\r?\n%s|L%dL?\r?\n)" % (pickle.START, _MAGIC, MAGIC_NUMBER)
+"""The number's length happens to be LF. With CR before it, the file is still known, so that the cause can be named."""
+ZIP_SIGNATURE = rb"(?s:PK\x03\x04.{26}[^/\0]*/(?:data\.pkl|data/\d|code/|version|byteorder)(?![^\0]{0,200}?\.npy))"
+"""The members that torch writes first."""
+TAR_SIGNATURE = rb"(?s:(?=.{0,507}ustar)(?:.*\0)?(?:sys_info|storages|tensors|pickle)\0{16})"
 
 MAX_DEPTH = 1000
 NAME_ALLOWANCE, NAME_RATIO = 1 << 22, 64
@@ -94,6 +106,8 @@ SUBCLASS, META = "torch._tensor._rebuild_from_type_v2", "torch._utils._rebuild_m
 FROM_NUMPY = "torch._utils._rebuild_device_tensor_from_numpy"
 FROM_CPU = "torch._utils._rebuild_device_tensor_from_cpu_tensor"
 ARRAY, ARRAY_FROM_BUFFER = "numpy.core.multiarray._reconstruct", "numpy.core.numeric._frombuffer"
+WRAPPER_SUBCLASS = "torch._utils._rebuild_wrapper_subclass"
+NUMPY_SCALAR = "numpy.core.multiarray.scalar"
 
 CALLS = {
     TENSOR: "storage, offset, shape, strides",
@@ -109,6 +123,21 @@ CALLS = {
     META: "dtype, shape, strides. There are no values",
     ARRAY: "A numpy array, whose state is `(1, shape, dtype, fortran_order, bytes)`. numpy 2 says `numpy._core`",
     ARRAY_FROM_BUFFER: "A numpy array in protocol 5: bytes, dtype, shape, order",
+}
+
+WEIGHTS_ONLY_NAMES = re.compile(
+    r"collections\.(OrderedDict|Counter)|_codecs\.encode|builtins\.(bytearray|set|complex)"
+    r"|torch\.(Size|Tensor|device|nn\.parameter\.Parameter|serialization\._get_layout|_tensor\._rebuild_from_type_v2)"
+    r"|torch\.(storage\.(Unt|T)ypedStorage|per_(tensor|channel)_(affine|symmetric)|per_channel_affine_float_qparams)"
+    r"|torch\.(cuda\.)?(sparse\.)?(BFloat16|Bool|Byte|Char|Double|Float|Half|Int|Long|Short)Tensor"
+    r"|torch\._utils\._rebuild_(nested_tensor|wrapper_subclass)"
+)
+"""What `torch.load` takes by default, besides the dtypes, the storage types, and torch's own functions in `CALLS`."""
+WEIGHTS_ONLY_OPCODES = {
+    *("PROTO", "STOP", "GLOBAL", "NEWOBJ", "REDUCE", "BUILD", "BINPERSID", "MARK", "NONE", "NEWTRUE", "NEWFALSE"),
+    *("APPEND", "APPENDS", "SETITEM", "SETITEMS", "TUPLE", "TUPLE1", "TUPLE2", "TUPLE3", "LONG1", "BINFLOAT"),
+    *("EMPTY_TUPLE", "EMPTY_LIST", "EMPTY_DICT", "EMPTY_SET", "BININT", "BININT1", "BININT2", "BINUNICODE"),
+    *("SHORT_BINSTRING", "BINGET", "LONG_BINGET", "BINPUT", "LONG_BINPUT"),
 }
 
 Stream = Struct(
@@ -139,7 +168,7 @@ FILES = {**zip.FILES, "data.pkl": pickle.File, "The stream layout": Stream, "The
 LIMITS = [
     *zip.LIMITS,
     Limit(MAX_RANK, "The most dimensions of a tensor."),
-    Limit(MAX_DEPTH, "How deep the pickled containers and objects may nest. A circle is followed once."),
+    Limit(MAX_DEPTH, "How deep the pickled containers and objects may nest. A cycle is followed once."),
     Limit(NAME_ALLOWANCE, f"The characters that all names together may have, beyond {NAME_RATIO} for each opcode."),
     Limit(
         VALUE_ALLOWANCE,

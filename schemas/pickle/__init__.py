@@ -20,11 +20,14 @@ from construct import Struct
 from ..fields import Surplus
 from .opcodes import BY_CODE as BY_CODE
 from .opcodes import CODES as CODES
+from .opcodes import HIGHEST_PROTOCOL as HIGHEST_PROTOCOL
+from .opcodes import LITERALS as LITERALS
+from .opcodes import START as START
+from .opcodes import OldText as OldText
+from .opcodes import integer as integer
 from .program import LONG_ARGUMENT as LONG_ARGUMENT
 from .program import Opcodes as Opcodes
 from .program import Program as Program
-
-HIGHEST_PROTOCOL = 5
 
 File = Struct(
     "opcodes" / Opcodes() * "The program.",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from construct import Float64b, Int8ul, Int16ul, Int32sl, Int32ul, Int64ul
@@ -114,3 +115,42 @@ OPCODES = [
 
 BY_CODE = {opcode.code: opcode for opcode in OPCODES}
 CODES = {opcode.name: opcode.code for opcode in OPCODES}
+
+HIGHEST_PROTOCOL = 5
+START = rb"\x80[\2-\5]"
+"""A pattern for the start of a pickle of protocol 2 or later."""
+
+
+def integer(value: int) -> tuple[str, Any]:
+    """The instruction that pushes an integer."""
+    if 0 <= value < 1 << 16:
+        return "BININT1" if value < 1 << 8 else "BININT2", value
+    if -(1 << 31) <= value < 1 << 31:
+        return "BININT", value
+    size = 8 if -(1 << 63) <= value < 1 << 63 else value.bit_length() // 8 + 1  # TorchScript takes only 8
+    return "LONG1" if size < 1 << 8 else "LONG4", value.to_bytes(size, "little", signed=True)
+
+
+class OldText(str):
+    """A short string of Python 2. Bytes that are not UTF-8 survive as lone surrogates."""
+
+    __slots__ = ()
+
+
+def _old_text(raw: bytes) -> OldText:
+    return OldText(raw.decode("utf-8", "surrogateescape"))
+
+
+LITERALS: dict[str, Callable[[bytes], Any]] = {
+    **dict.fromkeys(["LONG1", "LONG4"], lambda raw: int.from_bytes(raw, "little", signed=True)),
+    "INT": lambda raw: raw == b"01" if raw in (b"00", b"01") else int(raw),
+    "LONG": lambda raw: int(raw.removesuffix(b"L")),
+    "FLOAT": float,
+    **dict.fromkeys(
+        ["SHORT_BINUNICODE", "BINUNICODE", "BINUNICODE8"], lambda raw: raw.decode("utf-8", "surrogatepass")
+    ),
+    "UNICODE": lambda raw: raw.decode("raw_unicode_escape"),
+    **dict.fromkeys(["SHORT_BINSTRING", "BINSTRING"], _old_text),
+    "STRING": lambda raw: _old_text(raw[1:-1].decode("unicode_escape").encode("latin-1")),
+}
+"""The opcodes whose argument is bytes that spell a number or a text, and how each is spelled."""

@@ -10,7 +10,6 @@ from typing import Any
 
 from ..fields import (
     FOLDED,
-    MAX_COUNT,
     Data,
     Detail,
     Draw,
@@ -26,6 +25,8 @@ from ..fields import (
 )
 from .opcodes import BY_CODE, CODES, OPCODES, Opcode
 
+MAX_OPCODES = 1 << 23
+"""A tensor takes about 35, so this is room for 200,000 of them."""
 LONG_ARGUMENT = 1 << 10
 """An argument of more bytes is left where it lies, unread. It is also the longest text up to LF."""
 _MARGIN = LONG_ARGUMENT + 16
@@ -118,10 +119,11 @@ def _scan(data: Data, start: int, program: Program) -> int:
     add_code, add_argument = program.codes.append, program.arguments.append
     kinds, unpack, heads = _KINDS, _UNPACK, _HEADS
     size = _CHUNKS[0]
-    while len(program) <= MAX_COUNT:
+    while len(program) < MAX_OPCODES:
         buffer, first = window_of(data, start, size)
         chunk = bytes(buffer[start - first : start - first + size])
         edge = len(chunk) - _MARGIN if start + len(chunk) < len(data) else len(chunk) + 1
+        edge = min(edge, MAX_OPCODES - len(program))  # an opcode takes a byte or more
         position, size = 0, min(4 * size, _CHUNKS[1])
         try:
             while position < edge:
@@ -163,7 +165,7 @@ def _scan(data: Data, start: int, program: Program) -> int:
             error.offset, error.field = start + position, f"[{len(program)}]"
             raise
         start += position
-    raise Malformed(f"has more opcodes than the limit of {MAX_COUNT:,}")
+    raise Malformed(f"has more opcodes than the limit of {MAX_OPCODES:,}", start)
 
 
 def _end_of_lines(chunk: bytes, position: int) -> int:
@@ -235,7 +237,7 @@ class Opcodes(Field):
         yield Table("Opcodes", text, ("Name", "Byte", "From protocol", "Argument", "Meaning"), rows)
 
     def limits(self) -> Iterator[Limit]:
-        yield Limit(MAX_COUNT, "The most opcodes in one pickle.")
+        yield Limit(MAX_OPCODES, "The most opcodes in one pickle.")
         yield Limit(LONG_ARGUMENT, "The most bytes of an argument that is text up to LF, or an integer.")
 
 

@@ -8,7 +8,7 @@ import pytest
 from tensorio.schemas.pickle.opcodes import OPCODES
 
 import tensorio
-from tensorio.formats.torch import emitter, machine
+from tensorio.formats.torch import pickles
 from tensorio.schemas import fields
 from tensorio.schemas import pickle as schema
 
@@ -49,8 +49,8 @@ def test_a_pickle_is_split_as_python_splits_it_and_rebuilt(protocol):
 @pytest.mark.parametrize("protocol", range(6))
 def test_python_gets_the_same_value_from_what_the_machine_and_the_emitter_make_of_it(protocol):
     program = schema.File.parse(pickle.dumps(sample(), protocol))["opcodes"]
-    loaded = machine.run(program)
-    found = pickle.loads(bytes(emitter.emit(loaded.root, loaded.protocol, program).program.encoded()))
+    loaded = pickles.run(program)
+    found = pickle.loads(bytes(pickles.emit(loaded.root, loaded.protocol, program).program.encoded()))
     assert repr(found) == repr(sample())
     assert found[2][-1] is found[2][-2][1, 2]["k"] and found[-1][0][0] is found[-1]
 

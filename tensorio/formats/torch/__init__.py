@@ -1,7 +1,7 @@
 """PyTorch checkpoints, read without torch and without running them.
 
-`layouts` finds the pickles and the storages in a file. `machine` makes `objects` of a pickle, and `emitter` a pickle of
-those. `tree` finds the tensors among them, `calls` says what each is, and `rows` where its bytes are.
+`layouts` finds the pickles and the storages in a file, and `pickles` makes inert objects of a pickle. `tree` finds the
+tensors among those, `calls` says what each is, and `read` where its bytes are.
 """
 
 from __future__ import annotations

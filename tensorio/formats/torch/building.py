@@ -12,8 +12,8 @@ from tensorio import codecs
 from tensorio.codecs.sparse import split
 from tensorio.errors import Error
 from tensorio.formats.torch import calls
-from tensorio.formats.torch.objects import ORDERED_DICT, PERSISTENT, Global, Record, Value, call, dictionary
-from tensorio.formats.torch.rows import c_strides
+from tensorio.formats.torch.calls import c_strides
+from tensorio.formats.torch.pickles import ORDERED_DICT, PERSISTENT, Global, Record, Value, call, dictionary
 from tensorio.formats.torch.tree import copied
 from tensorio.schemas import fields, torch
 from tensorio.tensor import Tensor

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from functools import cache
 from typing import NamedTuple, TypeAlias
@@ -9,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from tensorio import codecs
-from tensorio.formats.torch.objects import PERSISTENT, Blob, Global, Record, Value, attribute, is_call, wrong
+from tensorio.formats.torch.pickles import PERSISTENT, Blob, Global, Record, Value, attribute, is_call, wrong
 from tensorio.schemas import fields, torch
 
 PLAIN = frozenset([torch.TENSOR, torch.TENSOR_V2, torch.TENSOR_V3])
@@ -64,7 +65,7 @@ class Sparse(NamedTuple):
     shape: tuple[int, ...]
 
 
-class Array(NamedTuple):
+class NumpyArray(NamedTuple):
     """A numpy array, whose bytes are in the pickle."""
 
     dtype: codecs.DType
@@ -74,12 +75,17 @@ class Array(NamedTuple):
     data: Blob | bytes
 
 
-Described: TypeAlias = Window | Sparse | Array
+Described: TypeAlias = Window | Sparse | NumpyArray
 
 
 @cache
 def element_size(dtype: str) -> int:
     return codecs.plain(torch.STORED_AS.get(dtype, dtype)).size(1)
+
+
+def c_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """In elements, as torch has them for a new tensor."""
+    return tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def is_wrapper(record: Record) -> bool:
@@ -88,8 +94,6 @@ def is_wrapper(record: Record) -> bool:
 
 def is_tensor(record: Record) -> bool:
     """Whether a record has values. A bare storage has, and a tensor on the meta device has not."""
-    if record.path in PLAIN:
-        return True
     record = unwrapped(record)
     if record.path in ARRAYS:
         return _array_dtype(record) is not None
@@ -126,8 +130,6 @@ def wrapped_by(record: Record) -> Record | None:
 
 def described(record: Record) -> Described:
     """What a record for which `is_tensor` holds says. Raises `Malformed`."""
-    if record.path in PLAIN:
-        return _window(record)
     record = unwrapped(record)
     if record.path in ARRAYS:
         return _array(record)
@@ -154,8 +156,6 @@ def _window(record: Record) -> Window:
     shape, strides = sizes(arguments[2]), sizes(arguments[3])
     if type(offset) is not int or offset < 0 or len(shape) != len(strides):
         raise wrong("an offset or strides that do not suit its shape")
-    if path == torch.TENSOR_V2 and len(arguments) == 6:
-        return Window(storage, storage.dtype, offset, shape, strides)
     if path == torch.QUANTIZED:
         return Window(storage, storage.dtype, offset, shape, strides, quantizer=_quantizer(arguments[4], shape))
     dtype = _dtype(arguments[6]) if path == torch.TENSOR_V3 else storage.dtype
@@ -178,9 +178,7 @@ def storage_id(value: Value) -> StorageId:
     if not isinstance(key, str | int) or type(count) is not int or not 0 <= count < 1 << 60:
         raise wrong("a storage with no valid key or size")
     size = element_size(dtype)
-    if len(identity) == 6 and (part := _part(value)):
-        return StorageId(str(key), dtype, count * size, part[0] * size)
-    return StorageId(str(key), dtype, count * size)
+    return StorageId(str(key), dtype, count * size, part[0] * size if (part := _part(value)) else 0)
 
 
 def _part(storage: Record) -> tuple[int, ...]:
@@ -209,6 +207,12 @@ def sizes(value: Value) -> tuple[int, ...]:
 
 def is_dtype(value: Value) -> bool:
     return type(value) is Global and value.module == "torch" and value.name in _DTYPES
+
+
+def is_trusted(name: Global) -> bool:
+    """Whether `torch.load` takes a class or a function under its default, `weights_only=True`."""
+    is_known = name.path in torch.STORAGE_TYPES or (name.path in torch.CALLS and name.path not in ARRAYS)
+    return is_known or is_dtype(name) or torch.WEIGHTS_ONLY_NAMES.fullmatch(name.path) is not None
 
 
 def _dtype(value: Value) -> str:
@@ -263,7 +267,7 @@ def numpy_dtype(value: Value) -> codecs.DType | None:
     return np.dtype(order + code)
 
 
-def _array(record: Record) -> Array:
+def _array(record: Record) -> NumpyArray:
     shape, dtype, order, data = _array_parts(record)
     shape = sizes(shape)
     axes = tuple(range(len(shape)))
@@ -275,7 +279,7 @@ def _array(record: Record) -> Array:
         axes = axes[::-1]
     found = numpy_dtype(dtype)
     assert found is not None
-    return Array(found, shape, axes, array_bytes(data))
+    return NumpyArray(found, shape, axes, array_bytes(data))
 
 
 def array_bytes(value: Value) -> Blob | bytes:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from contextlib import suppress
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from tensorio.formats.torch import calls, tree
 from tensorio.formats.torch.layouts import Layout, Pickled
-from tensorio.formats.torch.objects import DICT, PERSISTENT, Blob, Global, Record, Value, attribute, is_dict
+from tensorio.formats.torch.pickles import DICT, PERSISTENT, Blob, Global, Record, Value, attribute, is_dict
 from tensorio.formats.torch.read import Checkpoint
 from tensorio.schemas import fields, torch
 
@@ -22,15 +21,6 @@ _ALLOWANCE = 1 << 16
 """How many values, and hundreds of characters, there may be beyond one for each opcode."""
 _GONE = object()
 """Stands for a tensor, or a container of nothing but tensors."""
-_ALLOWED = re.compile(
-    r"collections\.(OrderedDict|Counter)|_codecs\.encode|builtins\.(bytearray|set|complex)"
-    r"|torch\.(Size|Tensor|device|nn\.parameter\.Parameter|serialization\._get_layout|_tensor\._rebuild_from_type_v2)"
-    r"|torch\.(storage\.(Unt|T)ypedStorage|per_(tensor|channel)_(affine|symmetric)|per_channel_affine_float_qparams)"
-    r"|torch\.(cuda\.)?(sparse\.)?(BFloat16|Bool|Byte|Char|Double|Float|Half|Int|Long|Short)Tensor"
-    r"|torch\._utils\._rebuild_(nested_tensor|wrapper_subclass)"
-)
-_KNOWN = {*torch.STORAGE_TYPES, *torch.CALLS} - calls.ARRAYS
-"""Together with the dtypes, what `torch.load` takes under `weights_only=True`."""
 _OF_SCRIPT = ("__torch__.", "torch.jit._pickle.")
 
 
@@ -49,12 +39,8 @@ def metadata(parsed: Checkpoint) -> dict[str, Any]:
 
 def imports(layout: Layout) -> list[str]:
     """The names beyond those that rebuild tensors and plain containers. Those from outside torch come first."""
-    others = {
-        str(name)
-        for name in layout.names
-        if not (name.path in _KNOWN or _ALLOWED.fullmatch(name.path) or calls.is_dtype(name))
-        and not (layout.is_script and name.path.startswith(_OF_SCRIPT))
-    }
+    names = [name for name in layout.names if not (layout.is_script and name.path.startswith(_OF_SCRIPT))]
+    others = {str(name) for name in names if not calls.is_trusted(name)}
     return sorted(others, key=lambda name: (name.startswith("torch."), name))
 
 

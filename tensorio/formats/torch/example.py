@@ -11,9 +11,8 @@ from tensorio.formats import hub_index
 from tensorio.formats.archive.example import style
 from tensorio.formats.torch import write
 from tensorio.formats.torch.building import Builder, array_call, window_call
-from tensorio.formats.torch.emitter import emit
-from tensorio.formats.torch.objects import DICT, ORDERED_DICT, Global, Record, Value, call, dictionary
-from tensorio.formats.torch.rows import c_strides
+from tensorio.formats.torch.calls import c_strides
+from tensorio.formats.torch.pickles import DICT, ORDERED_DICT, Global, Record, Value, call, dictionary, emit
 from tensorio.schemas import fields, torch
 from tensorio.tensor import Tensor
 

@@ -12,18 +12,14 @@ from tensorio.compiler import compile
 from tensorio.errors import FormatError
 from tensorio.formats.archive.members import UNREADABLE, Member
 from tensorio.formats.archive.read import Archive
-from tensorio.formats.torch import calls, machine
+from tensorio.formats.torch import calls, pickles
 from tensorio.formats.torch.calls import StorageId
-from tensorio.formats.torch.objects import Global, Record, wrong
+from tensorio.formats.torch.pickles import Global, Record, wrong
 from tensorio.schemas import fields, pickle, torch
 from tensorio.schemas import zip as pkzip
 
 MAIN, CONSTANTS = "data", "constants"
 """The stems of an archive's pickles, which also name the folders of their storages."""
-_MAGIC = torch.MAGIC_NUMBER.to_bytes(10, "little")
-STREAM_SIGNATURE = rb"\x80[\2-\5](?:\x95.{8})?\x8a\r?\n%s|L%dL?\r?\n" % (re.escape(_MAGIC), torch.MAGIC_NUMBER)
-"""The number's length happens to be LF. With CR before it, the file is still known, so that the cause can be named."""
-_STREAM_START = b"\x80\2\x8a\n" + _MAGIC
 _FETCHED_AT_ONCE = 1 << 22
 
 
@@ -32,7 +28,7 @@ class Pickled(NamedTuple):
 
     stem: str
     program: pickle.Program
-    loaded: machine.Loaded
+    loaded: pickles.Loaded
     start: int
     """Where in the file it starts, or its compressed bytes do."""
     member: Member | None = None
@@ -138,7 +134,7 @@ class Zipped(Layout):
                 program.skipped < len(member.packed.data) // 2
             ):  # or else it is mostly arrays, checked when they are read
                 member.packed.check()
-            return Pickled(stem, program, machine.run(program), member.start, member)
+            return Pickled(stem, program, pickles.run(program), member.start, member)
         except (fields.Malformed, FormatError) as error:
             raise self.archive.explained(member, error) from None
 
@@ -196,9 +192,9 @@ class Streamed(Layout):
         self.surplus: fields.Payload = b""
         self._places = dict(zip(self.storages, self._locate(), strict=True))
 
-    def _run(self, part: str) -> machine.Loaded:
+    def _run(self, part: str) -> pickles.Loaded:
         try:
-            loaded = machine.run(self.container[part])
+            loaded = pickles.run(self.container[part])
         except fields.Malformed as error:
             offset = (self.reader.offset_of((part,), self.file) or 0) + (error.offset or 0)
             raise self.reader.source.error(str(error), self.file, offset, part + error.field) from None
@@ -258,26 +254,20 @@ def storages_of(persistent: list[Record]) -> dict[str, StorageId]:
 
 def layout_of(reader: Reader, file: str) -> Layout:
     head = reader.source.head(file)
-    if is_tar(head):
+    if re.match(torch.TAR_SIGNATURE, head):
         cause = (
             "is in the tar layout of PyTorch 0.1, which tensorio does not read. "
             "If you trust it, load it with torch and save it again"
         )
         raise reader.source.error(cause, file, 0, kind="unsupported-format")
-    if re.match(STREAM_SIGNATURE, head, re.DOTALL) or (head and _STREAM_START.startswith(head)):
+    if re.match(torch.STREAM_SIGNATURE, head) or (head and torch.STREAM_START.startswith(head)):
         return Streamed(reader, file)
     if head.startswith(pkzip.MEMBER[: len(head)]) or pkzip.find_directory(reader.source.read(file)) is not None:
         return Zipped(reader, file)
-    is_pickle = re.match(rb"\x80[\2-\5]", head)
+    is_pickle = re.match(pickle.START, head)
     what = (
         "a plain pickle, not written by torch.save"
         if is_pickle
         else "neither a ZIP archive nor torch's stream of pickles"
     )
     raise reader.source.error(f"is {what}", file, 0, kind="unsupported-format" if is_pickle else "unknown-format")
-
-
-def is_tar(head: bytes) -> bool:
-    return (
-        b"ustar" in head[:512] and re.search(rb"(?:^|\0)(?:sys_info|storages|tensors|pickle)\0{16}", head) is not None
-    )

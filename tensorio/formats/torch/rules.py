@@ -16,21 +16,13 @@ from tensorio.formats.archive.members import UNREADABLE
 from tensorio.formats.archive.write import Item
 from tensorio.formats.torch import calls, describe, tree, write
 from tensorio.formats.torch.layouts import Layout, Streamed, Zipped, storages_of
-from tensorio.formats.torch.objects import Record
+from tensorio.formats.torch.pickles import Record
 from tensorio.formats.torch.read import Checkpoint
 from tensorio.schemas import fields, pickle, torch
 from tensorio.schemas import zip as pkzip
 
-_VERSIONS = range(1, 11)
-"""Those of the archive that torch reads."""
 _IS_FOLDER = 0x10
 """The attribute of MS-DOS."""
-_WEIGHTS_ONLY_OPCODES = {
-    *("PROTO", "STOP", "GLOBAL", "NEWOBJ", "REDUCE", "BUILD", "BINPERSID", "MARK", "NONE", "NEWTRUE", "NEWFALSE"),
-    *("APPEND", "APPENDS", "SETITEM", "SETITEMS", "TUPLE", "TUPLE1", "TUPLE2", "TUPLE3", "LONG1", "BINFLOAT"),
-    *("EMPTY_TUPLE", "EMPTY_LIST", "EMPTY_DICT", "EMPTY_SET", "BININT", "BININT1", "BININT2", "BINUNICODE"),
-    *("SHORT_BINSTRING", "BINGET", "LONG_BINGET", "BINPUT", "LONG_BINPUT"),
-}
 _WAY_OUT = "`tensorio convert` takes the weights out without running it"
 
 
@@ -50,7 +42,7 @@ def _pickle_findings(layout: Layout, label: str) -> Iterator[Finding]:
     if names := describe.imports(layout):
         message = f"names {', '.join(names)}. So torch.load refuses it unless told to trust it, and then runs those"
         yield Note("pickle-imports", f"{message}; {_WAY_OUT}", label, main.start, amount=len(names))
-    elif not layout.is_script and (unknown := sorted(used - _WEIGHTS_ONLY_OPCODES)):
+    elif not layout.is_script and (unknown := sorted(used - torch.WEIGHTS_ONLY_OPCODES)):
         message = f"is a pickle of protocol {main.loaded.protocol} with the opcodes {', '.join(unknown)}"
         yield Note("runtime-rule", f"{message}, so torch.load refuses it unless told to trust it", label, main.start)
     if layout.is_script:
@@ -128,8 +120,8 @@ def _version_fault(layout: Zipped) -> str | None:
     text = layout.text(".data/version") or layout.text("version")
     if text is None:
         return "it has no member `version`"
-    if not (number := re.match(rb"\s*\+?([0-9]+)", text)) or int(number[1]) not in _VERSIONS:
-        return f"its version is {text!r:.40}, and not {_VERSIONS[0]} to {_VERSIONS[-1]}"
+    if not (number := re.match(rb"\s*\+?([0-9]+)", text)) or int(number[1]) not in torch.ARCHIVE_VERSIONS:
+        return f"its version is {text!r:.40}, and not from 1 to {torch.ARCHIVE_VERSIONS[-1]}"
     return None
 
 

@@ -8,7 +8,7 @@ from itertools import count, repeat
 from typing import NamedTuple, TypeAlias
 
 from tensorio.formats.torch import calls
-from tensorio.formats.torch.objects import DICT, ORDERED_DICT, Blob, Global, Record, Value
+from tensorio.formats.torch.pickles import DICT, ORDERED_DICT, Blob, Global, Record, Value
 from tensorio.schemas import fields, pickle, torch
 
 BARE_NAME = "tensor"
