@@ -1,4 +1,4 @@
-"""Write a copy that the runtime loads, wherever a fault has exactly one right mend. The input is never changed.
+"""Write a copy that the runtime loads, wherever a fault has exactly one right fix. The input is never changed.
 
 examples:
   tensorio repair model.onnx.gz -o fixed/model.onnx
@@ -26,6 +26,6 @@ def run(args: Namespace) -> int:
     given = {"format": args.format, "root": args.root, **options.format_options(args)}
     with common.progress_bar("Writing") as progress:
         actions = tensorio.repair(args.model, args.output, overwrite=args.force, progress=progress, **given)
-    for action in actions or ["nothing needed mending; the copy is the same model"]:
+    for action in actions or ["nothing needed repair; the copy is the same model"]:
         common.say(action[:1].upper() + action[1:], beside=args.output)
     return 0

@@ -11,7 +11,7 @@ from tensorio.adapter import registry, shards
 from tensorio.adapter.format import build
 from tensorio.adapter.parsed import Changes, Parsed
 from tensorio.adapter.reader import Reader
-from tensorio.errors import Finding, FormatError, MissingFileError, Note
+from tensorio.errors import Error, Finding, FormatError, MissingFileError, Note
 from tensorio.files import paths
 from tensorio.files.source import Source
 from tensorio.host import threads
@@ -112,6 +112,17 @@ def findings(source: Source, sharded: Sharded) -> Iterator[Finding]:
     for tensor in sharded.stale:
         message = f"holds another copy of tensor {tensor.name!r}, which is ignored: the index names a different shard"
         yield Note("stale-copy", message, source.label(tensor.file or ""), tensor.offset, tensor.name)
+
+
+def absent_dropped(sharded: Sharded, total_size: int) -> list[str]:
+    """A sentence for each name that a repair takes out of the index. `total_size` is that of the tensors present.
+
+    Writers have listed tied weights that they did not store. Only the stated size tells those from lost tensors.
+    """
+    stated = sharded.container["index"].value.get("metadata")
+    if sharded.absent and not (isinstance(stated, dict) and stated.get("total_size") == total_size):
+        raise Error(f"no shard has tensor {sharded.absent[0]!r}, and `total_size` does not show that nothing is lost")
+    return [f"removed {name!r} from the index, since no shard has it" for name in sharded.absent]
 
 
 def shard_names(index_name: str, count: int, suffix: str) -> list[str]:

@@ -17,11 +17,12 @@ from tensorio.files.saving import Progress
 from tensorio.files.source import PathLike, Source, SourceLike
 from tensorio.model import Model
 from tensorio.ops import ignoring, scanning
-from tensorio.ops.diagnosis import ADVICE, Diagnosis
+from tensorio.ops.diagnosis.advice import ADVICE
+from tensorio.ops.diagnosis.causes import Diagnosis
 from tensorio.ops.finding import Survey
 from tensorio.ops.opening import opened, opener_for
 
-MENDABLE = "`tensorio repair` can mend this"
+REPAIRABLE = "`tensorio repair` can fix this"
 KINDS = {*ADVICE, "byte-order", "changed", "dangling-edge", "interrupted-save", "runtime-rule", "shard-size"}
 KINDS |= {"undecodable", "unknown-layer", "unreadable", "unsupported-format", "unsupported-version", "wrong-count"}
 KINDS |= {"custom-operator", "not-checked", "not-decoded", "pickle-imports", "repeated-weights", "stale-copy"}
@@ -209,10 +210,10 @@ def _check_one(
             faults = [error, *Diagnosis(files, opener).other_faults(error)]
             report = Report(files.label(files.entry), format, list(map(scanning.finding_of, faults)), [])
         if report.findings:
-            from tensorio.ops.repairing import can_mend
+            from tensorio.ops.repairing import can_repair
 
-            if can_mend(files, opener, report.findings):
-                report.findings[:] = [f._replace(message=f"{f.message}. {MENDABLE}") for f in report.findings]
+            if can_repair(files, opener, report.findings):
+                report.findings[:] = [f._replace(message=f"{f.message}. {REPAIRABLE}") for f in report.findings]
         return report
     finally:
         files.close()

@@ -16,7 +16,9 @@ from tensorio.errors import Error, Finding, FormatError
 from tensorio.files import paths, places
 from tensorio.files.local import Access
 from tensorio.files.source import Source
-from tensorio.ops.diagnosis import advised, impostors, text_damage
+from tensorio.ops import quick_checks
+from tensorio.ops.diagnosis import impostors, text_damage
+from tensorio.ops.diagnosis.advice import advised
 
 _USUAL_NAME = re.compile(r"^model\.json|weights_manifest\.json|(model|weight|shard).*\.bin", re.IGNORECASE)
 """Names that mark a model's file although their suffix is vague."""
@@ -113,7 +115,7 @@ def _of_stand_in(
     if kind == "html-page" and name.suffix in registry.SHARED_SUFFIXES and _TEMPLATE.match(head):
         return None
     if name.is_a_models and name.suffix and (name.suffix not in registry.VAGUE_SUFFIXES or kind == "gzip"):
-        return Entry([path], is_named=True)  # checking it tells whether it can be mended
+        return Entry([path], is_named=True)  # checking it tells whether it can be repaired
     # A manifest may have any name, but then its weights lie beside it.
     is_manifest = name.suffix == ".json" and kind == "git-lfs-pointer" and neighbours.lack_weights
     if name.is_a_models or is_manifest or (kind == "git-lfs-pointer" and name.lowered.endswith(_OFTEN_MODELS)):
@@ -122,7 +124,7 @@ def _of_stand_in(
 
 
 def _of_content(path: str, name: _Name, source: Source, neighbours: Neighbours) -> Entry | Unread | None:
-    format = registry.by_content(source)
+    format = None if quick_checks.looks_foreign(source) else registry.by_content(source)
     files, has_tensors = [path], False
     if format or (name.is_a_models and name.suffix):
         try:

@@ -130,7 +130,7 @@ def only_model(folder: str, access: Access | None = None) -> str:
     """The entry of the one model that lies directly in a folder."""
     survey = Survey(access or Access())
     survey.add_files(places.listing(folder, survey.access.storage_options)[0])
-    lost = [finding.file for finding in survey.findings if finding.file]
+    lost = [finding.file for finding in (*survey.findings, *survey.unread) if finding.file]
     found = (
         [path for path in survey.models if registry.by_suffix(places.name_of(path))] or list(survey.models) or lost[:1]
     )

@@ -129,11 +129,11 @@ def diagnosed(source: Source, opener: Opener, strict: bool, header_only: bool = 
     try:
         model = opener(source, strict, header_only)
     except FormatError as symptom:
-        from tensorio.ops.diagnosis import Diagnosis
+        from tensorio.ops.diagnosis.causes import Diagnosis
 
         raise Diagnosis(source, opener).of_failure(symptom) from symptom.__cause__
     if not header_only and (suspects := quick_checks.suspects(model.binding.parsed)):
-        from tensorio.ops.diagnosis import Diagnosis
+        from tensorio.ops.diagnosis.causes import Diagnosis
 
         if damage := Diagnosis(source, opener).of_model(model, suspects):
             raise damage
@@ -143,7 +143,7 @@ def diagnosed(source: Source, opener: Opener, strict: bool, header_only: bool = 
 def recognise(source: Source) -> AnyFormat:
     """The format of a source. A known format that we do not read is refused as such."""
     if quick_checks.looks_foreign(source):
-        from tensorio.ops.diagnosis import foreign_error
+        from tensorio.ops.diagnosis.causes import foreign_error
 
         if error := foreign_error(source):
             raise error

@@ -25,6 +25,8 @@ def _looks_off(head: bytes, holds_values: bool) -> bool:
 def looks_foreign(source: Source) -> bool:
     """Whether an entry may be one of the files that share a signature with a format that we read."""
     head = source.head()
+    if source.entry.lower().endswith(".distcp"):  # with one tensor, it is a sound checkpoint that has lost the name
+        return True
     return b"pnnx.Input" in head[:64] or (head.startswith(b"PK") and b"keras_version" in head[:256])
 
 

@@ -1,4 +1,4 @@
-"""`repair`: a copy of a model without the faults that have exactly one right mend."""
+"""`repair`: a copy of a model without the faults that have exactly one right fix."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ import re
 import zlib
 from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from tensorio.adapter import replacing
 from tensorio.adapter.binding import Opener, entry_name, require_fitting_name, reread
 from tensorio.adapter.format import Repaired
-from tensorio.codecs import kind_of
 from tensorio.errors import Error, Finding, FormatError, Note
 from tensorio.files import local
 from tensorio.files.local import Access
@@ -21,8 +21,9 @@ from tensorio.files.saving import Progress, Target
 from tensorio.files.source import PathLike, Source, SourceLike
 from tensorio.model import Model
 from tensorio.ops import scanning
-from tensorio.ops.diagnosis import MARKED, text_damage
-from tensorio.ops.diagnosis.trials import Trials
+from tensorio.ops.diagnosis import text_damage
+from tensorio.ops.diagnosis.advice import MARKED
+from tensorio.ops.diagnosis.trials import Trials, starts_over
 from tensorio.ops.finding import belongs_to_a_model
 from tensorio.ops.opening import opened, opener_for, source_of
 from tensorio.schemas import fields
@@ -30,9 +31,8 @@ from tensorio.schemas import fields
 _LOST = ("truncated", "zero-filled", "non-finite", "checksum", "git-lfs-pointer", "html-page", "utf-8-replacement")
 """Kinds of finding that mean that weights are gone."""
 _MOST_TRIED = 64 << 20
-"""To learn whether a model can be mended, `check` rewrites files of up to this size."""
+"""To learn whether a model can be repaired, `check` rewrites files of up to this size."""
 _CHUNK = 1 << 20
-_SAMPLE = 1 << 12
 _MARK = 256
 """How many of a file's first bytes are searched for later in it."""
 _ADVICE_FOR_OPEN = re.compile(r"[.;] [^.;]*\bstrict=False[^.;]*")
@@ -51,12 +51,12 @@ def repair(
 ) -> list[str]:
     """Write a copy of a model in which `check` finds nothing. Returns a sentence for each thing that was done.
 
-    The source is never changed, and no weight is guessed: if a fault has no single right mend, nothing is written.
+    The source is never changed, and no weight is guessed: if a fault has no single right fix, nothing is written.
     `overwrite` and `progress` are as in `Model.save`, and the rest as in `open`.
     """
     files = source_of(source, root, Access(storage_options=storage_options))
     try:
-        model, repaired = _mended(files, opener_for(format, options), entry_name(path), scan=True)
+        model, repaired = _repaired(files, opener_for(format, options), entry_name(path), scan=True)
         parsed = model.binding.parsed
         require_fitting_name(model, path)
         if replacing.is_entry_of(path, parsed):
@@ -67,7 +67,7 @@ def repair(
         files.close()
 
 
-def can_mend(source: Source, opener: Opener, findings: list[Finding]) -> bool:
+def can_repair(source: Source, opener: Opener, findings: list[Finding]) -> bool:
     """Whether `repair` would succeed on a model with these findings."""
     kinds = {finding.kind for finding in findings}
     if not kinds.isdisjoint((*_LOST, "changed", "unreadable", "float16-overflow", "float16-underflow")):
@@ -75,13 +75,13 @@ def can_mend(source: Source, opener: Opener, findings: list[Finding]) -> bool:
     if not kinds.isdisjoint(("gzip", "line-endings")) and sum(f.size for f in source.files.values()) > _MOST_TRIED:
         return all(text_damage.SHORTENED not in finding.message for finding in findings)
     try:
-        return bool(_mended(source.variant({}), opener, None, scan=False)[1].actions)
+        return bool(_repaired(source.variant({}), opener, None, scan=False)[1].actions)
     except Error:
         return False
 
 
-def _mended(source: Source, opener: Opener, name: str | None, scan: bool) -> tuple[Model, Repaired]:
-    """The model as it could be read, and the files of its mended copy, which have been opened and checked."""
+def _repaired(source: Source, opener: Opener, name: str | None, scan: bool) -> tuple[Model, Repaired]:
+    """The model as it could be read, and the files of its repaired copy, which have been opened and checked."""
     model, actions = _reached(source, opener)
     binding = model.binding
     # A compressed entry keeps its name on disk, but its copy must not.
@@ -99,7 +99,7 @@ def _mended(source: Source, opener: Opener, name: str | None, scan: bool) -> tup
 
 def _refusal(file: str | None, kind: str, cause: str, offset: int | None = None) -> FormatError:
     cause = _ADVICE_FOR_OPEN.sub("", cause)
-    return FormatError(f"cannot be mended without guessing, so nothing was written: {cause}", file, offset, kind=kind)
+    return FormatError(f"cannot be repaired without guessing, so nothing was written: {cause}", file, offset, kind=kind)
 
 
 def _reached(source: Source, opener: Opener) -> tuple[Model, list[str]]:
@@ -113,21 +113,14 @@ def _reached(source: Source, opener: Opener) -> tuple[Model, list[str]]:
             return opened(source, opener, strict=True), actions
         except FormatError as error:
             failure = error
-        trials = Trials(source, opener)
-        undone = _undone(failure, trials)
+        undone = _undone(failure, Trials(source, opener))
         if undone is None or undone[1] in actions:
             break
         source = source.variant(undone[0])
         actions.append(undone[1])
     if failure.kind not in _LOST:
-        try:
-            model = opened(source, opener, strict=False)
-        except FormatError:
-            pass
-        else:
-            if failure.kind != "surplus-bytes" or not _may_be_weights(failure, trials, model):
-                return model, actions
-            failure.cause += ". What is left over may be weights, and then those before it are out of place"
+        with suppress(FormatError):
+            return opened(source, opener, strict=False), actions
     raise _refusal(failure.file, failure.kind, Finding.of(failure).message, failure.offset)
 
 
@@ -167,7 +160,7 @@ def _undone(error: FormatError, trials: Trials) -> tuple[dict[str, File], str] |
     if error.kind == "missing-file" and (packed := f"{name}.gz") in source:
         unpacked = _spooled(source, name, _unpacked(source, packed))
         return {name: unpacked}, f"unpacked {packed!r} for the missing {name!r}"
-    other = trials.stand_in_for(name) if error.kind == "missing-file" else None
+    other = trials.renamed(name) if error.kind == "missing-file" else None
     if other and not (source.folder and belongs_to_a_model(os.path.join(source.folder, other))):
         return {name: source.file(other)}, f"took {other!r} for the missing {name!r}"
     if error.kind == "shard-order" and (pair := trials.swap_for(name)):
@@ -177,35 +170,12 @@ def _undone(error: FormatError, trials: Trials) -> tuple[dict[str, File], str] |
 
 
 def _restart(data: fields.Data) -> int:
-    """Where a file starts over, as when a server ignored the range of a resumed download; else 0."""
-    head = bytes(data[:_SAMPLE])
-    if len(set(head[:_MARK])) <= 8:
-        return 0
+    """Where a file starts over; else 0."""
+    mark = bytes(data[:_MARK])
     for first in range(1, len(data) // 2 + 1, _CHUNK):
-        found = bytes(data[first : first + _CHUNK + _MARK]).find(head[:_MARK])
-        if found >= 0:
-            start = first + found
-            return start if bytes(data[start : start + min(start, len(head))]) == head[:start] else 0
+        if (found := bytes(data[first : first + _CHUNK + _MARK]).find(mark)) >= 0:
+            return first + found if starts_over(data, first + found) else 0
     return 0
-
-
-def _may_be_weights(surplus: FormatError, trials: Trials, model: Model) -> bool:
-    """Whether bytes at the end of a file could be the last of its weights, pushed there by others before them."""
-    name = trials.name_of(surplus)
-    if name is None or surplus.offset is None:
-        return True
-    own = [tensor for tensor in model.current().values() if tensor.file == name and tensor.offset is not None]
-    if own and all(surplus.offset < (tensor.offset or 0) for tensor in own):
-        return False  # a gap that the header states, so it has pushed nothing
-    if text_damage.first_shift(trials.source.read(name), own) is not None:
-        return True
-    data = fields.joined(trials.source.read(name)[surplus.offset : surplus.offset + _SAMPLE])
-    if len(set(data)) < 2 or (text_damage.is_text(data) and bytes(data).isascii()):
-        return False
-    # Quantized values and integers look like anything.
-    last = [tensor for tensor in model.current().values() if tensor.nbytes][-1:]
-    are_floats = all(tensor.codec.is_view and kind_of(tensor.codec.dtype_name) == "float" for tensor in last)
-    return text_damage.looks_like_weights(data) if are_floats else len(data) >= 64
 
 
 def _unpacked(source: Source, name: str) -> Iterator[bytes]:

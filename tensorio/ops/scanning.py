@@ -15,7 +15,7 @@ from tensorio.files.saving import Progress
 from tensorio.host.collector import Paused
 from tensorio.model import Model, counted
 from tensorio.ops import stats, zero_runs
-from tensorio.ops.diagnosis import advised
+from tensorio.ops.diagnosis.advice import advised
 from tensorio.ops.diagnosis.zeros import LEAST_RUN
 from tensorio.schemas import fields
 from tensorio.tensor import Tensor

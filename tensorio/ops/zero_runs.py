@@ -17,7 +17,7 @@ from tensorio import codecs
 from tensorio.adapter.parsed import Parsed
 from tensorio.codecs import Array
 from tensorio.errors import Finding
-from tensorio.ops.diagnosis import advised
+from tensorio.ops.diagnosis.advice import advised
 from tensorio.ops.diagnosis.zeros import CAUSE, LEAST_RUN, end_of_run, start_of_run
 from tensorio.schemas import fields
 from tensorio.tensor import Tensor

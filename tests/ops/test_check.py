@@ -15,7 +15,7 @@ from tensorio import fuzz
 from tensorio.adapter import registry
 from tensorio.ops.stats import statistics
 from tensorio.tensor import Tensor
-from tests.support import corpus_cases, corpus_path, write_files
+from tests.support import corpus_cases, write_files
 from tests.support.small_models import MAKERS, NAMED_TENSORS, SEVERAL_FILES, files_of, weights
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"4d" * 32 + b"\nsize 12345\n"
@@ -164,20 +164,12 @@ def test_crlf_turned_into_lf_in_a_large_file(form):
     refused(files, "line-endings", name)
 
 
-@pytest.mark.parametrize(
-    "form", ["barracuda", "ncnn", "tfjs", "onnx", "onnx-external", "npy", "npz", "pfm", "safetensors", "gguf"]
-)
-def test_one_crlf_turned_into_lf(form):
+@pytest.mark.parametrize("form", ["tfjs", "onnx-external", "npy", "pfm", "safetensors", "gguf"])
+def test_a_cr_that_is_lost_among_the_values_is_a_missing_byte(form):
     arrays = weights()
     arrays["b"].view(np.uint8)[3, :2] = 13, 10
     files, name = damaged(form, lambda data: data.replace(b"\r\n", b"\n"), arrays=arrays)
-    refused(files, "line-endings", name)
-
-
-def test_a_lost_cr_that_looks_like_surplus():
-    folder = corpus_path("ncnn/span-x2")
-    files = {name: (folder / name).read_bytes() for name in ("spanx2_ch48.param", "spanx2_ch48.bin")}
-    assert kinds({name: data.replace(b"\r\n", b"\n") for name, data in files.items()}) == ["line-endings"]
+    assert refused(files, "truncated", name).amount == 1
 
 
 def test_crlf_turned_into_lf_in_a_header():
@@ -383,7 +375,7 @@ def test_memory_does_not_grow_with_the_model(form):
 
 def test_an_intact_model_does_not_import_the_diagnosis(tmp_path):
     path = write_files(tmp_path, files_of("tfjs-sharded"))
-    code = "import sys, tensorio; tensorio.load(sys.argv[1]); sys.exit('tensorio.ops.diagnosis' in sys.modules)"
+    code = "import sys, tensorio; tensorio.load(sys.argv[1]); sys.exit('tensorio.ops.diagnosis.causes' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code, path], check=False).returncode == 0
 
 

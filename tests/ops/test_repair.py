@@ -1,7 +1,8 @@
-"""`repair` mends what has one right mend, refuses the rest, and `check` says beforehand which it will be."""
+"""`repair` repairs what has one right fix, refuses the rest, and `check` says beforehand which it will be."""
 
 import gzip
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,11 +12,11 @@ from tests.support import contents, snapshot, write_files
 from tests.support.small_models import MAKERS, SEVERAL_FILES, files_of, weights
 
 
-def mended(tmp_path, files):
+def repaired(tmp_path, files):
     """The files that repair writes, after seeing that check offers it and that the input stays as it was."""
     entry = write_files(tmp_path / "in", files)
     findings = tensorio.check(entry).findings
-    assert findings and all(finding.message.count("`tensorio repair` can mend this") == 1 for finding in findings)
+    assert findings and all(finding.message.count("`tensorio repair` can fix this") == 1 for finding in findings)
     actions = tensorio.repair(entry, tmp_path / "out" / entry.name)
     assert actions and snapshot(tmp_path / "in") == dict(sorted(files.items()))
     return snapshot(tmp_path / "out")
@@ -43,14 +44,14 @@ def entry_at(start):
 @pytest.mark.parametrize("form", MAKERS)
 def test_gzip(form, side, tmp_path):
     files = files_of(form, weights(side))
-    assert mended(tmp_path, {name: gzip.compress(data, 1) for name, data in files.items()}) == files
+    assert repaired(tmp_path, {name: gzip.compress(data, 1) for name, data in files.items()}) == files
 
 
 @pytest.mark.parametrize("side", [24, 700])
 @pytest.mark.parametrize("form", MAKERS)
 def test_lf_turned_into_crlf(form, side, tmp_path):
     *_, last = files = files_of(form, weights(side))
-    assert mended(tmp_path, files | {last: files[last].replace(b"\n", b"\r\n")}) == files
+    assert repaired(tmp_path, files | {last: files[last].replace(b"\n", b"\r\n")}) == files
 
 
 def test_a_conversion_that_left_the_true_crlf_alone_cannot_be_undone(tmp_path):
@@ -58,26 +59,48 @@ def test_a_conversion_that_left_the_true_crlf_alone_cannot_be_undone(tmp_path):
     assert_refused(tmp_path, {name: data.replace(b"\r\n", b"\n").replace(b"\n", b"\r\n")})
 
 
-@pytest.mark.parametrize("form", ["tfjs-sharded", "safetensors-sharded"])
-def test_swapped_shards(form, tmp_path):
-    _, first, *_, last = files = files_of(form)
-    assert mended(tmp_path, files | {first: files[last], last: files[first]}) == files
+def test_shards_are_swapped_back_only_if_they_say_which_they_are(tmp_path):
+    _, first, *_, last = files = files_of("safetensors-sharded")
+    assert repaired(tmp_path / "named", files | {first: files[last], last: files[first]}) == files
+    _, first, *_, last = files = files_of("tfjs-sharded")
+    assert_refused(tmp_path / "bare", files | {first: files[last], last: files[first]})
 
 
 @pytest.mark.parametrize("form", SEVERAL_FILES)
 def test_companions_that_a_browser_renamed(form, tmp_path):
     entry, *others = files = files_of(form)
     renamed = {entry: files[entry]} | {" (1).".join(name.rsplit(".", 1)): files[name] for name in others}
-    assert mended(tmp_path, renamed) == files
+    assert repaired(tmp_path, renamed) == files
     assert repr(list(renamed)[1]) in tensorio.check(tmp_path / "in" / entry).findings[0].message
 
 
-def test_a_companion_of_another_name_is_taken_only_if_nothing_else_fits(tmp_path):
+def test_a_companion_of_another_name_is_pointed_out_but_not_taken(tmp_path):
     files = files_of("ncnn")
-    renamed = {"model.param": files["model.param"], "weights.bin": files["model.bin"], "small.bin": bytes(99)}
-    assert mended(tmp_path / "one", renamed) == files
-    assert_refused(tmp_path / "two", renamed | {"other.bin": files_of("ncnn", weights(seed=1))["model.bin"]})
-    assert_refused(tmp_path / "taken", renamed | {"weights.param": files["model.param"]})
+    assert_refused(tmp_path, {"model.param": files["model.param"], "weights.bin": files["model.bin"]})
+    assert "'weights.bin' lies beside it" in tensorio.check(tmp_path / "in" / "model.param").findings[0].message
+
+
+def test_a_renamed_companion_that_another_model_names_is_not_taken(tmp_path):
+    graph, data = files_of("ncnn").values()
+    assert_refused(tmp_path, {"model.param": graph, "model (1).param": graph, "model (1).bin": data})
+
+
+def test_a_second_array_in_a_file_is_not_dropped(tmp_path):
+    ((name, data),) = files_of("npy").items()
+    assert_refused(tmp_path / "other", {name: data + files_of("npy", weights(seed=1))[name]})
+    assert_refused(tmp_path / "same", {name: data + data})
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_distributed_checkpoint_is_named_and_refused(tmp_path):
+    torch, distributed = pytest.importorskip("torch"), pytest.importorskip("torch.distributed.checkpoint")
+    distributed.save({name: torch.from_numpy(w) for name, w in weights().items()}, checkpoint_id=tmp_path / "in")
+    (path,) = (tmp_path / "in").glob("*.distcp")
+    for source in (path, path.parent, path.parent / ".metadata", {"m.pt": path.read_bytes()}):
+        for job in (partial(tensorio.load, strict=False), partial(tensorio.repair, path=tmp_path / "out.pt")):
+            with pytest.raises(tensorio.Error, match=r"torch\.distributed\.checkpoint"):
+                job(source)
+        assert not tensorio.check(source).ok
 
 
 @pytest.mark.parametrize("form", [form for form in MAKERS if form not in ("onnx-external", "pgm", "pfm")])
@@ -92,7 +115,7 @@ def test_lost_weights_are_never_made_up(form, tmp_path):
 
 TWICE = b'{"__metadata__": {"k": "v"}, "__metadata__": {"k": "%s"}, "a": %s}'
 SAFETENSORS = {
-    "surplus": (header_file({"a": entry_at(0)}, b"ABspare"), {"a": b"AB"}, None),
+    "surplus": (header_file({"a": entry_at(0)}, b"\1\2<!-- served by a proxy -->"), {"a": b"\1\2"}, None),
     "metadata": (
         header_file({"__metadata__": {"n": 3, "l": [True], "none": None}, "a": entry_at(0)}, b"AB"),
         {"a": b"AB"},
@@ -109,7 +132,7 @@ SAFETENSORS = {
 def test_the_reference_refuses_a_safetensors_file_before_and_loads_it_after(fault, tmp_path):
     reference = pytest.importorskip("safetensors")
     files, values, metadata = SAFETENSORS[fault]
-    mended(tmp_path, files)
+    repaired(tmp_path, files)
     assert {name: array.tobytes() for name, array in tensorio.load(files, strict=False).items()} == values
     with pytest.raises(reference.SafetensorError):
         reference.safe_open(tmp_path / "in" / "m.safetensors", "np")
@@ -125,7 +148,7 @@ def test_the_reference_refuses_a_safetensors_file_before_and_loads_it_after(faul
         header_file({"\ud800": entry_at(0)}, b"AB"),
     ],
 )
-def test_safetensors_faults_with_no_single_mend(files, tmp_path):
+def test_safetensors_faults_with_no_single_fix(files, tmp_path):
     assert_refused(tmp_path, files)
     reference = pytest.importorskip("safetensors")
     with pytest.raises(reference.SafetensorError):
@@ -136,7 +159,7 @@ def test_an_index_that_names_an_absent_tensor(tmp_path):
     entry, shard, *_ = files = files_of("safetensors-sharded")
     index = json.loads(files[entry])
     damaged = index | {"weight_map": index["weight_map"] | {"tied": shard}}
-    assert json.loads(mended(tmp_path, files | {entry: json.dumps(damaged).encode()})[entry]) == index
+    assert json.loads(repaired(tmp_path, files | {entry: json.dumps(damaged).encode()})[entry]) == index
 
 
 def test_the_index_decides_between_two_copies(tmp_path):
@@ -161,13 +184,13 @@ def test_the_command_says_what_it_did_and_never_changes_its_input(cli, tmp_path)
     assert (result.code, result.out) == (0, "Unpacked 'm.gguf.gz', which was gzip\n")
     assert (tmp_path / "m.gguf").read_bytes() == data
     assert cli("repair", path, "-o", path, "--force").code == 2 and gzip.decompress(path.read_bytes()) == data
-    assert "Nothing needed mending" in cli("repair", tmp_path / "m.gguf", "-o", tmp_path / "n.gguf").out
+    assert "Nothing needed repair" in cli("repair", tmp_path / "m.gguf", "-o", tmp_path / "n.gguf").out
 
 
 @pytest.mark.parametrize("form", ["safetensors", "gguf", "npy", "ncnn", "tfjs", "barracuda"])
 def test_a_download_that_began_again(form, tmp_path):
     *_, last = files = files_of(form, weights(100))
-    assert mended(tmp_path, files | {last: files[last][:50_000] + files[last]}) == files
+    assert repaired(tmp_path, files | {last: files[last][:50_000] + files[last]}) == files
     message = tensorio.check(tmp_path / "in").findings[0].message
     assert form in ("ncnn", "barracuda") or ("starts over at offset 50,000" in message and "strict" not in message)
 
@@ -177,9 +200,10 @@ def test_a_download_that_began_again(form, tmp_path):
 def test_surplus_is_dropped_only_if_it_cannot_be_weights(form, count, tmp_path):
     *_, last = files = files_of(form)
     data, floats = files[last], weights(40, seed=1)["a"].ravel()[:count].tobytes()
+    assert_refused(tmp_path / "unknown", files | {last: data + np.random.default_rng(0).bytes(333)})
     assert_refused(tmp_path / "shifted", files | {last: data[:-400] + floats + data[-400:]})
-    for number, junk in enumerate([b"spare\n" * count, b"\xff" * 40, np.random.default_rng(0).bytes(333)]):
-        assert mended(tmp_path / str(number), files | {last: data + junk}) == files
+    for number, junk in enumerate([b"spare\n" * count, b"\xff" * 40, bytes(50)]):
+        assert repaired(tmp_path / str(number), files | {last: data + junk}) == files
 
 
 def test_a_second_copy_of_one_shard_is_not_taken_for_another(tmp_path):
@@ -201,7 +225,7 @@ def test_the_copy_keeps_its_format_and_a_folder_stands_for_its_model(tmp_path):
 @pytest.mark.parametrize("form", ["safetensors", "gguf", "onnx", "onnx-external", "ncnn", "tfjs", "tflite", "npy"])
 def test_a_byte_order_mark_before_binary_data(form, tmp_path):
     *_, last = files = files_of(form)
-    assert mended(tmp_path, files | {last: b"\xef\xbb\xbf" + files[last]}) == files
+    assert repaired(tmp_path, files | {last: b"\xef\xbb\xbf" + files[last]}) == files
 
 
 @pytest.mark.parametrize("form", ["safetensors", "npy", "ncnn", "tfjs"])
@@ -210,7 +234,7 @@ def test_a_byte_that_was_put_in_is_not_dropped_from_the_end(form, tmp_path):
     arrays = {name: (array.view("u4") & 0xFFFFFF00 | 0x11).view("f4") for name, array in weights().items()}
     *_, last = files = files_of(form, arrays)
     assert_refused(tmp_path, files | {last: files[last][:-1500] + b"x" + files[last][-1500:]})
-    with pytest.raises(tensorio.FormatError) as refusal:
+    with pytest.raises(tensorio.Error) as refusal:
         tensorio.repair(tmp_path / "in", tmp_path / "out" / next(iter(files)))
     assert "strict" not in str(refusal.value)
 
@@ -223,13 +247,13 @@ def test_text_as_windows_saves_it(form, encoding, tmp_path):
     if (form, encoding) == ("tfjs", "utf-8-sig"):  # a browser's `fetch` drops the mark
         assert tensorio.check(saved).ok
     else:
-        assert mended(tmp_path, saved) == files
+        assert repaired(tmp_path, saved) == files
 
 
 @pytest.mark.parametrize("form", SEVERAL_FILES)
 def test_companions_that_are_still_named_as_gzip(form, tmp_path):
     entry, *others = files = files_of(form)
-    assert mended(tmp_path, {entry: files[entry]} | {f"{n}.gz": gzip.compress(files[n]) for n in others}) == files
+    assert repaired(tmp_path, {entry: files[entry]} | {f"{n}.gz": gzip.compress(files[n]) for n in others}) == files
 
 
 def test_swapped_parts_are_one_model_of_their_folder(tmp_path):

@@ -18,7 +18,7 @@ def weights(side=24, seed=0):
     return {name: rng.standard_normal((side, side), np.float32) for name in ("a", "b", "c")}
 
 
-def _saved(entry, write):
+def saved(entry, write):
     with tempfile.TemporaryDirectory() as folder:
         write(Path(folder, entry))
         return {entry: b""} | {path.name: path.read_bytes() for path in sorted(Path(folder).iterdir())}
@@ -56,7 +56,7 @@ def _onnx(arrays, **options):
     graph = onnx.helper.make_graph(
         [], "g", [], [], [onnx.numpy_helper.from_array(w, name) for name, w in arrays.items()]
     )
-    return _saved("model.onnx", lambda path: onnx.save(onnx.helper.make_model(graph), path, **options))
+    return saved("model.onnx", lambda path: onnx.save(onnx.helper.make_model(graph), path, **options))
 
 
 def _numpy(name, save, *args, **named):
@@ -73,7 +73,7 @@ def _netpbm(name, magic, last, raster):
 
 
 def _ours(entry, arrays, **options):
-    return _saved(entry, lambda path: tensorio.save(path, arrays, **options))
+    return saved(entry, lambda path: tensorio.save(path, arrays, **options))
 
 
 MAKERS = {

@@ -16,7 +16,7 @@ from tensorio.errors import FormatError
 from tensorio.files.source import Source
 from tensorio.model import Model
 from tensorio.ops import opening
-from tensorio.ops.diagnosis import Diagnosis
+from tensorio.ops.diagnosis.causes import Diagnosis
 from tensorio.schemas import fields
 from tensorio.tensor import Storage, Tensor
 
@@ -77,7 +77,7 @@ def by_format(source: Source, name: str | None, strict: bool, options: Mapping[s
 
     def opener(files: Source, strict: bool, header_only: bool) -> Model:
         reader = Reader(files, strict, header_only)
-        if files is source:  # and not a copy on which the diagnosis tries a mend
+        if files is source:  # and not a copy on which the diagnosis tries a repair
             readers.append(reader)
         return format.model(Binding(format, parse(format, reader, options=options), options))
 

@@ -112,6 +112,7 @@ class Archive:
         except fields.Malformed as error:
             raise self._fault(("directory", len(self.members), error.field or "extra"), str(error)) from None
         self._put_in_order(start)
+        self._refuse_earlier_archive(start)
         self._check_inflation()
 
     def _put_in_order(self, least: int) -> None:
@@ -124,6 +125,16 @@ class Archive:
                 cause = "another entry has claimed the member there" if is_twice else "no member can start there"
                 raise self._fault(("directory", self.members.index(member), "offset"), cause)
             member.index, member.stop, self.start = index, self.start, member.offset
+
+    def _refuse_earlier_archive(self, start: int) -> None:
+        """Readers of ZIP start at the end, so of several archives in one file they would show only the last."""
+        before = self.reader.source.read(self.file)[start : self.start]
+        if len(before) and bytes(before[:4]) == pkzip.MEMBER and pkzip.find_directory(before, compile) is not None:
+            cause = (
+                "holds several ZIP archives end to end, as a file of torch.distributed.checkpoint does, and only the "
+                "last would be read. torch's `dcp_to_torch_save` makes one file of a distributed checkpoint"
+            )
+            raise self.reader.source.error(cause, self.file, self.start, kind="unsupported-format")
 
     def _check_inflation(self) -> None:
         strong = [member for member in self.members if member.packed.method in (pkzip.BZIP2, pkzip.LZMA)]

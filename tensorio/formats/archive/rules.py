@@ -1,15 +1,16 @@
-"""The faults of an archive that parses, and mending them."""
+"""The faults of an archive that parses."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from importlib import import_module
+from typing import Any
 
 from tensorio.compiler import compile
 from tensorio.errors import Finding, FormatError
 from tensorio.formats.archive.members import Member, name_of
 from tensorio.formats.archive.read import Archive
-from tensorio.formats.archive.write import Item, Style, laid_out, rewritten
 from tensorio.schemas import fields
 from tensorio.schemas import zip as pkzip
 
@@ -17,7 +18,7 @@ from tensorio.schemas import zip as pkzip
 def findings(archive: Archive, unchecked: Iterable[Member]) -> Iterator[Finding]:
     """The members that no reader sees, and wrong CRCs among the `unchecked`."""
     label = archive.reader.source.label(archive.file)
-    for name, offset in _unlisted(archive):
+    for name, offset in unlisted(archive):
         message = f"the member {name!r} is not in the directory, so it is not read"
         yield Finding("surplus-bytes", message, label, offset)
     for member in unchecked:
@@ -35,24 +36,7 @@ def lead_findings(archive: Archive, loader: str) -> Iterator[Finding]:
         yield Finding("surplus-bytes", message, archive.reader.source.label(archive.file), 0, amount=archive.start)
 
 
-def mended(items: Sequence[Item], archive: Archive) -> tuple[fields.Rope, list[str]]:
-    """A file that is an archive of these items and nothing else, and what was dropped from the old one."""
-    if not (dropped := strays(archive)):
-        return rewritten(items, archive), []
-    return laid_out(items, style=Style(comment=archive.container["end"]["comment"])), [f"dropped {s}" for s in dropped]
-
-
-def strays(archive: Archive) -> list[str]:
-    """What a file holds besides its archive, in words."""
-    found = [f"the member {name!r}, which is not in the directory" for name, _ in _unlisted(archive)]
-    if archive.start:
-        found.append(f"the {archive.start:,} bytes before the first member")
-    if surplus := len(archive.container["surplus"]):
-        found.append(f"the {surplus:,} bytes after the archive")
-    return found
-
-
-def _unlisted(archive: Archive) -> Iterator[tuple[str, int]]:
+def unlisted(archive: Archive) -> Iterator[tuple[str, int]]:
     """The names and offsets of members in the gaps. A tool that deletes by rewriting only the directory leaves them."""
     archive.locate()
     data = archive.reader.source.read(archive.file)
@@ -61,3 +45,11 @@ def _unlisted(archive: Archive) -> Iterator[tuple[str, int]]:
         if start < stop and bytes(data[start : start + len(pkzip.MEMBER)]) == pkzip.MEMBER:
             with suppress(FormatError):
                 yield name_of(compile(pkzip.Header).parse(data[start:stop])), start
+
+
+def mended(items: Any, archive: Archive) -> Any:
+    return import_module("tensorio.formats.archive.repair").repaired(items, archive)
+
+
+def strays(archive: Archive) -> Any:
+    return import_module("tensorio.formats.archive.repair").dropped(archive)

@@ -55,9 +55,9 @@ class BarracudaFormat(Format[Barracuda]):
         return rules.findings(parsed)
 
     def repair(self, name: str, parsed: Barracuda) -> Repaired:
-        from tensorio.formats.barracuda import rules
+        from tensorio.formats.barracuda import repair
 
-        return rules.repaired(name, parsed)
+        return repair.repaired(name, parsed)
 
     def store(self, tensor: Tensor, old: Tensor | None, dtype: DType | None) -> Tensor:
         if old is not None and old.codec is read.HALF:

@@ -57,9 +57,9 @@ class GgufFormat(Format[Gguf]):
         return rules.findings(parsed)
 
     def repair(self, name: str, parsed: Gguf) -> Repaired:
-        from tensorio.formats.gguf import rules
+        from tensorio.formats.gguf import repair
 
-        return rules.repaired(name, parsed)
+        return repair.repaired(name, parsed)
 
     def castable(self, parsed: Gguf, dtype: str) -> Collection[str]:
         plan = precision.planned(parsed.tensors, parsed.entries, options.WriteOptions(dtype))

@@ -1,22 +1,16 @@
-"""What ggml's reader (`gguf.cpp`) and llama.cpp refuse in a file that parses, and mending it."""
+"""What ggml's reader (`gguf.cpp`) and llama.cpp refuse in a file that parses."""
 
 from __future__ import annotations
 
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 
-import numpy as np
-
-from tensorio import codecs
 from tensorio.adapter import placing
-from tensorio.adapter.format import Repaired
-from tensorio.errors import Error, Finding
-from tensorio.formats.gguf import ggml_types, metadata, parts, precision, read, write
+from tensorio.errors import Finding
+from tensorio.formats.gguf import ggml_types, metadata, parts, precision, read
 from tensorio.formats.gguf.metadata import Entry
 from tensorio.formats.gguf.read import Gguf, Part
-from tensorio.model import counted
 from tensorio.schemas import gguf
 from tensorio.tensor import Tensor
 
@@ -65,13 +59,13 @@ def _part_faults(part: Part) -> Iterator[str]:
             yield "has an empty key, which ggml refuses. Remove it"
         if _type_of(entry) == "array of array":
             yield f"the key {entry['key']!r} holds arrays of arrays, which ggml refuses. Remove it, or flatten them"
-    for entry, needed in _mistyped(entries):
+    for entry, needed in mistyped(entries):
         yield f"the key {entry['key']!r} is {_type_of(entry)}, and llama.cpp needs {needed}. Give it that type"
-    if (name := _first_out_of_turn(part)) is not None:
+    if (name := first_out_of_turn(part)) is not None:
         yield f"tensor {name!r} does not follow the one listed before it, as ggml demands. Convert the model again"
 
 
-def _first_out_of_turn(part: Part) -> str | None:
+def first_out_of_turn(part: Part) -> str | None:
     """The name of the first tensor that is not where ggml expects it."""
     infos = part["contents"]["tensors"]
     if any(info["size"] is None for info in infos):
@@ -84,7 +78,7 @@ def _type_of(entry: Entry) -> str:
     return f"array of {entry['value']['type']}" if entry["type"] == "array" else str(entry["type"])
 
 
-def _mistyped(entries: Sequence[Entry]) -> Iterator[tuple[Entry, str]]:
+def mistyped(entries: Sequence[Entry]) -> Iterator[tuple[Entry, str]]:
     """The entries whose type llama.cpp refuses or misreads, each with the type that it needs."""
     fixed = {gguf.ALIGNMENT: "uint32", **parts.KEY_TYPES}
     architecture = metadata.text(entries, metadata.ARCHITECTURE) or ""
@@ -108,59 +102,10 @@ def _tensor_faults(tensor: Tensor, name: str, for_llama_cpp: bool) -> Iterator[s
         yield f"has the type {type} ({gguf.REMOVED_TYPES[type]}), which llama.cpp has removed. Quantize the model again"
     elif isinstance(type, int):
         yield f"has the type {type}, which no ggml that tensorio knows of loads. It may be from a fork or a later one"
-    if for_llama_cpp and (_needs_widening(tensor) or tensor.codec.dtype_name == "float64"):
+    if for_llama_cpp and (needs_widening(tensor) or tensor.codec.dtype_name == "float64"):
         yield f"is {tensor.codec.dtype_name}, on which llama.cpp aborts. Store it as float32"
 
 
-def _needs_widening(tensor: Tensor) -> bool:
+def needs_widening(tensor: Tensor) -> bool:
     dtype = tensor.codec.dtype_name
     return dtype in ("float16", "bfloat16") and re.fullmatch(_NORM, tensor.name) is not None
-
-
-def repaired(name: str, parsed: Gguf) -> Repaired:
-    actions: list[str] = []
-    entries = _retyped(_without_repeats(parsed.entries, actions), parsed.orders.plain, actions)
-    for file, part in parsed.parts.items():
-        if len(part["surplus"]):
-            if any(bytes(part["padding"] or b"")) or any(bytes(part["final_padding"])):
-                cause = "has surplus bytes, and others where padding belongs, so its weights may have been shifted"
-                raise parsed.reader.fault(("surplus",), cause, file, kind="surplus-bytes")
-            actions.append(f"dropped {counted(len(part['surplus']), 'byte')} after the last tensor of {file!r}")
-        if _first_out_of_turn(part) is not None:
-            actions.append(f"put the tensors of {file!r} end to end, in the order that they are listed")
-        own = part["contents"]["entries"]
-        if file != parsed.files[0] and (any(_mistyped(own)) or any(metadata.repeats(own))):
-            actions.append(f"wrote the keys of {file!r} anew")
-    version = parsed.container["version"]
-    if version == 1:
-        version = write.VERSION
-        actions.append(f"wrote version {version} for version 1")
-    # Under the names that the files give, so that a repeated one is still a fault.
-    tensors = [Tensor(*row) for row in parsed.rows_as_read]
-    if precision.is_for_llama_cpp(entries) and (narrow := set(filter(_needs_widening, tensors))):
-        tensors = [tensor.encoded(codecs.plain("float32")) if tensor in narrow else tensor for tensor in tensors]
-        actions.append(f"widened {counted(len(narrow), 'tensor')} to float32")
-    names = write.names_for(name, parsed)
-    files = write.laid_out(write.grouped(tensors, len(names), parsed), entries, version, parsed.orders)
-    return Repaired(write.built(names, files), actions)
-
-
-def _without_repeats(entries: list[Entry], actions: list[str]) -> list[Entry]:
-    dropped = {index: entries[index]["key"] for index, agrees in metadata.repeats(entries) if agrees}
-    actions += (f"dropped a repeat of the key {key!r}" for key in dropped.values())
-    return [entry for index, entry in enumerate(entries) if index not in dropped]
-
-
-def _retyped(entries: list[Entry], order: str, actions: list[str]) -> list[Entry]:
-    """The entries with the types that llama.cpp needs, where those hold their values. Only floats are rounded."""
-    mended = {}
-    for entry, needed in _mistyped(entries):
-        key, type = entry["key"], needed.removeprefix("array of ")
-        value = metadata.values_of([entry], order)[key]
-        if isinstance(value, metadata.Items) or (entry["type"] == "array") != (type != needed):
-            continue
-        with suppress(Error, ValueError):
-            number = float(value) if isinstance(value, str) else value
-            mended[key] = metadata.entry_of(key, codecs.cast(np.asarray(number), np.dtype(type), key), order)
-            actions.append(f"made the key {key!r} {needed}")
-    return [mended.get(entry["key"], entry) for entry in entries]

@@ -1,9 +1,10 @@
-"""Mending the faults of an ncnn model that have exactly one right mend."""
+"""Repairing an ncnn model."""
 
 from __future__ import annotations
 
 from contextlib import suppress
 
+from tensorio.adapter import padding
 from tensorio.adapter.format import Repaired
 from tensorio.compiler import compile
 from tensorio.errors import Error, FormatError
@@ -26,12 +27,12 @@ def repaired(name: str, parsed: Ncnn) -> Repaired:
     if (needed := max(rules.edges_needed(file, graph.layers_of(file)), 1)) > file["edge_count"]:
         actions.append(f"changed the edge count from {file['edge_count']:,} to {needed:,}")
         file["edge_count"] = needed
-    if surplus := len(file.pop("surplus", b"")):
-        actions.append(f"dropped {surplus:,} bytes after the last layer of the graph")
-    if surplus := len(parsed.weights["surplus"]):
+    if len(surplus := file.pop("surplus", b"")):
+        actions.append(padding.dropped(surplus, "after the last layer of the graph"))
+    if len(surplus := parsed.weights["surplus"]):
         if doubts := misfit.doubts(plan, parsed.weights["blobs"]):
-            raise Error(f"{surplus:,} bytes of the weights are left over, but they may be no surplus. {doubts[0]}")
-        actions.append(f"dropped {surplus:,} bytes after the last weights")
+            raise Error(f"{len(surplus):,} bytes are left over, but they may be weights. {doubts[0]}")
+        actions.append(padding.dropped(surplus, "after the last weights", parsed.tensors))
     weights = write.weights_of(plan, parsed.tensors, WriteOptions(), {**parsed.weights, "surplus": b""})
     return Repaired(write.files_of(name, parsed, write.graph_as(name, parsed, file, plan), weights), actions)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from tensorio.adapter.format import Example, Files, Format, Repaired
+from tensorio.adapter.format import Example, Files, Format
 from tensorio.adapter.parsed import Changes, Parsed
 from tensorio.adapter.reader import Reader
 from tensorio.adapter.registry import register
@@ -36,11 +36,6 @@ class NetpbmFormat(Format[Parsed]):
         from tensorio.formats.netpbm import rules
 
         return rules.findings(parsed)
-
-    def repair(self, name: str, parsed: Parsed) -> Repaired:
-        from tensorio.formats.netpbm import rules
-
-        return rules.repaired(name, parsed)
 
     def write(self, name: str, changes: Changes, base: Parsed | None, options: options.WriteOptions) -> Files:
         from tensorio.formats.netpbm import write

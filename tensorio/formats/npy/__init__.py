@@ -41,9 +41,9 @@ class NpyFormat(Format[Parsed]):
         return rules.findings(parsed.container, parsed.tensors[0], parsed.reader.source)
 
     def repair(self, name: str, parsed: Parsed) -> Repaired:
-        from tensorio.formats.npy import rules
+        from tensorio.formats.npy import repair
 
-        file, actions = rules.mended(parsed.container, parsed.tensors[0].name)
+        file, actions = repair.repaired(parsed.container, read.NAME, parsed.tensors)
         return Repaired({name: build(npy.File, file)}, actions)
 
     def write(self, name: str, changes: Changes, base: Parsed | None, options: CastOptions) -> Files:

@@ -1,4 +1,4 @@
-"""What `numpy.load` makes of a .npy file that parses, and mending what it refuses."""
+"""What `numpy.load` makes of a .npy file that parses."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from typing import Any
 
 from tensorio.errors import Finding, Note
 from tensorio.files.source import Source
-from tensorio.formats.npy import write
 from tensorio.schemas import npy
 from tensorio.tensor import Tensor
 
@@ -20,7 +19,7 @@ _OPAQUE = {1: "float8 or int4", 2: "bfloat16"}
 def findings(preamble: Mapping[str, Any], tensor: Tensor, source: Source) -> Iterator[Finding]:
     place = source.label(tensor.file or ""), tensor.offset, tensor.name
     header, dtype = preamble["header"], npy.element_type(preamble["header"]["descr"])
-    if _has_misplaced_longs(preamble):
+    if has_misplaced_longs(preamble):
         message = f"tensor {tensor.name!r} has a header of version 3 with numbers such as `2L`, which numpy refuses"
         yield Finding("runtime-rule", message, *place)
     if (size := len(header["text"])) > _MOST_CHARACTERS:
@@ -37,18 +36,7 @@ def findings(preamble: Mapping[str, Any], tensor: Tensor, source: Source) -> Ite
         yield Note("not-decoded", message, *place, tensor.size)
 
 
-def mended(file: Mapping[str, Any], name: str) -> tuple[dict[str, Any], list[str]]:
-    """A value of `npy.File` without the faults that can be mended, and what was done to it."""
-    result, actions = {**file, "surplus": None}, []
-    if surplus := len(file["surplus"]):
-        actions.append(f"dropped the {surplus:,} bytes after the values of {name!r}")
-    if _has_misplaced_longs(file):
-        result |= write.preamble_of({**file["header"], "text": None})
-        actions.append(f"respelled the header of {name!r}")
-    return result, actions
-
-
-def _has_misplaced_longs(preamble: Mapping[str, Any]) -> bool:
+def has_misplaced_longs(preamble: Mapping[str, Any]) -> bool:
     """numpy drops Python 2's `L` only from the versions that Python 2 could write."""
     import ast
 

@@ -41,9 +41,9 @@ class NpzFormat(Format[Npz]):
         return rules.findings(parsed)
 
     def repair(self, name: str, parsed: Npz) -> Repaired:
-        from tensorio.formats.npz import rules
+        from tensorio.formats.npz import repair
 
-        return rules.repaired(name, parsed)
+        return repair.repaired(name, parsed)
 
     def write(self, name: str, changes: Changes, base: Npz | None, options: options.WriteOptions) -> Files:
         from tensorio.formats.npz import write

@@ -50,8 +50,13 @@ class Npz(Parsed):
         self.heads = heads
 
     def others(self) -> list[Member]:
-        """The members that are no arrays."""
+        """The members that are no tensors."""
         return [member for member in self.archive.members if member not in self.heads]
+
+    def hidden(self) -> set[Member]:
+        """The members that a later one of the same name hides."""
+        last = {_key_of(member): member for member in self.archive.members}
+        return set(self.archive.members).difference(last.values())
 
 
 def read(reader: Reader) -> Npz:
@@ -63,7 +68,7 @@ def read(reader: Reader) -> Npz:
     rows: list[Row] = []
     heads: dict[Member, Head] = {}
     known: dict[bytes, Head] = {}
-    for member in archive.members:
+    for member in {_key_of(member): member for member in archive.members}.values():  # numpy gives the last of a name
         try:
             if (head := _head_of(member, known)) is None:
                 continue
@@ -81,9 +86,13 @@ def read(reader: Reader) -> Npz:
     return Npz(archive, rows, heads)
 
 
+def _key_of(member: Member) -> str:
+    return member.name.removesuffix(npz.SUFFIX)
+
+
 def _row(reader: Reader, file: Storage, member: Member, head: Head) -> Row:
     _, shape, codec, skip, needed, head_crc = head
-    packed, name = member.packed, member.name.removesuffix(npz.SUFFIX)
+    packed, name = member.packed, _key_of(member)
     if type(codec) is _Pickled:
         return name, shape, codec, file, member.start, member.stored_size, member
     if needed != (room := packed.size - skip):

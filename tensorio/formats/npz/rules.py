@@ -1,18 +1,13 @@
-"""What `numpy.load` makes of an archive that parses, and mending what it refuses."""
+"""What `numpy.load` makes of an archive that parses."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from tensorio.adapter.format import Repaired, build
-from tensorio.codecs import zipped
 from tensorio.errors import Finding, Note
 from tensorio.formats.archive import rules as archive_rules
-from tensorio.formats.archive.write import Item
 from tensorio.formats.npy import rules as npy_rules
 from tensorio.formats.npz.read import Npz
-from tensorio.schemas import npy, npz
-from tensorio.schemas import zip as pkzip
 
 _NEWEST_ZIP = 63
 
@@ -32,23 +27,6 @@ def findings(parsed: Npz) -> Iterator[Finding]:
             yield Finding("runtime-rule", message, label, member.offset)
     for tensor in parsed.tensors:
         yield from npy_rules.findings(parsed.heads[tensor.site].preamble, tensor, source)
-        if (stem := tensor.site.name.removesuffix(npz.SUFFIX)) != tensor.name:
-            message = f"the name {stem!r} is used again, for tensor {tensor.name!r}; `numpy.load` gives only the last"
-            yield Note("stale-copy", message, label, tensor.offset, tensor.name)
-
-
-def repaired(name: str, parsed: Npz) -> Repaired:
-    items, actions = [], []
-    for member in parsed.archive.members:
-        item, head = Item.of(member), parsed.heads.get(member)
-        if head and not head.codec.dtype.hasobject:
-            contents, stop = parsed.archive.contents(member), head.data_start + head.data_size
-            file = {**head.preamble, "data": contents[head.data_start : stop], "surplus": contents[stop:]}
-            file, done = npy_rules.mended(file, member.name)
-            if done:
-                (packed,) = zipped.pack([(build(npy.File, file), member.packed.method != pkzip.STORED)])
-                item = item._replace(packed=packed)
-                actions += done
-        items.append(item)
-    data, done = archive_rules.mended(items, parsed.archive)
-    return Repaired({name: data}, actions + done)
+    for member in filter(parsed.hidden().__contains__, parsed.archive.members):
+        message = f"the member {member.name!r} is hidden by a later one of that name, here as in `numpy.load`"
+        yield Note("stale-copy", message, label, member.offset)

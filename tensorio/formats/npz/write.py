@@ -45,16 +45,15 @@ def _edited(tensors: list[Tensor], restructured: bool, base: Npz, compress: bool
     if not (files or restructured):
         return build(npz.File, base.container)
     packed = dict(zip(files, zipped.pack(list(files.values())), strict=True))
-    items = [Item(_name(t, restructured), packed.get(t) or t.site.packed, t.site) for t in tensors]
+    items = [Item(_name(t), packed.get(t) or t.site.packed, t.site) for t in tensors]
+    hidden = base.hidden()  # which would come to light if their tensor were deleted
     for number, member in enumerate(base.archive.members):
-        if member not in base.heads:
+        if member not in base.heads and member not in hidden:
             items.insert(number, Item.of(member))
     return rewritten(items, base.archive)
 
 
-def _name(tensor: Tensor, restructured: bool) -> str:
-    """A repeated name stays so only while its twin is sure to be there too."""
+def _name(tensor: Tensor) -> str:
+    """A member that was read without the suffix stays so."""
     old: Member | None = tensor.site
-    if old and (not restructured or old.name.removesuffix(npz.SUFFIX) == tensor.name):
-        return old.name
-    return tensor.name + npz.SUFFIX
+    return old.name if old and old.name == tensor.name else tensor.name + npz.SUFFIX

@@ -1,9 +1,10 @@
-"""Mending the faults of an ONNX model that have exactly one right mend."""
+"""Repairing an ONNX model."""
 
 from __future__ import annotations
 
+from tensorio.adapter import padding
 from tensorio.adapter.format import Repaired
-from tensorio.formats.onnx import external, rules, uses
+from tensorio.formats.onnx import external, uses
 from tensorio.formats.onnx.moving import Layout
 from tensorio.formats.onnx.read import Onnx
 from tensorio.formats.onnx.write import Save
@@ -11,14 +12,12 @@ from tensorio.schemas import onnx, protobuf
 
 
 def repaired(name: str, parsed: Onnx) -> Repaired:
-    surplus = len(protobuf.origin_of(parsed.as_read).surplus)
-    # If an operator is undefined, the bytes that cannot be parsed may be the function that defined it.
-    is_spare = surplus > 0 and all(finding.kind != "custom-operator" for finding in rules.findings(parsed))
-    model = protobuf.as_read(parsed.as_read, surplus=not is_spare)
-    actions = [f"dropped {surplus:,} bytes after the model"] if is_spare else []
+    surplus = protobuf.origin_of(parsed.as_read).surplus
+    actions = [padding.dropped(surplus, "after the model")] if len(surplus) else []
+    model = protobuf.as_read(parsed.as_read, surplus=False)
     links = {link.site: link for link in parsed.links}
     for record, _, _ in onnx.TENSORS.opened(model, parsed.as_read, sorted(links)):
-        actions += _mend_entries(record, links[protobuf.position(record, parsed.as_read) or 0])
+        actions += _repair_entries(record, links[protobuf.position(record, parsed.as_read) or 0])
     save = Save(name, parsed, model, [])
     stranded = [tensor for tensor in uses.needed_for_shapes(parsed.graph) if tensor.site in links] if links else []
     if stranded:
@@ -27,18 +26,18 @@ def repaired(name: str, parsed: Onnx) -> Repaired:
     return Repaired(saved.files, list(dict.fromkeys(actions)))
 
 
-def _mend_entries(record: protobuf.Record, link: external.Link) -> list[str]:
+def _repair_entries(record: protobuf.Record, link: external.Link) -> list[str]:
     entries = [(entry.key, entry.value) for entry in record.external_data]
     # A key with two different values stays twice. So does an unknown key that may be a misspelling of a missing one.
     is_complete = {"location", "offset", "length"} <= dict(entries).keys()
     spare = {
         key for key, _ in entries if protobuf.spelling(key) not in external.KEYS and (is_complete or key == "basepath")
     }
-    mended = [entry for entry in dict.fromkeys(entries) if entry[0] not in spare]
-    actions = ["removed unknown and repeated keys from `external_data`"] if mended != entries else []
+    kept = [entry for entry in dict.fromkeys(entries) if entry[0] not in spare]
+    actions = ["removed unknown and repeated keys from `external_data`"] if kept != entries else []
     if external.unportable(link.location):
-        mended = [(key, link.file if (key, value) == ("location", link.location) else value) for key, value in mended]
+        kept = [(key, link.file if (key, value) == ("location", link.location) else value) for key, value in kept]
         actions.append(f"replaced the location {link.location!r} by a path from the model's folder")
     if actions:
-        record.external_data = [{"key": key, "value": value} for key, value in mended]
+        record.external_data = [{"key": key, "value": value} for key, value in kept]
     return actions

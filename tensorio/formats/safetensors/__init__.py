@@ -49,9 +49,9 @@ class SafetensorsFormat(Format[Safetensors]):
         return rules.findings(parsed)
 
     def repair(self, name: str, parsed: Safetensors) -> Repaired:
-        from tensorio.formats.safetensors import rules
+        from tensorio.formats.safetensors import repair
 
-        return rules.repaired(name, parsed)
+        return repair.repaired(name, parsed)
 
     def write(self, name: str, changes: Changes, base: Safetensors | None, options: options.WriteOptions) -> Files:
         from tensorio.formats.safetensors import write

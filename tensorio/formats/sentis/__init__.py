@@ -60,9 +60,9 @@ class SentisFormat(Format[Sentis]):
         return rules.findings(parsed)
 
     def repair(self, name: str, parsed: Sentis) -> Repaired:
-        from tensorio.formats.sentis import rules
+        from tensorio.formats.sentis import repair
 
-        return rules.repaired(name, parsed)
+        return repair.repaired(name, parsed)
 
     def store(self, tensor: Tensor, old: Tensor | None, dtype: DType | None) -> Tensor:
         from tensorio.formats.sentis import write

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from tensorio.adapter import placing
-from tensorio.adapter.format import Repaired, build
 from tensorio.errors import Finding, Note
 from tensorio.formats.flatbuffer_files import FlatBuffer
-from tensorio.formats.sentis import layers, write
+from tensorio.formats.sentis import layers
 from tensorio.formats.sentis.meaning import tensor_at
 from tensorio.formats.sentis.read import Layer, Sentis
 from tensorio.schemas import flatbuffers, sentis
@@ -84,16 +82,3 @@ def _layer(parsed: Sentis, layer: Layer, version: int) -> Iterator[Finding]:
         )
     if not layer.chain["outputs"]:
         yield description.finding(layer.chain, "outputs", f"is empty, but a layer has a result; {_EXPORT_AGAIN}")
-
-
-def repaired(name: str, parsed: Sentis) -> Repaired:
-    file, actions = write.editable(parsed), []
-    if surplus := len(file.pop("surplus")):
-        actions.append(f"dropped the {surplus:,} bytes after the last chunk")
-    with parsed.description.reading():
-        for tensor in parsed.tensors:
-            table, length = write.table_of(file, tensor), placing.aligned(tensor.nbytes, sentis.WORD)
-            if table["length_byte"] > length:
-                table["length_byte"] = length
-                actions.append(f"cut the stated length of {tensor.name!r} to the {length:,} bytes that its shape needs")
-        return Repaired({name: build(sentis.File, file)}, actions)

@@ -143,8 +143,8 @@ def too_long(reader: Reader, group: Group) -> FormatError:
 
 def _misfit(reader: Reader, group: Group, needed: int, amount: str, lost: str = "") -> FormatError:
     files, sizes, found = group.files, group.sizes, sum(group.sizes)
-    shard, sentence, _ = misfits.likely_cause(files, sizes, needed)
+    shard, sentence = misfits.evidence(files, sizes, needed)
     cause = f"group {group.number + 1} is {amount}: its shards hold {found:,} bytes and its tensors take {needed:,}"
-    cause += f"{lost}. {sentence}"
+    cause += f"{lost}. {sentence}" if sentence else lost
     offset = max(min(sizes[shard], sizes[shard] + needed - found), 0) if files else 0
     return reader.source.error(cause, files[shard] if files else None, offset)

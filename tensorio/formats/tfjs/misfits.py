@@ -1,10 +1,9 @@
-"""Why a group's shards do not fit its tensors: what was probably done to them."""
+"""What the sizes and names of a group's shards show when they do not fit its tensors."""
 
 from __future__ import annotations
 
 import re
 from collections import Counter
-from typing import NamedTuple
 
 from tensorio.schemas import fields
 
@@ -14,36 +13,26 @@ _SAMPLE = 256
 _KIB = 1024
 
 
-class Blame(NamedTuple):
-    shard: int
-    sentence: str
-    weights_intact: bool = False
-    """Whether all that is wrong is bytes after the last tensor."""
+def odd_shard(sizes: list[int], is_too_long: bool) -> int | None:
+    """The first shard whose size a writer would not give it: all but the last have one size."""
+    counts = Counter(sizes[:-1])
+    usual = max(counts, key=lambda size: (counts[size], -size if is_too_long else size), default=0)
+    return next((index for index, size in enumerate(sizes[:-1]) if size != usual), None)
 
 
-def likely_cause(files: list[str], sizes: list[int], needed: int) -> Blame:
-    """For shards of these sizes, whose tensors take `needed` bytes."""
+def evidence(files: list[str], sizes: list[int], needed: int) -> tuple[int, str]:
+    """The shard to look at when tensors take `needed` bytes, and a sentence on why, if there is more to say."""
     found, last = sum(sizes), len(files) - 1
     promised = int(match[2]) if files and (match := _NUMBERED.search(files[0])) else len(files)
     if not files or promised != len(files):
-        return Blame(last, f"The manifest lists {len(files)} of its {promised or 'needed'} shards")
-    counts = Counter(sizes[:-1])
-    usual = max(counts, key=lambda size: (counts[size], size if found < needed else -size), default=0)
-    odd = [index for index, size in enumerate(sizes[:-1]) if size != usual]
-    if len(sizes) == 2 and found < needed and sizes[0] < sizes[1]:
-        odd = [0]
-    if len(sizes) == 2 and found > needed > sizes[1] and sizes[0] % _KIB and not (needed - sizes[1]) % _KIB:
-        odd = [0]  # without the surplus, the first would have the round size that writers cut at
-    if not odd and found > needed > 0 and found in (2 * needed, 4 * needed):
-        return Blame(last, "The shards are probably from a less quantized export than the manifest")
-    culprit = odd[0] if odd else last
-    if found > needed:
-        sentence = "This shard was probably altered in transfer, or is from another export of the model"
-        return Blame(culprit, sentence, weights_intact=not odd and found - needed <= sizes[-1])
-    sentence = "The download of this shard was probably cut short"
-    if needed in (2 * found, 4 * found):
-        sentence += ", or the shards are from a more quantized export than the manifest"
-    return Blame(culprit, sentence)
+        return last, f"The manifest lists {len(files)} of its {promised or 'needed'} shards"
+    if (odd := odd_shard(sizes, found > needed)) is not None:
+        return odd, "This shard differs in size from the others"
+    if found < needed and len(sizes) == 2 and sizes[0] < sizes[1]:
+        return 0, "This shard is smaller than the last"
+    if max(found, needed) in (2 * min(found, needed), 4 * min(found, needed)):
+        return last, "An export with another quantization would have that size"
+    return last, ""
 
 
 def copies(data: fields.Data, needed: int) -> int:

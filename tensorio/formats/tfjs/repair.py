@@ -1,4 +1,4 @@
-"""Mending the faults of a TensorFlow.js model that have exactly one right mend."""
+"""Repairing a TensorFlow.js model."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 
+from tensorio.adapter import padding
 from tensorio.adapter.format import Repaired, build, parse
 from tensorio.adapter.parsed import Changes
 from tensorio.adapter.registry import AnyFormat
@@ -18,12 +19,12 @@ from tensorio.schemas import tfjs
 
 
 def repaired(format: AnyFormat, name: str, original: Tfjs) -> Repaired:
-    # The mends are made in a second reading, which leaves the caller's as it is.
+    # The repairs are made in a second reading, which leaves the caller's as it is.
     parsed = _read_again(format, original, {})
     actions = list(_order_shards(parsed))
     if actions:
         parsed = _read_again(format, parsed, {parsed.files[0]: bytes(build(tfjs.File, parsed.container))})
-    actions += [*_mend_topology(parsed), *_surplus_dropped(parsed)]
+    actions += [*_repair_topology(parsed), *_surplus_dropped(parsed)]
     if shards.first_misread([size for group in parsed.groups for size in group.sizes], parsed.tensors):
         actions.append("cut the last shards anew, so that TensorFlow.js finds every tensor")
     if foreign := list(filter(entries.is_foreign, parsed.entries)):
@@ -54,13 +55,14 @@ def _surplus_dropped(parsed: Tfjs) -> Iterator[str]:
         extra = len(group.surplus)
         if group.copies > 1 and misfits.repeats_throughout(parsed.reader.source.joined(group.files), group.copies):
             yield f"kept one of {group.copies} copies of the weights"
-        elif extra and misfits.likely_cause(group.files, group.sizes, sum(group.sizes) - extra).weights_intact:
-            yield f"dropped {counted(extra, 'byte')} after the last tensor of group {group.number + 1}"
+        elif extra and extra <= group.sizes[-1] and misfits.odd_shard(group.sizes, True) is None:
+            own = [tensor for tensor in parsed.tensors if tensor.file in group.files]
+            yield padding.dropped(group.surplus, f"after the last tensor of group {group.number + 1}", own)
         elif extra:
             raise groups.too_long(parsed.reader, group)
 
 
-def _mend_topology(parsed: Tfjs) -> Iterator[str]:
+def _repair_topology(parsed: Tfjs) -> Iterator[str]:
     topology = parsed.topology
     if graph.is_graph(topology) and topology.get("versions") is None:
         topology["versions"] = {}
@@ -127,7 +129,7 @@ def _rename_weights(listed: list[layers.Layer], weights: list[Entry]) -> int:
     meant = {weight: name for weight, (name, _) in layers.owners(listed, [entry["name"] for entry in weights]).items()}
     claims = Counter(meant.values())
     strays = [entry for entry in weights if layer_rules.slot_name(entry["name"], slots) not in slots]
-    mendable = [entry for entry in strays if claims[meant.get(entry["name"], "")] == 1]
-    for entry in mendable:
+    unambiguous = [entry for entry in strays if claims[meant.get(entry["name"], "")] == 1]
+    for entry in unambiguous:
         entry["name"] = meant[entry["name"]]
-    return len(mendable)
+    return len(unambiguous)

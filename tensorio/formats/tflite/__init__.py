@@ -64,9 +64,9 @@ class TFLiteFormat(Format[TFLite]):
         return rules.findings(parsed)
 
     def repair(self, name: str, parsed: TFLite) -> Repaired:
-        from tensorio.formats.tflite import mending
+        from tensorio.formats.tflite import repair
 
-        return mending.repaired(name, parsed)
+        return repair.repaired(name, parsed)
 
     def store(self, tensor: Tensor, old: Tensor | None, dtype: DType | None) -> Tensor:
         from tensorio.formats.tflite import quantization

@@ -74,6 +74,12 @@ _FOREIGN = (
         rb"PK\x03\x04.{26}[^/]+/(?:data/(?:weights|constants|sample_inputs)/|models/\w+\.json)",
         "Use the PyTorch checkpoint that it was exported from",
     ),
+    Foreign(
+        "part of a torch.distributed.checkpoint",
+        (".distcp",),
+        rb"\x80[\2-\5].{0,12}torch\.distributed\.checkpoint",
+        "torch's `dcp_to_torch_save` makes one file of its folder",
+    ),
     Foreign("an ExecuTorch program", (".pte",), rb".{4}ET\d\d", "Use the PyTorch checkpoint that it was exported from"),
     Foreign("an ONNX Runtime model", (".ort",), rb".{4}ORTM", "Use the ONNX file that it was made from"),
     Foreign(

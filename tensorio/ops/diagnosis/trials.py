@@ -7,6 +7,7 @@ import posixpath
 import re
 from collections.abc import Mapping
 from functools import cached_property
+from itertools import pairwise
 from typing import TypeAlias
 
 from tensorio.adapter.binding import Opener
@@ -15,10 +16,12 @@ from tensorio.errors import Error, FormatError
 from tensorio.files.ranges import File
 from tensorio.files.source import Source
 from tensorio.model import Model
+from tensorio.schemas import fields
 from tensorio.tensor import end_of
 
 Changed: TypeAlias = Mapping[str, bytes | File]
 
+_CHUNK = 1 << 20
 _MOST_TRIED = 64
 """How many files are tried in the place of one."""
 _ADDED_TO_NAMES = re.compile(r"( ?\(\d+\)| - copy| copy( \d+)?)(?=\.|$)|\.(txt|bytes|download|dms)$|%20| ")
@@ -54,32 +57,34 @@ class Trials:
             return error
         return None
 
-    def mends(self, changed: Changed) -> bool:
+    def opens(self, changed: Changed) -> bool:
         """Whether the model opens with these files changed, or at least gets on to a file that it had not reached."""
         error = self.failure(changed)
         return not error or all(self.source.label(name) != error.file for name in [*self.source.files, *changed])
 
-    def stand_in_for(self, missing: str) -> str | None:
-        """The one file beside a missing companion that fits in its place, if there is just one."""
+    def renamed(self, missing: str) -> str | None:
+        """The one file that has a missing companion's name but for what a browser adds, and fits in its place."""
+        alike = [name for name in self._beside(missing) if _plain_name(name) == _plain_name(missing)]
+        return _only([name for name in alike[:_MOST_TRIED] if self._fits(missing, name, exactly=False)])
+
+    def same_sized(self, missing: str) -> str | None:
+        """The one file with the suffix and the size of a missing companion. It may well be another model's."""
+        suffix = posixpath.splitext(missing)[1].lower()
+        alike = [name for name in self._beside(missing) if posixpath.splitext(name)[1].lower() == suffix]
+        is_shard = self.outline is not None and len(self.outline.files) > 2  # its siblings have that size too
+        if is_shard or len(alike) > _MOST_TRIED:
+            return None
+        return _only([name for name in alike if self._fits(missing, name, exactly=True)])
+
+    def _beside(self, missing: str) -> list[str]:
         own = set(() if self.outline is None else self.outline.files)
-        others = [name for name in self.source.beside(missing) if name not in own]
-        alike = [name for name in others if _plain_name(name) == _plain_name(missing)]
-        if alike:
-            fitting = [name for name in alike[:_MOST_TRIED] if self._fits(missing, name, exactly=False)]
-        elif len(own) > 2:  # shards have equal sizes, so that says nothing of which one a file is
-            fitting = []
-        else:  # with only its size to go by, it must be of the same kind
-            suffix = posixpath.splitext(missing)[1].lower()
-            same_kind = [name for name in others if posixpath.splitext(name)[1].lower() == suffix]
-            tried = same_kind if len(same_kind) <= _MOST_TRIED else []
-            fitting = [name for name in tried if self._fits(missing, name, exactly=True)]
-        return fitting[0] if len(fitting) == 1 else None
+        return [name for name in self.source.beside(missing) if name not in own]
 
     def _fits(self, missing: str, name: str, exactly: bool) -> bool:
         try:
             file = self.source.variant({}).file(name)
             if not exactly:
-                return self.mends({missing: file})
+                return self.opens({missing: file})
             tensors = self.opener(self.source.variant({missing: file}), True, False).binding.parsed.tensors
         except Error:
             return False
@@ -87,16 +92,38 @@ class Trials:
         return not ends or max(ends) + 4 > file.size  # some formats pad their last tensor, and some allow any surplus
 
     def swap_for(self, failed: str) -> tuple[str, str] | None:
-        """The two shards whose exchange mends the model, if there is just one such pair."""
+        """The two shards whose exchange gives the only order in which the model opens."""
         shards = [] if self.outline is None else self.outline.files[1:]
         shards = shards or numbered_like(self.source.entry)  # reading parts that are out of order stops early
         shards = shards or [name for name in self.source.files if name != self.source.entry]
-        if not 1 < len(shards) <= _MOST_TRIED:
+        source = self.source.variant({})
+        if not 1 < len(shards) <= _MOST_TRIED or not all(name in source for name in shards):
             return None
-        source, first = self.source.variant({}), failed if failed in shards else shards[-1]
-        pairs = [(first, other) for other in shards if other != first and other in source]
-        mending = [(a, b) for a, b in pairs if not self.failure({a: source.file(b), b: source.file(a)})]
-        return mending[0] if len(mending) == 1 else None
+        files, first = {name: source.file(name) for name in shards}, failed if failed in shards else shards[-1]
+        other = _only([name for name in shards if name != first and not self.failure(_swapped(files, first, name))])
+        if other is None:
+            return None
+        # Shards with no header open in any order if they have one size, and then nothing tells the right one.
+        files = _swapped(files, first, other)
+        by_size = sorted(files, key=lambda name: files[name].size)
+        alike = [(a, b) for a, b in pairwise(by_size) if files[a].size == files[b].size]
+        return (first, other) if all(self.failure(_swapped(files, a, b)) for a, b in alike) else None
+
+
+def starts_over(data: fields.Data, start: int) -> bool:
+    """Whether all that precedes `start` comes again from there, as when a server ignores the range of a resumption."""
+    if not 0 < start < len(data) - start or len(set(bytes(data[: min(start, 256)]))) <= 8:  # constants repeat anyway
+        return False
+    first, again = data[:start], data[start : 2 * start]
+    return all(bytes(first[at : at + _CHUNK]) == bytes(again[at : at + _CHUNK]) for at in range(0, start, _CHUNK))
+
+
+def _swapped(files: dict[str, File], first: str, second: str) -> dict[str, File]:
+    return files | {first: files[second], second: files[first]}
+
+
+def _only(names: list[str]) -> str | None:
+    return names[0] if len(names) == 1 else None
 
 
 def _plain_name(name: str) -> str:

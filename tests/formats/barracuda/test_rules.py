@@ -12,7 +12,7 @@ HALVES = file(16, item_size=2, length=1, weights=struct.pack("<2e", 1.5, 2.5))
 
 
 @pytest.mark.parametrize(
-    ("data", "words", "mended"),
+    ("data", "words", "repaired"),
     [
         (file(17) + trailer(17), "version 17", file(20) + trailer(20)),
         (file(17), "version 17", file(20)),
@@ -23,12 +23,12 @@ HALVES = file(16, item_size=2, length=1, weights=struct.pack("<2e", 1.5, 2.5))
         (file(16) + b"junk", "4 bytes", file(16)),
     ],
 )
-def test_what_can_be_mended(tmp_path, data, words, mended):
+def test_what_can_be_repaired(tmp_path, data, words, repaired):
     (finding,) = tensorio.check({"m.nn": data}).findings
     assert words in finding.message
-    assert "`tensorio repair` can mend this" in finding.message
+    assert "`tensorio repair` can fix this" in finding.message
     assert tensorio.repair({"m.nn": data}, tmp_path / "out.nn")
-    assert (tmp_path / "out.nn").read_bytes() == mended
+    assert (tmp_path / "out.nn").read_bytes() == repaired
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def test_what_can_be_mended(tmp_path, data, words, mended):
 )
 def test_what_cannot(tmp_path, data):
     (finding,) = tensorio.check({"m.nn": data}).findings
-    assert "can mend" not in finding.message
+    assert "can fix" not in finding.message
     with pytest.raises(tensorio.Error):
         tensorio.repair({"m.nn": data}, tmp_path / "out.nn")
     assert not list(tmp_path.iterdir())

@@ -45,11 +45,11 @@ def faults(source):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_what_ggml_refuses_and_nothing_mends(tmp_path, file, words):
+def test_what_ggml_refuses_and_nothing_repairs(tmp_path, file, words):
     path = write_files(tmp_path, {"m.gguf": file})
     (finding,) = faults(path)
     assert (words in finding.message, "repair" in finding.message, ggml_accepts(path)) == (True, False, [False])
-    with pytest.raises(tensorio.Error, match="cannot be mended"):
+    with pytest.raises(tensorio.Error, match="cannot be repaired"):
         tensorio.repair(path, tmp_path / "out.gguf")
 
 
@@ -72,7 +72,7 @@ def test_ggml_s_limits_themselves_are_sound(tmp_path):
 )
 def test_repair_keeps_the_weights(tmp_path, file):
     path, out = write_files(tmp_path, {"m.gguf": file}), tmp_path / "out.gguf"
-    assert "`tensorio repair` can mend this" in faults(path)[0].message
+    assert "`tensorio repair` can fix this" in faults(path)[0].message
     assert tensorio.repair(path, out)
     assert their_values(out)["w"] == contents({"w": FLOATS[0, :8]})["w"]
     assert ggml_accepts(path, out) == [file.endswith(b"more"), True]
@@ -81,7 +81,7 @@ def test_repair_keeps_the_weights(tmp_path, file):
 def test_surplus_that_comes_of_a_wrong_count_is_not_dropped(tmp_path):
     data = bytearray(written(tmp_path / "m.gguf", MIXED).read_bytes())
     data[8] -= 1
-    with pytest.raises(tensorio.Error, match="may be weights"):
+    with pytest.raises(tensorio.Error, match="may have been shifted"):
         tensorio.repair(bytes(data), tmp_path / "out.gguf")
 
 
@@ -103,9 +103,9 @@ def test_a_key_of_the_wrong_type(tmp_path, key, value, type):
     assert (runs(path), runs(out)) == (False, True)
 
 
-def test_a_key_whose_value_the_right_type_cannot_hold_is_not_mended(tmp_path):
+def test_a_key_whose_value_the_right_type_cannot_hold_is_not_repaired(tmp_path):
     path = written_for_llama(tmp_path / "m.gguf", {}, {"llama.context_length": (-1, Value.INT32)})
-    with pytest.raises(tensorio.Error, match="cannot be mended"):
+    with pytest.raises(tensorio.Error, match="cannot be repaired"):
         tensorio.repair(path, tmp_path / "out.gguf")
 
 
@@ -119,8 +119,8 @@ def test_tensors_on_which_llama_cpp_aborts(tmp_path, name, dtype):
     weights = llama_weights()
     path = written_for_llama(tmp_path / "m.gguf", weights | {name: weights[name].astype(dtype)})
     assert [finding.tensor for finding in faults(path)] == [name]
-    mend = tensorio.repair if dtype == "float16" else partial(tensorio.convert, dtype="float32")  # which rounds
-    mend(path, out := tmp_path / "out.gguf")
+    fix = tensorio.repair if dtype == "float16" else partial(tensorio.convert, dtype="float32")  # which rounds
+    fix(path, out := tmp_path / "out.gguf")
     assert (runs(path), runs(out)) == (False, True)
 
 

@@ -46,12 +46,12 @@ def kinds(findings):
         ('Reshape e 1 1 a c 6="*(0w,2"', "brackets"),
     ],
 )
-def test_what_ncnn_refuses_is_a_finding_that_cannot_be_mended(tmp_path, line, words):
+def test_what_ncnn_refuses_is_a_finding_that_cannot_be_repaired(tmp_path, line, words):
     path = write_files(tmp_path, with_layer(line))
     (finding,) = tensorio.check(path).findings
     assert words in finding.message
     assert finding.offset > path.read_bytes().index(b"1 b\n")
-    with pytest.raises(tensorio.Error, match="cannot be mended"):
+    with pytest.raises(tensorio.Error, match="cannot be repaired"):
         tensorio.repair(path, tmp_path / "out.param")
     assert by_ncnn(path) is None
 
@@ -157,7 +157,7 @@ SOUND = GRAPH.replace(b"3 3", b"4 4") + b'Interp up 1 1 z out 0=1 1=2. 2=1e0 7="
 def test_repair(tmp_path, graph, weights):
     path = write_files(tmp_path / "in", {"m.param": graph, "m.bin": weights})
     before = snapshot(path.parent)
-    assert "`tensorio repair` can mend this" in tensorio.check(path).findings[0].message
+    assert "`tensorio repair` can fix this" in tensorio.check(path).findings[0].message
     assert tensorio.repair(path, tmp_path / "out.param")
     assert [(tmp_path / name).read_bytes() for name in ("out.param", "out.bin")] == [SOUND, WEIGHTS]
     assert snapshot(path.parent) == before

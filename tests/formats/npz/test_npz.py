@@ -269,11 +269,12 @@ def test_an_edit_changes_only_the_values_and_their_crc(stream):
 
 
 @pytest.mark.filterwarnings("ignore:Duplicate name")
-def test_repeated_names_are_all_kept():
-    model = tensorio.open(zipped([("a.npy", by_numpy(np.array(n))) for n in (1, 2)]))
-    assert dict(model) == {"a": 1, "a#2": 2}
+def test_the_last_of_a_repeated_name_counts():
+    model = tensorio.open(data := zipped([("a.npy", by_numpy(np.array(n))) for n in (1, 2)]))
+    assert contents(model) == read_by_numpy(data) and resaved(model) == data
+    assert [note.kind for note in tensorio.check(data).notes] == ["stale-copy"]
     del model["a"]
-    assert tensorio.load(resaved(model)) == {"a#2": 2}
+    assert tensorio.load(resaved(model)) == {}
 
 
 @pytest.mark.parametrize("name", ["a\0b", "\ud800", "n" * 65532], ids=["NUL", "surrogate", "long"])

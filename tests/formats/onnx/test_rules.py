@@ -151,15 +151,15 @@ def test_agreement_on_a_model_with_one_wrong_bit():
     assert blamed <= refused
 
 
-def mends(path, cause, expected):
+def repairs(path, cause, expected):
     """onnxruntime refuses the model, `check` names the cause, and the repaired copy computes what it should."""
     with pytest.raises(Exception, match="ONNXRuntimeError"):
         session(path)
     finding = tensorio.check(path).findings[0]
     assert cause in finding.message
     assert "tensorio repair" in finding.message
-    assert tensorio.repair(path, mended := path.parent.with_name("mended") / "m.onnx")
-    assert exactly(output(mended)) == exactly(expected)
+    assert tensorio.repair(path, repaired := path.parent.with_name("repaired") / "m.onnx")
+    assert exactly(output(repaired)) == exactly(expected)
 
 
 @pytest.mark.parametrize(
@@ -171,7 +171,7 @@ def mends(path, cause, expected):
         (("basepath", "/home/me"), "unknown or repeated key"),
     ],
 )
-def test_external_entries_are_mended(tmp_path, entry, cause):
+def test_external_entries_are_repaired(tmp_path, entry, cause):
     (tmp_path / "in/sub").mkdir(parents=True)
     path = saved_apart(tmp_path / "in/m.onnx", location="sub/w")
     expected, proto = output(path), onnx.load(path, load_external_data=False)
@@ -179,14 +179,16 @@ def test_external_entries_are_mended(tmp_path, entry, cause):
     changed = entries[0] if entry[0] == "location" else entries.add(key=entry[0])
     changed.value = entry[1].format(folder=path.parent)
     path.write_bytes(proto.SerializeToString())
-    mends(path, cause, expected)
+    repairs(path, cause, expected)
 
 
-def test_a_shape_in_external_data_is_mended_and_never_written(tmp_path):
+def test_a_shape_in_external_data_is_repaired_and_never_written(tmp_path):
     proto = network()
     proto.graph.initializer[2].CopyFrom(from_array(np.int64([-1, 8]), "shape"))
     expected = output(whole := saved(proto, tmp_path / "whole.onnx"))
-    mends(saved(proto, tmp_path / "in/m.onnx", save_as_external_data=True, size_threshold=0), "gives a shape", expected)
+    repairs(
+        saved(proto, tmp_path / "in/m.onnx", save_as_external_data=True, size_threshold=0), "gives a shape", expected
+    )
     tensorio.convert(whole, tmp_path / "apart.onnx", threshold=0)
     assert exactly(output(tmp_path / "apart.onnx")) == exactly(expected)
 
@@ -194,7 +196,7 @@ def test_a_shape_in_external_data_is_mended_and_never_written(tmp_path):
 def test_surplus_bytes_are_dropped(tmp_path):
     expected = output(path := saved(network(), tmp_path / "in/m.onnx"))
     path.write_bytes(path.read_bytes() + bytes(9))
-    mends(path, "9 bytes", expected)
+    repairs(path, "9 bytes", expected)
 
 
 def test_bytes_that_may_be_a_lost_function_are_not_dropped(tmp_path):
@@ -202,7 +204,7 @@ def test_bytes_that_may_be_a_lost_function_are_not_dropped(tmp_path):
     whole = proto.SerializeToString()
     proto.ClearField("functions")
     damaged = proto.SerializeToString() + b"\0" + whole[proto.ByteSize() + 1 :]
-    with pytest.raises(tensorio.FormatError, match="without guessing"):
+    with pytest.raises(tensorio.Error, match="nothing was written"):
         tensorio.repair({"m.onnx": damaged}, tmp_path / "m.onnx")
 
 
@@ -213,7 +215,7 @@ def test_bytes_that_may_be_a_lost_function_are_not_dropped(tmp_path):
         onnx.TensorProto(name="w", data_type=1, dims=[2], raw_data=bytes(16)),
     ],
 )
-def test_what_would_need_a_guess_is_not_mended(tmp_path, tensor):
+def test_what_would_need_a_guess_is_not_repaired(tmp_path, tensor):
     files = {"m.onnx": model(ADD, tensors=[tensor]).SerializeToString(), "w": bytes(32)}
     with pytest.raises(tensorio.FormatError, match="without guessing"):
         tensorio.repair(files, tmp_path / "m.onnx")

@@ -103,7 +103,8 @@ def test_a_newer_version_may_have_any_layer():
     assert report.ok and [note.kind for note in report.notes] == ["not-checked"]
 
 
-@pytest.mark.parametrize("name", ["surplus", "too long"])
-def test_repair_drops_what_is_too_much(name, tmp_path):
-    tensorio.repair(NOT_OPENED[name][0], tmp_path / "out.sentis")
+def test_repair_drops_padding_but_does_not_cut_a_constant(tmp_path):
+    with pytest.raises(tensorio.Error, match="cannot be repaired"):
+        tensorio.repair(NOT_OPENED["too long"][0], tmp_path / "out.sentis")
+    tensorio.repair(SOUND + b"\xff" * 7, tmp_path / "out.sentis")
     assert (tmp_path / "out.sentis").read_bytes() == SOUND

@@ -33,12 +33,12 @@ def test_entries_that_tensorflowjs_refuses(bad, field, words):
 @pytest.mark.parametrize(
     ("sizes", "kind", "file", "words"),
     [
-        ([16, 16, 5], "truncated", "2.bin", ["3 bytes too short", "'b'", "cut short"]),
-        ([16, 3, 8], "truncated", "1.bin", ["13 bytes too short", "cut short"]),
-        ([10], "truncated", "0.bin", ["30 bytes too short", "'a'", "more quantized"]),
+        ([16, 16, 5], "truncated", "2.bin", ["3 bytes too short", "'b'"]),
+        ([16, 3, 8], "truncated", "1.bin", ["13 bytes too short", "differs in size"]),
+        ([10], "truncated", "0.bin", ["30 bytes too short", "'a'", "another quantization"]),
         ([16, 16, 9], "surplus-bytes", "2.bin", ["1 bytes too long"]),
-        ([18, 16, 8], "surplus-bytes", "0.bin", ["2 bytes too long", "altered"]),
-        ([160], "surplus-bytes", "0.bin", ["120 bytes too long", "less quantized"]),
+        ([18, 16, 8], "surplus-bytes", "0.bin", ["2 bytes too long", "differs in size"]),
+        ([160], "surplus-bytes", "0.bin", ["120 bytes too long", "another quantization"]),
         ([], "truncated", "m.json", ["40 bytes too short", "lists 0"]),
     ],
 )

@@ -15,9 +15,9 @@ def faults(source):
     return [finding for finding in tensorio.check(source).findings if finding.kind != "non-finite"]
 
 
-def mended(path):
-    assert all("`tensorio repair` can mend this" in finding.message for finding in faults(path))
-    out = path.parent / "mended" / path.name
+def repaired(path):
+    assert all("`tensorio repair` can fix this" in finding.message for finding in faults(path))
+    out = path.parent / "repaired" / path.name
     assert tensorio.repair(path, out)
     return out
 
@@ -41,7 +41,7 @@ def test_a_long_last_shard_is_a_finding_exactly_if_it_is_misread(node, tmp_path)
     read = [contents(arrays(result)) for result in node(*[("decode", path) for path in paths])]
     sound = [theirs == contents(values) for theirs, (_, values) in zip(read, made, strict=True)]
     assert sound == [not faults(path) for path in paths] == [False, True, True, False, True]
-    results = node(("decode", mended(paths[0])), ("decode", mended(paths[3])))
+    results = node(("decode", repaired(paths[0])), ("decode", repaired(paths[3])))
     assert [contents(arrays(result)) for result in results] == [contents(made[0][1]), contents(made[3][1])]
 
 
@@ -56,7 +56,7 @@ def test_weights_that_were_written_four_times_over(node, tmp_path):
     report, model = tensorio.check(path), tensorio.open(path)
     assert (report.ok, "4 times over" in report.notes[0].message, model.to_bytes()) == (True, True, files)
     assert contents(model) == contents(arrays(*node(("decode", path))))
-    assert list(tensorio.open(mended(path)).to_bytes().values())[1:] == [RAMP.tobytes()]
+    assert list(tensorio.open(repaired(path)).to_bytes().values())[1:] == [RAMP.tobytes()]
     model["w"] = RAMP + 1
     assert model.to_bytes()["w.bin"] == (RAMP + 1).tobytes()
 
@@ -74,20 +74,21 @@ def test_shards_that_are_listed_out_of_order(node, tmp_path):
     data = RAMP[:23].tobytes()
     shards = {f"group1-shard{number + 1}of12.bin": data[8 * number : 8 * number + 8] for number in range(12)}
     path = write_files(tmp_path, files_of([entry(shape=[23])], dict(sorted(shards.items()))))
-    assert contents(arrays(*node(("decode", mended(path))))) == contents({"w": RAMP[:23]})
+    assert contents(arrays(*node(("decode", repaired(path))))) == contents({"w": RAMP[:23]})
 
 
 @pytest.mark.parametrize(
     ("sizes", "is_intact"), [([2053], True), ([1024, 1029], True), ([1029, 1024], False), ([4096], False)]
 )
 def test_surplus_is_dropped_only_if_it_follows_the_weights(tmp_path, sizes, is_intact):
-    random = np.random.default_rng(0)
-    shards = {f"{number}.bin": random.integers(14, 60, size, np.uint8).tobytes() for number, size in enumerate(sizes)}
+    data = np.random.default_rng(0).integers(14, 60, sum(sizes), np.uint8).tobytes()
+    data = data[:2048] + bytes(5) if is_intact else data
+    shards = {f"{number}.bin": data[sum(sizes[:number]) :][:size] for number, size in enumerate(sizes)}
     path = write_files(tmp_path, files_of([entry(shape=[512])], shards))
     if is_intact:
-        assert tensorio.load(mended(path))["w"].tobytes() == b"".join(shards.values())[:2048]
+        assert tensorio.load(repaired(path))["w"].tobytes() == b"".join(shards.values())[:2048]
     else:
-        with pytest.raises(tensorio.Error, match="too long"):
+        with pytest.raises(tensorio.Error, match="displaced weights"):
             tensorio.repair(path, tmp_path / "out.json")
 
 
@@ -101,12 +102,12 @@ def test_dtypes_that_it_refuses_but_whose_values_are_plain(node, tmp_path):
         for dtype, item in zip(values, entries, strict=True)
     ]
     assert all("error" in result for result in node(*[("run", path) for path in paths]))
-    for dtype, path, result in zip(values, paths, node(*[("decode", mended(path)) for path in paths]), strict=True):
+    for dtype, path, result in zip(values, paths, node(*[("decode", repaired(path)) for path in paths]), strict=True):
         assert arrays(result)[dtype].tolist() == tensorio.load(path, strict=False)[dtype].tolist() == [0, 1, 100]
 
 
 @pytest.mark.parametrize("values", [np.int64([2**31, 0]), np.float64([0.1, 0])])
-def test_values_that_32_bits_do_not_hold_are_not_mended(tmp_path, values):
+def test_values_that_32_bits_do_not_hold_are_not_repaired(tmp_path, values):
     path = write_files(tmp_path, files_of([entry(dtype=values.dtype.name)], {"w.bin": values.tobytes()}))
     with pytest.raises(tensorio.Error, match="'w'"):
         tensorio.repair(path, tmp_path / "out.json")
@@ -249,9 +250,9 @@ def as_keras_3(root, layers, entries):
         item["name"] = f"m/{name}"
 
 
-def test_a_model_of_keras_3_is_mended_and_computes_the_same(node, network):
+def test_a_model_of_keras_3_is_repaired_and_computes_the_same(node, network):
     path = network(as_keras_3)
-    original, refused, result = node(*[("run", entry, INPUT) for entry in (network(), path, mended(path))])
+    original, refused, result = node(*[("run", entry, INPUT) for entry in (network(), path, repaired(path))])
     assert "error" in refused
     assert array_of(**original["output"]).any()
     assert result == original
@@ -276,7 +277,7 @@ def test_graph_models_have_a_finding_exactly_if_they_do_not_run(node, tmp_path):
         write_files(tmp_path / str(number), files_of([entry(name)], {"w.bin": RAMP[:2].tobytes()}, modelTopology=graph))
         for number, (graph, name) in enumerate(variants)
     ]
-    results = node(*[("run", path, sent(RAMP[:2])) for path in [*paths, mended(paths[1])]])
+    results = node(*[("run", path, sent(RAMP[:2])) for path in [*paths, repaired(paths[1])]])
     assert ["error" in result for result in results] == [False, True, True, True, False]
     assert [len(faults(path)) for path in paths] == [0, 1, 1, 1]
 

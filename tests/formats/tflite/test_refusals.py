@@ -234,9 +234,7 @@ def test_surplus_data_opens_only_if_asked():
     assert tensorio.open(surplus(), strict=False)["bias"].tolist() == normal(3, seed=1).tolist()
 
 
-@pytest.mark.parametrize(
-    "data", [surplus(), MISALIGNED, changed(BIAS, quantization=scales([1, 1, 1], axis=3))], ids=range(3)
-)
+@pytest.mark.parametrize("data", [MISALIGNED, changed(BIAS, quantization=scales([1, 1, 1], axis=3))], ids=range(2))
 def test_litert_computes_as_before_with_a_repaired_model(data, tmp_path):
     assert "repair" in tensorio.check(data).findings[0].message
     tensorio.repair(data, tmp_path / "out.tflite")

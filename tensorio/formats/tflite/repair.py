@@ -1,4 +1,4 @@
-"""Mending the faults that have exactly one right mend."""
+"""Repairing a TensorFlow Lite model."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from functools import partial
 
 from tensorio.adapter.format import Repaired
 from tensorio.formats.tflite import quantization, write
-from tensorio.formats.tflite.constants import Site, is_padded
 from tensorio.formats.tflite.draft import Draft
 from tensorio.formats.tflite.read import TFLite
 from tensorio.schemas import fields, flatbuffers
@@ -16,21 +15,14 @@ from tensorio.tensor import Tensor
 
 def repaired(name: str, parsed: TFLite) -> Repaired:
     actions: list[str] = []
-    entry = write.assembled(parsed, partial(_mended, parsed, actions))
+    entry = write.assembled(parsed, partial(_repaired_part, parsed, actions))
     return Repaired({name: entry, **{file: parsed.reader.source.read(file) for file in parsed.files[1:]}}, actions)
 
 
-def _mended(parsed: TFLite, actions: list[str], draft: Draft) -> fields.Payload:
+def _repaired_part(parsed: TFLite, actions: list[str], draft: Draft) -> fields.Payload:
     part = draft.part
     with part.reading():
         tensors = [tensor for tensor in parsed.tensors if tensor.site.part is part]
-        trimmed: list[tuple[Site, fields.Payload]] = []
-        for tensor in tensors:
-            _, size = part.extents[tensor.site.table["buffer"]] or (0, tensor.nbytes)
-            if not is_padded(size, tensor.nbytes):
-                trimmed.append((tensor.site, tensor.payload))
-                actions.append(f"dropped the {size - tensor.nbytes:,} bytes after the values of {tensor.name!r}")
-        draft.replace(trimmed)
         actions += _bias_axes(draft, tensors)
         if any("aligned" in str(flaw) for flaw in flatbuffers.Survey(part.root).flaws):
             actions.append("laid the model out afresh, with every number aligned")

@@ -1,0 +1,67 @@
+"""Which surplus bytes a repair may drop: only padding and appended text, which are no one's weights."""
+
+from __future__ import annotations
+
+import re
+from codecs import BOM_UTF8
+from collections.abc import Sequence
+from itertools import accumulate
+
+from tensorio.errors import Error
+from tensorio.model import counted
+from tensorio.schemas import fields
+from tensorio.tensor import Tensor
+
+_CHUNK = 1 << 20
+_TAIL = 1 << 12
+"""How many bytes of the last tensor the surplus is compared with."""
+_TEXT, _END_OF_TEXT = rb"[ -~\t\r\n]", rb"[a-z\n]"
+_LEAST_TEXT = 16
+"""Fewer bytes of weights may read as text by chance."""
+
+
+def dropped(surplus: fields.Payload, where: str, before: Sequence[Tensor] = ()) -> str:
+    """The sentence for dropping `surplus`, which lies `where`. Raises `Error` if it may be data.
+
+    Bytes that were inserted among weights push as many past the end, and those then look like surplus. Unless a
+    checksum or a trailer rules that out, give the tensors that come `before` the surplus, in the order of the file.
+    """
+    data, tensors = fields.Rope([surplus]), [tensor for tensor in before if tensor.nbytes]
+    if _is_filler(data):
+        is_spare = not tensors or _filler_is_unlike(bytes(data[:4]), tensors[-1])
+    elif len(data) <= _CHUNK and re.fullmatch(_TEXT + b"*", text := bytes(data).removeprefix(BOM_UTF8)):
+        is_spare = not tensors or _text_is_unlike(text, tensors[-1])
+    else:
+        is_spare = False
+    amount = counted(len(data), "byte")
+    if not is_spare or _is_as_long_as_weights(len(data), tensors):
+        raise Error(f"the {amount} {where} may be another model or displaced weights, so nothing was written")
+    return f"dropped the {amount} {where}"
+
+
+def _is_filler(data: fields.Rope) -> bool:
+    first = bytes(data[:1])
+    chunks = (bytes(data[start : start + _CHUNK]) for start in range(0, len(data), _CHUNK))
+    return first in b"\0\xff" and all(chunk == first * len(chunk) for chunk in chunks)
+
+
+def _is_as_long_as_weights(size: int, tensors: list[Tensor]) -> bool:
+    """Whether the last tensors have that size, or some rows do. A bias may be all zeros, unlike what precedes it."""
+    if size in accumulate(tensor.nbytes for tensor in reversed(tensors)):
+        return True
+    matrices = (last for last in tensors[-1:] if len(last.shape) > 1 and size < last.nbytes)
+    return any(size * last.shape[0] % last.nbytes == 0 for last in matrices)
+
+
+def _filler_is_unlike(start: bytes, last: Tensor) -> bool:
+    tail = bytes(last.payload[-_TAIL:])
+    return len(start) == 4 and start not in tail and not tail.endswith(start[:1])
+
+
+def _text_is_unlike(text: bytes, last: Tensor) -> bool:
+    tail = bytes(last.payload[-_TAIL:])
+    if len(text) >= _LEAST_TEXT:
+        return not re.search(_TEXT + b"{%d}" % min(_LEAST_TEXT, len(tail)), tail)
+    # A float32 whose last byte is a small letter or LF is above 1e20 or below 1e-31.
+    is_float32 = last.codec.dtype_name == "float32" and last.is_view
+    return is_float32 and bool(re.match(_END_OF_TEXT, text[-1:])) and not re.search(_END_OF_TEXT, tail[3::4])
