@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tensorio.adapter import padding
 from tensorio.adapter.format import Repaired
-from tensorio.formats.onnx import external, uses
+from tensorio.formats.onnx import external, graph
 from tensorio.formats.onnx.moving import Layout
 from tensorio.formats.onnx.read import Onnx
 from tensorio.formats.onnx.write import Save
@@ -19,7 +19,7 @@ def repaired(name: str, parsed: Onnx) -> Repaired:
     for record, _, _ in onnx.TENSORS.opened(model, parsed.as_read, sorted(links)):
         actions += _repair_entries(record, links[protobuf.position(record, parsed.as_read) or 0])
     save = Save(name, parsed, model, [])
-    stranded = [tensor for tensor in uses.needed_for_shapes(parsed.graph) if tensor.site in links] if links else []
+    stranded = [tensor for tensor in graph.needed_for_shapes(parsed.graph) if tensor.site in links] if links else []
     if stranded:
         actions.append(f"moved small tensors, such as {stranded[0].name!r}, from external data into the model")
     saved = save.laid_out(Layout()) if stranded else save.in_place(keep_names=name == parsed.files[0])
