@@ -10,6 +10,7 @@ from tensorio.adapter.options import CastOptions
 from tensorio.adapter.parsed import Changes
 from tensorio.adapter.reader import Reader
 from tensorio.adapter.registry import register
+from tensorio.adapter.runtime import Runtime
 from tensorio.codecs import DType
 from tensorio.errors import Finding
 from tensorio.files.source import Source
@@ -57,6 +58,11 @@ class TFLiteFormat(Format[TFLite]):
         from tensorio.formats.tflite import quantization
 
         return quantization.scales(parsed)
+
+    def runtime(self, parsed: TFLite) -> Runtime:
+        from tensorio.formats.tflite import runtime
+
+        return runtime.runtime(parsed)
 
     def verify(self, parsed: TFLite) -> Iterator[Finding]:
         from tensorio.formats.tflite import rules
