@@ -359,20 +359,8 @@ File = ModelProto
 FILES = {"The model": File}
 LIMITS = [Limit(MAX_FILE_BYTES, "bytes in a model file that is written; the rest goes into external data")]
 
-TENSORS = Search(
-    ModelProto,
-    TensorProto,
-    {
-        TensorProto: TensorProto.members.keys() - {"doc_string"},
-        StringStringEntryProto: ["key", "value"],
-        Segment: ["begin", "end"],
-        SparseTensorProto: ["dims"],
-        AttributeProto: ["name"],
-        NodeProto: ["output", "op_type"],
-        FunctionProto: ["name"],
-    },
-)
-"""Every tensor, with what is needed to name it."""
+TENSORS = Search(ModelProto, TensorProto)
+"""Finds every tensor of a model."""
 
 
 def tables() -> list[Table]:

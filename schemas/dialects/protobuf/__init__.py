@@ -6,27 +6,27 @@
 A message parses to a `Record`, and builds from one or from a plain dict.
 """
 
+from .declarations import optional, packed, repeated, required
 from .examples import drawn, drawn_value, spelled
-from .messages import Message, Package, optional, packed, repeated, required
-from .records import Record, as_read, copied, encoded, is_changed, origin_of, position
-from .scanner import Outline, Trail
-from .search import Search
-from .wire import MAX_VARINT_BYTES, read_varint, signed, spelling, text
+from .messages import Message, Package
+from .records import Record, as_read, copied, encoded, is_changed, located, origin_of, position
+from .search import Found, Search
+from .wire import MAX_VARINT_BYTES, read_varint, spelling
 
 __all__ = [
     "MAX_VARINT_BYTES",
+    "Found",
     "Message",
-    "Outline",
     "Package",
     "Record",
     "Search",
-    "Trail",
     "as_read",
     "copied",
     "drawn",
     "drawn_value",
     "encoded",
     "is_changed",
+    "located",
     "optional",
     "origin_of",
     "packed",
@@ -34,8 +34,6 @@ __all__ = [
     "read_varint",
     "repeated",
     "required",
-    "signed",
     "spelled",
     "spelling",
-    "text",
 ]

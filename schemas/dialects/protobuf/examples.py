@@ -4,19 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...fields.base import Draw
+from .declarations import MessageField, MessageType
 from .wire import DELIMITED, EIGHT_BYTES, END_GROUP, FOUR_BYTES, GROUP, VARINT, varint
-
-if TYPE_CHECKING:
-    from .messages import Message, MessageField
 
 _DEEPEST = 6
 _UNKNOWN = 1000
 
 
-def drawn(draw: Draw, message: Message, given: Mapping[str, Any] = {}, depth: int = 0) -> dict[str, Any]:
+def drawn(draw: Draw, message: MessageType, given: Mapping[str, Any] = {}, depth: int = 0) -> dict[str, Any]:
     """The `given` fields of a message, and some of the others with values of the right types and nothing more.
 
     A field that is given as None is left out.
@@ -58,7 +56,7 @@ def _item(draw: Draw, member: MessageField, depth: int) -> Any:
     return drawn(draw, member.message, depth=depth + 1)
 
 
-def spelled(draw: Draw, message: Message, value: Mapping[str, Any]) -> bytes:
+def spelled(draw: Draw, message: MessageType, value: Mapping[str, Any]) -> bytes:
     """Bytes for a dict of fields. Now and then they have overlong varints, other packing, or unknown fields.
 
     Messages keep the order in which the reference writes them; scalars may come anywhere.

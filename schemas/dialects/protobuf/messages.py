@@ -1,72 +1,20 @@
-"""Declaring messages, and the field that parses, builds and explains one."""
+"""The field that parses, builds and explains a protobuf message."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from functools import cached_property
-from typing import Any, Self
+from contextlib import suppress
+from typing import Any
 
-from ...fields.base import Detail, Draw, Limit, Malformed, Span
+from ...fields.base import FOLDED, Detail, Draw, Limit, Malformed, Span
 from ...fields.expressions import PARTIAL, STRICT
 from ...fields.rope import Data, Payload
-from .. import Dialect, Member, RecordType
+from .. import Dialect, RecordType
+from .declarations import MessageField, MessageType
 from .examples import drawn, spelled
-from .origin import Origin
-from .records import Record, encoded
-from .spans import Spans
-from .wire import DELIMITED, MAX_DEPTH, MAX_VARINT_BYTES, SCALARS
-
-
-class MessageField:
-    """A field of a message. `type` names a scalar type or a message of the same package."""
-
-    name = doc = ""
-    package: Package
-
-    def __init__(self, type: str, number: int, rule: str, mark: str) -> None:
-        self.type = type
-        self.number = number
-        self.rule = rule
-        self.repeated = rule in ("repeated", "packed")
-        self.mark = mark or ("payload" if rule == "packed" else "text" if type == "string" else "")
-        self.scalar = SCALARS.get(type)
-        self.key = number << 3 | (self.scalar.form if self.scalar else DELIMITED)
-        self.run_key = number << 3 | DELIMITED if self.repeated else self.key
-        """The key of a packed run, which any repeated number may come in."""
-
-    def __rtruediv__(self, name: str) -> Self:
-        self.name = name
-        return self
-
-    def __mul__(self, doc: str) -> Self:
-        self.doc = doc
-        return self
-
-    @cached_property
-    def message(self) -> Message:
-        return self.package[self.type]
-
-    def described(self) -> Member:
-        cells = {"Number": str(self.number), "Field": f"`{self.name}`", "Type": f"{self.rule} `{self.type}`"}
-        return Member(self.name, self.doc, cells, () if self.scalar else (self.type,))
-
-
-def optional(type: str, number: int, mark: str = "") -> MessageField:
-    return MessageField(type, number, "optional", mark)
-
-
-def required(type: str, number: int) -> MessageField:
-    """A field without which the outermost message is refused."""
-    return MessageField(type, number, "required", "")
-
-
-def repeated(type: str, number: int, mark: str = "") -> MessageField:
-    return MessageField(type, number, "repeated", mark)
-
-
-def packed(type: str, number: int) -> MessageField:
-    """Repeated numbers that are written as one run. They build from a list, or from the bytes of such a run."""
-    return MessageField(type, number, "packed", "")
+from .records import Origin, encoded, record_class
+from .wire import DELIMITED, MAX_DEPTH, MAX_VARINT_BYTES, VARINT, check_depth, read_varint, varint
 
 
 class Package(dict[str, "Message"]):
@@ -79,25 +27,14 @@ class Package(dict[str, "Message"]):
         return self[name]
 
 
-class Message(Dialect):
+class Message(MessageType, Dialect):
     """A message that takes all remaining bytes. Parsing checks its own fields; inner messages wait until used."""
 
     takes_rope = True
 
     def __init__(self, title: str, doc: str, members: Iterable[MessageField]) -> None:
-        super().__init__(STRICT, PARTIAL)
-        self.title = title
-        self.doc = doc
-        self.members = {member.name: member for member in sorted(members, key=lambda member: member.number)}
-
-    @cached_property
-    def record(self) -> type[Record]:
-        return Record.subclass(self)
-
-    @cached_property
-    def by_key(self) -> dict[int, MessageField]:
-        """A known number with another wire type is an unknown field."""
-        return {key: member for member in self.members.values() for key in (member.key, member.run_key)}
+        Dialect.__init__(self, STRICT, PARTIAL)
+        MessageType.__init__(self, title, doc, members)
 
     def read(self, data: Data, start: int, /, *args: Any) -> tuple[Any, int]:
         strict, partial = args
@@ -105,7 +42,8 @@ class Message(Dialect):
         lacking = {member.key: name for name, member in self.members.items() if member.rule == "required"}
         position, stop = start, len(data) + partial
         try:
-            for key, _, _, position in origin.frames(start, stop):  # noqa: B007
+            while position < len(data) and (field := origin.field(position, stop)):
+                key, _, _, position = field
                 lacking.pop(key, None)
         except Malformed as error:
             error.field = origin.path_to(position)
@@ -119,7 +57,7 @@ class Message(Dialect):
             cause = f"has no {name}, which every {self.title} needs" if len(data) > start else "is empty"
             raise Malformed(cause, len(data), kind="truncated", missing=1)
         origin.root = [(start, max(stop, position))]
-        return self.record(origin, origin.root), len(data)
+        return record_class(self)(origin, origin.root), len(data)
 
     def write(self, value: Any, /, *args: Any) -> Payload:
         return encoded(self, value)
@@ -134,15 +72,7 @@ class Message(Dialect):
         return self.outline(data, start, len(data), Detail())
 
     def outline(self, data: Data, start: int, stop: int, detail: Detail, /, *args: Any) -> Iterable[Span]:
-        return Spans(Origin(self, data, start), detail).of(self, start, len(data))
-
-    def reachable(self) -> list[Message]:
-        """This message and all that it can hold, nearest first."""
-        messages = [self]
-        for message in messages:
-            inner = dict.fromkeys(member.message for member in message.members.values() if not member.scalar)
-            messages += [other for other in inner if other not in messages]
-        return messages
+        return _Spans(Origin(self, data, start), detail).of(self, start, len(data))
 
     def record_types(self) -> Iterator[RecordType]:
         for message in self.reachable():
@@ -151,3 +81,59 @@ class Message(Dialect):
     def limits(self) -> Iterator[Limit]:
         yield Limit(MAX_DEPTH, "messages within one another")
         yield Limit(MAX_VARINT_BYTES, "bytes in a varint")
+
+
+class _Spans:
+    """What each byte means. On bad data it yields all that comes before the fault, and then raises."""
+
+    def __init__(self, origin: Origin, detail: Detail) -> None:
+        self._origin = origin
+        self._detail = detail
+        self._counts: Counter[str] = Counter()
+        """The items so far of each list, by its path. A message that comes in parts goes on counting."""
+
+    def of(self, message: MessageType, start: int, stop: int, prefix: str = "", depth: int = 0) -> Iterator[Span]:
+        origin = self._origin
+        check_depth(depth, start)
+        while start < stop:
+            key, _, first, last = origin.frame(start, stop)
+            member = message.by_key.get(key)
+            path = name = f"{prefix}.{member.name if member else f'unknown_{key >> 3}'}"
+            if member and member.rule == "repeated" and key == member.key:
+                path = self._next_item(name)
+                if last <= stop and not self._detail.wants(self._counts[name] - 1, start, last):
+                    yield Span(start, last, name, None, FOLDED)
+                    start = last
+                    continue
+            after_key = start + read_varint(origin.read(start, first), 0, first - start)[1]
+            yield Span(start, after_key, f"{path}.tag", key)
+            if key & 7 == DELIMITED:
+                yield Span(after_key, first, f"{path}.length", last - first, "length", varint, (first, last))
+            if last <= stop:
+                yield from self._value(member, key, first, last, path, depth)
+            else:
+                if member and (not member.scalar or member.mark == "payload"):
+                    with suppress(Malformed):  # the cut is this field's fault, not an inner one's
+                        yield from self._value(member, key, first, stop, path, depth)
+                origin.field(start, stop)  # raises
+            start = last
+
+    def _next_item(self, name: str) -> str:
+        self._counts[name] += 1
+        return f"{name}[{self._counts[name] - 1}]"
+
+    def _value(
+        self, member: MessageField | None, key: int, first: int, last: int, path: str, depth: int
+    ) -> Iterator[Span]:
+        if member and not member.scalar:
+            yield from self.of(member.message, first, last, path, depth + 1)
+        elif first == last:
+            return
+        elif not (member and member.scalar) or member.is_payload:
+            yield Span(first, last, path, self._origin.piece(first, last), member.mark if member else "")
+        else:
+            scalar, raw, is_run = member.scalar, self._origin.read(first, last), key != member.key
+            encode = varint if scalar.form == VARINT else None
+            for begin, item in scalar.items(raw, first) if is_run else [(first, raw)]:
+                item_path = self._next_item(path) if is_run else path
+                yield Span(begin, begin + len(item), item_path, scalar.decode(item), member.mark, encode)

@@ -3,19 +3,168 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cache
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
-from ...fields.base import Malformed
-from ...fields.rope import Payload, Rope, joined
-from .origin import Origin
-from .wire import DELIMITED, Extent, Framed, check_depth, concatenated, varint
+from ...fields.base import Malformed, short
+from ...fields.rope import Data, Payload, Rope, joined, window_of
+from .declarations import MessageField, MessageType
+from .wire import (
+    DELIMITED,
+    MAX_DEPTH,
+    MAX_VARINT_BYTES,
+    SMALL,
+    VARINT,
+    Extent,
+    Framed,
+    check_depth,
+    concatenated,
+    frame,
+    varint,
+)
 
-if TYPE_CHECKING:
-    from .messages import Message, MessageField
+UNKNOWN = ""
+"""What the fields that a message does not declare are listed under."""
 
 _Splice = tuple[int, int, Payload]
+_HEAD = 3
+"""The bytes that a short key and a short length take."""
+_SHORT_KEYS = frozenset(key for key in range(8, 128) if key & 7 in (VARINT, DELIMITED))
+
+
+class Origin:
+    """The bytes behind a tree of records, which may be a file that is read a window at a time.
+
+    With `partial`, the data may be cut off. Positions count from its start.
+    """
+
+    def __init__(self, message: MessageType, data: Data, start: int = 0, partial: bool = False) -> None:
+        self.message = message
+        self.data = data
+        self.size = len(data)
+        self.partial = partial
+        self.root: list[Extent] = [(start, self.size)]
+        self.surplus: Payload = b""
+        self.translate: Callable[[Malformed], Exception] = lambda error: error
+        """Turns damage that is found after parsing into the error that its owner raises."""
+        self._window = memoryview(b""), 0
+
+    def window(self, start: int, least: int) -> tuple[memoryview, int]:
+        """As `Rope.window`. The last one is kept, since the next field is likely in it."""
+        buffer, base = self._window
+        if not base <= start <= base + len(buffer) - least:
+            buffer, base = self._window = window_of(self.data, start, least)
+        return buffer, base
+
+    def piece(self, start: int, stop: int) -> Data:
+        """Some of the bytes: read if they are few, and otherwise left where they are."""
+        if stop - start >= SMALL:
+            return self.data[start:stop]
+        buffer, base = self.window(start, stop - start)
+        return buffer[start - base : stop - base]
+
+    def read(self, start: int, stop: int) -> memoryview:
+        buffer, base = self._window
+        if base <= start and stop - base <= len(buffer):
+            return buffer[start - base : stop - base]
+        return joined(self.piece(start, stop))
+
+    def frame(self, start: int, stop: int) -> Framed:
+        """As `wire.frame`. Of a value that has a length, nothing is read."""
+        least, stop = 2 * MAX_VARINT_BYTES, min(stop, self.size)
+        while True:
+            buffer, base = self.window(start, least)
+            edge = base + len(buffer)
+            try:
+                key, _, first, last = frame(buffer, start - base, (stop if stop < edge else edge) - base)
+                return key, start, base + first, base + last
+            except Malformed as error:
+                if not error.missing or edge >= stop:
+                    error.offset = base + (error.offset or 0)
+                    raise
+            least = 4 * (edge - start)  # a group, whose end is found only by reading all of it
+
+    def field(self, start: int, stop: int) -> Framed | None:
+        """The field at `start` of a message that ends at `stop`.
+
+        Where the data was cut off, a field that has a length may pass the end, and any other is None.
+        """
+        is_cut = self.partial and stop > self.size
+        stop = min(stop, self.size)
+        try:
+            key, _, first, last = self.frame(start, stop)
+            if last > stop and not (is_cut and key & 7 == DELIMITED):
+                raise short(last - first, stop - first, start)
+        except Malformed as error:
+            if is_cut and error.missing:
+                return None
+            raise
+        return key, start, first, last
+
+    def index(self, message: MessageType, extents: list[Extent]) -> dict[str, list[Framed]]:
+        """The fields of a message by name, in file order. Those that it does not declare are under `UNKNOWN`."""
+        index: dict[str, list[Framed]] = {}
+        names = message.names
+        for start, end in extents:
+            stop = end if end < self.size else self.size
+            buffer, base = self._window
+            edge = base + len(buffer) - _HEAD if base <= start else -1
+            while start < stop:
+                if start > edge:
+                    buffer, base = self.window(start, _HEAD)
+                    edge = base + len(buffer) - _HEAD
+                # Nearly every field has a key of one byte, and then a number of one byte or a length of up to two.
+                key, last = buffer[start - base], None
+                if key in _SHORT_KEYS and start <= edge:
+                    number = buffer[start + 1 - base]
+                    if key & 7 == VARINT:
+                        first, last = start + 1, start + 2 if number < 128 else None
+                    elif number < 128:
+                        first, last = start + 2, start + 2 + number
+                    elif (high := buffer[start + 2 - base]) < 128:
+                        first, last = start + 3, start + 3 + number - 128 + (high << 7)
+                if last is None or last > stop:
+                    if (field := self.field(start, end)) is None:
+                        break
+                    key, _, first, last = field
+                    member = message.by_key.get(key)
+                    if last > stop and member and member.scalar and not member.is_payload:
+                        break  # of what is cut off, only a message can still be entered, and a payload located
+                name = names.get(key, UNKNOWN)
+                if name in index:
+                    index[name].append((key, start, first, last))
+                else:
+                    index[name] = [(key, start, first, last)]
+                start = last
+        return index
+
+    def fault(self, error: Malformed) -> Exception:
+        """The exception for an error within the outermost message, which was whole: so nothing was truncated."""
+        kind = "malformed" if error.missing else error.kind
+        return self.translate(Malformed(str(error), error.offset, field=self.path_to(error.offset or 0), kind=kind))
+
+    def path_to(self, offset: int) -> str:
+        """The path of the innermost known field that starts at or holds an offset."""
+        message, (start, stop), steps = self.message, self.root[0], list[str]()
+        counts: Counter[int] = Counter()
+        with suppress(Malformed):
+            while start <= offset and len(steps) <= MAX_DEPTH:
+                key, _, first, last = self.frame(start, stop)
+                if last <= offset:
+                    start = last
+                    counts[key] += 1
+                    continue
+                if not (member := message.by_key.get(key)):
+                    break
+                steps.append(f".{member.name}[{counts[key]}]" if member.rule == "repeated" else f".{member.name}")
+                if member.scalar:
+                    break
+                message, start, stop, counts = member.message, first, last, Counter()
+        return "".join(steps)
 
 
 class Record:
@@ -26,7 +175,7 @@ class Record:
     """
 
     __slots__ = ("_extents", "_frames", "_origin", "_read", "_values")
-    _message: Message
+    _message: MessageType
 
     def __init__(self, origin: Origin, extents: list[Extent]) -> None:
         self._origin = origin
@@ -38,45 +187,31 @@ class Record:
         self._read: dict[str, list[Any]] = {}
         """The lists of scalars as they were read."""
 
-    @classmethod
-    def subclass(cls, message: Message) -> type[Record]:
-        """The class of one message's records, with a property for each field."""
-
-        def access(name: str) -> property:
-            return property(
-                itemgetter(name), lambda r, value: r.__setitem__(name, value), lambda r: r.__delitem__(name)
-            )
-
-        fields = {name: access(name) for name in message.members}
-        return type(message.title, (cls,), {"__slots__": (), "_message": message, **fields})
-
     if TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any: ...
         def __setattr__(self, name: str, value: Any) -> None: ...
 
     def _index(self) -> dict[str, list[Framed]]:
-        if (index := self._frames) is None:
-            index, by_key, origin = {}, self._message.by_key, self._origin
+        if self._frames is None:
             try:
-                for start, stop in self._extents:
-                    for field in origin.frames(start, stop):
-                        if member := by_key.get(field[0]):
-                            index.setdefault(member.name, []).append(field)
+                self._frames = self._origin.index(self._message, self._extents)
             except Malformed as error:
-                raise origin.fault(error) from None
-            self._frames = index
-        return index
+                raise self._origin.fault(error) from None
+        return self._frames
 
     def _decode(self, member: MessageField) -> Any:
-        found, origin, scalar = self._index().get(member.name, ()), self._origin, member.scalar
+        found, origin, scalar = self._index().get(member.name), self._origin, member.scalar
+        if not found:
+            return [] if member.repeated else scalar.default if scalar else None
         if not scalar:
-            record = member.message.record
+            record = record_class(member.message)
             if member.repeated:
                 return [record(origin, [field[2:]]) for field in found]
-            return record(origin, [field[2:] for field in found]) if found else None
+            return record(origin, [field[2:] for field in found])
         if not member.repeated:
-            return scalar.decode(origin.read(*found[-1][2:])) if found else scalar.default
+            _, _, first, last = found[-1]
+            return scalar.decode(origin.read(first, last))
         items = []
         try:
             for key, _, first, last in found:
@@ -154,7 +289,7 @@ class Record:
         found = index.get(member.name, [])
         items = value if member.repeated else [] if value is None else [value]
         if member.scalar:
-            read = self._read.get(member.name)
+            read = self._read.get(member.name) if found else []
             if isinstance(value, list) and read is not None and list(map(id, read)) == list(map(id, value)):
                 return []
         elif self._holds_in_place(items, found):
@@ -168,7 +303,9 @@ class Record:
         new = _field(member, value, depth)
         if found:
             return [(found[0][1], found[0][3], new), *[(field[1], field[3], b"") for field in found[1:]]]
-        later = [fields[0][1] for fields in index.values() if fields[0][0] >> 3 > member.number]
+        later = [
+            fields[0][1] for name, fields in index.items() if name != UNKNOWN and fields[0][0] >> 3 > member.number
+        ]
         position = min(later, default=self._extents[-1][1])
         return [(position, position, new)] if len(new) else []
 
@@ -178,19 +315,30 @@ class Record:
         return [extent for item in items for extent in item._extents] == [field[2:] for field in found]
 
 
-def _parsed(message: Message, data: bytes) -> Record:
+@cache
+def record_class(message: MessageType) -> type[Record]:
+    """The class of one message's records, with a property for each field."""
+
+    def access(name: str) -> property:
+        return property(itemgetter(name), lambda r, value: r.__setitem__(name, value), lambda r: r.__delitem__(name))
+
+    fields = {name: access(name) for name in message.members}
+    return type(message.title, (Record,), {"__slots__": (), "_message": message, **fields})
+
+
+def _parsed(message: MessageType, data: bytes) -> Record:
     origin = Origin(message, memoryview(data))
-    return message.record(origin, origin.root)
+    return record_class(message)(origin, origin.root)
 
 
-def copied(message: Message, value: Any) -> Record:
+def copied(message: MessageType, value: Any) -> Record:
     """A record that can be changed without changing `value`, a record or a dict. Inner messages are shared."""
     if not isinstance(value, Record):
         copy = _parsed(message, b"")
         for name, item in value.items():
             copy[name] = item
         return copy
-    copy = message.record(value._origin, value._extents)
+    copy = record_class(message)(value._origin, value._extents)
     copy._frames = value._frames
     copy._values.update(value._values)
     copy._read.update(value._read)
@@ -211,11 +359,16 @@ def position(value: Any, root: Record) -> int | None:
     return value._extents[0][0] if isinstance(value, Record) and value._origin is root._origin else None
 
 
+def located(record: Record, name: str) -> list[Extent]:
+    """Where the value of each occurrence of a field lies, as it was parsed. None of them is read."""
+    return [field[2:] for field in record._index().get(name, ())]
+
+
 def is_changed(record: Record) -> bool:
     return record._bodies(0) is not None
 
 
-def encoded(message: Message, value: Any, depth: int = 0) -> Payload:
+def encoded(message: MessageType, value: Any, depth: int = 0) -> Payload:
     """The bytes of a record, or those that the reference writer gives for a dict."""
     if isinstance(value, Record) and value._message.title == message.title:
         origin = value._origin

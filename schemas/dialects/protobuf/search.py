@@ -1,117 +1,85 @@
-"""Finding every message of one type in a large tree, without making a record for each message on the way.
-
-This is to records what the compiler is to construct's interpreter: a plan made from the schema, which knows no field
-by name. Tests hold what it finds equal to what the records say.
-"""
+"""Finding every message of one type in a tree of records, wherever the declarations let it lie."""
 
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ...fields.base import Malformed
-from .messages import Message, MessageField
-from .records import Record, copied, position
-from .scanner import EXTENT, EXTENTS, FORMS, MANY, NUMBER, ONE, PASS, RUN, STRAY, TEXT, Hit, Outline, Plan, Scanner
-from .wire import VARINT, check_depth
+from .declarations import MessageField, MessageType
+from .records import UNKNOWN, Record, copied, position, record_class
+from .wire import MAX_DEPTH, Extent, check_depth, too_deep
 
 _Opened = tuple[Record, Record, tuple[str, ...]]
 """A message, its parent, and the names of the fields that lead to it."""
+_Ways = dict[MessageType, dict[str, MessageField]]
+"""For each type of message, the fields to enter."""
 
-_SHORT_KEYS = frozenset(range(8, 128))
+
+@dataclass(slots=True)
+class Found:
+    """A message, and the way to it."""
+
+    record: Record
+    field: str
+    """The name of the field that holds it. The outermost message has none."""
+    parent: Any
+    """The `Found` of the message that has this field."""
+
+    @property
+    def start(self) -> int:
+        return self.record._extents[0][0]
+
+    @property
+    def is_whole(self) -> bool:
+        """False if the data was cut off within it."""
+        return self.record._extents[-1][1] <= self.record._origin.size
 
 
 class Search:
-    """Finds the `target` messages under a `root` message, wherever its schema lets them lie.
+    """Finds the `target` messages under a `root` message. Messages that cannot hold one are skipped."""
 
-    `wanted` names, for each type of message, the fields to note. Other messages are skipped.
-    A search `around` the targets finds nothing: it skips them, and raises for damage in any other message.
-    """
-
-    def __init__(
-        self, root: Message, target: Message, wanted: Mapping[Message, Collection[str]], around: bool = False
-    ) -> None:
+    def __init__(self, root: MessageType, target: MessageType) -> None:
         self.root = root
         self.target = target
-        self.wanted = wanted
-        self.around = around
 
     @cached_property
-    def _inner(self) -> list[tuple[Message, MessageField]]:
+    def _inner(self) -> list[tuple[MessageType, MessageField]]:
         return [(message, m) for message in self.root.reachable() for m in message.members.values() if not m.scalar]
 
     @cached_property
-    def _ways(self) -> dict[Message, dict[str, MessageField]]:
+    def _ways(self) -> _Ways:
         """The target, then each message that can hold one, with the fields through which it can."""
-        ways: dict[Message, dict[str, MessageField]] = {self.target: {}}
+        ways: _Ways = {self.target: {}}
         goals = [self.target]
         for goal in goals:
             for message, member in self._inner:
-                if member.type == goal.title:
+                if member.message is goal:
                     goals += [] if message in ways else [message]
                     ways.setdefault(message, {})[member.name] = member
         return ways
 
-    @cached_property
-    def _plans(self) -> dict[Message, Plan]:
-        plans = {message: Plan(message is self.target) for message in self.root.reachable()}
-        leading = list(self._ways)
-        for message, member in self._inner:
-            noted = member.name in self.wanted.get(message, ())
-            needed = noted or member.name in self._ways.get(message, ())
-            if (member.message is not self.target) if self.around else needed:
-                action = ONE if not member.repeated else MANY if noted else PASS
-                plans[message].steps[member.key] = action, member.name, plans[member.message]
-        for message in leading:
-            plans[message].steps |= dict.fromkeys(_SHORT_KEYS.difference(message.by_key), (STRAY, "", None))
-        for message in leading[1:]:
-            plans[message].idle = forms = list(FORMS)
-            for key in filter(lambda key: key < 128, plans[message].steps):
-                forms[key] = 0
-        for message, names in self.wanted.items():
-            for member in map(message.members.__getitem__, names):
-                if scalar := member.scalar:
-                    numbers = scalar.form == VARINT and member.rule != "packed"
-                    action = (NUMBER if numbers else TEXT if member.type == "string" else EXTENT) + member.repeated
-                    plans[message].steps[member.run_key] = RUN if numbers else action, member.name, scalar
-                    plans[message].steps[member.key] = action, member.name, None
-        others = [plan for plan in plans.values() if not plan.is_target]
-        if not any(action in (EXTENT, EXTENTS) for plan in others for action, _, _ in plan.steps.values()):
-            for plan in others:
-                plan.recurs = True
-        return plans
+    def find(self, record: Record, strict: bool = False) -> Iterator[Found]:
+        """The targets in a record's bytes as they were parsed, in file order.
 
-    @cached_property
-    def _around(self) -> Search:
-        return Search(self.root, self.target, {}, around=True)
+        A wrong length can hide a target inside a message that is skipped. Reading out of step then usually meets an
+        unknown field, so a `strict` search that meets one goes on to `verify`.
+        """
+        walk = _Walk(self._ways, self.target)
+        yield from walk.targets(Found(record, "", None))
+        if strict and walk.met_unknown_field:
+            self.verify(record)
 
     def verify(self, record: Record) -> None:
         """Raise for damage in the messages that `find` skips."""
-        self._around.find(record)
-
-    def find(self, record: Record, wary: bool = False) -> list[Hit]:
-        """The targets in a record's bytes as they were parsed, in file order. Cut-off ones stop past the end.
-
-        A wrong length can hide a target inside a message that is skipped. Reading out of step then usually meets an
-        unknown field, so a `wary` search that meets one goes on to `verify`.
-        """
-        return self.outlined(record, wary)[1]
-
-    def outlined(self, record: Record, wary: bool = False) -> tuple[Outline, list[Hit]]:
-        """The outline of the record itself, and what `find` gives."""
-        scanner, outline = Scanner(record._origin), Outline()
-        try:
-            for start, stop in record._extents:
-                scanner.scan(self._plans[record._message], b"", 0, start, stop, outline, None, 0)
-        except Malformed as error:
-            raise record._origin.fault(error) from None
-        if wary and scanner.met_stray:
-            self.verify(record)
-        if record._message is self.target:
-            return outline, [(outline, ("", {}, None), *record._extents[0], None)]
-        return outline, scanner.hits
+        ways: _Ways = {message: {} for message in self.root.reachable()}
+        for message, member in self._inner:
+            if member.message is not self.target:
+                ways[message][member.name] = member
+        for _ in _Walk(ways, self.target).targets(Found(record, "", None)):
+            pass
 
     def opened(self, copy: Record, parsed: Record, starts: Sequence[int]) -> Iterator[_Opened]:
         """Targets that can be changed without changing what `copy` was `copied` from.
@@ -142,3 +110,33 @@ class Search:
                         yield from enter(items[index], (*path, name))
 
         return enter(copy, ())
+
+
+class _Walk:
+    """Goes through the fields that `ways` names. It keeps no record that it has passed."""
+
+    def __init__(self, ways: _Ways, target: MessageType) -> None:
+        self._ways = ways
+        self._target = target
+        self.met_unknown_field = False
+
+    def targets(self, found: Found, depth: int = 0) -> Iterator[Found]:
+        record = found.record
+        if record._message is self._target:
+            yield found
+            return
+        ways, index = self._ways[record._message], record._index()
+        if UNKNOWN in index:
+            self.met_unknown_field = True
+        places: list[tuple[list[Extent], str]] = []
+        for name in index:
+            if name in ways and ways[name].repeated:
+                places += [([field[2:]], name) for field in index[name]]
+            elif name in ways:  # the parts of a single message make one
+                places.append(([field[2:] for field in index[name]], name))
+        places.sort()
+        for extents, name in places:
+            if depth == MAX_DEPTH:
+                raise record._origin.fault(too_deep(extents[0][0]))
+            inner = record_class(ways[name].message)(record._origin, extents)
+            yield from self.targets(Found(inner, name, found), depth + 1)

@@ -44,11 +44,6 @@ def read_varint(data: bytes | memoryview, start: int, stop: int) -> tuple[int, i
     raise short(stop - start + 1, stop - start, start)
 
 
-def signed(number: int) -> int:
-    """The `int64` that an unsigned varint stands for."""
-    return number - (number >> 63 << 64)
-
-
 def varint(number: int) -> bytes:
     """The shortest varint for a number. A negative one takes ten bytes."""
     if 0 <= number < 128:
@@ -62,9 +57,13 @@ def varint(number: int) -> bytes:
     return bytes(encoded)
 
 
+def too_deep(offset: int | None) -> Malformed:
+    return Malformed(f"is nested deeper than the limit of {MAX_DEPTH} messages", offset)
+
+
 def check_depth(depth: int, offset: int | None) -> None:
     if depth > MAX_DEPTH:
-        raise Malformed(f"is nested deeper than the limit of {MAX_DEPTH} messages", offset)
+        raise too_deep(offset)
 
 
 def frame(data: bytes | memoryview, start: int, stop: int, depth: int = 0) -> Framed:
@@ -124,6 +123,8 @@ def _integer(bits: int, is_signed: bool) -> Scalar:
     low = -(1 << bits - 1) if is_signed else 0
 
     def decode(raw: memoryview) -> int:
+        if len(raw) == 1:
+            return raw[0]
         return (read_varint(raw, 0, len(raw))[0] - low) % (1 << bits) + low
 
     def encode(value: Any) -> bytes:
@@ -138,13 +139,13 @@ def _real(form: int, layout: struct.Struct) -> Scalar:
     return Scalar(form, 0.0, lambda raw: layout.unpack(raw)[0], layout.pack)
 
 
-def text(raw: bytes | memoryview) -> str:
+def _text(raw: bytes | memoryview) -> str:
     """Strings are meant to be UTF-8, but parsers accept any bytes, so any must survive."""
     return str(raw, "utf-8", "surrogateescape")
 
 
 def spelling(value: str) -> bytes:
-    """The inverse of `text`."""
+    """The inverse of `_text`."""
     return str.encode(value, "utf-8", "surrogateescape")
 
 
@@ -154,7 +155,7 @@ SCALARS = {
     "uint64": _integer(64, is_signed=False),
     "float": _real(FOUR_BYTES, struct.Struct("<f")),
     "double": _real(EIGHT_BYTES, struct.Struct("<d")),
-    "string": Scalar(DELIMITED, "", text, spelling),
+    "string": Scalar(DELIMITED, "", _text, spelling),
     "bytes": Scalar(
         DELIMITED, b"", lambda raw: raw, lambda value: value if isinstance(value, Rope) else memoryview(value).cast("B")
     ),

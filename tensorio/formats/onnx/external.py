@@ -33,7 +33,7 @@ class Link(NamedTuple):
     size: int
     location: str
     """The file's name as the model spells it."""
-    checksum: bytes | None
+    checksum: str | None
     has_odd_keys: bool
     """Whether a key is repeated, or is none of `KEYS`."""
 
@@ -54,27 +54,26 @@ class Linker:
         self._fault = fault
         self._storages: dict[str, Storage] = {}
 
-    def linked(self, name: str, entries: list[protobuf.Outline], size: int, site: int) -> tuple[Storage, int]:
+    def linked(self, name: str, entries: list[protobuf.Record], size: int, site: int) -> tuple[Storage, int]:
         """The storage of a tensor of `size` bytes with these `external_data` entries, and its offset there."""
-        pairs = {entry.get("key"): entry.get("value", b"") for entry in entries}
-        location, offset, length = (
-            protobuf.text(pairs.get(b"location", b"")),
-            pairs.get(b"offset", b"0"),
-            pairs.get(b"length", b"0"),
-        )
+        pairs = {entry.key: entry.value for entry in entries}
+        location, offset, length = pairs.get("location", ""), pairs.get("offset", "0"), pairs.get("length", "0")
         if not location:
             raise self._fault(name, "is external but has no location", site)
         for number in offset, length:
-            if not number.isdigit() or len(number) > _MOST_DIGITS:
-                raise self._fault(name, f"has the external offset or length {protobuf.text(number)!r:.40}", site)
+            if not (number.isascii() and number.isdigit()) or len(number) > _MOST_DIGITS:
+                raise self._fault(name, f"has the external offset or length {number!r:.40}", site)
         if int(length) not in (0, size):
             cause = f"has the external length {int(length):,}, but its shape and type need {size:,} bytes"
             raise self._fault(name, cause, site)
         if location not in self._storages:
             self._storages[location] = self._storage(name, location, site)
-        storage, is_odd = self._storages[location], len(pairs) < len(entries) or not KEYS.issuperset(pairs)
+        storage, is_odd = (
+            self._storages[location],
+            len(pairs) < len(entries) or not KEYS.issuperset(map(protobuf.spelling, pairs)),
+        )
         self.links.append(
-            Link(name, site, storage.file or "", int(offset), size, location, pairs.get(b"checksum"), is_odd)
+            Link(name, site, storage.file or "", int(offset), size, location, pairs.get("checksum"), is_odd)
         )
         return storage, int(offset)
 
@@ -168,7 +167,7 @@ def wrong_checksums(source: Source, links: Iterable[Link]) -> Iterator[FormatErr
     stated: dict[str, set[str]] = defaultdict(set)
     for link in links:
         if link.checksum:
-            stated[link.file].add(protobuf.text(link.checksum).lower())
+            stated[link.file].add(link.checksum.lower())
     for file, sums in stated.items():
         actual = checksum(source.read(file))
         if wrong := sums - {actual}:

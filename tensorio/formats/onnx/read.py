@@ -39,6 +39,15 @@ class SparseSite(NamedTuple):
     indices: Tensor | None
 
 
+class _SparseParts(NamedTuple):
+    """A sparse tensor while its values and indices are being found."""
+
+    row: int
+    record: protobuf.Record
+    start: int
+    parts: dict[str, Tensor]
+
+
 class Onnx(Parsed):
     def __init__(
         self, container: protobuf.Record, rows: Sequence[Row], links: list[Link], files: Iterable[str]
@@ -99,38 +108,26 @@ class Lister:
         self.linker = Linker(reader, self._fault)
 
     def rows(self) -> list[Row]:
-        header_only, size, rows = self._reader.header_only, protobuf.origin_of(self._record).size, list[Row]()
-        # For each sparse tensor: its index in `rows`, its outline, where it starts, and its values and indices.
-        sparse: dict[int, tuple[int, protobuf.Outline, int, dict[str, Tensor]]] = {}
-        # The row of each outline, for its twins, whose values lie as far from their own start.
-        known: dict[int, Row] = {}
-        for outline, trail, start, stop, twin in onnx.TENSORS.find(
-            self._record, self._reader.strict and not header_only
-        ):
-            if twin is not None:
-                name, shape, codec, storage, first, nbytes, site = known[id(outline)]
-                name = twin.decode("utf-8", "surrogateescape") if twin and trail[0] == "initializer" else name
-                rows.append((name, shape, codec, storage, first - site + start, nbytes, start))
+        header_only, rows = self._reader.header_only, list[Row]()
+        sparse: dict[int, _SparseParts] = {}  # by where each sparse tensor's message starts
+        for found in onnx.TENSORS.find(self._record, self._reader.strict and not header_only):
+            row = self._dense(found) if found.is_whole else self._cut_off(found)
+            if row is None:
                 continue
-            if stop <= size:
-                row = known[id(outline)] = self._dense(_name(outline, trail), outline, start)
-            elif cut := self._cut_off(outline, trail, start):
-                row = cut
-            else:
-                continue
-            if trail[0] in _SPARSE_PARTS:
-                parts = sparse.setdefault(id(trail[1]), (len(rows), trail[1], start, {}))[3]
-                parts[trail[0]] = Tensor(*row)
+            if found.field in _SPARSE_PARTS:
+                entry = _SparseParts(len(rows), found.parent.record, found.start, {})
+                parts = sparse.setdefault(found.parent.start, entry).parts
+                parts[found.field] = Tensor(*row)
                 if len(parts) > 1:
                     continue
             rows.append(row)
         self.linker.check_sizes(self._options.shared_limit)
         room = self._options.sparse_limit
-        for index, outline, start, parts in reversed(sparse.values()):
-            if header_only and not ("dims" in outline and "values" in parts):
+        for index, record, start, parts in reversed(sparse.values()):
+            if header_only and not ("dims" in record and "values" in parts):
                 del rows[index]
                 continue
-            tensor = self._sparse(outline, start, **parts)
+            tensor = self._sparse(record, start, **parts)
             rows[index] = as_row(tensor)
             room -= tensor.size * codecs.plain(tensor.codec.dtype_name).size(1)
             if room < 0 and not header_only:
@@ -138,50 +135,48 @@ class Lister:
                 raise self._fault(tensor.name, f"has the dense shape {list(tensor.shape)}, which {cause}", start)
         return rows
 
-    def _cut_off(self, outline: protobuf.Outline, trail: protobuf.Trail, start: int) -> Row | None:
+    def _cut_off(self, found: protobuf.Found) -> Row | None:
         """The tensor in which a truncated file ends, if the cut came after its name, shape and size."""
         try:
-            row = self._dense(_name(outline, trail), outline, start)
+            row = self._dense(found)
         except FormatError:
             return None
         tensor = Tensor(*row)
         fits = tensor.storage is not self._storage or tensor.start + tensor.nbytes <= self._storage.size
-        return row if fits and tensor.nbytes and (trail[0] == "t" or "name" in outline) else None
+        return row if fits and tensor.nbytes and (found.field == "t" or "name" in found.record) else None
 
     def _form(self, name: str, key: tuple[int, ...], start: int) -> _Form:
         """Checks a data type and dimensions. A model has few different ones."""
-        code, shape = key[0] & 0xFFFFFFFF, self._shape(name, key[1:], start)
+        code, shape = key[0], self._shape(name, key[1:], start)
         if code not in onnx.DATA_TYPES:
             raise self._fault(name, f"has the unknown data type {code}", start)
         codec = _CODECS.get(code)
         self._forms[key] = form = code, shape, codec, codec.size(prod(shape)) if codec else 0
         return form
 
-    def _dense(self, name: str, outline: protobuf.Outline, start: int) -> Row:
-        key = (outline.get("data_type", 0), *outline.get("dims", ()))
+    def _dense(self, found: protobuf.Found) -> Row:
+        record, name, start = found.record, _name(found), found.start
+        key = (record.data_type, *record.dims)
         code, shape, codec, size = self._forms.get(key) or self._form(name, key, start)
-        if "segment" in outline and (outline["segment"].get("begin", 0), outline["segment"].get("end")) != (
-            0,
-            prod(shape),
-        ):
+        if "segment" in record and (record.segment.begin, record.segment.end) != (0, prod(shape)):
             raise self._fault(name, "is a segment of a tensor, which is not supported", start)
-        if "data_location" in outline and outline["data_location"] == onnx.EXTERNAL:
+        if "data_location" in record and record.data_location == onnx.EXTERNAL:
             if not codec:
                 raise self._fault(name, "holds strings, which cannot be external", start)
-            storage, offset = self.linker.linked(name, outline.get("external_data", ()), size, start)
+            storage, offset = self.linker.linked(name, record.external_data, size, start)
             return name, shape, codec, storage, offset, size, start
-        if codec and "raw_data" in outline:
-            first, last = outline["raw_data"]
+        if codec and (raw_data := protobuf.located(record, "raw_data")):
+            first, last = raw_data[-1]
             if last - first != size and (self._reader.strict or last - first < size):
                 raise self._wrong_size(name, shape, code, last - first, start)
             return name, shape, codec, self._storage, first, size, start
-        return self._typed(name, outline, self._forms[key], start)
+        return self._typed(name, record, self._forms[key], start)
 
-    def _typed(self, name: str, outline: protobuf.Outline, form: _Form, start: int) -> Row:
+    def _typed(self, name: str, record: protobuf.Record, form: _Form, start: int) -> Row:
         """A tensor whose values are in the repeated field for its type, in any number of runs."""
         code, shape, codec, least = form
         _, dtype_name, field = onnx.DATA_TYPES[code]
-        runs = outline.get(field, [])
+        runs = protobuf.located(record, field)
         lengths, most = [last - first for first, last in runs], least
         size = sum(lengths)
         if not codec:
@@ -201,11 +196,11 @@ class Lister:
         return name, shape, codec, Storage(pieces, self._storage.file, runs[0][0], size=size), 0, size, start
 
     def _sparse(
-        self, outline: protobuf.Outline, start: int, values: Tensor | None = None, indices: Tensor | None = None
+        self, record: protobuf.Record, start: int, values: Tensor | None = None, indices: Tensor | None = None
     ) -> Tensor:
         if values is None:
             raise self._fault(indices.name if indices else "", "is sparse but has no values", start)
-        name, shape = values.name, self._shape(values.name, tuple(outline.get("dims", ())), start)
+        name, shape = values.name, self._shape(values.name, tuple(record.dims), start)
         fits = indices.shape in ((values.size,), (values.size, len(shape))) if indices else not values.size
         if len(values.shape) != 1 or not (fits or self._reader.header_only):
             raise self._fault(name, "is sparse, but its values are not a list with an index for each", start)
@@ -216,9 +211,8 @@ class Lister:
     def _shape(self, name: str, dims: tuple[int, ...], start: int) -> tuple[int, ...]:
         if len(dims) > fields.MAX_RANK:
             raise self._fault(name, f"has {len(dims):,} dimensions; the limit is {fields.MAX_RANK}", start)
-        if prod(filter(None, dims)) >> 63:
-            signed = list(map(protobuf.signed, dims))
-            raise self._fault(name, f"has the shape {signed}, which is negative or overflows", start)
+        if min(dims, default=0) < 0 or prod(filter(None, dims)) >> 63:
+            raise self._fault(name, f"has the shape {list(dims)}, which is negative or overflows", start)
         return dims
 
     def _wrong_size(self, name: str, shape: tuple[int, ...], code: int, size: int, start: int) -> FormatError:
@@ -226,19 +220,18 @@ class Lister:
         return self._fault(name, cause, start)
 
 
-def _name(outline: protobuf.Outline, trail: protobuf.Trail) -> str:
+def _name(found: protobuf.Found) -> str:
     """What the graph calls a tensor. One that has no name there is called after its node and attribute."""
-    place, holder, above = trail
-    if place in _SPARSE_PARTS:
-        place, holder, above = above
-    if place in {"initializer", "sparse_initializer", ""}:
-        return protobuf.text(outline.get("name", b"")) or place
-    owner = above[1]
-    name = owner["output"][0] if "output" in owner else owner.get("name", b"")
-    operator = owner.get("op_type", b"")
-    if name and operator == b"Constant":
-        return protobuf.text(name)
-    return f"{protobuf.text(name or operator)}.{protobuf.text(holder.get('name', b''))}"
+    whole = found.parent if found.field in _SPARSE_PARTS else found
+    if whole.field in {"initializer", "sparse_initializer", ""}:
+        return str(found.record.name or whole.field)
+    attribute, owner = whole.parent.record, whole.parent.parent.record
+    if whole.parent.field == "attribute_proto":  # the default of a function's attribute
+        return f"{owner.name}.{attribute.name}"
+    name: str = owner.output[0] if "output" in owner else owner.name
+    if name and owner.op_type == "Constant":
+        return name
+    return f"{name or owner.op_type}.{attribute.name}"
 
 
 def sparse_tensor(shape: tuple[int, ...], values: Tensor, indices: Tensor | None) -> Tensor:

@@ -136,37 +136,36 @@ def test_the_messages_are_those_of_the_reference():
     }
 
 
-WANTED = ["number", "text", "loose", "child", "children"]
+_forest = Package()
+Leaf = _forest.message("Leaf", "What is sought.", "number" / optional("int32", 1) * "A number.")
+Branch = _forest.message(
+    "Branch",
+    "What holds leaves.",
+    "text" / optional("string", 1) * "A text.",
+    "leaf" / optional("Leaf", 2) * "A message.",
+    "child" / optional("Branch", 3) * "A message.",
+    "children" / repeated("Branch", 4) * "Messages.",
+)
 
 
-def by_records(tree):
-    children = [by_records(child) for child in tree.children]
-    return tree.number, tree.text, tree.loose, tree.child and by_records(tree.child), children
+def by_records(branch):
+    own = [branch.leaf.number] if "leaf" in branch else []
+    return own + [number for inner in (branch.child, *branch.children) if inner for number in by_records(inner)]
 
 
-def by_search(tree):
-    def read(outline):
-        number, text = outline.get("number", 0), outline.get("text", b"")
-        return (
-            (number + 2**31) % 2**32 - 2**31,
-            text.decode(errors="surrogateescape"),
-            [(item + 2**63) % 2**64 - 2**63 for item in outline.get("loose", [])],
-            read(outline["child"]) if "child" in outline else None,
-            [read(child) for child in outline.get("children", [])],
-        )
-
-    return read(Search(Tree, Tree, {Tree: WANTED}).find(tree)[0][0])
+def by_search(branch):
+    return [found.record.number for found in Search(Branch, Leaf).find(branch)]
 
 
-@given(fuzz.from_schema(Tree), st.lists(st.tuples(st.integers(0), st.integers(0, 255)), max_size=2))
-def test_a_search_finds_what_the_records_say_and_refuses_what_they_refuse(tree, damage):
+@given(fuzz.from_schema(Branch), st.lists(st.tuples(st.integers(0), st.integers(0, 255)), max_size=2))
+def test_a_search_finds_what_the_records_say_and_refuses_what_they_refuse(branch, damage):
     def outcome(read):
         try:
-            return read(Tree.parse(bytes(data)))
+            return sorted(read(Branch.parse(bytes(data))))
         except construct.ConstructError:
             return None
 
-    data = bytearray(Tree.build(tree))
+    data = bytearray(Branch.build(branch))
     for place, byte in damage if data else ():
         data[place % len(data)] = byte
     assert outcome(by_search) == outcome(by_records)
