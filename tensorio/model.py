@@ -7,12 +7,10 @@ from itertools import islice
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
 
-from numpy import ndarray
-
-from tensorio.codecs import Array, Plain
+from tensorio.codecs import Array
 from tensorio.errors import Error, UnknownTensorError, printable
 from tensorio.schemas import fields
-from tensorio.tensor import Row, Tensor
+from tensorio.tensor import Tensor
 
 if TYPE_CHECKING:
     from tensorio.adapter.binding import Binding
@@ -41,9 +39,9 @@ class Model(MutableMapping[str, Array]):
         self.strict: bool = binding.parsed.reader.strict
         self.header_only: bool = binding.parsed.reader.header_only
         self._binding: Binding | None = binding
-        self._rows: Mapping[str, Row] = binding.parsed.rows
-        """The tensors as they were read, until one is edited. Listing and reading need no more."""
-        self._named: _Named | None = None
+        self.is_edited = False
+        """Whether a tensor has been assigned or removed."""
+        self._named = _Named(binding.parsed.named)
         self._has_roles = False
 
     @property
@@ -55,14 +53,12 @@ class Model(MutableMapping[str, Array]):
 
     def current(self) -> dict[str, Tensor]:
         """`tensors` without the work of finding their roles."""
-        binding = self.binding
-        if self._named is None:
-            self._named = _Named(binding.parsed.named)
+        if self._binding is None:
+            raise Error("the model is closed")
         return self._named
 
-    def unedited_rows(self) -> Mapping[str, Row]:
-        """Every tensor as a row if none has been edited, and otherwise nothing."""
-        return self._rows
+    def unedited_rows(self) -> bool:
+        return not self.is_edited
 
     # Reading
 
@@ -97,25 +93,16 @@ class Model(MutableMapping[str, Array]):
         return MappingProxyType(named)
 
     def __getitem__(self, name: str) -> Array:
-        row = self._rows.get(name)
-        if row is None:
-            return self.current()[name].view()
-        _, shape, codec, storage, start, size, _ = row
-        origin = storage.origin
-        if type(codec) is not Plain or origin is None or storage.whole or not size:
-            return Tensor(*row).view()
-        # The usual case, spelled out: for a small tensor, each call on the way costs as much as making the array.
-        memory, offset = origin.lend(storage.first + start, size)
-        return ndarray(shape, codec.dtype, memory, offset)
+        return self.current()[name].view()
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._rows or self.current())
+        return iter(self.current())
 
     def __len__(self) -> int:
-        return len(self._rows or self.current())
+        return len(self.current())
 
     def __contains__(self, name: object) -> bool:
-        return name in (self._rows or self.current())
+        return name in self.current()
 
     __eq__ = object.__eq__
     __hash__ = object.__hash__
@@ -129,7 +116,7 @@ class Model(MutableMapping[str, Array]):
     def put(self, tensor: Tensor) -> None:
         """Have `tensor`, which is encoded as the format needs it, take the place of its name."""
         self.current()[tensor.name] = tensor
-        self._rows = {}
+        self.is_edited = True
 
     def __delitem__(self, name: str) -> None:
         named = self.current()
@@ -138,7 +125,7 @@ class Model(MutableMapping[str, Array]):
         if not self.binding.parsed.weights_only:
             raise Error(f"tensor {name!r} cannot be removed: the {self.format} graph needs it")
         del named[name]
-        self._rows = {}
+        self.is_edited = True
 
     def render(self, name: str | None = None, **options: Any) -> Mapping[str, fields.Payload]:
         """The files that `save` would write for an entry called `name`, with no payload read or copied."""
@@ -166,7 +153,7 @@ class Model(MutableMapping[str, Array]):
         """Let go of the files. Arrays that were taken stay valid."""
         if self._binding is not None:
             self._binding.close()
-        self._binding, self._rows, self._named = None, {}, None
+        self._binding, self._named = None, _Named()
 
     def __enter__(self) -> Self:
         return self

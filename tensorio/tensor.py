@@ -69,6 +69,12 @@ class Storage:
         self.first = start if origin is not None and start is not None else 0
         """Where the bytes start in `origin`."""
 
+    def read(self, start: int, size: int) -> memoryview:
+        """Bytes from the start of the storage, for tensorio's own use."""
+        if self.origin is not None and size:
+            return self.origin.read(self.first + start, self.first + start + size)
+        return fields.joined((self.data or b"")[start : start + size])
+
     def lend(self, start: int, size: int) -> tuple[memoryview, int]:
         """As `File.lend`, from the start of the storage."""
         if self.origin is None:
@@ -169,15 +175,17 @@ class Tensor:
     def payload(self) -> fields.Data:
         """The stored bytes, neither read nor joined."""
         if (data := self.storage.data) is None:
-            raise Error(f"tensor {self.name!r} has no values: the model was opened for its header only")
+            raise self._no_values()
         return data[self.start : self.start + self.nbytes]
+
+    def _no_values(self) -> Error:
+        return Error(f"tensor {self.name!r} has no values: the model was opened for its header only")
 
     @property
     def raw(self) -> memoryview:
         """The stored bytes, in the memory that the user's arrays view."""
-        payload = self.payload
-        if type(self.storage.data) is fields.Rope or not len(payload):
-            return fields.joined(payload).toreadonly()
+        if self.storage.data is None or type(self.storage.data) is fields.Rope or not self.nbytes:
+            return fields.joined(self.payload).toreadonly()
         memory, offset = self.storage.lend(self.start, self.nbytes)
         return memory[offset : offset + self.nbytes]
 
@@ -187,7 +195,9 @@ class Tensor:
 
     def array(self) -> Array:
         """The values as they are stored, whatever was written through a `view`. Not to be written to, or kept long."""
-        return self._decoded(fields.joined(self.payload))
+        if self.storage.data is None:
+            raise self._no_values()
+        return self._decoded(self.storage.read(self.start, self.nbytes))
 
     def _decoded(self, raw: memoryview) -> Array:
         try:

@@ -5,27 +5,24 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from itertools import starmap
-from operator import itemgetter
-from typing import Any, cast
+from operator import attrgetter
+from typing import Any
 
 from tensorio.adapter.graph import Graph
 from tensorio.adapter.names import unique_names
 from tensorio.adapter.reader import Reader
 from tensorio.errors import FormatError
 from tensorio.files import paths
-from tensorio.host.collector import Paused
 from tensorio.schemas import fields
 from tensorio.tensor import Row, Tensor, as_row
 
-_NAME, _FORM = itemgetter(0), itemgetter(1, 2, 5)
+_FORM = attrgetter("shape", "codec", "nbytes")
 
 
 class Parsed:
     """A model as it was read. A format that must remember more, to describe or save it, subclasses this.
 
-    `tensors` are in file order, and are all `Row`s or all `Tensor`s. `files` are the relative names of the model's
-    files; by default, those that were read.
+    `tensors` are in file order. `files` are the relative names of the model's files; by default, those read.
     """
 
     reader: Reader
@@ -38,24 +35,14 @@ class Parsed:
     def __init__(self, container: Any, tensors: Sequence[Row] | Sequence[Tensor], files: Iterable[str] = ()) -> None:
         self.container = container
         self.files = list(files)
-        self.rows: dict[str, Row] = {}
-        """The tensors by their unique names."""
-        self._given = tensors
-
-    @cached_property
-    def tensors(self) -> list[Tensor]:
+        self.tensors = [Tensor(*each) if isinstance(each, tuple) else each for each in tensors]
         """The tensors as they were read."""
-        return list(starmap(Tensor, self.rows.values()))
+        self.named: dict[str, Tensor] = {}
+        """The same, by their unique names."""
 
     @cached_property
-    def named(self) -> dict[str, Tensor]:
-        return dict(zip(self.rows, self.tensors, strict=True))
-
-    @cached_property
-    def graph(self) -> Graph:
-        """What the format's `graph` gives."""
-        with Paused():
-            return self._make_graph(self)
+    def rows(self) -> dict[str, Row]:
+        return {name: as_row(tensor) for name, tensor in self.named.items()}
 
     def fault(self, tensor: Tensor, cause: str) -> FormatError:
         """The error for a tensor whose description is wrong. Override it to point at that description."""
@@ -75,32 +62,19 @@ class Parsed:
         self._make_graph = make_graph
         vars(self).setdefault("weights_only", weights_only)
         self.files = list(dict.fromkeys([reader.entry, *(self.files or reader.source.files)]))
-        rows, self._given = cast(Sequence[Row], self._given), ()
-        objects = cast(Sequence[Tensor], rows) if rows and isinstance(rows[0], Tensor) else None
-        if objects is not None:
-            self.tensors, rows = list(objects), list(map(as_row, objects))
-        self.rows = dict(zip(map(_NAME, rows), rows, strict=True))
-        if len(self.rows) < len(rows):
-            names = unique_names(list(map(_NAME, rows)))
-            self.rows = {name: (name, *row[1:]) for name, row in zip(names, rows, strict=True)}
-            for tensor, name in zip(objects or list[Tensor](), names, strict=False):
+        self.named = {tensor.name: tensor for tensor in self.tensors}
+        if len(self.named) < len(self.tensors):
+            self.named = dict(zip(unique_names([tensor.name for tensor in self.tensors]), self.tensors, strict=True))
+            for name, tensor in self.named.items():
                 tensor.name = name
-        self._check(rows)
-
-    def _check(self, rows: Sequence[Row]) -> None:
         # A model has few different forms, however many tensors it has.
-        faults = {form: cause for form in set(map(_FORM, rows)) if (cause := _form_fault(*form))}
-        outside = any(start < 0 or start + size > storage.size for _, _, _, storage, start, size, _ in rows)
-        if not (faults or outside):
-            return
+        faults = {form: cause for form in set(map(_FORM, self.tensors)) if (cause := _form_fault(*form))}
         for tensor in self.tensors:
-            if cause := faults.get((tensor.shape, tensor.codec, tensor.nbytes)):
+            if faults and (cause := faults.get(_FORM(tensor))):
                 raise self.fault(tensor, cause)
             if tensor.start < 0 or tensor.start + tensor.nbytes > tensor.storage.size:
-                room = tensor.storage.size
-                raise self.fault(
-                    tensor, f"has {tensor.nbytes:,} bytes at {tensor.start:,}, outside its {room:,} bytes of data"
-                )
+                room = f"outside its {tensor.storage.size:,} bytes of data"
+                raise self.fault(tensor, f"has {tensor.nbytes:,} bytes at {tensor.start:,}, {room}")
 
 
 def _form_fault(shape: tuple[int, ...], codec: Any, nbytes: int) -> str | None:
@@ -151,7 +125,7 @@ class Changes:
     @cached_property
     def restructured(self) -> bool:
         """Whether tensors were added, removed, moved, or given another shape or dtype."""
-        if self._base is None or [tensor.name for tensor in self.tensors] != list(self._base.rows):
+        if self._base is None or [tensor.name for tensor in self.tensors] != list(self._base.named):
             return True
         return any((old.shape, old.codec.dtype_name) != (new.shape, new.codec.dtype_name) for old, new in self.edits)
 

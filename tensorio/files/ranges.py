@@ -26,7 +26,7 @@ SMALL_FILE = 1 << 17
 _BLOCK = 1 << 16
 """Small tensors are lent from blocks of this size, since a read for each would cost more than their bytes."""
 _PAGE = 4096
-_NO_BLOCK = -1, memoryview(b"")
+_NOTHING = memoryview(b""), -1
 
 
 def pinned(buffer: Any) -> memoryview:
@@ -38,17 +38,6 @@ def pinned(buffer: Any) -> memoryview:
     array = np.frombuffer(buffer, np.uint8)
     array.flags.writeable = False
     return array.data
-
-
-def memory_for(start: int, size: int) -> Bytes:
-    """New memory, aligned for any dtype, for `size` bytes that lie at `start` of a file."""
-    if size < 64 * _PAGE:
-        return np.empty(size, np.uint8)
-    # The kernel copies 2.5 times slower on AMD processors if the target lies a few bytes after the source within its
-    # page, as numpy's own alignment often has it. So the two are put half a page apart.
-    memory = np.empty(size + _PAGE, np.uint8)
-    skip = (start // 64 * 64 + _PAGE // 2 - memory.__array_interface__["data"][0]) % _PAGE
-    return memory[skip : skip + size]
 
 
 class File:
@@ -75,7 +64,9 @@ class File:
         self._kept = 0
         self._last_read = range(0)
         self._lent: WeakValueDictionary[tuple[int, int], Bytes] | None = None
-        self._block: tuple[int, memoryview] = _NO_BLOCK
+        self._latest = _NOTHING
+        """The window that `read` last used, and its start."""
+        self._block = _NOTHING
         """The block that was last lent from, and its start. It stays, as the next tensor is likely in it."""
 
     @property
@@ -95,7 +86,8 @@ class File:
     def close(self) -> None:
         """Let go of the file and of what was read from it. What has been lent stays valid."""
         with self._lock:
-            self._starts, self._windows, self._kept, self._block = [], [], 0, _NO_BLOCK
+            self._starts, self._windows, self._kept = [], [], 0
+            self._latest = self._block = _NOTHING
 
     def changed(self) -> FormatError:
         return FormatError("has changed since it was opened; open it again", self.label, kind="changed")
@@ -103,7 +95,9 @@ class File:
     def read(self, start: int, stop: int) -> memoryview:
         if stop - start > self.small:
             return self._fresh(start, stop - start).data
-        buffer, first = self.window(start, stop - start)
+        buffer, first = self._latest
+        if start < first or stop - first > len(buffer):
+            buffer, first = self._latest = self.window(start, stop - start)
         return buffer[start - first : stop - first]
 
     def window(self, start: int, least: int) -> tuple[memoryview, int]:
@@ -138,7 +132,7 @@ class File:
             self._kept += len(buffer)
 
     def prefetch(self, ranges: Iterable[tuple[int, int]]) -> None:
-        """Say which small ranges, as starts and stops, are about to be read. A distant file fetches them together."""
+        """Say which small ranges, as starts and stops, are about to be read. A remote file fetches them together."""
 
     def _read_ahead(self, start: int) -> int:
         """How much to read at `start`: more each time while reading goes straight on, and little after a jump."""
@@ -146,7 +140,7 @@ class File:
         if not last:
             return _PAGE
         if self.will_be_read and len(self._starts) > 2 and self.size - start <= self.most_kept // 2:
-            return self.size - start  # headers are strewn all over it, and one read is quicker than many
+            return self.size - start  # headers lie all through it, and one read is quicker than many
         if last.start <= start <= last.stop + self.small:
             return min(len(last) + min(len(last), _BLOCK), 1 << 20)
         return self.least_window
@@ -158,12 +152,12 @@ class File:
         """
         if size > self.small:
             return self._shared(start, size).data, 0
-        first, block = self._block
+        block, first = self._block
         offset = start % _BLOCK
         if start - offset != first:
             first = start - offset
             block = self._shared(first, min(_BLOCK + self.small, self.size - first)).data
-            self._block = first, block
+            self._block = block, first
         return block, offset
 
     def _shared(self, start: int, size: int) -> Bytes:
@@ -188,7 +182,7 @@ class File:
             self.fill(start + done, memory[done:] if done else memory)
 
     def _fresh(self, start: int, size: int) -> Bytes:
-        memory = memory_for(start, size)
+        memory = np.empty(size, np.uint8)
         self.read_into(start, memory)
         return np.frombuffer(memory.data.toreadonly(), np.uint8)
 
@@ -273,6 +267,6 @@ class Stream(File):
 
 def whole(file: File) -> Bytes:
     """All of a file, read now."""
-    memory = memory_for(0, file.size)
+    memory = np.empty(file.size, np.uint8)
     file.read_into(0, memory)
     return memory

@@ -257,7 +257,7 @@ class Schedule:
 def scheduled(
     payloads: Iterable[fields.Payload], progress: Callable[[int, int], object] | None, small_first: bool
 ) -> Iterator[None]:
-    """Have the distant parts of these payloads fetched ahead of their use."""
+    """Have the remote parts of these payloads fetched ahead of their use."""
     parts = fields.Rope(payloads).parts
     regions = [part for part in parts if isinstance(part, fields.Region) and isinstance(part.file, Remote)]
     # What came with the header is not fetched again.

@@ -53,7 +53,7 @@ class Source:
         self.store: Store | None = None
         """The entry's folder, if it lies behind a URL."""
         self._failures: dict[str, FormatError] = {}
-        """Why distant files could not be opened, so that they are asked for once."""
+        """Why remote files could not be opened, so that they are asked for once."""
         if isinstance(source, str) and source.startswith("file://"):
             from urllib.request import url2pathname
 
@@ -183,7 +183,7 @@ class Source:
     def beside(self, name: str) -> list[str]:
         """The names of the files in the folder where the file `name` is, or should be."""
         folder = posixpath.dirname(paths.normal(name))
-        if self.folder is None or not paths.stays_inside(name):  # a distant folder is not searched
+        if self.folder is None or not paths.stays_inside(name):  # a remote folder is not searched
             return [other for other in self._given if posixpath.dirname(other) == folder and self.store is None]
         try:
             listed = places.listing(os.path.join(self.folder, folder))[0]
@@ -219,7 +219,7 @@ class Source:
         )
 
     def expect(self, names: Sequence[str]) -> None:
-        """Say which files are about to be read, so that a distant source can fetch their headers side by side."""
+        """Say which files are about to be read, so that a remote source can fetch their headers side by side."""
         if self.store is not None:
             from tensorio.files import remote
 
@@ -246,7 +246,7 @@ class Source:
         progress: Callable[[int, int], object] | None = None,
         small_first: bool = True,
     ) -> AbstractContextManager[None]:
-        """For a job that is about to read these payloads: if they are distant, fetch them ahead, neighbours together.
+        """For a job that is about to read these payloads: if they are remote, fetch them ahead, neighbours together.
 
         With `small_first`, the job takes the small ones before all others. `progress` gets the bytes done and in all.
         """

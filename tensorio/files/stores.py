@@ -11,7 +11,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 from tensorio.errors import Error, FormatError, MissingFileError
 from tensorio.files import local, paths
-from tensorio.files.ranges import File, Snapshot, Stream, memory_for
+from tensorio.files.ranges import File, Snapshot, Stream
 from tensorio.files.remote import Remote
 
 T = TypeVar("T")
@@ -53,7 +53,7 @@ class Store:
         try:
             return url_to_fs(self.url, **self.options)[0]
         except (ImportError, ValueError, TypeError, OSError) as error:  # fsspec names the package that a scheme needs
-            raise Error(f"cannot reach {paths.shown(self.url)}: {_told(error)}") from None
+            raise Error(f"cannot reach {paths.shown(self.url)}: {_without_secrets(error)}") from None
 
     def _path_of(self, name: str) -> str:
         """A file's path within its file system."""
@@ -64,7 +64,7 @@ class Store:
         return paths.shown(self._folder) + re.sub(r"\?[\w-]+=.*", "", name)
 
     def asking(self, name: str, request: Callable[[], T]) -> T:
-        """The result of a request about a file. Its failure is told in our words, which hold no secret."""
+        """The result of a request about a file. A failure gets a message of ours, which holds no secret."""
         try:
             return request()
         except Error:
@@ -162,25 +162,29 @@ class WebStore(Store):
         url, label, first_seen = self.url_of(name), self.label(name), dict[str, Any]()
 
         def get(start: int, stop: int) -> bytes | memoryview:
-            part = memoryview(b"")
+            extent: range | None = None
 
-            async def receive(response: Any) -> None:
-                nonlocal part
+            async def validate(response: Any) -> None:
+                nonlocal extent
                 extent, state = _state_of(response, label, start)
                 if first_seen and state != first_seen:
                     raise File(label, 0).changed()
                 if extent or first_seen:  # a cache may send all of a file once, though it has sent ranges before
-                    part = await _body(response, extent or range(state["size"]), start, stop, label)
+                    extent = extent or range(state["size"])
                     first_seen.update(state)
                 elif (response.content_length or _MOST_IN_MEMORY) >= _MOST_IN_MEMORY:
                     response.close()
                     raise _WholeFile
 
             # fsspec shows the response to none but this hook of aiohttp.
-            rest: bytes = self._system.cat_file(
-                url, start, stop, headers=self._headers, raise_for_status=receive, read_bufsize=_BUFFER
+            body: bytes = self._system.cat_file(
+                url, start, stop, headers=self._headers, raise_for_status=validate, read_bufsize=_BUFFER
             )
-            return part or rest
+            if extent is None:
+                return body
+            if len(body) != len(extent):
+                raise FormatError(_DROPPED if len(body) < len(extent) else _OTHER_BYTES, label, kind="unreadable")
+            return memoryview(body)[start - extent.start : stop - extent.start]
 
         def begin() -> File:
             try:
@@ -210,19 +214,6 @@ class WebStore(Store):
         with tempfile.TemporaryFile() as file:
             self._system.get_file(url, file, headers=self._headers)
             return local.unnamed(label, file)
-
-
-async def _body(response: Any, extent: range, start: int, stop: int, label: str) -> memoryview:
-    """The bytes from `start` to `stop` of a file, as far as a response that holds its `extent` has them."""
-    memory, position = memory_for(start, min(stop, extent.stop) - start).data, extent.start - start
-    # Each piece is put in place while the processor's cache has it. To join them later takes twice as long.
-    async for piece, _ in response.content.iter_chunks():
-        wanted = memoryview(piece)[max(-position, 0) : max(len(memory) - position, 0)]
-        memory[max(position, 0) : max(position, 0) + len(wanted)] = wanted
-        position += len(piece)
-    if start + position != extent.stop:
-        raise FormatError(_DROPPED if start + position < extent.stop else _OTHER_BYTES, label, kind="unreadable")
-    return memory.toreadonly()
 
 
 def _state_of(response: Any, label: str, start: int) -> tuple[range | None, dict[str, Any]]:
@@ -259,7 +250,7 @@ def _version(details: Mapping[str, Any]) -> list[Any]:
     return [details.get(key) for key in _VERSION_KEYS]
 
 
-def _told(error: Exception) -> str:
+def _without_secrets(error: Exception) -> str:
     """Another library's error. Its words are left out if they may quote a URL, and so a secret."""
     text = str(error)
     return type(error).__name__ if re.search(r"://|[?@%]", text) else f"{type(error).__name__}: {text[:200]}"
@@ -276,4 +267,4 @@ def _failure(error: Exception, label: str) -> FormatError:
         return FormatError(_LOG_IN.format(""), label, kind="unreadable")
     if name in ("ClientPayloadError", "ServerDisconnectedError", "ConnectionResetError", "ClientOSError"):
         return FormatError(_DROPPED, label, kind="unreadable")
-    return FormatError(f"cannot be fetched: {_told(error)}", label, kind="unreadable")
+    return FormatError(f"cannot be fetched: {_without_secrets(error)}", label, kind="unreadable")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Collection, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any, NamedTuple
@@ -22,14 +22,14 @@ from tensorio.model import Model
 from tensorio.ops.arranging import arranged
 from tensorio.ops.opening import using
 from tensorio.schemas import fields
-from tensorio.tensor import PART, Row, Tensor, as_row
+from tensorio.tensor import PART, Tensor
 
 _SMALL = 1 << 16
 """Tensors of fewer bytes are not worth a thread."""
 _CACHED = 1 << 20
 """The bytes of one read: few enough that a checksum finds them in the cache."""
 _STRETCH = 1 << 25
-"""How many bytes of a distant model are taken before going on to the next ones."""
+"""How many bytes of a remote model are taken before going on to the next ones."""
 _STEP = 1 << 16
 """Values per step of `load_steps`: a fraction of a millisecond for any codec."""
 
@@ -68,45 +68,25 @@ def load(
     options: those of `open`.
     """
     with _model_of(source, options) as model:
-        rows: Collection[Row] = () if layout or select or dequantize else model.unedited_rows().values()
-        rows = rows or list(map(as_row, arranged(model, layout, select, dequantize)))
-        files = model.binding.source
+        tensors, files = arranged(model, layout, select, dequantize), model.binding.source
         if files.store is None:
             with Paused():
-                return _copies(rows)
-        # Distant bytes are taken in the order that they arrive, so that they need not wait in memory.
-        with files.scheduled((Tensor(*row).payload for row in rows), progress, small_first=False):
-            stretches = threads.batches(list(rows), lambda row: row[5], _STRETCH)
+                return _copies(tensors)
+        # Remote bytes are taken in the order that they arrive, so that they need not wait in memory.
+        with files.scheduled((tensor.payload for tensor in tensors), progress, small_first=False):
+            stretches = threads.batches(tensors, lambda tensor: tensor.nbytes, _STRETCH)
             return {name: array for stretch in stretches for name, array in _copies(stretch).items()}
 
 
-def _copies(rows: Iterable[Row]) -> dict[str, Array]:
+def _copies(tensors: Iterable[Tensor]) -> dict[str, Array]:
     """The values of tensors as arrays of their own. Large ones are read or decoded on all cores."""
     arrays: dict[str, Any] = {}
     jobs: list[_Job] = []
-    # Small tensors are copied from a window of their storage, which serves many of them.
-    held, window, first, edge = None, memoryview(b""), 0, 0
-    for row in rows:
-        name, shape, codec, storage, start, size, _ = row
-        if size >= _SMALL:
-            jobs += _jobs(Tensor(*row), arrays, PART)
-        elif size and storage.data is not None and (type(codec) is Plain or (codec.unit and not codec.is_view)):
-            if storage is not held or not first <= start <= edge - size:
-                # Some formats store their tensors last to first.
-                window, first = fields.window_of(
-                    storage.data, start if start >= first else max(start - _SMALL, 0), 2 * _SMALL
-                )
-                held, edge = storage, first + len(window)
-            raw = window[start - first : start - first + size]
-            if type(codec) is Plain:
-                arrays[name] = ndarray(shape, codec.dtype, bytearray(raw))
-                continue
-            try:
-                arrays[name] = codec.decode(raw, shape)
-            except fields.Malformed:
-                arrays[name] = _copy(Tensor(*row))  # which fails again, and says where
+    for tensor in tensors:
+        if tensor.nbytes >= _SMALL:
+            jobs += _jobs(tensor, arrays, PART)
         else:
-            arrays[name] = _copy(Tensor(*row))
+            arrays[tensor.name] = _copy(tensor)
     if jobs:
         batches = list(threads.batches(jobs, lambda job: job[0], PART))
         threads.spread(lambda batch: [job() for _, job in batch], batches)
@@ -145,11 +125,11 @@ def _in_steps(tensors: list[Tensor], budget: float) -> Generator[Progress, None,
     arrays: dict[str, Any] = {}
     done, total, deadline = 0, sum(tensor.nbytes for tensor in tensors), time.perf_counter()
     for tensor in tensors:
-        is_distant = tensor.storage.origin is not None and tensor.storage.origin.distant
-        jobs = _jobs(tensor, arrays, PART if is_distant else _STEP)
+        is_remote = tensor.storage.origin is not None and tensor.storage.origin.distant
+        jobs = _jobs(tensor, arrays, PART if is_remote else _STEP)
         for number, (count, job) in enumerate(jobs):
             progress = Progress(done + tensor.nbytes * number // len(jobs), total)
-            is_long = count > _STEP or is_distant
+            is_long = count > _STEP or is_remote
             if is_long or time.perf_counter() >= deadline:
                 yield progress
                 deadline = time.perf_counter() + budget
@@ -215,7 +195,7 @@ def _direct_jobs(tensor: Tensor, arrays: dict[str, Any], step: int) -> list[_Job
     regions = [part for part in payload.parts if isinstance(part, fields.Region)]
     if len(regions) < len(payload.parts):
         return []
-    memory, width = ranges.memory_for(regions[0].start, tensor.nbytes), tensor.dtype.itemsize
+    memory, width = np.empty(tensor.nbytes, np.uint8), tensor.dtype.itemsize
     arrays[tensor.name] = ndarray(tensor.shape, tensor.dtype, memory)
 
     def read(file: ranges.File, offset: int, start: int, size: int) -> None:
