@@ -20,7 +20,6 @@ A large model is several such files beside an index, by a convention of the Hugg
 `safetensors/src/tensor.rs` and the README in <https://github.com/huggingface/safetensors>.
 """
 
-from operator import itemgetter
 from typing import Any
 
 from construct import Int64ul, Prefixed, Struct, Tell, this
@@ -79,7 +78,9 @@ def entries_of(header: Any) -> dict[str, Any]:
     """The tensors' entries in a header, by name."""
     entries = dict(header.value if isinstance(header, Document) else header)
     entries.pop(METADATA, None)
-    return dict(zip(entries, Entry.keyed(entries.values()), strict=True))
+    if list in map(type, entries.values()):
+        return dict(zip(entries, Entry.keyed(entries.values()), strict=True))
+    return entries
 
 
 # Some writers put numbers in the metadata. The reference refuses that, but the weights are intact.
@@ -88,7 +89,7 @@ HeaderText = Json(Entries, multiple=8, embedded=True, lenient=_AnyMetadata)
 
 
 def data_size(header: Any) -> int:
-    return int(max(map(itemgetter(1), HeaderText.columns(header).cells["data_offsets"]), default=0))
+    return int(max([entry["data_offsets"][1] for entry in entries_of(header).values()], default=0))
 
 
 File = Struct(

@@ -11,8 +11,7 @@ from copy import copy
 from functools import partial
 from itertools import chain
 from operator import itemgetter
-from types import GenericAlias
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Self
 
 from ...fields.base import Draw
 from .. import Member, RecordType
@@ -50,12 +49,6 @@ class Shape:
 
     def _accepts(self, values: list[Any]) -> bool:
         return True
-
-    def annotation(self) -> object:
-        """A type by which msgspec decodes the usual values of this shape, and refuses all that `accepts` would."""
-        from msgspec import Meta
-
-        return Annotated[str, Meta(pattern="(?!)")]  # nothing fits, so the text is read the slow way
 
     def child(self, value: object, key: Key) -> Shape:
         """The shape of `value[key]`."""
@@ -105,9 +98,6 @@ class Text(Shape):
     def _accepts(self, values: list[Any]) -> bool:
         return not self.choices or set(values).issubset(self.choices)
 
-    def annotation(self) -> object:
-        return Literal[tuple(self.choices)] if self.choices else str
-
     def draw(self, draw: Draw) -> object:
         return draw.choice(self.choices) if self.choices else draw.text()
 
@@ -125,11 +115,6 @@ class Natural(Shape):
     def _accepts(self, values: list[Any]) -> bool:
         # With none negative, a small sum settles it at a third of the cost of `max`.
         return bool(min(values) >= 0 and (sum(values) <= self.most or max(values) <= self.most))
-
-    def annotation(self) -> object:
-        from msgspec import Meta
-
-        return Annotated[int, Meta(ge=0, le=self.most)]
 
     def draw(self, draw: Draw) -> object:
         return draw.integer(0, 5 if self.mark else self.most)
@@ -174,13 +159,6 @@ class Items(Shape):
             return False
         return self.item.accepts(list(chain.from_iterable(values)))
 
-    def annotation(self) -> object:
-        from msgspec import Meta
-
-        return Annotated[
-            GenericAlias(tuple, (self.item.annotation(), ...)), Meta(min_length=self.least, max_length=self.most)
-        ]
-
     def child(self, value: object, key: Key) -> Shape:
         return self.item
 
@@ -204,9 +182,6 @@ class Object(Shape):
         self.types = frozenset({dict, list} if positional else {dict})
         self.text = f"a `{title}` object"
 
-    def required_names(self) -> list[str]:
-        return [name for name, member in self.members.items() if member.required]
-
     def keyed(self, values: Iterable[Any]) -> list[Any]:
         """The values as dicts, whichever way they were written."""
         return [value if type(value) is dict else dict(zip(self.members, value, strict=True)) for value in values]
@@ -222,13 +197,6 @@ class Object(Shape):
         except (KeyError, ValueError):
             return False
         return self.others is ANYTHING or self.others.accepts(list(chain.from_iterable(map(self._others_in, values))))
-
-    def annotation(self) -> object:
-        from msgspec import defstruct
-
-        # An object with any further key is refused, and then read the slow way.
-        members = [(name, self.members[name].annotation()) for name in self.required_names()]
-        return defstruct(self.title, members, forbid_unknown_fields=True, gc=False)
 
     def _others_in(self, value: dict[str, Any]) -> Iterable[Any]:
         if not self.members.keys().isdisjoint(value.keys()):

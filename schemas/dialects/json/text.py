@@ -6,36 +6,22 @@ import json
 import marshal
 import re
 from collections.abc import Iterable, Iterator
-from functools import cached_property, partial
+from functools import partial
 from itertools import pairwise
-from operator import attrgetter, itemgetter
-from types import GenericAlias
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...fields.base import FOLDED, Detail, Draw, Limit, Malformed, Span, key_step
 from ...fields.expressions import STRICT
 from ...fields.rope import Data, Payload
 from .. import Dialect, RecordType
-from .shapes import ANYTHING, Key, Object, Shape
+from .shapes import ANYTHING, Key, Shape
 
 MAX_JSON_BYTES = 1 << 30
 """The longest JSON text."""
 
-_WORTH_MSGSPEC = 1 << 15
-"""A shorter text is read sooner than msgspec is imported."""
 _BETWEEN = re.compile(r"(?:\xef\xbb\xbf)?[ \t\r\n,:]*")
 _UNFINISHED = re.compile(r"(-|[.eE][+-]?|t(ru?)?|f(a(ls?)?)?|n(ul?)?|\\?u[0-9a-fA-F]{0,4})?\s*")
 _scan = json.JSONDecoder().raw_decode
-
-
-class Columns(NamedTuple):
-    """An object whose undeclared keys all hold records of one kind, as a table."""
-
-    members: dict[str, Any]
-    """The values of the declared keys."""
-    keys: list[str]
-    cells: dict[str, list[Any]]
-    """For each required member of the records, its value in each of them. An array may be a tuple."""
 
 
 class Document:
@@ -44,21 +30,6 @@ class Document:
     def __init__(self, value: Any, text: bytes = b"") -> None:
         self.value = value
         self.text = text
-
-    @classmethod
-    def unread(cls, text: bytes, columns: Columns) -> Document:
-        """A valid text whose value is made only if it is asked for. Its `columns` serve most purposes."""
-        document = cls.__new__(cls)
-        vars(document).update(text=text, columns=columns)
-        return document
-
-    @cached_property
-    def value(self) -> Any:
-        return json.loads(self.text)
-
-    @property
-    def is_unread(self) -> bool:
-        return "value" not in vars(self)
 
     def updated(self, members: dict[str, Any]) -> Document:
         """A copy of an object with some of its members set."""
@@ -109,8 +80,6 @@ class Json(Dialect):
         return self._read(raw, start, self.shape), len(data)
 
     def _read(self, raw: bytes, start: int, shape: Shape) -> Document:
-        if len(raw) >= _WORTH_MSGSPEC and shape is self.shape and (document := self._read_quickly(raw, start)):
-            return document
         try:
             value = json.loads(
                 raw.decode() if self.embedded else raw, parse_constant=partial(_refuse_constant, raw, start)
@@ -131,51 +100,6 @@ class Json(Dialect):
         _check(shape, value, raw, start)
         return Document(value, raw)
 
-    def _read_quickly(self, raw: bytes, start: int) -> Document | None:
-        """None for all that msgspec refuses. `json` then reads it, or says what is wrong."""
-        import msgspec
-
-        try:
-            if self._records is None:
-                value = msgspec.json.decode(raw)
-                _check(self.shape, value, raw, start)
-                return Document(value, raw)
-            assert isinstance(self.shape, Object)
-            texts = msgspec.json.decode(raw, type=dict[str, msgspec.Raw])
-            members = {name: msgspec.json.decode(texts.pop(name)) for name in self.shape.members if name in texts}
-            records = self._decoder.decode(b"[%s]" % b",".join(texts.values()))
-        except (ValueError, RecursionError, msgspec.DecodeError):
-            return None
-        if not self.shape.accepts([members]):
-            return None
-        cells = {name: list(map(attrgetter(name), records)) for name in self._records.required_names()}
-        return Document.unread(raw, Columns(members, list(texts), cells))
-
-    @cached_property
-    def _records(self) -> Object | None:
-        """The shape of the records, if the text is a table of them."""
-        others = self.shape.others if isinstance(self.shape, Object) else None
-        return others if isinstance(others, Object) else None
-
-    @cached_property
-    def _decoder(self) -> Any:
-        import msgspec
-
-        assert self._records
-        return msgspec.json.Decoder(GenericAlias(list, self._records.annotation()))
-
-    def columns(self, document: Any) -> Columns:
-        """A `Document` or a plain value of this field, as a table."""
-        if isinstance(document, Document) and document.is_unread:
-            columns: Columns = vars(document)["columns"]
-            return columns
-        assert self._records and isinstance(self.shape, Object)
-        rest = dict(document.value if isinstance(document, Document) else document)
-        members = {name: rest.pop(name) for name in self.shape.members if name in rest}
-        records = self._records.keyed(rest.values())
-        cells = {name: list(map(itemgetter(name), records)) for name in self._records.required_names()}
-        return Columns(members, list(rest), cells)
-
     def _unreadable(self, cause: str, offset: int, cut: bool) -> Malformed:
         if cut and not self.embedded:
             return Malformed(cause, offset, kind="truncated", missing=1)
@@ -183,8 +107,6 @@ class Json(Dialect):
 
     def write(self, value: Any, /, *args: Any) -> Payload:
         document = value if isinstance(value, Document) else Document(value)
-        if document.is_unread:
-            return document.text
         old = json.loads(document.text.rstrip(b"\0") if self.lenient else document.text) if document.text else None
         if document.text and _same(old, document.value):
             return document.text

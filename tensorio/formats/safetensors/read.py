@@ -72,12 +72,14 @@ def read(reader: Reader) -> Safetensors:
 
 
 def _rows(reader: Reader, name: str, file: Any) -> tuple[list[Row], bool]:
-    """A file's tensors, made a column at a time to keep the work in C, and whether they simply follow one another."""
-    _, entries, cells = safetensors.HeaderText.columns(file["header"])
+    """A file's tensors, and whether they simply follow one another."""
+    entries = safetensors.entries_of(file["header"])
     if not entries:
         return [], True
-    codes, shapes, spans = cells["dtype"], list(map(tuple, cells["shape"])), cells["data_offsets"]
-    starts, stops = list(map(itemgetter(0), spans)), list(map(itemgetter(1), spans))
+    codes = [entry["dtype"] for entry in entries.values()]
+    shapes = [tuple(entry["shape"]) for entry in entries.values()]
+    starts = [entry["data_offsets"][0] for entry in entries.values()]
+    stops = [entry["data_offsets"][1] for entry in entries.values()]
     storage = reader.storage(name, file["data_start"], max(stops))
     types, sizes = map(CODECS.__getitem__, codes), map(sub, stops, starts)
     rows: list[Row] = list(zip(entries, shapes, types, repeat(storage), starts, sizes, repeat(None)))
@@ -91,7 +93,7 @@ def _rows(reader: Reader, name: str, file: Any) -> tuple[list[Row], bool]:
 
 
 def _are_tiled(reader: Reader, name: str, rows: list[Row]) -> bool:
-    """Whether sorted tensors cover their data exactly. A lenient reading allows gaps, and twins on the same bytes."""
+    """Whether sorted tensors cover their data exactly. A lenient reading allows gaps, and shared bytes."""
     misplaced = placing.first_misplaced(map(_EXTENT, rows))
     if misplaced and (reader.strict or placing.overlapping(list(set(map(_EXTENT, rows))))):
         cause = "overlaps the tensor before it, or leaves a gap after that one"
@@ -104,4 +106,4 @@ def _fault(reader: Reader, file: str | None, key: str, cause: str) -> FormatErro
 
 
 def metadata_of(file: Any) -> dict[str, Any]:
-    return safetensors.HeaderText.columns(file["header"]).members.get(safetensors.METADATA) or {}
+    return file["header"].value.get(safetensors.METADATA) or {}

@@ -37,7 +37,7 @@ def _has_lone_surrogate(header: Any) -> bool:
 
 def repeated_keys(header: Any) -> Iterator[tuple[str, bool]]:
     """The declared keys that an object has twice, and whether with one value. A tensor's name may be repeated."""
-    members, count = list(safetensors.Entry.members), len(safetensors.HeaderText.columns(header).keys)
+    members, count = list(safetensors.Entry.members), len(safetensors.entries_of(header))
     limits = {safetensors.METADATA: 1} | dict.fromkeys(members, count)
     if all(header.text.count(b'"%s"' % key.encode()) <= most for key, most in limits.items()):
         return

@@ -10,7 +10,7 @@ from math import prod
 from operator import itemgetter, mul, sub
 from typing import Any
 
-from tensorio.adapter.reader import Reader, Reading
+from tensorio.adapter.reader import Reader
 from tensorio.codecs import Codec
 from tensorio.errors import FormatError
 from tensorio.formats.tfjs import entries, misfits
@@ -60,25 +60,21 @@ def read(reader: Reader, group: Group, codecs: list[Codec], is_last: bool) -> li
     if reader.header_only and not all(file in source for file in files):
         return _unread_rows(reader, group, shapes, codecs, sizes)
     group.sizes = [len(source.read(file)) for file in files]
-    if STRINGS not in codecs and sum(sizes) == sum(group.sizes):
-        # The schema would only slice the shards at these sizes, so that is left to whoever repeats the reading.
-        reader.readings.append(Reading(tfjs.Weights, files, {"entries": group.entries}))
-    else:
-        try:
-            parsed = reader.parse(tfjs.Weights, files, entries=group.entries, strict=False, partial=False)
-        except FormatError as error:
-            if error.kind != "truncated":
-                raise
-            if reader.header_only:
-                return _unread_rows(reader, group, shapes, codecs, sizes)
-            raise _too_short(reader, group, sizes, error) from None
-        sizes = [len(getattr(values, "raw", values)) for values in parsed["weights"]]
-        group.surplus = parsed["surplus"]
-        if len(group.surplus) and not reader.header_only:
-            # Surplus in an earlier group shifts the later ones, since TensorFlow.js joins them all.
-            group.copies = misfits.copies(source.joined(files), sum(sizes)) if is_last else 1
-            if reader.strict and group.copies == 1:
-                raise too_long(reader, group)
+    try:
+        parsed = reader.parse(tfjs.Weights, files, entries=group.entries, strict=False, partial=False)
+    except FormatError as error:
+        if error.kind != "truncated":
+            raise
+        if reader.header_only:
+            return _unread_rows(reader, group, shapes, codecs, sizes)
+        raise _too_short(reader, group, sizes, error) from None
+    sizes = [len(getattr(values, "raw", values)) for values in parsed["weights"]]
+    group.surplus = parsed["surplus"]
+    if len(group.surplus) and not reader.header_only:
+        # Surplus in an earlier group shifts the later ones, since TensorFlow.js joins them all.
+        group.copies = misfits.copies(source.joined(files), sum(sizes)) if is_last else 1
+        if reader.strict and group.copies == 1:
+            raise too_long(reader, group)
     if reader.strict and not reader.header_only and (short := misfits.displaced(files, group.sizes)) is not None:
         cause = "is the one short shard of its group but not the last, so shard files were probably swapped"
         raise source.error(f"{cause}; if the order is right, pass `strict=False`", files[short], 0, kind="shard-order")
