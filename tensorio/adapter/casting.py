@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import accumulate, pairwise
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tensorio import codecs
+from tensorio.adapter.graph import Graph, has_only
 from tensorio.adapter.names import matching
 from tensorio.adapter.options import CastOptions
 from tensorio.errors import CastError, Error
@@ -18,6 +19,8 @@ from tensorio.schemas import fields
 from tensorio.tensor import FEW, Tensor
 
 _GROUP = 256
+_FLOAT16_LOWEST = -65504
+_FLOAT16_LEAST_NORMAL = 2.0**-14
 
 
 def cast_plan(tensors: list[Tensor], options: CastOptions) -> list[str]:
@@ -36,6 +39,28 @@ def cast_plan(tensors: list[Tensor], options: CastOptions) -> list[str]:
     changed = {name for name in kinds if kinds[name] == kind} or {name for name in kinds if kinds[name]}
     pairs = zip(tensors, names, strict=True)
     return [wanted if name in changed and tensor.name not in spared else name for tensor, name in pairs]
+
+
+def castable(graph: Graph, dtype: str, is_worth_narrowing: Callable[[Tensor], bool]) -> list[str]:
+    """The tensors that can be stored as `dtype`, if the graph widens them to float32 before it computes."""
+    found = []
+    for name, tensor in graph.tensors.items():
+        stored = tensor.codec.dtype_name
+        if stored == dtype or name in graph.inputs or name in graph.outputs:
+            continue
+        if stored in ("float16", "bfloat16"):
+            if {use.kind.action for use in graph.uses(name)} == {"widen"}:
+                found.append(name)
+        elif stored == "float32" and is_worth_narrowing(tensor) and not graph.needs_exact(name) and _fits(tensor):
+            found.append(name)
+    return found
+
+
+def _fits(tensor: Tensor) -> bool:
+    """float16 lacks the least values, and float32's lowest, of which masks are made."""
+    is_tiny = has_only(tensor, lambda values: abs(values) < _FLOAT16_LEAST_NORMAL)
+    is_mask = has_only(tensor, lambda values: (values == 0) | (values < _FLOAT16_LOWEST))
+    return not (is_tiny or is_mask) or has_only(tensor, lambda values: values == 0)
 
 
 def kept(tensors: Iterable[Tensor], options: CastOptions) -> set[str]:

@@ -6,15 +6,18 @@ An edge has one name in the whole model. That of a stored tensor is the tensor's
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from tensorio import codecs
+from tensorio.adapter.names import unique_names
 from tensorio.codecs import Array
 from tensorio.tensor import FEW, Role, Tensor
+
+K = TypeVar("K", bound=Hashable)
 
 EVERY_SLOT = range(1 << 31)
 AFTER_FIRST = EVERY_SLOT[1:]
@@ -69,6 +72,29 @@ class OperatorKind(NamedTuple):
 
 
 UNKNOWN = OperatorKind()
+DECODES = OperatorKind(decodes=True)
+MOVES = OperatorKind(rearranges=(0,), settings=AFTER_FIRST)
+JOINS = OperatorKind(rearranges=EVERY_SLOT)
+ADDS = OperatorKind(action="add")
+MULTIPLIES = OperatorKind(action="multiply")
+SOFTMAX = OperatorKind(action="softmax")
+PERIODIC = OperatorKind(action="periodic", exact=EVERY_SLOT)
+ROUNDS = OperatorKind(exact=EVERY_SLOT)
+COMPARES = OperatorKind(exact=EVERY_SLOT, takes_infinity=True)
+SELECTS = OperatorKind(takes_infinity=True)
+BOUNDS = OperatorKind(settings=AFTER_FIRST, takes_infinity=True)
+"""For an operator that clips to its other operands, or fills with them."""
+
+
+def kinds(rows: Mapping[str, OperatorKind]) -> dict[str, OperatorKind]:
+    """A format's table of facts. Each key of `rows` is one or more types, with spaces between."""
+    return {type: kind for types, kind in rows.items() for type in types.split()}
+
+
+def edge_names(results: Mapping[K, str], tensors: Collection[str]) -> dict[K, str]:
+    """Names for results that differ from each other and from those of the tensors."""
+    names = unique_names([*tensors, *results.values()])
+    return dict(zip(results, names[len(tensors) :], strict=True))
 
 
 class Operator(NamedTuple):
@@ -97,7 +123,7 @@ class Operator(NamedTuple):
         cls, name: str, type: str, operands: Sequence[str | None], outputs: Sequence[str], **others: Any
     ) -> Operator:
         """An operator for a `Graph`, which sorts the operands into `inputs` and `weights`."""
-        return cls(name, type, (), outputs, (), operands=operands, **others)
+        return cls(name, type, [], outputs, [], operands=operands, **others)
 
     def operand(self, slot: int | None) -> str | None:
         return self.operands[slot] if slot is not None and slot < len(self.operands) else None
@@ -140,7 +166,10 @@ class Graph:
         self.inputs = frozenset(inputs)
         self.outputs = frozenset(outputs)
         self.operators = list(operators)
-        self._producers = {edge: index for index, found in enumerate(self.operators) for edge in found.outputs}
+        self._producers: dict[str, int] = {}
+        for index, operator in enumerate(self.operators):
+            for edge in operator.outputs:
+                self._producers.setdefault(edge, index)
         self._uses: dict[str, list[Use]] = defaultdict(list)
         self.operators = [self._completed(operator) for operator in self.operators]
         for operator in self.operators:
@@ -192,9 +221,8 @@ class Graph:
         """The uses of edges that nothing produces or, `in_order`, that no earlier operator does."""
         for index, operator in enumerate(self.operators):
             last = index if in_order else len(self.operators)
-            ready = (self.tensors, self.inputs)
             for slot, edge in enumerate(operator.operands):
-                if edge is None or any(edge in edges for edges in ready):
+                if edge is None or edge in self.tensors or edge in self.inputs:
                     continue
                 if self._producers.get(edge, last) >= last:
                     yield Use(operator, slot)
@@ -234,7 +262,7 @@ class Graph:
 
     def constants(self) -> set[str]:
         """Shapes, indices and axes, the settings of operators, scalars, masks, and fills that change nothing."""
-        return {name for name, tensor in self.tensors.items() if self._is_constant(tensor)}
+        return {name for name, tensor in self.tensors.items() if self.operators and self._is_constant(tensor)}
 
     def _is_constant(self, tensor: Tensor) -> bool:
         uses = self.consumers(tensor.name, moving)
@@ -248,12 +276,17 @@ class Graph:
             return True
         if not uses:
             return False
-        if tensor.codec.dtype_name in ("int64", "int32", "bool") or all(map(self._is_setting, uses)):
+        if tensor.codec.dtype_name in ("int64", "int32", "bool") or self.is_setting(tensor.name):
             return True
         if not _is_float(tensor) or any(map(self.parameter, self.uses(tensor.name))):
             return False
         first = (tensor.part(0, 1) if tensor.codec.unit else tensor.array()).flat[0]
         return has_only(tensor, lambda values: values == first) or is_mask(tensor)
+
+    def is_setting(self, name: str) -> bool:
+        """Whether a tensor is used only to say how operators work."""
+        uses = self.consumers(name, moving)
+        return bool(uses) and all(map(self._is_setting, uses))
 
     def _is_setting(self, use: Use) -> bool:
         if use.slot in use.kind.settings:

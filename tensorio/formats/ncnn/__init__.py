@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from tensorio.adapter.format import Example, Files, Format, Operator, Repaired, Scaled
+from tensorio.adapter.format import Example, Files, GraphFormat, Repaired, Scaled
+from tensorio.adapter.graph import Graph
 from tensorio.adapter.parsed import Changes
 from tensorio.adapter.reader import Reader
 from tensorio.adapter.registry import register
@@ -21,7 +22,7 @@ from tensorio.formats.ncnn.model import NcnnModel, build
 from tensorio.formats.ncnn.read import Ncnn
 from tensorio.formats.ncnn.script import inference_script
 from tensorio.schemas import fields, ncnn
-from tensorio.tensor import Role, Tensor
+from tensorio.tensor import Tensor
 
 Blob, Layout = ncnn.notation.Blob, ncnn.notation.Layout
 
@@ -32,7 +33,7 @@ _ZIP = b"PK\x03\x04"
 
 
 @register
-class NcnnFormat(Format[Ncnn]):
+class NcnnFormat(GraphFormat[Ncnn]):
     """Each blob is a tensor called `<layer>.<member>`, with its logical shape."""
 
     name = "ncnn"
@@ -56,19 +57,13 @@ class NcnnFormat(Format[Ncnn]):
     def describe(self, parsed: Ncnn) -> dict[str, Any]:
         return roles.described(parsed)
 
-    def roles(self, parsed: Ncnn) -> Mapping[str, Role]:
-        return roles.roles(parsed)
-
-    def operators(self, parsed: Ncnn) -> Iterable[Operator]:
-        return [Operator(it.name, it.type, it.inputs, it.outputs, it.tensors, it.floats()) for it in parsed.layers()]
+    def graph(self, parsed: Ncnn) -> Graph:
+        return roles.graph(parsed)
 
     def scales(self, parsed: Ncnn) -> Mapping[str, Scaled]:
         from tensorio.formats.ncnn import scales
 
         return scales.of_model(parsed.plan, parsed.named)
-
-    def constants(self, parsed: Ncnn) -> Collection[str]:
-        return roles.result_scales(parsed) | roles.indices(parsed)
 
     def runtime(self, parsed: Ncnn) -> Runtime:
         from tensorio.formats.ncnn import runtime
@@ -82,7 +77,8 @@ class NcnnFormat(Format[Ncnn]):
 
     def expects_non_finite(self, parsed: Ncnn) -> Collection[str]:
         # The rules look at scales themselves, and a negative index has the bits of a NaN.
-        return roles.weight_scales(parsed) | roles.result_scales(parsed) | roles.indices(parsed)
+        settings = filter(parsed.graph.is_setting, parsed.named)
+        return {*parsed.graph.non_finite(), *roles.weight_scales(parsed), *settings}
 
     def repair(self, name: str, parsed: Ncnn) -> Repaired:
         from tensorio.formats.ncnn import repair

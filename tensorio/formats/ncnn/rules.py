@@ -36,7 +36,13 @@ class _Fault(NamedTuple):
 
 def findings(parsed: Ncnn) -> Iterator[Finding]:
     reader, layers = parsed.reader, parsed.layers()
-    for faults in _header(parsed, layers), _types(parsed), _edges(layers), _params(layers, parsed):
+    for faults in (
+        _header(parsed, layers),
+        _types(parsed),
+        _dangling(parsed, layers),
+        _shared_edges(layers),
+        _params(layers, parsed),
+    ):
         for fault in islice(faults, _MOST):
             place = reader.source.label(reader.entry), reader.offset_of(fault.path)
             yield (Note if fault.is_note else Finding)(fault.kind, fault.message, *place)
@@ -92,28 +98,32 @@ def _types(parsed: Ncnn) -> Iterator[_Fault]:
     return iter(sorted(faults, key=lambda fault: fault.is_note))
 
 
-def _edges(layers: Sequence[Layer]) -> Iterator[_Fault]:
+def _dangling(parsed: Ncnn, layers: Sequence[Layer]) -> Iterator[_Fault]:
     has_inputs = any(layer.type == "Input" for layer in layers)
-    written, readers, shared = set[str](), dict[str, Layer](), None
+    first_reads: dict[str, int] = {}
+    for operator, slot in parsed.graph.dangling(in_order=True):
+        if slot < len(inputs := layers[operator.site].inputs):
+            first_reads.setdefault(inputs[slot], operator.site)
+    for edge, index in first_reads.items():
+        # A graph may do without `Input` layers, and leave it to the application to set its first edges.
+        is_fed = not has_inputs and index == 0
+        advice = "the application must set it" if is_fed else "ncnn cannot run it; correct the edge's name"
+        message = f"layer {layers[index].name!r} reads the edge {edge!r}, which no layer before it writes, so {advice}"
+        yield _Fault(message, ("layers", index, "edges"), "dangling-edge", is_fed)
+
+
+def _shared_edges(layers: Sequence[Layer]) -> Iterator[_Fault]:
+    """Only the first is noted."""
+    consumers: dict[str, Layer] = {}
     for index, layer in enumerate(layers):
-        for edge in dict.fromkeys(layer.inputs):
-            path = ("layers", index, "edges")
-            if edge not in written:
-                # A graph may do without `Input` layers, and leave it to the application to set its first edges.
-                is_fed = not has_inputs and not written.intersection(layer.inputs) and index == 0
-                advice = "the application must set it" if is_fed else "ncnn cannot run it; correct the edge's name"
-                message = f"layer {layer.name!r} reads the edge {edge!r}, which no layer before it writes, so {advice}"
-                yield _Fault(message, path, "dangling-edge", is_fed)
-                written.add(edge)
-            elif readers.setdefault(edge, layer) is not layer and shared is None:
+        for edge in layer.inputs:
+            if consumers.setdefault(edge, layer) is not layer:
                 message = (
-                    f"layers {readers[edge].name!r} and {layer.name!r} both read the edge {edge!r}. In its default "
+                    f"layers {consumers[edge].name!r} and {layer.name!r} both read the edge {edge!r}. In its default "
                     "light mode ncnn frees an edge after one use, and may crash if both run; put a Split between"
                 )
-                shared = _Fault(message, path, is_note=True)
-        written.update(layer.outputs)
-    if shared:
-        yield shared
+                yield _Fault(message, ("layers", index, "edges"), is_note=True)
+                return
 
 
 def _params(layers: Sequence[Layer], parsed: Ncnn) -> Iterator[_Fault]:

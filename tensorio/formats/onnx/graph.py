@@ -6,17 +6,8 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any
 
-from tensorio.adapter.graph import (
-    AFTER_FIRST,
-    BIAS,
-    EVERY_SLOT,
-    NORM,
-    UNKNOWN,
-    Graph,
-    Operator,
-    OperatorKind,
-    Parameter,
-)
+from tensorio.adapter import graph as facts
+from tensorio.adapter.graph import AFTER_FIRST, BIAS, EVERY_SLOT, NORM, Graph, Operator, OperatorKind, Parameter
 from tensorio.formats.onnx.read import Onnx
 from tensorio.formats.onnx.scopes import Node
 from tensorio.schemas import onnx
@@ -48,7 +39,6 @@ def _recurrent(gates: str) -> OperatorKind:
 _CONV, _DENSE = Parameter("weight", _convolution), Parameter("weight", _dense)
 _FACTOR = Parameter("weight")
 """A weight whose axes the operator does not tell, as on the left of a product."""
-_MOVES = OperatorKind(rearranges=(0,), settings=AFTER_FIRST)
 _ROWS = {
     "Conv ConvTranspose com.microsoft:FusedConv": OperatorKind({0: _FACTOR, 1: _CONV, 2: BIAS}),
     "ConvInteger": OperatorKind({0: _FACTOR, 1: _CONV}),
@@ -63,26 +53,26 @@ _ROWS = {
     "LSTM": _recurrent("iofg"),
     "GRU": _recurrent("zrn"),
     "RNN": _recurrent("h"),
-    "Identity Cast QuantizeLinear DequantizeLinear": OperatorKind(decodes=True),
-    "com.microsoft:QuantizeLinear com.microsoft:DequantizeLinear": OperatorKind(decodes=True),
+    "Identity Cast QuantizeLinear DequantizeLinear": facts.DECODES,
+    "com.microsoft:QuantizeLinear com.microsoft:DequantizeLinear": facts.DECODES,
     "CastLike": OperatorKind(decodes=True, settings=AFTER_FIRST),
-    "Reshape Flatten Squeeze Unsqueeze Slice Split Expand Tile GatherElements GatherND Trilu": _MOVES,
-    "Transpose": _MOVES._replace(action="transpose"),
-    "Gather": _MOVES._replace(parameters={0: Parameter("table")}),
-    "Concat": OperatorKind(rearranges=EVERY_SLOT),
-    "Add": OperatorKind(action="add"),
-    "Mul": OperatorKind(action="multiply"),
-    "Sin Cos": OperatorKind(action="periodic", exact=EVERY_SLOT),
+    "Reshape Flatten Squeeze Unsqueeze Slice Split Expand Tile GatherElements GatherND Trilu": facts.MOVES,
+    "Transpose": facts.MOVES._replace(action="transpose"),
+    "Gather": facts.MOVES._replace(parameters={0: Parameter("table")}),
+    "Concat": facts.JOINS,
+    "Add": facts.ADDS,
+    "Mul": facts.MULTIPLIES,
+    "Sin Cos": facts.PERIODIC,
     "Resize Upsample Dropout Pow": OperatorKind(settings=AFTER_FIRST),
     "Range OneHot NonMaxSuppression": OperatorKind(settings=AFTER_FIRST, exact=EVERY_SLOT),
-    "Clip Pad": OperatorKind(settings=AFTER_FIRST, takes_infinity=True),
+    "Clip Pad": facts.BOUNDS,
     "ConstantOfShape": OperatorKind(settings=EVERY_SLOT, takes_infinity=True),
-    "Where Min Max": OperatorKind(takes_infinity=True),
-    "Equal Less LessOrEqual Greater GreaterOrEqual": OperatorKind(exact=EVERY_SLOT, takes_infinity=True),
-    "Floor Ceil Round Mod Tan Log Reciprocal BitCast": OperatorKind(exact=EVERY_SLOT),
+    "Where Min Max": facts.SELECTS,
+    "Equal Less LessOrEqual Greater GreaterOrEqual": facts.COMPARES,
+    "Floor Ceil Round Mod Tan Log Reciprocal BitCast": facts.ROUNDS,
     "Div GridSample RoiAlign MaxRoiPool": OperatorKind(exact=AFTER_FIRST),
 }
-_KINDS = {op: kind for ops, kind in _ROWS.items() for op in ops.split()}
+_KINDS = facts.kinds(_ROWS)
 _QUANTIZED = ("Quant", "quant", "QLinear", ":Q", "Integer", "NBits", "Bnb4")
 """Parts of the names of operators on quantized values. Their float inputs are scales, or must fall on the same step."""
 
@@ -95,7 +85,9 @@ _SHAPING |= {f"Reduce{name}": (1,) for name in ("Sum", "Mean", "Max", "Min", "Pr
 def graph(parsed: Onnx) -> Graph:
     """The nodes of all scopes, but for those that only hold a tensor. The `site` of each is its `Node`."""
     values = [value for scope in parsed.scopes.scopes for value in scope.values.values()]
-    inputs = [value.edge for value in values if value.is_input]
+    # Until IR version 4 every initializer was listed as an input. Since then one that is can be set by the caller.
+    are_listed = parsed.as_read.ir_version < 4
+    inputs = [it.edge for it in values if it.is_input and not (are_listed and it.tensor and it.scope == 0)]
     outputs = [value.edge for value in values if value.is_output]
     return Graph(_operators(parsed.scopes.nodes), parsed.named, inputs, outputs)
 
@@ -149,11 +141,11 @@ def _cast_kind(code: int) -> OperatorKind:
 
 @cache
 def _kind(op: str) -> OperatorKind:
-    kind = _KINDS.get(op, UNKNOWN)
+    kind = _KINDS.get(op, facts.UNKNOWN)
     if any(part in op for part in _QUANTIZED):
         return kind._replace(exact=EVERY_SLOT)
     if op.startswith("ai.onnx.ml:"):  # the thresholds of trees
-        return OperatorKind(takes_infinity=True)
+        return facts.SELECTS
     if "Softmax" in op or "Attention" in op:
         return OperatorKind(action="softmax" if "Softmax" in op else "attention")
     return kind

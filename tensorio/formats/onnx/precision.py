@@ -9,9 +9,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
 from tensorio import codecs
-from tensorio.adapter.casting import kept
+from tensorio.adapter import casting
 from tensorio.adapter.format import needs_integers
-from tensorio.adapter.graph import has_only
 from tensorio.adapter.names import unique_names
 from tensorio.errors import Error
 from tensorio.formats.onnx import scales
@@ -28,33 +27,20 @@ _LEAST_VALUES = 256
 """A smaller tensor would save little more than its `Cast` takes."""
 _FLOAT = CODES["float32"]
 _TO = {"name": "to", "i": _FLOAT, "type": onnx.ATTRIBUTE_TYPES["i"]}
-_FLOAT16_LEAST = -65504
-_FLOAT16_LEAST_NORMAL = 2.0**-14
 
 
 def castable(parsed: Onnx, dtype: str) -> dict[str, Value]:
     """The weights that a request for `dtype` changes, by name."""
-    graph, found = parsed.graph, {}
     # Dynamic quantization applies its scales with a plain `Mul`.
-    parameters = {name for scaled in scales.scales(graph).values() for name in scaled.parameters}
-    for value in parsed.scopes.stored:
-        tensor = value.tensor
-        if tensor is None or not _may_be_retyped(parsed, value, tensor) or tensor.codec.dtype_name == dtype:
-            continue
-        if tensor.codec.dtype_name in _FIRST_OPSET:
-            changes = {use.kind.action for use in graph.uses(value.edge)} == {"widen"}
-        else:
-            is_large = tensor.codec.dtype_name == "float32" and tensor.size >= _LEAST_VALUES
-            changes = is_large and tensor.name not in parameters and not graph.needs_exact(value.edge) and _fits(tensor)
-        if changes:
-            found[tensor.name] = value
-    return found
+    parameters = {name for scaled in scales.scales(parsed.graph).values() for name in scaled.parameters}
+    names = casting.castable(parsed.graph, dtype, lambda it: it.size >= _LEAST_VALUES and it.name not in parameters)
+    dense = _dense_values(parsed)
+    return {name: dense[name] for name in names if name in dense}
 
 
-def _may_be_retyped(parsed: Onnx, value: Value, tensor: Tensor) -> bool:
-    # From IR version 4 on, an initializer that is also an input is a default, for which a caller may pass its type.
-    is_public = value.is_output or (value.is_input and (value.scope > 0 or parsed.as_read.ir_version >= 4))
-    return not (is_public or isinstance(tensor.site, SparseSite))
+def _dense_values(parsed: Onnx) -> dict[str, Value]:
+    """The tensors that an edge names, but for the sparse ones."""
+    return {it.edge: it for it in parsed.scopes.stored if it.tensor and not isinstance(it.tensor.site, SparseSite)}
 
 
 def _dequantized(parsed: Onnx, tensors: list[Tensor], spared: Collection[str]) -> dict[Value, Tensor]:
@@ -72,18 +58,11 @@ def _dequantized(parsed: Onnx, tensors: list[Tensor], spared: Collection[str]) -
             and scale.codec.dtype_name == "float32"
             for operator, _ in graph.uses(value.edge)
         )
-        if not (gives_floats and _may_be_retyped(parsed, value, tensor)):
+        if not gives_floats or isinstance(tensor.site, SparseSite) or value.edge in graph.inputs | graph.outputs:
             raise needs_integers("onnx")
         found[value] = scaled[tensor.name].values
         found[value].site = tensor.site
     return found
-
-
-def _fits(tensor: Tensor) -> bool:
-    """float16 lacks the least values, and float32's lowest, of which masks are made."""
-    is_tiny = has_only(tensor, lambda values: abs(values) < _FLOAT16_LEAST_NORMAL)
-    is_mask = has_only(tensor, lambda values: (values == 0) | (values < _FLOAT16_LEAST))
-    return not (is_tiny or is_mask) or has_only(tensor, lambda values: values == 0)
 
 
 def recast(parsed: Onnx, tensors: list[Tensor], options: WriteOptions) -> tuple[protobuf.Record, Edits]:
@@ -94,7 +73,7 @@ def recast(parsed: Onnx, tensors: list[Tensor], options: WriteOptions) -> tuple[
             f"an ONNX model's weights can be stored as float16, bfloat16 or float32, but not as {dtype}. "
             "To cast the weights alone, convert to .safetensors or .npz"
         )
-    spared = kept(tensors, options)
+    spared = casting.kept(tensors, options)
     asked = {} if options.dtype is None else castable(parsed, dtype)
     chosen = {name: value for name, value in asked.items() if name not in spared}
     floats = _dequantized(parsed, tensors, spared) if options.dequantize else {}

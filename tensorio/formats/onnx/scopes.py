@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from typing import Any
 
-from tensorio.adapter.names import unique_names
+from tensorio.adapter.graph import edge_names
 from tensorio.schemas import fields, protobuf
 from tensorio.tensor import Tensor
 
@@ -172,10 +172,8 @@ class Scopes:
     def _name_edges(self) -> None:
         named = [value for scope in self.scopes for value in scope.values.values()]
         values = dict.fromkeys([*named, *(value for node in self.nodes for value in node.outputs if value)])
-        computed = [value for value in values if not value.tensor]
-        taken = [tensor.name for tensor in self._sites.values()]
-        names = unique_names([*taken, *(value.name for value in computed)])
-        edges = dict(zip(computed, names[len(taken) :], strict=True))
+        tensors = [tensor.name for tensor in self._sites.values()]
+        edges = edge_names({value: value.name for value in values if not value.tensor}, tensors)
         for value in values:
             value.edge = value.tensor.name if value.tensor else edges[value]
 

@@ -11,7 +11,7 @@ from tensorio.adapter.format import Files, needs_graph
 from tensorio.adapter.parsed import Changes
 from tensorio.codecs import Array, sparse
 from tensorio.errors import BuildError, Error
-from tensorio.formats.onnx import external, precision, uses
+from tensorio.formats.onnx import external, graph, precision
 from tensorio.formats.onnx.moving import Edits, Layout, Mover, Saved
 from tensorio.formats.onnx.options import WriteOptions
 from tensorio.formats.onnx.read import Onnx, SparseSite, parts_of, sparse_tensor
@@ -105,7 +105,7 @@ class Save:
         is_container_changed(self._base)
         # With the usual threshold these are too small to leave anyway.
         is_low = wished.threshold < Layout().threshold
-        wished = wished._replace(staying=frozenset(uses.needed_for_shapes(self._base.graph) if is_low else ()))
+        wished = wished._replace(staying=frozenset(graph.needed_for_shapes(self._base.graph) if is_low else ()))
         outside = wished._replace(external="one") if wished.external == "inline" else wished
         for layout, must in dict.fromkeys([(wished, False), (outside, False), (outside, True)]):
             saved = self._moved(self._parts(), partial(Mover.laid_out, name=self._name, layout=layout, must=must))

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, cast
 
-from tensorio.adapter.format import Example, Files, Format, Operator, Repaired
+from tensorio.adapter.format import Example, Files, GraphFormat, Repaired
+from tensorio.adapter.graph import Graph, Operator
 from tensorio.adapter.parsed import Changes
 from tensorio.adapter.reader import Reader
 from tensorio.adapter.registry import register
@@ -17,7 +18,7 @@ from tensorio.formats.tfjs import options, read
 from tensorio.formats.tfjs.read import Tfjs
 from tensorio.model import Model
 from tensorio.schemas import fields, tfjs
-from tensorio.tensor import Role, Tensor
+from tensorio.tensor import Tensor
 
 _MANIFEST = rb'\[\s*\{.*?"(paths|weights)"\s*:'
 _OBJECT = rb'\{.*?"(weightsManifest"\s*:|modelTopology"\s*:|tensorflowjs_models\\?/)'
@@ -36,7 +37,7 @@ class TfjsModel(Model):
 
 
 @register
-class TfjsFormat(Format[Tfjs]):
+class TfjsFormat(GraphFormat[Tfjs]):
     name = "tfjs"
     schema = tfjs.File
     suffixes = SUFFIXES[name]
@@ -55,36 +56,26 @@ class TfjsFormat(Format[Tfjs]):
     def describe(self, parsed: Tfjs) -> dict[str, Any]:
         return {key: value for key, value in parsed.keys.items() if key not in read.MODEL_KEYS}
 
-    def roles(self, parsed: Tfjs) -> Mapping[str, Role]:
-        from tensorio.formats.tfjs import graph, layers
+    def graph(self, parsed: Tfjs) -> Graph:
+        from tensorio.formats.tfjs import graph
 
-        if model := layers.model_in(parsed.topology):
-            return layers.roles(model, parsed.rows)
-        return graph.roles(parsed.topology, parsed.rows) if graph.is_graph(parsed.topology) else {}
+        return graph.graph(parsed.topology, parsed.named)
 
     def operators(self, parsed: Tfjs) -> Iterable[Operator]:
-        from tensorio.formats.tfjs import graph, layers
-
-        if model := layers.model_in(parsed.topology):
-            return layers.operators(model, parsed.rows)
-        return graph.operators(parsed.topology, parsed.rows) if graph.is_graph(parsed.topology) else ()
+        """A frozen graph has an `Identity` after every weight. Those are left out."""
+        return [operator for operator in parsed.graph.operators if not (operator.kind.decodes and operator.weights)]
 
     def constants(self, parsed: Tfjs) -> Collection[str]:
         from tensorio.formats.tfjs import graph
 
-        if not graph.is_graph(parsed.topology):
-            return ()
-        return {tensor.name for tensor in parsed.tensors if tensor.site["dtype"] in ("int32", "bool", "string")}
+        # Integers may be stored quantized, and a graph model has no integer weights.
+        tensors = parsed.tensors if graph.is_graph(parsed.topology) else ()
+        return parsed.graph.constants() | {it.name for it in tensors if it.site["dtype"] in ("int32", "bool", "string")}
 
     def verify(self, parsed: Tfjs) -> Iterator[Finding]:
         from tensorio.formats.tfjs import rules
 
         return rules.findings(parsed)
-
-    def expects_non_finite(self, parsed: Tfjs) -> Collection[str]:
-        from tensorio.formats.tfjs import graph
-
-        return graph.bounds(parsed.topology, parsed.rows) if graph.is_graph(parsed.topology) else ()
 
     def repair(self, name: str, parsed: Tfjs) -> Repaired:
         from tensorio.formats.tfjs import repair

@@ -1,33 +1,56 @@
-"""A graph model's topology: a TensorFlow `GraphDef` as JSON. A weight has the name of its `Const` node."""
+"""A topology as a `Graph`, and the facts about TensorFlow's operations.
+
+A graph model's topology is a `GraphDef` as JSON, in which a weight has the name of its `Const` node.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple, TypeGuard
 
-from tensorio.adapter.format import Operator
-from tensorio.formats.tfjs.layers import BIAS, CHANNELS, CONV, DENSE, DEPTHWISE, TRANSPOSED, Config
-from tensorio.tensor import Role
+from tensorio.adapter import graph as facts
+from tensorio.adapter.graph import BIAS, MATRIX, NORM, Graph, Operator, OperatorKind, Parameter
+from tensorio.formats.tfjs import layers
+from tensorio.formats.tfjs.layers import CHANNELS, CONV, DENSE, DEPTHWISE, TRANSPOSED, Config
+from tensorio.tensor import Role, Tensor
 
-_DENSE_BY_ROWS = Role("dense", ("out", "in"))
-_ROLES: dict[str, dict[int, Role]] = {
-    **{f"Conv{rank}D": {1: role} for rank, role in CONV.items()},
-    **{name: {1: DENSE} for name in ("MatMul", "BatchMatMul", "BatchMatMulV2")},
-    **{f"FusedBatchNorm{version}": dict.fromkeys(range(1, 5), CHANNELS) for version in ("", "V2", "V3")},
-    "_FusedConv2D": {1: CONV[2], 2: BIAS},
-    "_FusedMatMul": {1: DENSE, 2: BIAS},
-    "DepthwiseConv2d": {1: DEPTHWISE[2]},
-    "DepthwiseConv2dNative": {1: DEPTHWISE[2]},
-    "FusedDepthwiseConv2dNative": {1: DEPTHWISE[2], 2: BIAS},
-    "Conv2DBackpropInput": {1: TRANSPOSED[2]},
-    "BiasAdd": {1: BIAS},
+
+def _dense(operator: Operator, rank: int) -> Role:
+    match operator.attributes:
+        case {"transpose_b": {"b": True}} | {"adj_y": {"b": True}}:
+            return MATRIX
+    return DENSE
+
+
+_DENSE, _DEPTHWISE = Parameter("weight", _dense), Parameter("weight", DEPTHWISE[2])
+_ROWS = {
+    **{f"Conv{rank}D": OperatorKind({1: Parameter("weight", role)}) for rank, role in CONV.items()},
+    "_FusedConv2D": OperatorKind({1: Parameter("weight", CONV[2]), 2: BIAS}),
+    "Conv2DBackpropInput": OperatorKind({1: Parameter("weight", TRANSPOSED[2])}),
+    "DepthwiseConv2d DepthwiseConv2dNative": OperatorKind({1: _DEPTHWISE}),
+    "FusedDepthwiseConv2dNative": OperatorKind({1: _DEPTHWISE, 2: BIAS}),
+    "MatMul BatchMatMul BatchMatMulV2": OperatorKind({0: Parameter("weight"), 1: _DENSE}, "product"),
+    "_FusedMatMul": OperatorKind({0: Parameter("weight"), 1: _DENSE, 2: BIAS}),
+    "BiasAdd": OperatorKind({1: BIAS}),
+    "FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3": OperatorKind(
+        {slot: parameter._replace(role=CHANNELS) for slot, parameter in NORM.items()}
+    ),
+    "Identity": facts.DECODES,
+    "Reshape Transpose Squeeze ExpandDims Slice StridedSlice Tile": facts.MOVES,
+    "Gather GatherV2": facts.MOVES._replace(parameters={0: Parameter("table")}),
+    "Concat ConcatV2 Pack": facts.JOINS,
+    "Add AddV2": facts.ADDS,
+    "Mul": facts.MULTIPLIES,
+    "Softmax LogSoftmax": facts.SOFTMAX,
+    "ClipByValue Fill PadV2": facts.BOUNDS,
+    "Maximum Minimum Select SelectV2": facts.SELECTS,
+    "Equal NotEqual Greater GreaterEqual Less LessEqual LowerBound UpperBound": facts.COMPARES,
 }
-"""By operation, then by the index of the input."""
-_TAKE_INFINITY = {"ClipByValue", "Fill", "Maximum", "Minimum", "PadV2", "Select", "SelectV2"} | {
-    *("Equal", "NotEqual", "Greater", "GreaterEqual", "Less", "LessEqual", "LowerBound", "UpperBound")
-}
-"""Operations to which infinity or NaN is a bound or a filler."""
+_KINDS = facts.kinds(_ROWS)
+_PARAMETERS = {"bias": "bias", "beta": "bias", "gamma": "scale", "moving_mean": "mean", "moving_variance": "variance"}
+_PARAMETERS |= {"embeddings": "table", "alpha": "slope"}
+"""By the last step of a Keras weight's name."""
 
 
 class Node(NamedTuple):
@@ -52,58 +75,35 @@ def nodes_of(topology: Config) -> Iterator[Node]:
                 yield Node(str(node.get("name", "")), op, inputs, node.get("attr"))
 
 
-def _resolved(topology: Config, weights: Collection[str]) -> list[Node]:
-    """The nodes that compute. Where `Identity` nodes only pass a weight on, its readers name the weight itself."""
-    nodes = list(nodes_of(topology))
-    passing = defaultdict(list)
-    for node in nodes:
-        if node.op == "Identity" and node.inputs:
-            passing[node.inputs[0]].append(node.name)
-    origins = {name: name for name in weights}
-    pending = list(weights)
-    while pending:
-        name = pending.pop()
-        for alias in passing.pop(name, ()):
-            origins.setdefault(alias, origins[name])
-            pending.append(alias)
-    return [
-        node._replace(inputs=[origins.get(name, name) for name in node.inputs if not name.startswith("^")])
-        for node in nodes
-        if not (node.op in ("Const", "Identity") and node.name in origins)
-    ]
+def graph(topology: object, tensors: Mapping[str, Tensor]) -> Graph:
+    if model := layers.model_in(topology):
+        return Graph(_layers(model, tensors), tensors)
+    return Graph(_nodes(topology) if is_graph(topology) else (), tensors)
 
 
-def operators(topology: Config, weights: Collection[str]) -> Iterator[Operator]:
-    for name, op, inputs, _ in _resolved(topology, weights):
-        results = [given for given in inputs if given not in weights]
-        yield Operator(name, op, results, [name], [given for given in inputs if given in weights])
+def _nodes(topology: Config) -> Iterator[Operator]:
+    for name, op, inputs, attributes in nodes_of(topology):
+        if op != "Const":
+            operands = [edge for edge in inputs if not edge.startswith("^")]
+            attributes = attributes if isinstance(attributes, dict) else {}
+            yield Operator.of(name, op, operands, [name], attributes=attributes, kind=_KINDS.get(op, facts.UNKNOWN))
 
 
-def _uses(topology: Config, weights: Collection[str]) -> dict[str, list[tuple[Node, int]]]:
-    """For each weight that is read, the nodes that read it, and as which of their inputs."""
-    uses = defaultdict(list)
-    for node in _resolved(topology, weights):
-        for index, name in enumerate(node.inputs):
-            if name in weights:
-                uses[name].append((node, index))
-    return uses
-
-
-def roles(topology: Config, weights: Collection[str]) -> dict[str, Role]:
-    """The role of each weight that is used in exactly one known way."""
-    found = {name: {_role(*use) for use in uses} for name, uses in _uses(topology, weights).items()}
-    return {name: role for name, possible in found.items() if len(possible) == 1 and (role := possible.pop())}
-
-
-def _role(node: Node, index: int) -> Role | None:
-    role = _ROLES.get(node.op, {}).get(index)
-    match node.attributes:
-        case {"transpose_b": {"b": True}} | {"adj_y": {"b": True}} if role is DENSE:
-            return _DENSE_BY_ROWS
-    return role
-
-
-def bounds(topology: Config, weights: Collection[str]) -> set[str]:
-    """The weights that are only compared with, or filled in."""
-    uses = _uses(topology, weights)
-    return {name for name in uses if all(node.op in _TAKE_INFINITY for node, _ in uses[name])}
+def _layers(model: Config, weights: Collection[str]) -> Iterator[Operator]:
+    """A layer's weights are its last operands, in Keras's order, such as gamma, beta, mean and variance."""
+    listed = layers.layers_of(model)
+    owners = layers.owners(listed, weights)
+    by_slot: dict[str, list[str]] = defaultdict(list)
+    for weight, (name, _) in owners.items():
+        by_slot[name].append(weight)
+    own: dict[str, dict[str, Parameter]] = defaultdict(dict)
+    for name, slot in layers.slots_of(listed):
+        is_recurrent = slot.role is not None and slot.role.kind == "recurrent"
+        part = _PARAMETERS.get(name.rpartition("/")[2], "recurrent" if is_recurrent else "weight")
+        own[slot.layer.name] |= dict.fromkeys(by_slot[name], Parameter(part, slot.role))
+    for weight in weights:
+        if weight not in owners:  # perhaps of a class that we do not know
+            own[weight.rpartition("/")[0]][weight] = Parameter("weight")
+    for name, type, config, inputs, _ in listed:
+        kind = OperatorKind(dict(enumerate(own[name].values(), len(inputs))))
+        yield Operator.of(name, type, [*inputs, *own[name]], [name], attributes=config, kind=kind)

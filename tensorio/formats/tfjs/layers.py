@@ -7,7 +7,6 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from tensorio.adapter.format import Operator
 from tensorio.tensor import Role
 
 Config: TypeAlias = dict[str, Any]
@@ -111,8 +110,8 @@ def slots_of(layers: list[Layer]) -> Iterator[tuple[str, Slot]]:
             for part, (role, shape) in (_weights(kind, config, given) or {}).items():
                 yield f"{scope}/{part}", Slot(layer, role, shape)
         is_kept = _KEEP_CHANNELS.fullmatch(layer.kind) or layer.kind in MODELS
-        made = layer.config.get("units", layer.config.get("filters")) if _weights(*layer[1:3], None) else None
-        channels[layer.name] = (given if is_kept else made) if _channels_last(layer.config) else None
+        produced = layer.config.get("units", layer.config.get("filters")) if _weights(*layer[1:3], None) else None
+        channels[layer.name] = (given if is_kept else produced) if _channels_last(layer.config) else None
 
 
 def has_known_weights(layer: Layer) -> bool:
@@ -209,23 +208,3 @@ def owners(layers: list[Layer], weights: Collection[str]) -> dict[str, tuple[str
         if len(matches) == 1 and uses[matches[0][1].layer.name] == 1:
             found[weight] = matches[0]
     return found
-
-
-def roles(model: Config, weights: Collection[str]) -> dict[str, Role]:
-    return {weight: slot.role for weight, (_, slot) in owners(layers_of(model), weights).items() if slot.role}
-
-
-def operators(model: Config, weights: Collection[str]) -> Iterator[Operator]:
-    """A layer's weights are in Keras's order, such as gamma, beta, mean and variance."""
-    layers = layers_of(model)
-    named = {name: weight for weight, (name, _) in owners(layers, weights).items()}
-    read = defaultdict(list)
-    for name, slot in slots_of(layers):
-        if name in named:
-            read[slot.layer.name].append(named[name])
-    known = set(named.values())
-    for weight in weights:
-        if weight not in known:  # perhaps of a class that we do not know
-            read[weight.rpartition("/")[0]].append(weight)
-    for layer in layers:
-        yield Operator(layer.name, layer.kind, layer.inputs, [layer.name], read.get(layer.name, []))

@@ -337,10 +337,10 @@ def test_what_the_graph_says_of_its_tensors():
     ]
     shapes = {"positions.data": 2, "embed.weight_data": (2, 3), "shift.data": 3, "gru.weight_xc_data": (1, 3, 3)}
     shapes |= {"gru.bias_c_data": (1, 4, 1), "gru.weight_hc_data": (1, 3, 1)}
-    model = build(layers, {name: np.ones(shape) for name, shape in shapes.items()})
+    model = build(layers, {name: np.arange(np.prod(shape)).reshape(shape) for name, shape in shapes.items()})
     format = model.binding.format
     assert format.constants(model.parsed) == {"positions.data"}
-    assert list(format.operators(model.parsed))[-1][:5] == ("gru", "GRU", ("a",), ("g",), tuple(shapes)[3:])
+    assert list(format.operators(model.parsed))[-1][:5] == ("gru", "GRU", ["a"], ["g"], list(shapes)[3:])
     assert [model.tensors[name].role.gates for name in list(shapes)[3:]] == ["rzn", "rznn", "rzn"]
 
 
