@@ -13,6 +13,7 @@ from tensorio.adapter.names import unique_names
 from tensorio.adapter.reader import Reader
 from tensorio.errors import FormatError
 from tensorio.files import paths
+from tensorio.host.collector import Paused
 from tensorio.schemas import fields
 from tensorio.tensor import Row, Tensor, as_row
 
@@ -43,6 +44,12 @@ class Parsed:
     @cached_property
     def rows(self) -> dict[str, Row]:
         return {name: as_row(tensor) for name, tensor in self.named.items()}
+
+    @cached_property
+    def graph(self) -> Graph:
+        """What the format's `graph` gives."""
+        with Paused():
+            return self._make_graph(self)
 
     def fault(self, tensor: Tensor, cause: str) -> FormatError:
         """The error for a tensor whose description is wrong. Override it to point at that description."""
