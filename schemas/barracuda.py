@@ -52,6 +52,7 @@ from construct import Computed, Enum, If, Int32sl, Int64sl, Struct, Tell, this
 from .fields import (
     MAX_RANK,
     Bounded,
+    Calculated,
     Call,
     Counted,
     DotNetString,
@@ -190,7 +191,7 @@ Header = Struct(
     "memories" / Counted(Int32sl, Memory) * "State that is carried from one run to the next.",
     "layers" / Counted(Int32sl, Layer) * "In the order that they run.",
     "weight_type" / If(this.version >= 20, WeightType) * "0 or absent: float32. 1: all of `weights` is float16.",
-    "unit" / Computed(_UNIT) * "The bytes that one step of a dataset's `offset` or `length` counts.",
+    "unit" / Calculated(_UNIT) * "The bytes that one step of a dataset's `offset` or `length` counts.",
     "graph_end" / Tell * "Where `padding` starts.",
     "padding" / If(this.version >= 19, Filler(16 - this.graph_end % 16)) * "Zeros. A full 16 if already aligned.",
     "weights_start" / Tell * "Where `weights` starts.",

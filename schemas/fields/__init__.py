@@ -11,6 +11,7 @@ from .base import (
     Schema,
     Span,
     Table,
+    Wrapper,
     key_step,
     read_widening,
     short,
@@ -32,7 +33,7 @@ from .control import (
     Trailing,
     enter,
 )
-from .expressions import PARTIAL, STRICT, Call, option, product
+from .expressions import PARTIAL, STRICT, Calculated, Call, option, product
 from .rope import Data, Deferred, Payload, Region, Rope, gathered, joined, patched, window_of
 from .streams import Cursor, Sink, put
 from .text import Decimal, Token, Word
@@ -45,6 +46,7 @@ __all__ = [
     "PARTIAL",
     "STRICT",
     "Bounded",
+    "Calculated",
     "Call",
     "Counted",
     "CountedText",
@@ -80,6 +82,7 @@ __all__ = [
     "Trailing",
     "View",
     "Word",
+    "Wrapper",
     "enter",
     "exact_float32",
     "gathered",

@@ -6,13 +6,15 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from construct import this
+from construct import Computed, this
 from construct.expr import ExprMixin
 
 if TYPE_CHECKING:
     _Expression = ExprMixin[Any]
+    _Computed = Computed[Any]
 else:
     _Expression = ExprMixin
+    _Computed = Computed
 
 
 class Call(_Expression):
@@ -31,6 +33,19 @@ class Call(_Expression):
 
     def __repr__(self) -> str:
         return self.text.format(*self.args)
+
+
+class Calculated(_Computed):
+    """A `Computed` of a `Call`.
+
+    construct's own `compile()` pastes an expression's `repr` into its source, but that of a `Call` is prose. For a
+    field that declines to be written out, it calls the field instead.
+    """
+
+    def _emitparse(self, code: object) -> str:
+        raise NotImplementedError
+
+    _emitbuild = _emitparse
 
 
 def option(name: str, default: Any) -> Call:

@@ -79,7 +79,7 @@ class Rope:
         return joined(self[start : start + max(least, _WINDOW)]), start
 
     def prefetch(self, ranges: Iterable[tuple[int, int]]) -> None:
-        """Say which small ranges, as starts and stops, are about to be read. A distant file fetches them together."""
+        """Say which small ranges, as starts and stops, are about to be read. A remote file fetches them together."""
 
     def joined(self) -> memoryview:
         """All the bytes as one read-only buffer."""

@@ -27,6 +27,7 @@ from construct import (
 from ..fields import (
     MAX_RANK,
     Bounded,
+    Calculated,
     Call,
     Counted,
     Filler,
@@ -156,7 +157,7 @@ def _layout(order: Any, size_code: Any) -> _Layout:
         "dimensions" / Counted(uint32, Marked("dimension", size), MAX_RANK) * "Fastest first; none for a scalar.",
         "type" / Enum(uint32, **{name: type.code for name, type in TYPES.items()}) * "ggml adds types over time.",
         "offset" / Marked("offset", FormatField(order, "Q")) * "From `data_start`. A multiple of the alignment.",
-        "size" / Computed(_SIZE) * "In bytes. A tensor of an unknown type reaches to the next, or to the file's end.",
+        "size" / Calculated(_SIZE) * "In bytes. A tensor of an unknown type reaches to the next, or to the file's end.",
     )
     contents = Struct(
         "tensor_count" / _count(size, MAX_TENSORS, this.tensors) * "In this file, if the model is split.",
@@ -192,7 +193,7 @@ Head = Struct(
     Require(_KNOWN_VERSION, "the version {0} is not 1, 2 or 3", this.version),
     "contents" / Switch(this.version, _VERSIONS, default=Error) * "One layout, in the version's widths and byte order.",
     "contents_end" / Tell * "The offset reached so far.",
-    "alignment" / Computed(_ALIGNMENT) * "Of the data and of every tensor in it.",
+    "alignment" / Calculated(_ALIGNMENT) * "Of the data and of every tensor in it.",
     "data_start" / Computed(this.contents_end + _TO_DATA) * "The next multiple of the alignment.",
 )
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import io
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from typing import IO, TYPE_CHECKING, Any, TypeVar
 
@@ -22,23 +23,29 @@ if TYPE_CHECKING:
     from typing_extensions import Buffer
 
 Output = TypeVar("Output", bound=io.BytesIO)
+_WINDOW = 1 << 12
 _NO_DATA = memoryview(b"")
 _DISAGREEMENT = "construct's interpreter accepts this input, so this is a bug in tensorio's generated code."
 
 
-class Compiled:
+class Compiled(walk.Transparent):
     """A schema's generated parser and builder. Each is generated when first used, and is safe to share by threads.
 
     The methods give what the schema's own give. Parsing raises `FormatError` and building `BuildError`, each of which
-    is also an instance of the `ConstructError` that the schema would raise.
+    is also an instance of the `ConstructError` that the schema would raise. It is a construct itself, so it can be a
+    field of another.
     """
 
     def __init__(self, schema: fields.Schema) -> None:
         if not isinstance(schema, Construct):
             raise Error(f"{schema!r:.60} is not a construct schema")
-        self.schema = schema
+        super().__init__(schema)
         self._own_parse = _overrides(schema, "parse", "parse_stream")
         self._own_build = _overrides(schema, "build", "build_stream")
+
+    @property
+    def schema(self) -> fields.Schema:
+        return self.subcon
 
     # Most programs need only one of these three, and importing the others would delay their start.
 
@@ -71,8 +78,36 @@ class Compiled:
             return [""]
         return list(dict.fromkeys([*self.parser.all_interpreted(), *self.builder.all_interpreted()]))
 
-    def sizeof(self, **params: object) -> int:
-        return self.schema.sizeof(**params)
+    # As a field of a schema that the interpreter runs. Generated code around it takes in `subcon` instead.
+
+    @cached_property
+    def _field_parser(self) -> Generated:
+        return Parser.generate(parse_rules.RULES, self.schema, nested=True)
+
+    @cached_property
+    def _field_builder(self) -> Generated:
+        from tensorio.compiler import build_rules
+        from tensorio.compiler.builder import Builder
+
+        return Builder.generate(build_rules.RULES, self.schema, nested=True)
+
+    def _parse(self, stream: IO[bytes], context: Context, path: str) -> Any:
+        if type(stream) is io.BytesIO:  # any other stream may count bits, or start at an offset
+            data, parse = memoryview(stream.getvalue()), self._field_parser.function
+            with suppress(Exception):  # the interpreter then says what is wrong
+                value, stop = parse(data, stream.tell(), fields.Cursor(data), context)
+                stream.seek(stop)
+                return value
+        return super()._parse(stream, context, path)
+
+    def _build(self, obj: Any, stream: IO[bytes], context: Context, path: str) -> Any:
+        if type(stream) is io.BytesIO and not self._seeks:
+            output, build = _Continuation(stream.tell()), self._field_builder.function
+            with suppress(Exception, HandOver):
+                result = build(obj, output, context)
+                stream.write(output.getvalue())
+                return result
+        return super()._build(obj, stream, context, path)
 
     # Parsing
 
@@ -81,7 +116,7 @@ class Compiled:
         data = buffer if isinstance(buffer, fields.Rope) else memoryview(buffer).cast("B")
         if self._own_parse:
             return _by_interpreter(partial(self.schema.parse, bytes(data), **params))
-        return self._parse(data, 0, params)[0]
+        return self._parsed(data, 0, params)[0]
 
     def parse_file(self, path: str | os.PathLike[str], /, **params: object) -> Any:
         with open(path, "rb") as file:
@@ -89,8 +124,6 @@ class Compiled:
 
     def parse_stream(self, stream: IO[bytes], /, **params: object) -> Any:
         """The value at the stream's position, which is left just after it."""
-        from tensorio.compiler.streams import StreamWindows
-
         # Generated code reads ahead, which only a stream that can seek takes back.
         if self._own_parse or not (hasattr(stream, "seekable") and stream.seekable()):
             return _by_interpreter(partial(self.schema.parse_stream, stream, **params))
@@ -99,13 +132,13 @@ class Compiled:
         if type(stream) is io.BytesIO:
             data = memoryview(stream.getvalue())  # which shares its memory
         else:
-            data = fields.Region(StreamWindows(stream), 0, stream.seek(0, io.SEEK_END))
+            data = fields.Region(_StreamWindows(stream), 0, stream.seek(0, io.SEEK_END))
             stream.seek(start)
-        value, stop = self._parse(data, start, params)
+        value, stop = self._parsed(data, start, params)
         stream.seek(stop)
         return value
 
-    def _parse(self, data: fields.Data, start: int, params: dict[str, object]) -> tuple[object, int]:
+    def _parsed(self, data: fields.Data, start: int, params: dict[str, object]) -> tuple[object, int]:
         generated = self.windowed_parser if isinstance(data, fields.Rope) else self.parser
         cursor, context = fields.Cursor(data), top_context(params, parsing=True)
         try:
@@ -139,11 +172,11 @@ class Compiled:
     # Building
 
     def build(self, value: object, /, **params: object) -> bytes:
-        return self._build(io.BytesIO, value, params).getvalue()
+        return self._built(io.BytesIO, value, params).getvalue()
 
     def stream(self, value: object, /, **params: object) -> fields.Rope:
         """The same bytes as `build`, with payloads left where they are rather than joined."""
-        return self._build(fields.Sink, value, params).rope()
+        return self._built(fields.Sink, value, params).rope()
 
     def build_file(self, value: object, path: str | os.PathLike[str], /, **params: object) -> None:
         """The file is opened only once the value has been built."""
@@ -153,11 +186,10 @@ class Compiled:
 
     def build_stream(self, value: object, stream: IO[bytes], /, **params: object) -> None:
         from tensorio.compiler.failures import build_error
-        from tensorio.compiler.streams import Continuation
 
         if not (self._own_build or self._seeks):
             start = stream.tell() if hasattr(stream, "seekable") and stream.seekable() else 0
-            stream.write(self._build(partial(Continuation, start), value, params).getvalue())
+            stream.write(self._built(partial(_Continuation, start), value, params).getvalue())
             return
         try:
             self.schema.build_stream(value, stream, **params)
@@ -171,7 +203,7 @@ class Compiled:
         """Whether building may write among bytes that a stream holds already."""
         return any(isinstance(field, Pointer | Seek) for field in walk.descendants(self.schema))
 
-    def _build(self, new_output: Callable[[], Output], value: object, params: dict[str, object]) -> Output:
+    def _built(self, new_output: Callable[[], Output], value: object, params: dict[str, object]) -> Output:
         if self._own_build:
             return self._interpret(new_output(), value, params)
         build = self.builder.function
@@ -202,6 +234,45 @@ class Compiled:
         return output
 
 
+class _StreamWindows:
+    """A seekable stream as the file of a `fields.Region`. Reading leaves its position as it was."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+        self._buffer, self._first = memoryview(b""), 0
+
+    def read(self, start: int, stop: int) -> memoryview:
+        if self._first <= start and stop <= self._first + len(self._buffer):
+            return self._buffer[start - self._first : stop - self._first]
+        position = self._stream.tell()
+        self._stream.seek(start)
+        data = self._stream.read(stop - start)
+        self._stream.seek(position)
+        return memoryview(data)
+
+    def window(self, start: int, least: int) -> tuple[memoryview, int]:
+        if not self._first <= start <= self._first + len(self._buffer) - least:
+            self._buffer, self._first = self.read(start, start + max(least, _WINDOW)), start
+        return self._buffer, self._first
+
+    def prefetch(self, ranges: Iterable[tuple[int, int]]) -> None:
+        """A stream is read when its bytes are needed, since it has only one position."""
+
+
+class _Continuation(io.BytesIO):
+    """Collects the bytes that will follow `start` others, so that `Tell` gives their true places."""
+
+    def __init__(self, start: int) -> None:
+        super().__init__()
+        self._start = start
+
+    def tell(self) -> int:
+        return self._start + super().tell()
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return self._start + super().seek(offset - self._start if whence == io.SEEK_SET else offset, whence)
+
+
 def _by_interpreter(parse: Callable[[], object]) -> object:
     """Parse without generated code or the tracer, so an error has construct's path but no offset of its own."""
     from tensorio.compiler.failures import caught_as
@@ -229,4 +300,4 @@ def top_context(params: dict[str, object], parsing: bool) -> Context:
 @lru_cache(maxsize=256)
 def compile(schema: fields.Schema) -> Compiled:
     """The fast parser and builder of a construct schema. The schema must not be changed afterwards."""
-    return Compiled(schema)
+    return schema if isinstance(schema, Compiled) else Compiled(schema)

@@ -12,19 +12,19 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, lru_cache
 from itertools import count
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any, ClassVar, TypeAlias
 
 import construct
-from construct import expr
+from construct import Container, expr, this
 
 from tensorio.compiler import walk
-from tensorio.compiler.lambdas import as_expression
 from tensorio.compiler.runtime import RUNTIME, Generated
 from tensorio.schemas import fields
 
 _MAX_INDENT = 15  # CPython allows 20 nested blocks
 _OPERATORS = {op: text for op, text in vars(expr)["opnames"].items() if op is not operator.contains}
+_BY_SYMBOL = {text: op for op, text in _OPERATORS.items() if op not in (operator.neg, operator.pos)}
 _serial = count(1)
 
 Need: TypeAlias = int | tuple[int, str | None]
@@ -35,14 +35,14 @@ class _Opaque(Exception):
     """An expression cannot be resolved to local variables."""
 
 
-class Scope:
+class StructScope:
     """The fields that a struct's expressions can see.
 
     They are local variables. Only if a lambda or the interpreter may look at them is the scope `live`: then it also
     has a context `Container`, as in the interpreter.
     """
 
-    def __init__(self, parent: Scope | None, number: int, context: str, live: bool, source: str = "") -> None:
+    def __init__(self, parent: StructScope | None, number: int, context: str, live: bool, source: str = "") -> None:
         self.parent = parent
         self.number = number
         self.context = context
@@ -72,7 +72,7 @@ class Generator:
         self.lines: list[str] = []
         self.indent = 1
         self.namespace: dict[str, object] = dict(RUNTIME)
-        self.scope = Scope(None, 0, "context", 0 in known)
+        self.scope = StructScope(None, 0, "context", 0 in known)
         self.stream = "stream"
         self.path: list[str] = []
         """The names that lead to the field at hand."""
@@ -172,10 +172,10 @@ class Generator:
     # Scopes and expressions
 
     @contextmanager
-    def scoped(self, field: fields.Schema, source: str = "") -> Iterator[Scope]:
+    def scoped(self, field: fields.Schema, source: str = "") -> Iterator[StructScope]:
         parent, number = self.scope, next(self._scopes)
         live = number in self.known
-        self.scope = Scope(parent, number, self.fresh("context") if live else "", live, source)
+        self.scope = StructScope(parent, number, self.fresh("context") if live else "", live, source)
         if live:
             subcons = self.constant(vars(field).get("_subcons"), "subcons")
             self.line(f"{self.scope.context} = enter({parent.context}, {self.stream}, {subcons})")
@@ -192,7 +192,7 @@ class Generator:
 
     def context(self) -> str:
         """The variable with the current context. Asking for it makes this scope and all around it live."""
-        scope: Scope | None = self.scope
+        scope: StructScope | None = self.scope
         while scope:
             self.needs.add(scope.number)
             scope = scope.parent
@@ -227,7 +227,7 @@ class Generator:
         elif kind is fields.Call:
             function, args = node.function, node.args
         else:
-            if (expression := as_expression(node)) is None:
+            if (expression := _as_expression(node)) is None:
                 raise _Opaque
             return self._translate(expression)
         name = self.constant(function, getattr(function, "__name__", "function"))
@@ -307,3 +307,32 @@ class Generator:
 @lru_cache(maxsize=256)
 def _nested(generate: Callable[..., Generated], rules: walk.Rules[str | None], schema: fields.Schema) -> Generated:
     return generate(rules, schema, nested=True)
+
+
+def _as_expression(function: object) -> object:
+    """The `this` expression that equals a lambda such as `lambda context: context.width * 3`.
+
+    None unless the function has only its context, constants and arithmetic.
+    """
+    if type(function) is not FunctionType or function.__code__.co_argcount != 1:
+        return None
+    import dis  # slow to import, and no built-in schema has a lambda
+
+    stack: list[Any] = []
+    for step in dis.get_instructions(function):
+        name, symbol = step.opname, step.argrepr
+        if name in ("LOAD_FAST", "LOAD_FAST_BORROW") and step.arg == 0:
+            stack.append(this)
+        elif name in ("LOAD_CONST", "LOAD_SMALL_INT"):
+            stack.append(step.argval)
+        elif name == "LOAD_ATTR" and symbol == step.argval and not hasattr(Container, symbol):
+            owner = stack.pop()
+            in_context = type(owner) is expr.Path and {*walk.path_keys(owner)} <= {"_", "_root", "_params"}
+            stack.append(owner[symbol] if in_context else fields.Call("{0}.{1}", getattr, owner, symbol))
+        elif name in ("BINARY_OP", "COMPARE_OP") and symbol in _BY_SYMBOL:
+            stack[-2:] = [expr.BinExpr(_BY_SYMBOL[symbol], *stack[-2:])]
+        elif name == "RETURN_VALUE":
+            return stack.pop()
+        elif name != "RESUME":
+            break
+    return None

@@ -39,7 +39,7 @@ _current: ContextVar[Node] = ContextVar("the field being traced")
 _outermost: ContextVar[dict[int, Context]] = ContextVar("the contexts that are their own `_root`")
 
 
-class Inner(NamedTuple):
+class FieldRun(NamedTuple):
     """A `Field` as it ran."""
 
     field: fields.Field
@@ -62,7 +62,7 @@ class Node:
         self.children: list[Node] = []
         self.constructs: list[fields.Schema] = []
         """The constructs that ran for this field, outermost first."""
-        self.inner: Inner | None = None
+        self.inner: FieldRun | None = None
         self.cut = False
         """For a list: whether one of its items failed, which ends it if the data may be `partial`."""
         self.unfinished = False
@@ -178,7 +178,7 @@ def untraced(schema: fields.Schema, data: fields.Data, detail: fields.Detail) ->
     if not isinstance(field := walk.unnamed(members[0]), fields.Field) or field.args:
         return None
     root, node = Node("", 0, detail), Node(members[0].name, 0, detail, field.mark)
-    node.constructs, node.inner = [members[0], field], Inner(field, 0, len(data), [])
+    node.constructs, node.inner = [members[0], field], FieldRun(field, 0, len(data), [])
     root.children, root.stop, node.stop = [node], len(data), len(data)
     return root
 
@@ -200,7 +200,7 @@ def _instrumented(field: fields.Schema, label: str | None, mark: str = "") -> fi
         node.mark = node.mark or own_mark
         if leaf is not None:
             start = stream.tell()
-            node.inner = Inner(leaf, start, stream.seek(0, 2), leaf.arguments(context))
+            node.inner = FieldRun(leaf, start, stream.seek(0, 2), leaf.arguments(context))
             stream.seek(start)
         return parse(stream, context, path)
 

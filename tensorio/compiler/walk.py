@@ -15,6 +15,10 @@ Rule = TypeVar("Rule", bound=Callable[..., object])
 S = TypeVar("S", bound=fields.Schema)
 
 
+class Transparent(fields.Wrapper):
+    """A wrapper that gives what its `subcon` gives, however it does so. Every tool looks through it."""
+
+
 class Rules(Generic[Result]):
     """What a tool does with each construct class. A rule's signature names the classes that it is registered for."""
 
@@ -37,7 +41,7 @@ class Rules(Generic[Result]):
 
 def nearest(field: fields.Schema, classes: Container[type]) -> type | None:
     """The field's nearest class among these, unless a subclass on the way parses or builds its own way."""
-    for cls in type(field).__mro__:
+    for cls in (Transparent if isinstance(field, Transparent) else type(field)).__mro__:
         if cls in classes:
             return cls
         if not vars(cls).keys().isdisjoint(("_parse", "_parsereport", "_build")):

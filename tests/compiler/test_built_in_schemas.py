@@ -20,6 +20,17 @@ def test_every_field_has_generated_code(title):
     assert tensorio.compile(FILES[title]).interpreted == []
 
 
+@pytest.mark.parametrize("format", registry.built_in())
+def test_constructs_own_compiler_gives_the_same(format):
+    for seed in range(5):
+        reader = tensorio.open(fuzz.example(format, seed).files).binding.parsed.reader
+        for reading in reader.readings:
+            data, theirs = bytes(reading.data(reader.source)), reading.schema.compile()
+            value = theirs.parse(data, **reading.params)
+            assert value == reading.schema.parse(data, **reading.params)
+            assert theirs.build(value, **reading.params) == data
+
+
 @pytest.fixture
 def no_interpreter(monkeypatch):
     def fail(*arguments, **keywords):

@@ -11,6 +11,7 @@ import pytest
 from construct import this
 
 import tensorio
+from tensorio import docs, fuzz
 from tensorio.compiler import Compiled
 from tensorio.schemas import fields
 
@@ -159,3 +160,40 @@ def test_parsing_lets_go_of_the_data_unless_the_value_is_lazy():
     finally:
         gc.enable()
     assert tensorio.compile(c.Struct("x" / c.Lazy(c.Bytes(this._.n)))).parse(b"ab", n=2).x() == b"ab"
+
+
+Sized = c.Struct("at" / c.Tell, "data" / c.Bytes(this._.size), "again" / c.Computed(this._root.size))
+PLACES = {
+    "struct": lambda inner: c.Struct("size" / c.Byte, "inner" / inner, "end" / c.Computed(this.inner.at)),
+    "choice": lambda inner: c.Struct("size" / c.Byte, "inner" / c.If(this.size, inner)),
+    "window": lambda inner: c.Struct("size" / c.Byte, "inner" / c.FixedSized(2, inner)),
+}
+
+
+@pytest.mark.parametrize("run", [lambda schema: schema, tensorio.compile], ids=["interpreted", "compiled"])
+@pytest.mark.parametrize("place", PLACES)
+def test_a_compiled_schema_is_a_field_of_another(place, run):
+    plain, outer = PLACES[place](Sized), run(PLACES[place](tensorio.compile(Sized)))
+    data = b"\2hi"
+    assert outer.parse(data) == plain.parse(data)
+    assert outer.build(value := {"size": 2, "inner": {"data": b"hi"}}) == plain.build(value)
+    with pytest.raises(c.StreamError):
+        outer.parse(data[:-1])
+
+
+def test_a_compiled_field_runs_generated_code(monkeypatch):
+    outer = c.Struct("records" / tensorio.compile(Record)[len(RECORDS)])
+    data = c.Struct("records" / Record[len(RECORDS)]).build({"records": RECORDS})
+    assert tensorio.compile(outer).interpreted == []
+    monkeypatch.setattr(c.FormatField, "_parse", None)
+    monkeypatch.setattr(c.FormatField, "_build", None)
+    assert outer.build(outer.parse(data)) == data
+
+
+def test_the_tools_look_through_a_compiled_field():
+    outer = c.Struct("record" / tensorio.compile(Record))
+    data = outer.build(fuzz.sample(outer, 1))
+    assert "record.name" in [span.path for span in docs.explain({"file": data}, schema=outer)]
+    with pytest.raises(tensorio.FormatError) as caught:
+        tensorio.compile(outer).parse(b"name\0\1\0")
+    assert caught.value.field == "record.values[0]"
