@@ -2,23 +2,16 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable
-from contextlib import suppress
-from itertools import accumulate, pairwise
 from typing import Any
-
-import numpy as np
 
 from tensorio import codecs
 from tensorio.adapter.graph import Graph, has_only
 from tensorio.adapter.names import matching
 from tensorio.adapter.options import CastOptions
-from tensorio.errors import CastError, Error
-from tensorio.schemas import fields
-from tensorio.tensor import FEW, Tensor
+from tensorio.errors import Error
+from tensorio.tensor import Tensor
 
-_GROUP = 256
 _FLOAT16_LOWEST = -65504
 _FLOAT16_LEAST_NORMAL = 2.0**-14
 
@@ -73,17 +66,10 @@ def with_dtype(tensors: list[Tensor], options: CastOptions) -> list[Tensor]:
     if options.dtype is None:
         return tensors
     codec, pairs = _codec(options.dtype), zip(tensors, cast_plan(tensors, options), strict=True)
-    changed = dict.fromkeys(tensor for tensor, name in pairs if name == codec.dtype_name and _differs(tensor, codec))
-    small: dict[codecs.Codec, list[Tensor]] = defaultdict(list)
-    for tensor in changed:
-        if type(tensor.codec) is codecs.Plain and tensor.nbytes <= 4 * FEW:
-            small[tensor.codec].append(tensor)
-    done: dict[Tensor, Tensor] = {}
-    for members in small.values():
-        for start in range(0, len(members), _GROUP):
-            with suppress(CastError):  # cast alone, the tensor at fault is named
-                done |= _cast_together(members[start : start + _GROUP], codec)
-    return [done.get(tensor) or (tensor.encoded(codec) if tensor in changed else tensor) for tensor in tensors]
+    return [
+        tensor.encoded(codec) if name == codec.dtype_name and _differs(tensor, codec) else tensor
+        for tensor, name in pairs
+    ]
 
 
 def _codec(dtype: Any) -> codecs.Plain:
@@ -95,11 +81,3 @@ def _differs(tensor: Tensor, codec: codecs.Plain) -> bool:
     if tensor.codec.dtype_name != codec.dtype_name:
         return True
     return codec.dtype_name not in codecs.BITS and tensor.dtype != codec.dtype
-
-
-def _cast_together(tensors: list[Tensor], codec: codecs.Codec) -> dict[Tensor, Tensor]:
-    """Small tensors of one dtype in one call, which costs about as much as casting one of them."""
-    values = np.frombuffer(b"".join([fields.joined(tensor.payload) for tensor in tensors]), tensors[0].dtype)
-    raw, old, new = codec.encode(codecs.cast(values, codec.dtype, "")), values.itemsize, codec.size(1)
-    cuts = pairwise(accumulate((tensor.nbytes // old * new for tensor in tensors), initial=0))
-    return {tensor: tensor.replaced(codec, raw[a:b]) for tensor, (a, b) in zip(tensors, cuts, strict=True)}

@@ -11,7 +11,7 @@ from tensorio.adapter.parsed import Parsed
 from tensorio.adapter.reader import Reader
 from tensorio.errors import FormatError
 from tensorio.schemas import barracuda
-from tensorio.tensor import Row, Storage, Tensor
+from tensorio.tensor import Storage, Tensor
 
 Record: TypeAlias = dict[str, Any]
 """A struct of the schema: the file, a layer or a dataset."""
@@ -31,7 +31,7 @@ class Barracuda(Parsed):
         def tensor_of(dataset: Record) -> Tensor:
             # A dataset that the user put into the container is a copy of another, or names weights added there.
             known = by_identity.get(id(dataset)) or by_place.get(_place(dataset))
-            return known or Tensor(*_row(self.reader, file, dataset, Storage(file["weights"])))
+            return known or _tensor(self.reader, file, dataset, Storage(file["weights"]))
 
         for layer in file["layers"]:
             yield layer, [tensor_of(dataset) for dataset in layer["datasets"]]
@@ -48,7 +48,7 @@ def read(reader: Reader) -> Barracuda:
             error.cause += "; no tensor is lost"
         raise
     storage = reader.storage(None, file["weights_start"], barracuda.total_length(file["layers"]) * file["unit"])
-    return Barracuda(file, [_row(reader, file, dataset, storage) for dataset in datasets(file)])
+    return Barracuda(file, [_tensor(reader, file, dataset, storage) for dataset in datasets(file)])
 
 
 def datasets(file: Record) -> Iterator[Record]:
@@ -64,7 +64,7 @@ def _place(dataset: Record) -> tuple[str, int]:
     return dataset["name"], dataset["offset"]
 
 
-def _row(reader: Reader, file: Record, dataset: Record, weights: Storage) -> Row:
+def _tensor(reader: Reader, file: Record, dataset: Record, weights: Storage) -> Tensor:
     unit, offset, length, shape = file["unit"], dataset["offset"], dataset["length"], tuple(dataset["shape"])
     codec, width = (HALF, 2) if unit == 2 or dataset["item_size"] == 2 else (SINGLE, 4)
     least = 1 if length else 0  # Unity takes an entry below 1 as 1
@@ -76,7 +76,7 @@ def _row(reader: Reader, file: Record, dataset: Record, weights: Storage) -> Row
     if offset < 0 or (offset + length) * unit > weights.size:
         cause = f"lies at unit {offset:,}, outside the weights ({weights.size // unit:,} units)"
         raise _fault(reader, file, dataset, "offset", cause)
-    return dataset["name"], shape, codec, weights, offset * unit, size, (file["layers"], dataset)
+    return Tensor(dataset["name"], shape, codec, weights, offset * unit, size, (file["layers"], dataset))
 
 
 def _fault(reader: Reader, file: Record, dataset: Record, field: str, cause: str) -> FormatError:

@@ -34,7 +34,7 @@ def findings(parsed: Barracuda) -> Iterator[Finding]:
     if odd := [(name, len(shape)) for name, shape in shaped if len(shape) not in graph.LOADED_RANKS]:
         name, rank = odd[0]
         message = f"the shape of {name!r} has {rank} entries, and Unity loads only 0 to 5, or 8; export the model again"
-        yield finding(message, None, name if name in parsed.rows else None)
+        yield finding(message, None, name if name in parsed.named else None)
     uses = Counter(item["key"] for item in properties(file))
     if repeated := [key for key, count in uses.items() if count > 1]:
         message = f"Unity refuses metadata that repeats the key {repeated[0]!r}; keep one of its values"

@@ -63,7 +63,7 @@ class GgufFormat(Format[Gguf]):
 
     def castable(self, parsed: Gguf, dtype: str) -> Collection[str]:
         plan = precision.planned(parsed.tensors, parsed.entries, options.WriteOptions(dtype))
-        return {name for name, planned in zip(parsed.rows, plan, strict=True) if planned == dtype}
+        return {name for name, planned in zip(parsed.named, plan, strict=True) if planned == dtype}
 
     def write(self, name: str, changes: Changes, base: Gguf | None, options: options.WriteOptions) -> Files:
         from tensorio.formats.gguf import write

@@ -22,7 +22,7 @@ from tensorio.formats.ncnn.options import ReadOptions
 from tensorio.formats.ncnn.plan import BadLayer, Plan, layouts_with
 from tensorio.host.collector import Paused
 from tensorio.schemas import fields, ncnn
-from tensorio.tensor import Row, Storage
+from tensorio.tensor import Storage, Tensor
 
 _TEXT_START = rb"(?:\xef\xbb\xbf)?\s*+%d\s" % ncnn.text.MAGIC
 _BINARY_START = ncnn.text.MAGIC.to_bytes(4, "little")
@@ -178,7 +178,7 @@ def _read_as(schema: fields.Schema, reader: Reader, options: ReadOptions, name: 
     weights: Record = {"blobs": [], "surplus": b""}
     if name is not None and not (reader.header_only and name not in reader.source):
         weights = _read_weights(reader, name, plan, strict and not reader.header_only, bool(file.get("rest")))
-    parsed = Ncnn(file, _rows(reader, name, plan, weights["blobs"]) if name else [], [name] if name else [])
+    parsed = Ncnn(file, _tensors(reader, name, plan, weights["blobs"]) if name else [], [name] if name else [])
     parsed.schema, parsed.plan, parsed.weights = schema, plan, weights
     parsed.weights_have_no_path = options.weights is not None and _path_of(options.weights) is None
     return parsed
@@ -218,22 +218,22 @@ def _likely_tags(plan: Plan, size: int) -> Iterator[tuple[int, int]]:
             return
 
 
-def _rows(reader: Reader, name: str, plan: Plan, blobs: list[Record]) -> list[Row]:
+def _tensors(reader: Reader, name: str, plan: Plan, blobs: list[Record]) -> list[Tensor]:
     """One tensor per slot. For a header alone, those that are not in the file have no offset."""
     size = blobs[-1]["offset"] + blobs[-1]["size"] if blobs else 0
     storage = reader.storage(name, 0, size)
     if reader.header_only and blobs:
         end = len(reader.source.read(name))
         blobs = [blob for blob in blobs if blob["offset"] < end]
-    rows: list[Row] = []
+    tensors: list[Tensor] = []
     for key, (declared, shape, _, tagged), blob in zip(plan.names, plan.slots, blobs, strict=False):
         codec = _CODECS.get(blob["tag"] if tagged else declared.storage) or _codebook(blob)
-        rows.append((key, shape, codec, storage, blob["offset"], blob["size"], blob))
+        tensors.append(Tensor(key, shape, codec, storage, blob["offset"], blob["size"], blob))
     for key, slot in zip(plan.names[len(blobs) :], plan.slots[len(blobs) :], strict=True):
         codec = _Unknown() if slot.tagged else _CODECS[slot.blob.storage]
         size = slot.values * codec.dtype.itemsize
-        rows.append((key, slot.shape, codec, Storage(None, name, size=size), 0, size, None))
-    return rows
+        tensors.append(Tensor(key, slot.shape, codec, Storage(None, name, size=size), 0, size, None))
+    return tensors
 
 
 def _codebook(blob: Record) -> Codec:

@@ -12,21 +12,21 @@ from tensorio.adapter.reader import Reader
 from tensorio.codecs import Codec, rasters
 from tensorio.codecs.strided import BottomUp
 from tensorio.schemas import netpbm
-from tensorio.tensor import Row
+from tensorio.tensor import Tensor
 
 _RASTERS = {"P1": rasters.Digits, "P2": rasters.Numbers, "P3": rasters.Numbers, "P4": rasters.BitRows}
 
 
 def read(reader: Reader) -> Parsed:
     file = reader.parse(netpbm.File)
-    rows: list[Row] = []
+    tensors: list[Tensor] = []
     for number, (name, image) in enumerate(zip(names_of(len(file["images"])), file["images"], strict=True)):
         magic, header = image["magic"], image["header"]
         shape = tuple(map(int, netpbm.shape_of(magic, header)))
         size = netpbm.raster_size(magic, header) or len(image["raster"])
         storage = reader.storage(None, image["raster_start"], size)
-        rows.append((name, shape, codec_of(magic, header, reader.strict), storage, 0, size, number))
-    return Parsed(file, rows)
+        tensors.append(Tensor(name, shape, codec_of(magic, header, reader.strict), storage, 0, size, number))
+    return Parsed(file, tensors)
 
 
 def names_of(count: int) -> list[str]:

@@ -14,7 +14,7 @@ from tensorio.formats.archive.read import Archive
 from tensorio.formats.npy.read import codec_of
 from tensorio.schemas import fields, npy, npz
 from tensorio.schemas import zip as pkzip
-from tensorio.tensor import Row, Storage
+from tensorio.tensor import Storage, Tensor
 
 _USUAL_HEADER = 128
 
@@ -44,8 +44,8 @@ class _Pickled(Codec):
 class Npz(Parsed):
     """A tensor's `site` is its member."""
 
-    def __init__(self, archive: Archive, rows: list[Row], heads: dict[Member, Head]) -> None:
-        super().__init__(archive.container, rows)
+    def __init__(self, archive: Archive, tensors: list[Tensor], heads: dict[Member, Head]) -> None:
+        super().__init__(archive.container, tensors)
         self.archive = archive
         self.heads = heads
 
@@ -65,14 +65,14 @@ def read(reader: Reader) -> Npz:
     # A member that is cut off ends beyond the file.
     size = max([len(reader.source.data), *(m.start + m.stored_size for m in archive.members[-1:])])
     file, names, no_params = reader.storage(None, 0, size), [reader.entry], dict[str, Any]()
-    rows: list[Row] = []
+    tensors: list[Tensor] = []
     heads: dict[Member, Head] = {}
     known: dict[bytes, Head] = {}
     for member in {_key_of(member): member for member in archive.members}.values():  # numpy gives the last of a name
         try:
             if (head := _head_of(member, known)) is None:
                 continue
-            rows.append(_row(reader, file, member, head))
+            tensors.append(_tensor(reader, file, member, head))
         except (fields.Malformed, FormatError) as error:
             if archive.is_cut:
                 continue
@@ -81,20 +81,20 @@ def read(reader: Reader) -> Npz:
         if member.packed.method == pkzip.STORED:  # for `explain`, as a header that was seen before is not parsed again
             stop = member.start + head.data_start
             reader.readings.append(Reading(npy.Preamble, names, no_params, member.start, stop, member.path))
-    if archive.members and not (rows or archive.is_cut or reader.entry.lower().endswith(".npz")):
+    if archive.members and not (tensors or archive.is_cut or reader.entry.lower().endswith(".npz")):
         raise reader.source.error("is a ZIP archive with no .npy member", offset=0, kind="unknown-format")
-    return Npz(archive, rows, heads)
+    return Npz(archive, tensors, heads)
 
 
 def _key_of(member: Member) -> str:
     return member.name.removesuffix(npz.SUFFIX)
 
 
-def _row(reader: Reader, file: Storage, member: Member, head: Head) -> Row:
+def _tensor(reader: Reader, file: Storage, member: Member, head: Head) -> Tensor:
     _, shape, codec, skip, needed, head_crc = head
     packed, name = member.packed, _key_of(member)
     if type(codec) is _Pickled:
-        return name, shape, codec, file, member.start, member.stored_size, member
+        return Tensor(name, shape, codec, file, member.start, member.stored_size, member)
     if needed != (room := packed.size - skip):
         if needed < room and reader.strict:
             raise fields.Malformed(f"{room - needed:,} bytes follow the end of the data", kind="surplus-bytes")
@@ -104,10 +104,10 @@ def _row(reader: Reader, file: Storage, member: Member, head: Head) -> Row:
             file = reader.storage(None, 0, member.start + skip + needed)
     if packed.method != pkzip.STORED:
         codec = zipped.Compressed(codec, packed, skip, needed)
-        return name, shape, codec, file, member.start, member.stored_size, member
+        return Tensor(name, shape, codec, file, member.start, member.stored_size, member)
     if not packed.is_checked:
         codec = zipped.Stored(codec, packed, skip, head_crc)
-    return name, shape, codec, file, member.start + skip, needed, member
+    return Tensor(name, shape, codec, file, member.start + skip, needed, member)
 
 
 def _head_of(member: Member, known: dict[bytes, Head]) -> Head | None:

@@ -121,7 +121,7 @@ class Mover:
         """The tensor of a message that was changed or added through `container`."""
         data = fields.Rope([protobuf.encoded(onnx.TensorProto, record)])[:]
         parsed = onnx.TensorProto.read(data, 0, True, False)[0]
-        return Tensor(*Lister(Reader(self._source, strict), parsed, Storage(data), ReadOptions()).rows()[0])
+        return Lister(Reader(self._source, strict), parsed, Storage(data), ReadOptions()).tensors()[0]
 
     def in_place(self, name: str, keep_names: bool, compact: bool) -> Saved:
         """Every tensor stays in its file. With `compact`, an external file that has edits is laid out anew."""

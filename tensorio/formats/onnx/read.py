@@ -19,7 +19,7 @@ from tensorio.formats.onnx.external import Link, Linker
 from tensorio.formats.onnx.options import ReadOptions
 from tensorio.host.collector import Paused
 from tensorio.schemas import fields, onnx, protobuf
-from tensorio.tensor import Row, Storage, Tensor, as_row
+from tensorio.tensor import Storage, Tensor
 
 if TYPE_CHECKING:
     from tensorio.formats.onnx.scopes import Scopes
@@ -42,7 +42,7 @@ class SparseSite(NamedTuple):
 class _SparseParts(NamedTuple):
     """A sparse tensor while its values and indices are being found."""
 
-    row: int
+    place: int
     record: protobuf.Record
     start: int
     parts: dict[str, Tensor]
@@ -50,9 +50,9 @@ class _SparseParts(NamedTuple):
 
 class Onnx(Parsed):
     def __init__(
-        self, container: protobuf.Record, rows: Sequence[Row], links: list[Link], files: Iterable[str]
+        self, container: protobuf.Record, tensors: Sequence[Tensor], links: list[Link], files: Iterable[str]
     ) -> None:
-        super().__init__(container, rows, files)
+        super().__init__(container, tensors, files)
         self.as_read = protobuf.as_read(container)
         """The `ModelProto`, which changes to `container` do not reach."""
         self.links = links
@@ -80,8 +80,8 @@ def read(reader: Reader, options: ReadOptions) -> Onnx:
     # The tensor in which a file is cut off is listed too, and reaches past the end.
     size = origin.root[0][1] if reader.header_only else origin.size
     lister = Lister(reader, model, reader.storage(None, 0, size), options)
-    rows, links = lister.rows(), lister.linker.links
-    parsed = Onnx(model, rows, links, [reader.entry, *(link.file for link in links)])
+    tensors, links = lister.tensors(), lister.linker.links
+    parsed = Onnx(model, tensors, links, [reader.entry, *(link.file for link in links)])
     cut = lacking_opsets(reader.source, model) if reader.strict and not reader.header_only else None
     if cut and any(node.domain for node in parsed.as_read.graph.node):  # which may call a function that was lost
         raise cut
@@ -107,43 +107,42 @@ class Lister:
         self._fault = partial(_fault, reader.source, record)
         self.linker = Linker(reader, self._fault)
 
-    def rows(self) -> list[Row]:
-        header_only, rows = self._reader.header_only, list[Row]()
+    def tensors(self) -> list[Tensor]:
+        header_only, tensors = self._reader.header_only, list[Tensor]()
         sparse: dict[int, _SparseParts] = {}  # by where each sparse tensor's message starts
         for found in onnx.TENSORS.find(self._record, self._reader.strict and not header_only):
-            row = self._dense(found) if found.is_whole else self._cut_off(found)
-            if row is None:
+            tensor = self._dense(found) if found.is_whole else self._cut_off(found)
+            if tensor is None:
                 continue
             if found.field in _SPARSE_PARTS:
-                entry = _SparseParts(len(rows), found.parent.record, found.start, {})
+                entry = _SparseParts(len(tensors), found.parent.record, found.start, {})
                 parts = sparse.setdefault(found.parent.start, entry).parts
-                parts[found.field] = Tensor(*row)
+                parts[found.field] = tensor
                 if len(parts) > 1:
                     continue
-            rows.append(row)
+            tensors.append(tensor)
         self.linker.check_sizes(self._options.shared_limit)
         room = self._options.sparse_limit
         for index, record, start, parts in reversed(sparse.values()):
             if header_only and not ("dims" in record and "values" in parts):
-                del rows[index]
+                del tensors[index]
                 continue
             tensor = self._sparse(record, start, **parts)
-            rows[index] = as_row(tensor)
+            tensors[index] = tensor
             room -= tensor.size * codecs.plain(tensor.codec.dtype_name).size(1)
             if room < 0 and not header_only:
                 cause = "makes the model's sparse tensors larger than the limit; to allow that, raise `sparse_limit=`"
                 raise self._fault(tensor.name, f"has the dense shape {list(tensor.shape)}, which {cause}", start)
-        return rows
+        return tensors
 
-    def _cut_off(self, found: protobuf.Found) -> Row | None:
+    def _cut_off(self, found: protobuf.Found) -> Tensor | None:
         """The tensor in which a truncated file ends, if the cut came after its name, shape and size."""
         try:
-            row = self._dense(found)
+            tensor = self._dense(found)
         except FormatError:
             return None
-        tensor = Tensor(*row)
         fits = tensor.storage is not self._storage or tensor.start + tensor.nbytes <= self._storage.size
-        return row if fits and tensor.nbytes and (found.field == "t" or "name" in found.record) else None
+        return tensor if fits and tensor.nbytes and (found.field == "t" or "name" in found.record) else None
 
     def _form(self, name: str, key: tuple[int, ...], start: int) -> _Form:
         """Checks a data type and dimensions. A model has few different ones."""
@@ -154,7 +153,7 @@ class Lister:
         self._forms[key] = form = code, shape, codec, codec.size(prod(shape)) if codec else 0
         return form
 
-    def _dense(self, found: protobuf.Found) -> Row:
+    def _dense(self, found: protobuf.Found) -> Tensor:
         record, name, start = found.record, _name(found), found.start
         key = (record.data_type, *record.dims)
         code, shape, codec, size = self._forms.get(key) or self._form(name, key, start)
@@ -164,15 +163,15 @@ class Lister:
             if not codec:
                 raise self._fault(name, "holds strings, which cannot be external", start)
             storage, offset = self.linker.linked(name, record.external_data, size, start)
-            return name, shape, codec, storage, offset, size, start
+            return Tensor(name, shape, codec, storage, offset, size, start)
         if codec and (raw_data := protobuf.located(record, "raw_data")):
             first, last = raw_data[-1]
             if last - first != size and (self._reader.strict or last - first < size):
                 raise self._wrong_size(name, shape, code, last - first, start)
-            return name, shape, codec, self._storage, first, size, start
+            return Tensor(name, shape, codec, self._storage, first, size, start)
         return self._typed(name, record, self._forms[key], start)
 
-    def _typed(self, name: str, record: protobuf.Record, form: _Form, start: int) -> Row:
+    def _typed(self, name: str, record: protobuf.Record, form: _Form, start: int) -> Tensor:
         """A tensor whose values are in the repeated field for its type, in any number of runs."""
         code, shape, codec, least = form
         _, dtype_name, field = onnx.DATA_TYPES[code]
@@ -190,10 +189,10 @@ class Lister:
         if not least <= size <= most:
             raise self._wrong_size(name, shape, code, size, start)
         if len(runs) < 2:
-            return name, shape, codec, self._storage, runs[0][0] if runs else start, size, start
+            return Tensor(name, shape, codec, self._storage, runs[0][0] if runs else start, size, start)
         data = self._storage.data
         pieces = None if data is None else fields.Rope([data[first:last] for first, last in runs])
-        return name, shape, codec, Storage(pieces, self._storage.file, runs[0][0], size=size), 0, size, start
+        return Tensor(name, shape, codec, Storage(pieces, self._storage.file, runs[0][0], size=size), 0, size, start)
 
     def _sparse(
         self, record: protobuf.Record, start: int, values: Tensor | None = None, indices: Tensor | None = None

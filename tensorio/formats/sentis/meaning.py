@@ -85,7 +85,7 @@ def roles(parsed: Sentis) -> dict[str, Role]:
     found = {}
     with parsed.description.reading():
         for name, readers in uses(parsed).items():
-            shape = parsed.rows[name][1]
+            shape = parsed.named[name].shape
             stated = {role for layer, number in readers if (role := _role(parsed, layer, number, shape))}
             if len(stated) == 1:
                 found[name] = stated.pop()
@@ -136,7 +136,7 @@ def constants(parsed: Sentis) -> list[str]:
     found = []
     for name, readers in uses(parsed).items():
         inputs = {layers.input_name(layer.type, number) for layer, number in readers}
-        is_integer = parsed.rows[name][2].dtype_name == "int32"
+        is_integer = parsed.named[name].codec.dtype_name == "int32"
         if (is_integer and "table" not in inputs) or inputs.issubset(_NO_WEIGHTS):
             found.append(name)
     return found

@@ -33,7 +33,7 @@ def castable(parsed: Sentis, dtype: str) -> list[str]:
         name
         for index, name in parsed.names().items()
         if index in readers and index not in outputs
-        if all(can_cast(parsed.rows[name][2].dtype_name, layer) for layer in readers[index])
+        if all(can_cast(parsed.named[name].codec.dtype_name, layer) for layer in readers[index])
     ]
 
 

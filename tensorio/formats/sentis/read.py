@@ -17,7 +17,7 @@ from tensorio.adapter.reader import Reader
 from tensorio.formats.flatbuffer_files import FlatBuffer, refuse_expansion
 from tensorio.formats.sentis import layers
 from tensorio.schemas import fields, flatbuffers, sentis
-from tensorio.tensor import Row, Storage
+from tensorio.tensor import Storage, Tensor
 
 LEGACY = rb".\0\0\0.{4}\0\x01\0\0\0\xff\xff\xff\xff"
 """A version, a count, and the header of a stream of .NET's BinaryFormatter."""
@@ -49,15 +49,15 @@ class Site(NamedTuple):
 
 
 class Sentis(Parsed):
-    def __init__(self, container: Any, rows: Sequence[Row], description: FlatBuffer, graph: list[Layer]) -> None:
-        super().__init__(container, rows)
+    def __init__(self, container: Any, tensors: Sequence[Tensor], description: FlatBuffer, graph: list[Layer]) -> None:
+        super().__init__(container, tensors)
         self.description = description
         self.plan: flatbuffers.Record = description.root["execution_plan"]
         self.layers = graph
 
     def names(self) -> dict[int, str]:
         """The name of each constant, by its index in `values`."""
-        return {row[6].number: name for name, row in self.rows.items()}
+        return {tensor.site.number: name for name, tensor in self.named.items()}
 
 
 def starts_with_program(head: bytes) -> bool:
@@ -87,10 +87,10 @@ def read(reader: Reader) -> Sentis:
         forms = _forms(reader, plan, chunks, len(root["segments"]))
         graph = _layers(plan, {index: form[1].dtype_name for index, form in forms.items()})
         names, sites = _names(plan, graph), _quantized_sites(plan, graph)
-    rows = [(names.get(i, f"constant_{i}"), *form, sites.get(i) or Site(i)) for i, form in forms.items()]
+    tensors = [Tensor(names.get(i, f"constant_{i}"), *form, sites.get(i) or Site(i)) for i, form in forms.items()]
     if not reader.header_only:
-        refuse_expansion(source, sum(row[5] for row in rows))
-    return Sentis(container, rows, description, graph)
+        refuse_expansion(source, sum(tensor.nbytes for tensor in tensors))
+    return Sentis(container, tensors, description, graph)
 
 
 def _storage(reader: Reader, number: int, chunk: flatbuffers.Record) -> Storage:
@@ -99,7 +99,7 @@ def _storage(reader: Reader, number: int, chunk: flatbuffers.Record) -> Storage:
 
 
 Form = tuple[tuple[int, ...], codecs.Codec, Storage, int, int]
-"""A row without its name and site."""
+"""The arguments of a `Tensor`, without its name and site."""
 
 
 def _forms(reader: Reader, plan: flatbuffers.Record, chunks: list[Storage], announced: int) -> dict[int, Form]:

@@ -15,7 +15,7 @@ from tensorio.formats.tfjs.entries import Entry
 from tensorio.formats.tfjs.groups import Group
 from tensorio.formats.tfjs.options import ReadOptions
 from tensorio.schemas import fields, tfjs
-from tensorio.tensor import Row, Storage, Tensor
+from tensorio.tensor import Storage, Tensor
 
 Fields: TypeAlias = dict[str, Any]
 """A value of a `Struct`, or a JSON object."""
@@ -31,12 +31,12 @@ class Tfjs(Parsed):
         self,
         container: Fields,
         groups: list[Group],
-        rows: list[Row],
+        tensors: list[Tensor],
         files: Iterable[str] = (),
         items: dict[str, Fields] | None = None,
         prefix: str = "",
     ) -> None:
-        super().__init__(container, rows, files)
+        super().__init__(container, tensors, files)
         self.groups = groups
         self.items = items or {}
         """For a model in local storage, what each of its items parsed to."""
@@ -77,8 +77,8 @@ def is_storage_item(source: Source) -> bool:
 
 def read(reader: Reader, options: ReadOptions) -> Tfjs:
     if is_storage_item(reader.source):
-        items, group, rows = _read_items(reader, "weight_data")
-        parsed = Tfjs(items[reader.entry], [group], rows, items=items)
+        items, group, tensors = _read_items(reader, "weight_data")
+        parsed = Tfjs(items[reader.entry], [group], tensors, items=items)
         parsed.schema = tfjs.STORAGE_ITEMS[reader.entry]
         return parsed
     container = reader.parse(tfjs.File)
@@ -107,8 +107,8 @@ def _read_manifest(reader: Reader, container: Fields, manifest: list[Fields], pa
         found.append(Group(stated, files, number, (*path, number, "weights")))
     reader.source.expect(list(listed)[1:])
     last = next((group for group in reversed(found) if group.files), None)
-    rows = [row for group in found for row in groups.read(reader, group, group.codecs(reader), group is last)]
-    return Tfjs(container, found, rows, listed)
+    tensors = [tensor for group in found for tensor in groups.read(reader, group, group.codecs(reader), group is last)]
+    return Tfjs(container, found, tensors, listed)
 
 
 def _read_store(reader: Reader, container: Fields, name: str | None) -> Tfjs:
@@ -119,14 +119,14 @@ def _read_store(reader: Reader, container: Fields, name: str | None) -> Tfjs:
     try:
         prefix = local_storage.prefix_in(store, name)
         inner = Reader(Source(local_storage.items_of(store, prefix)), reader.strict, reader.header_only)
-        items, group, rows = _read_items(inner, reader.entry)
+        items, group, tensors = _read_items(inner, reader.entry)
     except FormatError as error:
         path = ("document", prefix + error.file) if error.file else ("document",)
         raise reader.fault(path, str(error), kind=error.kind, missing=error.missing) from None
-    return Tfjs(container, [group], rows, items=items, prefix=prefix)
+    return Tfjs(container, [group], tensors, items=items, prefix=prefix)
 
 
-def _read_items(reader: Reader, file: str) -> tuple[dict[str, Fields], Group, list[Row]]:
+def _read_items(reader: Reader, file: str) -> tuple[dict[str, Fields], Group, list[Tensor]]:
     """What each item of local storage parses to, the one group, and its tensors, which are said to lie in `file`."""
     needed = ["weight_specs"] if reader.header_only else ["weight_specs", "weight_data"]
     present = [item for item in tfjs.STORAGE_ITEMS if item in reader.source]
@@ -134,8 +134,10 @@ def _read_items(reader: Reader, file: str) -> tuple[dict[str, Fields], Group, li
     group = Group({"weights": items["weight_specs"]["document"].value}, ["weight_data"], 0, ("document",))
     data = items["weight_data"]["data"] if "weight_data" in items else b""
     decoded = Reader(Source({"weight_data": data}), reader.strict, reader.header_only)
-    rows = groups.read(decoded, group, group.codecs(reader, "weight_specs"), is_last=True)
+    tensors = groups.read(decoded, group, group.codecs(reader, "weight_specs"), is_last=True)
     # The bytes lie in no file as they are, so they have no offset and give no view.
-    size = max((start + nbytes for *_, start, nbytes, _ in rows), default=0)
+    size = max((tensor.start + tensor.nbytes for tensor in tensors), default=0)
     storage = Storage(None if reader.header_only else fields.Rope([data]), file, size=size)
-    return items, group, [(*row[:3], storage, *row[4:]) for row in rows]
+    for tensor in tensors:
+        tensor.storage = storage
+    return items, group, tensors

@@ -14,7 +14,7 @@ from tensorio.codecs import Codec
 from tensorio.codecs.offset_strings import OffsetStrings
 from tensorio.formats.flatbuffer_files import FlatBuffer
 from tensorio.schemas import fields, flatbuffers, tflite
-from tensorio.tensor import Row, Storage, Tensor
+from tensorio.tensor import Storage, Tensor
 
 if TYPE_CHECKING:
     from tensorio.formats.archive.read import Archive
@@ -85,13 +85,12 @@ class Part(FlatBuffer):
 
     def constant(self, subgraph: int, index: int) -> Tensor | None:
         """A tensor as it was read, if it is a constant."""
-        row = self._by_place.get((subgraph, index))
-        return row and Tensor(*row)
+        return self._by_place.get((subgraph, index))
 
     @cached_property
-    def _by_place(self) -> dict[tuple[int, int], Row]:
+    def _by_place(self) -> dict[tuple[int, int], Tensor]:
         # Without their sites, which would make a cycle with this part.
-        return {(row[6].subgraph, row[6].number): (*row[:6], None) for row in rows(self)}
+        return {(tensor.site.subgraph, tensor.site.number): tensor.renamed(tensor.name) for tensor in tensors(self)}
 
 
 class Site(NamedTuple):
@@ -123,7 +122,7 @@ def unnamed(subgraph: int, index: int) -> str:
     return f"subgraph_{subgraph}/tensor_{index}" if subgraph else f"tensor_{index}"
 
 
-def rows(part: Part) -> list[Row]:
+def tensors(part: Part) -> list[Tensor]:
     """The constants of every subgraph. Empty ones are left out."""
     with part.reading():
         root, extents = part.root, part.extents
@@ -135,10 +134,12 @@ def rows(part: Part) -> list[Row]:
         # With only a header, the file may end before the bytes that it describes.
         stops = [sum(extent) for extent in extents if extent] if part.reader.header_only else []
         storage = part.reader.storage(None, part.start, max([root.wire.size, *stops]))
-        return [row for number in range(len(root["subgraphs"])) for row in _subgraph_rows(part, number, storage)]
+        return [
+            tensor for number in range(len(root["subgraphs"])) for tensor in _subgraph_tensors(part, number, storage)
+        ]
 
 
-def _subgraph_rows(part: Part, subgraph: int, storage: Storage) -> Iterator[Row]:
+def _subgraph_tensors(part: Part, subgraph: int, storage: Storage) -> Iterator[Tensor]:
     for index, table in enumerate(part.root["subgraphs"][subgraph]["tensors"]):
         if table["buffer"] >= len(part.extents):
             raise table.fault("buffer", f"is {table['buffer']:,}, but there are {len(part.extents):,} buffers")
@@ -154,7 +155,7 @@ def _subgraph_rows(part: Part, subgraph: int, storage: Storage) -> Iterator[Row]
         codec, size = _stored_form(table, size, part.reader.strict)
         if codec and 0 not in table["shape"]:
             name = part.prefix + (table["name"] or unnamed(subgraph, index))
-            yield name, table["shape"], codec, holder, start, size, Site(part, subgraph, index)
+            yield Tensor(name, table["shape"], codec, holder, start, size, Site(part, subgraph, index))
 
 
 def _stored_form(table: flatbuffers.Record, size: int, strict: bool) -> tuple[Codec | None, int]:

@@ -162,7 +162,7 @@ def constants(parsed: TFLite) -> list[str]:
     """Integers with no scale are shapes, axes and indexes, unless an operator takes them as its weights."""
     found = []
     for name, readers in uses(parsed).items():
-        _, _, codec, _, _, _, site = parsed.rows[name]
+        codec, site = parsed.named[name].codec, parsed.named[name].site
         if codec.dtype_name in ("int32", "int64") or codecs.kind_of(codec.dtype_name) == "bool":
             with site.part.reading():
                 is_scaled = (quantization := site.table["quantization"]) is not None and any(quantization["scale"][:1])
@@ -174,5 +174,5 @@ def constants(parsed: TFLite) -> list[str]:
 def bounds(parsed: TFLite) -> list[str]:
     """The constants that are only masks, fills and bounds, for which infinity is a usual value."""
     masked = (name for name, readers in uses(parsed).items() if all(use[0].type in _TAKE_INFINITY for use in readers))
-    floats = (parsed.named[name] for name in masked if codecs.kind_of(parsed.rows[name][2].dtype_name) == "float")
+    floats = (parsed.named[name] for name in masked if codecs.kind_of(parsed.named[name].codec.dtype_name) == "float")
     return [tensor.name for tensor in floats if is_mask(tensor.array())]

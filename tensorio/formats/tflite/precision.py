@@ -27,7 +27,7 @@ def castable(parsed: TFLite, dtype: str) -> list[str]:
     readers: dict[str, list[tuple[graph.Step, int]]] = defaultdict(list)
     for step in graph.steps(parsed):
         for number, name in step.weights.items():
-            site = parsed.rows[name][6]
+            site = parsed.named[name].site
             if step.table["inputs"][number] == site.number:
                 readers[name].append((step, number))
     exposed = {part: _exposed(part) for part in parsed.parts}

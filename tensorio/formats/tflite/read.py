@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Sequence
 from functools import cached_property
-from operator import itemgetter
 from typing import TYPE_CHECKING, NamedTuple
 
 from tensorio import schemas
@@ -18,7 +16,7 @@ from tensorio.formats.flatbuffer_files import refuse_expansion
 from tensorio.formats.tflite import constants
 from tensorio.formats.tflite.constants import Part
 from tensorio.schemas import fields, tflite
-from tensorio.tensor import Row, Tensor
+from tensorio.tensor import Tensor
 
 if TYPE_CHECKING:
     from tensorio.formats.archive.read import Archive, Member
@@ -45,8 +43,8 @@ def parts_of(item: Part | Bundle) -> list[Part]:
 
 
 class TFLite(Parsed):
-    def __init__(self, rows: Sequence[Row], whole: Part | Bundle) -> None:
-        super().__init__(whole.container if isinstance(whole, Part) else whole.archive.container, rows)
+    def __init__(self, tensors: Sequence[Tensor], whole: Part | Bundle) -> None:
+        super().__init__(whole.container if isinstance(whole, Part) else whole.archive.container, tensors)
         self.whole = whole
         self.parts = parts_of(whole)
         if isinstance(whole, Bundle):
@@ -55,7 +53,7 @@ class TFLite(Parsed):
     @cached_property
     def names(self) -> dict[tuple[Part, int, int], str]:
         """The name of each constant, by its part, subgraph and index."""
-        return {row[6][:3]: name for name, row in self.rows.items()}
+        return {tensor.site[:3]: name for name, tensor in self.named.items()}
 
     def fault(self, tensor: Tensor, cause: str) -> FormatError:
         error: FormatError = tensor.site.part.error(tensor.site.table.fault("shape", f"tensor {tensor.name!r} {cause}"))
@@ -77,11 +75,11 @@ def read(reader: Reader) -> TFLite:
     whole = _bundle(reader, 0, None, (), "") if is_archive else _part(reader, 0, None, (), "")
     if not (parts := parts_of(whole)) and not reader.header_only:
         raise source.error("is a ZIP archive that holds no TensorFlow Lite model", offset=0, kind="unknown-format")
-    rows = [row for part in parts for row in constants.rows(part)]
+    tensors = [tensor for part in parts for tensor in constants.tensors(part)]
     if not reader.header_only:
-        decoded = (math.prod(shape) * codec.dtype.itemsize for _, shape, codec, *_ in rows if not codec.unit)
-        refuse_expansion(source, sum(map(itemgetter(5), rows)) + sum(decoded))
-    return TFLite(rows, whole)
+        decoded = (tensor.size * tensor.dtype.itemsize for tensor in tensors if not tensor.codec.unit)
+        refuse_expansion(source, sum(tensor.nbytes for tensor in tensors) + sum(decoded))
+    return TFLite(tensors, whole)
 
 
 def _part(reader: Reader, start: int, stop: int | None, within: fields.Path, prefix: str) -> Part:
