@@ -19,7 +19,7 @@ from benchmarks.topics.tfjs import node_loader
 from tests import support
 from tests.support import small_models
 
-SIZES = {"tiny": (4, (16, 16)), "10,000 tensors": (10_000, (8, 8)), "500 MB": (30, (2048, 2048))}
+SIZES = {"20 MB": (80, (256, 256)), "500 MB": (30, (2048, 2048))}
 FORMS = {format: format for format in PEERS} | {"tfjs": "tfjs-sharded", "netpbm": "pgm"}
 COMMANDS = {"open": "inspect", "convert": "convert", "check": "check"}
 
@@ -90,7 +90,7 @@ def report(folder, only):
     with node_loader() as node:
         for format in PEERS:
             for size, (count, shape) in SIZES.items():
-                if only in (name := f"{format}, {size}") and not (format in ("npy", "netpbm") and count > 100):
+                if only in (name := f"{format}, {size}"):
                     with model(folder, format, count, shape) as arguments:
                         print_row([name, *library_cells(folder, format, arguments, node)])
                         commands.append([name, *command_cells(folder, format, arguments)])

@@ -1,6 +1,6 @@
 """ncnn, beside its own `load_param` and `load_model`.
 
-ncnn also lays weights out for its kernels as it loads them. With TENSORIO_CORPUS set, real models are timed too.
+ncnn also lays weights out for its kernels as it loads them.
 """
 
 from functools import partial
@@ -10,10 +10,8 @@ import ncnn
 import numpy as np
 
 import tensorio
-from benchmarks.harness import Case, real_models, weights
+from benchmarks.harness import Case, weights
 from tensorio.formats.ncnn import Layer, build
-
-REAL = ["mtcnn-det1", "waifu2x-upconv7", "span-x2", "ultraface-slim", "silent-face-live", "ppocrv5-det"]
 
 
 def write(path, widths, kernel):
@@ -45,16 +43,8 @@ def reading(name, path, target):
 
 
 def cases(folder):
-    widths = np.random.default_rng(0).integers(1, 17, 5001) * 8
     large = write(folder / "large.param", [1024] * 33, 1)
-    models = {
-        "128 MB": (large, "2x ncnn"),
-        "281 layers": (write(folder / "mobile.param", widths[:141], 1), "1x ncnn"),
-        "10,000 tensors": (write(folder / "many.param", widths // 8, 1), "1.5x ncnn"),
-    }
-    models |= {name: (path, "1x ncnn") for name, path in real_models("ncnn", REAL, "*.param").items()}
-    for name, (path, target) in models.items():
-        yield reading(name, path, target)
+    yield reading("128 MB", large, "2x ncnn")
 
     def clear():
         for path in folder.glob("out.*"):

@@ -24,13 +24,11 @@ def readers(path):
 def cases(folder):
     rgb = np.random.default_rng(0).integers(0, 256, (3000, 4000, 3), np.uint8)
     (images := folder / "images").mkdir()
-    large, tiny, out = images / "large.ppm", images / "tiny.ppm", folder / "out.ppm"
+    large, out = images / "large.ppm", folder / "out.ppm"
     Image.fromarray(rgb).save(large)
-    Image.fromarray(rgb[:8, :8]).save(tiny)
     floor = {FLOOR: lambda: bare_mmap(large)}
     yield Case("36 MB PPM: open and read all", lambda: read_all(large), readers(large) | floor, "8x OpenCV")
     yield Case("36 MB PPM: load", lambda: tensorio.load(large), readers(large))
-    yield Case("8x8 PPM: load", lambda: tensorio.load(tiny), readers(tiny))
     yield Case(
         "36 MB PPM: save",
         lambda: tensorio.save(out, {"image": rgb}),

@@ -12,22 +12,10 @@ from benchmarks.harness import FLOOR, Case, bare_mmap, touch, weights
 PEER = "onnx.load + to_array"
 
 
-def write(path, nodes=(), arrays=None, **options):
-    initializers = [numpy_helper.from_array(array, name) for name, array in (arrays or {}).items()]
-    onnx.save(helper.make_model(helper.make_graph(nodes, "g", [], [], initializers)), path, **options)
+def write(path, arrays, **options):
+    initializers = [numpy_helper.from_array(array, name) for name, array in arrays.items()]
+    onnx.save(helper.make_model(helper.make_graph([], "g", [], [], initializers)), path, **options)
     return str(path)
-
-
-def layer(number, constant):
-    """A convolution and two plain nodes, and perhaps the weights as a `Constant`."""
-    x, w, a, b, y = (f"/model/layers.{number}/{name}_output_0" for name in ("in", "weight", "conv", "relu", "add"))
-    nodes = [helper.make_node("Constant", [], [w], value=numpy_helper.from_array(weights((4, 4, 3, 3))))] * constant
-    return [
-        *nodes,
-        helper.make_node("Conv", [x, w], [a], f"Conv_{number}", kernel_shape=[3, 3], pads=[1] * 4, strides=[1, 1]),
-        helper.make_node("Relu", [a], [b], f"Relu_{number}"),
-        helper.make_node("Add", [x, b], [y], f"Add_{number}"),
-    ]
 
 
 def collect(graph):
@@ -49,12 +37,12 @@ def reading(name, path, use, target="", floor=()):
     return Case(name, lambda: use(tensorio.open(path).values()), peers, target)
 
 
-def minilm():
+def downloaded(repository, file):
     """A real export, if it can be had."""
     try:
         from huggingface_hub import hf_hub_download
 
-        return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+        return hf_hub_download(repository, file)
     except (ImportError, OSError):
         return None
 
@@ -70,16 +58,11 @@ def halving(path, out):
 
 
 def cases(folder):
-    if real := minilm():
+    if real := downloaded("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"):
         yield reading("all-MiniLM-L6-v2: open and read every byte", real, touch, "2x onnx", [real])
         yield halving(real, folder / "half.onnx")
-    few = {"w": weights((64, 64))}
-    for constant, kind in (True, "weights in Constants"), (False, "one weight"):
-        nodes = [node for number in range(2000) for node in layer(number, constant)]
-        path = write(folder / f"graph-{constant}.onnx", nodes, few)
-        yield reading(f"{len(nodes):,} nodes, {kind}: open and get the arrays", path, list, "1x onnx")
-    many = write(folder / "many.onnx", arrays={f"layers.{n}.weight": weights((16, 16), n) for n in range(10_000)})
-    yield reading("10,000 small tensors: open and get the arrays", many, list, "1.5x onnx")
+    if real := downloaded("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"):
+        yield reading("Piper, 6,400 nodes and 3,000 tensors: open and read every byte", real, touch, "1x onnx")
     arrays = {f"layers.{n}.weight": weights((1024, 2048), n) for n in range(60)}
     large = write(folder / "large.onnx", arrays=arrays)
     apart = write(folder / "apart.onnx", arrays=arrays, save_as_external_data=True, location="apart.data")

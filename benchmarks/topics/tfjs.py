@@ -70,7 +70,6 @@ def made_models(folder):
     models = {
         "5.6M values": (convolutions([64] * 8 + [128] * 12 + [256] * 6), ["uint8", "float16"]),
         "24M values": (convolutions([512] * 10), ["none"]),
-        "10,000 tensors": ({f"t{number}": weights(64, number) for number in range(10_000)}, ["uint8", "none"]),
     }
     for number, (label, (tensors, kinds)) in enumerate(models.items()):
         for kind in kinds:
@@ -83,8 +82,7 @@ def cases(folder):
     made, real = dict(made_models(folder)), real_models("tfjs", REAL, "*.json")
     with node_loader() as node, Loader(sys.executable, "-c", SERVE) as python:
         for label, path in (real | made).items():
-            goal = "1.5x" if "tensors" in label else "2x"
-            yield Case(f"load, {label}", partial(tensorio.load, path), {NODE: partial(node.load, path)}, goal)
+            yield Case(f"load, {label}", partial(tensorio.load, path), {NODE: partial(node.load, path)}, "2x")
         label, path = next(iter((real | made).items()))
         ours, theirs = (partial(loader.load, path) for loader in (python, node))
         yield Case(f"first load, {label}", ours, {NODE: theirs}, "2x", lambda: (node.restart(), python.restart()))

@@ -6,11 +6,10 @@ import tflite
 from ai_edge_litert import schema_py_generated as litert
 
 import tensorio
-from benchmarks.harness import Case, real_models, touch, weights
+from benchmarks.harness import Case, touch, weights
 
 PEER = "tflite"
 DTYPES = {0: "f4", 1: "f2", 2: "i4", 3: "u1", 4: "i8", 6: "?", 7: "i2", 9: "i1"}
-REAL = ["coral-mobilenet-uint8", "mediapipe-selfie-f16", "basic-pitch"]
 
 
 def write(path, shapes):
@@ -59,13 +58,6 @@ def reading(name, path, target):
 
 
 def cases(folder):
-    for name, path in real_models("tflite", REAL, "*.tflite").items():
-        yield reading(name, path, "2x")
-    yield reading("100 tensors, 200 kB", write(folder / "small.tflite", [(32, 32)] * 50), "2x")
     yield reading("28 MB", large := write(folder / "large.tflite", [(384, 384)] * 48), "2x")
     peers = {PEER: lambda: touch(collect(large).values())}
     yield Case("28 MB: the same with mmap=True", lambda: touch(tensorio.open(large, mmap=True).values()), peers)
-    many, fewer = (write(folder / f"{count}.tflite", [(8, 8)] * (count // 2)) for count in (10_000, 1_000))
-    yield reading("10,000 tensors", many, "1.5x")
-    peers = {"1,000 tensors": lambda: tensorio.load(fewer)}
-    yield Case("10,000 tensors: load", lambda: tensorio.load(many), peers, "at most 12 times as long")

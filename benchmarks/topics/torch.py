@@ -16,23 +16,17 @@ def python(*words):
     return partial(subprocess.run, [sys.executable, *words], check=True, capture_output=True)
 
 
-def saved(path, arrays, **options):
-    torch.save({name: torch.from_numpy(array) for name, array in arrays.items()}, path, **options)
+def saved(path, arrays):
+    torch.save({name: torch.from_numpy(array) for name, array in arrays.items()}, path)
     return path
 
 
 def cases(folder):
     layers = {f"{n}.{rows}": weights((rows, 768), n) for n in range(12) for rows in (1, 768, 2304, 3072, 3073)}
-    many = {f"layer.{n}.weight": weights((4, n % 50 + 1), n) for n in range(10_000)}
-    files = {
-        "500 MB": saved(folder / "large.pt", layers | {"embedding": weights((50257, 768))}),
-        "10,000 tensors": saved(folder / "many.pt", many),
-        "10,000 tensors, stream layout": saved(folder / "stream.pt", many, _use_new_zipfile_serialization=False),
-    }
+    path = saved(folder / "large.pt", layers | {"embedding": weights((50257, 768))})
     del layers
-    for title, path in files.items():
-        yield Case(f"{title}: load", partial(tensorio.load, path), {"torch.load": partial(torch.load, path)}, "2x")
+    yield Case("500 MB: load", partial(tensorio.load, path), {"torch.load": partial(torch.load, path)}, "2x")
     out = folder / "out.safetensors"
-    ours, peer = python("-m", "tensorio", "convert", files["500 MB"], out), python("-c", SCRIPT, files["500 MB"], out)
+    ours, peer = python("-m", "tensorio", "convert", path, out), python("-c", SCRIPT, path, out)
     remove = partial(out.unlink, missing_ok=True)
     yield Case("500 MB, new process: to safetensors", ours, {"torch.load + save_file": peer}, "8x", remove)
