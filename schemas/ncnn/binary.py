@@ -77,7 +77,7 @@ class _Key(Field):
 
     def spans(self, data: memoryview, start: int, /, *args: Any) -> Iterable[Span]:
         key, stop = self.read(data, start)
-        yield Span(start, stop, "", params.Key.of(key, id_of(key), types.name_of(args[0])), self.mark, _WORD.pack)
+        yield Span(start, stop, "", params.ParamKey.of(key, id_of(key), types.name_of(args[0])), self.mark, _WORD.pack)
 
 
 def _form_of(key: int, type_index: int) -> str:

@@ -185,7 +185,7 @@ class _Names(dict[str, Any]):
 
     def plus(self, name: str, value: Any) -> _Names:
         names = _Names(self._layout, self._values)
-        names[name] = value
+        names.update(self | {name: value})
         return names
 
 
@@ -195,11 +195,13 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv,
     ast.Mod: operator.mod,
     ast.Pow: operator.pow,
     ast.LShift: operator.lshift,
     ast.RShift: operator.rshift,
+    ast.UAdd: operator.pos,
     ast.USub: operator.neg,
     ast.Not: operator.not_,
     ast.Eq: operator.eq,
@@ -215,7 +217,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 
 @lru_cache(maxsize=1024)
 def _parsed(expression: str) -> _Expression:
-    return _function(ast.parse(str(expression).strip(), mode="eval").body)
+    return _function(ast.parse(f"({expression})", mode="eval").body)
 
 
 def _function(node: ast.expr) -> _Expression:

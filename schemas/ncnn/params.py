@@ -29,8 +29,8 @@ _ABOUT_KEY = f"Which param of the layer this is. An array with a count has {ARRA
 _ABOUT_VALUE = "An integer, a float, a string or an array, by its spelling."
 
 
-class Reader(dict[bytes, tuple[int, Value]]):
-    """Reads param lists. A graph repeats few distinct pairs, so each is parsed once per reader."""
+class PairParser(dict[bytes, tuple[int, Value]]):
+    """Reads param lists. A graph repeats few distinct pairs, so each is parsed once per parser."""
 
     old_spelling: bytes | None = None
     """The first pair with a float that only older releases of ncnn accept."""
@@ -143,8 +143,8 @@ def _spelled_number(value: Number) -> bytes:
 
 def without(text: bytes, id: int) -> bytes:
     """A param list with every use of an id left out, and the rest as it is spelled."""
-    reader = Reader()
-    return re.sub(rb"(?<!\s)\s++(%s)" % _PAIR, lambda match: b"" if reader[match[1]][0] == id else match[0], text)
+    parser = PairParser()
+    return re.sub(rb"(?<!\s)\s++(%s)" % _PAIR, lambda match: b"" if parser[match[1]][0] == id else match[0], text)
 
 
 def respelled(text: bytes) -> bytes:
@@ -156,13 +156,13 @@ def _without_suffixes(word: bytes) -> bytes:
     return word if re.match(rb'[^=]*=[A-Za-z"]', word) else re.sub(_SUFFIXED_FLOAT, rb"\1", word)
 
 
-class Key(int):
+class ParamKey(int):
     """A param's key as it is stored, which shows its id and what the layer calls it."""
 
     text = ""
 
     @classmethod
-    def of(cls, key: int, id: int, type: str) -> Key:
+    def of(cls, key: int, id: int, type: str) -> ParamKey:
         made, param = cls(key), types.params_of(type).get(id)
         made.text = f"{id} {param.name}" if param else str(id)
         if key != id:
@@ -176,7 +176,7 @@ class Key(int):
 
 
 class Params(Token):
-    """The rest of the line of a layer of some `type`, as it is spelled. A `Reader` checks it and gives the values."""
+    """The rest of the line of a layer of some `type`, as it is spelled. A `PairParser` gives the values."""
 
     mark = "text"
 
@@ -190,12 +190,12 @@ class Params(Token):
         return text + spelled({draw.choice(IDS[:-2]): draw.real(finite=True)}) if draw.boolean() else text
 
     def spans(self, data: memoryview, start: int, /, *args: Any) -> Iterable[Span]:
-        reader = Reader()
+        parser = PairParser()
         for index, match in enumerate(re.finditer(_PAIR, self.read(data, start)[0])):
-            id, value = reader[match[0]]
+            id, value = parser[match[0]]
             key, _, spelling = match[0].partition(b"=")
             first, stop = start + match.start(), start + match.end()
-            named = Key.of(int(key), id, args[0])
+            named = ParamKey.of(int(key), id, args[0])
             yield Span(first, first + len(key), f"[{index}].id", named, "tag", _decimal, docs=_ABOUT_KEY)
             mark, encode = ("dimension", _decimal) if isinstance(value, int) else ("text", None)
             yield Span(stop - len(spelling), stop, f"[{index}].value", value, mark, encode, docs=_ABOUT_VALUE)

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...fields.base import Malformed
 from ...fields.rope import Payload, Rope
-from .declarations import UINT16, Bytes, Member, Scalar, String, Table, Type, Union, Vector
+from .declarations import UINT16, Bytes, Scalar, String, Table, TableField, Type, Union, Vector
 from .records import Record, refuse_unknown
 from .wire import COUNT, MAX_SIZE, REFERENCE, SIZE_PREFIX, VTABLE_DISTANCE, VTABLE_HEAD, run_of
 
@@ -34,7 +34,7 @@ def leaf_bytes(type: Type, value: Any) -> tuple[Payload, Payload, int]:
     return COUNT.pack(len(value)), run_of(type.item.code, len(value)).pack(*value), max(type.item.size, COUNT.size)
 
 
-def type_in(member: Member, values: Mapping[str, Any]) -> Type:
+def type_in(member: TableField, values: Mapping[str, Any]) -> Type:
     """The type of a member among `values`, which for a union is the table that they select."""
     return member.type[values.get(member.selector) or 0] if isinstance(member.type, Union) else member.type
 
@@ -75,7 +75,7 @@ class Builder:
     def _add_table(self, table: Table, values: Mapping[str, Any]) -> int:
         if isinstance(values, Record):
             refuse_unknown(values)
-        contents: dict[Member, Any] = {}
+        contents: dict[TableField, Any] = {}
         for name in values:
             if name not in table.members:
                 raise Malformed(f"{table.title} has no member {name!r}")
@@ -93,7 +93,7 @@ class Builder:
         self._put(run_of("I", len(targets)).pack(*distances))
         return self._put(COUNT.pack(len(targets)))
 
-    def table(self, contents: Mapping[Member, Any], elsewhere: Mapping[int, int] | None = None) -> int:
+    def table(self, contents: Mapping[TableField, Any], elsewhere: Mapping[int, int] | None = None) -> int:
         """A table of numbers, and of the positions to refer to. `elsewhere` are members that lie in place, by id."""
         places, end = dict(elsewhere or {}), self.head
         for member, value in contents.items():
@@ -131,7 +131,7 @@ class Builder:
         return _merged(self._parts[::-1])
 
 
-def packed(member: Member, value: Any) -> bytes:
+def packed(member: TableField, value: Any) -> bytes:
     assert isinstance(member.type, Scalar)
     try:
         return member.type.layout.pack(value)

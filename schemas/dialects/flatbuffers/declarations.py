@@ -72,7 +72,7 @@ class Union:
         return next(number for number, other in self.tables.items() if other is table)
 
 
-class Member:
+class TableField:
     """A field of a table. `mark` is as in `Span`."""
 
     name = doc = ""
@@ -97,15 +97,15 @@ class Member:
         return f"{self.name}_type"
 
 
-def field(id: int, type: Type, default: float = 0, mark: str = "") -> Member:
+def field(id: int, type: Type, default: float = 0, mark: str = "") -> TableField:
     """`default` is the value of a number that is absent. A union takes the ids `id - 1` and `id`."""
-    return Member(id, type, default, mark)
+    return TableField(id, type, default, mark)
 
 
 class Table:
     """A record whose members may each be absent. A file may hold further members, of which nothing is known."""
 
-    def __init__(self, title: str, doc: str, *members: Member) -> None:
+    def __init__(self, title: str, doc: str, *members: TableField) -> None:
         self.title = title
         self.doc = doc
         """Empty for a table that is not declared, but only passed through."""

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from ...fields.rope import Payload, Rope, patched
 from .building import Builder, is_leaf, leaf_bytes, packed, type_in
-from .declarations import ANY_NUMBER, Member, Scalar, String, Table, Type, Vector
+from .declarations import ANY_NUMBER, Scalar, String, Table, TableField, Type, Vector
 from .records import Record
 from .survey import Survey
 from .wire import COUNT, MAX_SIZE, REFERENCE, SIZE_PREFIX, Wire
@@ -62,7 +62,7 @@ class _Editor:
         if not record.is_edited():
             return record.position
         shared = shared or self._uses[record.position] > 1
-        changes: dict[Member, Any] = {}
+        changes: dict[TableField, Any] = {}
         for name, member in record.table.members.items():
             if name in record.assigned or isinstance(record.known.get(name), Record | list):
                 new = self._member(record, member, shared)
@@ -77,11 +77,11 @@ class _Editor:
         contents = {member: self._stored(record, member) for member in record.table.members.values()} | changes
         return self.front.table({member: new for member, new in contents.items() if new is not None}, record.unknown())
 
-    def _stored(self, record: Record, member: Member) -> Any:
+    def _stored(self, record: Record, member: TableField) -> Any:
         """A member's number, or the position that it refers to."""
         return record.stored(member.name) if isinstance(member.type, Scalar) else record.target(member.name)
 
-    def _member(self, record: Record, member: Member, shared: bool) -> Any:
+    def _member(self, record: Record, member: TableField, shared: bool) -> Any:
         """What `_stored` is to give after the edits."""
         if isinstance(member.type, Scalar):
             return record[member.name]
@@ -125,7 +125,7 @@ class _Editor:
         return position
 
 
-def _patch(record: Record, member: Member, new: Any) -> tuple[int, bytes] | None:
+def _patch(record: Record, member: TableField, new: Any) -> tuple[int, bytes] | None:
     """What sets a member in its table's own bytes, if anything can."""
     place = record.place(member.name)
     if place is None or new is None or member.type is ANY_NUMBER:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...fields.base import Malformed, Path, key_step
 from ...fields.rope import Data
-from .declarations import ANY_NUMBER, Bytes, Member, Scalar, String, Table, Union, Vector
+from .declarations import ANY_NUMBER, Bytes, Scalar, String, Table, TableField, Union, Vector
 from .wire import COUNT, Wire
 
 
@@ -17,7 +17,7 @@ def placed(error: Malformed, path: Path) -> Malformed:
     return error
 
 
-def _absent_value(member: Member) -> Any:
+def _absent_value(member: TableField) -> Any:
     """What stands for a member that is not there."""
     type = member.type
     if isinstance(type, Scalar):
@@ -90,7 +90,7 @@ class Record(MutableMapping[str, Any]):
         except Malformed as error:
             raise placed(error, (*self.path, name)) from None
 
-    def _read(self, member: Member, place: int) -> Any:
+    def _read(self, member: TableField, place: int) -> Any:
         wire, type = self.wire, member.type
         if isinstance(type, Scalar):
             return (

@@ -126,7 +126,7 @@ class Root(Dialect):
         )
 
 
-def _documented(member: declarations.Member) -> Member:
+def _documented(member: declarations.TableField) -> Member:
     type, tables = member.type, tables_of(member.type)
     text = type.title
     if isinstance(type, Union):

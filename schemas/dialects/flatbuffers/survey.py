@@ -16,10 +16,10 @@ from .declarations import (
     UINT16,
     UINT32,
     Bytes,
-    Member,
     Scalar,
     String,
     Table,
+    TableField,
     Type,
     Union,
     Vector,
@@ -40,7 +40,7 @@ class Label(NamedTuple):
     doc: str
 
 
-_About = Label | Member
+_About = Label | TableField
 REFERENCE_LABEL = Label("offset", "How far after this number the object starts.")
 _VTABLE = Label("offset", "Starts a table: how far before it its vtable lies, which says where its fields are.")
 _VTABLE_LENGTH = Label("length", "The bytes of this vtable, which other tables may share.")
@@ -137,7 +137,7 @@ class Survey:
         self._found(table + slot, size, 1, path)
         self._name(table + slot, size, path, value, _UNDECLARED)
 
-    def _member(self, member: Member, table: int, slot: int, slots: tuple[int, ...], path: Path) -> None:
+    def _member(self, member: TableField, table: int, slot: int, slots: tuple[int, ...], path: Path) -> None:
         type = member.type
         if type is ANY_NUMBER:
             self._any_number(table, slot, path)
@@ -148,7 +148,7 @@ class Survey:
         elif (selector := slots[member.id - 1]) and (number := self._wire.unpack(UINT8.layout, table + selector)[0]):
             self._reference(type[number], table + slot, path, member)
 
-    def _reference(self, type: Type, place: int, path: Path, member: Member) -> None:
+    def _reference(self, type: Type, place: int, path: Path, member: TableField) -> None:
         self._number(UINT32, place, (*path, "reference"), REFERENCE_LABEL)
         target = self._wire.follow(place)
         self.uses[target] += 1
@@ -171,7 +171,7 @@ class Survey:
             if self._number(UINT8, start + count, (*path, "end"), _END):
                 self.flaws.append(placed(wire.fault("does not end with a NUL", start + count), path))
 
-    def _vector(self, type: Vector, vector: int, path: Path, member: Member) -> None:
+    def _vector(self, type: Vector, vector: int, path: Path, member: TableField) -> None:
         wire, item, start = self._wire, type.item, vector + COUNT.size
         if not isinstance(item, Scalar):
             count = wire.count(vector, REFERENCE.size)

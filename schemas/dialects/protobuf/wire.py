@@ -95,7 +95,7 @@ def concatenated(parts: Sequence[Payload]) -> Payload:
     return Rope(parts)
 
 
-class Scalar(NamedTuple):
+class ScalarType(NamedTuple):
     """A type that is not a message."""
 
     form: int
@@ -119,7 +119,7 @@ class Scalar(NamedTuple):
             start = after
 
 
-def _integer(bits: int, is_signed: bool) -> Scalar:
+def _integer(bits: int, is_signed: bool) -> ScalarType:
     low = -(1 << bits - 1) if is_signed else 0
 
     def decode(raw: memoryview) -> int:
@@ -132,11 +132,11 @@ def _integer(bits: int, is_signed: bool) -> Scalar:
             raise ValueError(f"{number} does not fit {bits} bits")
         return varint(number)
 
-    return Scalar(VARINT, 0, decode, encode)
+    return ScalarType(VARINT, 0, decode, encode)
 
 
-def _real(form: int, layout: struct.Struct) -> Scalar:
-    return Scalar(form, 0.0, lambda raw: layout.unpack(raw)[0], layout.pack)
+def _real(form: int, layout: struct.Struct) -> ScalarType:
+    return ScalarType(form, 0.0, lambda raw: layout.unpack(raw)[0], layout.pack)
 
 
 def _text(raw: bytes | memoryview) -> str:
@@ -155,8 +155,8 @@ SCALARS = {
     "uint64": _integer(64, is_signed=False),
     "float": _real(FOUR_BYTES, struct.Struct("<f")),
     "double": _real(EIGHT_BYTES, struct.Struct("<d")),
-    "string": Scalar(DELIMITED, "", _text, spelling),
-    "bytes": Scalar(
+    "string": ScalarType(DELIMITED, "", _text, spelling),
+    "bytes": ScalarType(
         DELIMITED, b"", lambda raw: raw, lambda value: value if isinstance(value, Rope) else memoryview(value).cast("B")
     ),
 }

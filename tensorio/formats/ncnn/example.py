@@ -37,7 +37,7 @@ def example(draw: fields.Draw) -> Example:
     if not draw.runnable and draw.boolean():  # a layer that takes any params
         spelling = draw.value(ncnn.Layer)["params"]
         type = draw.choice(["Noop", "my.Custom"] if draw.unusual else ["Noop"])
-        unnamed.append((type, dict(ncnn.params.Reader().pairs(spelling))))
+        unnamed.append((type, dict(ncnn.params.PairParser().pairs(spelling))))
     layers: list[Layer] = []
     for (type, params), edge in zip(unnamed, draw.names(len(unnamed), _ALPHABET, _MOST), strict=True):
         inputs = layers[-1].outputs if layers and type != "MemoryData" else ()

@@ -47,7 +47,7 @@ def layers_of(file: Record) -> list[Layer]:
     """The layers of either form. Raises `Malformed`."""
     if is_binary(file):
         return [_from_binary(number, stored) for number, stored in enumerate(file["layers"])]
-    reader = ncnn.params.Reader()
+    reader = ncnn.params.PairParser()
     return [
         _layer(it, it["type"], it["name"], list(map(_text, it["edges"].split())), dict(reader.pairs(it["params"])))
         for it in file["layers"]

@@ -68,7 +68,7 @@ class Plan:
         self.layouts = layouts
         self.steps: list[tuple[str, Step]] = []
         """Each layer's name and step."""
-        reader = ncnn.params.Reader()
+        reader = ncnn.params.PairParser()
         known: dict[tuple[str, object], Step] = {}
         for type, name, spelled in layers:
             step = known.get((type, spelled))
