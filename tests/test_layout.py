@@ -11,6 +11,7 @@ import tensorio
 from tensorio import layout
 from tensorio.formats import barracuda
 from tests.support import contents, missing, write_files
+from tests.support.runtimes import outputs
 
 
 @pytest.fixture
@@ -50,20 +51,13 @@ def assert_goes_back(path, tmp_path):
     ],
 )
 def test_ncnn(type, operation, kernel, groups, torch, tmp_path):
-    ncnn = pytest.importorskip("ncnn")
     count = 12 * 6 // groups * int(np.prod(kernel))
     sizes = " ".join(f"{key}={size}" for key, size in zip((1, 11, 21), kernel[::-1], strict=False))
     params = f"{sizes} 5=1 6={count} 7={groups}" if kernel else f"1=1 2={count}"
     text = f"7767517\n2 2\nInput in 0 1 x\n{type} layer 1 1 x y 0=12 {params}\n"
     path = write_files(tmp_path, {"m.param": text.encode(), "m.bin": bytes(4) + normal(count + 12).tobytes()})
     x = normal(6, *[5] * len(kernel))
-    with ncnn.Net() as net:
-        net.opt.use_fp16_storage = net.opt.use_fp16_packed = net.opt.use_fp16_arithmetic = False
-        net.opt.use_bf16_storage = net.opt.use_vulkan_compute = False
-        assert net.load_param(str(path)) == net.load_model(str(tmp_path / "m.bin")) == 0
-        with net.create_extractor() as extractor:
-            extractor.input("x", ncnn.Mat(x).clone())
-            expected = np.array(extractor.extract("y")[1])
+    (expected,) = outputs(path, x)
     options = {"groups": groups} if kernel else {}
     found = run(torch, operation, x[None], tensorio.load(path, layout="torch").values(), **options)
     np.testing.assert_allclose(found[0], expected, atol=1e-4)
@@ -132,14 +126,14 @@ def test_tfjs(type, tfjs_models, torch, tmp_path):
     ],
 )
 def test_onnx(op, attributes, shape, operation, torch, tmp_path):
-    onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
+    onnx = pytest.importorskip("onnx")
     x, y = (onnx.helper.make_tensor_value_info(name, 1, None) for name in "xy")
     node = onnx.helper.make_node(op, ["x", "w"], ["y"], **attributes)
     graph = onnx.helper.make_graph([node], "g", [x], [y], [onnx.numpy_helper.from_array(normal(*shape), "w")])
     model = onnx.helper.make_model(graph, ir_version=8, opset_imports=[onnx.helper.make_opsetid("", 17)])
     onnx.save(model, path := tmp_path / "m.onnx")
     x = normal(1, 6, *[5] * (len(shape) - 2))
-    (expected,) = runtime.InferenceSession(path, providers=["CPUExecutionProvider"]).run(None, {"x": x})
+    (expected,) = outputs(path, x)
     options = {"groups": attributes["group"]} if "group" in attributes else {}
     found = run(torch, operation, x, tensorio.load(path, layout="torch").values(), **options)
     np.testing.assert_allclose(found, expected, atol=1e-4)

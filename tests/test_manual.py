@@ -11,6 +11,7 @@ from tests.support import ROOT
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 OWN_PROCESS = "adding-a-format.md"  # it registers a format, so test_plugins.py runs it
 NEEDS = {"pytorch.md": ["torch"], "onnx.md": ["onnx"], "unreal.md": ["onnx"], "remote.md": ["distributed", "fsspec"]}
+NEEDS["verify.md"] = ["ncnn"]
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page.name != OWN_PROCESS], ids=lambda page: page.name)

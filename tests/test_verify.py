@@ -13,7 +13,7 @@ from tensorio import unreal
 from tensorio.adapter.runtime import Port, Runtime
 from tensorio.formats import ncnn
 from tensorio.formats.npy import NpyFormat
-from tests.support import ROOT
+from tests.support import ROOT, snapshot
 
 pytestmark = pytest.mark.slow
 KERNEL = np.random.default_rng(0).standard_normal((4, 3, 1, 1), np.float32)
@@ -83,7 +83,7 @@ def test_ncnn_runs_a_batch_and_is_given_no_guessed_or_wrong_shape(tmp_path, cli)
     path, batch = as_ncnn(tmp_path / "m"), np.concatenate([X, -2 * X])
     assert tensorio.verify(path, batch, convolved(batch)).ok
     assert cli("verify", path).code == cli("verify", path, "--shape", "in0=1x2x8x8").code == 2
-    assert "4x8x9" in cli("verify", path, "--shape", "in0=1x3x8x9").out
+    assert "[4, 8, 9]" in cli("verify", path, "--shape", "in0=1x3x8x9").out
 
 
 def test_an_image_is_given_as_it_is_stored(tmp_path):
@@ -161,6 +161,28 @@ def test_saved_outputs_are_the_next_expectation(tmp_path, cli):
     assert cli("verify", as_onnx(tmp_path / "stale", STALE), "--expect", tmp_path / "y.npz").code == 1
 
 
+def test_convert_writes_only_what_agrees_with_its_source(tmp_path, cli):
+    path = as_ncnn(tmp_path / "m")
+    before = snapshot(tmp_path)
+    words = ["convert", path, path, "--force", "--dtype", "float16", "--verify", "--shape", "in0=3x4x4"]
+    assert cli(*words, "--rtol", "1e-6").code == 1 and snapshot(tmp_path) == before
+    assert cli("convert", path, tmp_path / "m.safetensors", "--verify").code == 2
+    assert cli("convert", path, tmp_path / "n.param", "--rtol", "1").code == 2 and snapshot(tmp_path) == before
+    assert cli(*words).code == 0 and snapshot(tmp_path) != before
+
+
+def test_update_writes_only_what_gives_the_expected_outputs(tmp_path, cli):
+    path, out = as_onnx(tmp_path / "m", STALE), tmp_path / "out.onnx"
+    np.save(tmp_path / "x.npy", X)
+    np.save(tmp_path / "y.npy", convolved(X))
+    words = ["-o", out, "--verify", "--inputs", tmp_path / "x.npy", "--expect", tmp_path / "y.npy"]
+    for kernel, code in (2 * KERNEL, 1), (KERNEL, 0):
+        np.savez(tmp_path / "new.npz", w=kernel)
+        assert cli("update", path, tmp_path / "new.npz", *words).code == code and out.exists() == (code == 0)
+    with pytest.raises(tensorio.Error, match="nothing was written"):
+        tensorio.update(path, {"w": KERNEL}, out, verify=lambda new, old: tensorio.verify(new, against=old))
+
+
 @pytest.fixture
 def toy(tmp_path, monkeypatch):
     """Makes a model whose runtime does what some code says. It needs no real runtime."""
@@ -200,8 +222,8 @@ def test_arrays_match_by_name_and_else_by_order(toy):
     [
         (np.int64([90_000, 3]), np.int64([90_001, 3]), ["mismatch"]),
         (np.float32([-np.inf, 1, 2]), np.float32([-np.inf, 1, 2]), []),
-        (np.float32([np.nan, 1, 2]), np.float32([np.nan, 1, 2]), ["non-finite"]),
-        (np.float32([0, 1, 2]), np.float32([np.nan, 1, 2]), ["non-finite"]),
+        (np.float32([np.nan, 1, 2]), np.float32([0, 1, 2]), ["non-finite"]),
+        (np.float32([np.nan, 1, 2]), np.float32([np.nan, 1, 2]), ["inconclusive"]),
         (np.float32([0, 1e-9]), np.float32([0, 0]), ["mismatch"]),
         (np.float32([1, 1]), np.float32([1, 1.00001]), ["inconclusive"]),
         (np.zeros(0), np.zeros(0), ["inconclusive"]),

@@ -126,6 +126,13 @@ class Binding:
         name = entry_name(target) or self.source.entry
         if in_place and name.casefold() == model.files[0].casefold():
             name = model.files[0]  # where case is ignored, the companions must not be named anew
+        verify, options = options.get("verify"), {key: value for key, value in options.items() if key != "verify"}
+        if verify:
+            if not callable(verify):
+                raise Error("`verify` takes a function of the new model and the old, which may call `tensorio.verify`")
+            with self.laid_out(model, name, options) as files, self.format.model(self.shared()) as old:
+                if not (verdict := verify(reread(self, files), old)):
+                    raise Error(f"nothing was written: {verdict}")
         changes, output = self._changes_to_save(model, in_place), writing.Output(target, overwrite, progress)
         with self.source.scheduled(tensor.payload for tensor in changes.tensors):
             return writing.save(self.format, name, changes, self.parsed, options, output, [self.parsed, *others])

@@ -14,7 +14,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 
 import tensorio
-from tensorio.cli import common, options
+from tensorio.cli import common, options, verify
 from tensorio.errors import printable
 
 
@@ -31,6 +31,7 @@ def arguments(parser: ArgumentParser) -> None:
     options.add_selection(parser, "write the weights in PyTorch's axis order")
     common.add_open_options(parser)
     common.add_force(parser)
+    verify.add_gate(parser, "against the source")
     options.add_format_options(parser, "ReadOptions", "WriteOptions")
 
 
@@ -38,6 +39,7 @@ def run(args: Namespace) -> int:
     given = options.format_options(args) | options.selection(args) | common.open_options(args)
     outcomes: list[object] = []
     given |= {"keep": args.keep, "dequantize": args.dequantize, "outcome": outcomes.append}
+    given |= verify.gate(args, against_source=True)
     with common.progress_bar("Writing") as progress:
         left = tensorio.convert(
             args.model, args.output, args.dtype, format=args.format, overwrite=args.force, progress=progress, **given

@@ -11,7 +11,7 @@ from __future__ import annotations
 from argparse import ArgumentParser, Namespace
 
 import tensorio
-from tensorio.cli import common, options
+from tensorio.cli import common, options, verify
 from tensorio.model import counted
 
 
@@ -27,10 +27,13 @@ def arguments(parser: ArgumentParser) -> None:
     options.add_format_options(parser, "ReadOptions")
     common.add_open_options(parser)
     common.add_force(parser)
+    verify.add_gate(parser, "against --expect if that is given")
+    parser.add_argument("--expect", metavar="FILE", help="the outputs that the result must give")
 
 
 def run(args: Namespace) -> int:
     given = options.selection(args) | common.open_options(args) | {"like": args.like, "dtype": args.dtype}
+    given |= verify.gate(args, against_source=False)
     with (
         tensorio.open(args.model, **options.format_options(args), **common.open_options(args)) as model,
         common.progress_bar("Writing") as progress,

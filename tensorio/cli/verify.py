@@ -10,14 +10,17 @@ examples:
 
 from __future__ import annotations
 
+import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tensorio
 from tensorio.cli import common, options
-from tensorio.errors import printable
-from tensorio.verifying import Verdict
-from tensorio.verifying.inputs import spelled
+from tensorio.errors import Error, printable
+from tensorio.model import Model
+
+if TYPE_CHECKING:
+    from tensorio.verifying import Verdict
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -38,7 +41,7 @@ def add_run_options(parser: ArgumentParser) -> None:
     parser.add_argument("--shape", type=_shape, action="append", default=[], metavar="NAME=1x3x224x224", help=text)
     parser.add_argument("--rtol", type=float, help="the error allowed, relative to an output's largest magnitude")
     parser.add_argument("--python", metavar="PROGRAM", help="the interpreter that has the runtime")
-    parser.add_argument("--timeout", type=float, default=300, metavar="SECONDS", help="the runtime's time limit")
+    parser.add_argument("--timeout", type=float, metavar="SECONDS", help="the runtime's time limit, by default 300")
 
 
 def _shape(text: str) -> tuple[str, list[int]]:
@@ -49,12 +52,13 @@ def _shape(text: str) -> tuple[str, list[int]]:
 
 
 def run_options(args: Namespace) -> dict[str, Any]:
-    return {name: vars(args)[name] for name in ("inputs", "rtol", "python", "timeout")} | {"shape": dict(args.shape)}
+    given = {name: vars(args).get(name) for name in ("inputs", "expect", "rtol", "python", "timeout")}
+    return {name: value for name, value in (given | {"shape": dict(args.shape) or None}).items() if value is not None}
 
 
 def run(args: Namespace) -> int:
     given = run_options(args) | options.format_options(args) | common.open_options(args)
-    verdict = tensorio.verify(args.model, expect=args.expect, against=args.against, **given)
+    verdict = tensorio.verify(args.model, against=args.against, **given)
     if args.json:
         outputs = {name: {"dtype": array.dtype.name, "shape": array.shape} for name, array in verdict.outputs.items()}
         common.print_json({"ok": verdict.ok, **vars(verdict), "outputs": outputs})
@@ -62,26 +66,39 @@ def run(args: Namespace) -> int:
         _print(verdict)
     if args.save_outputs and verdict.outputs:
         tensorio.save(args.save_outputs, verdict.outputs, overwrite=args.force)
-    return exit_code(verdict)
+    return _exit_code(verdict)
 
 
-def exit_code(verdict: Verdict) -> int:
-    return 0 if verdict.ok else 2 if verdict.findings[0].kind == "inconclusive" else 1
+def _exit_code(verdict: Verdict) -> int:
+    return 0 if verdict.ok else 2 if all(finding.kind == "inconclusive" for finding in verdict.findings) else 1
 
 
 def _print(verdict: Verdict) -> None:
-    rows = [[printable(name), array.dtype.name, spelled(array.shape)] for name, array in verdict.outputs.items()]
+    rows = [[printable(name), array.dtype.name, str(list(array.shape))] for name, array in verdict.outputs.items()]
     columns = ["error", "cosine"] if verdict.errors else []
     for row, name in zip(rows, verdict.outputs if columns else (), strict=False):
         row += [f"{verdict.errors[name]:.3g}", f"{verdict.cosines[name]:.6f}"] if name in verdict.errors else ["", ""]
     if rows:
         common.print_table(["output", "dtype", "shape", *columns], rows, right=columns)
-    print(*lines(verdict), sep="\n")
+    print(common.in_flags(str(verdict)))
 
 
-def lines(verdict: Verdict) -> list[str]:
-    """The notes, then the findings or what was shown."""
-    result = "runs and gives finite outputs" if verdict.rtol is None else f"agrees within {verdict.rtol:g}"
-    texts = [*verdict.notes, *map(str, verdict.findings), f"ok: the model {result}" if verdict.ok else "not verified"]
-    texts[-1] += f" ({', '.join(dict.fromkeys(verdict.runtimes))})" if verdict.runtimes else ""
-    return [common.in_flags(printable(text)) for text in texts]
+def add_gate(parser: ArgumentParser, comparison: str) -> None:
+    """Give `--verify` to a command that writes a model."""
+    text = f"first run the result in its runtime, {comparison}; if that fails, write nothing"
+    parser.add_argument("--verify", action="store_true", help=text)
+    add_run_options(parser)
+
+
+def gate(args: Namespace, against_source: bool) -> dict[str, Any]:
+    """The option of saving that `--verify` stands for."""
+    given = run_options(args)
+    if given and not args.verify:
+        raise Error(f"--{next(iter(given))} needs --verify")
+
+    def verify(result: Model, source: Model) -> bool:
+        verdict = tensorio.verify(result, against=source if against_source else None, **given)
+        print(common.in_flags(str(verdict)) + ("" if verdict else "; nothing was written"), file=sys.stderr)
+        return verdict.ok or sys.exit(_exit_code(verdict))
+
+    return {"verify": verify} if args.verify else {}

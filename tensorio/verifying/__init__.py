@@ -153,10 +153,18 @@ def _runs(
         raise Error(f"the model has no input {min(unknown)!r}, only {list(own)}")
     known = {name: array.shape for name, array in values.items()} | {own[name]: shape[name] for name in shape}
     missing = [port for port in ports if port.name not in values]
-    attempts = shapes_to_try(leader, known)
+    try:
+        attempts = shapes_to_try(leader, known)
+    except Error:
+        # Whether the runtime takes the model at all can be told without inputs.
+        if not (loading := run(subjects[0], [], python, timeout)).failure:
+            raise
+        verdict.findings.append(loading.failure)
+        return [loading]
     # A second draw shows whether the outputs depend on the inputs at all.
     seeds = 2 if missing and not values and (has_expectation or len(subjects) > 1) else 1
-    is_guess = len(attempts) > 1 or any(codecs.kind_of(p.dtype or "") != "float" and not p.scale for p in missing)
+    is_guess = len(attempts) > 1 or any(port.hint and port.name not in known for port in missing)
+    is_guess |= any(codecs.kind_of(port.dtype or "") != "float" and not port.scale for port in missing)
     first_failure = None
     for shapes in attempts:
         randoms = map(np.random.RandomState, range(seeds))  # unlike `default_rng`, the same in every numpy
@@ -185,7 +193,7 @@ def _runs(
         verdict.findings.append(ours)
     elif theirs:
         verdict.findings.append(theirs._replace(kind="inconclusive", message=f"as the reference, {theirs.message}"))
-    if missing:
+    if missing and runs[0].stage != "load":
         verdict.notes.append("drawn inputs: " + ", ".join(f"{p.name} {spelled(shapes[p.name])}" for p in missing))
     return runs
 

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import numpy as np
 
 from tensorio import codecs
+from tensorio.adapter.graph import Through, decoding, moving
 from tensorio.adapter.runtime import Port
 from tensorio.codecs import Array
 from tensorio.errors import Error
@@ -75,7 +76,7 @@ def with_channels(model: Model, port: Port) -> Port:
     """An input whose second axis may change, but which a convolution reads, has that convolution's channels."""
     if port.shape is None or len(port.shape) < 3 or isinstance(port.shape[1], int):
         return port
-    for kernel in _first_weights(model, port.name, directly=True):
+    for kernel in _weights_met(model, port, "weight", decoding):
         if kernel.role and kernel.role.kind == "conv" and kernel.role.axes[1] == "in":
             return port._replace(shape=[port.shape[0], kernel.shape[1] * kernel.role.groups, *port.shape[2:]])
     return port
@@ -85,11 +86,12 @@ def shapes_to_try(subject: Subject, known: Mapping[str, Sequence[int]]) -> list[
     """Shapes for all the inputs, given some. There are several sets if the size of some axis must be guessed."""
     ports = subject.runtime.inputs
     stated = [(port.shape, known[port.name]) for port in ports if port.shape and port.name in known]
-    named = {axis: size for axes, sizes in stated for axis, size in zip(axes[::-1], sizes[::-1], strict=False) if axis}
+    named = {port.shape[0]: 1 for port in ports if port.shape and len(port.shape) > 1}  # the batch
+    named |= {axis: size for axes, sizes in stated for axis, size in zip(axes[::-1], sizes[::-1], strict=False)}
     shapes: dict[str, list[int | None]] = {}
     for port in ports:
         shape = known.get(port.name, port.hint or port.shape)
-        sizes = [size if isinstance(size, int) else named.get(size or "") for size in shape or ()]
+        sizes = [size if isinstance(size, int) else named.get(size) if size else None for size in shape or ()]
         if len(sizes) > 1 and sizes[0] is None:
             sizes[0] = 1
         if shape is None or (None in sizes and not subject.runtime.checks_shapes):
@@ -118,16 +120,14 @@ def drawn(model: Model, port: Port, shape: Sequence[int], random: np.random.Rand
         limits = np.iinfo(port.dtype or "")
         low, high = limits.min, limits.max + 1
     else:
-        low, high = 0, min((table.shape[0] for table in _first_weights(model, port.name)), default=2)
+        low, high = 0, min((table.shape[0] for table in _weights_met(model, port, "table", moving)), default=2)
     return real(np.asarray(random.randint(low, high, shape, np.int64), port.dtype), port)
 
 
-def _first_weights(model: Model, name: str, directly: bool = False) -> Iterator[Tensor]:
-    """The matrices and kernels that an input reaches before it has met any other, or with no operator between."""
-    results = {name}
-    for operator in model.binding.format.operators(model.binding.parsed):
-        if results.intersection(operator.inputs[:1]):
-            weights = [model.tensors[name] for name in operator.weights if name in model]
-            found = [tensor for tensor in weights if len(tensor.shape) > 1 and tensor.shape[0] > 1]
-            yield from found
-            results.update(() if found or directly else operator.outputs)
+def _weights_met(model: Model, port: Port, parameter: str, through: Through) -> Iterator[Tensor]:
+    """The weights or tables of the operators that read an input."""
+    graph = model.binding.parsed.graph
+    for use in graph.consumers(port.alias or port.name, through):
+        for slot, found in use.kind.parameters.items():
+            if found.name == parameter and (tensor := graph.source(use.operator.operand(slot))) and tensor.shape:
+                yield model.tensors[tensor.name]

@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorio import codecs
 from tensorio.codecs import Array
-from tensorio.errors import Finding
+from tensorio.errors import Finding, printable
 from tensorio.model import Model
 from tensorio.ops.outcome import precision
 from tensorio.verifying.inputs import in_shape, spelled
@@ -37,6 +37,12 @@ class Verdict:
 
     def __bool__(self) -> bool:
         return self.ok
+
+    def __str__(self) -> str:
+        result = "runs and gives finite outputs" if self.rtol is None else f"agrees within {self.rtol:g}"
+        last = f"ok: the model {result}" if self.ok else "not verified"
+        last += f" ({', '.join(dict.fromkeys(self.runtimes))})" if self.runtimes else ""
+        return "\n".join(map(printable, [*self.notes, *map(str, self.findings), last]))
 
 
 def tolerance_of(model: Model) -> float:
@@ -72,8 +78,10 @@ def judge(
         if not (finite := np.isfinite(ours) & np.isfinite(theirs)).all():
             # An infinity that was expected, as in masked logits, is right. NaN equals nothing.
             if wrong := np.count_nonzero(~finite & (ours != theirs) if name in expected else ~finite):
-                where = "" if not np.isfinite(ours).all() else " in what was expected"
-                _fail(verdict, "non-finite", name, f"has NaN or infinity{where}: {wrong:,} of {ours.size:,} values")
+                if name in expected and np.isnan(theirs).any():
+                    _fail(verdict, "inconclusive", name, "is expected to hold NaN; the inputs may not suit the model")
+                else:
+                    _fail(verdict, "non-finite", name, f"has NaN or infinity in {wrong:,} of {ours.size:,} values")
                 continue
             ours, theirs = ours[finite], theirs[finite]
         # Labels and counts are right or wrong, but 8-bit pixels are rounded.

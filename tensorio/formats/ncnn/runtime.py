@@ -10,9 +10,10 @@ from tensorio.formats.ncnn import driver, graph
 from tensorio.formats.ncnn.graph import Layer
 from tensorio.formats.ncnn.read import Ncnn
 
-_KEEP_CHANNELS = ("Split", "BatchNorm", "Scale", "Interp")
+_KEEP_CHANNELS = ("Split", "BatchNorm", "Scale", "Interp", "BinaryOp", "UnaryOp", "Clip")
 _KEEP_VALUES = ("Split", "Reshape", "Crop", "Slice", "Squeeze", "ExpandDims", "Flatten", "Permute")
-_SPATIAL_AXES = {"Convolution1D": 1, "Convolution": 2, "Convolution3D": 3}
+_SLIDING = re.compile(r"(?:Convolution|Deconvolution|Pooling)(?:DepthWise)?(?:([13])D)?")
+"""The layers that need channels and a number of further axes, two unless the type says otherwise."""
 _SIZE_PARAMS = (2, 11, 1, 0)
 """The ids of an Input layer's channels, depth, height and width."""
 
@@ -42,14 +43,15 @@ def _in_order(edges: list[str]) -> list[str]:
 
 def _input(edge: str, source: Layer, layers: list[Layer], parsed: Ncnn) -> Port:
     is_index = any(layer.type == "Embed" for layer in _consumers(edge, layers, _KEEP_VALUES))
-    shape = None
+    shape: list[int | None] | None = None
     for layer in _consumers(edge, layers, _KEEP_CHANNELS):
-        if layer.type in _SPATIAL_AXES and layer.tensors:
-            channels = parsed.named[layer.tensors[0]].shape[1]
-            shape = [None, channels, *[None] * _SPATIAL_AXES[layer.type]]
+        if (match := _SLIDING.fullmatch(layer.type)) and not (shape and shape[1]):
+            is_plain = layer.tensors and layer.type in ("Convolution", "Convolution1D", "Convolution3D")
+            channels = parsed.named[layer.tensors[0]].shape[1] if is_plain else None
+            shape = [None, channels, *[None] * int(match[1] or 2)]
     sizes = [size for id in _SIZE_PARAMS if isinstance(size := source.params.get(id), int) and size > 0]
     # ncnn ignores these sizes, so some are wrong: old converters wrote them in another order.
-    is_usable = sizes and (shape is None or (len(sizes) == len(shape) - 1 and sizes[0] == shape[1]))
+    is_usable = sizes and (shape is None or (len(sizes) == len(shape) - 1 and shape[1] in (None, sizes[0])))
     return Port(edge, "int32" if is_index else "float32", shape, [1, *sizes] if is_usable else None)
 
 
@@ -58,4 +60,4 @@ def _consumers(edge: str, layers: list[Layer], through: Collection[str]) -> Iter
     for layer in layers:
         if edges.intersection(layer.inputs[:1]):
             yield layer
-            edges.update(layer.outputs if layer.type in through else ())
+            edges.update(layer.outputs if layer.type in through and len(layer.inputs) == 1 else ())

@@ -11,6 +11,7 @@ from tensorio import fuzz
 from tensorio.formats.ncnn import Layer, build, inference_script
 from tests.formats.ncnn.support import by_ncnn, computed
 from tests.support import corpus_path, write_files
+from tests.support.runtimes import outputs
 
 ncnn = pytest.importorskip("ncnn")
 RANDOM = np.random.default_rng(0)
@@ -23,7 +24,7 @@ def normal(*shape):
 
 def run(model, path, x, **options):
     model.save(path, **options)
-    return computed(by_ncnn(path), len(model.layers) - 1, x)
+    return outputs(path, x)[-1]
 
 
 def small(edges=("in0", "out0")):
@@ -176,8 +177,8 @@ def test_a_real_int8_model_runs_as_a_float_one(tmp_path, name, dtype):
     path = corpus_path("ncnn/nanodet-plus-int8/nanodet-plus-m_416_int8.param")
     tensorio.convert(path, tmp_path / name, dtype=dtype, dequantize=True)
     assert all(array.dtype.kind == "f" for array in tensorio.load(tmp_path / name).values())
-    nets, x = (by_ncnn(path), by_ncnn(tmp_path / name)), normal(3, 64, 64)
-    results = [computed(net, net.output_indexes()[-1], x).ravel() for net in nets]
+    x = normal(3, 64, 64)
+    results = [outputs(model, x)[-1].ravel() for model in (path, tmp_path / name)]
     assert np.corrcoef(*results)[0, 1] > 0.95
 
 
