@@ -31,9 +31,10 @@ UNKNOWN = ""
 """What the fields that a message does not declare are listed under."""
 
 _Splice = tuple[int, int, Payload]
-_HEAD = 3
+_HEAD = 4
 """The bytes that a short key and a short length take."""
-_SHORT_KEYS = frozenset(key for key in range(8, 128) if key & 7 in (VARINT, DELIMITED))
+_LONG = 1 << 14
+"""The least number whose varint has over two bytes."""
 
 
 class Origin:
@@ -117,16 +118,20 @@ class Origin:
                 if start > edge:
                     buffer, base = self.window(start, _HEAD)
                     edge = base + len(buffer) - _HEAD
-                # Nearly every field has a key of one byte, and then a number of one byte or a length of up to two.
-                key, last = buffer[start - base], None
-                if key in _SHORT_KEYS and start <= edge:
-                    number = buffer[start + 1 - base]
-                    if key & 7 == VARINT:
-                        first, last = start + 1, start + 2 if number < 128 else None
-                    elif number < 128:
-                        first, last = start + 2, start + 2 + number
-                    elif (high := buffer[start + 2 - base]) < 128:
-                        first, last = start + 3, start + 3 + number - 128 + (high << 7)
+                # Nearly every field is declared, and has a key and then a length or a number of two bytes at most.
+                last = None
+                if start <= edge:
+                    key, first = buffer[start - base], start + 1
+                    if key > 127:
+                        key, first = key - 128 + (buffer[first - base] << 7), first + 1
+                    number, after = buffer[first - base], first + 1
+                    if number > 127:
+                        number, after = number - 128 + (buffer[after - base] << 7), after + 1
+                    if key < _LONG and number < _LONG and key in names:
+                        if key & 7 == DELIMITED:
+                            first, last = after, after + number
+                        elif key & 7 == VARINT:
+                            last = after
                 if last is None or last > stop:
                     if (field := self.field(start, end)) is None:
                         break
@@ -201,7 +206,7 @@ class Record:
         return self._frames
 
     def _decode(self, member: MessageField) -> Any:
-        found, origin, scalar = self._index().get(member.name), self._origin, member.scalar
+        found, origin, scalar = (self._frames or self._index()).get(member.name), self._origin, member.scalar
         if not found:
             return [] if member.repeated else scalar.default if scalar else None
         if not scalar:
@@ -241,7 +246,7 @@ class Record:
 
     def __contains__(self, name: str) -> bool:
         if name not in self._values:
-            return name in self._index()
+            return name in (self._frames or self._index())
         value = self._values[name]
         return len(value) > 0 if self._message.members[name].repeated else value is not None
 
