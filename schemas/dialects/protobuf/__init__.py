@@ -11,7 +11,7 @@ from .examples import drawn, drawn_value, spelled
 from .messages import Message, Package
 from .records import Record, as_read, copied, encoded, is_changed, located, origin_of, position
 from .search import Found, Search
-from .wire import MAX_VARINT_BYTES, read_varint, spelling
+from .wire import MAX_VARINT_BYTES, read_varint
 
 __all__ = [
     "MAX_VARINT_BYTES",
@@ -35,5 +35,4 @@ __all__ = [
     "repeated",
     "required",
     "spelled",
-    "spelling",
 ]

@@ -144,7 +144,7 @@ def _text(raw: bytes | memoryview) -> str:
     return str(raw, "utf-8", "surrogateescape")
 
 
-def spelling(value: str) -> bytes:
+def _spelling(value: str) -> bytes:
     """The inverse of `_text`."""
     return str.encode(value, "utf-8", "surrogateescape")
 
@@ -155,7 +155,7 @@ SCALARS = {
     "uint64": _integer(64, is_signed=False),
     "float": _real(FOUR_BYTES, struct.Struct("<f")),
     "double": _real(EIGHT_BYTES, struct.Struct("<d")),
-    "string": ScalarType(DELIMITED, "", _text, spelling),
+    "string": ScalarType(DELIMITED, "", _text, _spelling),
     "bytes": ScalarType(
         DELIMITED, b"", lambda raw: raw, lambda value: value if isinstance(value, Rope) else memoryview(value).cast("B")
     ),

@@ -150,7 +150,7 @@ def _sizes_in_any_order(reader: Reader, name: str, part: Part) -> list[int]:
     order = sorted(range(len(infos)), key=lambda index: (infos[index]["offset"], prod(infos[index]["dimensions"])))
     stops = [infos[index]["offset"] for index in order[1:]] + [len(reader.source.read(name)) - part["data_start"]]
     sizes, end = [0] * len(infos), 0
-    twins: dict[tuple[int, ...], int] = {}
+    sizes_by_form: dict[tuple[int, ...], int] = {}
     for index, stop in zip(order, stops, strict=True):
         info, path, expected = infos[index], (*INFOS, index, "offset"), placing.aligned(end, alignment)
         start, size, dimensions = info["offset"], info["size"], info["dimensions"]
@@ -160,9 +160,9 @@ def _sizes_in_any_order(reader: Reader, name: str, part: Part) -> list[int]:
         if size is None:
             size = max(stop - start, 0)
             least = -(-prod(dimensions) // 8)  # no encoding takes less than a bit for a value
-            twin = twins.setdefault((info["type"], *dimensions), size)
+            earlier = sizes_by_form.setdefault((info["type"], *dimensions), size)
             if reader.strict:  # an earlier tensor of the same type and shape differs by its padding at most
-                least = max(least, twin - alignment + 1)
+                least = max(least, earlier - alignment + 1)
             if size < least and not reader.header_only:
                 cause = f"tensor {info['name']!r} has only {size:,} bytes for {list(dimensions)[::-1]} values"
                 raise reader.fault(path, cause, name, kind="truncated", missing=least - size)

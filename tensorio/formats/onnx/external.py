@@ -16,7 +16,7 @@ from tensorio.formats.onnx.options import MAX_SHARING
 from tensorio.schemas import fields, protobuf
 from tensorio.tensor import Storage
 
-KEYS = {b"location", b"offset", b"length", b"checksum"}
+KEYS = {"location", "offset", "length", "checksum"}
 """The keys of `external_data` that onnxruntime accepts."""
 _MOST_DIGITS = 20
 _DEEPEST = 16
@@ -68,10 +68,7 @@ class Linker:
             raise self._fault(name, cause, site)
         if location not in self._storages:
             self._storages[location] = self._storage(name, location, site)
-        storage, is_odd = (
-            self._storages[location],
-            len(pairs) < len(entries) or not KEYS.issuperset(map(protobuf.spelling, pairs)),
-        )
+        storage, is_odd = self._storages[location], len(pairs) < len(entries) or not KEYS.issuperset(pairs)
         self.links.append(
             Link(name, site, storage.file or "", int(offset), size, location, pairs.get("checksum"), is_odd)
         )

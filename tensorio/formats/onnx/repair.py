@@ -30,9 +30,7 @@ def _repair_entries(record: protobuf.Record, link: external.Link) -> list[str]:
     entries = [(entry.key, entry.value) for entry in record.external_data]
     # A key with two different values stays twice. So does an unknown key that may be a misspelling of a missing one.
     is_complete = {"location", "offset", "length"} <= dict(entries).keys()
-    spare = {
-        key for key, _ in entries if protobuf.spelling(key) not in external.KEYS and (is_complete or key == "basepath")
-    }
+    spare = {key for key, _ in entries if key not in external.KEYS and (is_complete or key == "basepath")}
     kept = [entry for entry in dict.fromkeys(entries) if entry[0] not in spare]
     actions = ["removed unknown and repeated keys from `external_data`"] if kept != entries else []
     if external.unportable(link.location):
