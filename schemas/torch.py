@@ -58,7 +58,7 @@ ZIP_SIGNATURE = rb"(?s:PK\x03\x04.{26}[^/\0]*/(?:data\.pkl|data/\d|code/|version
 """The members that torch writes first."""
 TAR_SIGNATURE = rb"(?s:(?=.{0,507}ustar)(?:.*\0)?(?:sys_info|storages|tensors|pickle)\0{16})"
 
-MAX_DEPTH = 1000
+MAX_DEPTH, MAX_COPIED_DEPTH = 1000, 200
 NAME_ALLOWANCE, NAME_RATIO = 1 << 22, 64
 VALUE_ALLOWANCE, VALUE_RATIO = 1 << 28, 1024
 
@@ -169,6 +169,7 @@ LIMITS = [
     *zip.LIMITS,
     Limit(MAX_RANK, "The most dimensions of a tensor."),
     Limit(MAX_DEPTH, "How deep the pickled containers and objects may nest. A cycle is followed once."),
+    Limit(MAX_COPIED_DEPTH, "The same, for `repair` and for `select=` into a checkpoint."),
     Limit(NAME_ALLOWANCE, f"The characters that all names together may have, beyond {NAME_RATIO} for each opcode."),
     Limit(
         VALUE_ALLOWANCE,

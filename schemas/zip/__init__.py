@@ -69,6 +69,12 @@ from .members import Members as Members
 STORED, DEFLATED, BZIP2, LZMA = 0, 8, 12, 14
 METHODS = {STORED: "stored", DEFLATED: "deflate", BZIP2: "bzip2", LZMA: "LZMA"}
 ENTRY, END64, LOCATOR, END = b"PK\1\2", b"PK\6\6", b"PK\6\7", b"PK\5\6"
+VERSION_NEEDED = {STORED: 20, DEFLATED: 20, BZIP2: 46, LZMA: 63}
+ZIP64_VERSION, NEWEST_VERSION = 45, 63
+IS_FOLDER = 0x10
+"""The attribute of MS-DOS."""
+LZMA_PROPERTIES = slice(4, 9)
+"""Where the contents of an LZMA member have its properties: after a version and their size, and before the stream."""
 MAX_RATIO = 1032
 MAX_EXCESS = 1 << 30
 _TAILS = (1 << 10, 1 << 17)

@@ -116,6 +116,10 @@ class Format(Generic[P]):
         """Makes `parsed.graph`, which every job asks. By default it has the `operators`, with no facts about them."""
         return Graph(self.operators(parsed), parsed.named)
 
+    def kind(self, parsed: P) -> str:
+        """Where one suffix is used for unlike things: which this is, in words. `inspect` shows it."""
+        return ""
+
     def scales(self, parsed: P) -> Mapping[str, Scaled]:
         """The tensors that are stored as integers beside a scale, by name."""
         return {}
@@ -167,6 +171,13 @@ class Format(Generic[P]):
 
     def castable(self, parsed: P, dtype: str) -> Collection[str] | None:
         """The tensors that `write` would cast when asked for `dtype`. None: all those of its kind."""
+        return None
+
+    def extract(self, parsed: P, prefix: str, left_out: Collection[str]) -> Files | None:
+        """For `convert` within a format whose files hold more than tensors: a model of all that lies under `prefix`.
+
+        None if the tensors are all there is to take.
+        """
         return None
 
     def write(self, name: str, changes: Changes, base: P | None, options: Any) -> Files:

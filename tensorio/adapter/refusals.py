@@ -36,7 +36,7 @@ def of_cast(
         f". In all, {len(names):,} tensors cannot be cast: {_listed(names)}" if len(names) > 1 else ""
     )
     with suppress(Error):
-        patterns = _patterns(names)
+        patterns = patterns_for(names)
         passes_with(patterns)
         message += f". To leave {'them' if len(names) > 1 else 'it'} as stored, pass `keep={patterns!r}`"
     return CastError(message)
@@ -59,7 +59,7 @@ def of_dtypes(error: Error, tensors: Sequence[Tensor], format: str, write_alone:
     message = f"{format} cannot hold {kinds}, as in {'tensors' if len(names) > 1 else 'tensor'} {_listed(names)}"
     if len(names) < len(tensors):
         spared = {tensor.name for tensor in tensors}.difference(names)
-        message += f". To convert the rest, pass `exclude={_patterns(names, spared)!r}`"
+        message += f". To convert the rest, pass `exclude={patterns_for(names, spared)!r}`"
     return Error(message)
 
 
@@ -76,7 +76,7 @@ def _listed(names: Sequence[str]) -> str:
     return ", ".join(map(repr, names[:_MOST_NAMED])) + more
 
 
-def _patterns(names: list[str], spared: Collection[str] = ()) -> list[str]:
+def patterns_for(names: list[str], spared: Collection[str] = ()) -> list[str]:
     """Few patterns that match all `names` and none that is `spared`. Layers mostly differ by a number alone."""
     if len(names) <= _MOST_PATTERNS or any(set("*?[").intersection(name) for name in names):
         return names

@@ -45,9 +45,11 @@ class Transform(NamedTuple):
         )
 
 
-def layout_record(format: Format[Any], layout: str | None) -> dict[str, str]:
+def layout_record(format: Format[Any], layout: str | None, from_torch: bool = False) -> dict[str, str]:
     """The metadata that tells later readers the layout of a new file. transformers refuses one without `format`."""
-    if layout is None or format.layout or not format.metadata_editable:
+    if layout is None:
+        return {"format": "pt"} if from_torch and format.name == "safetensors" else {}
+    if format.layout or not format.metadata_editable:
         return {}
     return {"format": "pt", _RECORD: layout}
 

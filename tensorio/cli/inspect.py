@@ -66,6 +66,7 @@ def run(args: Namespace) -> int:
         if args.json:
             records = [_record(tensor) | more for tensor, more in zip(tensors, extras, strict=True)]
             facts = {"format": model.format, "files": model.files, "metadata": model.metadata, "tensors": records}
+            facts |= _kind(model)
             common.print_json(facts if layers is None else facts | {"layers": layers})
             return 0
         _print_head(model)
@@ -107,9 +108,15 @@ def _cell(column: str, figure: float | None) -> str:
     return "-" if figure is None else f"{figure:.1%}" if column == "share" else f"{figure:.4g}"
 
 
+def _kind(model: Model) -> dict[str, str]:
+    kind = model.binding.format.kind(model.binding.parsed)
+    return {"kind": kind} if kind else {}
+
+
 def _print_head(model: Model) -> None:
     print(f"{printable(model.files[0])}: {model.format}, {totals(model.current())}")
-    facts = [*([("files", model.files)] if len(model.files) > 1 else []), *model.metadata.items()]
+    files = [("files", model.files)] if len(model.files) > 1 else []
+    facts = [*_kind(model).items(), *files, *model.metadata.items()]
     lines = [(printable(str(key)), _lines(value)) for key, value in facts]
     width = min(48, max((len(key) for key, texts in lines if texts), default=0))
     for key, texts in lines:

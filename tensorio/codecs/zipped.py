@@ -81,8 +81,8 @@ class Packed:
         (inflater, failure), data, start = _inflater(self.method), self.data, 0
         try:
             if self.method == pkzip.LZMA:  # the head of a .lzma file of unknown size, from the properties in ZIP's own
-                inflater.decompress(bytes(data[4:9]) + b"\xff" * 8)
-                start = 9
+                inflater.decompress(bytes(data[pkzip.LZMA_PROPERTIES]) + b"\xff" * 8)
+                start = pkzip.LZMA_PROPERTIES.stop
             while start < len(data):
                 pending: bytes | memoryview = fields.joined(data[start : start + step])
                 start, step = start + step, min(2 * step, _STEP)

@@ -2,27 +2,107 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorio.adapter.reader import Reader, Reading
-from tensorio.codecs import zipped
+from tensorio.codecs.zipped import Packed
 from tensorio.compiler import compile
 from tensorio.errors import FormatError
-from tensorio.formats.archive.members import UNREADABLE, predicted_starts
-from tensorio.formats.archive.members import Member as Member
 from tensorio.schemas import fields
 from tensorio.schemas import zip as pkzip
 
 _AROUND_HEADER = 32, 992
 """What is fetched before and after the start of a member: a descriptor, and a header with the start of the contents."""
 _LONGEST_HEADER = 1 << 18
-_MANY = 500
-"""With more members, parsing the header of each is a large part of the time to load them."""
-_TINY, _MOST_HELD = 1 << 11, 1 << 26
-"""Members of no more than the first size on average are read in one go, if they have no more than the second in all."""
+UNREADABLE = "is encrypted, or compressed by another method than deflate, bzip2 or LZMA"
+
+
+class Member:
+    """A file in an archive. Its header lies at `offset` of the whole file, and the next thing at `stop`."""
+
+    __slots__ = ("entry", "index", "name", "offset", "packed", "record", "start", "stop", "stored_size")
+
+    def __init__(self, entry: Mapping[str, Any], origin: int) -> None:
+        """`origin` is where the entry's offset counts from. Raises `Malformed` for sizes that cannot be."""
+        size, stored_size, offset, method = entry["size"], entry["compressed_size"], entry["offset"], entry["method"]
+        if pkzip.IN_ZIP64 in (size, stored_size, offset):
+            size, stored_size, offset = pkzip.extras.widened(entry["extra"], size, stored_size, offset)
+        self.name = name_of(entry)
+        self.entry = entry
+        """A value of `Entry`. In an archive that is cut off, what the member says of itself."""
+        self.offset: int = origin + offset
+        self.stored_size: int = stored_size
+        self.index = self.stop = 0
+        """`index` is its place in the order of the file."""
+        self.start = 0
+        """Where its contents start. Like `packed.data`, it is set once the archive has found out."""
+        self.packed = Packed(b"", method, entry["crc"], size)
+        self.record: Any = None
+        """A value of the schema's `Member`, once the archive has been located."""
+        is_too_large = method == pkzip.DEFLATED and size > pkzip.MAX_RATIO * stored_size
+        if (size != stored_size if method == pkzip.STORED else is_too_large) and self.is_readable:
+            cause = f"is {size:,}, which {stored_size:,} bytes in the archive cannot give"
+            raise fields.Malformed(cause, field="size")
+
+    @property
+    def path(self) -> fields.Path:
+        """What `explain` calls its contents."""
+        return "members", self.index, "contents"
+
+    @property
+    def is_readable(self) -> bool:
+        return self.packed.method in pkzip.METHODS and not self.entry["flags"] & pkzip.ENCRYPTED
+
+
+def name_of(header: Mapping[str, Any]) -> str:
+    name: bytes = header["name"]
+    return name.decode("utf-8" if name.isascii() or header["flags"] & pkzip.UTF8 else "cp437", "surrogateescape")
+
+
+class Sizes(NamedTuple):
+    """The bytes that a member has before and after its contents, besides its name and its `extra`."""
+
+    before: int
+    after: int
+
+
+@cache
+def sizes(descriptor: bool = False, wide: bool = False) -> Sizes:
+    """Measured on a blank member. A descriptor is `wide` if the member has a zip64 record."""
+    numbers = {field.name: 0 for field in pkzip.PROPERTIES if not field.flagbuildnone}
+    extra, flags = _zip64_extra() if wide else b"", pkzip.STREAMED if descriptor else 0
+    blank = {**numbers, "flags": flags, "name": b"", "extra": extra, "contents": b"", "descriptor": numbers}
+    header = len(compile(pkzip.Header).build(blank))
+    return Sizes(header - len(extra), len(compile(pkzip.Member).build(blank)) - header)
+
+
+def _zip64_extra() -> bytes:
+    return pkzip.extras.extra_of(pkzip.extras.zip64_record([0, 0]))
+
+
+def predicted_starts(members: Sequence[Member], alignment: int) -> list[int] | None:
+    """Where the contents start if each member ends where the next thing starts, which the directory alone tells.
+
+    None unless that leaves every header an `extra` that writers are known for: the entry's, a zip64 record, or just
+    enough to align the contents.
+    """
+    (header, plain), zip64 = sizes(), len(_zip64_extra())
+    most_padding = alignment + len(pkzip.extras.padding(0, 1))
+    starts = []
+    for member in members:
+        entry, after = member.entry, plain
+        if entry["flags"] & pkzip.STREAMED:
+            after = sizes(True, pkzip.extras.ZIP64 in pkzip.extras.records(entry["extra"])).after
+        start = member.stop - after - member.stored_size
+        extra, stated = start - member.offset - header - len(entry["name"]), len(entry["extra"])
+        if extra != stated and extra != zip64 and (start % alignment or not 0 <= extra < stated + most_padding):
+            return None
+        starts.append(start)
+    return starts
 
 
 class Archive:
@@ -31,7 +111,11 @@ class Archive:
     Only the directory is read at first. `locate` or `find_contents` finds the members' contents.
     """
 
-    def __init__(self, reader: Reader, file: str | None = None, start: int = 0, stop: int | None = None) -> None:
+    def __init__(
+        self, reader: Reader, file: str | None = None, start: int = 0, stop: int | None = None, may_be_cut: bool = False
+    ) -> None:
+        """With `may_be_cut`, or for a header-only reading, a file that is cut off gives the members before the cut."""
+        self._may_be_cut = may_be_cut or reader.header_only
         self.reader = reader
         self.file = reader.entry if file is None else file
         self.members: list[Member] = []
@@ -39,8 +123,7 @@ class Archive:
         self.in_order: list[Member] = []
         """In the order of the file."""
         self.is_cut = False
-        """Whether there is no directory, and `members` are those before the cut. Only for a header-only reading."""
-        self._whole: Reading | None = None
+        """Whether there is no directory, and `members` are those before the cut."""
         self.origin = self.start = self.stop = start
         """Where the stated offsets count from, where the first member starts, and where the directory does."""
         self.container: Any = self._parsed(start, stop)
@@ -55,15 +138,15 @@ class Archive:
         if directory_start is None:
             if zeros := len(head := bytes(data[:8])) - len(head.lstrip(b"\0")):  # they align the first member
                 start += zeros
-            if self._is_dear_to_walk(data[zeros:]):
-                if self.reader.header_only:
+            if self._is_expensive_to_walk(data[zeros:]):
+                if self._may_be_cut:
                     return self._listed_to_the_cut(start, stop, len(data) - zeros)
                 cause, end = "ends before the archive's directory", start - zeros + len(data)
                 raise self.reader.source.error(cause, self.file, end, kind="truncated", missing=1)
             try:
                 found = self.reader.parse(pkzip.FrontToBack, self.file, start, stop, partial=False)
             except FormatError as error:
-                if not (self.reader.header_only and error.kind == "truncated"):
+                if not (self._may_be_cut and error.kind == "truncated"):
                     raise
                 self.reader.readings.pop()
                 return self._listed_to_the_cut(start, stop, len(data) - zeros)
@@ -72,8 +155,8 @@ class Archive:
         with _known_to_be_whole():
             return self.reader.parse(pkzip.File, self.file, start, stop, directory_start=directory_start)
 
-    def _is_dear_to_walk(self, data: fields.Data) -> bool:
-        """Whether it is distant and its members state no sizes, so that each pass over them downloads all of it."""
+    def _is_expensive_to_walk(self, data: fields.Data) -> bool:
+        """Whether it is remote and its members state no sizes, so that each pass over them downloads all of it."""
         if not self.reader.source.file(self.file).distant or bytes(data[: len(pkzip.MEMBER)]) != pkzip.MEMBER:
             return False
         return len(data) > _LONGEST_HEADER and bool(compile(pkzip.Header).parse(data)["flags"] & pkzip.STREAMED)
@@ -129,7 +212,11 @@ class Archive:
     def _refuse_earlier_archive(self, start: int) -> None:
         """Readers of ZIP start at the end, so of several archives in one file they would show only the last."""
         before = self.reader.source.read(self.file)[start : self.start]
-        if len(before) and bytes(before[:4]) == pkzip.MEMBER and pkzip.find_directory(before, compile) is not None:
+        if (
+            len(before)
+            and bytes(before[: len(pkzip.MEMBER)]) == pkzip.MEMBER
+            and pkzip.find_directory(before, compile) is not None
+        ):
             cause = (
                 "holds several ZIP archives end to end, as a file of torch.distributed.checkpoint does, and only the "
                 "last would be read. torch's `dcp_to_torch_save` makes one file of a distributed checkpoint"
@@ -147,7 +234,8 @@ class Archive:
         slots = {m.offset - self.start: (m.stored_size, m.stop - self.start) for m in self.members}
         return Reading(pkzip.Members, [self.file], {"slots": slots}, self.start, self.stop, ("members",))
 
-    def _prefetch_headers(self) -> None:
+    def prefetch_headers(self) -> None:
+        """Have the header of each member of a remote file fetched, with the start of its contents."""
         before, after = _AROUND_HEADER
         places = [*(member.offset for member in self.members), self.stop]
         self.reader.source.file(self.file).prefetch((max(place - before, 0), place + after) for place in places)
@@ -156,7 +244,7 @@ class Archive:
         """Read each member's own header, which says where its contents start, and match it with the directory."""
         if self._is_located or not self.members:
             return
-        self._prefetch_headers()
+        self.prefetch_headers()
         schema, names, params, first, stop, within, _ = self._reading()
         with _known_to_be_whole():
             found = self.reader.parse(schema, names, first, stop, within=within, partial=False, **params)
@@ -179,44 +267,20 @@ class Archive:
             member.packed.data = record["contents"]
         self._is_located = True
 
-    def find_contents(self, alignment: int, all_heads: bool = False) -> None:
-        """As `locate`, but without the members' own headers where those are dear and the directory leaves no doubt.
+    def find_contents(self, alignment: int) -> None:
+        """As `locate`, but from the directory alone for a remote file, where each header would be a request.
 
-        Each is a request if the file is distant. CRCs prove the result, and `check` and saving still read the headers.
-        `alignment` is the one that writers pad to, and `all_heads` says that the start of every member will be read.
+        CRCs prove the result, and `check` and saving still read the headers. Writers pad to `alignment`.
         """
         file = self.reader.source.file(self.file)
-        is_dear = file.distant or (len(self.members) > _MANY and all(m.packed.crc is not None for m in self.members))
-        starts = predicted_starts(self.members, alignment) if is_dear and not self.is_cut else None
+        starts = predicted_starts(self.members, alignment) if file.distant and not self.is_cut else None
         if starts is None:
             self.locate()
             return
         self._is_predicted = True
-        if len(self.members) > _MANY:
-            self._divide_reading()
         self.reader.readings.append(self._reading())
-        data, first = file.data, 0
-        is_tiny = self.stop - self.start <= min(_TINY * len(self.members), _MOST_HELD)
-        if is_tiny := is_tiny and (all_heads or not (file.distant or self.reader.header_only)):
-            data, first = fields.joined(data[self.start : self.stop]), self.start
-        elif all_heads:
-            self._prefetch_headers()
         for member, start in zip(self.members, starts, strict=True):
-            member.start, packed = start, member.packed
-            packed.data = contents = data[start - first : start - first + member.stored_size]
-            if is_tiny and packed.method == pkzip.STORED and zipped.crc32(contents) == packed.crc:
-                packed.is_checked = True
-
-    def _divide_reading(self) -> None:
-        """Note the directory apart from what follows it, so that `explain` need not parse all its entries again."""
-        readings = self.reader.readings
-        index = max(at for at, each in enumerate(readings) if each.schema is pkzip.File and self.file in each.names)
-        self._whole = whole = readings[index]
-        stop = self.container["directory_stop"]
-        readings[index : index + 1] = (
-            whole._replace(params=whole.params | {"directory_start": stop}),
-            Reading(pkzip.Directory, whole.names, whole.params, self.stop, whole.start + stop, ("directory",)),
-        )
+            member.start, member.packed.data = start, file.data[start : start + member.stored_size]
 
     def contents(self, member: Member) -> fields.Data:
         """A member's bytes before compression, checked. Those of a stored one are still the file's own."""
@@ -255,8 +319,6 @@ class Archive:
         return self.error(member, error)
 
     def _fault(self, path: fields.Path, cause: str) -> FormatError:
-        if self._whole:  # in which the path is looked up
-            self.reader.readings.append(self._whole)
         return self.reader.fault(path, cause, self.file)
 
 

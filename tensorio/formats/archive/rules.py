@@ -4,13 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from importlib import import_module
-from typing import Any
 
 from tensorio.compiler import compile
 from tensorio.errors import Finding, FormatError
-from tensorio.formats.archive.members import Member, name_of
-from tensorio.formats.archive.read import Archive
+from tensorio.formats.archive.read import Archive, Member, name_of
 from tensorio.schemas import fields
 from tensorio.schemas import zip as pkzip
 
@@ -45,11 +42,3 @@ def unlisted(archive: Archive) -> Iterator[tuple[str, int]]:
         if start < stop and bytes(data[start : start + len(pkzip.MEMBER)]) == pkzip.MEMBER:
             with suppress(FormatError):
                 yield name_of(compile(pkzip.Header).parse(data[start:stop])), start
-
-
-def mended(items: Any, archive: Archive) -> Any:
-    return import_module("tensorio.formats.archive.repair").repaired(items, archive)
-
-
-def strays(archive: Archive) -> Any:
-    return import_module("tensorio.formats.archive.repair").dropped(archive)

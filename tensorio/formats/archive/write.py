@@ -8,15 +8,13 @@ from typing import Any, NamedTuple
 from tensorio.adapter.format import build
 from tensorio.codecs.zipped import Packed
 from tensorio.errors import Error
-from tensorio.formats.archive.members import Member, sizes
-from tensorio.formats.archive.read import Archive
+from tensorio.formats.archive.read import Archive, Member, sizes
 from tensorio.schemas import fields
 from tensorio.schemas import zip as pkzip
 
 _MOST_16 = 0xFFFF
-_VERSION_NEEDED = {pkzip.BZIP2: 46, pkzip.LZMA: 63}
 NEW_ENTRY: Mapping[str, Any] = {
-    "version_made_by": 3 << 8 | 45,
+    "version_made_by": 3 << 8 | pkzip.ZIP64_VERSION,
     **dict.fromkeys(["flags", "time", "disk", "internal_attributes"], 0),
     "date": 33,
     "external_attributes": 0o100644 << 16,
@@ -131,7 +129,7 @@ def _headers(item: Item, offset: int, style: Style) -> tuple[dict[str, Any], dic
     entry = {
         **entry,
         "signature": None,
-        "version_needed": _VERSION_NEEDED.get(packed.method, 45 if large or far else 20),
+        "version_needed": max(pkzip.VERSION_NEEDED.get(packed.method, 0), pkzip.ZIP64_VERSION if large or far else 0),
         "flags": flags & ~pkzip.STREAMED,
         "method": packed.method,
         "crc": entry["crc"] if packed.crc is None else packed.crc,
@@ -167,7 +165,8 @@ def _ending(directory: list[dict[str, Any]], offset: int, old: Mapping[str, Any]
     end |= {key: min(number, pkzip.IN_ZIP64) for key, number in places.items()}
     end64 = []
     if count >= _MOST_16 or (count and max(size, offset) >= style.wide):
-        totals = {"version_made_by": 45, "version_needed": 45, **counts, **places, "extensions": b""}
+        versions = dict.fromkeys(["version_made_by", "version_needed"], pkzip.ZIP64_VERSION)
+        totals = {**versions, **counts, **places, "extensions": b""}
         end64.append({"totals": totals, "disk": 0, "offset": offset + size, "disks": 1})
     comment = old["end"]["comment"] if old else style.comment
     return {"directory": directory, "end64": end64, "end": {**end, "comment": comment}, "surplus": old.get("surplus")}

@@ -9,8 +9,7 @@ from tensorio.adapter.reader import Reader, Reading
 from tensorio.codecs import Array, Codec, zipped
 from tensorio.compiler import compile
 from tensorio.errors import FormatError
-from tensorio.formats.archive.members import UNREADABLE, Member
-from tensorio.formats.archive.read import Archive
+from tensorio.formats.archive.read import UNREADABLE, Archive, Member
 from tensorio.formats.npy.read import codec_of
 from tensorio.schemas import fields, npy, npz
 from tensorio.schemas import zip as pkzip
@@ -61,16 +60,16 @@ class Npz(Parsed):
 
 def read(reader: Reader) -> Npz:
     archive = Archive(reader)
-    archive.find_contents(npy.ALIGNMENT, all_heads=True)
+    archive.prefetch_headers()
+    archive.find_contents(npy.ALIGNMENT)
     # A member that is cut off ends beyond the file.
     size = max([len(reader.source.data), *(m.start + m.stored_size for m in archive.members[-1:])])
-    file, names, no_params = reader.storage(None, 0, size), [reader.entry], dict[str, Any]()
+    file = reader.storage(None, 0, size)
     tensors: list[Tensor] = []
     heads: dict[Member, Head] = {}
-    known: dict[bytes, Head] = {}
     for member in {_key_of(member): member for member in archive.members}.values():  # numpy gives the last of a name
         try:
-            if (head := _head_of(member, known)) is None:
+            if (head := _head_of(reader, member)) is None:
                 continue
             tensors.append(_tensor(reader, file, member, head))
         except (fields.Malformed, FormatError) as error:
@@ -78,9 +77,6 @@ def read(reader: Reader) -> Npz:
                 continue
             raise archive.explained(member, error) from None
         heads[member] = head
-        if member.packed.method == pkzip.STORED:  # for `explain`, as a header that was seen before is not parsed again
-            stop = member.start + head.data_start
-            reader.readings.append(Reading(npy.Preamble, names, no_params, member.start, stop, member.path))
     if archive.members and not (tensors or archive.is_cut or reader.entry.lower().endswith(".npz")):
         raise reader.source.error("is a ZIP archive with no .npy member", offset=0, kind="unknown-format")
     return Npz(archive, tensors, heads)
@@ -110,30 +106,27 @@ def _tensor(reader: Reader, file: Storage, member: Member, head: Head) -> Tensor
     return Tensor(name, shape, codec, file, member.start + skip, needed, member)
 
 
-def _head_of(member: Member, known: dict[bytes, Head]) -> Head | None:
-    """None if a member is no .npy file. Layers repeat a few shapes, so `known` keeps headers of the usual size."""
+def _head_of(reader: Reader, member: Member) -> Head | None:
+    """None if a member is no .npy file."""
     if not member.is_readable:
         if member.name.endswith(npz.SUFFIX):
             raise fields.Malformed(UNREADABLE)
         return None
     start = member.packed.head(_USUAL_HEADER)
-    if head := known.get(start):
-        return head
     if not start.startswith(npy.MAGIC):
         if member.name.endswith(npz.SUFFIX):
             member.packed.check()  # damage must not turn a tensor into some other file
         return None
     try:
-        head = known[start] = _parsed_head(start)
+        preamble = compile(npy.Preamble).parse(start)
     except FormatError as error:
         if error.kind != "truncated":
             raise
-        head = _parsed_head(member.packed.head(len(start) + error.missing))
-    return head
-
-
-def _parsed_head(start: bytes) -> Head:
-    preamble = compile(npy.Preamble).parse(start)
+        preamble = compile(npy.Preamble).parse(start := member.packed.head(len(start) + error.missing))
     header, skip = preamble["header"], preamble["data_start"]
+    if member.packed.method == pkzip.STORED:  # for `explain`
+        reader.readings.append(
+            Reading(npy.Preamble, [reader.entry], {}, member.start, member.start + skip, member.path)
+        )
     codec = _Pickled() if npy.element_type(header["descr"]).hasobject else codec_of(header)
     return Head(preamble, header["shape"], codec, skip, npy.data_size(header), zipped.crc32(start[:skip]))

@@ -8,8 +8,7 @@ from tensorio.errors import Finding, Note
 from tensorio.formats.archive import rules as archive_rules
 from tensorio.formats.npy import rules as npy_rules
 from tensorio.formats.npz.read import Npz
-
-_NEWEST_ZIP = 63
+from tensorio.schemas import zip as pkzip
 
 
 def findings(parsed: Npz) -> Iterator[Finding]:
@@ -22,7 +21,7 @@ def findings(parsed: Npz) -> Iterator[Finding]:
         message = "claims to be split over several disks, so `numpy.load` refuses it"
         yield Finding("runtime-rule", message, label, parsed.archive.stop)
     for member in parsed.archive.members:
-        if (version := member.entry["version_needed"] & 0xFF) > _NEWEST_ZIP:
+        if (version := member.entry["version_needed"] & 0xFF) > pkzip.NEWEST_VERSION:
             message = f"{member.name!r} claims to need ZIP version {version / 10}, so `numpy.load` refuses the archive"
             yield Finding("runtime-rule", message, label, member.offset)
     for tensor in parsed.tensors:

@@ -8,7 +8,7 @@ from tensorio.adapter.casting import with_dtype
 from tensorio.adapter.format import build
 from tensorio.adapter.parsed import Changes
 from tensorio.codecs import zipped
-from tensorio.formats.archive.members import Member
+from tensorio.formats.archive.read import Member
 from tensorio.formats.archive.write import Item, laid_out, rewritten
 from tensorio.formats.npy.write import file_of, refuse_metadata
 from tensorio.formats.npz.options import WriteOptions

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tensorio.adapter.options import CastOptions, option, size
+from tensorio.errors import Error
 
 MAX_DENSE_BYTES = 1 << 30
 """How large the sparse tensors of one model may be in all, once they are dense."""
@@ -33,3 +34,7 @@ class WriteOptions(CastOptions):
     alignment: int | None = option("make external offsets multiples of this", parse=size, metavar="SIZE")
     threshold: int | None = option("tensors of fewer bytes stay in the model", parse=None)
     dequantize: bool = option("store the weights behind DequantizeLinear as floats", False, parse=bool)
+
+    def __post_init__(self) -> None:
+        if self.external == "inline" and (self.alignment, self.threshold) != (None, None):
+            raise Error("`alignment=` and `threshold=` are for external data, not for `external='inline'`")

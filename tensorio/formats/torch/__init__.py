@@ -6,10 +6,12 @@ tensors among those, `calls` says what each is, and `read` where its bytes are.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+from tensorio.adapter.casting import cast_plan
 from tensorio.adapter.format import Example, Files, Format, Repaired, Scaled
+from tensorio.adapter.options import CastOptions
 from tensorio.adapter.parsed import Changes
 from tensorio.adapter.reader import Reader
 from tensorio.adapter.registry import register
@@ -45,6 +47,11 @@ class TorchFormat(Format[Checkpoint]):
 
         return describe.metadata(parsed)
 
+    def kind(self, parsed: Checkpoint) -> str:
+        from tensorio.formats.torch import describe
+
+        return describe.kind(parsed)
+
     def scales(self, parsed: Checkpoint) -> Mapping[str, Scaled]:
         return read.scales(parsed)
 
@@ -54,14 +61,28 @@ class TorchFormat(Format[Checkpoint]):
         return rules.findings(parsed)
 
     def repair(self, name: str, parsed: Checkpoint) -> Repaired:
-        from tensorio.formats.torch import rules
+        from tensorio.formats.torch import repair
 
-        return rules.repaired(name, parsed)
+        return repair.repaired(name, parsed)
 
     def store(self, tensor: Tensor, old: Tensor | None, dtype: DType | None) -> Tensor:
         from tensorio.formats.torch import write
 
         return write.stored(tensor, old, dtype)
+
+    def castable(self, parsed: Checkpoint, dtype: str) -> Collection[str]:
+        from tensorio.formats.torch import write
+
+        plan = zip(parsed.tensors, cast_plan(parsed.tensors, CastOptions(dtype)), strict=True)
+        return {tensor.name for tensor, planned in plan if planned == dtype and write.is_castable(tensor)}
+
+    def extract(self, parsed: Checkpoint, prefix: str, left_out: Collection[str]) -> Files | None:
+        from tensorio.formats.torch import copying
+
+        layout = parsed.layouts.get(parsed.files[0])
+        if layout is None or layout.is_script or not (prefix or layout.is_cut):
+            return None
+        return {layout.file: copying.extracted(layout, prefix, left_out)}
 
     def write(self, name: str, changes: Changes, base: Checkpoint | None, options: options.WriteOptions) -> Files:
         from tensorio.formats.torch import write

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorio import codecs
 from tensorio.codecs.sparse import split
-from tensorio.errors import Error
+from tensorio.errors import CastError, Error
 from tensorio.formats.torch import calls
 from tensorio.formats.torch.calls import c_strides
 from tensorio.formats.torch.pickles import ORDERED_DICT, PERSISTENT, Global, Record, Value, call, dictionary
@@ -84,7 +84,10 @@ class Builder:
         if old.path in calls.ARRAYS:
             return array_call(tensor)
         if old.path == torch.SPARSE:
-            return self._sparse(old, tensor)
+            new = self.sparse(tensor, layout := calls.sparse(old).layout)
+            if layout == "coo":  # `is_coalesced` follows the shape since PyTorch 2.1
+                new.arguments = new.arguments[0], (*new.arguments[1], *old.arguments[1][3:])
+            return new
         dtype = tensor.codec.dtype_name
         if old.path == torch.QUANTIZED and tensor.site and tensor.site.linear:
             window = calls.window(old)
@@ -97,13 +100,6 @@ class Builder:
             return self.tensor(tensor)
         return self.tensor(tensor, old.arguments[0].arguments[0][3], is_float and old.arguments[4] is True)
 
-    def _sparse(self, old: Record, tensor: Tensor) -> Record:
-        sparse = calls.described(old)
-        assert isinstance(sparse, calls.Sparse)
-        if sparse.layout != "coo" and (sparse.layout[0] == "b" or len(tensor.shape) != 2):
-            raise Error(f"tensor {tensor.name!r}: tensorio writes sparse tensors as COO, or as one CSR or CSC matrix")
-        return self.sparse(tensor, sparse.layout)
-
     def sparse(self, tensor: Tensor, layout: str) -> Record:
         dense = tensor.array().T if layout == "csc" else tensor.array()
         values, coordinates = split(dense, coordinates=True)
@@ -113,6 +109,11 @@ class Builder:
         records = [self.tensor(Tensor.of(tensor.name, part)) for part in (*parts, values)]
         kind = call("torch.serialization._get_layout", f"torch.sparse_{layout}")
         return call(torch.SPARSE, kind, (*records, call("torch.Size", tensor.shape)))
+
+
+def can_be_sparse(old: calls.Sparse) -> bool:
+    """Whether `Builder.sparse` writes this kind. It has no blocks, batches or dense axes."""
+    return len(old.values.shape) == 1 and (old.layout == "coo" or len(old.shape) == 2)
 
 
 def window_call(
@@ -141,7 +142,9 @@ def array_call(tensor: Tensor) -> Record:
     dtype.states = [(3, array.dtype.str[0], None, None, None, *sizes)]
     if tensor.codec.dtype_name in codecs.BITS or calls.numpy_dtype(dtype) is None:
         name = tensor.codec.dtype_name
-        raise Error(f"tensor {tensor.name!r} is a numpy array in this checkpoint, and those cannot hold {name} values")
+        raise CastError(
+            f"tensor {tensor.name!r} is a numpy array here, and those cannot hold {name}; spare it with `keep=`"
+        )
     record = call(torch.ARRAY, Global("numpy", "ndarray"), (0,), b"b")
     # An empty text would come back as `str`, and not as bytes.
     record.states = [(1, tuple(map(int, array.shape)), dtype, False, array.tobytes() or call("builtins.bytes"))]

@@ -133,7 +133,7 @@ def described(record: Record) -> Described:
     record = unwrapped(record)
     if record.path in ARRAYS:
         return _array(record)
-    return _sparse(record) if record.path == torch.SPARSE else window(record)
+    return sparse(record) if record.path == torch.SPARSE else window(record)
 
 
 def window(value: Value) -> Window:
@@ -230,7 +230,7 @@ def _quantizer(value: Value, shape: tuple[int, ...]) -> Quantizer:
     raise wrong("neither a scale and a zero point, nor those for each index of an axis")
 
 
-def _sparse(record: Record) -> Sparse:
+def sparse(record: Record) -> Sparse:
     layout, data = record.arguments if len(record.arguments) == 2 else (None, None)
     name = layout.arguments[0] if is_call(layout, "torch.serialization._get_layout") and layout.arguments else None
     kind = name.removeprefix("torch.sparse_") if isinstance(name, str) else ""

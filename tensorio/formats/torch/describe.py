@@ -7,13 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from tensorio.formats.torch import calls, tree
+from tensorio.formats.torch import calls, pickles, tree
 from tensorio.formats.torch.layouts import Layout, Pickled
 from tensorio.formats.torch.pickles import DICT, PERSISTENT, Blob, Global, Record, Value, attribute, is_dict
 from tensorio.formats.torch.read import Checkpoint
-from tensorio.schemas import fields, torch
+from tensorio.schemas import fields, pickle, torch
 
 IMPORTS = "pickle_imports"
+LOCAL_SHARD = "_local_tensor"
+"""The attribute in which a DTensor has the values of one rank."""
 ELIDED = "..."
 """Stands for a value within itself, and for what lies past the limits below."""
 _MOST_LEVELS = 32
@@ -96,7 +98,7 @@ class _Plain:
             return self._items(record.items or record.arguments, level)
         if (simple := self._simple(record, level)) is not None:
             return simple
-        plain: dict[Any, Any] = {"class": _class_of(record)}
+        plain: dict[Any, Any] = {"class": class_of(record)}
         for part in "arguments", "items":
             if (items := self._items(getattr(record, part), level)) and items is not _GONE:
                 plain[part] = items
@@ -116,30 +118,76 @@ class _Plain:
         path, arguments = record.path, record.arguments
         if arguments and (path in ("torch.Size", "builtins.set", "torch.device") or path.startswith(_OF_SCRIPT[1])):
             return self.of(arguments[0], level)
-        with suppress(fields.Malformed, ValueError):
-            if path == "_codecs.encode":
-                return self._bytes(record)
-            if (
-                path == "numpy.core.multiarray.scalar"
-                and len(arguments) == 2
-                and (dtype := calls.numpy_dtype(arguments[0]))
-            ):
-                return np.frombuffer(self._bytes(arguments[1]), dtype).item() if dtype.kind != "U" else None
+        if path == "_codecs.encode":
+            with suppress(fields.Malformed, ValueError):
+                data = _bytes(record, self._program)
+                self._room -= len(data) // 100
+                return data
         if path == torch.META:
             return {
                 "class": "a tensor on the meta device, with no values",
                 "arguments": self._items(arguments[:2], level),
             }
+        return numpy_scalar(record, self._program)
+
+
+def _bytes(value: Value, program: pickle.Program) -> bytes:
+    found = calls.array_bytes(value)
+    data = found.read(program) if isinstance(found, Blob) else found
+    return data.encode("latin-1") if isinstance(data, str) else data
+
+
+def numpy_scalar(record: Record, program: pickle.Program) -> Any:
+    """The Python value of a record that is a numpy scalar, or else None."""
+    if record.path != torch.NUMPY_SCALAR or len(record.arguments) != 2:
         return None
+    dtype = calls.numpy_dtype(record.arguments[0])
+    with suppress(fields.Malformed, ValueError):
+        if dtype is not None and dtype.itemsize <= pickle.LONG_ARGUMENT:
+            data = _bytes(record.arguments[1], program)
+            is_text = dtype.kind == "U"  # numpy would not check the characters
+            return (
+                data.decode("utf-32-be" if dtype.str[0] == ">" else "utf-32-le")
+                if is_text
+                else np.frombuffer(data, dtype).item()
+            )
+    return None
 
-    def _bytes(self, value: Value) -> bytes:
-        found = calls.array_bytes(value)
-        data = self.of(found, 0) if isinstance(found, Blob) else found
-        return data.encode("latin-1") if isinstance(data, str) else bytes(data)
+
+def device_of(storage: Record) -> str:
+    identity = storage.arguments[0]
+    return str(identity[3]) if len(identity) > 3 and isinstance(identity[3], str) else "cpu"
 
 
-def _class_of(record: Record) -> str:
-    callee = record.callee
-    if type(callee) is Record and callee.how == PERSISTENT and type(callee.arguments[0]) is tuple:
-        callee = next((part for part in callee.arguments[0][:2] if type(part) is Global), None)  # with its source
+def class_with_source(value: Value) -> Global | None:
+    """In the stream layout, the class of a module is a persistent id that also has its source code."""
+    if type(value) is Record and value.how == PERSISTENT and type(value.arguments[0]) is tuple:
+        return next((part for part in value.arguments[0][:2] if type(part) is Global), None)
+    return None
+
+
+def class_of(record: Record) -> str:
+    is_subclass = calls.is_wrapper(record) and record.path in calls.SUBCLASSES
+    callee = record.arguments[1] if is_subclass else class_with_source(record.callee) or record.callee
     return str(callee) if type(callee) is Global else "a persistent id" if record.how == PERSISTENT else "unknown"
+
+
+def kind(parsed: Checkpoint) -> str:
+    """Which of the things that are all called `.pt` this is, and how it is loaded."""
+    if parsed.index:
+        return "a state dict in shards"
+    (layout,) = parsed.layouts.values()
+    root = layout.pickles[0].loaded.root
+    if layout.is_script:
+        return "TorchScript, with the model's code: for torch.jit.load"
+    if pickles.is_module(root):
+        what = f"a whole pickled module, which needs the class {class_of(root)}"
+    elif branches := tree.branches(root, layout.pickles[0].program):
+        what = f"a training checkpoint, with tensors under {', '.join(branches[:8])}"
+    elif is_dict(root) and parsed.named:
+        what = "a state dict, which has weights and no code"
+    else:
+        what = "a single tensor" if list(parsed.named) == [tree.BARE_NAME] else "a pickled object"
+    if any(name.endswith(LOCAL_SHARD) for name in parsed.named):
+        what += ", and only one rank's shard of each DTensor"
+    return f"{what}: for torch.load, not torch.jit.load"

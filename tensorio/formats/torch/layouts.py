@@ -10,8 +10,7 @@ from tensorio.adapter.reader import Reader
 from tensorio.codecs.zipped import Packed
 from tensorio.compiler import compile
 from tensorio.errors import FormatError
-from tensorio.formats.archive.members import UNREADABLE, Member
-from tensorio.formats.archive.read import Archive
+from tensorio.formats.archive.read import UNREADABLE, Archive, Member
 from tensorio.formats.torch import calls, pickles
 from tensorio.formats.torch.calls import StorageId
 from tensorio.formats.torch.pickles import Global, Record, wrong
@@ -34,6 +33,11 @@ class Pickled(NamedTuple):
     member: Member | None = None
 
     @property
+    def prefix(self) -> str:
+        """What the names of its tensors start with."""
+        return "" if self.stem == MAIN else f"{self.stem}."
+
+    @property
     def is_compressed(self) -> bool:
         return self.member is not None and self.member.packed.method != pkzip.STORED
 
@@ -44,6 +48,8 @@ class Place(NamedTuple):
     start: int
     size: int
     packed: Packed | None = None
+    is_lost: bool = False
+    """Whether the file was cut before its end."""
 
 
 class Layout:
@@ -54,6 +60,7 @@ class Layout:
     pickles: list[Pickled]
     is_big_endian = False
     is_script = False
+    is_cut = False
 
     def __init__(self, reader: Reader, file: str) -> None:
         self.reader = reader
@@ -82,7 +89,8 @@ class Zipped(Layout):
 
     def __init__(self, reader: Reader, file: str) -> None:
         super().__init__(reader, file)
-        self.archive = archive = Archive(reader, file)
+        self.archive = archive = Archive(reader, file, may_be_cut=not reader.strict)
+        self.is_cut, self._file_size = archive.is_cut, self.size
         self.container = archive.container
         self.size += sum(member.packed.size for member in archive.members if member.packed.method != pkzip.STORED)
         self.folder = self._top_folder()
@@ -112,7 +120,7 @@ class Zipped(Layout):
     def _locate(self, needed: list[str]) -> None:
         archive, reader = self.archive, self.reader
         # A map is asked for so that pages are read only when they are touched, which a checksum would undo.
-        unchecked = not reader.strict or reader.source.access.mmap or archive.is_cut
+        unchecked = reader.source.access.mmap or (reader.header_only if self.is_cut else not reader.strict)
         for member in archive.members:
             if unchecked or not member.packed.crc:
                 member.packed.crc, member.packed.is_checked = None, member.packed.method == pkzip.STORED
@@ -139,12 +147,15 @@ class Zipped(Layout):
             raise self.archive.explained(member, error) from None
 
     def _byte_order(self) -> bytes:
-        order = None if self.archive.is_cut else self.text("byteorder")
+        order = self.text("byteorder") if self._is_whole(self.members.get("byteorder")) else None
         if order not in (None, b"little", b"big"):
             raise self.archive.error(
                 self.members["byteorder"], fields.Malformed(f"is {order!r:.40}, not little or big")
             )
         return order or b"little"
+
+    def _is_whole(self, member: Member | None) -> bool:
+        return member is not None and member.start + len(member.packed.data) < self._file_size
 
     def text(self, name: str) -> bytes | None:
         """The start of a short member, or None if it is absent."""
@@ -152,7 +163,7 @@ class Zipped(Layout):
 
     def place(self, pickled: Pickled, storage: StorageId) -> Place:
         member = self.members.get(name := f"{pickled.stem}/{storage.key}")
-        if self.archive.is_cut and (member is None or member.start + len(member.packed.data) >= self.size):
+        if self.is_cut and not self._is_whole(member):
             return self._beyond_the_cut(name, member, storage.size)
         if member is None:
             raise wrong(f"its values in {self.folder + name!r:.200}, which is not in the archive")
@@ -168,7 +179,7 @@ class Zipped(Layout):
         """The earliest place where a storage can have been."""
         if name not in self._lost:
             start = member.start if member else self._end
-            self._lost[name], self._end = Place(start, size), max(self._end, start + size)
+            self._lost[name], self._end = Place(start, size, is_lost=True), max(self._end, start + size)
         return self._lost[name]
 
 
@@ -213,9 +224,12 @@ class Streamed(Layout):
         head = len(compile(torch.Storage).build({"count": 0, "data": b""}, item=1))
         sizes = [storage.size for storage in self.storages.values()]
         stops = list(accumulate((head + size for size in sizes), initial=first))
+        widths = [calls.element_size(storage.dtype) for storage in self.storages.values()]
+        self.is_cut = stops[-1] > self.size and not reader.strict
+        if self.is_cut:
+            self._check_counts(stops, widths)
         # Reading each count would be a request of its own, and it only repeats what the pickle says.
-        if not (reader.source.file(self.file).distant and stops[-1] == self.size):
-            widths = [calls.element_size(storage.dtype) for storage in self.storages.values()]
+        elif not (reader.source.file(self.file).distant and stops[-1] == self.size):
             try:
                 found = reader.parse(torch.Storages, self.file, first, within=("storages",), element_sizes=widths)
             except FormatError as error:
@@ -224,7 +238,7 @@ class Streamed(Layout):
             self.surplus = found["surplus"]
             if any(r["count"] * width != size for r, width, size in zip(found["records"], widths, sizes, strict=False)):
                 self._check_counts(stops, widths)
-        return [Place(stop - size, size) for stop, size in zip(stops[1:], sizes, strict=True)]
+        return [Place(stop - size, size, None, stop > self.size) for stop, size in zip(stops[1:], sizes, strict=True)]
 
     def _check_counts(self, starts: list[int], widths: list[int]) -> None:
         data = self.reader.source.read(self.file)

@@ -81,6 +81,7 @@ class Record:
 
 DICT, PERSISTENT = "EMPTY_DICT", "BINPERSID"
 ORDERED_DICT = "collections.OrderedDict"
+NAMESPACES = "argparse.Namespace", "types.SimpleNamespace"
 
 
 def call(function: str | Global, *arguments: Value) -> Record:

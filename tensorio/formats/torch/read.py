@@ -1,4 +1,4 @@
-"""Reading a checkpoint, which is one file or an index and its shards: from what its pickles say of tensors to rows."""
+"""Reading a checkpoint, which is one file or an index and its shards: where its tensors' bytes are."""
 
 from __future__ import annotations
 
@@ -19,15 +19,16 @@ from tensorio.adapter.reader import Reader
 from tensorio.codecs import Array, Codec, zipped
 from tensorio.codecs.linear import Linear
 from tensorio.codecs.strided import Strided
+from tensorio.errors import FormatError
 from tensorio.files.source import Source
 from tensorio.formats import hub_index
 from tensorio.formats.torch import calls, tree, values
 from tensorio.formats.torch.calls import Described, Sparse, Window, c_strides
-from tensorio.formats.torch.layouts import MAIN, Layout, Pickled, layout_of
+from tensorio.formats.torch.layouts import Layout, Pickled, layout_of
 from tensorio.formats.torch.pickles import Blob, Value, wrong
 from tensorio.schemas import fields, pickle, safetensors, torch
 from tensorio.schemas import zip as pkzip
-from tensorio.tensor import Row, Storage, Tensor
+from tensorio.tensor import Storage, Tensor, as_row
 
 _USUAL_NAME = r"(?:diffusion_)?pytorch_model[\w.-]*\.bin"
 _LEAST_END, _MOST_END = 1 << 12, 1 << 17
@@ -38,13 +39,15 @@ _MOST_SEARCHED = 1 << 22
 class Checkpoint(Parsed):
     """A tensor's `site` is a `Site`."""
 
-    def __init__(self, layouts: dict[str, Layout], rows: Sequence[Row], index: hub_index.Sharded | None = None) -> None:
+    def __init__(
+        self, layouts: dict[str, Layout], tensors: Sequence[Tensor], index: hub_index.Sharded | None = None
+    ) -> None:
         if index:
-            super().__init__(index.container, rows, index.files)
+            super().__init__(index.container, tensors, index.files)
             self.schema = safetensors.Index
         else:
             (layout,) = layouts.values()
-            super().__init__(layout.container, rows)
+            super().__init__(layout.container, tensors)
             self.schema = layout.schema
         self.layouts = layouts
         """By file name."""
@@ -77,17 +80,46 @@ def recognises(head: bytes, source: Source) -> bool:
 def read(reader: Reader) -> Checkpoint:
     layouts: dict[str, Layout] = {}
 
-    def read_file(name: str) -> list[Row]:
+    def read_file(name: str) -> list[Tensor]:
         layouts[name] = layout = layout_of(reader, name)
         lister = Lister(layout)
-        return [row for pickled in layout.pickles for row in lister.rows(pickled)]
+        return [tensor for pickled in layout.pickles for tensor in lister.tensors(pickled)]
 
     head = reader.source.head()
     is_file = head.startswith(pkzip.MEMBER) or re.match(pickle.START, head)
     if not is_file and (hub_index.names_index(reader.entry) or hub_index.first_shard(head, reader.source) is not None):
-        index = hub_index.read(reader, read_file, _ends)
+        index = hub_index.read(reader, lambda name: list(map(as_row, read_file(name))), _ends)
         return Checkpoint(layouts, index.rows, index)
-    return Checkpoint(layouts, read_file(reader.entry))
+    try:
+        return Checkpoint(layouts, read_file(reader.entry))
+    except FormatError as error:
+        if error.kind == "truncated" and reader.strict and not reader.source.file(reader.entry).distant:
+            error.cause += _what_is_whole(reader)
+        raise
+
+
+def _what_is_whole(reader: Reader) -> str:
+    """A sentence on the tensors that can be read from a file that is cut off, if there are any."""
+    try:
+        layout = layout_of(Reader(reader.source, strict=False), reader.entry)
+        tensors = Lister(layout).tensors(layout.pickles[0])
+    except FormatError:
+        return ""
+    lost = [tensor.name for tensor in tensors if type(tensor.codec) is values.Lost]
+    if len(lost) == len(tensors):
+        return ""
+    whole = [
+        key
+        for key in tree.branches(layout.pickles[0].loaded.root, layout.pickles[0].program)
+        if not any(name.startswith(f"{key}.") for name in lost)
+    ]
+    way = (
+        f"`select={whole[0]!r}` with `strict=False` gives all of that branch" if whole else "`strict=False` gives them"
+    )
+    if lost and not whole:
+        way = f"`include=` with `strict=False` gives any of them. The first that is lost is {lost[0]!r}"
+    count = f"{len(tensors) - len(lost):,} of its {len(tensors):,} tensors"
+    return f". If there is no other copy: {count} are whole, and {way}"
 
 
 def _ends(size: int) -> list[tuple[int, int]]:
@@ -98,9 +130,8 @@ def _ends(size: int) -> list[tuple[int, int]]:
 
 def scales(parsed: Checkpoint) -> dict[str, Scaled]:
     found = {}
-    for name, row in parsed.rows.items():
-        if row[-1].linear:
-            tensor = Tensor(*row)
+    for name, tensor in parsed.named.items():
+        if tensor.site.linear:
             values = Tensor.lazy(name, tensor.shape, np.dtype(np.float32), partial(_dequantized, tensor))
             found[name] = Scaled(values, partial(_step, tensor))
     return found
@@ -117,7 +148,7 @@ def _step(tensor: Tensor) -> Array:
     return np.asarray(np.abs(tensor.site.linear().scale))
 
 
-_FLAT = "_flat_weights."
+FLAT_WEIGHTS = "_flat_weights."
 _TOO_LARGE = (
     f"would bring the file's values past the limit of {torch.VALUE_ALLOWANCE:,} bytes and {torch.VALUE_RATIO:,} times "
     "its size, so it is not decoded. Leave it out with `exclude=`"
@@ -186,7 +217,7 @@ def followers(found: list[tree.Found], described: list[Described]) -> dict[int, 
 
     They are not in `state_dict()`, so they are not listed. The module computes with them, so they follow edits.
     """
-    flat = {n: entry.name.rpartition(_FLAT)[0] for n, entry in enumerate(found) if _FLAT in entry.name}
+    flat = {n: entry.name.rpartition(FLAT_WEIGHTS)[0] for n, entry in enumerate(found) if FLAT_WEIGHTS in entry.name}
     if not flat:
         return {}
     owners: dict[tuple[str, object], int] = {}
@@ -199,7 +230,7 @@ def followers(found: list[tree.Found], described: list[Described]) -> dict[int, 
 
 
 class Lister:
-    """Makes the rows of one file."""
+    """Makes the tensors of one file."""
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
@@ -209,9 +240,9 @@ class Lister:
         self._as_one: dict[str, Storage | None] = {}
         """The storages whose tensors overlap. Such a one is read whole, so that their views share memory."""
 
-    def rows(self, pickled: Pickled) -> list[Row]:
-        layout, rows = self._layout, []
-        prefix, name = "" if pickled.stem == MAIN else f"{pickled.stem}.", None
+    def tensors(self, pickled: Pickled) -> list[Tensor]:
+        layout, tensors = self._layout, []
+        name = None
         try:
             described: list[Described] = []
             found = tree.walk(pickled.loaded.root, pickled.program).found
@@ -225,24 +256,29 @@ class Lister:
                     continue
                 linear = self._linear(pickled, what) if type(what) is Window and what.quantizer else None
                 site = Site(layout.file, pickled.stem, number, what[:-1] if type(what) is Window else record, linear)
-                rows.append(self._row(prefix + name, pickled, what, site))
+                tensors.append(self._tensor(pickled.prefix + name, pickled, what, site))
         except fields.Malformed as error:
             raise layout.error(pickled, error, name) from None
-        return rows
+        return tensors
 
-    def _row(self, name: str, pickled: Pickled, what: Described, site: Site | None = None) -> Row:
+    def tensor(self, pickled: Pickled, what: Described) -> Tensor:
+        """A storage or an array that is not listed."""
+        try:
+            return self._tensor("", pickled, what)
+        except fields.Malformed as error:
+            raise self._layout.error(pickled, error) from None
+
+    def _tensor(self, name: str, pickled: Pickled, what: Described, site: Site | None = None) -> Tensor:
         if isinstance(what, Window):
             return self._window(name, pickled, what, site)
-        return (
-            self._sparse(name, pickled, what, site)
-            if isinstance(what, Sparse)
-            else self._array(name, pickled, what, site)
-        )
+        if isinstance(what, Sparse):
+            return self._sparse(name, pickled, what, site)
+        return self._array(name, pickled, what, site)
 
-    def _window(self, name: str, pickled: Pickled, window: Window, site: Site | None) -> Row:
+    def _window(self, name: str, pickled: Pickled, window: Window, site: Site | None) -> Tensor:
         identity, dtype, offset, shape, strides, conjugate, negative, _ = window
         codec, width, extent, size = form_of(dtype, shape, strides, self._layout.is_big_endian)
-        start, stored_size, packed = self._layout.place(pickled, identity)
+        start, stored_size, packed, is_lost = self._layout.place(pickled, identity)
         skip = identity.first + offset * width if extent else 0
         if dtype in ("quint4x2", "quint2x4"):  # their shapes and strides do not say where the values lie
             codec, skip, extent = (
@@ -254,6 +290,8 @@ class Lister:
             raise wrong(f"{extent:,} bytes at {skip:,}, outside its storage of {identity.size:,}")
         elif dtype in _UNLIKE_NUMPY or conjugate or negative:
             codec, shape = _derived(codec, window)
+        if is_lost and not self._layout.reader.header_only:
+            return Tensor(name, shape, values.Lost(codec.dtype_name), self._file, self._file.size, 0, site)
         storage, is_shared = self._file, identity.key in self._as_one
         if (room := self._room - size) < 0:
             codec = values.Undecoded(codec.name, codec.dtype_name, _TOO_LARGE)
@@ -262,7 +300,7 @@ class Lister:
         if packed is not None and packed.method != pkzip.STORED:
             if codec.decodable:
                 codec = zipped.Compressed(codec, packed, skip, extent, self._inflated if extent < packed.size else None)
-            return name, shape, codec, storage, start, stored_size, site
+            return Tensor(name, shape, codec, storage, start, stored_size, site)
         if packed is not None and not packed.is_checked and codec.decodable:
             codec = zipped.Stored(codec, packed, skip)
         if is_shared or start + stored_size > storage.size:
@@ -271,25 +309,23 @@ class Lister:
             )
             storage, start = own, 0
             self._as_one[identity.key] = own
-        return name, shape, codec, storage, start + skip, extent, site
+        return Tensor(name, shape, codec, storage, start + skip, extent, site)
 
-    def _sparse(self, name: str, pickled: Pickled, sparse: Sparse, site: Site | None) -> Row:
-        indices = [Tensor(*self._window(name, pickled, part, None)) for part in sparse.indices]
+    def _sparse(self, name: str, pickled: Pickled, sparse: Sparse, site: Site | None) -> Tensor:
+        indices = [self._window(name, pickled, part, None) for part in sparse.indices]
         if any(codecs.kind_of(part.codec.dtype_name) != "int" for part in indices):
             raise wrong("sparse indices that are no integers")
-        _, shape, inner, storage, start, size, _ = self._window(name, pickled, sparse.values, None)
-        label, dense_size = (
-            f"sparse {sparse.layout.upper()}",
-            math.prod(sparse.shape) * calls.element_size(sparse.values.dtype),
-        )
+        stored = self._window(name, pickled, sparse.values, None)
+        label, inner = f"sparse {sparse.layout.upper()}", stored.codec
+        dense_size = math.prod(sparse.shape) * calls.element_size(sparse.values.dtype)
         codec: Codec = values.Undecoded(label, inner.dtype_name, _TOO_LARGE)
         if dense_size <= self._room:
             self._room -= dense_size
             densify = partial(values.dense, sparse.layout, [part.array for part in indices], sparse.shape)
-            codec = values.Derived(label, inner.dtype_name, inner, shape, densify)
-        return name, sparse.shape, codec, storage, start, size, site
+            codec = values.Derived(label, inner.dtype_name, inner, stored.shape, densify)
+        return Tensor(name, sparse.shape, codec, stored.storage, stored.start, stored.nbytes, site)
 
-    def _array(self, name: str, pickled: Pickled, array: calls.NumpyArray, site: Site | None) -> Row:
+    def _array(self, name: str, pickled: Pickled, array: calls.NumpyArray, site: Site | None) -> Tensor:
         dtype, shape, axes, blob = array
         size, codec = math.prod(shape) * dtype.itemsize, _ordered(dtype, shape, axes)
         data = pickled.program.arguments[blob.index] if isinstance(blob, Blob) else blob
@@ -303,11 +339,11 @@ class Lister:
         elif as_text or not is_in_place:
             codec = values.InPickle(codec, size, as_text)
         if not (isinstance(blob, Blob) and is_in_place):
-            return name, shape, codec, Storage(data, self._layout.file), 0, len(data), site
+            return Tensor(name, shape, codec, Storage(data, self._layout.file), 0, len(data), site)
         skip = pickled.program.offsets[blob.index + 1] - len(data)
         if pickled.member and not pickled.member.packed.is_checked and codec.decodable:
             codec = zipped.Stored(codec, pickled.member.packed, skip)
-        return name, shape, codec, self._file, pickled.start + skip, len(data), site
+        return Tensor(name, shape, codec, self._file, pickled.start + skip, len(data), site)
 
     def _linear(self, pickled: Pickled, window: Window) -> Callable[[], Linear]:
         assert window.quantizer
@@ -323,7 +359,7 @@ class Lister:
             return partial(_numbers, value)
         if type(value) is list or math.prod((window := calls.window(value)).shape) != count:
             raise wrong(f"scales or zero points that are not one for each of its {count:,} channels")
-        return Tensor(*self._window("scales", pickled, window, None)).array
+        return self._window("scales", pickled, window, None).array
 
 
 _UNLIKE_NUMPY = frozenset(["bfloat16", "complex32", "float4_e2m1fn_x2"])

@@ -1,4 +1,4 @@
-"""What `torch.load` makes of a checkpoint that parses, and mending what it refuses."""
+"""What `torch.load` makes of a checkpoint that parses."""
 
 from __future__ import annotations
 
@@ -6,43 +6,70 @@ import re
 from collections.abc import Iterator
 
 from tensorio import codecs
-from tensorio.adapter.format import Repaired, build
-from tensorio.adapter.parsed import Changes
-from tensorio.codecs import zipped
 from tensorio.errors import Finding, Note
 from tensorio.formats import hub_index
 from tensorio.formats.archive import rules as archive_rules
-from tensorio.formats.archive.members import UNREADABLE
-from tensorio.formats.archive.write import Item
-from tensorio.formats.torch import calls, describe, tree, write
+from tensorio.formats.archive.read import UNREADABLE
+from tensorio.formats.torch import calls, describe, tree
 from tensorio.formats.torch.layouts import Layout, Streamed, Zipped, storages_of
 from tensorio.formats.torch.pickles import Record
 from tensorio.formats.torch.read import Checkpoint
-from tensorio.schemas import fields, pickle, torch
+from tensorio.schemas import pickle, torch
 from tensorio.schemas import zip as pkzip
 
-_IS_FOLDER = 0x10
-"""The attribute of MS-DOS."""
 _WAY_OUT = "`tensorio convert` takes the weights out without running it"
 
 
 def findings(parsed: Checkpoint) -> Iterator[Finding]:
     if parsed.index:
         yield from hub_index.findings(parsed.reader.source, parsed.index)
+    if shards := [tensor for tensor in parsed.tensors if tensor.name.endswith(describe.LOCAL_SHARD)]:
+        message = f"tensor {shards[0].name!r} is only one rank's shard of a DTensor ({len(shards):,} in all)"
+        yield Note("runtime-rule", message, shards[0].file, shards[0].offset, shards[0].name)
     for layout in parsed.layouts.values():
         label = parsed.reader.source.label(layout.file)
         yield from _pickle_findings(layout, label)
-        if isinstance(layout, Zipped):
+        yield from _machine_findings(layout, label)
+        if layout.is_cut:
+            yield Finding("truncated", "is cut off", label, layout.size)
+        elif isinstance(layout, Zipped):
             yield from _archive_findings(layout, label)
+
+
+def untrusted_opcodes(program: pickle.Program) -> list[str]:
+    return sorted({pickle.BY_CODE[code].name for code in set(program.codes)} - torch.WEIGHTS_ONLY_OPCODES)
+
+
+def _machine_findings(layout: Layout, label: str) -> Iterator[Finding]:
+    """What loads on the machine that saved it, and not on every other."""
+    main = layout.pickles[0]
+    storages = filter(calls.is_storage, main.loaded.persistent)
+    if devices := sorted(set(map(describe.device_of, storages)) - {"cpu"}):
+        message = f"was saved on {', '.join(devices[:8])}, so without that device it loads only with `map_location`"
+        way = "" if layout.is_script else "; `tensorio repair` gives a copy for the CPU"
+        yield Note("runtime-rule", message + way, label, main.start)
+    for path in sorted({name.path for name in layout.names if name.name in ("PosixPath", "WindowsPath")}):
+        system = "only on Windows" if "Windows" in path else "on any system but Windows"
+        yield Note(
+            "runtime-rule",
+            f"holds a {path}, which loads {system}; `tensorio repair` makes text of it",
+            label,
+            main.start,
+        )
 
 
 def _pickle_findings(layout: Layout, label: str) -> Iterator[Finding]:
     main = layout.pickles[0]
-    used = {pickle.BY_CODE[code].name for code in set(main.program.codes)}
     if names := describe.imports(layout):
         message = f"names {', '.join(names)}. So torch.load refuses it unless told to trust it, and then runs those"
-        yield Note("pickle-imports", f"{message}; {_WAY_OUT}", label, main.start, amount=len(names))
-    elif not layout.is_script and (unknown := sorted(used - torch.WEIGHTS_ONLY_OPCODES)):
+        yield Note(
+            "pickle-imports",
+            f"{message}; {_WAY_OUT}, and `tensorio repair` tries to make the rest plain",
+            label,
+            main.start,
+            amount=len(names),
+        )
+    elif not layout.is_script and (unknown := untrusted_opcodes(main.program)):
         message = f"is a pickle of protocol {main.loaded.protocol} with the opcodes {', '.join(unknown)}"
         yield Note("runtime-rule", f"{message}, so torch.load refuses it unless told to trust it", label, main.start)
     if layout.is_script:
@@ -102,7 +129,7 @@ def _header_fault(layout: Zipped) -> str | None:
     for member in archive.members:
         if not member.is_readable:
             return f"{member.name!r} {UNREADABLE}"
-        if member.entry["external_attributes"] & _IS_FOLDER and member.packed.size:
+        if member.entry["external_attributes"] & pkzip.IS_FOLDER and member.packed.size:
             return f"{member.name!r} is marked as a folder"
     return None
 
@@ -128,48 +155,3 @@ def _version_fault(layout: Zipped) -> str | None:
 def _alignment_fault(layout: Zipped) -> str | None:
     text = layout.text(".storage_alignment")
     return None if text is None or text.strip().isdigit() else f"its .storage_alignment is {text!r:.40}, and no number"
-
-
-def repaired(name: str, parsed: Checkpoint) -> Repaired:
-    files, actions = {}, []
-    for file, layout in parsed.layouts.items():
-        files[file], done = _mended_archive(layout) if isinstance(layout, Zipped) else _mended_stream(layout)
-        actions += [f"{file}: {action}" if parsed.index else action for action in done]
-    if parsed.index is None:
-        return Repaired({name: files[parsed.files[0]]}, actions)
-    absent = parsed.index.absent
-    actions += [f"took {key!r} out of the index, since no shard has it" for key in absent]
-    homes = {tensor.name: tensor.site.file for tensor in parsed.tensors} if absent else None
-    changes, size = Changes(parsed.tensors, base=parsed), write.total_size(parsed.tensors)
-    index, named = hub_index.updated(name, files, changes, parsed, write.SHARD_SUFFIX, homes, size)
-    return Repaired({name: index, **named}, actions)
-
-
-def _mended_stream(layout: Layout) -> tuple[fields.Rope, list[str]]:
-    assert isinstance(layout, Streamed)
-    body, surplus = layout.container["storages"], len(layout.surplus)
-    data = build(torch.Stream, {**layout.container, "storages": body[: len(body) - surplus]})
-    return data, [f"dropped the {surplus:,} bytes after the last storage"] if surplus else []
-
-
-def _mended_archive(layout: Zipped) -> tuple[fields.Rope, list[str]]:
-    archive, actions = layout.archive, []
-    folder = layout.folder if layout.folder.count("/") == 1 else write.FOLDER
-    if folder != layout.folder:
-        actions.append(f"moved the members into the folder {folder!r}")
-    actions += [f"dropped the member {m.name!r}" for m in archive.members if not m.name.startswith(layout.folder)]
-    items = {}
-    for name, member in layout.members.items():
-        items[name] = Item(folder + name, member.packed, member)
-        if member.packed.method in (pkzip.BZIP2, pkzip.LZMA):
-            member.packed.crc = member.entry["crc"] or None  # a lenient reading leaves it out
-            items[name] = items[name]._replace(packed=zipped.pack([(archive.contents(member), False)])[0])
-            actions.append(f"decompressed {member.name!r}")
-    # Only TorchScript's operators differ between versions.
-    if not (layout.is_script or items.keys() & {"version", ".data/version"}):
-        items["version"] = Item(f"{folder}version", zipped.pack([(write.VERSION, False)])[0])
-        actions.append("added the member `version`")
-    if actions or archive_rules.strays(archive):
-        items.pop(".format_version", None)  # its promise about offsets no longer holds
-    data, dropped = archive_rules.mended(list(items.values()), archive)
-    return data, actions + dropped

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
-from itertools import count, repeat
+from itertools import accumulate, count, repeat
 from typing import NamedTuple, TypeAlias
 
 from tensorio.formats.torch import calls
-from tensorio.formats.torch.pickles import DICT, ORDERED_DICT, Blob, Global, Record, Value
+from tensorio.formats.torch.pickles import DICT, ORDERED_DICT, Blob, Global, Record, Value, dictionary
 from tensorio.schemas import fields, pickle, torch
 
 BARE_NAME = "tensor"
@@ -37,12 +37,15 @@ class Walk(NamedTuple):
     """In the pickle's order. A tensor that can be reached in several ways is listed under each name."""
     shared: set[int]
     """The identities of the containers that hold a tensor and are reached in more than one way."""
+    keys: set[int]
+    """The identities of the records that are keys of a dict, as parameters are in an optimizer's `state`."""
 
 
 def walk(root: Value, program: pickle.Program, more_room: int = 0) -> Walk:
     """Each container is entered once. Meeting it again repeats its names, and meeting it within itself adds none."""
     found: list[Found] = []
     shared: set[int] = set()
+    keys: set[int] = set()
     # For each container: where its tensors lie in `found`, and the lengths of the name and of the trail that led to it.
     seen: dict[int, tuple[int, int, int, int]] = {}
     room = torch.NAME_ALLOWANCE + torch.NAME_RATIO * len(program) + program.skipped * torch.NAME_RATIO + more_room
@@ -64,7 +67,9 @@ def walk(root: Value, program: pickle.Program, more_room: int = 0) -> Walk:
                 if len(stack) > torch.MAX_DEPTH:
                     raise fields.Malformed(f"is nested deeper than the limit of {torch.MAX_DEPTH:,} levels")
                 seen[id(value)] = 0, 0, 0, 0
-                room -= len(value.arguments) if type(value) is Record else 0  # many calls can share one tuple
+                if type(value) is Record:
+                    room -= len(value.arguments)  # many calls can share one tuple
+                    keys.update(id(key) for key in value.pairs[::2] if type(key) is Record)
                 stack.append((_children(value, way, program), inner, way, id(value), len(found)))
                 break
             start, stop, name_length, depth = known
@@ -77,7 +82,15 @@ def walk(root: Value, program: pickle.Program, more_room: int = 0) -> Walk:
         else:
             seen[identity] = first, len(found), len(prefix), len(trail)
             stack.pop()
-    return Walk(found, shared)
+    return Walk(found, shared, keys)
+
+
+def branches(root: Value, program: pickle.Program) -> list[str]:
+    """The keys of a nested checkpoint under which there are tensors. The likeliest to be the model is first."""
+    slots = dict.fromkeys(trail[1] for _, _, trail in walk(root, program).found if len(trail) > 2)
+    keys = [root.pairs[index - 1] for part, index in slots if part == "pairs"]
+    names = [key for key in keys if type(key) is str]
+    return sorted(names, key=lambda key: ("optim" in key, not ("model" in key or key == "state_dict")))
 
 
 def _too_many_names() -> fields.Malformed:
@@ -134,16 +147,15 @@ class Editor:
     def root(self) -> Value:
         return self._top[0]
 
+    def way(self, trail: Trail) -> list[Value]:
+        """What holds each slot of a trail, and then the value at its end."""
+        return list(accumulate(trail, _at, initial=self._top))
+
     def get(self, trail: Trail) -> Value:
-        value: Value = self._top
-        for slot in trail:
-            value = _at(value, slot)
-        return value
+        return self.way(trail)[-1]
 
     def put(self, trail: Trail, new: Value) -> None:
-        holders: list[Value] = [self._top]
-        for slot in trail[:-1]:
-            holders.append(_at(holders[-1], slot))
+        holders = self.way(trail)[:-1]
         # All that lies within a shared container is shared too, also once that container has been copied.
         is_marked = [id(holder) in self._shared or id(holder) in self._own for holder in holders]
         first_shared = is_marked.index(True) if any(is_marked) else len(holders)
@@ -164,6 +176,16 @@ class Editor:
             if is_own:
                 return
             new = holder
+
+    def remove(self, trails: list[Trail]) -> None:
+        """In a list, None keeps the positions of the others. Dicts close up last, since trails count their pairs."""
+        gone, holders = object(), set[Record]()
+        for trail in sorted(trails, key=len, reverse=True):
+            self.put(trail, gone if trail[-1][0] == "pairs" else None)
+            if trail[-1][0] == "pairs":
+                holders.add(self.get(trail[:-1]))
+        for holder in holders:
+            dictionary([entry for entry in holder.entries() if entry[1] is not gone], holder)
 
     def own(self, trail: Trail) -> Record:
         """The dict at `trail`, made safe to change."""

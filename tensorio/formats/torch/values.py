@@ -63,6 +63,19 @@ class Undecoded(Codec):
         raise fields.Malformed(self._cause, kind="undecodable")
 
 
+class Lost(Codec):
+    """A tensor whose storage lies past the end of a file that is cut off."""
+
+    name = "lost"
+
+    def __init__(self, dtype_name: str) -> None:
+        self.dtype_name = dtype_name
+
+    def decode(self, raw: memoryview, shape: tuple[int, ...]) -> Array:
+        cause = "lies past the place where the file is cut off. Choose the others with `select=` or `include=`"
+        raise fields.Malformed(cause, kind="truncated", missing=1)
+
+
 def flagged(conjugate: bool, negative: bool, values: Array) -> Array:
     if values.dtype.kind == "b":
         raise fields.Malformed("is a boolean tensor that is flagged as negated or conjugated")

@@ -1,7 +1,11 @@
-"""Writing checkpoints: new ones as torch.save would, and edited ones in the layout that they have."""
+"""Writing checkpoints: new ones as torch.save would, and edited ones in the layout that they have.
+
+An edit goes over the old bytes where no other name sees those, and otherwise on a new storage.
+"""
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,28 +13,39 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorio import codecs
-from tensorio.adapter import registry, shards
+from tensorio.adapter import refusals, registry, shards
 from tensorio.adapter.casting import with_dtype
 from tensorio.adapter.format import Files, build
 from tensorio.adapter.parsed import Changes
 from tensorio.codecs import zipped
-from tensorio.errors import Error
+from tensorio.errors import CastError, Error
 from tensorio.formats import hub_index
 from tensorio.formats.archive.write import Item, Style, laid_out, rewritten
 from tensorio.formats.torch import calls, describe, pickles, read, tree
-from tensorio.formats.torch.building import Builder, plain_value
+from tensorio.formats.torch.building import Builder, can_be_sparse, plain_value
 from tensorio.formats.torch.calls import Sparse, Window
 from tensorio.formats.torch.layouts import MAIN, Layout, Pickled, Streamed, Zipped, storages_of
 from tensorio.formats.torch.options import WriteOptions
 from tensorio.formats.torch.pickles import Emitted, Record, dictionary, emit, is_dict
 from tensorio.formats.torch.read import Checkpoint
 from tensorio.formats.torch.tree import Editor, Found
+from tensorio.model import counted
 from tensorio.schemas import fields, torch
 from tensorio.schemas import zip as pkzip
 from tensorio.tensor import Tensor
 
 FOLDER, VERSION = "archive/", b"3\n"
 SHARD_SUFFIX = ".bin"
+_CONTAINERS = (
+    *pickles.NAMESPACES,
+    "builtins.set",
+    ".restore_type_tag",
+    ".build_tensorlist",
+    torch.PARAMETER_WITH_STATE,
+)
+"""The ends of the names of calls that only hold what they are given."""
+_STEP = re.compile(r"(?:.*\.)?state\.[^.]+\.step")
+"""An optimizer's count of its steps. It goes on in the dtype that it is loaded with, and bfloat16 stops at 256."""
 _Changed = Mapping[str, Mapping[int, Tensor | None]]
 """By the stem of a pickle and `Site.number`: a new tensor, or None for one that was removed."""
 
@@ -60,9 +75,11 @@ def write(name: str, changes: Changes, base: Checkpoint | None, options: WriteOp
     tensors = with_dtype(changes.tensors, options)
     if base is None:
         return _created(name, tensors, changes.metadata, options.shard_size)
-    if options.dtype is not None:  # another integer type would leave a quantized tensor without its scales
-        pairs = zip(changes.tensors, tensors, strict=True)
-        tensors = [old if old.site and old.site.linear else new for old, new in pairs]
+    if any(layout.is_cut for layout in base.layouts.values()):
+        raise Error("a checkpoint that is cut off cannot be saved as it is; `tensorio.convert` copies what is whole")
+    if options.dtype is not None:
+        tensors = [new if is_castable(old) else old for old, new in zip(changes.tensors, tensors, strict=True)]
+        _require_float32_biases(tensors, set(changes.tensors))
     if options.shard_size is not None or (bool(base.index) != hub_index.names_index(name) and name != base.files[0]):
         _require_only_weights(base)
         return _created(name, tensors, {}, options.shard_size)
@@ -74,6 +91,19 @@ def write(name: str, changes: Changes, base: Checkpoint | None, options: WriteOp
         name, files, changes, base, SHARD_SUFFIX, homes if anew else None, total_size(tensors)
     )
     return {name: index, **named}
+
+
+def is_castable(tensor: Tensor) -> bool:
+    """Another integer type would leave a quantized tensor without its scales."""
+    return not (tensor.site and tensor.site.linear) and not _STEP.fullmatch(tensor.name)
+
+
+def _require_float32_biases(tensors: list[Tensor], uncast: set[Tensor]) -> None:
+    """A quantized layer packs its bias with its weight: as `weight` and `bias`, or as a pair."""
+    layers = {tensor.name.rpartition(".")[0] for tensor in tensors if tensor.site and tensor.site.linear}
+    biases = {f"{layer}.{key}".lstrip(".") for layer in layers for key in ("bias", "1")}
+    if names := [t.name for t in tensors if t.name in biases and t not in uncast and t.dtype != np.float32]:
+        raise _not_rewritable(names, "is the bias of a quantized layer")
 
 
 def _require_only_weights(base: Checkpoint) -> None:
@@ -172,7 +202,7 @@ def _edited_file(layout: Layout, container: Any, changed: _Changed, added: Seque
     patches, emitted = edited(pickled, changed.get(MAIN, {}), added, builder)
     storages = dict(builder.storages)
     for key, identity in layout.storages.items():
-        start, size, _ = layout.place(pickled, identity)
+        start, size, *_ = layout.place(pickled, identity)
         storages[key] = fields.patched(data[start : start + size], patches.get(key, ()))
     if emitted:
         return new_stream(container, emitted, storages, pickled.loaded.protocol)
@@ -220,9 +250,6 @@ def _with_members(layout: Zipped, files: Mapping[str, fields.Payload], dropped: 
     return rewritten(items, layout.archive)
 
 
-_REMOVED = object()
-
-
 class Edited(NamedTuple):
     patches: Mapping[str, list[tuple[int, fields.Payload]]]
     """Bytes to lay over old storages, by key."""
@@ -233,7 +260,7 @@ class Edited(NamedTuple):
 def edited(pickled: Pickled, changed: Mapping[int, Tensor | None], added: Sequence[Tensor], builder: Builder) -> Edited:
     """`changed` has, by `Site.number`, the new tensors, and None for those that were removed."""
     loaded = pickles.run(pickled.program)  # afresh, since it is about to be changed
-    found, shared = tree.walk(loaded.root, pickled.program)
+    found, shared, _ = walk = tree.walk(loaded.root, pickled.program)
     described = [calls.described(entry.record) for entry in found]
     following = read.followers(found, described)
     changed = {**changed, **{number: changed[owner] for number, owner in following.items() if owner in changed}}
@@ -256,11 +283,55 @@ def edited(pickled: Pickled, changed: Mapping[int, Tensor | None], added: Sequen
     if not (replaced or added):
         return Edited(patches, None)
     editor = Editor(loaded.root, shared)
+    require_understood(editor, walk, replaced, pickled.prefix)
     _replace(editor, found, replaced, builder)
-    _restructure(editor, found, [number for number, new in replaced.items() if new is None], added, builder)
+    _add(editor, found, added, builder)
+    editor.remove([found[number].trail for number, new in replaced.items() if new is None])
     kept = [entry.name for number, entry in enumerate(found) if replaced.get(number, entry) is not None]
     _require_names(editor, pickled, [*kept, *(tensor.name for tensor in added)])
     return Edited(patches, emit(editor.root, loaded.protocol, pickled.program))
+
+
+def require_understood(editor: Editor, walk: tree.Walk, replaced: Mapping[int, Tensor | None], prefix: str) -> None:
+    """Refuse to replace or remove a tensor if what holds it may not work with the result."""
+    numbers_of: dict[Record, list[int]] = defaultdict(list)
+    for number, entry in enumerate(walk.found):
+        numbers_of[entry.record].append(number)
+    causes: dict[str, str] = {}
+    for record in dict.fromkeys(walk.found[number].record for number in replaced):
+        entries, (new, *others) = [walk.found[n] for n in numbers_of[record]], map(replaced.get, numbers_of[record])
+        what = calls.described(record)
+        cause = "is a key of a dict, as in a pickled optimizer" if id(record) in walk.keys else None
+        if new and type(what) is Sparse and not can_be_sparse(what):
+            cause = "is sparse, and neither plain COO nor one CSR or CSC matrix"
+        # New values alone, under all its names, change nothing that a holder could depend on.
+        if not (new and _has_form(new, what) and all(other is new for other in others)):
+            holders = (_unknown_holder(editor, entry.trail) for entry in entries)
+            cause = cause or next((f"is part of a {holder}" for holder in holders if holder), None)
+        if cause:
+            causes |= {prefix + entry.name: cause for entry in entries if read.FLAT_WEIGHTS not in entry.name}
+    if causes:
+        raise _not_rewritable(list(causes), next(iter(causes.values())))
+
+
+def _not_rewritable(names: list[str], cause: str) -> CastError:
+    return CastError(
+        f"tensor {names[0]!r} {cause}, which changing it could break. In a cast, leave "
+        f"{counted(len(names), 'such tensor')} as stored with `keep={refusals.patterns_for(names)!r}`"
+    )
+
+
+def _has_form(new: Tensor, what: calls.Described) -> bool:
+    dtype = str(what.values.dtype if isinstance(what, Sparse) else what.dtype)
+    return (new.shape, new.codec.dtype_name) == (what.shape, torch.STORED_AS.get(dtype, dtype))
+
+
+def _unknown_holder(editor: Editor, trail: tree.Trail) -> str | None:
+    """The class of the first object on a trail that is more than a container, a module or a parameter."""
+    for holder, (part, _) in zip(editor.way(trail), trail, strict=False):
+        if part in ("arguments", "states") and not (holder.path.endswith(_CONTAINERS) or pickles.is_module(holder)):
+            return describe.class_of(holder)
+    return None
 
 
 def _windows(what: calls.Described) -> Iterator[Window]:
@@ -325,9 +396,7 @@ def _replace(editor: Editor, found: list[Found], replaced: Mapping[int, Tensor |
             editor.put(trail, made[old, new])
 
 
-def _restructure(
-    editor: Editor, found: list[Found], removed: list[int], added: Sequence[Tensor], builder: Builder
-) -> None:
+def _add(editor: Editor, found: list[Found], added: Sequence[Tensor], builder: Builder) -> None:
     """A new name goes into the dict whose tensors have the longest start in common with it."""
     homes: dict[str, tree.Trail] = {"": tree.ROOT} if is_dict(editor.root) else {}
     for name, _, trail in found if added else ():
@@ -342,15 +411,6 @@ def _restructure(
         home = editor.own(homes[prefix])
         home.pairs = home.pairs or []
         home.pairs += tensor.name.removeprefix(prefix), builder.tensor(tensor)  # type: ignore[operator]
-    # In a list, None keeps the positions of the others. Dicts close up last, since trails count their pairs.
-    holders: set[Record] = set()
-    for number in sorted(removed, key=lambda number: -len(found[number].trail)):
-        trail = found[number].trail
-        editor.put(trail, _REMOVED if trail[-1][0] == "pairs" else None)
-        if trail[-1][0] == "pairs":
-            holders.add(editor.get(trail[:-1]))
-    for holder in holders:
-        dictionary([entry for entry in holder.entries() if entry[1] is not _REMOVED], holder)
 
 
 def _require_names(editor: Editor, pickled: Pickled, names: list[str]) -> None:

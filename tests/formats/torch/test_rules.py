@@ -28,7 +28,7 @@ def changed(signature, distance, bits=0x40):
     return bytes(data)
 
 
-MENDABLE = {
+REPAIRABLE = {
     "no folder": renamed(""),
     "two folders": renamed("downloads/archive/"),
     "zipped by macOS": rezipped(SOUND, change=lambda name, data: [(name, data), (f"__MACOSX/{name}._", b"\0\5")]),
@@ -38,8 +38,8 @@ MENDABLE = {
 }
 
 
-@pytest.mark.parametrize("data", MENDABLE.values(), ids=MENDABLE)
-def test_what_torch_refuses_is_found_and_mended(data, tmp_path):
+@pytest.mark.parametrize("data", REPAIRABLE.values(), ids=REPAIRABLE)
+def test_what_torch_refuses_is_found_and_repaired(data, tmp_path):
     (path := tmp_path / "a.pt").write_bytes(data)
     assert is_refused_by_torch(data)
     (finding,) = tensorio.check(path).findings
@@ -49,12 +49,18 @@ def test_what_torch_refuses_is_found_and_mended(data, tmp_path):
 
 
 @pytest.mark.parametrize("data", [SOUND, saved(STATE, **STREAM)], ids=["zip", "stream"])
-@pytest.mark.parametrize("surplus", [b"x", b"x" * 200_000], ids=len)
+@pytest.mark.parametrize("surplus", [b"x" * 17, b"x" * 200_000], ids=len)
 def test_surplus_bytes_are_dropped(data, surplus, tmp_path):
     assert [finding.kind for finding in tensorio.check(data + surplus).findings] == ["surplus-bytes"]
     assert tensorio.open({"a.pt": data + surplus}, strict=False).to_bytes() == {"a.pt": data + surplus}
     tensorio.repair(data + surplus, tmp_path / "b.pt")
     assert flattened(torch.load(tmp_path / "b.pt")) == flattened(STATE)
+
+
+@pytest.mark.parametrize("surplus", [b"\x81", saved(STATE, **STREAM)], ids=["a byte", "a second save"])
+def test_what_may_be_weights_after_a_stream_is_not_dropped(surplus, tmp_path):
+    with pytest.raises(tensorio.Error, match="nothing was written"):
+        tensorio.repair(saved(STATE, **STREAM) + surplus, tmp_path / "b.pt")
 
 
 def test_a_damaged_weight_is_not_given_a_new_crc_by_repair(tmp_path):
@@ -66,7 +72,8 @@ def test_a_damaged_weight_is_not_given_a_new_crc_by_repair(tmp_path):
 
 def test_a_name_that_no_shard_has_is_taken_out_of_the_index(tmp_path):
     homes = dict.fromkeys(STATE, "a.bin")
-    index = json.dumps({"metadata": {}, "weight_map": homes | {"absent": "a.bin"}}).encode()
+    size = sum(tensor.nbytes for tensor in STATE.values())
+    index = json.dumps({"metadata": {"total_size": size}, "weight_map": homes | {"absent": "a.bin"}}).encode()
     tensorio.repair({"m.bin.index.json": index, "a.bin": SOUND}, tmp_path / "m.bin.index.json")
     assert json.loads((tmp_path / "m.bin.index.json").read_text())["weight_map"] == homes
 
@@ -86,7 +93,7 @@ def test_a_name_that_no_shard_has_is_taken_out_of_the_index(tmp_path):
     ],
     ids=range(9),
 )
-def test_what_torch_refuses_and_has_no_one_mend(data, cause):
+def test_what_torch_refuses_and_has_no_one_repair(data, cause):
     assert is_refused_by_torch(data)
     (finding,) = tensorio.check(data).findings
     assert cause in finding.message and "tensorio repair" not in finding.message
