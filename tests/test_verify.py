@@ -144,6 +144,7 @@ def test_a_guessed_shape_is_not_held_against_the_model(tmp_path, cli):
     result = cli("verify", path)
     assert result.code == 2 and "drawn inputs may not suit it" in result.out
     assert cli("verify", path, "--shape", "x=36").code == 1
+    assert "is over" in cli("verify", path, "--shape", "x=1000000000000").err
 
 
 def test_faults_of_the_model_exit_with_1(tmp_path, cli):

@@ -52,6 +52,8 @@ def verify(
         raise Error("give `expect=` or `against=`, not both")
     if not (timeout > 0 and 0 <= (rtol or 0) < np.inf):
         raise Error("`timeout=` must be positive, and `rtol=` finite and not negative")
+    if not all(isinstance(size, int | np.integer) and size >= 0 for sizes in (shape or {}).values() for size in sizes):
+        raise Error("`shape=` maps the names of inputs to sequences of sizes")
     with ExitStack() as stack, np.errstate(all="ignore"):
         try:
             subjects = [_subject(stack, model, options)]
@@ -102,6 +104,9 @@ def _subject(stack: ExitStack, source: SourceLike | Model, options: Mapping[str,
     runtime = format.runtime(model.binding.parsed)
     if runtime is None:
         raise Error(f"no runtime for {model.format} files can be driven from Python; `tensorio.diff` compares weights")
+    for port in *runtime.inputs, *runtime.outputs:
+        if port.dtype in codecs.BITS:
+            raise Error(f"{port.name!r} is {port.dtype}, which runtimes cannot exchange with numpy")
     paths = [os.path.join(files.folder or "", name) for name in model.files]
     if isinstance(source, Model) or files.folder is None or not all(map(os.path.isfile, paths)):
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tensorio-", ignore_cleanup_errors=True))
@@ -121,7 +126,7 @@ def _arrays(given: Any, keyword: str) -> dict[str, Array]:
         return {}
     if isinstance(given, list | tuple):
         given = {f"array {number}": item for number, item in enumerate(given)}
-    elif hasattr(given, "dtype"):
+    elif hasattr(given, "dtype") or isinstance(given, int | float):
         given = {"array": given}
     named = given if is_arrays(given) else load(given)
     if not named:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -16,6 +17,7 @@ from tensorio.tensor import Tensor
 from tensorio.verifying.running import Subject
 
 Shape = Sequence[int | str | None]
+_MOST_DRAWN = 1 << 27
 
 
 def matched(names: Collection[str], ports: Sequence[Port], what: str) -> dict[str, Port]:
@@ -112,6 +114,8 @@ def drawn(model: Model, port: Port, shape: Sequence[int], random: np.random.Rand
     kind = codecs.kind_of(port.dtype or "")
     if kind not in ("float", "int", "bool"):
         raise Error(f"cannot draw values for input {port.name!r}, which is no tensor of numbers; give `inputs=`")
+    if math.prod(shape) > _MOST_DRAWN:
+        raise Error(f"input {port.name!r} of {spelled(shape)} is over the {_MOST_DRAWN:,} values that are drawn")
     if "mask" in port.name.lower() or kind == "bool":
         return np.ones(shape, np.float32 if port.scale else port.dtype)
     if kind == "float":

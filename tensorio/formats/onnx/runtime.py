@@ -21,4 +21,5 @@ def runtime(parsed: Onnx) -> Runtime:
 def _port(value: dict[str, Any]) -> Port:
     shape = value.get("shape")
     # Paddle writes -1 or "?" for a size that may change.
-    return Port(value["name"], value.get("dtype"), shape and [None if size in (-1, "?") else size for size in shape])
+    shape = shape and [None if size == "?" or (isinstance(size, int) and size < 0) else size for size in shape]
+    return Port(value["name"], value.get("dtype"), shape)
