@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
-import numpy as np
-
 from tensorio import codecs
 from tensorio.adapter import casting
+from tensorio.adapter.graph import Graph
 from tensorio.adapter.options import CastOptions
 from tensorio.errors import Error, Finding, FormatError
 from tensorio.files.source import Source
@@ -64,6 +63,19 @@ def refuse_expansion(source: Source, total: int) -> None:
         raise source.error(f"has tensors of {total:,} bytes, over the limit of {limit:,} times its size", offset=0)
 
 
+def float_castable(graph: Graph, dtype: str, is_worth_narrowing: Callable[[Tensor], bool]) -> list[str]:
+    """As `casting.castable`. Widening removes the decoders, so each must have one result, which no caller sees."""
+    if dtype == "float16":
+        return casting.castable(graph, dtype, is_worth_narrowing)
+    names = casting.castable(graph, dtype, lambda tensor: False) if dtype == "float32" else []
+    return [name for name in names if has_private_decoders(graph, name)]
+
+
+def has_private_decoders(graph: Graph, name: str) -> bool:
+    results = [use.operator.outputs for use in graph.uses(name)]
+    return all(len(edges) == 1 and edges[0] not in graph.outputs for edges in results)
+
+
 def float_casts(
     tensors: list[Tensor], options: CastOptions, format: str, castable: Callable[[str], Collection[str]]
 ) -> dict[str, Tensor]:
@@ -76,9 +88,3 @@ def float_casts(
     names = set(castable(dtype)) - casting.kept(tensors, options)
     chosen = [tensor for tensor in tensors if tensor.name in names]
     return {tensor.name: tensor for tensor in casting.with_dtype(chosen, CastOptions(dtype))}
-
-
-def is_mask(values: codecs.Array) -> bool:
-    """Whether values are infinities and at most one other number. A bias that has overflowed has more."""
-    numbers = values[~np.isinf(values)]
-    return bool((numbers == numbers[:1]).all())

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
-from tensorio.adapter.format import Example, Files, Format, Operator, Repaired
+from tensorio.adapter.format import Example, Files, GraphFormat, Repaired
+from tensorio.adapter.graph import Graph
 from tensorio.adapter.options import CastOptions
 from tensorio.adapter.parsed import Changes
 from tensorio.adapter.reader import Reader
@@ -13,18 +14,18 @@ from tensorio.adapter.registry import register
 from tensorio.codecs import DType
 from tensorio.errors import Finding
 from tensorio.formats import SUFFIXES
-from tensorio.formats.barracuda import read, roles, write
-from tensorio.formats.barracuda.graph import Layer
+from tensorio.formats.barracuda import graph, read, write
+from tensorio.formats.barracuda.layers import Layer
 from tensorio.formats.barracuda.model import BarracudaModel, build
 from tensorio.formats.barracuda.read import Barracuda
 from tensorio.schemas import barracuda, fields
-from tensorio.tensor import Role, Tensor
+from tensorio.tensor import Tensor
 
 __all__ = ["BarracudaModel", "Layer", "build"]
 
 
 @register
-class BarracudaFormat(Format[Barracuda]):
+class BarracudaFormat(GraphFormat[Barracuda]):
     """Each dataset is a tensor, with its stored shape."""
 
     name = "barracuda"
@@ -40,14 +41,8 @@ class BarracudaFormat(Format[Barracuda]):
     def describe(self, parsed: Barracuda) -> dict[str, Any]:
         return read.described(parsed.container)
 
-    def roles(self, parsed: Barracuda) -> Mapping[str, Role]:
-        return dict(pair for layer, tensors in parsed.by_layer() for pair in roles.of_layer(layer["type"], tensors))
-
-    def operators(self, parsed: Barracuda) -> Iterable[Operator]:
-        return roles.operators(parsed)
-
-    def constants(self, parsed: Barracuda) -> Collection[str]:
-        return roles.integers(parsed)
+    def graph(self, parsed: Barracuda) -> Graph:
+        return graph.graph(parsed)
 
     def verify(self, parsed: Barracuda) -> Iterator[Finding]:
         from tensorio.formats.barracuda import rules

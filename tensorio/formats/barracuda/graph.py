@@ -1,87 +1,117 @@
-"""A Barracuda graph as plain values, and what Unity's loader makes of it."""
+"""A model's layers as a `Graph`, and the facts about them, as Barracuda's reference backend indexes their datasets.
+
+No kernel is stored flipped.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
-from tensorio.errors import Error
+from tensorio.adapter import graph as facts
+from tensorio.adapter.graph import Graph, Operator, OperatorKind, Parameter
+from tensorio.formats.barracuda.read import Barracuda, Record
+from tensorio.tensor import Role, Tensor
 
-LAST_4D_VERSION = 16
-KERNELS_3D = ("Conv3D", "Conv3DTrans")
-
-_AXIS_IN_8D = {0: 2, 1: 5, 2: 6, 3: 7}
-# ReduceL1, ArgMax and ArgMin have an axis too, but Unity leaves theirs as it is.
-_AXIS_CONVERTED = {
-    *("ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd"),
-    *("ReduceSum", "ReduceSumSquare", "Gather", "Concat"),
+# Axes in the order S, R, N, T, D, H, W, C. A shape of four entries has only N, H, W and C.
+_BIAS = "other", "1 1 1 1 1 1 1 out"
+_CHANNELS = "other", "1 1 1 1 1 1 1 channels"
+_DENSE = "dense", "1 1 in 1 1 1 1 out"
+_DATASETS: dict[str | int, tuple[tuple[str, str], ...]] = {
+    "Dense": (_DENSE, _BIAS),
+    "Dense3": (_DENSE, _BIAS),
+    "Conv2D": (("conv", "1 1 kh 1 1 kw in out"), _BIAS),
+    "DepthwiseConv2D": (("depthwise", "1 1 kh 1 1 kw 1 out"), _BIAS),
+    "Conv2DTrans": (("transposed", "1 1 kh 1 1 kw in out"), _BIAS),
+    "Conv3D": (("conv", "1 kd kh 1 1 kw in out"), _BIAS),
+    "ScaleBias": (_CHANNELS, _CHANNELS),
+    "Normalization": (_CHANNELS, _CHANNELS),
 }
-_FUSING_TYPES = {"Dense", "Conv2D", "DepthwiseConv2D", "Conv2DTrans", "Conv3D", "Normalization"}
-_FUSABLE = {
-    *("Relu", "Tanh", "Sigmoid", "Relu6", "Swish", "Softplus", "Neg", "Sqrt", "Exp", "Log"),
-    *("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cos", "Cosh", "Sin", "Sinh", "Tan", "Erf"),
+_PLACES = {4: (2, 5, 6, 7), 8: range(8)}
+
+# Barracuda has no integer tensors. The floats in these `settings` are taken as integers.
+_ROWS = {
+    "Gather": OperatorKind({0: Parameter("table")}, rearranges=(0,), settings=(1,)),
+    "Reshape Expand Tile": OperatorKind(rearranges=(0,), settings=(1,)),
+    "ScatterND TopKIndices TopKValues Resample2D Upsample2D Upsample3D": OperatorKind(settings=(1,)),
+    "OneHot ConstantOfShape": OperatorKind(settings=(0,)),
+    "RoiAlign NonMaxSuppression": OperatorKind(settings=(2,)),
+    "Range": OperatorKind(settings=(0, 1, 2)),
+    "Equal": OperatorKind(settings=(0, 1), takes_infinity=True),
+    "Flatten Transpose Squeeze Unsqueeze StridedSlice": OperatorKind(rearranges=(0,)),
+    "Concat": facts.JOINS,
+    "Add": facts.ADDS,
+    "Mul": facts.MULTIPLIES,
+    "MatMul": OperatorKind(dict.fromkeys((0, 1), Parameter("weight")), "product"),
+    "Softmax LogSoftmax": facts.SOFTMAX,
+    "Where Min Max": facts.SELECTS,
 }
-# Where the axes of a shorter shape go among S, R, N, T, D, H, W, C. A vector is taken as channels, as a bias is.
-_PLACES = {0: (), 1: (7,), 2: (2, 7), 3: (2, 6, 7), 4: (2, 5, 6, 7), 5: (2, 4, 5, 6, 7), 8: tuple(range(8))}
-_PLACES_OF_3D_KERNEL = (1, 2, 5, 6, 7)
-LOADED_RANKS = _PLACES.keys()
+_KINDS = facts.kinds(_ROWS)
+# The result of these is made of the values of their inputs, so if it stands for integers then they do too.
+_CARRIERS = {
+    *("Nop", "Activation", "Dropout", "Add", "Sub", "Mul", "Div", "Min", "Max", "Where", "ScaleBias", "Concat"),
+    *("Flatten", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Gather", "Expand", "StridedSlice", "Tile"),
+    *("ScatterND", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceSum"),
+}
 
 
-class Layer(NamedTuple):
-    """One layer. `type` and `activation` are Barracuda's names, or numbers where the code is unknown."""
-
-    name: str
-    type: str | int
-    inputs: Sequence[str] = ()
-    tensors: Sequence[str] = ()
-    """The names of its datasets, as keys of the model."""
-    activation: str | int = "None"
-    pad: Sequence[int] = ()
-    stride: Sequence[int] = ()
-    pool: Sequence[int] = ()
-    axis: int = -1
-    alpha: float = 1.0
-    beta: float = 0.0
-
-
-def layer_of(stored: Mapping[str, Any], tensors: Sequence[str]) -> Layer:
-    """A layer of the container in plain values."""
-    values: dict[str, Any] = {name: stored[name] for name in Layer._fields if name in stored}
-    values |= {name: tuple(stored[name]) for name in ("inputs", "pad", "stride", "pool")}
-    values |= {name: _plain(stored[name]) for name in ("type", "activation")}
-    return Layer(**values, tensors=tuple(tensors))
-
-
-def _plain(code: str | int) -> str | int:
-    """A member of an enum without construct's subclass."""
-    return code[:] if isinstance(code, str) else int(code)
+def graph(parsed: Barracuda) -> Graph:
+    """The layers that compute. A layer's own datasets are its last operands, and a `Load` only names a tensor."""
+    file, layers = parsed.container, list(parsed.by_layer())
+    inputs = [item["name"] for item in file["inputs"]] + [memory["input"] for memory in file["memories"]]
+    named = [name for layer, _ in layers for name in (*layer["inputs"], layer["name"])]
+    edges = facts.edge_names({name: name for name in (*inputs, *named, *file["outputs"])}, parsed.named)
+    computing = []
+    for layer, tensors in layers:
+        if layer["type"] == "Load" and tensors:
+            edges |= {result: tensor.name for result, tensor in zip(load_results(layer), tensors, strict=True)}
+        else:
+            computing.append((layer, tensors))
+    operators = []
+    for layer, tensors in computing:
+        type = str(layer["activation" if layer["type"] == "Activation" else "type"])
+        kind = _KINDS.get(type, facts.UNKNOWN)
+        if tensors:
+            kind = kind._replace(parameters=dict(enumerate(_parameters(type, tensors), len(layer["inputs"]))))
+        operands = [*map(edges.get, layer["inputs"]), *(tensor.name for tensor in tensors)]
+        operators.append(Operator.of(layer["name"], type, operands, [edges[layer["name"]]], kind=kind, site=layer))
+    tensors_by_name = {tensor.name: tensor for _, tensors in layers for tensor in tensors}
+    return Graph(operators, tensors_by_name, [edges[it] for it in inputs], [edges[it] for it in file["outputs"]])
 
 
-def axis_in_8d(type: str | int, axis: int) -> int:
-    """The axis of a version 16 layer as later versions count it."""
-    return _AXIS_IN_8D.get(axis, axis) if type in _AXIS_CONVERTED else axis
+def _parameters(type: str, tensors: Sequence[Tensor]) -> list[Parameter]:
+    known = _DATASETS.get(type, ())
+    if len(tensors) != len(known):
+        return [Parameter("weight")] * len(tensors)
+    names = ("scale" if known[0] is _CHANNELS else "weight", "bias")
+    return [Parameter(name, _role(it.shape, *form)) for name, it, form in zip(names, tensors, known, strict=True)]
 
 
-def patched(layer: Layer, dataset_names: Sequence[str]) -> Iterator[Layer]:
-    """The layers that Unity's loader makes of one stored layer."""
-    added = []
-    if layer.type == "Load" and len(layer.tensors) > 1:
-        added += [
-            Layer(name, "Load", layer.inputs, (key,)) for name, key in zip(dataset_names, layer.tensors, strict=True)
-        ]
-        layer = layer._replace(name=f"{layer.name}_nop", type="Nop", tensors=())
-    fuses = layer.type in _FUSING_TYPES and layer.activation in _FUSABLE
-    if layer.type != "Activation" and layer.activation != "None" and not fuses:
-        added.append(Layer(layer.name, "Activation", (f"{layer.name}_tmp",), activation=layer.activation))
-        layer = layer._replace(name=f"{layer.name}_tmp", activation="None")
-    yield layer._replace(type="Activation", activation="None") if layer.type == "Dropout" else layer
-    yield from added
+def _role(shape: tuple[int, ...], kind: str, listing: str) -> Role | None:
+    """None for a shape that the layer cannot use."""
+    names = listing.split()
+    axes = tuple(names[place] for place in _PLACES.get(len(shape), ()))
+    fits = {*axes, "1"} == {*names} and all(n == 1 for n, axis in zip(shape, axes, strict=True) if axis == "1")
+    return Role(kind, axes) if fits else None
 
 
-def stored_shape(shape: Sequence[int], version: int, name: str, is_3d_kernel: bool = False) -> list[int]:
-    """A shape with the 4 or 8 entries that a writer of this version stores."""
-    places = _PLACES_OF_3D_KERNEL if is_3d_kernel and len(shape) == 5 else _PLACES.get(len(shape))
-    if places is None or (version <= LAST_4D_VERSION and len(shape) > 4) or min(shape, default=1) < 1:
-        raise Error(f"{name!r} has the shape {tuple(shape)}, which Barracuda version {version} cannot hold")
-    sizes = dict(zip(places, shape, strict=True))
-    return [sizes.get(place, 1) for place in _PLACES[4 if version <= LAST_4D_VERSION else 8]]
+def load_results(layer: Record) -> list[str]:
+    """The names under which other layers read the datasets of a `Load` layer."""
+    return [layer["name"]] if len(layer["datasets"]) == 1 else [dataset["name"] for dataset in layer["datasets"]]
+
+
+def integer_uses(layers: Sequence[Record]) -> dict[int, str]:
+    """The datasets that stand for integers, by their `id`, each with the layer that needs them so."""
+    needed: dict[str, str] = {}
+    uses: dict[int, str] = {}
+    for layer in reversed(layers):  # a layer comes after those whose results it reads
+        type, inputs = layer["type"], layer["inputs"]
+        if type == "Load":
+            pairs = zip(load_results(layer), layer["datasets"], strict=True)
+            uses |= {id(dataset): needed[result] for result, dataset in pairs if result in needed}
+        elif type in _CARRIERS and (use := needed.get(layer["name"])):
+            needed |= dict.fromkeys(inputs, use)
+            uses |= dict.fromkeys(map(id, layer["datasets"]), use)
+        for slot, name in enumerate(inputs):
+            if slot in _KINDS.get(type, facts.UNKNOWN).settings:
+                needed[name] = f"the {type} layer {layer['name']!r}"
+    return uses

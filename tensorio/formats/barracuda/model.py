@@ -10,8 +10,16 @@ from numpy.typing import ArrayLike, DTypeLike
 from tensorio.adapter import format
 from tensorio.adapter.binding import model_in_memory
 from tensorio.errors import Error
-from tensorio.formats.barracuda import graph, write
-from tensorio.formats.barracuda.graph import Layer
+from tensorio.formats.barracuda import write
+from tensorio.formats.barracuda.layers import (
+    KERNELS_3D,
+    LAST_4D_VERSION,
+    Layer,
+    axis_in_8d,
+    layer_of,
+    patched,
+    stored_shape,
+)
 from tensorio.formats.barracuda.read import HALF, Barracuda, Record
 from tensorio.model import Model
 from tensorio.schemas import barracuda
@@ -26,16 +34,16 @@ class BarracudaModel(Model):
     def layers(self) -> list[Layer]:
         """The graph as it is stored."""
         parsed = cast(Barracuda, self.binding.parsed)
-        return [graph.layer_of(stored, [tensor.name for tensor in tensors]) for stored, tensors in parsed.by_layer()]
+        return [layer_of(stored, [tensor.name for tensor in tensors]) for stored, tensors in parsed.by_layer()]
 
     @property
     def loaded_layers(self) -> list[Layer]:
         """The graph as Unity's loader presents it: axes in 8D, and loads, activations and dropouts patched."""
         loaded: list[Layer] = []
         for layer, stored in zip(self.layers, self.container["layers"], strict=True):
-            if self.container["version"] <= graph.LAST_4D_VERSION:
-                layer = layer._replace(axis=graph.axis_in_8d(layer.type, layer.axis))
-            loaded += graph.patched(layer, [dataset["name"] for dataset in stored["datasets"]])
+            if self.container["version"] <= LAST_4D_VERSION:
+                layer = layer._replace(axis=axis_in_8d(layer.type, layer.axis))
+            loaded += patched(layer, [dataset["name"] for dataset in stored["datasets"]])
         return loaded
 
 
@@ -67,8 +75,8 @@ def build(
         records.append({**layer._asdict(), **_UNUSED, "datasets": []})
         for index, key in enumerate(layer.tensors):
             tensor = Tensor.of(key, tensors[key])
-            is_kernel = layer.type in graph.KERNELS_3D and index == 0
-            dataset = {"name": key, "shape": graph.stored_shape(tensor.shape, version, key, is_kernel)}
+            is_kernel = layer.type in KERNELS_3D and index == 0
+            dataset = {"name": key, "shape": stored_shape(tensor.shape, version, key, is_kernel)}
             tensor.site = records, dataset
             records[-1]["datasets"].append(dataset)
             given.append(tensor)
@@ -79,7 +87,7 @@ def build(
         "magic": version,
         "inputs": [{"name": name, "shape": shape} for name, shape in inputs.items()],
         "outputs": outputs,
-        "memories": [{**m, "shape": graph.stored_shape(m["shape"], version, m["input"])} for m in memories],
+        "memories": [{**m, "shape": stored_shape(m["shape"], version, m["input"])} for m in memories],
         "layers": records,
         "weight_type": barracuda.FLOAT16 if codec is HALF else barracuda.FLOAT32,
         "trailer": _TRAILER | {"producer_name": producer_name, "metadata": properties},

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
+from tensorio.adapter.graph import Graph
 from tensorio.errors import Finding, Note
-from tensorio.formats.barracuda import graph, roles
+from tensorio.formats.barracuda import layers
 from tensorio.formats.barracuda.read import HALF, Barracuda, Record, dataset_of
 from tensorio.schemas import barracuda
 from tensorio.tensor import Tensor
@@ -31,7 +32,7 @@ def findings(parsed: Barracuda) -> Iterator[Finding]:
         yield finding(message, halves[0].offset, halves[0].name)
     shaped = [(tensor.name, dataset_of(tensor)["shape"]) for tensor in parsed.tensors]
     shaped += [(memory["input"], memory["shape"]) for memory in file["memories"]]
-    if odd := [(name, len(shape)) for name, shape in shaped if len(shape) not in graph.LOADED_RANKS]:
+    if odd := [(name, len(shape)) for name, shape in shaped if len(shape) not in layers.LOADED_RANKS]:
         name, rank = odd[0]
         message = f"the shape of {name!r} has {rank} entries, and Unity loads only 0 to 5, or 8; export the model again"
         yield finding(message, None, name if name in parsed.named else None)
@@ -39,7 +40,7 @@ def findings(parsed: Barracuda) -> Iterator[Finding]:
     if repeated := [key for key, count in uses.items() if count > 1]:
         message = f"Unity refuses metadata that repeats the key {repeated[0]!r}; keep one of its values"
         yield finding(message, reader.offset_of(("trailer", "metadata")))
-    if links := _broken_links(file):
+    if links := _broken_links(parsed.graph):
         message = (
             f"nothing makes {links[0]!r}, which a layer or the list of outputs names. Unity warns of a broken link"
         )
@@ -51,12 +52,9 @@ def misread_halves(parsed: Barracuda) -> list[Tensor]:
     return [tensor for tensor in parsed.tensors if tensor.codec is HALF and parsed.container["unit"] == 4]
 
 
-def _broken_links(file: Record) -> list[str]:
-    made = {item["name"] for item in file["inputs"]} | {memory["input"] for memory in file["memories"]}
-    for layer in file["layers"]:
-        made.update(roles.load_results(layer) if layer["type"] == "Load" else [layer["name"]])
-    named = [name for layer in file["layers"] for name in layer["inputs"]] + list(file["outputs"])
-    return [name for name in named if name not in made]
+def _broken_links(graph: Graph) -> list[str | None]:
+    unset = sorted(edge for edge in graph.outputs - graph.inputs if not (graph.producer(edge) or graph.source(edge)))
+    return [*(operator.operands[slot] for operator, slot in graph.dangling()), *unset]
 
 
 def properties(file: Record) -> list[Record]:

@@ -13,7 +13,8 @@ from tensorio.adapter.format import Files, build, needs_graph
 from tensorio.adapter.options import CastOptions
 from tensorio.adapter.parsed import Changes
 from tensorio.errors import CastError, Error
-from tensorio.formats.barracuda import graph, roles
+from tensorio.formats.barracuda import graph
+from tensorio.formats.barracuda.layers import LAST_4D_VERSION, axis_in_8d
 from tensorio.formats.barracuda.read import HALF, SINGLE, Barracuda, Record, dataset_of, datasets
 from tensorio.schemas import barracuda, fields
 from tensorio.tensor import Tensor
@@ -65,7 +66,7 @@ def recoded(file: Record, tensors: list[Tensor], codec: codecs.Codec, options: C
 def require_exact_integers(tensors: Sequence[Tensor]) -> None:
     """Refuse float16 for indices, sizes and counts that it would round. Barracuda holds those as floats too."""
     layers: list[Record] = next((tensor.site[0] for tensor in tensors if tensor.site), [])
-    uses, faults = roles.integer_uses(layers), []
+    uses, faults = graph.integer_uses(layers), []
     for tensor in tensors:
         if tensor.site and (use := uses.get(id(dataset_of(tensor)))):
             values = tensor.array()
@@ -84,8 +85,8 @@ def require_exact_integers(tensors: Sequence[Tensor]) -> None:
 def as_newest(file: Record) -> Record:
     """The same graph in the newest version, the only one that can say float16."""
     layers, trailer = file["layers"], file["trailer"]
-    if file["version"] <= graph.LAST_4D_VERSION:
-        layers = [{**layer, "axis": graph.axis_in_8d(layer["type"], layer["axis"])} for layer in layers]
+    if file["version"] <= LAST_4D_VERSION:
+        layers = [{**layer, "axis": axis_in_8d(layer["type"], layer["axis"])} for layer in layers]
     return {
         **file,
         "magic": barracuda.VERSIONS[-1],

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from tensorio.adapter.format import Example, Files, Format, Operator, Repaired, Scaled, needs_graph
+from tensorio.adapter.format import Example, Files, GraphFormat, Repaired, Scaled, needs_graph
+from tensorio.adapter.graph import Graph
 from tensorio.adapter.options import CastOptions
 from tensorio.adapter.parsed import Changes
 from tensorio.adapter.reader import Reader
@@ -15,14 +16,14 @@ from tensorio.codecs import DType
 from tensorio.errors import Finding
 from tensorio.files.source import Source
 from tensorio.formats import SUFFIXES
-from tensorio.formats.sentis import meaning, read
+from tensorio.formats.sentis import graph, metadata, read, scales
 from tensorio.formats.sentis.read import Sentis
 from tensorio.schemas import fields, sentis
-from tensorio.tensor import Role, Tensor
+from tensorio.tensor import Tensor
 
 
 @register
-class SentisFormat(Format[Sentis]):
+class SentisFormat(GraphFormat[Sentis]):
     """A constant is named for the layer that reads it, such as `Conv_0.weight`."""
 
     name = "sentis"
@@ -37,22 +38,13 @@ class SentisFormat(Format[Sentis]):
         return read.read(reader)
 
     def describe(self, parsed: Sentis) -> dict[str, Any]:
-        return meaning.describe(parsed)
+        return metadata.describe(parsed)
 
-    def roles(self, parsed: Sentis) -> Mapping[str, Role]:
-        return meaning.roles(parsed)
-
-    def operators(self, parsed: Sentis) -> Iterable[Operator]:
-        return meaning.operators(parsed)
-
-    def constants(self, parsed: Sentis) -> Collection[str]:
-        return meaning.constants(parsed)
-
-    def expects_non_finite(self, parsed: Sentis) -> Collection[str]:
-        return meaning.bounds(parsed)
+    def graph(self, parsed: Sentis) -> Graph:
+        return graph.graph(parsed)
 
     def scales(self, parsed: Sentis) -> Mapping[str, Scaled]:
-        return meaning.scales(parsed)
+        return scales.scales(parsed)
 
     def verify(self, parsed: Sentis) -> Iterator[Finding]:
         from tensorio.formats.sentis import rules

@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+from tensorio.schemas import sentis
+
 DEQUANTIZE, CAST = "DequantizeUint8", "Cast"
+FLOAT32 = sentis.DTYPES.index("float32")
+"""The argument of a Cast to that type."""
+WEIGHTED = ("Conv", "ConvTranspose", "Dense", "DenseBatched", "MatMul", "MatMul2D")
 
 _KNOWN = """
 Abs Acos Acosh Add And ArgMax ArgMin AsStrided Asin Asinh Atan Atan2 Atanh AveragePool BatchNormalization Bernoulli

@@ -2,39 +2,21 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-
+from tensorio.formats.flatbuffer_files import float_castable
 from tensorio.formats.sentis import layers
-from tensorio.formats.sentis.read import KERNEL_CALL, KIND_NUMBERS, Layer, Sentis, argument
+from tensorio.formats.sentis.read import KERNEL_CALL, KIND_NUMBERS, Sentis
 from tensorio.schemas import flatbuffers, sentis
+from tensorio.tensor import Tensor
 
 _QUANTIZED_BY_UNITY = ("Conv", "ConvTranspose", "Dense", "MatMul", "MatMul2D", "Gather")
-_FLOAT32 = sentis.DTYPES.index("float32")
 
 
 def castable(parsed: Sentis, dtype: str) -> list[str]:
-    readers: dict[int, list[Layer]] = defaultdict(list)
-    for layer in parsed.layers:
-        for number, index in layer.weights.items():
-            if layer.chain["inputs"][number] == index:
-                readers[index].append(layer)
-    with parsed.description.reading():
-        outputs = set(parsed.plan["outputs"])
+    def is_worth_narrowing(tensor: Tensor) -> bool:
+        uses = parsed.graph.uses(tensor.name)
+        return bool(uses) and all(use.operator.type in _QUANTIZED_BY_UNITY for use in uses)
 
-    def can_cast(stored: str, layer: Layer) -> bool:
-        if (stored, dtype) == ("float32", "float16"):
-            return layer.type in _QUANTIZED_BY_UNITY
-        if (stored, dtype) != ("float16", "float32") or not layer.is_decoder or layer.chain["outputs"][0] in outputs:
-            return False
-        with parsed.description.reading():
-            return bool(argument(parsed.plan, layer.call, 0, sentis.Int) == _FLOAT32)
-
-    return [
-        name
-        for index, name in parsed.names().items()
-        if index in readers and index not in outputs
-        if all(can_cast(parsed.named[name].codec.dtype_name, layer) for layer in readers[index])
-    ]
+    return float_castable(parsed.graph, dtype, is_worth_narrowing)
 
 
 def add_value(plan: flatbuffers.Record, kind: flatbuffers.Table, **members: object) -> int:
@@ -44,7 +26,7 @@ def add_value(plan: flatbuffers.Record, kind: flatbuffers.Table, **members: obje
 
 
 def rewire(plan: flatbuffers.Record, constants: set[int], dtype: str) -> None:
-    """Give the readers of constants that now have `dtype` the float32 that they had."""
+    """Give the consumers of constants that now have `dtype` the float32 that they had."""
     old = list(plan["chains"])
     plan["chains"] = _with_casts(plan, constants) if dtype == "float16" else _without_casts(plan, constants)
     if (partitioning := plan["backend_partitioning"]) is not None and partitioning["chains"]:
@@ -62,7 +44,7 @@ def _with_casts(plan: flatbuffers.Record, constants: set[int]) -> list[flatbuffe
     for chain in plan["chains"]:
         for index in chain["inputs"]:
             if index in constants and index not in decoded:
-                call = {"op_index": cast, "args": [add_value(plan, sentis.Int, value=_FLOAT32)]}
+                call = {"op_index": cast, "args": [add_value(plan, sentis.Int, value=layers.FLOAT32)]}
                 decoded[index] = add_value(plan, sentis.Tensor, fixed_sizes=plan["values"][index]["val"]["fixed_sizes"])
                 instruction = {"instr_args_type": KERNEL_CALL, "instr_args": call}
                 chains.append({"inputs": [index], "outputs": [decoded[index]], "instructions": [instruction]})

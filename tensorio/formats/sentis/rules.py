@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from tensorio.errors import Finding, Note
 from tensorio.formats.flatbuffer_files import FlatBuffer
 from tensorio.formats.sentis import layers
-from tensorio.formats.sentis.meaning import tensor_at
+from tensorio.formats.sentis.metadata import tensor_at
 from tensorio.formats.sentis.read import Layer, Sentis
 from tensorio.schemas import flatbuffers, sentis
 
@@ -35,7 +35,7 @@ def findings(parsed: Sentis) -> Iterator[Finding]:
             cause = f"is {version}, newer than Sentis {sentis.RELEASES[_LATEST]}, so its layers were not checked"
             yield Note(*description.finding(description.root, "version", cause, "not-checked"))
         yield from _ports(description, parsed.plan)
-        yield from _edges(description, parsed.plan)
+        yield from _dangling(parsed)
         for layer in parsed.layers if version <= _LATEST else ():
             yield from _layer(parsed, layer, version)
 
@@ -50,19 +50,19 @@ def _ports(description: FlatBuffer, plan: flatbuffers.Record) -> Iterator[Findin
                 yield description.finding(plan, side, f"has the index {index}, which is no tensor; {_EXPORT_AGAIN}")
 
 
-def _edges(description: FlatBuffer, plan: flatbuffers.Record) -> Iterator[Finding]:
-    """The loader finds a constant only as the input of a chain."""
-    ready = set(plan["inputs"])
-    for chain in plan["chains"]:
-        for index in chain["inputs"]:
-            tensor = tensor_at(plan, index)
-            if index != -1 and index not in ready and (tensor is None or not tensor["constant_buffer_idx"]):
-                what = "is no tensor" if tensor is None else "no earlier layer writes"
-                yield description.finding(chain, "inputs", f"has the value {index}, which {what}; {_EXPORT_AGAIN}")
-            ready.add(index)
-        ready.update(chain["outputs"])
+def _dangling(parsed: Sentis) -> Iterator[Finding]:
+    description, plan = parsed.description, parsed.plan
+    first_reads: dict[int, flatbuffers.Record] = {}
+    for operator, slot in parsed.graph.dangling(in_order=True):
+        first_reads.setdefault(operator.site.chain["inputs"][slot], operator.site.chain)
+    for index, chain in first_reads.items():
+        what = "is no tensor" if tensor_at(plan, index) is None else "no earlier layer writes"
+        yield description.finding(chain, "inputs", f"has the value {index}, which {what}; {_EXPORT_AGAIN}")
+    # The loader finds a constant only as the input of a chain.
+    known = {index for table in (plan, *plan["chains"]) for index in table["inputs"]}
+    known.update(index for chain in plan["chains"] for index in chain["outputs"])
     for index in plan["outputs"]:
-        if index not in ready and tensor_at(plan, index) is not None:
+        if index not in known and tensor_at(plan, index) is not None:
             yield description.finding(plan, "outputs", f"has the value {index}, which no layer writes; {_EXPORT_AGAIN}")
 
 

@@ -17,8 +17,8 @@ from tensorio.codecs import Array
 from tensorio.errors import CastError, Error
 from tensorio.formats.flatbuffer_files import float_casts
 from tensorio.formats.sentis import precision
-from tensorio.formats.sentis.meaning import linear_of
 from tensorio.formats.sentis.read import Sentis, Site
+from tensorio.formats.sentis.scales import linear_of
 from tensorio.schemas import fields, flatbuffers, sentis
 from tensorio.tensor import Tensor
 

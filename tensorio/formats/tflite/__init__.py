@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from tensorio.adapter.format import Example, Files, Format, Operator, Repaired, Scaled, needs_graph
+from tensorio.adapter.format import Example, Files, GraphFormat, Repaired, Scaled, needs_graph
+from tensorio.adapter.graph import Graph
 from tensorio.adapter.options import CastOptions
 from tensorio.adapter.parsed import Changes
 from tensorio.adapter.reader import Reader
@@ -18,11 +19,11 @@ from tensorio.formats import SUFFIXES
 from tensorio.formats.tflite import graph, read
 from tensorio.formats.tflite.read import TFLite
 from tensorio.schemas import fields, tflite
-from tensorio.tensor import Role, Tensor
+from tensorio.tensor import Tensor
 
 
 @register
-class TFLiteFormat(Format[TFLite]):
+class TFLiteFormat(GraphFormat[TFLite]):
     """`metadata` has the inputs, outputs, signatures, operators and associated files."""
 
     name = "tflite"
@@ -38,21 +39,17 @@ class TFLiteFormat(Format[TFLite]):
         return read.read(reader)
 
     def describe(self, parsed: TFLite) -> dict[str, Any]:
-        from tensorio.formats.tflite import summary
+        from tensorio.formats.tflite import metadata
 
-        return summary.describe(parsed)
+        return metadata.describe(parsed)
 
-    def roles(self, parsed: TFLite) -> Mapping[str, Role]:
-        return graph.roles(parsed)
-
-    def operators(self, parsed: TFLite) -> Iterable[Operator]:
-        return graph.operators(parsed)
+    def graph(self, parsed: TFLite) -> Graph:
+        return graph.graph(parsed, parsed.parts)
 
     def constants(self, parsed: TFLite) -> Collection[str]:
-        return graph.constants(parsed)
-
-    def expects_non_finite(self, parsed: TFLite) -> Collection[str]:
-        return graph.bounds(parsed)
+        """Integers that have a scale are no shapes or indexes."""
+        scaled = self.scales(parsed)
+        return {name for name in parsed.graph.constants() if name not in scaled or parsed.named[name].size == 1}
 
     def scales(self, parsed: TFLite) -> Mapping[str, Scaled]:
         from tensorio.formats.tflite import quantization

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from tensorio.formats.tflite import graph
-from tensorio.formats.tflite.constants import Part, Site, unnamed
+from tensorio.formats.flatbuffer_files import float_castable
+from tensorio.formats.tflite.constants import Site, unnamed
 from tensorio.formats.tflite.draft import Draft
 from tensorio.formats.tflite.read import TFLite
 from tensorio.schemas import flatbuffers, tflite
@@ -22,54 +22,18 @@ _WORTH_CASTING = 1024
 
 
 def castable(parsed: TFLite, dtype: str) -> list[str]:
-    if dtype not in ("float16", "float32"):
-        return []
-    readers: dict[str, list[tuple[graph.Step, int]]] = defaultdict(list)
-    for step in graph.steps(parsed):
-        for number, name in step.weights.items():
-            site = parsed.named[name].site
-            if step.table["inputs"][number] == site.number:
-                readers[name].append((step, number))
-    exposed = {part: _exposed(part) for part in parsed.parts}
-    can_cast = _can_narrow if dtype == "float16" else _can_widen
-    tensors = (parsed.named[name] for name in readers)
-    plain = (tensor for tensor in tensors if tensor.codec.unit and tensor.file == parsed.files[0])
-    return [tensor.name for tensor in plain if can_cast(tensor, readers[tensor.name], exposed[tensor.site.part])]
+    graph = parsed.graph
 
+    def is_worth_narrowing(tensor: Tensor) -> bool:
+        uses = graph.uses(tensor.name)
+        return bool(uses) and (tensor.size >= _WORTH_CASTING or all(map(graph.parameter, uses)))
 
-def _exposed(part: Part) -> set[tuple[int, int]]:
-    """The subgraph and index of each tensor that a caller sees."""
-    with part.reading():
-        subgraphs = enumerate(part.root["subgraphs"])
-        exposed = {(number, index) for number, table in subgraphs for index in (*table["inputs"], *table["outputs"])}
-        for signature in part.root["signature_defs"]:
-            exposed.update((signature["subgraph_index"], port["tensor_index"]) for port in signature["outputs"])
-    return exposed
-
-
-def _can_narrow(tensor: Tensor, readers: list[tuple[graph.Step, int]], exposed: set[tuple[int, int]]) -> bool:
-    if tensor.codec.dtype_name != "float32" or tensor.site[1:3] in exposed:
-        return False
-    # A custom operator may need a constant, as the detectors' post-processing does its anchors.
-    return all(
-        graph.role_in(step, number) or (tensor.size >= _WORTH_CASTING and not step.type.startswith(graph.CUSTOM))
-        for step, number in readers
-    )
-
-
-def _can_widen(tensor: Tensor, readers: list[tuple[graph.Step, int]], exposed: set[tuple[int, int]]) -> bool:
-    if tensor.codec.dtype_name != "float16" or tensor.site[1:3] in exposed:
-        return False
-    return all(
-        step.type == _DEQUANTIZE
-        and len(results := step.table["outputs"]) == 1
-        and (step.subgraph, results[0]) not in exposed
-        for step, _ in readers
-    )
+    names = float_castable(graph, dtype, is_worth_narrowing)
+    return [name for name in names if graph.tensors[name].codec.unit and graph.tensors[name].file == parsed.files[0]]
 
 
 def rewire(draft: Draft, retyped: list[tuple[Site, str]]) -> None:
-    """Give constants their new dtype, and their readers the float32 that they had."""
+    """Give constants their new dtype, and their consumers the float32 that they had."""
     by_subgraph: dict[int, set[int]] = defaultdict(set)
     for site, dtype in retyped:
         draft.table(site)["type"] = tflite.DTYPES.index(dtype)

@@ -6,14 +6,14 @@ from typing import Any
 
 from tensorio.adapter.runtime import Port, Runtime
 from tensorio.errors import Error
-from tensorio.formats.tflite import driver, summary
+from tensorio.formats.tflite import driver, metadata
 from tensorio.formats.tflite.read import Bundle, TFLite
 
 
 def runtime(parsed: TFLite) -> Runtime:
     if isinstance(parsed.whole, Bundle):
         raise Error("LiteRT does not run a bundle. It is a ZIP archive: unpack it, and verify each model")
-    facts, main = summary.describe(parsed), parsed.whole.root["subgraphs"][0]
+    facts, main = metadata.describe(parsed), parsed.whole.root["subgraphs"][0]
     signature: dict[str, Any] = next((item for item in facts["signatures"].values() if item["subgraph"] == 0), {})
     ports, indices = {}, {}
     for side in ("inputs", "outputs"):

@@ -10,7 +10,7 @@ from tensorio.schemas.tflite import options
 
 import tensorio
 from tensorio import fuzz
-from tensorio.formats.tflite import kernels
+from tensorio.formats.tflite import rules
 from tensorio.schemas import tflite
 from tests.formats.tflite.reference import (
     Net,
@@ -65,7 +65,7 @@ def test_options_that_are_moved_as_numbers_hold_no_reference(union, names):
 
 
 def test_each_kernel_version_is_one_that_litert_has():
-    for name, versions in kernels.VERSIONS.items():
+    for name, versions in rules.VERSIONS.items():
         for version in (versions[0], versions[-1]) if name != "CUSTOM" else ():
             net = Net(1)
             net.model.operatorCodes = [make("OperatorCode", builtinCode=tflite.OPERATORS.index(name), version=version)]

@@ -14,20 +14,20 @@ _LONGEST_TEXT = 256
 
 
 def describe(parsed: TFLite) -> dict[str, Any]:
-    return _item(parsed, parsed.whole)
+    return _item(parsed.whole)
 
 
-def _item(parsed: TFLite, item: Part | Bundle) -> dict[str, Any]:
+def _item(item: Part | Bundle) -> dict[str, Any]:
     members = item.archive.members if item.archive else []
     if isinstance(item, Part):
-        return _described(parsed, item) | {"associated_files": [member.name for member in members]}
+        return _described(item) | {"associated_files": [member.name for member in members]}
     return {
-        "models": {member.name: _item(parsed, inner) for member, inner in item.models.items()},
+        "models": {member.name: _item(inner) for member, inner in item.models.items()},
         "associated_files": [member.name for member in members if member not in item.models],
     }
 
 
-def _described(parsed: TFLite, part: Part) -> dict[str, Any]:
+def _described(part: Part) -> dict[str, Any]:
     with part.reading():
         root = part.root
         main = root["subgraphs"][0]
@@ -39,7 +39,7 @@ def _described(parsed: TFLite, part: Part) -> dict[str, Any]:
             "inputs": [_port(main, "inputs", index) for index in main["inputs"]],
             "outputs": [_port(main, "outputs", index) for index in main["outputs"]],
             "signatures": {table["signature_key"]: _signature(part, table) for table in root["signature_defs"]},
-            "operators": dict(sorted(Counter(step.type for step in graph.steps(parsed, [part])).items())),
+            "operators": dict(sorted(Counter(type for type, _ in graph.types_in(part)).items())),
             "operator_versions": tuple(
                 sorted({f"{graph.type_of(code)} v{code['version']}" for code in root["operator_codes"]})
             ),
