@@ -228,7 +228,7 @@ def test_arrays_match_by_name_and_else_by_order(toy):
         (np.float32([0, 1e-9]), np.float32([0, 0]), ["mismatch"]),
         (np.float32([1, 1]), np.float32([1, 1.00001]), ["inconclusive"]),
         (np.zeros(0), np.zeros(0), ["inconclusive"]),
-        (np.arange(6.0).reshape(2, 3), np.arange(6.0).reshape(3, 2), ["mismatch"]),
+        (X, X.transpose(0, 2, 3, 1), ["mismatch"]),
         (np.array(["cat"]), np.array(["dog"]), ["mismatch"]),
     ],
 )

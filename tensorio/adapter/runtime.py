@@ -37,4 +37,6 @@ class Runtime(NamedTuple):
     """Anything that JSON can hold."""
     checks_shapes: bool = True
     """False if an input of the wrong size gives garbage instead of an error. No size is then guessed."""
+    channels_last: bool = False
+    """True if exporters move the channels of outputs to the last axis."""
     note: str = ""

@@ -19,7 +19,7 @@ from tensorio.model import Model
 from tensorio.ops.loading import load
 from tensorio.ops.opening import SOURCE_OPTIONS, is_arrays, using
 from tensorio.tensor import as_array
-from tensorio.verifying.inputs import drawn, fitted, matched, real, shapes_to_try, spelled, with_channels
+from tensorio.verifying.inputs import drawn, fitted, in_shape, matched, real, shapes_to_try, spelled, with_channels
 from tensorio.verifying.judging import Verdict, judge, tolerance_for, tolerance_of
 from tensorio.verifying.running import MissingRuntimeError, Run, Subject, run
 
@@ -84,6 +84,9 @@ def verify(
         if not ports or (against is not None and not expected):
             raise Error("a model without outputs computes nothing to verify")
         expected = {port.name: real(expected[name], port) for name, port in targets.items()}
+        for name, array in expected.items():
+            fit = in_shape(array, verdict.outputs[name].shape, any(item.runtime.channels_last for item in subjects))
+            expected[name] = array if fit is None else fit
         unmoved = [
             p.name for other in others for p, a, b in zip(ports, first, other, strict=True) if np.array_equal(a, b)
         ]
@@ -188,7 +191,8 @@ def _runs(
         # A failure says nothing of the model if the inputs were guessed, and no reference shows that they are valid.
         may_be_inputs = is_guess and runs[0].stage == "run" and (theirs or not subjects[-1].runtime.checks_shapes)
         first_failure = first_failure or ours
-        if not (ours and may_be_inputs) or ours.kind == "timeout":
+        failure = next((item.failure for item in runs if item.stage == "run"), None)
+        if not failure or failure.kind == "timeout" or (ours and not may_be_inputs):
             break
     if ours and may_be_inputs and first_failure:
         advice = "the model loads, but drawn inputs may not suit it; give `inputs=` or `shape=`. "

@@ -34,12 +34,12 @@ def spelled(shape: Shape) -> str:
     return "x".join("?" if size is None else str(size) for size in shape) or "scalar"
 
 
-def in_shape(array: Array, shape: Shape | None) -> Array | None:
+def in_shape(array: Array, shape: Shape | None, move_channels: bool = True) -> Array | None:
     """The array with axes of size 1 added or removed, or else with its channels moved too. None if neither fits."""
     if shape is None:
         return array
     views = [array]
-    if array.ndim >= 3:
+    if move_channels and array.ndim >= 3:
         channels = 1 if array.ndim > 3 or len(array) == 1 else 0
         views += [np.moveaxis(array, channels, -1), np.moveaxis(array, -1, channels)]
     for view in views:

@@ -12,7 +12,7 @@ from tensorio.codecs import Array
 from tensorio.errors import Finding, printable
 from tensorio.model import Model
 from tensorio.ops.outcome import precision
-from tensorio.verifying.inputs import in_shape, spelled
+from tensorio.verifying.inputs import spelled
 
 _FLOAT32, _16_BITS, _QUANTIZED = 1e-4, 1e-2, 0.1
 
@@ -66,15 +66,15 @@ def judge(
     constant = []
     for name, output in verdict.outputs.items():
         wanted = expected.get(name, output)
-        if (arranged := in_shape(wanted, output.shape)) is None:
+        if wanted.shape != output.shape:
             _fail(verdict, "mismatch", name, f"has the shape {spelled(output.shape)}, not {spelled(wanted.shape)}")
             continue
         if not (codecs.kind_of(output.dtype.name) and codecs.kind_of(wanted.dtype.name)):
-            if not np.array_equal(output.astype(str), arranged.astype(str)):
+            if not np.array_equal(output.astype(str), wanted.astype(str)):
                 _fail(verdict, "mismatch", name, "has other text than expected")
             continue
         wide = np.complex128 if "c" in (output.dtype.kind, wanted.dtype.kind) else np.float64
-        ours, theirs = output.astype(wide).ravel(), arranged.astype(wide).ravel()
+        ours, theirs = output.astype(wide).ravel(), wanted.astype(wide).ravel()
         if not (finite := np.isfinite(ours) & np.isfinite(theirs)).all():
             # An infinity that was expected, as in masked logits, is right. NaN equals nothing.
             if wrong := np.count_nonzero(~finite & (ours != theirs) if name in expected else ~finite):

@@ -23,7 +23,8 @@ def runtime(parsed: TFLite) -> Runtime:
         indices[side] = list(dict.fromkeys([*names, *tensors]))
         ports[side] = [_port(tensors[index], names.get(index)) for index in indices[side]]
     note = "only the first of the model's signatures was run" if len(facts["signatures"]) > 1 else ""
-    return Runtime(driver.__file__, "tensorio-formats[litert]", ports["inputs"], ports["outputs"], indices, note=note)
+    install = "tensorio-formats[litert]"
+    return Runtime(driver.__file__, install, ports["inputs"], ports["outputs"], indices, channels_last=True, note=note)
 
 
 def _port(tensor: dict[str, Any], name: str | None) -> Port:
