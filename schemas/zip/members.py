@@ -25,6 +25,7 @@ from ..fields import (
 from .extras import IN_ZIP64, ZIP64, records, widened
 
 MEMBER, DESCRIPTOR = b"PK\3\4", b"PK\7\x08"
+_MOST_ALIGNING = 64
 STREAMED, UTF8 = 1 << 3, 1 << 11
 ENCRYPTED = 1 | 1 << 5 | 1 << 6 | 1 << 13
 """The flags for the kinds of encryption, and for contents that are only a patch."""
@@ -136,7 +137,12 @@ class Gap(View):
 
     def read(self, data: memoryview, start: int, /, *args: Any) -> tuple[Any, int]:
         slots, offset = args
-        stop = slots[offset][1] if slots else start
+        if slots:
+            stop = slots[offset][1]
+        else:  # without a directory, only zeros are known for a gap: MediaPipe aligns each member with them
+            following = bytes(data[start : start + _MOST_ALIGNING])
+            rest = following.lstrip(b"\0")
+            stop = start + (len(following) - len(rest) if rest else 0)
         if stop < start:
             raise Malformed("the member's descriptor runs into what follows")
         return (data[start:stop] if stop > start else b""), stop

@@ -20,15 +20,16 @@ _LEAST_TEXT = 16
 """Fewer bytes of weights may read as text by chance."""
 
 
-def dropped(surplus: fields.Payload, where: str, before: Sequence[Tensor] = ()) -> str:
+def dropped(surplus: fields.Payload, where: str, before: Sequence[Tensor] | None = None) -> str:
     """The sentence for dropping `surplus`, which lies `where`. Raises `Error` if it may be data.
 
     Bytes that were inserted among weights push as many past the end, and those then look like surplus. Unless a
     checksum or a trailer rules that out, give the tensors that come `before` the surplus, in the order of the file.
     """
-    data, tensors = fields.Rope([surplus]), [tensor for tensor in before if tensor.nbytes]
+    data, tensors = fields.Rope([surplus]), [tensor for tensor in before or () if tensor.nbytes]
     if _is_filler(data):
-        is_spare = not tensors or _filler_is_unlike(bytes(data[:4]), tensors[-1])
+        # With no tensor before them, zeros may have wiped out the list of tensors too.
+        is_spare = _filler_is_unlike(bytes(data[:4]), tensors[-1]) if tensors else before is None
     elif len(data) <= _CHUNK and re.fullmatch(_TEXT + b"*", text := bytes(data).removeprefix(BOM_UTF8)):
         is_spare = not tensors or _text_is_unlike(text, tensors[-1])
     else:

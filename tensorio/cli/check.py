@@ -9,14 +9,19 @@ examples:
 from __future__ import annotations
 
 import os
+import re
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
 from contextlib import nullcontext
 
 from tensorio.cli import common, options
-from tensorio.errors import MissingFileError, printable
+from tensorio.errors import Finding, MissingFileError, printable
 from tensorio.files import places
 from tensorio.model import counted
 from tensorio.ops.checking import Plan, Report, check_all, planned, planned_for_changes
+from tensorio.ops.opening import checkpoint_prefix_error
+
+_PARTICULARS = re.compile(r"(?<!\w)'[^']*'|\([^)]*\)|\d[\d,]*")
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -29,6 +34,8 @@ def arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--allow", action="append", default=[], metavar="KIND", help=text)
     text = "check the models that these files belong to, and leave other files alone"
     parser.add_argument("--changed", action="store_true", help=text)
+    text = "list the sound models of a folder too, and each of many like findings"
+    parser.add_argument("--all", action="store_true", help=text)
     parser.add_argument("--format", help="the models' format, if it is not recognised")
     common.add_open_options(parser)
     common.add_json(parser)
@@ -39,38 +46,50 @@ def run(args: Namespace) -> int:
     named = [path for word in args.paths for path in common.expanded(word)]
     for path in named:
         if path != "-" and not places.is_url(path) and not os.path.lexists(path):
-            raise MissingFileError("no such file or folder", path)
+            raise checkpoint_prefix_error(path) or MissingFileError("no such file or folder", path)
     if args.changed:
         plan = planned_for_changes(named, args.exclude)
     else:
         plan = planned([common.source(path).read() if path == "-" else path for path in named], args.exclude)
     given = {"format": args.format, **options.format_options(args), **common.open_options(args)}
-    reports = []
-    distant = args.jobs < 2 and any(map(places.is_url, named))
-    with common.progress_bar("Fetching") if distant else nullcontext() as progress:
+    reports, is_search = [], args.changed or any(map(places.is_folder, named))
+    is_remote = args.jobs < 2 and any(map(places.is_url, named))
+    with common.progress_bar("Fetching") if is_remote else nullcontext() as progress:
         for report in check_all(
             plan, float16=args.float16, jobs=args.jobs, allow=args.allow, progress=progress, **given
         ):
             reports.append(report)
-            if not args.json:
-                _show(report)
+            if not args.json and (report.findings or report.notes or args.all or not is_search):
+                _show(report, args.all)
     if args.json:
         common.print_json([{"ok": report.ok, **report._asdict()} for report in reports])
-    elif len(reports) != 1 or plan.ignored or plan.strangers or any(map(os.path.isdir, named)):
-        print(f"\n{_summary(plan, reports)}")
+    elif len(reports) != 1 or plan.ignored or plan.strangers or is_search:
+        print(_summary(plan, reports))
     return 0 if all(reports) else 1
 
 
-def _show(report: Report) -> None:
+def _show(report: Report, in_full: bool) -> None:
     verdict = counted(len(report.findings), "finding") if report.findings else "ok"
     if report.format:
         print(f"{printable(report.source)}: {verdict} ({report.format}, {counted(report.tensors, 'tensor')})")
     else:
         print(f"{printable(report.source)}: {verdict if report.findings else 'not checked'}")
-    for finding in report.findings:
-        print(f"  {common.in_flags(str(finding._replace(file=None) if finding.file == report.source else finding))}")
-    for note in report.notes:
-        print(f"  note: {common.in_flags(str(note))}")
+    for lead, findings in (("", report.findings), ("note: ", report.notes)):
+        own = [finding._replace(file=None) if finding.file == report.source else finding for finding in findings]
+        for entry in map(str, own) if in_full else _grouped(own):
+            print(f"  {lead}{common.in_flags(entry)}")
+
+
+def _grouped(findings: list[Finding]) -> Iterator[str]:
+    """One entry for findings whose messages differ only in names and numbers."""
+    groups: dict[tuple[str, str], list[Finding]] = {}
+    for finding in findings:
+        groups.setdefault((finding.kind, _PARTICULARS.sub("", finding.message)), []).append(finding)
+    for first, *others in groups.values():
+        if len(others) > 1:
+            yield f"{first} ({len(others) + 1:,} like this; --all lists them)"
+        else:
+            yield from map(str, (first, *others))
 
 
 def _summary(plan: Plan, reports: list[Report]) -> str:

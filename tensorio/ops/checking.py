@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from tensorio.adapter import registry
@@ -16,17 +17,18 @@ from tensorio.files.local import Access
 from tensorio.files.saving import Progress
 from tensorio.files.source import PathLike, Source, SourceLike
 from tensorio.model import Model
-from tensorio.ops import ignoring, scanning
+from tensorio.ops import hollow, ignoring, scanning
 from tensorio.ops.diagnosis.advice import ADVICE
 from tensorio.ops.diagnosis.causes import Diagnosis
 from tensorio.ops.finding import Survey
-from tensorio.ops.opening import opened, opener_for
+from tensorio.ops.opening import checkpoint_prefix_error, opened, opener_for
 
 REPAIRABLE = "`tensorio repair` can fix this"
 KINDS = {*ADVICE, "byte-order", "changed", "dangling-edge", "interrupted-save", "runtime-rule", "shard-size"}
 KINDS |= {"undecodable", "unknown-layer", "unreadable", "unsupported-format", "unsupported-version", "wrong-count"}
-KINDS |= {"custom-operator", "not-checked", "not-decoded", "pickle-imports", "repeated-weights", "stale-copy"}
+KINDS |= {"custom-operator", "limit", "not-checked", "not-decoded", "pickle-imports", "repeated-weights", "stale-copy"}
 """The kinds of the findings and notes of the built-in formats."""
+_LEVELS_UP = 2
 
 
 class Report(NamedTuple):
@@ -120,22 +122,30 @@ def planned(
 def planned_for_changes(files: Iterable[str], exclude: Patterns = ()) -> Plan:
     """The models that any of these files belongs to, as a hook before a commit needs. Other files are left alone."""
     excluded = ignoring.excluding(_listed(exclude), os.curdir)
-    by_folder: dict[str, set[str]] = defaultdict(set)
-    for path in files:
-        if not ignoring.ignores(excluded, path, is_folder=False):
-            by_folder[os.path.dirname(path) or os.curdir].add(os.path.abspath(path))
-    plan, used = Plan([], [], 0, 0), set[str]()
-    for folder, changed in by_folder.items():
-        survey = Survey()
-        survey.add_files(places.listing(folder)[0])
-        for entry, own in survey.models.items():
-            if touched := changed.intersection(map(os.path.abspath, own)):
-                plan.models.append(entry)
-                used |= touched
-        for finding in survey.findings:
-            if os.path.abspath(finding.file or "") in changed:
-                plan.reports.append(Report(finding.file or "", None, [finding], []))
-    return plan._replace(strangers=sum(map(len, by_folder.values())) - len(used) - len(plan.reports))
+    changed = [path for path in files if not ignoring.ignores(excluded, path, is_folder=False)]
+    survey, unused = Survey(), set(map(os.path.abspath, changed))
+    for folder in sorted({folder for path in changed for folder in _folders_above(path)}, key=os.path.abspath):
+        with suppress(PermissionError):
+            survey.add_files(places.listing(folder)[0])
+    wanted, plan = frozenset(unused), Plan([], [], 0, 0)
+    for entry, own in survey.models.items():
+        if touched := wanted.intersection(map(os.path.abspath, own)):
+            plan.models.append(entry)
+            unused -= touched
+    for finding in survey.findings:
+        if os.path.abspath(finding.file or "") in wanted:
+            plan.reports.append(Report(finding.file or "", None, [finding], []))
+    return plan._replace(strangers=len(unused) - len(plan.reports))
+
+
+def _folders_above(path: str) -> Iterator[str]:
+    """Where the entry of a file's model may lie: up to the top of its repository, or else a few folders up."""
+    folder = os.path.normpath(os.path.dirname(path))
+    top = ignoring.repository_of(os.path.abspath(folder))
+    steps = _LEVELS_UP if top is None else len(Path(os.path.abspath(folder)).relative_to(top).parts)
+    for _ in range(steps + 1):
+        yield folder
+        folder = os.path.normpath(os.path.join(folder, os.pardir))
 
 
 def _reports_on(survey: Survey, top: str) -> list[Report]:
@@ -201,6 +211,7 @@ def _check_one(
     try:
         files = Source(source, root, Access(in_memory, mmap, storage_options, everything=True))
     except FormatError as error:
+        error = (error.kind == "missing-file" and checkpoint_prefix_error(source)) or error
         return Report(error.file or "", None, [scanning.finding_of(error)], [])
     opener = opener_for(format, options)
     try:
@@ -228,7 +239,7 @@ def _report_on(model: Model, float16: bool, progress: Progress | None) -> Report
     if named and model.format not in named and suffix and suffix not in registry.VAGUE_SUFFIXES:
         message = f"is named as {named[0]}, but its content is {model.format}; only a loader of that will take it"
         report.notes.append(Note("runtime-rule", message, report.source))
-    for finding in scanning.findings(model, float16, progress):
+    for finding in (*hollow.findings(model), *scanning.findings(model, float16, progress)):
         (report.notes if isinstance(finding, Note) else report.findings).append(finding)
     # A file that has changed fails for each of its tensors, and that is one fault.
     changed = [finding for finding in report.findings if finding.kind in ("changed", "unreadable")]

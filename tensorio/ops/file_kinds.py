@@ -123,7 +123,9 @@ def _of_stand_in(
     return None
 
 
-def _of_content(path: str, name: _Name, source: Source, neighbours: Neighbours) -> Entry | Unread | None:
+def _of_content(path: str, name: _Name, source: Source, neighbours: Neighbours) -> Entry | Lost | Unread | None:
+    if impostors.is_unzipped_checkpoint(source):
+        return _lost("unsupported-format", impostors.foreign(source) or "", path)
     format = None if quick_checks.looks_foreign(source) else registry.by_content(source)
     files, has_tensors = [path], False
     if format or (name.is_a_models and name.suffix):
@@ -136,7 +138,7 @@ def _of_content(path: str, name: _Name, source: Source, neighbours: Neighbours) 
             elif isinstance(error, FormatError) and error.kind == "shard-order":
                 files += [part for part in numbered_like(path) if part != path and part in neighbours]
     may_be_foreign = name.suffix in ("", *registry.SHARED_SUFFIXES) and (name.suffix or name.is_a_models)
-    if may_be_foreign and not has_tensors and (cause := impostors.foreign(source.entry, source.head())):
+    if may_be_foreign and not has_tensors and (cause := impostors.foreign(source)):
         return Unread(Finding("unsupported-format", cause, paths.shown(path), 0))
     if has_tensors:
         is_model = True

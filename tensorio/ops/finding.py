@@ -129,7 +129,10 @@ def belongs_to_a_model(path: str) -> bool:
 def only_model(folder: str, access: Access | None = None) -> str:
     """The entry of the one model that lies directly in a folder."""
     survey = Survey(access or Access())
-    survey.add_files(places.listing(folder, survey.access.storage_options)[0])
+    files, subfolders = places.listing(folder, survey.access.storage_options)
+    survey.add_files(files)
+    if not survey.models and len(subfolders) == 1 and os.path.isfile(inner := os.path.join(subfolders[0], "data.pkl")):
+        survey.add_files([inner])  # unzipping a checkpoint makes one folder within the one that was named
     lost = [finding.file for finding in (*survey.findings, *survey.unread) if finding.file]
     found = (
         [path for path in survey.models if registry.by_suffix(places.name_of(path))] or list(survey.models) or lost[:1]

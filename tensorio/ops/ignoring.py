@@ -3,23 +3,65 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
-
-from tensorio.errors import Error
-
-if TYPE_CHECKING:
-    from pathspec import GitIgnoreSpec
+from typing import NamedTuple
 
 _INSTALLED = ("node_modules", "__pycache__", "site-packages")
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 
 
+_PIECE = re.compile(r"(?<![^/])\*\*+/|\*+|\[[!^]?+(?:\\.|\[:\w+:\]|[^\\])(?:\\.|\[:\w+:\]|[^\\\]])*+\]|\\.|.")
+"""The parts of a pattern: `**/` as a whole step of a path, stars, a set, an escaped character, any other."""
+_CLASSES = {"alnum": "0-9A-Za-z", "alpha": "A-Za-z", "digit": "0-9", "lower": "a-z", "upper": "A-Z", "space": r"\s"}
+
+
+class Pattern(NamedTuple):
+    """One line of a `.gitignore`."""
+
+    regex: re.Pattern[str]
+    is_negated: bool
+    only_folders: bool
+
+
 class Rules(NamedTuple):
-    """Patterns as in a `.gitignore`, and the folder that they are relative to."""
+    """Patterns, and the folder that they are relative to."""
 
     folder: str
-    spec: GitIgnoreSpec
+    patterns: list[Pattern]
+
+    @classmethod
+    def of(cls, folder: str, lines: Iterable[str]) -> Rules:
+        return cls(os.path.abspath(folder), [pattern for line in lines if (pattern := _pattern_of(line))])
+
+
+def _pattern_of(line: str) -> Pattern | None:
+    """None for a comment, and for a line that is not well-formed, which Git passes over."""
+    pieces = _PIECE.findall(line.removeprefix("!").rstrip(" "))
+    if pieces[-1:] == ["\\"] and line.endswith(" "):  # an escaped space at the end counts
+        pieces[-1] = " "
+    only_folders = "".join(pieces).endswith("/")
+    text = "".join(pieces).removesuffix("/")
+    pieces = _PIECE.findall(text.removeprefix("/"))
+    if line.startswith("#") or not pieces or "[" in pieces or "\\" in pieces:
+        return None
+    anywhere = "" if "/" in text else "(?:.*/)?"
+    below = ".*" if re.search(r"/\*\*+\Z", text) else ""
+    regex = re.compile(anywhere + "".join(map(_regex_of, pieces)) + below, re.DOTALL)
+    return Pattern(regex, line.startswith("!"), only_folders)
+
+
+def _regex_of(piece: str) -> str:
+    if piece.startswith("*"):
+        return "(?:.*/)?" if piece.endswith("/") else "[^/]*"
+    if not piece.startswith("["):
+        return "[^/]" if piece == "?" else re.escape(piece[-1])
+    negation = "^" if piece[1] in "!^" else ""
+    members = ""
+    for name, first, last in re.findall(r"\[:(\w+):\]|\\?(.)(?:-\\?(.))?", piece[1 + len(negation) : -1]):
+        members += _CLASSES.get(name, r"\0") if name else re.escape(first)
+        members += f"-{re.escape(last)}" if last > first else ""
+    return f"(?!/)[{negation}{members}]"
 
 
 class Tracked:
@@ -30,7 +72,7 @@ class Tracked:
 
     def __contains__(self, path: str) -> bool:
         whole = os.path.abspath(path)
-        if (repository := _repository_of(os.path.dirname(whole))) is None:
+        if (repository := repository_of(os.path.dirname(whole))) is None:
             return False
         if repository not in self._by_repository:
             self._by_repository[repository] = _tracked_in(repository)
@@ -56,7 +98,7 @@ def _tracked_in(repository: str) -> set[str]:
     return found
 
 
-def _repository_of(folder: str) -> str | None:
+def repository_of(folder: str) -> str | None:
     while not os.path.lexists(os.path.join(folder, ".git")):
         if (parent := os.path.dirname(folder)) == folder:
             return None
@@ -74,45 +116,30 @@ def is_installed(folder: str) -> bool:
 def excluding(patterns: Iterable[str], top: str) -> list[Rules]:
     """The user's patterns, which may be absolute, or relative to the folder being searched or to the current one."""
     spelled = [pattern.replace(os.sep, "/").removeprefix("./") for pattern in patterns]
-    if not spelled:
-        return []
-    from pathspec import GitIgnoreSpec
 
     def within(folder: str) -> Rules:
-        whole = folder.replace(os.sep, "/")  # an absolute path becomes a pattern that is anchored here
-        lines = [line.removeprefix(whole) if line.startswith(f"{whole}/") else line for line in spelled]
-        return Rules(folder, GitIgnoreSpec.from_lines(lines))
+        whole = os.path.abspath(folder).replace(os.sep, "/")  # an absolute path becomes a pattern that is anchored here
+        return Rules.of(
+            folder, (line.removeprefix(whole) if line.startswith(f"{whole}/") else line for line in spelled)
+        )
 
-    try:
-        return [within(os.path.abspath(folder)) for folder in (top, os.curdir)]
-    except ValueError as error:
-        raise Error(f"cannot exclude by this pattern: {error}") from None
+    return [within(folder) for folder in (top, os.curdir) if spelled]
 
 
 def of_folder(folder: str) -> list[Rules]:
     """The rules of a folder's own `.gitignore`, if it has one."""
     try:
         with open(os.path.join(folder, ".gitignore"), encoding="utf-8-sig", errors="surrogateescape") as file:
-            lines = file.read().splitlines()
+            return [Rules.of(folder, file.read().split("\n"))]
     except OSError:
         return []
-    from pathspec import GitIgnoreSpec
-
-    def is_valid(line: str) -> bool:  # Git passes over a bad line, and pathspec raises
-        try:
-            GitIgnoreSpec.from_lines([line])
-        except ValueError:
-            return False
-        return True
-
-    return [Rules(os.path.abspath(folder), GitIgnoreSpec.from_lines(filter(is_valid, lines)))]
 
 
 def inherited(top: str) -> list[Rules]:
     """The rules of the folders above `top` in its repository. If they ignore it, then naming it overrules them."""
     rules: list[Rules] = []
     folder = os.path.abspath(top)
-    repository = _repository_of(folder) or folder
+    repository = repository_of(folder) or folder
     while folder != repository:
         folder = os.path.dirname(folder)
         rules = of_folder(folder) + rules
@@ -120,12 +147,14 @@ def inherited(top: str) -> list[Rules]:
 
 
 def ignores(rules: list[Rules], path: str, is_folder: bool) -> bool:
-    """The verdict of the last of `rules` that has one."""
-    for folder, spec in reversed(rules):
-        whole, prefix = os.path.abspath(path), os.path.join(folder, "")
-        if whole.startswith(prefix):
-            relative = whole.removeprefix(prefix).replace(os.sep, "/") + ("/" if is_folder else "")
-            verdict = spec.check_file(relative).include
-            if verdict is not None:
-                return verdict
+    """The verdict of the last pattern that matches. As in Git, all in an ignored folder is ignored."""
+    whole = os.path.abspath(path)
+    rules = [each for each in rules if whole != each.folder and whole.startswith(os.path.join(each.folder, ""))]
+    if rules and ignores(rules, os.path.dirname(whole), is_folder=True):
+        return True
+    for folder, patterns in reversed(rules):
+        relative = whole.removeprefix(os.path.join(folder, "")).replace(os.sep, "/")
+        for pattern in reversed(patterns):
+            if (is_folder or not pattern.only_folders) and pattern.regex.fullmatch(relative):
+                return not pattern.is_negated
     return False

@@ -97,6 +97,8 @@ def source_of(source: SourceLike, root: PathLike | None = None, access: Access |
     try:
         return Source(source, root, access)
     except FormatError as error:
+        if error.kind == "missing-file" and (prefix := checkpoint_prefix_error(source)):
+            raise prefix from None
         if error.kind not in ("missing-file", "unreadable") or not places.is_folder(
             source, access and access.storage_options
         ):
@@ -104,6 +106,16 @@ def source_of(source: SourceLike, root: PathLike | None = None, access: Access |
     from tensorio.ops.finding import only_model
 
     return Source(only_model(os.fspath(source), access), root, access)
+
+
+def checkpoint_prefix_error(source: object) -> FormatError | None:
+    """TensorFlow names a checkpoint by what its files' names start with, such as `model.ckpt`. That is no file."""
+    if not isinstance(source, str | os.PathLike) or not os.path.isfile(f"{os.fspath(source)}.index"):
+        return None
+    from tensorio.ops.diagnosis.impostors import TENSORFLOW_WAY_OUT
+
+    cause = f"is the prefix of a TensorFlow checkpoint, which tensorio does not read. {TENSORFLOW_WAY_OUT}"
+    return FormatError(cause, os.fspath(source), kind="unsupported-format")
 
 
 def opener_for(format: str | None, options: Mapping[str, Any]) -> Opener:

@@ -20,7 +20,7 @@ from tensorio.files.ranges import Composed, File
 from tensorio.files.saving import Progress, Target
 from tensorio.files.source import PathLike, Source, SourceLike
 from tensorio.model import Model
-from tensorio.ops import scanning
+from tensorio.ops import hollow, scanning
 from tensorio.ops.diagnosis import text_damage
 from tensorio.ops.diagnosis.advice import MARKED
 from tensorio.ops.diagnosis.trials import Trials, starts_over
@@ -70,7 +70,7 @@ def repair(
 def can_repair(source: Source, opener: Opener, findings: list[Finding]) -> bool:
     """Whether `repair` would succeed on a model with these findings."""
     kinds = {finding.kind for finding in findings}
-    if not kinds.isdisjoint((*_LOST, "changed", "unreadable", "float16-overflow", "float16-underflow")):
+    if not kinds.isdisjoint((*_LOST, "changed", "unreadable", *hollow.KINDS, "float16-overflow", "float16-underflow")):
         return False
     if not kinds.isdisjoint(("gzip", "line-endings")) and sum(f.size for f in source.files.values()) > _MOST_TRIED:
         return all(text_damage.SHORTENED not in finding.message for finding in findings)

@@ -9,6 +9,7 @@ from functools import cache, partial
 import numpy as np
 
 from tensorio import codecs
+from tensorio.adapter.graph import is_mask
 from tensorio.codecs import Array, Codec
 from tensorio.errors import CastError, Error, Finding, FormatError, Note
 from tensorio.files.saving import Progress
@@ -78,7 +79,7 @@ def _bad_values(model: Model, float16: bool, progress: Progress | None) -> Itera
             counts = sum(filter(None, result), Counter[str]())
             if counts["zeros"]:
                 zeroed.append(tensor.name)
-            if (counts["NaN"] or counts["infinite"]) and (tensor.name in expected() or _is_mask(tensor)):
+            if (counts["NaN"] or counts["infinite"]) and (tensor.name in expected() or is_mask(tensor)):
                 del counts["infinite"], counts["NaN"]
             if castable is not None and tensor.name not in castable:
                 del counts["float16-overflow"], counts["float16-underflow"]
@@ -95,14 +96,6 @@ def _refused_cast(model: Model) -> Iterator[Finding]:
         yield Finding("float16-overflow", str(error), model.binding.source.label(model.files[0]))
     except Error:
         pass  # that a model takes no cast at all is no fault of its values
-
-
-def _is_mask(tensor: Tensor) -> bool:
-    """Whether all values are 0 or minus infinity, as in what attention adds to its scores."""
-    parts = (values().astype(np.float32) for _, values in tensor.parts())
-    is_real = codecs.kind_of(tensor.codec.dtype_name) == "float"
-    with np.errstate(all="ignore"):
-        return is_real and all(((part == 0) | (part == -np.inf)).all() for part in parts)
 
 
 def _may_be_faulty(codec: Codec) -> bool:

@@ -10,13 +10,15 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterator
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
 from tensorio import codecs
 from tensorio.adapter.parsed import Parsed
 from tensorio.codecs import Array
-from tensorio.errors import Finding
+from tensorio.codecs.strided import Fortran
+from tensorio.errors import Finding, Note
 from tensorio.ops.diagnosis.advice import advised
 from tensorio.ops.diagnosis.zeros import CAUSE, LEAST_RUN, end_of_run, start_of_run
 from tensorio.schemas import fields
@@ -32,6 +34,9 @@ _MANY_MATRICES = 3
 _BORN_AS_ZEROS = re.compile(r"lora|adapter|zero|bias|mask|exp_avg|moment|grad|optim|state|cache", re.IGNORECASE)
 """Parts of the names of matrices that training starts as zeros, or that hold no weights."""
 _CHUNK = 1 << 20
+_SHORTEST_ROW = 16
+_COMPARED = 1 << 16
+"""How many bytes before a run are searched for other zeros."""
 _MOST_RUNS = 64
 """How many runs of one tensor are looked at. One with more is sparse by design."""
 
@@ -53,12 +58,11 @@ def findings(parsed: Parsed, suspects: Collection[str]) -> Iterator[Finding]:
         return
     # In the order of the files' bytes, which need not be that of the listing.
     order: dict[str | None, int] = {file: number for number, file in enumerate(parsed.files)}
-    rows = sorted(parsed.rows.values(), key=lambda row: (order.get(row[3].file, 0), (row[3].start or 0) + row[4]))
-    lasts = {storage.file: name for name, _, _, storage, _, size, _ in rows if size}
-    tails = [name for name in lasts.values() if not any(bytes(Tensor(*parsed.rows[name]).payload[-64:]))]
+    tensors = sorted(parsed.tensors, key=lambda tensor: (order.get(tensor.file, 0), tensor.offset or 0))
+    lasts = {tensor.file: tensor for tensor in tensors if tensor.nbytes}
+    tails = [tensor.name for tensor in lasts.values() if not any(bytes(tensor.payload[-64:]))]
     if not (tails or suspects):
         return
-    tensors = (parsed.named[row[0]] for row in rows)
     weights = _Weights([tensor for tensor in tensors if tensor.nbytes and (tensor.codec.unit or tensor.is_view)])
     starts, reached = set(), len(weights.data) + 1
     for place in sorted((weights.places[name] for name in tails if name in weights.places), reverse=True):
@@ -67,14 +71,15 @@ def findings(parsed: Parsed, suspects: Collection[str]) -> Iterator[Finding]:
     for name in suspects:
         starts.update(weights.runs_in(name) if name in weights.places else ())
     for start in sorted(starts):
-        if (size := weights.damage_at(start)) is not None:
+        if run := weights.run_at(start):
             tensor, within = weights.tensor_at(start)
-            cause = f"{size:,} bytes of weights are zeros, from tensor {tensor.name!r} on, {CAUSE}"
+            cause = f"{run.size:,} bytes of weights are zeros, from tensor {tensor.name!r} on"
             offset = None if tensor.offset is None or not tensor.is_view else tensor.offset + within
-            yield Finding(
-                "zero-filled", advised(cause, "zero-filled"), source.label(tensor.file or ""), offset, tensor.name, size
-            )
-            return
+            place = source.label(tensor.file or ""), offset, tensor.name, run.size
+            if run.is_damage:
+                yield Finding("zero-filled", advised(f"{cause}, {CAUSE}", "zero-filled"), *place)
+                return
+            yield Note("zero-filled", f"{cause}. They start on a row, as unused rows do", *place)
 
 
 def _was_filled(parsed: Parsed, file: str, is_alone: bool) -> bool:
@@ -88,6 +93,12 @@ def _was_filled(parsed: Parsed, file: str, is_alone: bool) -> bool:
 
 def _is_trained_matrix(tensor: Tensor) -> bool:
     return sum(size > 1 for size in tensor.shape) > 1 and not _BORN_AS_ZEROS.search(tensor.name)
+
+
+class _Run(NamedTuple):
+    size: int
+    is_damage: bool
+    """False if a sound model may have it too."""
 
 
 class _Weights:
@@ -115,8 +126,8 @@ class _Weights:
                 yield position + at
                 position, found = end_of_run(self.data, position + at), found + 1
 
-    def damage_at(self, start: int) -> int | None:
-        """The length of the run that begins here, unless a sound model could have it."""
+    def run_at(self, start: int) -> _Run | None:
+        """The run that begins here, unless it is as common in sound models as a bias of zeros."""
         if not 0 < start < len(self.data):
             return None
         tensor, within = self.tensor_at(start)
@@ -125,17 +136,34 @@ class _Weights:
         holds_weights = codecs.kind_of(tensor.codec.dtype_name) == "float" or len(tensor.shape) > 1
         if not (tensor.shape and is_dense and holds_weights):
             return None
-        stop = end_of_run(self.data, start)
+        stop, row = end_of_run(self.data, start), _row_size(tensor)
         lost = self.tensors[bisect_left(self.starts, start) : bisect_right(self.starts, stop) - 1]
         matrices = sum(map(_is_trained_matrix, lost))
-        # A last value may end in a zero byte or two, so the run seems to begin that much early.
-        if not within or tensor.nbytes - within <= 2:
-            return stop - start if matrices >= _MANY_MATRICES and stop - start >= _LEAST_ZERO_FILE else None
-        row = max(tensor.nbytes * (tensor.shape[-1] if len(tensor.shape) > 1 else 1) // tensor.size, 1)
-        if stop - start < max(LEAST_RUN, 2 * row):
+        if matrices >= _MANY_MATRICES and stop - start >= _LEAST_ZERO_FILE:
+            return _Run(stop - start, is_damage=True)
+        if not within or stop - start < max(LEAST_RUN, 2 * row):
             return None
-        on_row = within % row == 0 or (tensor.codec.dtype_name != "float32" and -within % row <= 2)
-        offset = tensor.offset or 0
-        on_block = (offset + within) % LEAST_RUN == 0 and offset % LEAST_RUN != 0
-        is_long_tail = stop == len(self.data) and len(tensor.shape) > 1 and within < (1 - _MOST_PADDING) * tensor.nbytes
-        return stop - start if not on_row or matrices or on_block or (is_long_tail and not lost) else None
+        if not _starts_on_a_row(tensor, within, row):
+            return _Run(stop - start, is_damage=True)
+        is_tail = stop == len(self.data)
+        if matrices and tensor.nbytes - within >= row:  # unused rows do not go on through the last trained matrices
+            return _Run(stop - start, is_damage=is_tail)
+        is_long = len(tensor.shape) > 1 and within < (1 - _MOST_PADDING) * tensor.nbytes
+        return _Run(stop - start, is_damage=False) if is_tail and is_long else None
+
+
+def _row_size(tensor: Tensor) -> int:
+    """In bytes. A convolution's last axes are so short that they count as one row with those before them."""
+    axes = list(tensor.shape[::-1] if tensor.encoding == Fortran.name else tensor.shape)[1:]
+    values = 1
+    while axes and values < _SHORTEST_ROW:
+        values *= axes.pop()
+    return max(tensor.nbytes * values // tensor.size, 1)
+
+
+def _starts_on_a_row(tensor: Tensor, within: int, row: int) -> bool:
+    """Zeros seem to start early if the row before them ends in zeros. Then earlier rows have such zeros too."""
+    early = -within % row
+    if early <= (2 if tensor.codec.dtype_name != "float32" else 0):  # the high bytes of a small value
+        return True
+    return bytes(min(early, 16)) in bytes(tensor.payload[max(within - _COMPARED, 0) : within])

@@ -154,6 +154,8 @@ def outcome(form, seed, folder):
     mishap = chance.choice(list(MISHAPS)) if not fault or chance.random() < 0.2 else None
     if mishap and name in files:
         files = MISHAPS[mishap](files, name)
+        if fault and tensorio.check(files).ok:  # the two have cancelled out in size
+            expected = values_of(files)
     case, target = (form, seed, ending, fault, mishap, name), folder / "out" / entry
     try:
         actions = tensorio.repair(write_files(folder / "in", files), target)

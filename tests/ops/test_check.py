@@ -1,11 +1,13 @@
 import gzip
 import io
 import json
+import pickle
 import re
 import subprocess
 import sys
 import tracemalloc
 import zipfile
+from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -573,3 +575,99 @@ def test_more_that_stands_in_for_a_model(data, words):
 def test_a_suffix_of_another_format_gets_a_note():
     report = tensorio.check({"m.gguf": files_of("safetensors")["model.safetensors"]})
     assert report.ok and "named as gguf, but its content is safetensors" in report.notes[0].message
+
+
+def test_unused_rows_at_the_end_of_a_file_are_a_note():
+    table = weights(200)["a"]
+    table[50:] = 0
+    report = tensorio.check(files_of("safetensors", {"embedding": table}))
+    assert report.ok and [(note.kind, note.amount) for note in report.notes] == [("zero-filled", 150 * 200 * 4)]
+
+
+def test_a_cut_in_the_header_is_not_given_the_size_of_one_field(tmp_path):
+    tensorio.save(path := tmp_path / "m.gguf", weights(), metadata={"tokens": [f"token {n:20}" for n in range(999)]})
+    (finding,) = tensorio.check(path.read_bytes()[:20_000]).findings
+    assert finding.kind == "truncated" and "short)" not in finding.message and "all that should" in finding.message
+
+
+def test_a_bundle_is_truncated_wherever_it_is_cut():
+    with zipfile.ZipFile(model := io.BytesIO(files_of("tflite", weights(4))["model.tflite"]), "a") as labels:
+        labels.writestr("labels.txt", "cat")
+    with zipfile.ZipFile(stream := io.BytesIO(), "w") as bundle:
+        for name in ("a.tflite", "b.tflite"):
+            stream.write(bytes(2))  # as MediaPipe aligns its members
+            bundle.start_dir = stream.tell()
+            bundle.writestr(name, model.getvalue())
+    data = stream.getvalue()
+    assert kinds({"m.task": data}) == []
+    for size in range(len(data) // 4, len(data), 23):
+        assert kinds({"m.task": data[:size]}) == ["truncated"], size
+
+
+@pytest.mark.parametrize("protocol", range(6))
+@pytest.mark.parametrize("value", [{"w": [1.0] * 9, "b": 2}, OrderedDict(trees=[1, 2]), np.ones(9)], ids=type)
+def test_a_pickle_is_named_under_any_suffix(value, protocol):
+    for suffix in (".tflite", ".onnx", ".pt", ".bin", ".safetensors", ".npy", ".npz", ".gguf", ".nn", ".pkl", ""):
+        name = f"m{suffix}"
+        finding = refused({name: pickle.dumps(value, protocol)}, "unsupported-format", name)
+        assert re.search("is a plain (Python )?pickle", finding.message)
+
+
+def test_an_unzipped_checkpoint_is_named_and_the_advice_works(tmp_path):
+    torch = pytest.importorskip("torch")
+    torch.save({"w": torch.ones(3)}, tmp_path / "m.pt")
+    zipfile.main(["-e", str(tmp_path / "m.pt"), str(tmp_path / "out")])
+    for path in (tmp_path / "out", tmp_path / "out" / "m", tmp_path / "out" / "m" / "data.pkl"):
+        assert "unzipped" in refused(path, "unsupported-format", tmp_path / "out" / "m" / "data.pkl").message
+    zipfile.main(["-c", str(tmp_path / "again.pt"), str(tmp_path / "out" / "m")])
+    assert torch.load(tmp_path / "again.pt")["w"].tolist() == [1, 1, 1]
+
+
+def test_a_tensorflow_checkpoint_is_named(tmp_path):
+    table = b"\0\0\6\x08\1\x1a\2\x08\1" + bytes(range(99)) + bytes.fromhex("57fb808b247547db")
+    files = {"m.ckpt-9.index": table, "m.ckpt-9.data-00000-of-00001": weights()["a"].tobytes(), "old.ckpt": table[9:]}
+    write_files(tmp_path, files | {"checkpoint": b'model_checkpoint_path: "m.ckpt-9"\n'})
+    for name in (*files, "checkpoint", "m.ckpt-9"):
+        assert "TensorFlow checkpoint" in refused(tmp_path / name, "unsupported-format", tmp_path / name).message
+    assert all("TensorFlow checkpoint" in finding.message for finding in tensorio.check(tmp_path).findings)
+
+
+@pytest.mark.parametrize(("method", "word"), [(zipfile.ZIP_DEFLATED, "compressed"), (zipfile.ZIP_STORED, "stored")])
+@pytest.mark.parametrize("name", ["app.apk", "models.zip", "m.onnx"])
+def test_the_models_in_an_archive_are_named(name, method, word):
+    with zipfile.ZipFile(stream := io.BytesIO(), "w", method) as archive:
+        archive.writestr("AndroidManifest.xml", bytes(600))
+        archive.writestr("assets/m.tflite", files_of("tflite")["model.tflite"])
+    assert f"'assets/m.tflite' ({word})" in refused({name: stream.getvalue()}, "unsupported-format", name).message
+
+
+@pytest.mark.parametrize("suffix", [".safetensors", ".pt"])
+def test_an_adapter_with_no_tensors(suffix, tmp_path):
+    for stem, expected in {"adapter_model": ["no-weights"], "style_LoRA": ["no-weights"], "optimizer": []}.items():
+        tensorio.save(path := tmp_path / (stem + suffix), {})
+        assert kinds(path) == expected
+
+
+def test_weights_that_were_not_gathered():
+    hollow = {"q.weight": np.zeros(0, "f2"), "k.weight": np.zeros(0, "f2"), "norm.weight": np.ones(4, "f2")}
+    (finding,) = tensorio.check(files_of("torch", hollow)).findings
+    assert (finding.kind, finding.amount) == ("no-weights", 2) and "ZeRO-3" in finding.message
+    assert kinds(files_of("torch", {"observer.min_val": np.zeros(0, "f4"), "q.weight": np.ones(4, "f4")})) == []
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [({"vocab_size": 41}, []), ({"vocab_size": 40}, ["shape-mismatch"]), ({"vocab_size": 40, "auto_map": {}}, [])],
+)
+def test_an_embedding_is_compared_with_the_config(config, expected, tmp_path):
+    files = files_of("safetensors", {"model.embed_tokens.weight": np.ones((41, 4), "f4")})
+    path = write_files(tmp_path, files | {"config.json": json.dumps({"model_type": "llama", **config}).encode()})
+    assert kinds(path) == expected
+    assert all("41 rows" in f.message and "vocab_size 40" in f.message for f in tensorio.check(tmp_path).findings)
+
+
+@pytest.mark.parametrize(("tokens", "expected"), [(5, []), (4, ["shape-mismatch"])])
+def test_an_embedding_is_compared_with_the_vocabulary(tokens, expected, tmp_path):
+    keys = {"general.architecture": "llama", "llama.block_count": np.uint32(1), "tokenizer.ggml.tokens": ["t"] * tokens}
+    tensorio.save(path := tmp_path / "m.gguf", {"token_embd.weight": np.ones((5, 4), "f4")}, metadata=keys)
+    assert kinds(path) == expected

@@ -3,17 +3,19 @@
 import json
 import os
 import pickle
+import random
 import re
 import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import tensorio
 from tensorio.adapter import registry
 from tensorio.adapter.reader import Reader
-from tensorio.ops.checking import KINDS
+from tensorio.ops.checking import KINDS, planned
 from tests.support import ROOT, posix_only, write_files
 from tests.support.small_models import MAKERS, SEVERAL_FILES, files_of, weights
 
@@ -229,3 +231,69 @@ def test_the_exit_code_outlasts_the_reader(project, output):
     script = f'set -o pipefail; "$0" -m tensorio check "$1" {output}'
     result = subprocess.run(["bash", "-c", script, sys.executable, project], capture_output=True, cwd=ROOT, check=False)
     assert (result.returncode, result.stderr) == (1, b"")
+
+
+@pytest.mark.parametrize("form", ["onnx-external", "safetensors-sharded"])
+def test_the_hook_follows_a_companion_in_a_subfolder_to_its_model(form, cli, tmp_path, monkeypatch):
+    *_, last = files = cut(form)
+    entry, moved = next(iter(files)), f"w/{last[2:]}"  # a name of the same length
+    files[entry] = files[entry].replace(last.encode(), moved.encode())
+    files[moved] = files.pop(last)
+    write_files(tmp_path / "net", files)
+    monkeypatch.chdir(tmp_path)
+    result = cli("check", "--changed", f"net/{moved}", "--json")
+    assert result.code == 1 and [report["source"] for report in json.loads(result.out)] == [os.path.join("net", entry)]
+
+
+def test_a_folder_lists_what_has_something_to_say_and_counts_like_findings(project, cli):
+    tensorio.save(project / "bad.npz", {f"w{n}": np.full(n + 2, np.nan) for n in range(14)})
+    heading, entry, summary = cli("check", project).out.splitlines()
+    assert "bad.npz: 14 findings" in heading and "14 like this" in entry and summary.startswith("2 models checked")
+    everything = cli("check", project, "--all").out
+    assert everything.count("non-finite") == 14 and "model.safetensors: ok" in everything
+
+
+STEPS = [
+    "a",
+    "b",
+    "ab",
+    "a.npy",
+    "b.npy",
+    "*",
+    "*",
+    "**",
+    "*.npy",
+    "?",
+    "a*",
+    "[ab]",
+    "[!a]*",
+    "[a-b].npy",
+    r"\a",
+    "c d",
+]
+STEPS += ["[[:alpha:]]", "[", "**b", "[]a]"]
+WHITELISTS = [["*", "!*/", "!*.npy"], ["*", "!*/", "!a.npy"], ["/*", "!/a", "/a/*", "!/a/b"], ["a/", "!a/b.npy"]]
+
+
+def drawn_pattern(chance):
+    path = "/".join(chance.choices(STEPS, k=chance.choice([1, 1, 2, 3])))
+    return chance.choice(["", "", "!", "!", "/", "!/", "#"]) + path + chance.choice(["", "", "", "/", " ", "\\ ", "\r"])
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs Git")
+def test_a_search_finds_what_git_lists(tmp_path):
+    folders = ["", "a/", "b/", "a/b/", "a/ab/", "a/b/a/", "c d/"]
+    (data,) = files_of("npy", weights(2)).values()
+    write_files(tmp_path, {folder + name: data for folder in folders for name in ("a.npy", "b.npy")})
+    git = ["git", "-c", "core.excludesFile=", "-c", "core.ignoreCase=false"]
+    for words in (["init"], ["add", "a/b/b.npy"]):
+        subprocess.run([*git, *words], cwd=tmp_path, capture_output=True, check=True)
+    for seed in range(int(os.environ.get("TENSORIO_EXAMPLES", 50))):
+        chance = random.Random(seed)
+        rules = {folder: [drawn_pattern(chance) for _ in range(chance.randrange(5))] for folder in ("", "a/")}
+        rules[""] = chance.choice([[], [], *WHITELISTS]) + rules[""]
+        write_files(tmp_path, {f"{folder}.gitignore": "\n".join(lines).encode() for folder, lines in rules.items()})
+        words = [*git, "ls-files", "-z", "--cached", "--others", "--exclude-standard", "*.npy"]
+        listed = subprocess.run(words, cwd=tmp_path, capture_output=True, check=True, text=True).stdout.split("\0")[:-1]
+        models = [os.path.relpath(path, tmp_path).replace(os.sep, "/") for path in planned([tmp_path]).models]
+        assert sorted(models) == sorted(listed), rules

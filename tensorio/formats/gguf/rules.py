@@ -27,6 +27,7 @@ _KEY_TYPES = {
     "array of int32": r"tokenizer\.ggml\.token_type",
 }
 """The keys that llama.cpp reads in every architecture, by the one type that it takes for them."""
+_TOKENS = "tokenizer.ggml.tokens"
 _NORM = r"(?:blk\.\d+\.\w+_norm|output_norm)\.(?:weight|bias)"
 
 
@@ -39,6 +40,8 @@ def findings(parsed: Gguf) -> Iterator[Finding]:
         for cause in _part_faults(part):
             yield Finding(_KIND, cause, label(name))
     for_llama_cpp = precision.is_for_llama_cpp(parsed.entries)
+    if for_llama_cpp:
+        yield from _vocabulary_findings(parsed)
     counts = Counter(row[0] for row in parsed.rows_as_read)
     for tensor, (name, *_) in zip(parsed.tensors, parsed.rows_as_read, strict=True):
         causes = list(_tensor_faults(tensor, name, for_llama_cpp))
@@ -46,6 +49,16 @@ def findings(parsed: Gguf) -> Iterator[Finding]:
             causes.append("has a name that is repeated, which ggml refuses. Rename or remove one")
         for cause in causes:
             yield Finding(_KIND, f"tensor {name!r} {cause}", label(tensor.file or ""), tensor.offset, tensor.name)
+
+
+def _vocabulary_findings(parsed: Gguf) -> Iterator[Finding]:
+    listed = [entry for entry in parsed.entries if entry["key"] == _TOKENS and _type_of(entry) == "array of string"]
+    if listed and (embedding := parsed.named.get("token_embd.weight")) and len(embedding.shape) == 2:
+        rows, tokens = embedding.shape[0], len(listed[0]["value"]["elements"])
+        if rows != tokens:
+            cause = f"tensor {embedding.name!r} has {rows:,} rows, but {_TOKENS} has {tokens:,}"
+            file = parsed.reader.source.label(embedding.file or "")
+            yield Finding("shape-mismatch", f"{cause}, so llama.cpp refuses it", file, tensor=embedding.name)
 
 
 def _part_faults(part: Part) -> Iterator[str]:

@@ -10,7 +10,9 @@ from tensorio.formats.npy import rules, write
 from tensorio.tensor import Tensor
 
 
-def repaired(file: Mapping[str, Any], name: str, before: Sequence[Tensor] = ()) -> tuple[dict[str, Any], list[str]]:
+def repaired(
+    file: Mapping[str, Any], name: str, before: Sequence[Tensor] | None = None
+) -> tuple[dict[str, Any], list[str]]:
     """A value of `npy.File` without its faults, and what was done to it. `before` is as in `padding.dropped`."""
     result, actions = {**file, "surplus": None}, []
     if len(file["surplus"]):

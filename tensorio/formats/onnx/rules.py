@@ -29,12 +29,18 @@ _SAME_SHAPE = {"Cast", "Clip", "Dropout", "Elu", "Gelu", "Identity", "LayerNorma
 _SAME_SHAPE |= {"Sigmoid", "Softmax", "Tanh"}
 _BROADCASTING = ("Add", "Sub", "Mul", "Div")
 _EXPORT = "Export the model again, or undo the edit of its graph"
+_PNNX_INPUT = b"pnnx.Input"
+"""The type of the first node in a `.pnnx.onnx`."""
 
 
 def findings(parsed: Onnx) -> Iterator[Finding]:
     source = parsed.reader.source
     yield from map(Finding.of, external.wrong_checksums(source, parsed.links))
     onnx.TENSORS.verify(parsed.as_read)
+    if _PNNX_INPUT in source.head()[:64]:
+        message = "is pnnx's graph, written only to be viewed in Netron; the model to run is the .ncnn.param beside it"
+        yield Note("runtime-rule", message, source.label(source.entry))
+        return
     if cut := lacking_opsets(source, parsed.as_read):
         yield Finding.of(cut)
         return

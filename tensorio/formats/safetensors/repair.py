@@ -16,6 +16,8 @@ from tensorio.formats.safetensors.read import Safetensors, metadata_of
 from tensorio.schemas import safetensors
 from tensorio.tensor import end_of
 
+_SAMPLE = 1 << 12
+
 
 def repaired(name: str, parsed: Safetensors) -> Repaired:
     actions: list[str] = []
@@ -36,6 +38,7 @@ def repaired(name: str, parsed: Safetensors) -> Repaired:
 def _fixes(name: str, file: Any, parsed: Safetensors) -> Iterator[str]:
     """What laying a file out anew would fix."""
     header = file["header"]
+    own = sorted((tensor for tensor in parsed.tensors if tensor.file == name), key=end_of)
     for key, is_same in rules.repeated_keys(header):
         if not is_same:
             raise Error(f"the header of {name!r} has two values for {key!r}, and nothing says which is right")
@@ -46,9 +49,10 @@ def _fixes(name: str, file: Any, parsed: Safetensors) -> Iterator[str]:
         elif not isinstance(value, str):
             yield f"turned the metadata {key!r} of {name!r} into the string {_as_text(value)!r:.60}"
     if header.text.endswith(b"\0"):
+        if not any(any(bytes(tensor.payload[:_SAMPLE])) for tensor in own):
+            raise Error(f"the zeros in the header of {name!r} go on through its tensors, so nothing was written")
         yield f"padded the header of {name!r} with spaces instead of zeros"
     if len(file["surplus"]):
-        own = sorted((tensor for tensor in parsed.tensors if tensor.file == name), key=end_of)
         yield padding.dropped(file["surplus"], f"after the last tensor of {name!r}", own)
     if name in parsed.untiled:
         yield f"laid the tensors of {name!r} end to end, each with bytes of its own"

@@ -76,7 +76,8 @@ def _by_blocks(site: Site, table: flatbuffers.Record, shape: tuple[int, ...]) ->
         raise table.fault("details", "is missing")
     block = _block(details, shape)
     grid = tuple(-(-size // step) for size, step in zip(shape, block, strict=True))
-    members = ["scales", "zero_points"] if details["zero_points"] >= 0 else ["scales"]
+    # -1 means none. So does the default of 0, which ai-edge-quantizer 0.2 and 0.3 leave, and LiteRT does not read.
+    members = ["scales", "zero_points"] if details["zero_points"] > 0 else ["scales"]
     holders = {}
     for member in members:
         holder = site.part.constant(site.subgraph, details[member])

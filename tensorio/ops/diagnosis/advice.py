@@ -14,6 +14,8 @@ ADVICE = {
     "checksum": "Download or copy the file again",
     "malformed": "Export the model again, or fix what wrote it",
     "unknown-format": "Check that this is the model's entry file",
+    "no-weights": "Save the model again, after gathering its weights if they are split over several devices",
+    "shape-mismatch": "Check that both come from one save",
     "non-finite": "Look at the training run, or at the cast that made this file",
     "float16-overflow": "Keep this tensor in a wider type",
     "float16-underflow": "Keep this tensor in a wider type if such small values matter",

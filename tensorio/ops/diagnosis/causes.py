@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from codecs import BOM_UTF8
 from collections.abc import Iterator, Sequence
 from itertools import chain
@@ -19,6 +20,7 @@ from tensorio.ops.quick_checks import REPLACEMENT
 from tensorio.schemas import fields
 from tensorio.tensor import Tensor, end_of
 
+_SHORTFALL = re.compile(r" \([\d,]+ short\)")
 _CUT_FIELD = 16
 """How far before a run of zeros a field may start that the run has broken."""
 _UNEXPLAINED = ("malformed", "truncated", "surplus-bytes", "unknown-format", "checksum", "shard-order", "missing-file")
@@ -30,7 +32,7 @@ _SEARCH_LIMIT = 128 << 10
 
 def foreign_error(source: Source) -> FormatError | None:
     """The error for an entry in a known format that we do not read."""
-    cause = impostors.foreign(source.entry, source.head())
+    cause = impostors.foreign(source)
     return source.error(cause, offset=0, kind="unsupported-format") if cause else None
 
 
@@ -68,6 +70,7 @@ class Diagnosis:
             (stand_in_error(source, name) for name in names),
             [self._zeroed(present)] if present else [],
             [foreign_error(source)] if failed == source.entry or error.kind == "missing-file" else [],
+            [self._archived()] if error.kind == "unknown-format" else [],
             (self._decoded(name) for name in as_text if name != source.entry or not self._is_text(name)),
             (self._marked(name) for name in names),
             self._lengthened(as_text) if present else [],
@@ -109,6 +112,10 @@ class Diagnosis:
                 error = unread
             if error and error.file != known.file:
                 yield error
+
+    def _archived(self) -> FormatError | None:
+        cause = impostors.models_in_archive(self.source) if self.source.head().startswith(b"PK") else None
+        return self.source.error(cause, offset=0, kind="unsupported-format") if cause else None
 
     def _is_text(self, name: str) -> bool:
         return text_damage.is_text(self._sample(name))
@@ -250,8 +257,12 @@ class Diagnosis:
         elif error.kind == "truncated":
             error.tensor = error.tensor or self._first_lost(failed)
             ends = [end_of(tensor) for tensor in self._outlined() if tensor.file == failed]
-            if error.missing == 1 and (lacking := max(ends, default=0) - len(self.source.read(failed))) > 1:
-                error.missing, error.cause = lacking, f"{error.cause} (at least {lacking:,} bytes short)"
+            lacking = max(ends, default=0) - len(self.source.read(failed))
+            if not ends:  # what the cut field lacks says nothing of all that followed it
+                error.cause = _SHORTFALL.sub(" (and all that should follow is missing)", error.cause)
+            elif lacking > error.missing and (error.missing == 1 or _SHORTFALL.search(error.cause)):
+                error.missing = lacking
+                error.cause = f"{_SHORTFALL.sub('', error.cause)} (at least {lacking:,} bytes short)"
             if error.tensor is not None and repr(error.tensor) not in error.cause:
                 error.cause += f". The first tensor lost is {error.tensor!r}"
             # Within a header, a wrong number and a cut look alike.

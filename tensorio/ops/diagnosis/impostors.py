@@ -6,6 +6,10 @@ import re
 import zlib
 from typing import NamedTuple
 
+from tensorio.adapter import registry
+from tensorio.adapter.reader import Reader
+from tensorio.errors import FormatError
+from tensorio.files.source import Source
 from tensorio.ops.quick_checks import BEFORE_MARKUP, GZIP, HEAD
 from tensorio.schemas import fields
 
@@ -18,6 +22,13 @@ _PAGE = (
 )
 _SAMPLE = 1 << 16
 _COMMENTS = rb"(?:\xef\xbb\xbf)?(?:\s|#[^\n]*\n)*+"
+TENSORFLOW_WAY_OUT = "Read its files with `tf.train.load_checkpoint`, or export the model to TensorFlow Lite or ONNX"
+_TABLE_END = (0xDB4775248B80FB57).to_bytes(8, "little")
+"""How a sorted table ends, such as TensorFlow's checkpoint of one file."""
+_UNZIPPED = (
+    "is part of a PyTorch checkpoint that was unzipped, and torch.load needs the archive. "
+    "Use the file as it was downloaded, or zip the folder again: `python -m zipfile -c model.pt FOLDER`"
+)
 
 
 class Foreign(NamedTuple):
@@ -94,6 +105,21 @@ _FOREIGN = (
         rb"(?:\.\./)+[!-~]+\n?\Z|/annex/objects/|# xet version",
         "Git leaves that where links are off or content was not fetched; get the file that it stands for",
     ),
+    Foreign(
+        "part of a TensorFlow checkpoint",
+        (".ckpt.index", ".ckpt.meta", "variables.index", ".data-00000-of-00001"),
+        # The index is a table whose first key is empty, and the file `checkpoint` names the latest one.
+        rb'\0\0[\4-\x0c]\x08[\1-\x7f](?:\x10[\0\1])?\x1a\x02\x08\x01|model_checkpoint_path: "',
+        TENSORFLOW_WAY_OUT,
+    ),
+    Foreign(
+        "a plain Python pickle",
+        (),
+        # torch's older layout is pickles too, but its first one is a number.
+        rb"\x80[\2-\5](?:\x95.{4}\0{4})?(?:c[\w.]+\n|\x8c.[\w.]+\x94|[]})](?:q\0|\x94))"
+        rb"|c[\w.]+\n\w+\n[pq]|\([dl]p[01]\n|[]}]q[\0\1][(XU]",
+        "Loading it runs code: if you trust it, load it with the program that wrote it and export the model",
+    ),
     Foreign("a Core ML model", (".mlmodel",), b"", "Use the model that it was converted from"),
     Foreign("a Caffe model", (".caffemodel",), b"", "Convert it to ncnn or ONNX"),
 )
@@ -121,13 +147,47 @@ def _inflates(data: fields.Data) -> bool:
         return False
 
 
-def foreign(name: str, head: bytes) -> str | None:
-    """What a file is and what to do, if its content or else its name is that of a format that we do not read."""
+def foreign(source: Source) -> str | None:
+    """What an entry is and what to do, if its content or else its name is that of a format that we do not read."""
+    if is_unzipped_checkpoint(source):
+        return _UNZIPPED
+    head, name = source.head(), source.entry.lower()
+    if name.endswith((".ckpt", ".index")) and bytes(source.data[-len(_TABLE_END) :]) == _TABLE_END:
+        return f"is a TensorFlow checkpoint, which tensorio does not read. {TENSORFLOW_WAY_OUT}"
     by_content = [kind for kind in _FOREIGN if kind.signature and re.match(kind.signature, head, re.DOTALL)]
-    found = by_content or [kind for kind in _FOREIGN if name.lower().endswith(kind.suffixes)]
+    found = by_content or [kind for kind in _FOREIGN if name.endswith(kind.suffixes)]
     if not found:
         return None
     return f"{'is' if by_content else 'is named as'} {found[0].name}, which tensorio does not read. {found[0].way_out}"
+
+
+def is_unzipped_checkpoint(source: Source) -> bool:
+    beside = ("version", ".data/version", "byteorder", "data/0")
+    return source.entry == "data.pkl" and any(name in source for name in beside)
+
+
+def models_in_archive(source: Source) -> str | None:
+    """Which members of a ZIP archive, such as an APK, have a model's name."""
+    from tensorio.formats.archive.read import Archive
+    from tensorio.schemas import zip as pkzip
+
+    try:
+        members = Archive(Reader(source.variant({}), strict=False)).members
+    except FormatError:
+        return None
+    models = [member for member in members if _is_named_as_model(member.name.rpartition("/")[2])]
+    listed = [f"{m.name!r} ({'stored' if m.packed.method == pkzip.STORED else 'compressed'})" for m in models[:8]]
+    listed += [f"{len(models) - 8:,} more"] if len(models) > 8 else []
+    advice = "Unzip it, and open a model from there"
+    if any(member.name == "AndroidManifest.xml" for member in members) and "(compressed)" in "".join(listed):
+        advice += ". An app cannot map a compressed asset: list its suffix under `noCompress` in Gradle"
+    return f"is a ZIP archive and no model itself. It holds {', '.join(listed)}. {advice}" if models else None
+
+
+def _is_named_as_model(name: str) -> bool:
+    suffix = registry.suffix_of(name.removesuffix(registry.WRAPPER))
+    is_usual = suffix not in ("", *registry.VAGUE_SUFFIXES) or name in ("model.json", "pytorch_model.bin")
+    return not name.startswith("._") and (is_usual or has_foreign_suffix(name))
 
 
 def has_foreign_suffix(name: str) -> bool:
