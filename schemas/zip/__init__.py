@@ -163,7 +163,11 @@ def find_directory(data: Data, compiled: Callable[[Schema], Any] = lambda schema
                 start = first + stop - int(totals["directory_size"])
                 # Unless only zeros follow, the signature may be a chance in the weights of a file that is cut off.
                 is_last = not tail[position + end["stop"] :].strip(b"\0")
-                if is_last or start == 0 or (start > 0 and bytes(data[start : start + len(ENTRY)]) == ENTRY):
+                has_entries = start == 0 or (start > 0 and bytes(data[start : start + len(ENTRY)]) == ENTRY)
+                # Or it may end an archive that is stored within this one, as in the models of a MediaPipe bundle.
+                is_displaced = not is_last and start > totals["directory_offset"]
+                is_inner = is_displaced and bytes(data[:8]).lstrip(b"\0").startswith(MEMBER)
+                if is_last or (has_entries and not is_inner):
                     return start
     return None
 

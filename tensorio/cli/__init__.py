@@ -16,7 +16,7 @@ COMMANDS = {
     "inspect": "list a model's metadata and tensors",
     "convert": "write a model in another format, dtype or file layout",
     "check": "find out why a model does not load, or gives garbage",
-    "repair": "write a copy without the faults that have one right mend",
+    "repair": "write a copy without the faults that have one right fix",
     "diff": "tell whether two models hold the same weights",
     "verify": "run a model in its own runtime, and compare its outputs",
     "update": "write weights into an existing model",

@@ -58,7 +58,7 @@ def test_a_tensor_that_shares_its_buffer_gets_its_own(outside, labels):
     assert_computes(data := saved(model), X @ normal(4, 4).T @ NEW.T)
     if labels:
         assert unzipped(data) == {"labels.txt": b"cat"}
-        # Python would mend offsets that are all off by one amount. Other readers take them as they are.
+        # Python would correct offsets that are all off by one amount. Other readers take them as they are.
         (directory,) = struct.unpack("<I", data[-6:-2])
         assert data[directory : directory + 4] == b"PK\1\2"
 

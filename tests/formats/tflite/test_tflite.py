@@ -117,12 +117,14 @@ def test_dequantized_values_are_those_of_litert_s_kernel(dtype, quantization):
     assert contents(tensorio.load(net.packed(), dequantize=True)) == contents({"q": values})
 
 
-def test_blockwise_scales_are_those_that_litert_computes_with():
+@pytest.mark.parametrize("no_zero_points", [-1, 0])
+def test_blockwise_scales_are_those_that_litert_computes_with(no_zero_points):
     net, codes = Net(1, 64), np.random.default_rng(0).integers(0, 256, 4 * 32).astype(np.uint8)
     holder = net.constant("scales", np.array([[1, 2], [0.5, 3], [4, 0.25], [2, 2]], np.float16))
-    details = make("BlockwiseQuantization", scales=holder, zeroPoints=-1, blockSize=32)
+    details = make("BlockwiseQuantization", scales=holder, zeroPoints=no_zero_points, blockSize=32)
     quantization = make("QuantizationParameters", detailsType=2, details=details)
     net.dense(net.input, net.constant("weight", codes, (4, 64), "int4", quantization=quantization))
+    assert tensorio.check(net.packed()).ok
     weight = tensorio.load(net.packed(), dequantize=True)["weight"]
     for column in (0, 31, 32, 63):  # one input at a time, which the kernel quantizes without loss
         np.testing.assert_allclose(
