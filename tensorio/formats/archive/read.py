@@ -212,16 +212,17 @@ class Archive:
     def _refuse_earlier_archive(self, start: int) -> None:
         """Readers of ZIP start at the end, so of several archives in one file they would show only the last."""
         before = self.reader.source.read(self.file)[start : self.start]
-        if (
-            len(before)
-            and bytes(before[: len(pkzip.MEMBER)]) == pkzip.MEMBER
-            and pkzip.find_directory(before, compile) is not None
-        ):
+        if not len(before) or not bytes(before[:8]).lstrip(b"\0").startswith(pkzip.MEMBER):
+            return
+        if pkzip.find_directory(before, compile) is not None:
             cause = (
                 "holds several ZIP archives end to end, as a file of torch.distributed.checkpoint does, and only the "
                 "last would be read. torch's `dcp_to_torch_save` makes one file of a distributed checkpoint"
             )
             raise self.reader.source.error(cause, self.file, self.start, kind="unsupported-format")
+        if self.origin > start:
+            cause = "starts with an archive that has no directory, and ends with another"
+            raise self.reader.source.error(cause, self.file, self.start, kind="truncated", missing=1)
 
     def _check_inflation(self) -> None:
         strong = [member for member in self.members if member.packed.method in (pkzip.BZIP2, pkzip.LZMA)]
