@@ -16,7 +16,7 @@ from tensorio.files import paths
 from tensorio.files.source import Source
 from tensorio.host import threads
 from tensorio.schemas import fields, safetensors
-from tensorio.tensor import Row, Tensor
+from tensorio.tensor import Tensor
 
 T = TypeVar("T")
 
@@ -30,7 +30,7 @@ class Sharded(NamedTuple):
     container: Any
     files: list[str]
     """The shards' names."""
-    rows: list[Row]
+    tensors: list[Tensor]
     stale: list[Tensor]
     """Copies of tensors in other shards than the index names. Loaders go by the index."""
     absent: list[str]
@@ -52,7 +52,7 @@ def first_shard(head: bytes, source: Source) -> bytes | None:
 
 def read(
     reader: Reader,
-    read_shard: Callable[[str], Sequence[Row]],
+    read_shard: Callable[[str], Sequence[Tensor]],
     headers: Callable[[int], Sequence[tuple[int, int]]] | None = None,
 ) -> Sharded:
     """The entry as an index, and the tensors that `read_shard` finds in its shards.
@@ -67,22 +67,22 @@ def read(
     reader.source.expect(files)
     if headers:
         _prefetch(reader.source, files, headers)
-    found: dict[str, Sequence[Row]] = {}
+    found: dict[str, Sequence[Tensor]] = {}
     for shard in files:
         try:
             found[shard] = read_shard(shard)
         except MissingFileError:
             if not reader.header_only:
                 raise
-    rows = [row for shard, listed in found.items() for row in listed if homes.get(row[0], shard) == shard]
-    stale = [Tensor(*row) for shard, listed in found.items() for row in listed if homes.get(row[0], shard) != shard]
-    present = {row[0] for row in rows}
+    tensors = [tensor for shard, listed in found.items() for tensor in listed if homes.get(tensor.name, shard) == shard]
+    stale = [tensor for shard, listed in found.items() for tensor in listed if homes.get(tensor.name, shard) != shard]
+    present = {tensor.name for tensor in tensors}
     absent = [name for name, shard in homes.items() if name not in present and shard in found]
     for name in absent:
         elsewhere = next((tensor.file for tensor in stale if tensor.name == name), None)
         if elsewhere or reader.strict:
             raise _not_in_shard(reader, name, homes[name], elsewhere)
-    return Sharded(container, files, rows, stale, absent)
+    return Sharded(container, files, tensors, stale, absent)
 
 
 def _prefetch(source: Source, names: list[str], headers: Callable[[int], Sequence[tuple[int, int]]]) -> None:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from itertools import repeat
 from math import prod
-from operator import itemgetter, sub
+from operator import attrgetter, sub
 from typing import Any
 
 from tensorio import codecs
@@ -16,25 +16,25 @@ from tensorio.adapter.reader import Reader
 from tensorio.errors import FormatError
 from tensorio.formats import hub_index
 from tensorio.schemas import safetensors
-from tensorio.tensor import Row, Tensor
+from tensorio.tensor import Tensor
 
 SIGNATURE = rb".{4}\0{4}\s*\{"
 CODECS = {code: codecs.storage(name) for code, name in safetensors.DTYPES.items()}
 BITS = {code: codec.size(8) for code, codec in CODECS.items()}
 _NARROW = {code for code, bits in BITS.items() if bits < 8}
-_EXTENT = itemgetter(4, 5)
+_EXTENT = attrgetter("start", "nbytes")
 
 
 class Safetensors(Parsed):
     def __init__(
         self,
         container: Any,
-        rows: Sequence[Row],
+        tensors: Sequence[Tensor],
         shards: dict[str, Any],
         untiled: set[str],
         index: hub_index.Sharded | None = None,
     ) -> None:
-        super().__init__(container, rows, index.files if index else ())
+        super().__init__(container, tensors, index.files if index else ())
         self.index = index
         self.schema = safetensors.Index if index else safetensors.File
         self.untiled = untiled
@@ -53,25 +53,25 @@ class Safetensors(Parsed):
 def read(reader: Reader) -> Safetensors:
     source, shards, untiled = reader.source, dict[str, Any](), set[str]()
 
-    def read_file(name: str) -> list[Row]:
+    def read_file(name: str) -> list[Tensor]:
         shards[name] = reader.parse(safetensors.File, name)
-        rows, are_in_order = _rows(reader, name, shards[name])
+        tensors, are_in_order = _tensors(reader, name, shards[name])
         if not are_in_order:
-            rows.sort(key=_EXTENT)
-            if not _are_tiled(reader, name, rows):
+            tensors.sort(key=_EXTENT)
+            if not _are_tiled(reader, name, tensors):
                 untiled.add(name)
-        return rows
+        return tensors
 
     head = source.head()
     is_file = re.match(SIGNATURE, head, re.DOTALL)
     if not is_file and (hub_index.names_index(source.entry) or hub_index.first_shard(head, source) is not None):
         index = hub_index.read(reader, read_file)
-        return Safetensors(index.container, index.rows, shards, untiled, index)
-    rows = read_file(source.entry)
-    return Safetensors(shards[source.entry], rows, shards, untiled)
+        return Safetensors(index.container, index.tensors, shards, untiled, index)
+    tensors = read_file(source.entry)
+    return Safetensors(shards[source.entry], tensors, shards, untiled)
 
 
-def _rows(reader: Reader, name: str, file: Any) -> tuple[list[Row], bool]:
+def _tensors(reader: Reader, name: str, file: Any) -> tuple[list[Tensor], bool]:
     """A file's tensors, and whether they simply follow one another."""
     entries = safetensors.entries_of(file["header"])
     if not entries:
@@ -82,22 +82,22 @@ def _rows(reader: Reader, name: str, file: Any) -> tuple[list[Row], bool]:
     stops = [entry["data_offsets"][1] for entry in entries.values()]
     storage = reader.storage(name, file["data_start"], max(stops))
     types, sizes = map(CODECS.__getitem__, codes), map(sub, stops, starts)
-    rows: list[Row] = list(zip(entries, shapes, types, repeat(storage), starts, sizes, repeat(None)))
+    tensors = list(map(Tensor, entries, shapes, types, repeat(storage), starts, sizes))
     if not _NARROW.isdisjoint(codes):
         for key, code, shape in zip(entries, codes, shapes, strict=True):
             if prod(shape) * BITS[code] % 8:
                 raise _fault(
                     reader, name, key, f"has {code} values of the shape {list(shape)}, which fill no whole bytes"
                 )
-    return rows, starts[0] == 0 and starts[1:] == stops[:-1]
+    return tensors, starts[0] == 0 and starts[1:] == stops[:-1]
 
 
-def _are_tiled(reader: Reader, name: str, rows: list[Row]) -> bool:
+def _are_tiled(reader: Reader, name: str, tensors: list[Tensor]) -> bool:
     """Whether sorted tensors cover their data exactly. A lenient reading allows gaps, and shared bytes."""
-    misplaced = placing.first_misplaced(map(_EXTENT, rows))
-    if misplaced and (reader.strict or placing.overlapping(list(set(map(_EXTENT, rows))))):
+    misplaced = placing.first_misplaced(map(_EXTENT, tensors))
+    if misplaced and (reader.strict or placing.overlapping(list(set(map(_EXTENT, tensors))))):
         cause = "overlaps the tensor before it, or leaves a gap after that one"
-        raise _fault(reader, name, rows[misplaced[0]][0], cause)
+        raise _fault(reader, name, tensors[misplaced[0]].name, cause)
     return not misplaced
 
 

@@ -28,7 +28,7 @@ from tensorio.formats.torch.layouts import Layout, Pickled, layout_of
 from tensorio.formats.torch.pickles import Blob, Value, wrong
 from tensorio.schemas import fields, pickle, safetensors, torch
 from tensorio.schemas import zip as pkzip
-from tensorio.tensor import Storage, Tensor, as_row
+from tensorio.tensor import Storage, Tensor
 
 _USUAL_NAME = r"(?:diffusion_)?pytorch_model[\w.-]*\.bin"
 _LEAST_END, _MOST_END = 1 << 12, 1 << 17
@@ -88,8 +88,8 @@ def read(reader: Reader) -> Checkpoint:
     head = reader.source.head()
     is_file = head.startswith(pkzip.MEMBER) or re.match(pickle.START, head)
     if not is_file and (hub_index.names_index(reader.entry) or hub_index.first_shard(head, reader.source) is not None):
-        index = hub_index.read(reader, lambda name: list(map(as_row, read_file(name))), _ends)
-        return Checkpoint(layouts, index.rows, index)
+        index = hub_index.read(reader, read_file, _ends)
+        return Checkpoint(layouts, index.tensors, index)
     try:
         return Checkpoint(layouts, read_file(reader.entry))
     except FormatError as error:
