@@ -12,7 +12,6 @@ from tensorio.files.source import Source
 from tensorio.model import Model, counted
 from tensorio.ops.diagnosis.advice import advised
 
-KINDS = ("no-weights", "shape-mismatch")
 _CONFIG = "config.json"
 _LARGEST_CONFIG = 1 << 24
 _ADAPTER = r"(?i)(?!.*(?:optim|sched|scaler|rng|args|config)).*(?:adapter|(?<![a-z])lora)"

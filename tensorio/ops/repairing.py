@@ -70,7 +70,7 @@ def repair(
 def can_repair(source: Source, opener: Opener, findings: list[Finding]) -> bool:
     """Whether `repair` would succeed on a model with these findings."""
     kinds = {finding.kind for finding in findings}
-    if not kinds.isdisjoint((*_LOST, "changed", "unreadable", *hollow.KINDS, "float16-overflow", "float16-underflow")):
+    if not kinds.isdisjoint((*_LOST, "changed", "unreadable", "float16-overflow", "float16-underflow")):
         return False
     if not kinds.isdisjoint(("gzip", "line-endings")) and sum(f.size for f in source.files.values()) > _MOST_TRIED:
         return all(text_damage.SHORTENED not in finding.message for finding in findings)
@@ -89,7 +89,7 @@ def _repaired(source: Source, opener: Opener, name: str | None, scan: bool) -> t
     try:
         result = reread(binding, repaired.files)
         found = scanning.findings(result) if scan else scanning.broken_rules(result)
-        faults = [finding for finding in found if not isinstance(finding, Note)]
+        faults = [finding for finding in (*hollow.findings(model), *found) if not isinstance(finding, Note)]
     except FormatError as error:
         faults = [Finding.of(error)]
     if faults:

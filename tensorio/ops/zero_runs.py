@@ -75,11 +75,11 @@ def findings(parsed: Parsed, suspects: Collection[str]) -> Iterator[Finding]:
             tensor, within = weights.tensor_at(start)
             cause = f"{run.size:,} bytes of weights are zeros, from tensor {tensor.name!r} on"
             offset = None if tensor.offset is None or not tensor.is_view else tensor.offset + within
-            place = source.label(tensor.file or ""), offset, tensor.name, run.size
+            where = source.label(tensor.file or ""), offset, tensor.name, run.size
             if run.is_damage:
-                yield Finding("zero-filled", advised(f"{cause}, {CAUSE}", "zero-filled"), *place)
+                yield Finding("zero-filled", advised(f"{cause}, {CAUSE}", "zero-filled"), *where)
                 return
-            yield Note("zero-filled", f"{cause}. They start on a row, as unused rows do", *place)
+            yield Note("zero-filled", f"{cause}. They start on a row, as unused rows do", *where)
 
 
 def _was_filled(parsed: Parsed, file: str, is_alone: bool) -> bool:

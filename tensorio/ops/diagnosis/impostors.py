@@ -6,8 +6,9 @@ import re
 import zlib
 from typing import NamedTuple
 
+from tensorio import schemas
 from tensorio.adapter import registry
-from tensorio.adapter.reader import Reader
+from tensorio.compiler import compile
 from tensorio.errors import FormatError
 from tensorio.files.source import Source
 from tensorio.ops.quick_checks import BEFORE_MARKUP, GZIP, HEAD
@@ -21,6 +22,7 @@ _PAGE = (
     rb'|\{\s*"(?:errors?|message|detail|status|statusCode|code)"\s*:[ -~\s]{1,512}\}\s*\Z'
 )
 _SAMPLE = 1 << 16
+_MOST_LISTED = 8
 _COMMENTS = rb"(?:\xef\xbb\xbf)?(?:\s|#[^\n]*\n)*+"
 TENSORFLOW_WAY_OUT = "Read its files with `tf.train.load_checkpoint`, or export the model to TensorFlow Lite or ONNX"
 _TABLE_END = (0xDB4775248B80FB57).to_bytes(8, "little")
@@ -168,18 +170,17 @@ def is_unzipped_checkpoint(source: Source) -> bool:
 
 def models_in_archive(source: Source) -> str | None:
     """Which members of a ZIP archive, such as an APK, have a model's name."""
-    from tensorio.formats.archive.read import Archive
-    from tensorio.schemas import zip as pkzip
-
     try:
-        members = Archive(Reader(source.variant({}), strict=False)).members
+        directory = compile(schemas.zip.File).parse(source.data, strict=False)["directory"]
     except FormatError:
         return None
-    models = [member for member in members if _is_named_as_model(member.name.rpartition("/")[2])]
-    listed = [f"{m.name!r} ({'stored' if m.packed.method == pkzip.STORED else 'compressed'})" for m in models[:8]]
-    listed += [f"{len(models) - 8:,} more"] if len(models) > 8 else []
+    methods = {bytes(entry["name"]).decode(errors="replace"): entry["method"] for entry in directory}
+    models = [name for name in methods if _is_named_as_model(name.rpartition("/")[2])]
+    compressed = {name for name in models if methods[name] != schemas.zip.STORED}
+    listed = [f"{name!r} ({'compressed' if name in compressed else 'stored'})" for name in models[:_MOST_LISTED]]
+    listed += [f"{len(models) - len(listed):,} more"] if len(models) > len(listed) else []
     advice = "Unzip it, and open a model from there"
-    if any(member.name == "AndroidManifest.xml" for member in members) and "(compressed)" in "".join(listed):
+    if compressed and "AndroidManifest.xml" in methods:
         advice += ". An app cannot map a compressed asset: list its suffix under `noCompress` in Gradle"
     return f"is a ZIP archive and no model itself. It holds {', '.join(listed)}. {advice}" if models else None
 
