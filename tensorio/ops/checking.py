@@ -26,7 +26,8 @@ from tensorio.ops.opening import checkpoint_prefix_error, opened, opener_for
 REPAIRABLE = "`tensorio repair` can fix this"
 KINDS = {*ADVICE, "byte-order", "changed", "dangling-edge", "interrupted-save", "runtime-rule", "shard-size"}
 KINDS |= {"undecodable", "unknown-layer", "unreadable", "unsupported-format", "unsupported-version", "wrong-count"}
-KINDS |= {"custom-operator", "limit", "not-checked", "not-decoded", "pickle-imports", "repeated-weights", "stale-copy"}
+KINDS |= {"custom-operator", "limit", "not-checked", "not-decoded", "pickle-imports", "repeated-weights"}
+KINDS |= {"stale-copy", "unity-layout"}
 """The kinds of the findings and notes of the built-in formats."""
 _LEVELS_UP = 2
 

@@ -131,7 +131,7 @@ def _of_content(path: str, name: _Name, source: Source, neighbours: Neighbours) 
     if format or (name.is_a_models and name.suffix):
         try:
             parsed = parse(format or registry.recognise(source), source, strict=False, header_only=True)
-            files, has_tensors = [places.beside(path, file) for file in parsed.files], bool(parsed.rows)
+            files, has_tensors = [places.beside(path, file) for file in parsed.files], bool(parsed.named)
         except Error as error:
             if name.suffix.endswith(".json"):
                 files += _named_in(source, path, neighbours)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from itertools import islice
-
 from tensorio.adapter.parsed import Parsed
 from tensorio.files.source import Source
 
@@ -36,8 +34,8 @@ def suspects(parsed: Parsed) -> list[str]:
     A strict reading has accounted for the entry's last bytes, but other files may be shared or padded.
     """
     source, strict = parsed.reader.source, parsed.reader.strict
-    rows = parsed.rows.values() if len(source.files) > 1 else islice(reversed(parsed.rows.values()), 1)
-    ends = {storage.file: (storage.start or 0) + start + size for _, _, _, storage, start, size, _ in rows}
+    tensors = parsed.tensors if len(source.files) > 1 else parsed.tensors[-1:]
+    ends = {tensor.file: (tensor.offset or tensor.start) + tensor.nbytes for tensor in tensors}
     found = []
     for name, file in source.files.items():
         is_entry = name == source.entry

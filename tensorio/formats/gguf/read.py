@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from itertools import repeat
+from itertools import count, repeat
 from math import prod
 from operator import itemgetter
 from typing import Any, TypeAlias
@@ -16,7 +16,7 @@ from tensorio.formats.gguf.ggml_types import Orders
 from tensorio.formats.gguf.metadata import Entry, integer
 from tensorio.formats.gguf.options import ReadOptions
 from tensorio.schemas import fields, gguf
-from tensorio.tensor import Row, Tensor
+from tensorio.tensor import Tensor
 
 Part: TypeAlias = dict[str, Any]
 """A value of `gguf.File`."""
@@ -31,12 +31,14 @@ _COMFY_SHAPE = "comfy.gguf.orig_shape."
 class Gguf(Parsed):
     """A tensor's `site` is its index in its part's list."""
 
-    def __init__(self, entry: str, parsed: dict[str, Part], rows: list[Row], files: list[str], orders: Orders) -> None:
-        super().__init__(parsed[entry], rows, files)
+    def __init__(
+        self, entry: str, parsed: dict[str, Part], tensors: list[Tensor], files: list[str], orders: Orders
+    ) -> None:
+        super().__init__(parsed[entry], tensors, files)
         self.orders = orders
         self.file_type = integer(self.entries, metadata.FILE_TYPE)
-        self.rows_as_read = rows
-        """Under the names that the files give, which may repeat."""
+        self.stated_names = [tensor.name for tensor in tensors]
+        """The tensors' names as the files give them, which may repeat."""
         self._parts = parsed
 
     @property
@@ -57,8 +59,8 @@ def read(reader: Reader, options: ReadOptions) -> Gguf:
     files, parsed = _parsed_parts(reader)
     order = gguf.BYTE_ORDERS[parsed[reader.entry]["version"]]
     orders = Orders(order, order if order == "<" else _BLOCK_ORDERS[options.block_order])
-    rows = [row for name, part in parsed.items() for row in _rows(reader, name, part, orders)]
-    return Gguf(reader.entry, parsed, rows, files, orders)
+    tensors = [tensor for name, part in parsed.items() for tensor in _tensors(reader, name, part, orders)]
+    return Gguf(reader.entry, parsed, tensors, files, orders)
 
 
 def _parsed_parts(reader: Reader) -> tuple[list[str], dict[str, Part]]:
@@ -115,7 +117,7 @@ def _check_total(reader: Reader, parsed: dict[str, Part]) -> None:
             raise reader.fault(ENTRIES, f"has {parts.TOTAL} {total}, but the parts hold {found}", name)
 
 
-def _rows(reader: Reader, name: str, part: Part, orders: Orders) -> list[Row]:
+def _tensors(reader: Reader, name: str, part: Part, orders: Orders) -> list[Tensor]:
     """A part's tensors. They are made a column at a time, which keeps the work in C."""
     infos = part["contents"]["tensors"]
     if not infos:
@@ -133,7 +135,7 @@ def _rows(reader: Reader, name: str, part: Part, orders: Orders) -> list[Row]:
     else:
         end = starts[-1] + sizes[-1]
     storage = reader.storage(name, part["data_start"], end)
-    return list(zip(names, shapes, map(codecs.__getitem__, types), repeat(storage), starts, sizes, range(len(infos))))
+    return list(map(Tensor, names, shapes, map(codecs.__getitem__, types), repeat(storage), starts, sizes, count()))
 
 
 def _check_blocks(reader: Reader, name: str, part: Part) -> None:
@@ -178,6 +180,6 @@ def comfy_shapes(parsed: Gguf) -> dict[str, tuple[int, ...]]:
     for key, value in metadata.values_of(integers, parsed.orders.plain).items():
         name, shape = key.removeprefix(_COMFY_SHAPE), tuple(value.tolist())
         is_shape = len(shape) <= fields.MAX_RANK and min(shape, default=1) > 0
-        if is_shape and name in parsed.rows and prod(shape) == parsed.named[name].size:
+        if is_shape and name in parsed.named and prod(shape) == parsed.named[name].size:
             shapes[name] = shape
     return shapes

@@ -14,7 +14,7 @@ from tensorio.formats.gguf import metadata, precision, rules, write
 from tensorio.formats.gguf.metadata import Entry
 from tensorio.formats.gguf.read import Gguf
 from tensorio.model import counted
-from tensorio.tensor import Tensor, end_of
+from tensorio.tensor import end_of
 
 
 def repaired(name: str, parsed: Gguf) -> Repaired:
@@ -37,7 +37,7 @@ def repaired(name: str, parsed: Gguf) -> Repaired:
         version = write.VERSION
         actions.append(f"wrote version {version} for version 1")
     # Under the names that the files give, so that a repeated one is still a fault.
-    tensors = [Tensor(*row) for row in parsed.rows_as_read]
+    tensors = [tensor.renamed(stated) for tensor, stated in zip(parsed.tensors, parsed.stated_names, strict=True)]
     if precision.is_for_llama_cpp(entries) and (narrow := set(filter(rules.needs_widening, tensors))):
         tensors = [tensor.encoded(codecs.plain("float32")) if tensor in narrow else tensor for tensor in tensors]
         actions.append(f"widened {counted(len(narrow), 'tensor')} to float32")

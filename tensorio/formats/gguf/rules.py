@@ -42,8 +42,8 @@ def findings(parsed: Gguf) -> Iterator[Finding]:
     for_llama_cpp = precision.is_for_llama_cpp(parsed.entries)
     if for_llama_cpp:
         yield from _vocabulary_findings(parsed)
-    counts = Counter(row[0] for row in parsed.rows_as_read)
-    for tensor, (name, *_) in zip(parsed.tensors, parsed.rows_as_read, strict=True):
+    counts = Counter(parsed.stated_names)
+    for tensor, name in zip(parsed.tensors, parsed.stated_names, strict=True):
         causes = list(_tensor_faults(tensor, name, for_llama_cpp))
         if counts.pop(name, 0) > 1:
             causes.append("has a name that is repeated, which ggml refuses. Rename or remove one")

@@ -108,8 +108,8 @@ def _was_listed_anew(base: Gguf) -> bool:
         (info["name"], tuple(info["dimensions"])[::-1], ggml_types.codec_of(info["type"], base.orders), info["offset"])
         for info in base.container["contents"]["tensors"]
     ]
-    rows = base.rows_as_read
-    return now != [(*row[:3], row[4]) for row in rows if row[3].file == base.files[0]]
+    pairs = zip(base.stated_names, base.tensors, strict=True)
+    return now != [(name, old.shape, old.codec, old.start) for name, old in pairs if old.file == base.files[0]]
 
 
 def _with_file_type(entries: list[Entry], before: Sequence[Tensor], after: Sequence[Tensor]) -> list[Entry]:

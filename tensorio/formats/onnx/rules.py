@@ -51,6 +51,26 @@ def findings(parsed: Onnx) -> Iterator[Finding]:
     for operator in list(rules.foreign)[:_MOST]:
         message = f"the operator {operator!r} is not built into onnxruntime: the application must register it"
         yield Note("custom-operator", message, rules.file)
+    for link in islice(_misread_by_unity(parsed), 1):
+        cause = f"Unity's importer ignores offsets, so it would misread tensor {link.name!r}"
+        advice = "For Unity, convert the model with `--external inline`, or with `--external one` and no alignment"
+        yield Note("unity-layout", f"{cause}. {advice}", source.label(link.file), link.offset, link.name)
+
+
+def _misread_by_unity(parsed: Onnx) -> Iterator[external.Link]:
+    """It reads the main graph's initializers one after another, and a Constant from the start of its file."""
+    links = {link.site: link for link in parsed.links if link.size}
+    if not links:
+        return
+    graph, reached = parsed.as_read.graph, dict[str, int]()
+    for record in graph.initializer:
+        if link := links.get(protobuf.position(record, parsed.as_read) or 0):
+            if link.offset != reached.get(link.file, 0):
+                yield link
+            reached[link.file] = link.offset + link.size
+    for attribute in (attribute for node in graph.node if node.op_type == "Constant" for attribute in node.attribute):
+        if attribute.t and (link := links.get(protobuf.position(attribute.t, parsed.as_read) or 0)) and link.offset:
+            yield link
 
 
 class _Rules:

@@ -87,6 +87,16 @@ def test_unity_reads_what_onnx_reads(tmp_path, options, with_constant):
     assert len(tensorio.open(path).files) > 1 and not tensorio.check(path).notes
 
 
+@pytest.mark.parametrize(("with_constant", "alignment"), [(False, 4096), (True, 4)])
+def test_check_notes_what_unity_misreads(tmp_path, with_constant, alignment):
+    onnx.save(odd_sized(with_constant), source := tmp_path / "m.onnx")
+    tensorio.convert(source, path := tmp_path / "out/m.onnx", alignment=alignment)
+    right, misread = contents(read_as_unity_does(source)), contents(read_as_unity_does(path))
+    report = tensorio.check(path)
+    assert report.ok and [note.kind for note in report.notes] == ["unity-layout"]
+    assert repr(next(name for name in right if misread[name] != right[name])) in report.notes[0].message
+
+
 @pytest.mark.parametrize("name", LARGE)
 @pytest.mark.parametrize("kind", ["inline", "apart"])
 def test_an_edit_shows_in_the_output_and_touches_nothing_else(request, kind, name):
@@ -214,7 +224,7 @@ def test_a_model_that_is_its_own_external_file(tmp_path):
 @given(fuzz.models("onnx"), st.sampled_from([None, "inline", "one", "per-tensor"]))
 def test_every_kind_of_tensor_can_be_edited_and_moved(example, layout):
     model = tensorio.open(example.files)
-    for options in {"external": layout, "threshold": 0 if layout else None}, {}:
+    for options in {"external": layout, "threshold": None if layout in (None, "inline") else 0}, {}:
         expected = contents(model)
         with tempfile.TemporaryDirectory() as folder:
             model.save(Path(folder, "n.onnx"), **options)
