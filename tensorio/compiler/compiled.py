@@ -1,5 +1,8 @@
 """`Compiled`: a schema's generated code behind the methods of a construct."""
 
+# construct's stubs name arguments that are positional here, so that a schema's keywords may have any name.
+# mypy: disable-error-code="override"
+
 from __future__ import annotations
 
 import io

@@ -51,7 +51,7 @@ class Search:
 
     @cached_property
     def _ways(self) -> _Ways:
-        """The target, then each message that can hold one, with the fields through which it can."""
+        """Each message that can hold a target, with the fields through which it can; and the target, with its own."""
         ways: _Ways = {self.target: {}}
         goals = [self.target]
         for goal in goals:
@@ -59,6 +59,10 @@ class Search:
                 if member.message is goal:
                     goals += [] if message in ways else [message]
                     ways.setdefault(message, {})[member.name] = member
+        for member in self.target.members.values():
+            if not member.scalar:
+                ways[self.target][member.name] = member
+                ways.setdefault(member.message, {})
         return ways
 
     def find(self, record: Record, strict: bool = False) -> Iterator[Found]:
@@ -124,7 +128,6 @@ class _Walk:
         record = found.record
         if record._message is self._target:
             yield found
-            return
         ways, index = self._ways[record._message], record._index()
         if UNKNOWN in index:
             self.met_unknown_field = True

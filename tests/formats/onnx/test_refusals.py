@@ -158,3 +158,11 @@ def test_a_sparse_tensor_with_the_wrong_parts_is_refused(parts, cause):
         onnx.checker.check_sparse_tensor(sparse)
     with pytest.raises(tensorio.FormatError, match=cause):
         tensorio.open(model_of(sparse_initializer=[sparse]).SerializeToString())
+
+
+def test_damage_in_a_message_within_a_tensor_is_refused():
+    tensor = {"name": "w", "data_type": 2, "raw_data": b"1", "metadata_props": [{"key": "about"}]}
+    data = tensorio.schemas.onnx.File.build({"graph": {"initializer": [tensor]}})
+    assert list(tensorio.open({"m.onnx": data})) == ["w"]
+    with pytest.raises(tensorio.FormatError, match=r"initializer\[0\]\.metadata_props\[0\]"):
+        tensorio.open({"m.onnx": data.replace(b"\5about", b"\6about")})
