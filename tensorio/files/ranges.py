@@ -43,7 +43,7 @@ def pinned(buffer: Any) -> memoryview:
 class File:
     """A subclass says how to `fill` memory from the file."""
 
-    distant = False
+    is_remote = False
     """Whether each read is a request over a network."""
     small = 1 << 13
     """A range of no more bytes is taken from a larger read, which serves its neighbours too."""

@@ -36,7 +36,7 @@ _START = itemgetter(0)
 
 
 class Remote(File):
-    distant = True
+    is_remote = True
     least_window = 1 << 12
     most_kept = 1 << 26
 

@@ -125,7 +125,7 @@ def _in_steps(tensors: list[Tensor], budget: float) -> Generator[Progress, None,
     arrays: dict[str, Any] = {}
     done, total, deadline = 0, sum(tensor.nbytes for tensor in tensors), time.perf_counter()
     for tensor in tensors:
-        is_remote = tensor.storage.origin is not None and tensor.storage.origin.distant
+        is_remote = tensor.storage.origin is not None and tensor.storage.origin.is_remote
         jobs = _jobs(tensor, arrays, PART if is_remote else _STEP)
         for number, (count, job) in enumerate(jobs):
             progress = Progress(done + tensor.nbytes * number // len(jobs), total)

@@ -157,7 +157,7 @@ class Archive:
 
     def _is_expensive_to_walk(self, data: fields.Data) -> bool:
         """Whether it is remote and its members state no sizes, so that each pass over them downloads all of it."""
-        if not self.reader.source.file(self.file).distant or bytes(data[: len(pkzip.MEMBER)]) != pkzip.MEMBER:
+        if not self.reader.source.file(self.file).is_remote or bytes(data[: len(pkzip.MEMBER)]) != pkzip.MEMBER:
             return False
         return len(data) > _LONGEST_HEADER and bool(compile(pkzip.Header).parse(data)["flags"] & pkzip.STREAMED)
 
@@ -274,7 +274,7 @@ class Archive:
         CRCs prove the result, and `check` and saving still read the headers. Writers pad to `alignment`.
         """
         file = self.reader.source.file(self.file)
-        starts = predicted_starts(self.members, alignment) if file.distant and not self.is_cut else None
+        starts = predicted_starts(self.members, alignment) if file.is_remote and not self.is_cut else None
         if starts is None:
             self.locate()
             return

@@ -229,7 +229,7 @@ class Streamed(Layout):
         if self.is_cut:
             self._check_counts(stops, widths)
         # Reading each count would be a request of its own, and it only repeats what the pickle says.
-        elif not (reader.source.file(self.file).distant and stops[-1] == self.size):
+        elif not (reader.source.file(self.file).is_remote and stops[-1] == self.size):
             try:
                 found = reader.parse(torch.Storages, self.file, first, within=("storages",), element_sizes=widths)
             except FormatError as error:

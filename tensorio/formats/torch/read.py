@@ -93,7 +93,7 @@ def read(reader: Reader) -> Checkpoint:
     try:
         return Checkpoint(layouts, read_file(reader.entry))
     except FormatError as error:
-        if error.kind == "truncated" and reader.strict and not reader.source.file(reader.entry).distant:
+        if error.kind == "truncated" and reader.strict and not reader.source.file(reader.entry).is_remote:
             error.cause += _what_is_whole(reader)
         raise
 
