@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from itertools import repeat
 from math import prod
-from operator import attrgetter, sub
+from operator import attrgetter
 from typing import Any
 
 from tensorio import codecs
@@ -73,23 +72,16 @@ def read(reader: Reader) -> Safetensors:
 
 def _tensors(reader: Reader, name: str, file: Any) -> tuple[list[Tensor], bool]:
     """A file's tensors, and whether they simply follow one another."""
-    entries = safetensors.entries_of(file["header"])
-    if not entries:
-        return [], True
-    codes = [entry["dtype"] for entry in entries.values()]
-    shapes = [tuple(entry["shape"]) for entry in entries.values()]
-    starts = [entry["data_offsets"][0] for entry in entries.values()]
-    stops = [entry["data_offsets"][1] for entry in entries.values()]
-    storage = reader.storage(name, file["data_start"], max(stops))
-    types, sizes = map(CODECS.__getitem__, codes), map(sub, stops, starts)
-    tensors = list(map(Tensor, entries, shapes, types, repeat(storage), starts, sizes))
-    if not _NARROW.isdisjoint(codes):
-        for key, code, shape in zip(entries, codes, shapes, strict=True):
-            if prod(shape) * BITS[code] % 8:
-                raise _fault(
-                    reader, name, key, f"has {code} values of the shape {list(shape)}, which fill no whole bytes"
-                )
-    return tensors, starts[0] == 0 and starts[1:] == stops[:-1]
+    storage = reader.storage(name, file["data_start"], safetensors.data_size(file["header"]))
+    tensors, end, are_in_order = [], 0, True
+    for key, entry in safetensors.entries_of(file["header"]).items():
+        code, shape, (start, stop) = entry["dtype"], entry["shape"], entry["data_offsets"]
+        if code in _NARROW and prod(shape) * BITS[code] % 8:
+            raise _fault(reader, name, key, f"has {code} values of the shape {shape}, which fill no whole bytes")
+        tensors.append(Tensor(key, tuple(shape), CODECS[code], storage, start, stop - start))
+        are_in_order = are_in_order and start == end
+        end = stop
+    return tensors, are_in_order
 
 
 def _are_tiled(reader: Reader, name: str, tensors: list[Tensor]) -> bool:
