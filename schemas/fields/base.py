@@ -48,6 +48,15 @@ class Malformed(ConstructError):
         self.missing = missing
 
 
+class PastLimit(Malformed):
+    """A list with too many items."""
+
+    def __init__(self, limit: int, items: str = "records", offset: int | None = None) -> None:
+        super().__init__(f"has more {items} in one list than the limit of {limit:,}", offset)
+        self.is_long = limit > 1 << 16
+        """Whether reading the list a second time, to name its field, would take seconds."""
+
+
 def short(needed: int, left: int, offset: int | None = None) -> Malformed:
     """The error for data that ends too early."""
     cause = f"needs {needed:,} bytes but {left:,} remain ({needed - left:,} short)"

@@ -8,13 +8,15 @@ from typing import Any
 
 from construct import ConstructError, Container, ListContainer, SizeofError, StreamError, this
 
-from .base import Context, Draw, Malformed, Schema, Stream, Wrapper
+from .base import Context, Draw, Malformed, PastLimit, Schema, Stream, Wrapper
 from .expressions import PARTIAL, STRICT
 from .rope import Data, window_of
 from .streams import remaining, window
 
 MAX_COUNT = 1 << 24
 """The most items in one counted list, unless its field says otherwise."""
+MAX_REPEATS = 1 << 19
+"""The most records in a list that states no count. It is lower, since they are all read before the limit is met."""
 MAX_RANK = 64
 """The most dimensions of a tensor, which is numpy's limit."""
 _AHEAD = 256
@@ -115,7 +117,7 @@ class Repeat(_List):
     """
 
     def __init__(
-        self, subcon: Schema, ahead: bytes = b".", text: str = "to the end of the data", limit: int = MAX_COUNT
+        self, subcon: Schema, ahead: bytes = b".", text: str = "to the end of the data", limit: int = MAX_REPEATS
     ) -> None:
         super().__init__(subcon)
         self.limit = limit
@@ -132,8 +134,10 @@ class Repeat(_List):
         while self.goes_on(data, (start := stream.tell()) - base):
             if not self._parse_item(items, stream, context, path):
                 break
-            if stream.tell() <= start or len(items) > self.limit:
-                raise Malformed(f"repeats without advancing, or more than the limit of {self.limit:,} times")
+            if stream.tell() <= start:
+                raise Malformed("repeats without advancing")
+            if len(items) > self.limit:
+                raise PastLimit(self.limit)
         return items
 
 

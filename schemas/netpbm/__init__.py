@@ -129,8 +129,11 @@ Image = Struct(
     "gap" / Token(rb"\s*+", "whitespace, if any", [b"", b"\n"], b"") * "Netpbm's tools skip it. Empty after text.",
 )
 
+MAX_IMAGES = 1 << 17
+_Images = Repeat(Image, rb"\A|P", "at the start, and while `P` follows", MAX_IMAGES)
+
 File = Struct(
-    "images" / Repeat(Image, rb"\A|P", "at the start, and while `P` follows") * "The images, of any kinds and sizes.",
+    "images" / _Images * "The images, of any kinds and sizes.",
     Require(len_(this.images) > 0, "a file needs at least one image"),
     "surplus" / Surplus() * "Further bytes mean that a header is wrong.",
 )
@@ -139,5 +142,6 @@ FILES = {"The file": File}
 LIMITS = [
     Limit(MAX_DIMENSION, "The largest width, height or depth."),
     Limit(MAX_MAXVAL, "The largest maxval."),
+    Limit(MAX_IMAGES, "The most images in one file."),
     Limit(MAX_LINES, "The most lines in a PAM header."),
 ]

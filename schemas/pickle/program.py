@@ -16,6 +16,7 @@ from ..fields import (
     Field,
     Limit,
     Malformed,
+    PastLimit,
     Payload,
     Rope,
     Span,
@@ -165,7 +166,7 @@ def _scan(data: Data, start: int, program: Program) -> int:
             error.offset, error.field = start + position, f"[{len(program)}]"
             raise
         start += position
-    raise Malformed(f"has more opcodes than the limit of {MAX_OPCODES:,}", start)
+    raise PastLimit(MAX_OPCODES, "opcodes", start)
 
 
 def _end_of_lines(chunk: bytes, position: int) -> int:

@@ -364,7 +364,8 @@ def _repeat(g: Parser, field: fields.Repeat, hint: str) -> str:
         start = g.position("start")
         g.append(items, f"len({items})", field.subcon, hint)
         g.settle()
-        g.refuse(f"pos <= {start} or len({items}) > {field.limit}")
+        g.refuse(f"pos <= {start}")
+        g.line(f"if len({items}) > {field.limit}: raise PastLimit({field.limit})")
     return items
 
 

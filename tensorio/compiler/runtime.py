@@ -65,6 +65,7 @@ RUNTIME = {
     "HandOver": HandOver,
     "ListContainer": construct.ListContainer,
     "Mismatch": Mismatch,
+    "PastLimit": fields.PastLimit,
     "as_index": operator.index,
     "enter": fields.enter,
     "put": fields.put,

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from ...fields.base import FOLDED, Detail, Draw, Limit, Malformed, Span
+from ...fields.control import MAX_REPEATS
 from ...fields.expressions import PARTIAL, STRICT
 from ...fields.rope import Data, Payload
 from .. import Dialect, RecordType
@@ -81,6 +82,7 @@ class Message(MessageType, Dialect):
     def limits(self) -> Iterator[Limit]:
         yield Limit(MAX_DEPTH, "messages within one another")
         yield Limit(MAX_VARINT_BYTES, "bytes in a varint")
+        yield Limit(MAX_REPEATS, "messages in one repeated field, such as a graph's nodes")
 
 
 class _Spans:

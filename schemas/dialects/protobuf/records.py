@@ -11,6 +11,7 @@ from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from ...fields.base import Malformed, short
+from ...fields.control import MAX_REPEATS
 from ...fields.rope import Data, Payload, Rope, joined, window_of
 from .declarations import MessageField, MessageType
 from .wire import (
@@ -141,7 +142,9 @@ class Origin:
                         break  # of what is cut off, only a message can still be entered, and a payload located
                 name = names.get(key, UNKNOWN)
                 if name in index:
-                    index[name].append((key, start, first, last))
+                    (found := index[name]).append((key, start, first, last))
+                    if len(found) > MAX_REPEATS and not (name != UNKNOWN and message.members[name].scalar):
+                        raise Malformed(f"is repeated more than the limit of {MAX_REPEATS:,} times", found[0][1])
                 else:
                     index[name] = [(key, start, first, last)]
                 start = last

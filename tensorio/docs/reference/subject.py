@@ -105,8 +105,10 @@ def _limits_of_fields(files: Iterable[fields.Schema]) -> Iterator[fields.Limit]:
         for field in walk.descendants(schema):
             if isinstance(field, fields.Field):
                 yield from field.limits()
-            elif isinstance(field, fields.Counted | fields.Repeat):
+            elif isinstance(field, fields.Counted):
                 yield fields.Limit(fields.MAX_COUNT, "The most items in one list, unless its field says otherwise.")
+            elif isinstance(field, fields.Repeat) and field.limit == fields.MAX_REPEATS:
+                yield fields.Limit(field.limit, "The most records in a list that states no count.")
 
 
 # Names
