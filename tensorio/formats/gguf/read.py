@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from itertools import count, repeat
 from math import prod
-from operator import itemgetter
 from typing import Any, TypeAlias
 
 from tensorio.adapter import placing
@@ -118,24 +116,19 @@ def _check_total(reader: Reader, parsed: dict[str, Part]) -> None:
 
 
 def _tensors(reader: Reader, name: str, part: Part, orders: Orders) -> list[Tensor]:
-    """A part's tensors. They are made a column at a time, which keeps the work in C."""
     infos = part["contents"]["tensors"]
     if not infos:
         return []
-    names, dimensions, types, starts, sizes = (
-        list(map(itemgetter(field), infos)) for field in ("name", "dimensions", "type", "offset", "size")
-    )
-    shapes = list(map(tuple, map(reversed, dimensions)))
-    codecs = {type: ggml_types.codec_of(type, orders) for type in set(types)}
-    if not _BLOCK_VALUES.keys().isdisjoint(codecs):
-        _check_blocks(reader, name, part)
-    if None in sizes or placing.first_misplaced(zip(starts, sizes, strict=True), part["alignment"]):
-        sizes = _sizes_in_any_order(reader, name, part)
-        end = max(start + size for start, size in zip(starts, sizes, strict=True))
-    else:
-        end = starts[-1] + sizes[-1]
-    storage = reader.storage(name, part["data_start"], end)
-    return list(map(Tensor, names, shapes, map(codecs.__getitem__, types), repeat(storage), starts, sizes, count()))
+    codecs = {type: ggml_types.codec_of(type, orders) for type in {info["type"] for info in infos}}
+    _check_blocks(reader, name, part)
+    sized = list(zip(infos, _sizes(reader, name, part), strict=True))
+    storage = reader.storage(name, part["data_start"], max(info["offset"] + size for info, size in sized))
+    return [
+        Tensor(
+            info["name"], tuple(info["dimensions"])[::-1], codecs[info["type"]], storage, info["offset"], size, index
+        )
+        for index, (info, size) in enumerate(sized)
+    ]
 
 
 def _check_blocks(reader: Reader, name: str, part: Part) -> None:
@@ -146,8 +139,8 @@ def _check_blocks(reader: Reader, name: str, part: Part) -> None:
             raise reader.fault((*INFOS, index, "dimensions"), f"tensor {info['name']!r} {cause}", name)
 
 
-def _sizes_in_any_order(reader: Reader, name: str, part: Part) -> list[int]:
-    """Check tensors that do not simply follow one another, and give those of unknown types their extent."""
+def _sizes(reader: Reader, name: str, part: Part) -> list[int]:
+    """The bytes of each tensor, which must not overlap. One of an unknown type reaches to the next."""
     infos, alignment = part["contents"]["tensors"], part["alignment"]
     order = sorted(range(len(infos)), key=lambda index: (infos[index]["offset"], prod(infos[index]["dimensions"])))
     stops = [infos[index]["offset"] for index in order[1:]] + [len(reader.source.read(name)) - part["data_start"]]

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-from itertools import chain
-from operator import itemgetter
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,7 +15,6 @@ from tensorio.tensor import Tensor
 
 Entry: TypeAlias = dict[str, Any]
 """An item of a group's `weights`."""
-Shape: TypeAlias = tuple[int, ...]
 
 
 class _Strings(Codec):
@@ -80,13 +77,6 @@ def refusal(entry: Entry) -> fields.Malformed:
     key = "quantization" if entry["dtype"] in UNQUANTIZED else "dtype"
     cause = f"tensor {entry['name']!r} has the {key} {entry[key] or 'null'}, which TensorFlow.js refuses"
     return fields.Malformed(cause, field=key)
-
-
-def shapes_of(entries: list[Entry]) -> list[Shape]:
-    shapes = list(map(tuple, map(itemgetter("shape"), entries)))
-    if float in set(map(type, chain.from_iterable(shapes))):  # to JavaScript, 3.0 is 3
-        return [tuple(map(int, shape)) for shape in shapes]
-    return shapes
 
 
 def quantization_of(codec: Codec) -> str:

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import re
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, repeat
-from math import prod
-from operator import itemgetter, mul, sub
+from itertools import accumulate
 from typing import Any
 
 from tensorio.adapter.reader import Reader
 from tensorio.codecs import Codec
 from tensorio.errors import FormatError
 from tensorio.formats.tfjs import entries, misfits
-from tensorio.formats.tfjs.entries import STRINGS, Entry, Shape
+from tensorio.formats.tfjs.entries import STRINGS, Entry
 from tensorio.schemas import fields, tfjs
 from tensorio.tensor import Storage, Tensor
 
@@ -55,10 +53,9 @@ class Group:
 def read(reader: Reader, group: Group, codecs: list[Codec], is_last: bool) -> list[Tensor]:
     """A group's tensors. Sets what `group` says of its shards. `is_last` tells that no later group has any."""
     source, files = reader.source, group.files
-    shapes = entries.shapes_of(group.entries)
-    sizes = list(map(mul, map(tfjs.width_of, group.entries), map(prod, shapes)))
+    sizes = [tfjs.stored_size(entry) for entry in group.entries]
     if reader.header_only and not all(file in source for file in files):
-        return _unread_tensors(reader, group, shapes, codecs, sizes)
+        return _unread_tensors(reader, group, codecs, sizes)
     group.sizes = [len(source.read(file)) for file in files]
     try:
         parsed = reader.parse(tfjs.Weights, files, entries=group.entries, strict=False, partial=False)
@@ -66,7 +63,7 @@ def read(reader: Reader, group: Group, codecs: list[Codec], is_last: bool) -> li
         if error.kind != "truncated":
             raise
         if reader.header_only:
-            return _unread_tensors(reader, group, shapes, codecs, sizes)
+            return _unread_tensors(reader, group, codecs, sizes)
         raise _too_short(reader, group, sizes, error) from None
     sizes = [len(getattr(values, "raw", values)) for values in parsed["weights"]]
     group.surplus = parsed["surplus"]
@@ -79,27 +76,22 @@ def read(reader: Reader, group: Group, codecs: list[Codec], is_last: bool) -> li
         cause = "is the one short shard of its group but not the last, so shard files were probably swapped"
         raise source.error(f"{cause}; if the order is right, pass `strict=False`", files[short], 0, kind="shard-order")
     shards = [reader.storage(file, 0, size) for file, size in zip(files, group.sizes, strict=True)]
-    return _tensors(group, shapes, codecs, sizes, shards or [reader.storage(None, 0, 0)])
+    return _tensors(group, codecs, sizes, shards or [reader.storage(None, 0, 0)])
 
 
-def _tensors(
-    group: Group, shapes: list[Shape], codecs: list[Codec], sizes: list[int], shards: list[Storage]
-) -> list[Tensor]:
+def _tensors(group: Group, codecs: list[Codec], sizes: list[int], shards: list[Storage]) -> list[Tensor]:
     """A tensor is a window on its shard. One that goes on into the next has a storage of its own."""
-    positions = [0, *accumulate(sizes)]
     bounds = [0, *accumulate(shard.size for shard in shards)]
-    storages: list[Storage] = []
-    starts: list[int] = []
-    for number, shard in enumerate(shards):
-        first = len(starts)
-        stop = len(sizes) if shard is shards[-1] else bisect_left(positions, bounds[number + 1], first, len(sizes))
-        storages += repeat(shard, stop - first)
-        starts += map(sub, positions[first:stop], repeat(bounds[number]))
-        if stop > first and positions[stop] > bounds[number + 1]:
-            touched = shards[number : bisect_right(bounds, positions[stop] - 1)]
-            storages[-1], starts[-1] = _straddling(touched, starts[-1], sizes[stop - 1]), 0
-    names = map(itemgetter("name"), group.entries)
-    return list(map(Tensor, names, shapes, codecs, storages, starts, sizes, group.entries))
+    tensors, position = [], 0
+    for entry, codec, size in zip(group.entries, codecs, sizes, strict=True):
+        number = min(bisect_right(bounds, position), len(shards)) - 1
+        storage, start = shards[number], position - bounds[number]
+        position += size
+        if position > bounds[number + 1]:
+            storage, start = _straddling(shards[number : bisect_right(bounds, position - 1)], start, size), 0
+        shape = tuple(map(int, entry["shape"]))  # to JavaScript, 3.0 is 3
+        tensors.append(Tensor(entry["name"], shape, codec, storage, start, size, entry))
+    return tensors
 
 
 def _straddling(shards: list[Storage], start: int, size: int) -> Storage:
@@ -109,16 +101,14 @@ def _straddling(shards: list[Storage], start: int, size: int) -> Storage:
     return Storage(whole[start : start + size], shards[0].file, start)
 
 
-def _unread_tensors(
-    reader: Reader, group: Group, shapes: list[Shape], codecs: list[Codec], sizes: list[int]
-) -> list[Tensor]:
+def _unread_tensors(reader: Reader, group: Group, codecs: list[Codec], sizes: list[int]) -> list[Tensor]:
     """For shards that are missing or cut. If a whole shard's size is known, tensors before any strings are placed."""
     source, files, total = reader.source, group.files, sum(sizes)
     whole = max((len(source.read(file)) for file in files if file in source), default=0)
     is_known = len(files) == 1 or (len(files) - 1) * whole < total <= len(files) * whole
     shard_sizes = [whole] * (len(files) - 1) + [total] if is_known else [total]
     shards = [Storage(None, file, 0, size=size) for file, size in zip(files, shard_sizes, strict=False)]
-    tensors = _tensors(group, shapes, codecs, sizes, shards or [Storage(None, size=total)])
+    tensors = _tensors(group, codecs, sizes, shards or [Storage(None, size=total)])
     strings = (index for index, codec in enumerate(codecs) if codec is STRINGS and sizes[index])
     placed = 1 + (next(strings, len(tensors)) if is_known else 0)
     nowhere = Storage(None, size=total)
