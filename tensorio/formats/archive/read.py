@@ -163,7 +163,9 @@ class Archive:
 
     def _listed_to_the_cut(self, start: int, stop: int | None, size: int) -> Any:
         self.is_cut = True
-        records = self.reader.parse(pkzip.Members, self.file, start, stop, within=("members",), cut_at=size)
+        records = self.reader.parse(
+            pkzip.Members, self.file, start, stop, within=("members",), cut_at=size, partial=True
+        )
         for index, record in enumerate(records):
             try:
                 member = Member({**record, **(record["descriptor"] or {}), "offset": record["start"]}, start)

@@ -19,7 +19,6 @@ from tensorio.adapter.reader import Reader
 from tensorio.codecs import Array, Codec, zipped
 from tensorio.codecs.linear import Linear
 from tensorio.codecs.strided import Strided
-from tensorio.errors import FormatError
 from tensorio.files.source import Source
 from tensorio.formats import hub_index
 from tensorio.formats.torch import calls, tree, values
@@ -90,36 +89,7 @@ def read(reader: Reader) -> Checkpoint:
     if not is_file and (hub_index.names_index(reader.entry) or hub_index.first_shard(head, reader.source) is not None):
         index = hub_index.read(reader, read_file, _ends)
         return Checkpoint(layouts, index.tensors, index)
-    try:
-        return Checkpoint(layouts, read_file(reader.entry))
-    except FormatError as error:
-        if error.kind == "truncated" and reader.strict and not reader.source.file(reader.entry).is_remote:
-            error.cause += _what_is_whole(reader)
-        raise
-
-
-def _what_is_whole(reader: Reader) -> str:
-    """A sentence on the tensors that can be read from a file that is cut off, if there are any."""
-    try:
-        layout = layout_of(Reader(reader.source, strict=False), reader.entry)
-        tensors = Lister(layout).tensors(layout.pickles[0])
-    except FormatError:
-        return ""
-    lost = [tensor.name for tensor in tensors if type(tensor.codec) is values.Lost]
-    if len(lost) == len(tensors):
-        return ""
-    whole = [
-        key
-        for key in tree.branches(layout.pickles[0].loaded.root, layout.pickles[0].program)
-        if not any(name.startswith(f"{key}.") for name in lost)
-    ]
-    way = (
-        f"`select={whole[0]!r}` with `strict=False` gives all of that branch" if whole else "`strict=False` gives them"
-    )
-    if lost and not whole:
-        way = f"`include=` with `strict=False` gives any of them. The first that is lost is {lost[0]!r}"
-    count = f"{len(tensors) - len(lost):,} of its {len(tensors):,} tensors"
-    return f". If there is no other copy: {count} are whole, and {way}"
+    return Checkpoint(layouts, read_file(reader.entry))
 
 
 def _ends(size: int) -> list[tuple[int, int]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from codecs import BOM_UTF8
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain
 
@@ -265,6 +266,7 @@ class Diagnosis:
                 error.cause = f"{_SHORTFALL.sub('', error.cause)} (at least {lacking:,} bytes short)"
             if error.tensor is not None and repr(error.tensor) not in error.cause:
                 error.cause += f". The first tensor lost is {error.tensor!r}"
+            error.cause += self._what_is_whole()
             # Within a header, a wrong number and a cut look alike.
             in_doubt = self.trials.outline is None and len(self.source.read(failed)) > (error.offset or 0)
             error.cause = f"{error.cause}. {CUT_OR_WRONG}" if in_doubt else advised(error.cause, error.kind)
@@ -273,6 +275,28 @@ class Diagnosis:
         elif "strict" not in error.cause and not self.trials.failure({}, strict=False):
             error.cause = f"{advised(error.cause, error.kind)}; {LENIENT}"
         return error
+
+    def _what_is_whole(self) -> str:
+        """A sentence on the tensors that a lenient reading gives of a file that is cut off, if it gives any."""
+        if self.source.store is not None:  # finding out would download the file
+            return ""
+        try:
+            parsed = self.trials.opener(self.source.variant({}), False, False).binding.parsed
+        except FormatError:
+            return ""
+        whole = [tensor.name for tensor in parsed.tensors if tensor.encoding != "lost"]
+        if not (whole and parsed.weights_only):
+            return ""
+        branches = Counter(name.partition(".")[0] for name in whole if "." in name)
+        for name in parsed.named.keys() - whole:
+            del branches[name.partition(".")[0]]
+        if len(whole) == len(parsed.tensors):
+            way = "`strict=False` gives them"
+        elif branches:
+            way = f"with `strict=False`, `select={max(branches, key=branches.__getitem__)!r}` or `include=` gives them"
+        else:
+            way = "with `strict=False`, `include=` gives them"
+        return f". If there is no other copy: {len(whole):,} of {len(parsed.tensors):,} tensors are whole, and {way}"
 
     def _restart(self, name: str, size: int) -> int:
         """Where a file that should have `size` bytes starts over; else 0."""
