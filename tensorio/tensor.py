@@ -14,7 +14,7 @@ import numpy as np
 from tensorio import codecs
 from tensorio.codecs import Array, Codec, DType
 from tensorio.codecs.strided import Fortran
-from tensorio.errors import Error, FormatError
+from tensorio.errors import CastError, Error, FormatError
 from tensorio.files.ranges import File, Snapshot
 from tensorio.schemas import fields
 
@@ -253,7 +253,11 @@ class Tensor:
             return self
 
         def encode(values: Callable[[], Array]) -> bytes | memoryview:
-            return codec.encode(codecs.cast(values(), codec.dtype, self.name))
+            array = codecs.cast(values(), codec.dtype, self.name)
+            try:
+                return codec.encode(array)
+            except CastError as error:
+                raise CastError(f"tensor {self.name!r}: {error}") from None
 
         if self.size <= FEW:
             return self.replaced(codec, encode(lambda: self.array().reshape(-1)))

@@ -28,6 +28,7 @@ TABLE = Role("other", ("rows", "columns"))
 _NOTHING: Mapping[Any, Any] = MappingProxyType({})
 _NEUTRAL = {"bias": 0, "scale": 1}
 """The value with which a parameter has no effect."""
+_TORCH_NAMES = {"bias": "bias", "mean": "running_mean", "variance": "running_var"}
 _MASKED = -1e4
 """Added to a score, this or anything lower takes it out of a softmax."""
 _FARTHEST = 64
@@ -168,8 +169,8 @@ class Graph:
         self.operators = list(operators)
         self._producers: dict[str, int] = {}
         for index, operator in enumerate(self.operators):
-            for edge in operator.outputs:
-                self._producers.setdefault(edge, index)
+            for result in operator.outputs:
+                self._producers.setdefault(result, index)
         self._uses: dict[str, list[Use]] = defaultdict(list)
         self.operators = [self._completed(operator) for operator in self.operators]
         for operator in self.operators:
@@ -255,6 +256,15 @@ class Graph:
                     yield from (_before_transpose(role, order, rank) for role in self._roles(result, rank, False))
             elif parameter := self.parameter(use):
                 yield parameter.role(use.operator, rank) if callable(parameter.role) else parameter.role
+
+    def module_paths(self) -> dict[str, list[str]]:
+        """What PyTorch would call each weight, such as `head.weight`. Exporters rename those that they transpose."""
+        found = defaultdict(list)
+        for name in self.tensors:
+            for use in self.consumers(name, lambda use: moving(use) and self.parameter(use) is None):
+                if use.operator.module and (parameter := self.parameter(use)):
+                    found[name].append(f"{use.operator.module}.{_TORCH_NAMES.get(parameter.name, 'weight')}")
+        return found
 
     def _trained_as(self, uses: Iterable[Use]) -> set[str]:
         """The names of the parameters among some uses. A lookup alone does not show that its table was trained."""

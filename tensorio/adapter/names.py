@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 
 from tensorio.adapter.options import Patterns
 from tensorio.errors import Error, UnknownTensorError
@@ -22,14 +22,21 @@ def unique_names(names: list[str]) -> list[str]:
     return unique
 
 
-def matching(names: Collection[str], patterns: Patterns) -> set[str]:
+def matches(names: Collection[str], pattern: str, paths: Mapping[str, Sequence[str]] | None = None) -> list[str]:
+    """The names that match a pattern, themselves or by one of their `paths`."""
+    if pattern in names:
+        return [pattern]
+    match, others = re.compile(fnmatch.translate(pattern)).match, paths or {}
+    return [name for name in names if match(name) or any(map(match, others.get(name, ())))]
+
+
+def matching(names: Collection[str], patterns: Patterns, paths: Mapping[str, Sequence[str]] | None = None) -> set[str]:
     """The names that match any pattern. Each pattern must match something."""
     found: set[str] = set()
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        matches = [pattern] if pattern in names else list(filter(re.compile(fnmatch.translate(pattern)).match, names))
-        if not matches:
+        if not (matched := matches(names, pattern, paths)):
             raise UnknownTensorError(pattern, names)
-        found.update(matches)
+        found.update(matched)
     return found
 
 

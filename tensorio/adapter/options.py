@@ -13,6 +13,9 @@ T = TypeVar("T")
 Patterns: TypeAlias = str | Iterable[str]
 """Tensor names, or patterns with `*`, `?` and `[...]`."""
 
+Quantize: TypeAlias = str | Mapping[str, str] | None
+"""A quantization for all weights, or one for each pattern of names. The last pattern that matches wins."""
+
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 
@@ -55,6 +58,25 @@ class CastOptions:
     keep: Patterns = option(
         "leave the tensors whose names match at their precision", (), metavar="PATTERN", gather=list
     )
+
+
+@dataclasses.dataclass
+class QuantizeOptions(CastOptions):
+    """The base of `WriteOptions` in a format that can be quantized. It restates `quantize` with its own types."""
+
+    quantize: Quantize = None
+    dequantize: bool = option("store quantized tensors as floats", False, parse=bool)
+
+
+def quantize_option(types: Iterable[str]) -> Any:
+    text = f"{', '.join(types)} or none, for all weights or those whose names match"
+    return option(text, metavar="[PATTERN=]TYPE", gather=_by_pattern)
+
+
+def _by_pattern(flags: list[str]) -> dict[str, str]:
+    """`--quantize uint8 --quantize '*/bias=none'` as a mapping."""
+    rules = [flag.rpartition("=") for flag in flags]
+    return {pattern or "*": type for pattern, _, type in rules}
 
 
 def names_of(kind: type) -> list[str]:

@@ -15,7 +15,7 @@ from tensorio.schemas import fields
 
 _AT_A_TIME = 1 << 18
 """Values per call of a kernel."""
-_QUANTIZABLE = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "TQ1_0", "TQ2_0", "MXFP4")
+QUANTIZABLE = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "TQ1_0", "TQ2_0", "MXFP4")
 """The types that gguf-py quantizes to, with ggml's results."""
 _NEEDS_EXTRA = "needs the `gguf` extra: pip install 'tensorio-formats[gguf]'"
 
@@ -81,7 +81,7 @@ class Quantized(Encoded):
         KERNELS[self.name](blocks, rows)
 
     def encode(self, array: Array) -> bytes | memoryview:
-        if self.name not in _QUANTIZABLE:
+        if self.name not in QUANTIZABLE:
             raise Error(f"only llama.cpp can quantize to {self.name}")
         if not (package := _gguf_py()):
             raise Error(f"quantizing to {self.name} {_NEEDS_EXTRA}")

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tensorio.adapter.options import CastOptions, option
+from tensorio.adapter.options import Quantize, QuantizeOptions, option, quantize_option
+from tensorio.codecs.ggml import QUANTIZABLE
 
 
 @dataclass
@@ -15,5 +16,5 @@ class ReadOptions:
 
 
 @dataclass
-class WriteOptions(CastOptions):
-    dequantize: bool = option("store quantized tensors as floats", False, parse=bool)
+class WriteOptions(QuantizeOptions):
+    quantize: Quantize = quantize_option(QUANTIZABLE)

@@ -21,17 +21,22 @@ from tensorio.schemas import gguf
 from tensorio.tensor import Tensor
 
 VERSION = 3
-_FILE_TYPES = {"float32": 0, "float16": 1, "bfloat16": 32}
-"""llama.cpp's number for a model that is mostly plain values of a dtype."""
+_FILE_TYPES = {"float32": 0, "float16": 1, "bfloat16": 32, "Q4_0": 2, "Q4_1": 3, "Q8_0": 7, "Q5_0": 8, "Q5_1": 9}
+_FILE_TYPES |= {"TQ1_0": 36, "TQ2_0": 37, "MXFP4": 38}
+"""llama.cpp's number for a model that is mostly of one type."""
+_QUANTIZATION_VERSION = {"key": "general.quantization_version", "type": "uint32", "value": 2}
+"""The specification demands this entry of a file with quantized tensors."""
 
 
 def write(name: str, changes: Changes, base: Gguf | None, options: WriteOptions) -> Files:
     names = names_for(name, base)
     entries = metadata.entries_of(changes.metadata, "<") if base is None else _edited_entries(changes, base)
-    tensors = precision.retyped(changes.tensors, entries, options)
+    tensors = precision.retyped(changes.tensors, entries, options, base.orders if base else Orders())
     if precision.is_for_llama_cpp(entries):
         as_read = set(base.tensors if base else ())
         tensors = [tensor if tensor in as_read else _for_llama_cpp(tensor) for tensor in tensors]
+    if options.quantize and integer(entries, str(_QUANTIZATION_VERSION["key"])) is None:
+        entries = [*entries, _QUANTIZATION_VERSION]
     if base is None:
         return built(names, laid_out(cut(tensors, len(names)), entries, VERSION, Orders()))
     if all(map(is_, tensors, changes.tensors)) and _lies_as_read(len(names), entries, changes, base):
@@ -113,11 +118,11 @@ def _was_listed_anew(base: Gguf) -> bool:
 
 
 def _with_file_type(entries: list[Entry], before: Sequence[Tensor], after: Sequence[Tensor]) -> list[Entry]:
-    """The entries with a `FILE_TYPE` that still holds, if most values have gone over to some plain type."""
+    """The entries with a `FILE_TYPE` that still holds, if most values have gone over to another type."""
     if not (before and after) or integer(entries, FILE_TYPE) is None:
         return entries
     commonest = _commonest(after)
-    if commonest not in ggml_types.PLAIN or commonest == _commonest(before):
+    if commonest not in {*ggml_types.PLAIN, *_FILE_TYPES} or commonest == _commonest(before):
         return entries
     if commonest not in _FILE_TYPES:
         return [entry for entry in entries if entry["key"] != FILE_TYPE]

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tensorio.adapter.options import CastOptions, option, size
+from tensorio.adapter.options import Quantize, QuantizeOptions, option, quantize_option, size
 from tensorio.errors import Error
 
+QUANTIZATIONS = ("int8", "int4")
 MAX_DENSE_BYTES = 1 << 30
 """How large the sparse tensors of one model may be in all, once they are dense."""
 MAX_SHARED_BYTES = 1 << 28
@@ -25,7 +26,7 @@ class ReadOptions:
 
 
 @dataclass
-class WriteOptions(CastOptions):
+class WriteOptions(QuantizeOptions):
     external: str | None = option(
         "where the weights go: into the model (inline), into one file, or into a file each (per-tensor)",
         metavar="inline|one|per-tensor",
@@ -33,7 +34,7 @@ class WriteOptions(CastOptions):
     shard_size: int | None = option("bytes per file", parse=size, metavar="SIZE")
     alignment: int | None = option("make external offsets multiples of this", parse=size, metavar="SIZE")
     threshold: int | None = option("tensors of fewer bytes stay in the model", parse=None)
-    dequantize: bool = option("store the weights behind DequantizeLinear as floats", False, parse=bool)
+    quantize: Quantize = quantize_option(QUANTIZATIONS)
 
     def __post_init__(self) -> None:
         if self.external == "inline" and (self.alignment, self.threshold) != (None, None):

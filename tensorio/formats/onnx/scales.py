@@ -11,6 +11,7 @@ import numpy as np
 
 from tensorio.adapter.format import Scaled
 from tensorio.adapter.graph import Graph, Operator, Use
+from tensorio.adapter.quantizing import dequantized, rows_of
 from tensorio.codecs import Array
 from tensorio.codecs.base import regrouped
 from tensorio.tensor import Tensor
@@ -53,21 +54,29 @@ class Scaling(NamedTuple):
             needed[self.axis] = -(-shape[self.axis] // self.block)
         return all(tensor.size == 1 or list(tensor.shape) == needed for tensor in parameters)
 
-    def spread(self, parameter: Tensor, shape: tuple[int, ...]) -> Array:
-        """The scale or the zero point as float32, in a shape that broadcasts to `shape`."""
-        values = parameter.array().astype(np.float32)
-        if values.size == 1:
-            return values.reshape(())
-        if self.block:
-            return values.take(np.arange(shape[self.axis]) // self.block, self.axis)
-        return values.reshape(-1, *[1] * (len(shape) - 1 - self.axis % len(shape)))
+    def spread(self, parameter: Tensor, shape: tuple[int, ...], rows: range | None = None) -> Array:
+        """The scale or the zero point as float32, in a shape that broadcasts to `shape`, or to some `rows` of it."""
+        if parameter.size == 1:
+            return parameter.array().astype(np.float32).reshape(())
+        axis, rows = self.axis % len(shape), range(shape[0]) if rows is None else rows
+        if not self.block:
+            values = rows_of(parameter, rows) if axis == 0 else parameter.array()
+            return values.astype(np.float32).reshape(-1, *[1] * (len(shape) - 1 - axis))
+        blocks = np.asarray(rows if axis == 0 else range(shape[axis]), int) // self.block
+        if axis == 0:
+            rows = range(rows.start // self.block, -(-rows.stop // self.block))
+            blocks -= rows.start
+        return np.take(rows_of(parameter, rows).astype(np.float32), blocks, axis)
 
-    def values(self, tensor: Tensor) -> Array:
-        values = tensor.array().astype(np.float32)
-        if self.zero:
-            values -= self.spread(self.zero, tensor.shape)
-        values *= self.spread(self.scale, tensor.shape)
-        return values
+    def values(self, tensor: Tensor) -> Tensor:
+        def scaled(codes: Array, rows: range) -> Array:
+            values = codes.astype(np.float32)
+            if self.zero:
+                values -= self.spread(self.zero, tensor.shape, rows)
+            values *= self.spread(self.scale, tensor.shape, rows)
+            return values
+
+        return dequantized(tensor, scaled)
 
 
 class Packing(NamedTuple):
@@ -99,10 +108,13 @@ class Packing(NamedTuple):
     def spread(self, parameter: Tensor, shape: tuple[int, ...]) -> Array:
         return self._numbers(parameter).take(np.arange(self.columns) // self.block, 1)
 
-    def values(self, tensor: Tensor) -> Array:
-        zero = self.spread(self.zero, tensor.shape) if self.zero else 2 ** (self.bits - 1)
-        values: Array = (self._numbers(tensor)[:, : self.columns] - zero) * self.spread(self.scale, tensor.shape)
-        return values
+    def values(self, tensor: Tensor) -> Tensor:
+        def scaled() -> Array:
+            zero = self.spread(self.zero, tensor.shape) if self.zero else 2 ** (self.bits - 1)
+            values: Array = (self._numbers(tensor)[:, : self.columns] - zero) * self.spread(self.scale, tensor.shape)
+            return values
+
+        return Tensor.lazy(tensor.name, (self.rows, self.columns), np.dtype(np.float32), scaled)
 
 
 def scales(graph: Graph) -> dict[str, Scaled]:
@@ -113,8 +125,7 @@ def scales(graph: Graph) -> dict[str, Scaled]:
             continue
         scalings = set(_scalings(graph, tensor.name))
         if len(scalings) == 1 and (scaling := scalings.pop()) and scaling.fits(tensor.shape):
-            shape = (scaling.rows, scaling.columns) if isinstance(scaling, Packing) else tensor.shape
-            values = Tensor.lazy(tensor.name, shape, np.dtype(np.float32), partial(scaling.values, tensor))
+            values = scaling.values(tensor)
             step = partial(scaling.spread, scaling.scale, tensor.shape)
             found[tensor.name] = Scaled(values, step, [part.name for part in (scaling.scale, scaling.zero) if part])
     return found

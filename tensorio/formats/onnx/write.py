@@ -44,7 +44,7 @@ def write(name: str, changes: Changes, base: Onnx | None, options: WriteOptions)
     if base is None:
         raise needs_graph("onnx")
     layout = Layout.of(options)
-    if options.dtype is not None or options.dequantize:
+    if options.dtype is not None or options.dequantize or options.quantize:
         return _recast(name, changes, base, options, layout).files
     if layout:
         return Save(name, base, base.container, changes.edits).laid_out(layout).files

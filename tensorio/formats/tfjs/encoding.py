@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-import re
-from collections.abc import Callable, Collection, Mapping
-from fnmatch import translate
+from collections.abc import Callable, Collection
 
 import numpy as np
 
 from tensorio import codecs
+from tensorio.adapter.options import Quantize
+from tensorio.adapter.quantizing import requested
 from tensorio.codecs import Array
 from tensorio.codecs.affine import Affine
 from tensorio.errors import CastError, Error
@@ -17,9 +17,6 @@ from tensorio.formats.tfjs.entries import HALVES, STRINGS, UNQUANTIZED, quantiza
 from tensorio.host import threads
 from tensorio.schemas import fields, tfjs
 from tensorio.tensor import Tensor
-
-Quantize = str | Mapping[str, str] | None
-"""A quantization for all float tensors, or one for each pattern of names. The last pattern that matches wins."""
 
 _DTYPE_OF_KIND = {"float": "float32", "int": "int32", "bool": "bool", "complex": "complex64"}
 _SINGLE = UNQUANTIZED["float32"]
@@ -30,7 +27,7 @@ def stored(
     tensors: list[Tensor], quantize: Quantize = None, default: str | None = None, spared: Collection[str] = ()
 ) -> list[Tensor]:
     """The tensors under TensorFlow.js's codecs. `default` is the quantization of those that `quantize` leaves out."""
-    rules = _rules([tensor.name for tensor in tensors], quantize)
+    rules = requested(dict.fromkeys(tensor.name for tensor in tensors), quantize, tfjs.QUANTIZATIONS)
 
     def wanted(tensor: Tensor) -> str | None:
         if tensor.name in spared:
@@ -42,19 +39,6 @@ def stored(
         return rule or default
 
     return [_stored(tensor, wanted(tensor)) for tensor in tensors]
-
-
-def _rules(names: list[str], quantize: Quantize) -> dict[str, str]:
-    wanted: dict[str, str] = {}
-    known = set(names)
-    for pattern, kind in (quantize if isinstance(quantize, Mapping) else {"*": quantize} if quantize else {}).items():
-        if kind not in (*tfjs.QUANTIZATIONS, "none"):
-            raise Error(f"{kind!r} is not a quantization; choose from {', '.join(tfjs.QUANTIZATIONS)}, none")
-        matches = [pattern] if pattern in known - {"*"} else list(filter(re.compile(translate(pattern)).match, names))
-        if names and not matches:
-            raise Error(f"the pattern {pattern!r} matches no tensor, so it would quantize nothing")
-        wanted |= dict.fromkeys(matches, kind)
-    return wanted
 
 
 def _stored(tensor: Tensor, wanted: str | None) -> Tensor:

@@ -7,7 +7,6 @@ from typing import Any
 
 from tensorio.adapter.format import Example, Files, GraphFormat, Repaired, Scaled, needs_graph
 from tensorio.adapter.graph import Graph
-from tensorio.adapter.options import CastOptions
 from tensorio.adapter.parsed import Changes
 from tensorio.adapter.reader import Reader
 from tensorio.adapter.registry import register
@@ -16,7 +15,7 @@ from tensorio.codecs import DType
 from tensorio.errors import Finding
 from tensorio.files.source import Source
 from tensorio.formats import SUFFIXES
-from tensorio.formats.tflite import graph, read
+from tensorio.formats.tflite import graph, options, read
 from tensorio.formats.tflite.read import TFLite
 from tensorio.schemas import fields, tflite
 from tensorio.tensor import Tensor
@@ -30,7 +29,7 @@ class TFLiteFormat(GraphFormat[TFLite]):
     schema = tflite.File
     suffixes = SUFFIXES[name]
     signature = read.SIGNATURE
-    WriteOptions = CastOptions
+    WriteOptions = options.WriteOptions
 
     def recognises(self, head: bytes, names: Source) -> bool:
         return super().recognises(head, names) or read.is_bundle(head, names.entry)
@@ -82,7 +81,7 @@ class TFLiteFormat(GraphFormat[TFLite]):
 
         return precision.castable(parsed, dtype)
 
-    def write(self, name: str, changes: Changes, base: TFLite | None, options: CastOptions) -> Files:
+    def write(self, name: str, changes: Changes, base: TFLite | None, options: options.WriteOptions) -> Files:
         from tensorio.formats.tflite import write
 
         if base is None:

@@ -40,7 +40,7 @@ def _gate(gate: str) -> tuple[Parameter, Parameter]:
 
 def _lstm(first: int) -> dict[int, Parameter]:
     """From its input `first`: a matrix for each gate, a recurrent one for each, three peepholes, and the biases."""
-    found = {}
+    found: dict[int, Parameter] = {}
     for slot, gate in enumerate("ifgo", first):
         matrix, bias = _gate(gate)
         found |= {slot: matrix, slot + 4: matrix, slot + 11: bias}

@@ -10,6 +10,7 @@ import numpy as np
 
 from tensorio import codecs
 from tensorio.adapter.format import Scaled
+from tensorio.adapter.quantizing import dequantized
 from tensorio.codecs import Array
 from tensorio.codecs.linear import Linear, spread
 from tensorio.formats.tflite.constants import Site
@@ -114,7 +115,16 @@ def scales(parsed: TFLite) -> dict[str, Scaled]:
 
 
 def _scaled(parsed: TFLite, tensor: Tensor, scheme: Scheme) -> Scaled:
-    values = Tensor.lazy(tensor.name, tensor.shape, _SCALE, lambda: scheme.linear().values(tensor.array()))
+    def scaled(codes: Array, rows: range) -> Array:
+        linear = scheme.linear()
+        if codes.shape != tensor.shape:
+            linear = Linear(*(it[rows.start : rows.stop] if it.ndim and len(it) > 1 else it for it in linear))
+        return linear.values(codes)
+
+    if scheme.parameters:  # those of blocks are spread over the whole tensor at once
+        values = Tensor.lazy(tensor.name, tensor.shape, _SCALE, lambda: scheme.linear().values(tensor.array()))
+    else:
+        values = dequantized(tensor, scaled)
     parameters = [parsed.names[tensor.site.part, tensor.site.subgraph, index] for index in scheme.parameters]
     return Scaled(values, lambda: np.abs(scheme.linear().scale), parameters)
 

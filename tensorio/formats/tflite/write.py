@@ -8,16 +8,15 @@ from collections.abc import Callable
 from tensorio import codecs
 from tensorio.adapter import placing
 from tensorio.adapter.format import Files, build
-from tensorio.adapter.options import CastOptions
 from tensorio.adapter.parsed import Changes
 from tensorio.codecs import zipped
 from tensorio.errors import Error
 from tensorio.formats.archive import write as archives
 from tensorio.formats.archive.read import Member
-from tensorio.formats.flatbuffer_files import float_casts
 from tensorio.formats.tflite import precision, quantization, sparsity
 from tensorio.formats.tflite.constants import Part
 from tensorio.formats.tflite.draft import Draft
+from tensorio.formats.tflite.options import WriteOptions
 from tensorio.formats.tflite.read import Bundle, TFLite
 from tensorio.schemas import fields, flatbuffers, tflite
 from tensorio.schemas import zip as pkzip
@@ -26,21 +25,22 @@ from tensorio.tensor import Tensor
 _STYLE = archives.Style(alignment=16)
 
 
-def write(name: str, changes: Changes, base: TFLite, options: CastOptions) -> Files:
+def write(name: str, changes: Changes, base: TFLite, options: WriteOptions) -> Files:
     if changes.restructured:
         raise Error("tflite models cannot be saved with tensors added, removed, resized or of another type")
     _refuse_stale_codes(changes, base)
-    cast = float_casts(changes.tensors, options, "tflite", lambda dtype: precision.castable(base, dtype))
+    retyped = precision.planned(base, changes.tensors, options)
     edits: dict[Part, list[tuple[Tensor, Tensor]]] = defaultdict(list)
     external = []
     for old, new in zip(base.tensors, changes.tensors, strict=True):
         is_external = old.file != base.files[0]
         external.append(new if is_external else old)
-        if not is_external and (new := cast.get(old.name, new)) is not old:
+        new = retyped[old.name].stored if old.name in retyped else new
+        if not is_external and new is not old:
             edits[old.site.part].append((old, new))
     companions = {file: base.reader.source.read(file) for file in base.files[1:]}
     companions_edited = placing.overlaid(companions, Changes(external, base=base), base)
-    return {name: assembled(base, lambda draft: _model(draft, edits[draft.part])), **companions_edited}
+    return {name: assembled(base, lambda draft: _model(draft, edits[draft.part], retyped)), **companions_edited}
 
 
 def assembled(base: TFLite, model: Callable[[Draft], fields.Payload]) -> fields.Payload:
@@ -98,13 +98,13 @@ def _refuse_stale_codes(changes: Changes, base: TFLite) -> None:
                 )
 
 
-def _model(draft: Draft, edits: list[tuple[Tensor, Tensor]]) -> fields.Payload:
+def _model(draft: Draft, edits: list[tuple[Tensor, Tensor]], retyped: dict[str, precision.Change]) -> fields.Payload:
     with draft.part.reading():
         draft.replace([(old.site, _payload(draft, old, new)) for old, new in edits])
-        retyped = [(old.site, new.codec.dtype_name) for old, new in edits if new.dtype != old.dtype]
-        if not retyped:
+        changes = [(old.site, retyped[old.name]) for old, _ in edits if old.name in retyped]
+        if not changes:
             return draft.patched()
-        precision.rewire(draft, retyped)
+        precision.rewire(draft, changes)
         return draft.afresh()
 
 
