@@ -187,7 +187,7 @@ class Body(View):
             raise Malformed("the archive has no end record", len(data), kind="truncated", missing=1)
         if stop < start:
             raise Malformed(f"the end record makes the directory {start - stop:,} bytes longer than there is room for")
-        window_of(data, stop, min(len(data) - stop, _READ_AT_ONCE))  # one request, where the file is distant
+        window_of(data, stop, min(len(data) - stop, _READ_AT_ONCE))  # one request, where the file is remote
         return data[start:stop], stop
 
     def write(self, value: Any, /, *args: Any) -> Payload:

@@ -76,7 +76,9 @@ def write(name: str, changes: Changes, base: Checkpoint | None, options: WriteOp
     if base is None:
         return _created(name, tensors, changes.metadata, options.shard_size)
     if any(layout.is_cut for layout in base.layouts.values()):
-        raise Error("a checkpoint that is cut off cannot be saved as it is; `tensorio.convert` copies what is whole")
+        if base.index or tensors != base.tensors:
+            raise Error("a checkpoint that is cut off cannot be changed; `tensorio.convert` copies what is whole")
+        return {name: base.reader.source.data}
     if options.dtype is not None:
         tensors = [new if is_castable(old) else old for old, new in zip(changes.tensors, tensors, strict=True)]
         _require_float32_biases(tensors, set(changes.tensors))

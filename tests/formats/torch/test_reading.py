@@ -103,7 +103,7 @@ def test_every_dtype():
 @both_layouts
 def test_a_whole_module_has_the_names_of_its_state_dict(layout):
     net = Net()
-    net.body.owner = [net]  # a circle
+    net.body.owner = [net]  # a cycle
     model = tensorio.open(saved({"model": net, "epoch": 3}, **layout))
     assert list(contents(model).items()) == list(flattened({"model": net}).items())
     assert model.metadata["pickle_imports"][0] == f"{Net.__module__}.Net"
