@@ -10,6 +10,7 @@ import numpy as np
 
 from tensorio import codecs
 from tensorio.adapter.graph import is_mask
+from tensorio.adapter.parsed import Parsed
 from tensorio.codecs import Array, Codec
 from tensorio.errors import CastError, Error, Finding, FormatError, Note
 from tensorio.files.saving import Progress
@@ -79,13 +80,18 @@ def _bad_values(model: Model, float16: bool, progress: Progress | None) -> Itera
             counts = sum(filter(None, result), Counter[str]())
             if counts["zeros"]:
                 zeroed.append(tensor.name)
-            if (counts["NaN"] or counts["infinite"]) and (tensor.name in expected() or is_mask(tensor)):
+            if (counts["NaN"] or counts["infinite"]) and (tensor.name in expected() or _is_bare_mask(parsed, tensor)):
                 del counts["infinite"], counts["NaN"]
             if castable is not None and tensor.name not in castable:
                 del counts["float16-overflow"], counts["float16-underflow"]
             yield from _value_findings(tensor, file, counts)
     if model.unedited_rows():
         yield from zero_runs.findings(parsed, zeroed)
+
+
+def _is_bare_mask(parsed: Parsed, tensor: Tensor) -> bool:
+    """Whether a tensor looks like a mask, and no graph shows it to be a weight."""
+    return is_mask(tensor) and not any(map(parsed.graph.parameter, parsed.graph.consumers(tensor.name)))
 
 
 def _refused_cast(model: Model) -> Iterator[Finding]:

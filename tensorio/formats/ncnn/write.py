@@ -27,9 +27,9 @@ def write(name: str, changes: Changes, base: Ncnn | None, options: WriteOptions)
         raise needs_graph("ncnn")
     file, plan, tensors = base.container, base.plan, changes.tensors
     if options.dequantize:
-        from tensorio.formats.ncnn import floating
+        from tensorio.formats.ncnn import precision
 
-        file, plan, tensors = floating.dequantized(base, changes, options)
+        file, plan, tensors = precision.dequantized(base, changes, options)
     data = graph_as(name, base, file, plan)
     return files_of(name, base, data, weights_of(plan, tensors, options, base.weights), changes)
 

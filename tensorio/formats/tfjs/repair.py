@@ -10,7 +10,7 @@ from tensorio.adapter import padding
 from tensorio.adapter.format import Repaired, build, parse
 from tensorio.adapter.parsed import Changes
 from tensorio.adapter.registry import AnyFormat
-from tensorio.formats.tfjs import encoding, entries, graph, groups, layer_rules, layers, misfits, shards, write
+from tensorio.formats.tfjs import encoding, entries, graph, groups, layers, misfits, rules, shards, write
 from tensorio.formats.tfjs.entries import Entry
 from tensorio.formats.tfjs.layers import Config
 from tensorio.formats.tfjs.read import Tfjs
@@ -75,7 +75,7 @@ def _repair_topology(parsed: Tfjs) -> Iterator[str]:
             _respell_wiring(stated)
         if json.dumps(model) != before:
             yield "spelled the topology as TensorFlow.js reads it"
-        if renamed := _rename_weights(layers.layers_of(model), layer_rules.of_the_model(parsed.entries)):
+        if renamed := _rename_weights(layers.layers_of(model), rules.of_the_model(parsed.entries)):
             yield f"gave {counted(renamed, 'tensor')} the name that TensorFlow.js looks for"
 
 
@@ -128,7 +128,7 @@ def _rename_weights(listed: list[layers.Layer], weights: list[Entry]) -> int:
     slots = dict(layers.slots_of(listed))
     meant = {weight: name for weight, (name, _) in layers.owners(listed, [entry["name"] for entry in weights]).items()}
     claims = Counter(meant.values())
-    strays = [entry for entry in weights if layer_rules.slot_name(entry["name"], slots) not in slots]
+    strays = [entry for entry in weights if rules.slot_name(entry["name"], slots) not in slots]
     unambiguous = [entry for entry in strays if claims[meant.get(entry["name"], "")] == 1]
     for entry in unambiguous:
         entry["name"] = meant[entry["name"]]
