@@ -75,10 +75,6 @@ def write(name: str, changes: Changes, base: Checkpoint | None, options: WriteOp
     tensors = with_dtype(changes.tensors, options)
     if base is None:
         return _created(name, tensors, changes.metadata, options.shard_size)
-    if any(layout.is_cut for layout in base.layouts.values()):
-        if base.index or tensors != base.tensors:
-            raise Error("a checkpoint that is cut off cannot be changed; `tensorio.convert` copies what is whole")
-        return {name: base.reader.source.data}
     if options.dtype is not None:
         tensors = [new if is_castable(old) else old for old, new in zip(changes.tensors, tensors, strict=True)]
         _require_float32_biases(tensors, set(changes.tensors))
@@ -195,7 +191,11 @@ def _edited_files(tensors: list[Tensor], base: Checkpoint) -> tuple[dict[str, fi
 
 def _edited_file(layout: Layout, container: Any, changed: _Changed, added: Sequence[Tensor]) -> fields.Rope:
     if not (changed or added):
-        return build(layout.schema, container)
+        return (
+            fields.Rope([layout.reader.source.read(layout.file)]) if layout.is_cut else build(layout.schema, container)
+        )
+    if layout.is_cut:
+        raise Error("a checkpoint that is cut off cannot be changed; `tensorio.convert` copies what is whole")
     if isinstance(layout, Zipped):
         return _edited_archive(layout, changed, added)
     assert isinstance(layout, Streamed)
