@@ -6,8 +6,7 @@ import math
 import sys
 from collections.abc import Callable
 from functools import partial
-from operator import attrgetter
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -83,10 +82,6 @@ class Storage:
             return self.origin.lend(self.first + start, size)
         memory, offset = self.origin.lend(self.first, self.size)
         return memory, offset + start
-
-
-Row: TypeAlias = tuple[str, tuple[int, ...], Codec, Storage, int, int, Any]
-"""The arguments of a `Tensor`: name, shape, codec, storage, start, nbytes and site. Far quicker to make than one."""
 
 
 class Tensor:
@@ -276,9 +271,6 @@ class Tensor:
 
     def __repr__(self) -> str:
         return f"<Tensor {self.name!r}: {self.codec.dtype_name} {list(self.shape)}, {self.encoding}>"
-
-
-as_row: Callable[[Tensor], Row] = attrgetter("name", "shape", "codec", "storage", "start", "nbytes", "site")
 
 
 def end_of(tensor: Tensor) -> int:

@@ -15,7 +15,7 @@ from tensorio.errors import FormatError
 from tensorio.files import paths
 from tensorio.host.collector import Paused
 from tensorio.schemas import fields
-from tensorio.tensor import Row, Tensor, as_row
+from tensorio.tensor import Tensor
 
 _FORM = attrgetter("shape", "codec", "nbytes")
 
@@ -33,17 +33,13 @@ class Parsed:
     weights_only: bool
     """The format's `weights_only`, unless `read` has set it for this model."""
 
-    def __init__(self, container: Any, tensors: Sequence[Row] | Sequence[Tensor], files: Iterable[str] = ()) -> None:
+    def __init__(self, container: Any, tensors: Iterable[Tensor], files: Iterable[str] = ()) -> None:
         self.container = container
         self.files = list(files)
-        self.tensors = [Tensor(*each) if isinstance(each, tuple) else each for each in tensors]
+        self.tensors = list(tensors)
         """The tensors as they were read."""
         self.named: dict[str, Tensor] = {}
         """The same, by their unique names."""
-
-    @cached_property
-    def rows(self) -> dict[str, Row]:
-        return {name: as_row(tensor) for name, tensor in self.named.items()}
 
     @cached_property
     def graph(self) -> Graph:
