@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from numpy import ndarray
 
 from tensorio.codecs import Array, Plain
 from tensorio.errors import Error
-from tensorio.files import ranges
+from tensorio.files import places, ranges
 from tensorio.files.source import SourceLike
 from tensorio.host import threads
 from tensorio.host.collector import Paused
@@ -67,11 +67,11 @@ def load(
     progress: for a URL, called with the bytes fetched and the bytes in all.
     options: those of `open`.
     """
-    with _model_of(source, options) as model:
+    # The pause lasts until the model is closed, so that the collector never walks its header.
+    with nullcontext() if places.is_url(source) else Paused(), _model_of(source, options) as model:
         tensors, files = arranged(model, layout, select, dequantize), model.binding.source
         if files.store is None:
-            with Paused():
-                return _copies(tensors)
+            return _copies(tensors)
         # Remote bytes are taken in the order that they arrive, so that they need not wait in memory.
         with files.scheduled((tensor.payload for tensor in tensors), progress, small_first=False):
             stretches = threads.batches(tensors, lambda tensor: tensor.nbytes, _STRETCH)
