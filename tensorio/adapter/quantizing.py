@@ -26,7 +26,8 @@ BLOCK = 32
 _CODES = {"int8": (-127, 127), "int4": (-8, 7)}
 """Kernels for symmetric int8 overflow on -128."""
 _LEAST_VALUES = 1024
-_LEAST_PER_SCALE = 8
+_LEAST_PER_SCALE = 16
+"""With fewer values in a channel, as in a depthwise 3x3 kernel, its scale takes back much of what is saved."""
 _SLAB = 1 << 18
 """About how many values are handled at a time."""
 _SINGLE = np.dtype(np.float32)

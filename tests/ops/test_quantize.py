@@ -100,9 +100,9 @@ def test_only_large_weights_are_quantized(tmp_path):
 
 
 def test_a_kernel_with_few_inputs_gets_int8_for_int4(tmp_path):
-    kernels = {"depthwise": weights(128, 1, 3, 3), "pointwise": weights(16, 128, 1, 1), "up": weights(16, 8, 3, 3)}
+    kernels = {"depthwise": weights(128, 1, 5, 5), "pointwise": weights(16, 128, 1, 1), "up": weights(16, 8, 3, 3)}
     nodes = [
-        node("Conv", ["x", "depthwise"], ["a"], group=128),
+        node("Conv", ["x", "depthwise"], ["a"], group=128, pads=[1] * 4),
         node("Conv", ["a", "pointwise"], ["b"]),
         node("ConvTranspose", ["b", "up"], ["y"]),
     ]
@@ -193,6 +193,7 @@ def test_the_operator_set_rises_in_functions_too(tmp_path):
         ({}, [node("Resize", ["h", "s"], ["y"])], {"s": np.float32([1, 1, 2]), "opset": 10}, "would not mean"),
         ({}, [node("Upsample", ["h", "s"], ["y"])], {"s": np.float32([1, 1, 2]), "opset": 9}, "would not mean"),
         ({}, [node("Clip", ["h"], ["y"], max=6.0)], {"opset": 9}, "would not mean"),
+        ({}, [], {"opset": 6}, "other rules for broadcasting"),
         ({}, [], {"w": np.full((64, 64), np.nan, np.float32)}, "'w' holds NaN"),
         ({}, [], {"w": weights(64, 4)}, "no tensor can be quantized"),
         ({"quantize": "Q8_0"}, [], {}, "choose from int8, int4, none"),
@@ -217,7 +218,7 @@ def tflite_network(folder):
     steps = {"strideW": 1, "strideH": 1}
     kernel, bias = net.constant("kernel", normal(128, 3, 3, 8) / 8), net.constant("bias", normal(128, seed=1))
     edge = net.add("CONV_2D", [net.input, kernel, bias], (1, 4, 4, 128), "Conv2DOptions", **steps)
-    inputs = [edge, net.constant("depthwise", normal(1, 3, 3, 128, seed=2) / 3), bias]
+    inputs = [edge, net.constant("depthwise", normal(1, 5, 5, 128, seed=2) / 5), bias]
     edge = net.add("DEPTHWISE_CONV_2D", inputs, (1, 4, 4, 128), "DepthwiseConv2DOptions", depthMultiplier=1, **steps)
     net.dense(edge, net.constant("matrix", normal(4, 2048, seed=3) * np.float32([[0], [1e-3], [1], [1]])))
     return write_files(folder, {"m.tflite": net.packed()})

@@ -60,8 +60,9 @@ def raise_to(
     add: AddBefore,
 ) -> None:
     """Change `model`, in which each node has the given record."""
-    if not (own := version_of(parsed.as_read)):
-        raise Error(f"this needs operator set {version}, and the model does not use the standard operators")
+    advice = f"Export the model for set {version}, or raise it with `onnx.version_converter`"
+    if (own := version_of(parsed.as_read)) < _NUMPY_BROADCASTING:
+        raise Error(f"this needs operator set {version}, and set {own} has other rules for broadcasting. {advice}")
     for node, record in nodes:
         path = parsed.scopes.scopes[node.scope].path
         old = (path[0] == "functions" and version_of(parsed.as_read.functions[path[1]])) or own
@@ -70,7 +71,7 @@ def raise_to(
         if _changes_meaning(node, old, version) or not _respelled(node, record, old, version, add):
             raise Error(
                 f"this needs operator set {version}, where node {node.name!r} ({node.op}) would not mean what it does "
-                f"in set {old}. Export the model for set {version}, or raise it with `onnx.version_converter`"
+                f"in set {old}. {advice}"
             )
     for entry in (entry for holder in (model, *model.functions) for entry in holder.opset_import):
         if entry.domain in ("", "ai.onnx"):
@@ -84,7 +85,7 @@ def raise_to(
 def _changes_meaning(node: Node, old: int, new: int) -> bool:
     if node.op == "BatchNormalization" and len(node.outputs) > 1:  # which asked for training
         return old < 14 <= new
-    return old < _NUMPY_BROADCASTING or old < _CHANGED.get(node.op, 0) <= new
+    return old < _CHANGED.get(node.op, 0) <= new
 
 
 def _respelled(node: Node, record: protobuf.Record, old: int, new: int, add: AddBefore) -> bool:
