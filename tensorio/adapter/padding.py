@@ -16,8 +16,8 @@ _CHUNK = 1 << 20
 _TAIL = 1 << 12
 """How many bytes of the last tensor the surplus is compared with."""
 _TEXT, _END_OF_TEXT = rb"[ -~\t\r\n]", rb"[a-z\n]"
-_LEAST_TEXT = 16
-"""Fewer bytes of weights may read as text by chance."""
+_BY_CHANCE = 16
+"""Fewer bytes of weights may read as text, or be a few zeros, by chance."""
 
 
 def dropped(surplus: fields.Payload, where: str, before: Sequence[Tensor] | None = None) -> str:
@@ -27,10 +27,12 @@ def dropped(surplus: fields.Payload, where: str, before: Sequence[Tensor] | None
     checksum or a trailer rules that out, give the tensors that come `before` the surplus, in the order of the file.
     """
     data, tensors = fields.Rope([surplus]), [tensor for tensor in before or () if tensor.nbytes]
-    if _is_filler(data):
-        # With no tensor before them, zeros may have wiped out the list of tensors too.
-        is_spare = _filler_is_unlike(bytes(data[:4]), tensors[-1]) if tensors else before is None
-    elif len(data) <= _CHUNK and re.fullmatch(_TEXT + b"*", text := bytes(data).removeprefix(BOM_UTF8)):
+    text = bytes(data).removeprefix(BOM_UTF8) if len(data) <= _CHUNK else None
+    if before is not None and not tensors:  # the damage may lie in the list of tensors
+        is_spare = False
+    elif _is_filler(data):
+        is_spare = not tensors or _filler_is_unlike(data, tensors[-1])
+    elif text is not None and re.fullmatch(_TEXT + b"*", text):
         is_spare = not tensors or _text_is_unlike(text, tensors[-1])
     else:
         is_spare = False
@@ -54,15 +56,17 @@ def _is_as_long_as_weights(size: int, tensors: list[Tensor]) -> bool:
     return any(size * last.shape[0] % last.nbytes == 0 for last in matrices)
 
 
-def _filler_is_unlike(start: bytes, last: Tensor) -> bool:
-    tail = bytes(last.payload[-_TAIL:])
-    return len(start) == 4 and start not in tail and not tail.endswith(start[:1])
+def _filler_is_unlike(filler: fields.Rope, last: Tensor) -> bool:
+    start, tail = bytes(filler[:4]), bytes(last.payload[-_TAIL:])
+    # Whole values, or the imaginary half of one.
+    may_be_values = len(filler) < _BY_CHANCE and 2 * len(filler) * last.size % last.nbytes == 0
+    return len(start) == 4 and not may_be_values and start not in tail and not tail.endswith(start[:1])
 
 
 def _text_is_unlike(text: bytes, last: Tensor) -> bool:
     tail = bytes(last.payload[-_TAIL:])
-    if len(text) >= _LEAST_TEXT:
-        return not re.search(_TEXT + b"{%d}" % min(_LEAST_TEXT, len(tail)), tail)
+    if len(text) >= _BY_CHANCE:
+        return not re.search(_TEXT + b"{%d}" % min(_BY_CHANCE, len(tail)), tail)
     # A float32 whose last byte is a small letter or LF is above 1e20 or below 1e-31.
     is_float32 = last.codec.dtype_name == "float32" and last.is_view
     return is_float32 and bool(re.match(_END_OF_TEXT, text[-1:])) and not re.search(_END_OF_TEXT, tail[3::4])

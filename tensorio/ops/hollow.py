@@ -42,7 +42,7 @@ def findings(model: Model) -> Iterator[Finding]:
     # A model of several parts, or with code of its own, may add rows to what `vocab_size` says.
     is_plain = not any(re.search(r"auto_map|(?<!quantization)_config$|_vocab_size", key) for key in config)
     for tensor in embeddings:
-        if len(tensor.shape) == 2 and tensor.shape[0] != size:
+        if len(tensor.shape) == 2 and tensor.shape[0] != size and tensor.shape[1] > 1:  # packed codes are one column
             cause = f"tensor {tensor.name!r} has {tensor.shape[0]:,} rows, but {_CONFIG} says vocab_size {size:,}"
             cause = advised(f"{cause}, so transformers refuses it", "shape-mismatch") if is_plain else cause
             yield (Finding if is_plain else Note)("shape-mismatch", cause, entry, tensor=tensor.name)

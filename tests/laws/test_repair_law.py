@@ -22,14 +22,23 @@ from tests.support import exactly, write_files
 from tests.support.small_models import MAKERS, saved, weights
 
 CASES = int(os.environ.get("TENSORIO_EXAMPLES", 50))
+
+
+def torch_stream(arrays):
+    torch = pytest.importorskip("torch")
+    state = {name: torch.from_numpy(array) for name, array in arrays.items()}
+    return saved("m.pt", lambda path: torch.save(state, path, _use_new_zipfile_serialization=False))
+
+
 FORMS = {
     **MAKERS,
     "gguf-split": lambda arrays: saved("m-00001-of-00003.gguf", lambda path: tensorio.save(path, arrays)),
+    "torch-stream": torch_stream,
     "torch-sharded": lambda arrays: saved("m.bin.index.json", lambda path: tensorio.save(path, arrays, shard_size=1)),
 }
 BOM = b"\xef\xbb\xbf"
 PAGE = b"<br />\n<b>Warning</b>: Cannot modify header information\n"
-ENDINGS = ["dense", "dense", "zero tensor", "zero rows", "sparse", "ones", "small integers", "text"]
+ENDINGS = ["dense", "dense", "zero tensor", "zero rows", "one zero", "sparse", "ones", "small integers", "text"]
 """How the last tensor ends decides whether bytes that are pushed past it look like padding."""
 
 
@@ -41,6 +50,8 @@ def model(form, ending, seed=0):
         last[:] = 0
     elif ending == "zero rows":
         last[-8:] = 0
+    elif ending == "one zero":
+        last[-1, -1] = 0
     elif ending == "sparse":
         last[rng.random(last.shape) < 0.5] = 0
     elif ending == "ones":
@@ -180,7 +191,7 @@ def test_the_result_has_the_original_values_or_nothing_is_written(form, tmp_path
 
 
 def test_the_law_covers_every_format():
-    assert {tensorio.open(model(form, "dense")).format for form in FORMS} == set(registry.built_in())
+    assert {tensorio.open(model(form, "dense")).format for form in MAKERS} == set(registry.built_in())
 
 
 @pytest.mark.parametrize("form", ["tfjs-sharded", "safetensors-sharded", "torch-sharded"])
