@@ -10,7 +10,7 @@ from itertools import accumulate
 from tensorio.errors import Error
 from tensorio.model import counted
 from tensorio.schemas import fields
-from tensorio.tensor import Tensor
+from tensorio.tensor import Tensor, end_of
 
 _CHUNK = 1 << 20
 _TAIL = 1 << 12
@@ -40,6 +40,17 @@ def dropped(surplus: fields.Payload, where: str, before: Sequence[Tensor] | None
     if not is_spare or _is_as_long_as_weights(len(data), tensors):
         raise Error(f"the {amount} {where} may be another model or displaced weights, so nothing was written")
     return f"dropped the {amount} {where}"
+
+
+def require_empty_gaps(data: fields.Data, start: int, tensors: Sequence[Tensor]) -> None:
+    """Refuse to close gaps that hold data, since a wrong shape or offset leaves weights there.
+
+    `tensors` are in the order of the file's `data`, in which their values begin at `start`.
+    """
+    for tensor in tensors:
+        if start < (tensor.offset or 0):
+            dropped(data[start : tensor.offset], f"before tensor {tensor.name!r}")
+        start = max(start, end_of(tensor))
 
 
 def _is_filler(data: fields.Rope) -> bool:

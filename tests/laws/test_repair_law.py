@@ -206,6 +206,20 @@ def test_every_order_of_the_shards(form, tmp_path):
         assert not actions or values_of(target) == values_of(files), order
 
 
+@pytest.mark.parametrize("form", ["gguf", "safetensors", "npy"])
+def test_a_flipped_bit_in_a_header(form, tmp_path):
+    ((name, data),) = model(form, "dense").items()
+    bits = range(8 * (len(data) - 3 * 16 * 16 * 4))
+    for bit in random.Random(0).sample(bits, min(2 * CASES, len(bits))):
+        changed = bytearray(data)
+        changed[bit // 8] ^= 1 << bit % 8
+        try:
+            actions = tensorio.repair({name: changed}, tmp_path / name)
+        except tensorio.Error:
+            continue
+        assert not actions or values_of(tmp_path / name) == values_of({name: data}), (bit, actions)
+
+
 @pytest.mark.parametrize("ending", ENDINGS[1:])
 @pytest.mark.parametrize("form", ["safetensors", "npy", "tfjs"])
 def test_weights_that_were_pushed_past_the_end_are_not_taken_for_padding(form, ending, tmp_path):

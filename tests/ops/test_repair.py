@@ -122,7 +122,7 @@ SAFETENSORS = {
         {"n": "3", "l": "[true]"},
     ),
     "gap": (header_file({"a": entry_at(0), "b": entry_at(4)}, b"AB..CD"), {"a": b"AB", "b": b"CD"}, None),
-    "twins": (header_file({"a": entry_at(0), "b": entry_at(0)}, b"AB"), {"a": b"AB", "b": b"AB"}, None),
+    "same bytes": (header_file({"a": entry_at(0), "b": entry_at(0)}, b"AB"), {"a": b"AB", "b": b"AB"}, None),
     "zeros": (header_file(json.dumps({"a": entry_at(0)}).encode() + bytes(3), b"AB"), {"a": b"AB"}, None),
     "repeat": (header_file(TWICE % (b"v", json.dumps(entry_at(0)).encode()), b"AB"), {"a": b"AB"}, {"k": "v"}),
 }
@@ -144,6 +144,7 @@ def test_the_reference_refuses_a_safetensors_file_before_and_loads_it_after(faul
     "files",
     [
         header_file({"a": entry_at(0), "b": entry_at(1)}, b"ABC"),
+        header_file({"a": entry_at(0), "b": entry_at(4)}, b"AB\1\2CD"),
         header_file(TWICE % (b"w", json.dumps(entry_at(0)).encode()), b"AB"),
         header_file({"\ud800": entry_at(0)}, b"AB"),
     ],

@@ -21,13 +21,14 @@ def repaired(name: str, parsed: Gguf) -> Repaired:
     actions: list[str] = []
     entries = _retyped(_without_repeats(parsed.entries, actions), parsed.orders.plain, actions)
     for file, part in parsed.parts.items():
+        own = sorted((tensor for tensor in parsed.tensors if tensor.file == file), key=end_of)
         if len(part["surplus"]):
             if any(bytes(part["padding"] or b"")) or any(bytes(part["final_padding"])):
                 cause = "has surplus bytes, and others where padding belongs, so its weights may have been shifted"
                 raise parsed.reader.fault(("surplus",), cause, file, kind="surplus-bytes")
-            own = sorted((tensor for tensor in parsed.tensors if tensor.file == file), key=end_of)
             actions.append(padding.dropped(part["surplus"], f"after the last tensor of {file!r}", own))
         if rules.first_out_of_turn(part) is not None:
+            padding.require_empty_gaps(parsed.reader.source.read(file), part["data_start"], own)
             actions.append(f"put the tensors of {file!r} end to end, in the order that they are listed")
         keys = part["contents"]["entries"]
         if file != parsed.files[0] and (any(rules.mistyped(keys)) or any(metadata.repeats(keys))):

@@ -55,6 +55,7 @@ def _fixes(name: str, file: Any, parsed: Safetensors) -> Iterator[str]:
     if len(file["surplus"]):
         yield padding.dropped(file["surplus"], f"after the last tensor of {name!r}", own)
     if name in parsed.untiled:
+        padding.require_empty_gaps(parsed.reader.source.read(name), file["data_start"], own)
         yield f"laid the tensors of {name!r} end to end, each with bytes of its own"
 
 

@@ -64,7 +64,7 @@ def test_ggml_s_limits_themselves_are_sound(tmp_path):
         handmade([("k", 0, b"a"), ("other", 0, b"b"), ("k", 0, b"a")], ONE, DATA[:32]),
         handmade([("general.alignment", 10, struct.pack("<Q", 32))], ONE, DATA[:32]),
         handmade(tensors=[("v", [8], 0, 32), *ONE], data=DATA[:64]),
-        handmade(tensors=[*ONE, ("v", [8], 0, 64)], data=DATA[:96]),
+        handmade(tensors=[*ONE, ("v", [8], 0, 64)], data=DATA[:32] + bytes(32) + DATA[64:96]),
         handmade(tensors=ONE, data=DATA[:32] + b"more"),
         VERSION_1 + DATA[:32],
     ],
