@@ -82,7 +82,9 @@ class TorchFormat(Format[Checkpoint]):
         layout = parsed.layouts.get(parsed.files[0])
         if layout is None or layout.is_script or not (prefix or layout.is_cut):
             return None
-        return {layout.file: copying.extracted(layout, prefix, left_out)}
+        wanted = (t.payload for t in parsed.tensors if t.name.startswith(prefix) and t.name not in left_out)
+        with parsed.reader.source.scheduled(wanted):
+            return {layout.file: copying.extracted(layout, prefix, left_out)}
 
     def write(self, name: str, changes: Changes, base: Checkpoint | None, options: options.WriteOptions) -> Files:
         from tensorio.formats.torch import write
