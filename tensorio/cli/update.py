@@ -12,6 +12,7 @@ from argparse import ArgumentParser, Namespace
 
 import tensorio
 from tensorio.cli import common, options, verify
+from tensorio.cli.diff import add_scaled
 from tensorio.model import counted
 
 
@@ -22,6 +23,7 @@ def arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--like", metavar="OLD", help="the weights that the model was exported from: do as was done to them"
     )
+    add_scaled(parser)
     parser.add_argument("--dtype", help="the plain type for changed tensors that were quantized in blocks")
     options.add_selection(parser, "the weights are in PyTorch's axis order")
     options.add_format_options(parser, "ReadOptions")
@@ -33,11 +35,12 @@ def arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     given = options.selection(args) | common.open_options(args) | {"like": args.like, "dtype": args.dtype}
+    given["scaled"] = args.scaled
     given |= verify.gate(args, against_source=False)
     with (
         tensorio.open(args.model, **options.format_options(args), **common.open_options(args)) as model,
         common.progress_bar("Writing") as progress,
     ):
         changed = tensorio.update(model, args.tensors, args.output, overwrite=args.force, progress=progress, **given)
-    common.say(f"{counted(len(changed), 'tensor')} changed", args.output)
+    common.say("; ".join([f"{counted(len(changed), 'tensor')} changed", *changed.notes]), args.output)
     return 0

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import tensorio
 from tensorio import fuzz
 from tensorio.adapter import registry
-from tensorio.ops.diffing import ledger
+from tensorio.ops.diffing import pair
 from tests.support import corpus_path, missing, write_files
 from tests.support.small_models import NAMED_TENSORS, files_of, weights
 from tests.support.web_server import WebServer
@@ -142,8 +142,8 @@ def test_equal_tensors_may_be_stored_once():
     [lambda n: normal(4, 5, seed=n), lambda n: np.full((4, 5), 0.1, "f4"), lambda n: np.eye(1, 600, n).reshape(20, 30)],
 )
 def test_about_one_proof_per_tensor(make, monkeypatch):
-    proofs, agreement = [], ledger.agreement
-    monkeypatch.setattr(ledger, "agreement", lambda *args: proofs.append(1) or agreement(*args))
+    proofs, agreement = [], pair.agreement
+    monkeypatch.setattr(pair, "agreement", lambda *args: proofs.append(1) or agreement(*args))
     a = {f"a{n}": make(n) for n in range(600)}
     assert tensorio.diff(a, {f"b{n}": make(n).T.astype("f2") for n in reversed(range(600))}).same
     assert len(proofs) <= 2 * 600

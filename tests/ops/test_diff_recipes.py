@@ -95,26 +95,32 @@ def test_weight_norm(axis):
     assert "conv.weight_g" in unexplained(source | {"conv.weight_g": g * 1.01}, {"w": g * v / norms})
 
 
-def test_a_constant_factor():
+def test_a_constant_factor_must_be_explained():
     weight = normal(8, 6)
     for dtype in ("f4", "f2"):
-        (match,) = tensorio.diff({"q": weight}, {"w": (weight.T / np.float32(8**0.5)).astype(dtype)}).matches
-        assert "factor 0.353" in match.recipe
+        export = {"w": (weight.T / np.float32(8**0.5)).astype(dtype)}
+        (item,) = tensorio.diff({"q": weight}, export).unexplained
+        assert "0.353" in item.reason and "--scaled 'q'" in item.reason
+        for name in "qw":
+            (match,) = tensorio.diff({"q": weight}, export, scaled=name).matches
+            assert "factor 0.353" in match.recipe
     assert not tensorio.diff({"q": weight}, {"q": weight / 8}).same
-    assert not any(tensorio.diff({"q": weight}, {"w": weight * factor}).same for factor in (1.01, -1, 0))
+    assert not any(tensorio.diff({"q": weight}, {"w": weight * factor}).same for factor in (2, 255, 1.01, -1, 0))
+    assert not tensorio.diff({"q": weight}, {"w": weight * 0}, scaled="q").same
 
 
 def test_a_piece_with_a_factor():
     whole = normal(12, 4)
     q, k, v = np.split(whole, 3)
-    assert tensorio.diff({"qkv": whole}, {"q": q.T / 8, "k": k.T, "v": v.T}).same
-    assert unexplained({"qkv": whole}, {"q": q[::-1].T / 8, "k": k.T, "v": v.T}) == {"qkv", "q"}
+    assert not unexplained({"qkv": whole}, {"q": q.T / 8, "k": k.T, "v": v.T}, scaled="q")
+    assert unexplained({"qkv": whole}, {"q": q.T / 8, "k": k.T, "v": v.T}, scaled="k") == {"qkv", "q"}
+    assert unexplained({"qkv": whole}, {"q": q[::-1].T / 8, "k": k.T, "v": v.T}, scaled="q") == {"qkv", "q"}
 
 
 def test_a_tied_weight_that_only_the_second_has_twice():
     table = normal(9, 4)
     assert tensorio.diff({"embed": table}, {"embed": table, "head": table.T}).same
-    assert tensorio.diff({"embed": table}, {"embed": table, "head": table.T / 8}).same
+    assert tensorio.diff({"embed": table}, {"embed": table, "head": table.T / 8}, scaled="head").same
     assert unexplained({"embed": table, "head": normal(9, 4)}, {"embed": table, "head": table}) == {"head"}
 
 

@@ -319,7 +319,8 @@ class TestLike:
             "have no 'lora'": new | {"lora": normal(2)},
             "shape": new | {"b": normal(6)},
         }
-        faults["NaN"] = new | {"b": new["b"] * np.nan}
+        faults["NaN"] = old | {"b": new["b"] * np.nan}
+        faults["'unused' changed"] = new
         for message, given in faults.items():
             with pytest.raises(tensorio.Error, match=message):
                 run(export, old, given, exclude="table")

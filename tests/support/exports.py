@@ -67,13 +67,13 @@ class Attention(nn.Module):
         self.cross = nn.MultiheadAttention(16, 2, batch_first=True)
         self.norm = nn.LayerNorm(16)
         self.first = nn.Linear(16, 16)
-        self.scaled = nn.Parameter(torch.randn(7, 16))
+        self.bare = nn.Parameter(torch.randn(7, 16))
 
     def forward(self, x):
         x = self.normed(x)
         x = self.norm(x + self.attention(x, x, x, need_weights=False)[0])
         x = self.cross(x, x.tanh(), x.sigmoid(), need_weights=False)[0]
-        return nn.functional.linear(self.first(x).tanh(), self.scaled * 0.25)
+        return nn.functional.linear(self.first(x).tanh(), self.bare)
 
 
 def trained(net, seed):
@@ -115,15 +115,25 @@ def export(net, exporter, folder, x=None):
 
 def run(path, x):
     """What the format's own runtime computes, as a flat array."""
+    return run_all(path, [x])[0]
+
+
+def run_all(path, inputs):
     if path.suffix == ".onnx":
-        session = pytest.importorskip("onnxruntime").InferenceSession(path)
-        return session.run(None, {session.get_inputs()[0].name: x.numpy()})[0].ravel()
+        runtime = pytest.importorskip("onnxruntime")
+        options = runtime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = 1, 4
+        session = runtime.InferenceSession(path, options)
+        return [session.run(None, {session.get_inputs()[0].name: x.numpy()})[0].ravel() for x in inputs]
     ncnn = pytest.importorskip("ncnn")
     net = ncnn.Net()
     for shortcut in ("use_fp16_packed", "use_fp16_storage", "use_fp16_arithmetic", "use_bf16_storage"):
         setattr(net.opt, shortcut, False)
     assert net.load_param(str(path)) == 0 and net.load_model(str(path.with_suffix(".bin"))) == 0
-    unbatched = np.ascontiguousarray(x.numpy().squeeze(x.shape.index(1)))
-    with net.create_extractor() as extractor:
-        extractor.input("in0", ncnn.Mat(unbatched).clone())
-        return np.array(extractor.extract("out0")[1]).ravel()
+    outputs = []
+    for x in inputs:
+        unbatched = np.ascontiguousarray(x.numpy().squeeze(x.shape.index(1)))
+        with net.create_extractor() as extractor:
+            extractor.input("in0", ncnn.Mat(unbatched).clone())
+            outputs.append(np.array(extractor.extract("out0")[1]).ravel())
+    return outputs

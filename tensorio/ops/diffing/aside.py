@@ -6,59 +6,103 @@ import math
 
 import numpy as np
 
+from tensorio.adapter.graph import moving
 from tensorio.ops.diffing.sides import Side, Weight
 
 _NEUTRAL = (0.0, 1.0)
 _LEAST_POSITIONS = 4
-_PRINTED = 2e-6
-"""The precision of a number that a graph holds as text of seven digits."""
+_CONSTANT = "a constant of the graph"
+_WELL_KNOWN = (
+    math.pi,
+    2 * math.pi,
+    math.pi / 2,
+    math.sqrt(2 / math.pi),
+    0.044715,
+    1.702,
+    255,
+    math.log(2),
+    math.log(10),
+)
+"""Angles, the terms of GELU's approximations, the range of a pixel, and changes of base."""
 
 
-def is_counter(weight: Weight) -> bool:
-    return weight.size == 1 and weight.name.endswith("num_batches_tracked")
+def of_target(side: Side, weight: Weight) -> str | None:
+    """Why a tensor of a graph may be the exporter's own, or None if it must be a weight."""
+    if weight.name in side.constants or weight in side.numbers:
+        return _CONSTANT
+    if side.graph is None:
+        return None
+    if not weight.size:
+        return _CONSTANT
+    fill = side.fill(weight)
+    if weight.role is not None:
+        if weight.gates:
+            return _CONSTANT if fill == 0 and "in" not in weight.role.axes else None
+        return _CONSTANT if fill in _NEUTRAL and weight.is_vector else None
+    if fill is not None:
+        return _CONSTANT
+    if _is_mask(side, weight):
+        return "a mask"
+    return "an encoding of positions" if _encodes_positions(side, weight) else None
 
 
 def reason(side: Side, weight: Weight, other: Side) -> str | None:
     """Why a tensor that nothing on the `other` side accounts for is no weight, or None if it may be one."""
     if weight.name in side.scale_parameters or weight.name in other.scale_parameters:
         return "a scale or zero point"
-    if is_counter(weight):
+    if weight.is_counter:
         return "a count of batches"
-    if side.has_graph or weight.name in side.constants:
-        return _in_graph(side, weight)
-    if not other.has_graph or not weight.size or weight.kind in ("", "complex"):
+    if side.graph or weight.name in side.constants:
+        return of_target(side, weight)
+    if not other.graph or not weight.size or weight.kind in ("", "complex"):
         return None
     # An exporter works such buffers into the graph, or leaves them out.
     if weight.kind != "float" and _is_range(side, weight):
         return "positions"
     if _is_mask(side, weight):
         return "a mask"
-    if weight.size == 1 and _is_a_setting(side.fill(weight), other):
-        return "written into the graph"
-    if _changes_nothing(side, weight):
-        return "changes nothing"
-    return None
+    return "changes nothing" if _changes_nothing(side, weight) else None
 
 
-def _in_graph(side: Side, weight: Weight) -> str | None:
-    if weight.name in side.constants or not weight.size:
-        return "a constant of the graph"
-    fill = side.fill(weight)
-    is_gate_bias = fill == 0 and weight.role is not None and bool(weight.gates) and "in" not in weight.role.axes
-    if fill is not None and (
-        weight.role is None or is_gate_bias or (fill in _NEUTRAL and weight.is_vector and not weight.gates)
-    ):
-        return "a constant of the graph"
-    if weight.role is not None:
-        return None
-    if _is_mask(side, weight):
-        return "a mask"
-    return "an encoding of positions" if _encodes_positions(side, weight) else None
+def is_operand(side: Side, weight: Weight) -> bool:
+    """Whether a constant is one real number that the graph computes with, and no scale of a quantized result."""
+    if side.graph is None or weight.kind != "float" or weight.role or side.fill(weight) is None:
+        return False
+    if weight in side.numbers:
+        return not side.numbers[weight].weights  # a layer's numbers are its epsilon and its activation's
+    if weight.scaled:
+        return True
+    return any(not use.kind.decodes and 0 not in use.kind.exact for use in side.graph.consumers(weight.name, moving))
 
 
-def _is_a_setting(value: float | None, graph: Side) -> bool:
-    numbers = (number for operator in graph.operators for number in operator.numbers)
-    return value is not None and any(math.isclose(value, number, rel_tol=_PRINTED) for number in numbers)
+def is_round(side: Side, weight: Weight) -> bool:
+    """False for a tensor of one value that no programmer would write: it was trained, or computed from weights."""
+    size = abs(side.fill(weight) or 0.0)
+    if not 1e-4 < size < 1e4:  # an epsilon, or what masks a score
+        return True
+    share = max(side.share([weight]) / 2, 6e-7 if weight.is_recomputed else 1.5e-7)
+    is_coarse = share > 1e-5
+
+    def is_near(number: float, wanted: float, times: float = 1) -> bool:
+        return abs(number - wanted) <= number * share * times
+
+    def is_size(number: float, times: float) -> bool:
+        """In 16 bits every large number is near a whole one, so only the usual sizes of layers count."""
+        whole = round(number)
+        return (
+            0 < whole <= 1 << 14 and is_near(number, whole, times) and not (is_coarse and whole // (whole & -whole) > 5)
+        )
+
+    for number in (size, 1 / size):
+        if is_near(number, float(f"{number:.{0 if is_coarse else 3}e}")) or any(
+            is_near(number, it) for it in _WELL_KNOWN
+        ):
+            return True
+        if any(is_size(number**power, power) for power in (1, 2, 4)) or (
+            number < 10 and is_size(math.exp(number), number)
+        ):
+            return True
+    return False
 
 
 def _is_range(side: Side, weight: Weight) -> bool:
@@ -106,7 +150,7 @@ def _changes_nothing(side: Side, weight: Weight) -> bool:
     """A layer's bias of zeros, or part of a batch norm as it is before training."""
     if not weight.is_vector or side.fill(weight) not in _NEUTRAL:
         return False
-    layer = [other for other in (weight, *side.kin(weight)) if not is_counter(other)]
+    layer = [other for other in (weight, *side.siblings(weight)) if not other.is_counter]
     if any(other.statistic == "var" for other in layer) and side.fill(weight) == 1:
         return all(
             side.fill(other) == (other.statistic == "var" or other.name.endswith(("weight", "gamma")))

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,15 +11,17 @@ import numpy as np
 
 from tensorio.adapter.roles import Transform
 from tensorio.codecs import Array
-from tensorio.ops.diffing.ledger import NEAR, Ledger
-from tensorio.ops.diffing.recipes import Move, Read, Recipe, added, along, joined
+from tensorio.ops.diffing.pair import Found, Pair
+from tensorio.ops.diffing.recipes import Move, Read, Recipe, along, joined
 from tensorio.ops.diffing.sides import Weight
 from tensorio.ops.diffing.transforms import Shape, spaced
-from tensorio.ops.diffing.values import Values
+from tensorio.ops.diffing.values import Precision, Values
 
 _TORCH_ORDERS = ("ifgo", "rzn", "h")
 _MOST_SOURCES = 256
 """Among how many tensors of one shape a weight, or a pair of biases, is sought."""
+_FEW_SOURCES = 64
+"""The same, for a bare array that may have no gates at all."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Gates(Recipe):
             rows = len(tensors[0].array) // count
             for gate, shares in _blocks(self.order, len(names)):
                 terms = [tensors[share].viewed(along(0, gate * rows, (gate + 1) * rows)) for share in shares]
-                blocks.append(terms[0] if len(terms) == 1 else added(*terms))
+                blocks.append(terms[0] if len(terms) == 1 else _added(*terms))
         return joined(blocks)
 
     def steps(self) -> list[str]:
@@ -74,7 +76,7 @@ class Regate(Recipe):
                 if self.order.count(letter) == len(places):
                     places = [places[self.order[:position].count(letter)]]
                 terms = [values.viewed(along(0, place * rows, (place + 1) * rows)) for place in places]
-                blocks.append(terms[0] if len(terms) == 1 else added(*terms))
+                blocks.append(terms[0] if len(terms) == 1 else _added(*terms))
         return joined(blocks)
 
     def steps(self) -> list[str]:
@@ -110,95 +112,93 @@ class _Form(NamedTuple):
         return Transform(after=shape)
 
 
-def find(ledger: Ledger, target: Weight, unused_only: bool = False) -> bool:
-    if target.gates and ledger.first.has_graph and _from_other_form(ledger, target):
-        return True
-    return any(_in_form(ledger, target, form, unused_only) for form in _forms(ledger, target))
+class Search:
+    """`spare` are the sources that no target is a copy of."""
+
+    def __init__(self, pair: Pair, spare: Iterable[Weight]) -> None:
+        self._pair = pair
+        self._spare = [source for source in spare if source.kind == "float" and source.size]
+        self._by_shape: dict[Shape, list[Weight]] = defaultdict(list)
+        self._shapes = {source.shape for source in pair.sources}
+        for source in self._spare:
+            self._by_shape[source.shape].append(source)
+
+    def recipes(self, found: Found, own: list[Weight]) -> Iterator[Move]:
+        """For each form that a target may have, the nearest sources: of its `own` module, and then of any."""
+        target = found.target
+        if target.gates and self._pair.first.graph:
+            yield from self._from_other_forms(target)
+        for form in self._forms(target):
+            count = len(_torch_order(form.order))
+            rows, rest = divmod(target.size, form.directions * len(form.order) * (form.columns or 1))
+            shape = (count * rows, form.columns) if form.columns else (count * rows,)
+            sources = self._by_shape.get(shape, [])
+            # For a bare array, it takes a recurrent weight of the right shape to suggest that there are gates at all.
+            if rest or not (target.gates or ((count * rows, rows) in self._shapes and len(sources) <= _FEW_SOURCES)):
+                continue
+            if sources := [source for source in sources if source in own] or sources[:_MOST_SOURCES]:
+                yield from self._in_form(target, form, sources, rows)
+
+    def _from_other_forms(self, target: Weight) -> Iterator[Move]:
+        form = _Form.of(target)
+        for source in (source for source in self._spare if source.gates):
+            held = _Form.of(source)
+            has_gates = all(held.order.count(letter) >= form.order.count(letter) for letter in form.order)
+            fits = held[1:3] == form[1:3] and source.size * len(form.order) == target.size * len(held.order)
+            if has_gates and fits and source.size % (held.directions * len(held.order) * (held.columns or 1)) == 0:
+                yield Move(Regate(source.name, held, form.order), (target.size,), form.transform(target.shape))
+
+    def _forms(self, target: Weight) -> Iterator[_Form]:
+        shape = target.shape
+        if target.gates:
+            yield _Form.of(target)
+        elif not self._pair.second.graph and not self._pair.names.source(target):
+            # Bare arrays state nothing, so each order is accepted in the shape that runtimes which use it have.
+            if len(shape) == 3 and shape[0] <= 2:
+                yield from (_Form(order, shape[0], shape[2]) for order in ("iofg", "ifog", "zrn", "rzn"))
+                yield from (_Form(order, shape[0], 0) for order in ("ifog", "rznn") if shape[1] == 4)
+            if len(shape) == 2 and shape[0] <= 2:
+                yield from (_Form(order, shape[0], 0) for order in ("iofgiofg", "zrnzrn"))
+                yield _Form("zrnzrn", 1, 0)
+            if len(shape) == 2 and shape[0] != shape[1]:
+                yield _Form("zrn", 1, shape[0], transposed=True)
+            if len(shape) == 1:
+                yield _Form("ifgo", 1, 0)
+
+    def _in_form(self, target: Weight, form: _Form, sources: list[Weight], rows: int) -> Iterator[Move]:
+        first, count = self._pair.first, len(_torch_order(form.order))
+        sample = spaced(rows * (form.columns or 1), 16)
+        wanted = form.blocks(self._pair.second.values(target).numbers())[..., sample]
+        table = np.array([first.values(source).numbers().reshape(count, -1)[:, sample] for source in sources])
+        for takes_pairs in (True, False) if len(set(form.order)) == len(form.order) and not form.columns else (False,):
+            names, left, directions = [source.name for source in sources], table, []
+            for blocks in wanted:
+                numbers = _nearest(left, blocks, form, takes_pairs or len(set(form.order)) < len(form.order))
+                # Where names tell the two biases or the two directions apart, values may not say otherwise.
+                directions.append(tuple(sorted((names[number] for number in numbers), key=lambda name: "_hh" in name)))
+                if len(names) >= 2 * len(numbers):  # of equal sources, the other direction takes another
+                    left, names = np.delete(left, numbers, 0), [name for name in names if name not in directions[-1]]
+            directions.sort(key=lambda names: all("reverse" in name or "backward" in name for name in names))
+            yield Move(Gates(tuple(directions), form.order), (target.size,), form.transform(target.shape))
 
 
-def _from_other_form(ledger: Ledger, target: Weight) -> bool:
-    form = _Form.of(target)
-    for source in (source for source in ledger.unused() if source.gates and source.kind == "float"):
-        held = _Form.of(source)
-        has_gates = all(held.order.count(letter) >= form.order.count(letter) for letter in form.order)
-        fits = held[1:3] == form[1:3] and source.size * len(form.order) == target.size * len(held.order)
-        if has_gates and fits and source.size % (held.directions * len(held.order) * (held.columns or 1)) == 0:
-            move = Move(Regate(source.name, held, form.order), form.transform(target.shape))
-            if ledger.attempt(target, move):
-                return True
-    return False
-
-
-def _forms(ledger: Ledger, target: Weight) -> Iterator[_Form]:
-    shape = target.shape
-    if target.gates:
-        yield _Form.of(target)
-    elif not ledger.second.has_graph and not ledger.namesake(target):
-        # Bare arrays state nothing, so each order is accepted in the shape that runtimes which use it have.
-        if len(shape) == 3 and shape[0] <= 2:
-            yield from (_Form(order, shape[0], shape[2]) for order in ("iofg", "ifog", "zrn", "rzn"))
-            yield from (_Form(order, shape[0], 0) for order in ("ifog", "rznn") if shape[1] == 4)
-        if len(shape) == 2 and shape[0] <= 2:
-            yield from (_Form(order, shape[0], 0) for order in ("iofgiofg", "zrnzrn"))
-            yield _Form("zrnzrn", 1, 0)
-        if len(shape) == 2 and shape[0] != shape[1]:
-            yield _Form("zrn", 1, shape[0], transposed=True)
-        if len(shape) == 1:
-            yield _Form("ifgo", 1, 0)
-
-
-def _in_form(ledger: Ledger, target: Weight, form: _Form, unused_only: bool) -> bool:
-    count = len(_torch_order(form.order))
-    rows, rest = divmod(target.size, form.directions * len(form.order) * (form.columns or 1))
-    shape = (count * rows, form.columns) if form.columns else (count * rows,)
-    sources = ledger.shaped(shape)
-    # For a bare array, it takes a recurrent weight of the right shape to suggest that there are gates at all.
-    if rest or not (target.gates or (ledger.shaped((count * rows, rows)) and len(sources) <= _MOST_SOURCES // 4)):
-        return False
-    if unused_only or len(sources) > _MOST_SOURCES:
-        sources = [source for source in sources if source.name not in ledger.used][:_MOST_SOURCES]
-    if not sources:
-        return False
-    sources = sorted(sources, key=lambda source: source.name in ledger.used)
-    stored = ledger.second.values(target).numbers()
-    sample = spaced(rows * (form.columns or 1), 16)
-    wanted = form.blocks(stored)[..., sample]
-    table = np.array([ledger.first.values(source).numbers().reshape(count, -1)[:, sample] for source in sources])
-    names, directions, is_near = [source.name for source in sources], [], True
-    for blocks in wanted:
-        distance, numbers = _nearest(table, blocks, form, unused_only)
-        directions.append(tuple(names[number] for number in numbers))
-        is_near &= distance <= NEAR * np.abs(blocks).mean()
-        if len(names) >= 2 * len(numbers):  # of equal sources, the other direction takes another
-            table, names = np.delete(table, numbers, 0), [name for name in names if name not in directions[-1]]
-    if len(directions) == 2:  # where names tell the directions, values may not say otherwise
-        directions.sort(key=lambda names: all("reverse" in name or "backward" in name for name in names))
-    move = Move(Gates(tuple(directions), form.order), form.transform(target.shape))
-    if ledger.prove(target, move):
-        return True
-    if unused_only:
-        ledger.misses.pop(target, None)
-    if is_near or unused_only:
-        ledger.consider(target, move, math.inf if target.gates or len(shape) > 1 else NEAR)
-    return False
-
-
-def _nearest(table: Array, wanted: Array, form: _Form, pairs_only: bool) -> tuple[float, tuple[int, ...]]:
+def _nearest(table: Array, wanted: Array, form: _Form, takes_pairs: bool) -> tuple[int, ...]:
     """The source, or pair of biases, whose gates are nearest. Order is ignored, to find swapped ones too."""
-    options: list[tuple[float, tuple[int, ...]]] = []
-    for count in (2, 1) if not form.columns and len(table) > 1 else (1,):
-        if count == 1 and (len(set(form.order)) < len(form.order) or (options and pairs_only)):
-            continue
-        terms = (table,) if count == 1 else (table[:, None], table[None, :])
-        shape = (len(table),) * count
-        blocks = [sum(terms[share][..., gate, :] for share in shares) for gate, shares in _blocks(form.order, count)]
-        gaps = np.array([[np.broadcast_to(np.abs(one - other).mean(-1), shape) for one in blocks] for other in wanted])
-        in_order = np.trace(gaps) / len(wanted)
-        distances = np.nan_to_num(gaps.min(axis=1).mean(axis=0) + in_order / 16, nan=np.inf)
-        if count == 2:
-            np.fill_diagonal(distances, np.inf)
-        options.append((float(distances.min()), tuple(map(int, np.unravel_index(distances.argmin(), shape)))))
-    return min(options, key=lambda option: option[0], default=(math.inf, (0,)))
+    count = 2 if takes_pairs and len(table) > 1 else 1
+    terms = (table,) if count == 1 else (table[:, None], table[None, :])
+    shape = (len(table),) * count
+    blocks = [sum(terms[share][..., gate, :] for share in shares) for gate, shares in _blocks(form.order, count)]
+    gaps = np.array([[np.broadcast_to(np.abs(one - other).mean(-1), shape) for one in blocks] for other in wanted])
+    in_order = np.trace(gaps) / len(wanted)
+    distances = np.nan_to_num(gaps.min(axis=1).mean(axis=0) + in_order / 16, nan=np.inf)
+    if count == 2:
+        np.fill_diagonal(distances, np.inf)
+    return tuple(map(int, np.unravel_index(distances.argmin(), shape)))
+
+
+def _added(a: Values, b: Values) -> Values:
+    total = a.numbers().astype(np.float64) + b.numbers()
+    return Values(total, Precision(), a.reach() + b.reach() + np.abs(total) * 2.0**-23)
 
 
 def _torch_order(order: str) -> str:

@@ -1,292 +1,191 @@
-"""Solving for the batch norm that an exporter folded: which tensors it had, and which epsilon."""
+"""The batch norm that an exporter folded: which tensors it had, and which epsilon."""
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cached_property
-from itertools import islice, takewhile
-from operator import eq
-from typing import NamedTuple
+from dataclasses import replace
 
 import numpy as np
 
 from tensorio.codecs import Array
-from tensorio.ops.diffing.ledger import Ledger
-from tensorio.ops.diffing.recipes import FoldedBias, Norm
+from tensorio.ops.diffing.pair import NEAR, Pair
+from tensorio.ops.diffing.recipes import FoldedBias, Norm, reshaped
 from tensorio.ops.diffing.sides import Weight
-from tensorio.ops.diffing.values import ARITHMETIC, Values
 
-LARGEST_EPSILON = 0.1
+_USUAL_EPSILONS = (1e-5, 1e-3, 1e-4, 1e-6, 1e-8, 0.0, 1e-2)
+_LARGEST_EPSILON = 0.1
 _ANY_EPSILON = 2e-3
 """Above this an epsilon must be a round number. Otherwise a variance that is off by a constant would pass for one."""
-_USUAL_EPSILONS = (1e-5, 1e-3)
-_MOST_TRIED = 32
+_SAMPLE = 16
+"""How many channels are compared to rank candidates."""
+_MOST_TRIED = 8
+_MOST_UNNAMED = 128
+"""Among how many vectors of one size a batch norm is sought if no names show one."""
 
 
-class Bounds(NamedTuple):
-    """For each channel, the least and the greatest factor that the values allow."""
-
-    low: Array
-    high: Array
-
-    @classmethod
-    def of_ratio(cls, found: Array, reach: Array, source: Array) -> Bounds:
-        """What each value of `source` may have been multiplied by to come within `reach` of `found`."""
-        middle, radius = found / source, reach / np.abs(source)
-        low, high = middle - radius, middle + radius
-        if not source.all():  # zero stays zero under any factor
-            free = (source == 0) & (np.abs(found) <= reach)
-            low = np.where(source == 0, np.where(free, -np.inf, np.inf), low)
-            high = np.where(source == 0, np.where(free, np.inf, -np.inf), high)
-        return cls(low, high)
-
-    def widened(self, share: float) -> Bounds:
-        return Bounds(
-            self.low * np.where(self.low > 0, 1 - share, 1 + share),
-            self.high * np.where(self.high > 0, 1 + share, 1 - share),
-        )
-
-    def within(self, other: Bounds) -> Bounds:
-        return Bounds(np.fmax(self.low, other.low), np.fmin(self.high, other.high))
-
-    def hold(self, factors: Array) -> bool:
-        return bool(((self.low <= factors) & (factors <= self.high)).all())
-
-
-class Solution(NamedTuple):
-    """A batch norm's tensors, and the range of epsilons with which they fit."""
-
-    gain: Weight | None
-    variance: Weight
-    least: float
-    most: float
-
-    def norms(self) -> Iterator[Norm]:
-        """The recipe with each epsilon that is worth a proof, the likeliest first."""
-        usual = [epsilon for epsilon in _USUAL_EPSILONS if self.least <= epsilon <= self.most]
-        rounded = [
-            epsilon
-            for epsilon in round_numbers(self.least, self.most)
-            if epsilon <= _ANY_EPSILON or epsilon == float(f"{epsilon:.0e}")
-        ]
-        for epsilon in dict.fromkeys([*usual, *rounded[:4]]):
-            yield self.norm(epsilon)
-
-    def norm(self, epsilon: float) -> Norm:
-        return Norm(self.gain.name if self.gain else None, self.variance.name, epsilon, (self.least, self.most))
-
-
-def round_numbers(low: float, high: float, near: float | None = None) -> list[float]:
-    """Numbers of a range, those with the fewest digits first. Of each length, the nearest to `near` or the middle."""
-    near = (low + high) / 2 if near is None else near
-    numbers = [10.0 ** round(math.log10(near))] if near > 0 else []
-    numbers += [0.0, *(float(f"{near:.{digits}e}") for digits in range(9))]
-    return [number for number in dict.fromkeys(numbers) if low <= number <= high]
+def nearest(table: Array, wanted: Array) -> list[int]:
+    """The rows of a table that are typically near some values: the nearest, and those that are about as near."""
+    wanted = wanted[..., : table.shape[1]]
+    gaps = np.abs(table - wanted) / np.fmax(np.abs(wanted), np.abs(table))
+    distances = np.median(np.where(table == wanted, 0, np.nan_to_num(gaps, nan=1)), axis=1)
+    rows = np.flatnonzero(distances <= min(3 * distances.min(initial=1) + 1e-3, NEAR))
+    return [int(row) for row in rows[np.argsort(distances[rows], kind="stable")][:_MOST_TRIED]]
 
 
 class Norms:
     """The vectors of the first side. Where names show which form a batch norm, only those are tried together."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-        self._by_size: dict[int, list[Weight]] = defaultdict(list)
-        self._named: dict[int, list[Weight]] = defaultdict(list)
-        self._vectors: dict[Weight, Array] = {}
+    def __init__(self, pair: Pair, spare: Sequence[Weight]) -> None:
+        self._pair, self._first = pair, pair.first
+        self._spare: dict[int, list[Weight]] = defaultdict(list)
+        self._variances: dict[int, list[Weight]] = defaultdict(list)
         self._tables: dict[int, Array] = {}
-        self._variances: dict[int, Array] = {}
-        for source in ledger.sources:
+        self._named: dict[int, tuple[list[Norm], Array]] = {}
+        self._distinct: dict[int, list[int]] = {}
+        for source in spare:
             if source.kind == "float" and source.size and source.is_vector:
-                self._by_size[source.size].append(source)
-                if source.statistic == "var" and any(kin.statistic == "mean" for kin in ledger.first.kin(source)):
-                    self._named[source.size].append(source)
-
-    def of_size(self, size: int) -> list[Weight]:
-        """The vectors of a size, the unused first."""
-        return sorted(self._by_size.get(size, ()), key=lambda source: source.name in self._ledger.used)
-
-    def table(self, size: int) -> Array:
-        """The values of the vectors of a size, a row for each."""
-        if size not in self._tables:
-            self._tables[size] = np.array([self.vector(source) for source in self._by_size[size]])
-        return self._tables[size]
-
-    def within(self, bounds: Bounds) -> list[Weight]:
-        """The vectors whose every value lies within bounds."""
-        size = len(bounds.low)
-        if size not in self._by_size:
-            return []
-        table = self.table(size)
-        rows = np.flatnonzero((bounds.low[0] <= table[:, 0]) & (table[:, 0] <= bounds.high[0]))
-        return [self._by_size[size][row] for row in rows if bounds.hold(table[row])]
-
-    @cached_property
-    def coarsest(self) -> float:
-        """The relative error that any two of the vectors could bring into a factor."""
-        return self._share([source for sources in self._by_size.values() for source in sources])
-
-    @property
-    def is_named(self) -> bool:
-        """Whether names show which vectors form batch norms."""
-        return bool(self._named)
+                self._spare[source.size].append(source)
+        for source in pair.sources:
+            if source.statistic == "var" and source.kind == "float" and source.size and source.is_vector:
+                self._variances[source.size].append(source)
 
     def has_size(self, size: int) -> bool:
-        return size in self._by_size
+        return size in self._spare or size in self._variances
 
-    def vector(self, source: Weight | None, absent: float = 0.0) -> Array:
-        if source is None:
-            return np.array([absent])
-        if source not in self._vectors:
-            self._vectors[source] = self._ledger.first.values(source).numbers().astype(np.float64).ravel()
-        return self._vectors[source]
+    def vectors_near(self, wanted: Array) -> list[Weight]:
+        """The spare vectors that could be some values, other than those of batch norms."""
+        size = len(wanted)
+        near = [self._spare[size][row] for row in nearest(self._table(size), wanted)] if size in self._spare else []
+        return [it for it in near if not any(other.statistic for other in (it, *self._first.siblings(it)))]
 
-    def _parameters(self, variance: Weight) -> list[Weight]:
-        """The gain and the shift of a named batch norm, in the order that frameworks' names for them suggest."""
-        kin = [
-            other for other in self._ledger.first.kin(variance) if other.size == variance.size and other.kind == "float"
-        ]
-        found = [other for other in kin if not other.statistic]
-        return sorted(found, key=lambda other: other.name.endswith(("bias", "beta")))
+    def _table(self, size: int) -> Array:
+        if size not in self._tables:
+            self._tables[size] = np.array([self._first.values(it).vector()[:_SAMPLE] for it in self._spare[size]])
+        return self._tables[size]
 
-    # The scale
+    # Which tensors
 
-    def solve(self, bounds: Bounds, layer: str) -> Iterator[Solution]:
-        """The batch norms whose scale can lie within the bounds. Those named most like `layer` come first."""
-        size = len(bounds.low)
-        pairs = self._named_pairs(size, layer) if self._named else self._any_pairs(bounds)
-        return islice(filter(None, (self.fitted(gain, variance, bounds) for gain, variance in pairs)), _MOST_TRIED)
+    def near(self, scale: Array, biases: Sequence[Weight], families: frozenset[str]) -> list[Norm]:
+        """The norms that could multiply by about `scale`. One of the targets `biases` may be what the norm adds."""
+        norms, table = self.named(len(scale))
+        if not self._variances:
+            return list(self._unnamed(scale, biases))
+        rows = [row for row, norm in enumerate(norms) if self._first.weights[norm.variance].family in families]
+        if own := [norms[rows[row]] for row in nearest(table[rows], scale)]:
+            return own
+        # Untrained norms are all alike, and one stands for the others.
+        rows = self._distinct_rows(len(scale))
+        return [norms[rows[row]] for row in nearest(table[rows], scale)]
 
-    def _named_pairs(self, size: int, layer: str = "") -> Iterator[tuple[Weight | None, Weight]]:
-        def rank(variance: Weight) -> tuple[bool, int]:
-            return variance.name in self._ledger.used, -sum(takewhile(bool, map(eq, variance.name, layer)))
+    def _distinct_rows(self, size: int) -> list[int]:
+        if size not in self._distinct:
+            rows: dict[tuple[Weight, ...], int] = {}
+            for row, norm in enumerate(self.named(size)[0]):
+                names = FoldedBias(None, norm).sources
+                rows.setdefault(tuple(self._pair.index.equals(self._first.weights[name])[0] for name in names), row)
+            self._distinct[size] = list(rows.values())
+        return self._distinct[size]
 
-        for variance in sorted(self._named.get(size, ()), key=rank):
-            parameters = self._parameters(variance)
-            # Of two, the names say which is the gain. A lone one may be either.
-            gains = parameters[:1] if parameters and parameters[-1].name.endswith(("bias", "beta")) else parameters
-            yield from ((gain, variance) for gain in gains)
-            if len(parameters) < 2:
-                yield None, variance
+    def named(self, size: int) -> tuple[list[Norm], Array]:
+        """The norms of a size that names show, and the first values of their scales."""
+        if size not in self._named:
+            norms = [norm for variance in self._variances.get(size, ()) for norm in self._with_variance(variance)]
+            table = np.array([norm.make(self._first.named).array[:_SAMPLE] for norm in norms])
+            self._named[size] = norms, table.reshape(len(norms), min(size, _SAMPLE))
+        return self._named[size]
 
-    def _any_pairs(self, bounds: Bounds) -> list[tuple[Weight | None, Weight]]:
-        """The difference between two channels' variances does not depend on the epsilon, so it can be looked up."""
-        size = len(bounds.low)
-        if size < 2 or size not in self._by_size:
-            return []
-        vectors, table = self._by_size[size], self.table(size)
-        if size not in self._variances:
-            # A vector of ones would pass for a variance, and so turn any small factor into a batch norm.
-            self._variances[size] = np.flatnonzero((table.min(axis=1) >= 0) & (np.ptp(table, axis=1) > 0))
-        tightest = np.argsort((bounds.high - bounds.low) / np.abs(bounds.high + bounds.low))[:8]
-        few = Bounds(bounds.low[tightest], bounds.high[tightest]).widened(self.coarsest)
-        gains = np.vstack([table[:, tightest], np.ones(len(tightest))])
-        rows = self._variances[size]
-        keys = table[rows, tightest[0]] - table[rows, tightest[1]]
-        order = np.argsort(keys)
-        least, most = _sums(gains, few)
-        starts = keys[order].searchsorted(least[:, 0] - most[:, 1])
-        stops = keys[order].searchsorted(most[:, 0] - least[:, 1], "right")
-        pairs: list[tuple[Weight | None, Weight]] = []
-        for number in np.flatnonzero((stops > starts) & np.isfinite(least).all(axis=1)):
-            near = rows[order[starts[number] : stops[number]]]
-            low, high = _epsilons(gains[number], table[near][:, tightest], few)
-            gain = vectors[number] if number < len(vectors) else None
-            pairs += [(gain, vectors[row]) for row in near[low <= high] if row != number]
-        used = self._ledger.used
-        return sorted(pairs, key=lambda pair: (pair[1].name in used, pair[0] is None or pair[0].name in used))
+    def _with_variance(self, variance: Weight) -> Iterator[Norm]:
+        parts = [it for it in self._first.siblings(variance) if it.size == variance.size and it.kind == "float"]
+        others: list[str | None] = [part.name for part in parts if not (part.statistic or part.is_bias)]
+        shifts = [part.name for part in parts if part.is_bias]
+        for mean in (part.name for part in parts if part.statistic == "mean"):
+            if shifts or len(others) < 2:
+                yield Norm(others[0] if others else None, shifts[0] if shifts else None, mean, variance.name)
+            else:  # the names do not tell the gain from the shift
+                yield Norm(others[0], others[1], mean, variance.name)
+                yield Norm(others[1], others[0], mean, variance.name)
 
-    def fitted(self, gain: Weight | None, variance: Weight, bounds: Bounds) -> Solution | None:
-        wide = bounds.widened(self._share([gain, variance]))
-        least, most = _epsilons(self.vector(gain, 1.0), self.vector(variance), wide)
-        return Solution(gain, variance, float(least), float(most)) if least <= most else None
-
-    def nearest(self, scale: Array) -> Solution | None:
-        """For a scale that no batch norm gives: the unused one that comes nearest, if names show any."""
-        pairs = [pair for pair in self._named_pairs(len(scale)) if pair[1].name not in self._ledger.used]
-        solutions = [Solution(gain, variance, 1e-5, 1e-5) for gain, variance in pairs]
-        return min(solutions, key=lambda item: np.median(np.abs(self.scale(item, 1e-5) - scale)), default=None)
-
-    def scale(self, solution: Solution, epsilon: float) -> Array:
-        scale: Array = self.vector(solution.gain, 1.0) / np.sqrt(self.vector(solution.variance) + epsilon)
-        return scale
-
-    def _share(self, sources: Sequence[Weight | None]) -> float:
-        return ARITHMETIC + 2 * self._ledger.first.share([source for source in sources if source])
-
-    # The bias
-
-    def terms(self, solution: Solution, weight: Weight | None) -> list[list[Weight | None]]:
-        """What could be the layer's bias, the mean and the shift. `weight` is the layer's, if there is a layer."""
-        size, first = solution.variance.size, self._ledger.first
-        if not self._named:
-            others = [source for source in self.of_size(size) if source not in solution[:2]]
-            free = [source for source in others if source.name not in self._ledger.used or first.fill(source) == 0]
-            return [[None, *free] if weight else [None], [*free], [*free, None]]
-        norm = [solution.variance, *first.kin(solution.variance)]
-        near = first.kin(weight) if weight and weight.family in first.families else self.of_size(size) if weight else []
-        biases = [other for other in near if other.shape == (size,) and other not in norm and not other.statistic]
-        shifts = [other for other in self._parameters(solution.variance) if other is not solution.gain]
-        return [
-            [*biases, None],
-            [other for other in norm if other.statistic == "mean" and other.size == size],
-            [*shifts] or [None],
-        ]
-
-    def biases(
-        self, solution: Solution, bounds: Bounds, weight: Weight | None, targets: Sequence[tuple[Weight, Values]]
-    ) -> Iterator[tuple[Weight, FoldedBias]]:
-        """The recipes that could give one of some targets as the bias of a solution, each with its target."""
-        biases, means, shifts = self.terms(solution, weight)
-        if not (means and targets):
+    def _unnamed(self, scale: Array, biases: Sequence[Weight]) -> Iterator[Norm]:
+        size = len(scale)
+        vectors = self._spare.get(size, [])
+        if not 2 <= len(vectors) <= _MOST_UNNAMED or size < 2:
             return
-        size = solution.variance.size
-        share = 2 * self._share([*solution[:2], *means, *shifts])
-        ends = self.scale(solution, solution.least), self.scale(solution, solution.most)
-        known = Bounds(np.fmin(*ends), np.fmax(*ends)).widened(share)
-        few = np.argsort(known.high - known.low)[:4]
+        table, scale = self._table(size), scale[:_SAMPLE]
+        gains, names = np.vstack([table, np.ones(len(scale))]), [*(vector.name for vector in vectors), None]
+        # A vector of ones would pass for a variance, and so turn any small factor into a batch norm.
+        variances = np.flatnonzero((table.min(axis=1) >= 0) & (np.ptp(table, axis=1) > 0))
+        products = gains[:, None] / np.sqrt(table[variances] + _USUAL_EPSILONS[0])
+        for row in nearest(products.reshape(-1, len(scale)), scale)[:2]:
+            gain, variance = row // len(variances), variances[row % len(variances)]
+            for target in biases[:_MOST_TRIED]:
+                mean, shift = _mean_and_shift(table, scale, self._pair.second.values(target).vector())
+                yield Norm(names[gain], names[shift], vectors[mean].name, vectors[variance].name)
 
-        def table(sources: list[Weight | None]) -> Array:
-            return np.array([np.broadcast_to(self.vector(source), size)[few] for source in sources])
+    def layer_biases(self, weight: Weight | None, norm: Norm) -> list[str | None]:
+        """What could be the bias of the layer before a norm. `weight` is that layer's, if there is a layer."""
+        size = self._first.weights[norm.variance].size
+        if weight is None:
+            return [None]
+        is_named = weight.family in self._first.families and self._variances
+        near = self._first.siblings(weight) if is_named else self._spare.get(size, [])[:_MOST_UNNAMED]
+        taken = FoldedBias(None, norm).sources
+        biases = [it.name for it in near if it.shape == (size,) and it.kind == "float" and it.name not in taken]
+        return [*biases, None]
 
-        scale, radius = (known.high + known.low)[few] / 2, (known.high - known.low)[few] / 2
-        mean_table, shift_table = table(means)[:, None], table(shifts)
-        for bias in biases:
-            centred = table([bias]) - mean_table
-            expected = centred * scale + shift_table
-            slack = np.abs(centred) * radius + share * (
-                np.abs(mean_table * scale) + np.abs(shift_table) + np.abs(expected)
-            )
-            for target, values in targets:
-                found, reach = values.numbers().ravel(), values.reach().ravel() + self._ledger.atol
-                fits = (np.abs(expected - found[few]) <= slack + reach[few]).all(axis=-1)
-                for row, column in np.argwhere(fits)[:_MOST_TRIED]:
-                    mean, shift = means[row], shifts[column]
-                    if mean is None or len({bias, mean, shift} - {None}) < 1 + bool(bias) + bool(shift):
-                        continue
-                    # A bias that is stored more exactly than its weight tells more of the epsilon.
-                    b, m, s = self.vector(bias), self.vector(mean), self.vector(shift)
-                    terms = (np.abs(b) + np.abs(m)) * np.abs(ends[0]) + np.abs(s)
-                    both = bounds.within(Bounds.of_ratio(found - s, reach + terms * share / 2, b - m))
-                    tighter = self.fitted(solution.gain, solution.variance, both)
-                    for norm in tighter.norms() if tighter else ():
-                        yield (
-                            target,
-                            FoldedBias(bias.name if bias else None, mean.name, shift.name if shift else None, norm),
-                        )
+    # Which epsilon
+
+    def with_epsilons(self, norm: Norm, scale: Array, weight: Weight | None, biases: Sequence[Weight]) -> list[Norm]:
+        """A norm with each epsilon that is worth a proof. A bias tells best, as it is small and seldom rounded."""
+        usual, solved = self._candidates(norm, scale, np.ones(len(scale)))
+        for target in biases:
+            if fitting := self.biases_giving(norm, scale, weight, target):
+                closest = min(usual, key=lambda it: np.abs(it.make(self._first.named).array - scale).sum())
+                return list(dict.fromkeys([*(bias.norm for bias in fitting), closest]))
+        return usual + solved
+
+    def biases_giving(self, norm: Norm, scale: Array, weight: Weight | None, target: Weight) -> list[FoldedBias]:
+        """The recipes by which a norm that multiplies by about `scale` gives a target as its bias."""
+
+        def fitting(bias: str | None, norms: list[Norm]) -> list[FoldedBias]:
+            recipes = (FoldedBias(bias, it) for it in norms)
+            return [it for it in recipes if self._pair.gap(target, reshaped(it, (target.size,), target.shape))]
+
+        found, mean, shift = self._pair.second.values(target), self._vector(norm.mean), self._vector(norm.shift)
+        added = found.vector() - shift
+        doubt = (found.reach().ravel() + np.abs(shift) * 2.0**-23) / np.abs(added)
+        for bias in self.layer_biases(weight, norm):
+            centred = self._vector(bias) - mean
+            if np.median(np.abs(added - centred * scale) - NEAR * np.abs(added) - found.reach().ravel()) <= 0:
+                usual, solved = self._candidates(norm, added / centred, doubt)
+                if recipes := fitting(bias, usual) or fitting(bias, solved)[:1]:
+                    return recipes
+        return []
+
+    def _candidates(self, norm: Norm, scale: Array, doubt: Array) -> tuple[list[Norm], list[Norm]]:
+        """A norm with the usual epsilons, and with roundings of the one that gives `scale`, known to a `doubt`."""
+        sums = (self._vector(norm.gain, 1.0) / scale) ** 2
+        weights = np.nan_to_num((sums * doubt) ** -2, posinf=0)
+        epsilon = float(
+            np.nansum(np.where(weights > 0, (sums - self._vector(norm.variance)) * weights, 0)) / weights.sum()
+        )
+        roundings = dict.fromkeys(
+            float(f"{epsilon:.{digits}e}") for digits in range(5 if epsilon < _ANY_EPSILON else 1)
+        )
+        solved = [it for it in roundings if 0 < it <= _LARGEST_EPSILON and it not in _USUAL_EPSILONS]
+        return [replace(norm, epsilon=it) for it in _USUAL_EPSILONS], [replace(norm, epsilon=it) for it in solved]
+
+    def _vector(self, name: str | None, absent: float = 0.0) -> Array:
+        return np.array([absent]) if name is None else self._first.named(name).vector()
 
 
-def _sums(gain: Array, bounds: Bounds) -> tuple[Array, Array]:
-    """For each channel, the range of `variance + epsilon` for which `gain / sqrt(that)` is within the bounds."""
-    low = np.maximum(np.where(gain < 0, -bounds.high, bounds.low), 0)
-    high = np.where(gain < 0, -bounds.low, bounds.high)
-    least, most = np.where(high > 0, (gain / high) ** 2, np.inf), (gain / low) ** 2
-    # A gain of zero gives zero, whatever the rest.
-    is_zero, allows_zero = gain == 0, (bounds.low <= 0) & (bounds.high >= 0)
-    return np.where(is_zero, np.where(allows_zero, 0, np.inf), least), np.where(is_zero, np.inf, most)
-
-
-def _epsilons(gain: Array, variance: Array, bounds: Bounds) -> tuple[Array, Array]:
-    """The range of epsilons that suit every channel."""
-    least, most = _sums(gain, bounds)
-    return np.maximum((least - variance).max(axis=-1), 0), np.minimum((most - variance).min(axis=-1), LARGEST_EPSILON)
+def _mean_and_shift(table: Array, scale: Array, found: Array) -> tuple[int, int]:
+    """The rows of a table for which `(bias - mean) * scale + shift` is nearest to `found`. One past them is none."""
+    few = slice(4)
+    options = np.vstack([table[:, few], np.zeros_like(scale[few])])
+    partial = options - table[:, None, few] * scale[few] - found[few]
+    # The layer's own bias is mostly absent, and among many vectors it would take too long to find.
+    biases = options if len(table) <= _MOST_UNNAMED // 2 else options[-1:]
+    errors = np.min([np.abs(partial + bias * scale[few]).sum(axis=-1) for bias in biases], axis=0)
+    mean, shift = np.unravel_index(np.nan_to_num(errors, nan=np.inf).argmin(), errors.shape)
+    return int(mean), int(shift)

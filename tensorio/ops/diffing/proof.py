@@ -11,7 +11,7 @@ import numpy as np
 from tensorio.codecs import Array
 from tensorio.host import threads
 from tensorio.ops.diffing.transforms import spaced
-from tensorio.ops.diffing.values import BELOW, Values, power_of_two, widened
+from tensorio.ops.diffing.values import BELOW, Precision, Values, power_of_two, widened
 
 _TILE = 1 << 17
 """How many values are compared at a time: few enough to stay in the cache, even if one side is transposed."""
@@ -57,6 +57,15 @@ def agreement(a: Values, b: Values, atol: float = 0.0) -> Gap | None:
         return real and imaginary and max(real, imaginary)
     gap = _Proof(a, b, atol).run()
     return None if gap and gap.error > atol and (_is_stretched(a, b) or _is_stretched(b, a)) else gap
+
+
+def is_rounding_of(new: Values, old: Values) -> bool:
+    """Whether `new` values are the `old` ones, exactly or as a narrower float type holds them."""
+    precision = Precision(new.precision.unit, new.precision.tiny, new.precision.truncated)
+    is_narrower = new.kind == old.kind == "float" and new.array.itemsize < old.array.itemsize
+    is_wider = new.kind == old.kind == "float" and new.array.itemsize > old.array.itemsize >= 4
+    exact = Values(old.array, Precision(unit=old.precision.unit, tiny=old.precision.tiny) if is_wider else Precision())
+    return agreement(Values(new.array, precision if is_narrower else Precision()), exact) is not None
 
 
 def worst(a: Values, b: Values) -> Worst | None:

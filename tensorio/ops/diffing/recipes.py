@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from tensorio.adapter.roles import Transform
 from tensorio.codecs import Array
+from tensorio.ops.diffing.transforms import Shape, transforms
 from tensorio.ops.diffing.values import ARITHMETIC, Precision, Values
 
 Read: TypeAlias = Callable[[str], Values]
 """Gives the values of a source tensor by its name."""
+R = TypeVar("R", bound="Recipe")
 
 
 class Recipe:
@@ -29,6 +31,16 @@ class Recipe:
     def steps(self) -> list[str]:
         """What is done to the chief source, in order."""
         raise NotImplementedError
+
+    def chain(self) -> Iterator[Recipe]:
+        """The recipe, and those that it builds on."""
+        yield self
+
+    def find(self, kind: type[R]) -> R | None:
+        return next((step for step in self.chain() if isinstance(step, kind)), None)
+
+    def __str__(self) -> str:
+        return "; ".join(self.steps()) or "none"
 
 
 @dataclass(frozen=True)
@@ -56,12 +68,21 @@ class Step(Recipe):
     def sources(self) -> tuple[str, ...]:
         return self.of.sources
 
+    def chain(self) -> Iterator[Recipe]:
+        yield self
+        yield from self.of.chain()
+
 
 @dataclass(frozen=True)
 class Move(Step):
-    """The last step of every recipe that is tried: into the shape of the tensor that it is to give."""
+    """The last step of every recipe that is tried: from the `shape` that it has so far into that of its target."""
 
+    shape: Shape
     transform: Transform
+
+    @property
+    def is_copy(self) -> bool:
+        return isinstance(self.of, Take)
 
     def make(self, read: Read) -> Values:
         values = self.of.make(read)
@@ -69,6 +90,18 @@ class Move(Step):
 
     def steps(self) -> list[str]:
         return self.of.steps() + ([] if self.transform == Transform() else [str(self.transform)])
+
+
+def moves(recipe: Recipe, shape: Shape, wanted: Shape) -> list[Move]:
+    """A recipe that gives `shape`, followed by each transform to the `wanted` one."""
+    return [Move(recipe, shape, change) for change in transforms(shape, wanted)]
+
+
+def reshaped(recipe: Recipe, shape: Shape, wanted: Shape) -> Move:
+    return Move(recipe, shape, Transform(after=None if shape == wanted else wanted))
+
+
+# Moving values
 
 
 @dataclass(frozen=True)
@@ -88,7 +121,7 @@ class Cut(Step):
 class Repeat(Step):
     """What an exporter makes of a row that is looked up for every position."""
 
-    shape: tuple[int, ...]
+    shape: Shape
 
     def make(self, read: Read) -> Values:
         return self.of.make(read).viewed(lambda array: np.broadcast_to(array, self.shape))
@@ -114,6 +147,9 @@ class Join(Recipe):
         return [*each, f"join with {', '.join(self.sources[1:])} along axis {self.axis}"]
 
 
+# Multiplying them
+
+
 class Channels(NamedTuple):
     """A shape that sets a weight's channels apart: channel `(g, c)` has the values `[g, :, c, :]`."""
 
@@ -123,12 +159,21 @@ class Channels(NamedTuple):
     inner: int
 
     @classmethod
-    def of_axis(cls, shape: tuple[int, ...], axis: int) -> Channels:
+    def of_axis(cls, shape: Shape, axis: int) -> Channels:
         return cls(1, math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]))
+
+    @classmethod
+    def one(cls, size: int) -> Channels:
+        return cls(1, 1, 1, size)
 
     @property
     def total(self) -> int:
         return self.groups * self.each
+
+    @property
+    def length(self) -> int:
+        """How many values each channel has."""
+        return self.outer * self.inner
 
 
 @dataclass(frozen=True)
@@ -137,74 +182,77 @@ class Times(Step):
 
     def make(self, read: Read) -> Values:
         values = self.of.make(read)
-        return _scaled(values, Channels(1, 1, 1, values.array.size), np.array([self.factor]), ARITHMETIC)
+        return _scaled(values, Channels.one(values.array.size), np.array([self.factor]), ARITHMETIC)
 
     def steps(self) -> list[str]:
         return [*self.of.steps(), f"multiply by the constant factor {self.factor:.7g}"]
 
 
 @dataclass(frozen=True)
-class WeightNorm(Step):
-    """Each channel is scaled to the length that `lengths` has for it."""
+class Product(Step):
+    """Each channel is multiplied by a value of the tensor `by`: a layer scale or, with a value each, a mask."""
 
     channels: Channels
-    lengths: str
+    by: str
 
     @property
     def sources(self) -> tuple[str, ...]:
-        return (*self.of.sources, self.lengths)
+        return (*self.of.sources, self.by)
 
     def make(self, read: Read) -> Values:
-        values, lengths = self.of.make(read), read(self.lengths)
-        share = self.share(self.channels) + lengths.precision.share + values.precision.share
-        return _scaled(values, self.channels, _vector(lengths) / self.norms(values, self.channels), share)
-
-    @staticmethod
-    def norms(values: Values, channels: Channels) -> Array:
-        split = values.numbers().reshape(channels)
-        norms: Array = np.sqrt(np.einsum("gaci,gaci->gc", split, split, dtype=np.float64)).ravel()
-        return norms
-
-    @staticmethod
-    def share(channels: Channels) -> float:
-        """The error of a sum in float32 grows with its length."""
-        return ARITHMETIC * (1 + math.sqrt(channels.outer * channels.inner) / 2)
+        by = read(self.by)
+        return _scaled(self.of.make(read), self.channels, by.numbers(), ARITHMETIC + by.precision.share)
 
     def steps(self) -> list[str]:
-        return [*self.of.steps(), f"apply weight norm with {self.lengths}"]
+        return [*self.of.steps(), f"multiply by {self.by}"]
+
+
+@dataclass(frozen=True)
+class WeightNorm(Product):
+    """Each channel is scaled to the length that `by` has for it."""
+
+    def make(self, read: Read) -> Values:
+        values, lengths = self.of.make(read), read(self.by)
+        # The error of a sum in float32 grows with its length.
+        share = ARITHMETIC * (1 + math.sqrt(self.channels.length) / 2)
+        share += lengths.precision.share + values.precision.share
+        return _scaled(values, self.channels, lengths.vector() / channel_lengths(values, self.channels), share)
+
+    def steps(self) -> list[str]:
+        return [*self.of.steps(), f"apply weight norm with {self.by}"]
+
+
+def channel_lengths(values: Values, channels: Channels) -> Array:
+    split = values.numbers().reshape(channels)
+    lengths: Array = np.sqrt(np.einsum("gaci,gaci->gc", split, split, dtype=np.float64)).ravel()
+    return lengths
 
 
 @dataclass(frozen=True)
 class Norm(Recipe):
-    """What a batch norm multiplies by. `gain` is None if it has no parameters."""
+    """A batch norm. As a recipe it gives what the norm multiplies by. One without parameters has no gain or shift."""
 
     gain: str | None
+    shift: str | None
+    mean: str
     variance: str
-    epsilon: float
-    epsilons: tuple[float, float]
-    """The least and the greatest epsilon that would fit as well."""
+    epsilon: float = 1e-5
 
     @property
     def sources(self) -> tuple[str, ...]:
         return (self.variance,) if self.gain is None else (self.gain, self.variance)
 
     def make(self, read: Read) -> Values:
-        scale = 1 / np.sqrt(_vector(read(self.variance)) + self.epsilon)
+        scale = 1 / np.sqrt(read(self.variance).vector() + self.epsilon)
         share = ARITHMETIC + sum(read(name).precision.share for name in self.sources)
-        return Values(scale if self.gain is None else scale * _vector(read(self.gain)), Precision(relative=share))
-
-    def steps(self) -> list[str]:
-        return [f"scale of {self}"]
+        return Values(scale if self.gain is None else scale * read(self.gain).vector(), Precision(relative=share))
 
     @property
-    def is_settled(self) -> bool:
-        """Whether no other epsilon that people use would fit."""
-        least, most = self.epsilons
-        is_round = self.epsilon == float(f"{self.epsilon:.0e}")
-        return least == most or (is_round and self.epsilon / 2 <= least and most <= self.epsilon * 2)
-
-    def __str__(self) -> str:
+    def title(self) -> str:
         return f"batch norm ({', '.join(self.sources)}, epsilon {self.epsilon:.6g})"
+
+    def steps(self) -> list[str]:
+        return [f"scale of {self.title}"]
 
 
 @dataclass(frozen=True)
@@ -216,12 +264,16 @@ class Fold(Step):
     def sources(self) -> tuple[str, ...]:
         return (*self.of.sources, *self.norm.sources)
 
+    def chain(self) -> Iterator[Recipe]:
+        yield from super().chain()
+        yield self.norm
+
     def make(self, read: Read) -> Values:
         scale = self.norm.make(read)
         return _scaled(self.of.make(read), self.channels, scale.array, scale.precision.share)
 
     def steps(self) -> list[str]:
-        return [*self.of.steps(), f"fold {self.norm}"]
+        return [*self.of.steps(), f"fold {self.norm.title}"]
 
 
 @dataclass(frozen=True)
@@ -229,38 +281,28 @@ class FoldedBias(Recipe):
     """What a batch norm adds, with the `bias` of the layer before it, if that has one."""
 
     bias: str | None
-    mean: str
-    shift: str | None
     norm: Norm
 
     @property
     def sources(self) -> tuple[str, ...]:
-        return (*filter(None, (self.bias, self.shift)), self.mean, *self.norm.sources)
+        return (*filter(None, (self.bias, self.norm.shift)), self.norm.mean, *self.norm.sources)
+
+    def chain(self) -> Iterator[Recipe]:
+        yield from (self, self.norm)
 
     def make(self, read: Read) -> Values:
         scale = self.norm.make(read)
-        bias, mean, shift = (_vector(read(name)) if name else 0.0 for name in (self.bias, self.mean, self.shift))
+        names = self.bias, self.norm.mean, self.norm.shift
+        bias, mean, shift = (read(name).vector() if name else 0.0 for name in names)
         share = scale.precision.share + max(read(name).precision.share for name in self.sources)
         # The terms may cancel, so the error goes with their size and not with the result's.
         terms = (np.abs(bias) + np.abs(mean)) * np.abs(scale.array) + np.abs(shift)
         return Values((bias - mean) * scale.array + shift, Precision(), terms * share)
 
     def steps(self) -> list[str]:
-        named = ", ".join(filter(None, (self.shift, self.mean)))
-        return [f"fold {self.norm} into a bias, with {named}"]
-
-
-def norm_of(move: Move) -> Norm | None:
-    step = move.of.norm if isinstance(move.of, Fold | FoldedBias) else move.of
-    return step if isinstance(step, Norm) else None
-
-
-def with_epsilon(move: Move, epsilon: float) -> Move:
-    """A recipe that has a batch norm, with just this epsilon."""
-    old = norm_of(move)
-    assert old
-    norm = Norm(old.gain, old.variance, epsilon, (epsilon, epsilon))
-    return Move(replace(move.of, norm=norm) if isinstance(move.of, Fold | FoldedBias) else norm, move.transform)
+        return [
+            f"fold {self.norm.title} into a bias, with {', '.join(filter(None, (self.norm.shift, self.norm.mean)))}"
+        ]
 
 
 def along(axis: int, start: int, stop: int) -> Callable[[Array], Array]:
@@ -274,15 +316,6 @@ def joined(parts: Sequence[Values], axis: int = 0) -> Values:
         return Values(np.concatenate([part.array for part in parts], axis), first.precision, None, first.storage)
     numbers = np.concatenate([part.numbers() for part in parts], axis)
     return Values(numbers, Precision(), np.concatenate([part.reach() for part in parts], axis))
-
-
-def added(a: Values, b: Values) -> Values:
-    total = a.numbers().astype(np.float64) + b.numbers()
-    return Values(total, Precision(), a.reach() + b.reach() + np.abs(total) * 2.0**-23)
-
-
-def _vector(values: Values) -> Array:
-    return values.numbers().astype(np.float64).ravel()
 
 
 def _scaled(values: Values, channels: Channels, scale: Array, share: float) -> Values:

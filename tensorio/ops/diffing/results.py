@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tensorio.adapter.roles import Transform
 from tensorio.ops.diffing import aside
-from tensorio.ops.diffing.ledger import Ledger, Miss
+from tensorio.ops.diffing.formulas import Formula
+from tensorio.ops.diffing.pair import NEAR, Found, Pair, Proof
 from tensorio.ops.diffing.proof import worst
-from tensorio.ops.diffing.recipes import Cut, Move, Times
+from tensorio.ops.diffing.recipes import Cut, Join, Move, Norm, Repeat, Times
+from tensorio.ops.diffing.search import with_duplicates
 from tensorio.ops.diffing.sides import Side, Weight
+
+FEW_VALUES = 16
+"""A tensor of no more values may have been worked into the scalars of a graph."""
 
 
 class Match(NamedTuple):
@@ -29,6 +34,8 @@ class Match(NamedTuple):
     """Its steps in words."""
     sources: tuple[str, ...] = ()
     """Every tensor that it reads."""
+    placed: bool = True
+    """Whether a name or the graph shows that the sources belong where `b` is used, and that way round."""
 
 
 class Unexplained(NamedTuple):
@@ -40,6 +47,8 @@ class Unexplained(NamedTuple):
     error: float | None = None
     """The largest difference, if the two can be compared value by value."""
     relative: float | None = None
+    layer: str = ""
+    """A name that the differences of one layer share."""
 
 
 class SetAside(NamedTuple):
@@ -62,99 +71,234 @@ class Difference(NamedTuple):
         """Whether each weight has its match."""
         return not self.unexplained
 
+    @property
+    def unplaced(self) -> list[Match]:
+        """The matches that rest on values alone. They would match as well if they had changed places."""
+        return [match for match in self.matches if not match.placed]
 
-def words(recipe: Move) -> str:
-    return "; ".join(recipe.steps()) or "none"
 
-
-def collected(ledger: Ledger, equals: dict[Weight, Weight], subset: bool) -> Difference:
-    """`equals` has the unused sources that equal a used one."""
-    first, second = ledger.first, ledger.second
-    result = Difference([], [], [])
-    for target, proofs in ledger.proofs.items():
-        for recipe, gap in proofs:
-            sources = recipe.sources
-            result.matches.append(
-                Match(sources[0], target.name, recipe.transform, gap.error, gap.relative, words(recipe), sources)
-            )
-    by_source = {name: match for match in result.matches for name in match.sources} if equals else {}
-    for source, equal in equals.items():
-        told = f"equal to {equal.name}, and stored once"
-        result.matches.append(by_source[equal.name]._replace(a=source.name, recipe=told, sources=(source.name,)))
-    accounted = ledger.used | {source.name for source in equals}
-    for target in second.weights.values():
-        if target in ledger.proofs:
-            continue
-        miss, namesake = ledger.misses.get(target), ledger.namesake(target)
-        is_disputed = namesake or (miss and not accounted.issuperset(miss.recipe.sources))
-        may_go = not is_disputed or aside.is_counter(target) or target.name in second.scale_parameters
-        if may_go and (reason := aside.reason(second, target, first)):
-            result.set_aside.append(SetAside(None, target.name, reason))
-        else:
-            result.unexplained.extend(_differences(ledger, target, miss, namesake))
-    accounted |= {item.a for item in result.unexplained if item.a is not None}
-    for source in first.weights.values():
-        if source.name in accounted:
-            continue
-        if reason := aside.reason(first, source, second) or ("not in the second" if subset else None):
+def collected(pair: Pair, founds: list[Found], subset: bool) -> Difference:
+    first, second = pair.first, pair.second
+    read = sources_read(founds)
+    needed = _in_exported_layers(first, read) if subset else set(pair.sources)
+    unread = [source for source in pair.sources if source in needed and source.name not in read]
+    # Of equal sources, the search reads the first.
+    founds = with_duplicates(pair, founds, [it for it in unread if pair.index.equals(it)[0].name not in read])
+    read = sources_read(founds)
+    result = Difference(list(_matches(pair, founds, read, needed)), [], [])
+    for found in (found for found in founds if found.target in second.numbers):
+        result.set_aside.extend(SetAside(name, None, "written into the graph") for name in sorted(found.sources))
+    read |= {match.a for match in result.matches}
+    result.unexplained.extend(unexplained_targets(pair, founds, read))
+    settled = {match.b for match in result.matches} | {item.b for item in result.unexplained}
+    for target in (target for target in second.weights.values() if target.name not in settled):
+        result.set_aside.append(SetAside(None, target.name, aside.reason(second, target, first) or "not compared"))
+    accounted = read | {item.a for item in result.unexplained}
+    layers = _layers_by_family(pair, founds, result.unexplained)
+    for source in (source for source in first.weights.values() if source.name not in accounted):
+        is_needed = source in needed or source.family in layers
+        if reason := aside.reason(first, source, second) or (None if is_needed else "not in the second"):
             result.set_aside.append(SetAside(source.name, None, reason))
         else:
-            result.unexplained.append(Unexplained(source.name, None, "only in the first"))
-    if not subset:
-        result.unexplained.extend(_left_over(ledger, accounted))
-    return in_order_of(first, result)
+            layer = layers.get(source.family) or source.family or source.name
+            result.unexplained.append(Unexplained(source.name, None, "only in the first", layer=layer))
+    for source, (axis, missing) in unread_parts(pair, founds).items() if not subset else ():
+        if first.values(source).array.take(missing, axis).any():
+            reason = f"part of it, from {missing[0]} along axis {axis}, is only in the first"
+            result.unexplained.append(Unexplained(source.name, None, reason, layer=source.name))
+    for scalar in computed_scalars(pair, founds) if result.same and _lacks_small_source(pair, founds) else ():
+        reason = f"{second.fill(scalar):.7g} is no round number, so it may come from a weight, but no recipe gives it"
+        result.unexplained.append(Unexplained(None, scalar.name, reason, layer=scalar.name))
+    return in_order_of(first, result._replace(set_aside=list(dict.fromkeys(result.set_aside))))
 
 
 def in_order_of(first: Side, result: Difference) -> Difference:
     places = {name: place for place, name in enumerate(first.weights)}
-    result.matches.sort(key=lambda match: places[match.a])
-    result.unexplained.sort(key=lambda item: math.inf if item.a is None else places[item.a])
+    result.matches.sort(key=lambda match: places.get(match.a, math.inf))
+    result.unexplained.sort(key=lambda item: places.get(item.a or "", math.inf))
     return result
 
 
-def _differences(ledger: Ledger, target: Weight, miss: Miss | None, namesake: Weight | None) -> list[Unexplained]:
-    if miss is None and namesake is None:
-        return [Unexplained(None, target.name, "only in the second")]
-    if miss is None:
-        assert namesake
-        reason = (
-            "the values differ"
-            if namesake.size == target.size
-            else f"the shapes {namesake.shape} and {target.shape} differ"
-        )
-        return [Unexplained(namesake.name, target.name, reason)]
-    sources = miss.recipe.sources
-    suspects = [name for name in sources if name not in ledger.used] or sources[:1]
-    if not (target.tensor.codec.decodable and ledger.first.weights[sources[0]].tensor.codec.decodable):
-        return [Unexplained(sources[0], target.name, "the stored bytes differ, and cannot be decoded")]
-    found = worst(miss.recipe.make(ledger.first.named), ledger.second.values(target))
-    if found is None or (not miss.remoteness and ledger.gap(target, miss.recipe) is not None):
-        return [Unexplained(name, target.name, miss.reason) for name in suspects]
-    place = f" at {list(found.at)}" if found.at else ""
-    tried = f" (tried: {words(miss.recipe)})" if miss.recipe.steps() else ""
-    reason = f"{miss.reason}: {found.found:.7g}{place}, not {found.expected:.7g}{tried}"
-    return [Unexplained(name, target.name, reason, found.gap.error, found.gap.relative) for name in suspects]
+# What was read
 
 
-def _left_over(ledger: Ledger, accounted: set[str]) -> Iterator[Unexplained]:
-    """The sources that were split, and of which some part is in no target."""
+def sources_read(founds: Sequence[Found]) -> set[str]:
+    return {name for found in founds for name in found.sources}
+
+
+def unread_parts(pair: Pair, founds: Sequence[Found]) -> dict[Weight, tuple[int, list[int]]]:
+    """The sources that were split, each with an axis and the places along it that are in no target."""
     cuts: dict[str, list[tuple[Cut, Weight]]] = defaultdict(list)
     whole: set[str] = set()
-    recipes = [(proof.recipe, target) for target, proofs in ledger.proofs.items() for proof in proofs]
-    recipes += [(miss.recipe, target) for target, miss in ledger.misses.items() if target not in ledger.proofs]
-    for recipe, target in recipes:
-        step = recipe.of.of if isinstance(recipe.of, Times) else recipe.of
-        if isinstance(step, Cut):
-            cuts[recipe.sources[0]].append((step, target))
+    for found in founds:
+        near = [found.miss.recipe] if found.miss and not found.proofs and not found.may_be_constant else []
+        for recipe in [proof.recipe for proof in found.proofs] + near:
+            if cut := recipe.find(Cut):
+                cuts[recipe.sources[0]].append((cut, found.target))
+            else:
+                whole.update(recipe.sources)
+    parts = {}
+    for name in (name for name in cuts if name not in whole):
+        source, axis = pair.first.weights[name], cuts[name][0][0].axis
+        covered = {n for cut, _ in cuts[name] if cut.axis == axis for n in range(cut.start, cut.stop)}
+        missing = [n for n in range(source.shape[axis]) if n not in covered]
+        if missing and not _is_table(pair, source, [target for _, target in cuts[name]], axis, missing):
+            parts[source] = axis, missing
+    return parts
+
+
+def _is_table(pair: Pair, source: Weight, targets: list[Weight], axis: int, missing: list[int]) -> bool:
+    """A graph that was exported for one length of input holds only some rows of a table of positions.
+
+    Had it read another row, that would be a tensor of its own too, unless the row is one value throughout.
+    """
+    if not pair.second.graph or source.is_vector or any(target.outputs or target.size == 1 for target in targets):
+        return False
+    rows = pair.first.values(source).numbers().take(missing, axis).swapaxes(0, axis).reshape(len(missing), -1)
+    return bool((rows != rows[:, :1]).any(axis=1).all())
+
+
+def _in_exported_layers(first: Side, read: set[str]) -> set[Weight]:
+    """The sources that the second side may not lack even as a subset: the rest of a layer that it has, or its LoRA."""
+    exported = [first.weights[name] for name in read]
+    layers = {source.family for source in exported if source.is_kernel or source.statistic}
+    modules = {module for source in exported for module in _modules(source.name)}
+    needed = set()
+    for source in first.weights.values():
+        adapted = source.name.lower().find("lora")
+        parent = source.name[:adapted].rpartition(".")[0]
+        if not layers.isdisjoint(_modules(source.name)) or (adapted >= 0 and (not parent or parent in modules)):
+            needed.add(source)
+    return needed
+
+
+def _modules(name: str) -> list[str]:
+    steps = name.replace("/", ".").split(".")
+    return [".".join(steps[:count]) for count in range(1, len(steps))]
+
+
+# Matches
+
+
+def _matches(pair: Pair, founds: Sequence[Found], read: set[str], needed: set[Weight]) -> Iterator[Match]:
+    """One for each target and layer, and then one for each further source that a target stands for."""
+    matches: dict[tuple[Weight, Move], Match] = {}
+    listed: dict[str, Match] = {}
+    turns: Counter[Weight] = Counter()
+
+    def add(found: Found, proof: Proof) -> None:
+        recipe, gap, names = proof.recipe, proof.gap, proof.recipe.sources
+        source, placed = pair.first.weights[names[0]], _is_placed(pair, found, proof)
+        if recipe.is_copy and not (placed or source.family in found.families or source in pair.names.named):
+            equals = pair.index.equals(source)  # they take turns
+            names = (equals[(equals.index(source) + turns[source]) % len(equals)].name,)
+            turns[source] += 1
+        match = Match(
+            names[0], found.target.name, recipe.transform, gap.error, gap.relative, str(recipe), names, placed
+        )
+        matches.setdefault((found.target, recipe), match)
+        listed.update({name: match for name in names if name not in listed})
+
+    stored = [found for found in founds if found.target not in pair.second.numbers and found.proofs]
+    for found in stored:
+        add(found, next((it for it in found.proofs if it.recipe.sources[0] not in listed), found.proofs[0]))
+    for found in stored:
+        for proof in found.proofs:
+            if not all(name in listed for name in proof.recipe.sources):
+                add(found, proof)
+    yield from matches.values()
+    for source in pair.sources:
+        is_open = source in needed and not (source.name in listed or source.name in read or source in pair.names.named)
+        if is_open and (equal := next((it for it in pair.index.equals(source) if it.name in listed), None)):
+            told = f"equal to {equal.name}, and stored once"
+            yield listed[equal.name]._replace(a=source.name, recipe=told, sources=(source.name,), placed=False)
+
+
+def _is_placed(pair: Pair, found: Found, proof: Proof) -> bool:
+    recipe, names = proof.recipe, pair.names
+    # Nothing shows which piece belongs where, or that the model's code computes such a function.
+    if not proof.is_oriented or any(isinstance(it, Cut | Join | Repeat | Formula | Times) for it in recipe.chain()):
+        return False
+    named = {names.source(weight) for weight in found.layer.weights if weight is found.target or pair.uses[weight] == 1}
+    stated = {names.module(found.layer), *(source.family for source in named if source)} - {""}
+    for source in map(pair.first.weights.__getitem__, recipe.sources):
+        if source is names.source(found.target):
+            continue
+        alike = [it for it in pair.first.siblings(source) if it.shape == source.shape and it not in names.named]
+        has_rival = not recipe.find(Norm) and any(it.name not in recipe.sources for it in alike)
+        if source.family not in stated or has_rival:
+            return False
+    return True
+
+
+# Differences
+
+
+def unexplained_targets(pair: Pair, founds: Sequence[Found], read: set[str]) -> Iterator[Unexplained]:
+    """The targets that no recipe gives and that may be weights, each with the sources that should have given it."""
+    first, told = pair.first, set()
+    for found in founds:
+        target, miss = found.target, found.miss
+        if found.proofs or target in told or target.is_counter:
+            continue
+        named, layer = pair.names.source(target), found.layer.weights[0].name
+        sources = miss.recipe.sources if miss else ()
+        suspects = [it for it in sources if it not in read and not aside.reason(first, first.weights[it], pair.second)]
+        if miss and not (
+            suspects or named or miss.objection or (miss.remoteness <= NEAR and not found.may_be_constant)
+        ):
+            miss = None  # those sources have their place elsewhere
+        if miss is None and named is None and found.may_be_constant:
+            continue
+        told.add(target)
+        if miss:
+            item = _difference(pair, target, miss.recipe, miss.objection)
+            yield from (item._replace(a=name, layer=layer) for name in suspects or sources[:1])
+        elif named:
+            shapes = f"the shapes {named.shape} and {target.shape} differ"
+            reason = "the values differ" if named.size == target.size else shapes
+            yield Unexplained(named.name, target.name, reason, layer=layer)
         else:
-            whole.update(recipe.sources)
-    for name in cuts.keys() & accounted - whole:
-        source, first = ledger.first.weights[name], cuts[name][0][0]
-        covered = {n for cut, _ in cuts[name] if cut.axis == first.axis for n in range(cut.start, cut.stop)}
-        missing = [n for n in range(source.shape[first.axis]) if n not in covered]
-        # A graph that was exported for one length of input holds only part of a table of positions.
-        is_table = ledger.second.has_graph and not source.is_vector and not any(target.role for _, target in cuts[name])
-        if missing and not is_table and ledger.first.values(source).array.take(missing, first.axis).any():
-            yield Unexplained(
-                name, None, f"part of it, from {missing[0]} along axis {first.axis}, is only in the first"
-            )
+            yield Unexplained(None, target.name, "only in the second", layer=layer)
+
+
+def computed_scalars(pair: Pair, founds: Sequence[Found]) -> list[Weight]:
+    """The scalars that no recipe gives and no programmer would write. An exporter may have computed them of weights."""
+    explained = {found.target for found in founds if found.proofs}
+    constants = dict.fromkeys(found.target for found in founds if found.may_be_constant)
+    operands = (it for it in constants if it not in explained and aside.is_operand(pair.second, it))
+    return [target for target in operands if not aside.is_round(pair.second, target)]
+
+
+def _lacks_small_source(pair: Pair, founds: Sequence[Found]) -> bool:
+    """Whether some tensor of few values has no sure place in the second side."""
+    placed = sources_read([found for found in founds if not (found.may_be_constant and found.target.size == 1)])
+    placed -= {source.name for source in unread_parts(pair, founds)}
+    small = (source for source in pair.sources if source.kind == "float" and 0 < source.size <= FEW_VALUES)
+    return any(source.name not in placed and not aside.reason(pair.first, source, pair.second) for source in small)
+
+
+def _difference(pair: Pair, target: Weight, recipe: Move, objection: str) -> Unexplained:
+    source = pair.first.weights[recipe.sources[0]]
+    if not (target.tensor.codec.decodable and source.tensor.codec.decodable):
+        return Unexplained(source.name, target.name, "the stored bytes differ, and cannot be decoded")
+    compared = recipe.of.of if isinstance(recipe.of, Times) and objection else recipe.of
+    found = worst(Move(compared, recipe.shape, recipe.transform).make(pair.first.named), pair.second.values(target))
+    if found is None or (objection and compared is recipe.of):
+        return Unexplained(source.name, target.name, objection or "the values differ")
+    place = f" at {list(found.at)}" if found.at else ""
+    tried = f" (tried: {recipe})" if recipe.steps() else ""
+    reason = objection or f"the values differ: {found.found:.7g}{place}, not {found.expected:.7g}{tried}"
+    return Unexplained(source.name, target.name, reason, found.gap.error, found.gap.relative)
+
+
+def _layers_by_family(pair: Pair, founds: Sequence[Found], items: Sequence[Unexplained]) -> dict[str, str]:
+    """For the modules of the first side that an unexplained layer comes from, the name of that layer."""
+    layers = {item.b: item.layer for item in items}
+    failed = [(found, layers[found.target.name]) for found in founds if found.target.name in layers]
+    # A batch norm that fits no layer probably belongs to the one of its size that fits no norm.
+    by_size = {found.target.outputs: layer for found, layer in failed}
+    families = {it.family: by_size[it.size] for it in pair.sources if it.statistic and it.size in by_size}
+    families |= {family: layer for found, layer in failed for family in found.families}
+    families |= {pair.first.weights[item.a].family: item.layer for item in items if item.a}
+    return {family: layer for family, layer in families.items() if family}

@@ -1,296 +1,249 @@
-"""Targets that are a source times something: a folded batch norm, weight norm, or a constant factor."""
+"""Targets that are a source with each channel multiplied: by a batch norm, weight norm, a mask or a constant."""
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorio.adapter.roles import Transform
 from tensorio.codecs import Array
-from tensorio.ops.diffing.ledger import NEAR, Ledger, Proof
-from tensorio.ops.diffing.norms import Bounds, Norms, Solution, round_numbers
-from tensorio.ops.diffing.proof import remoteness
+from tensorio.ops.diffing.norms import Norms
+from tensorio.ops.diffing.pair import Found, Pair
 from tensorio.ops.diffing.recipes import (
     Channels,
     Fold,
-    FoldedBias,
     Move,
-    Norm,
+    Product,
     Recipe,
     Take,
     Times,
     WeightNorm,
-    norm_of,
-    with_epsilon,
+    channel_lengths,
 )
-from tensorio.ops.diffing.resembling import Likeness, Resembling
 from tensorio.ops.diffing.sides import Weight
-from tensorio.ops.diffing.transforms import moved, spaced
+from tensorio.ops.diffing.transforms import Shape, moved, spaced, transforms
 from tensorio.ops.diffing.values import ARITHMETIC, Values
 
-_LEAST_CHANGE = 0.05
-"""A factor that is nearer to 1 than this is a fault, and no exporter's doing."""
-_LEAST_SCALED = 4
-"""Fewer values than this are too easily a multiple of others by chance."""
+_SAMPLE = 12
+"""How many channels are sampled, and how many values of each."""
+_ALIKE = 0.6
+"""The least mean squared cosine between the samples of a source and of a target that was made of it."""
+_MOST_TRIED = 8
+_WINDOW = 256
+"""So many sources of one shape are scored: those whose first sampled channel points most like the target's."""
 
 
-class _Layer(NamedTuple):
-    """A target that a batch norm's scale went into: with the weight that `of` gives, or else alone."""
+class Likeness(NamedTuple):
+    """A recipe that gives a target but for a factor in each of some channels."""
 
-    target: Weight
-    of: Recipe | None
+    move: Move
     channels: Channels
-    transform: Transform
 
-    def recipe(self, norm: Norm) -> Move:
-        return Move(norm if self.of is None else Fold(self.of, self.channels, norm), self.transform)
+
+class _Directions:
+    """Which way a sample of each channel points, for some recipes that give one shape."""
+
+    def __init__(self, recipes: Sequence[Recipe], samples: Array) -> None:
+        table = _unit(samples)
+        order = np.argsort(self._key(table), kind="stable")
+        self.recipes, self._table = [recipes[row] for row in order], table[order]
+        self._keys = self._key(self._table)
+
+    @staticmethod
+    def _key(directions: Array) -> Array:
+        key: Array = np.abs(directions[..., 0, :].sum(axis=-1))
+        return key
+
+    def alike(self, directions: Array) -> Iterator[tuple[float, Recipe]]:
+        """A channel that the target has all zeros for says nothing: trained networks have many such."""
+        start = max(int(self._keys.searchsorted(self._key(directions))) - _WINDOW // 2, 0)
+        table = self._table[start if len(self._keys) > _WINDOW else 0 :][:_WINDOW]
+        start = start if len(self._keys) > _WINDOW else 0
+        alive = np.count_nonzero(directions.any(axis=-1))
+        cosines = np.einsum("scv,cv->sc", table, directions)
+        scores = (cosines * cosines).sum(axis=1) / alive if alive else np.ones(len(table))
+        rows = np.flatnonzero(scores >= _ALIKE)
+        for row in rows[np.argsort(-scores[rows], kind="stable")[:_MOST_TRIED]]:
+            yield float(scores[row]), self.recipes[start + row]
 
 
 class Scaling:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-        self._norms = Norms(ledger)
-        self._unused = Resembling(ledger, ledger.unused(), self._norms.has_size)
-        self._used = Resembling(ledger, (s for s in ledger.sources if s.name in ledger.used), self._norms.has_size)
-        self._unsolved: list[tuple[_Layer, Array]] = []
-        self._vectors: dict[int, list[Weight]] = defaultdict(list)
-        for target in ledger.targets:
-            if target.is_vector and target.kind == "float" and target not in ledger.proofs:
-                self._vectors[target.size].append(target)
+    """`spare` are the sources that no target is a copy of. None is read before a target of its size is looked up."""
 
-    def find(self, target: Weight, source: Weight | None = None) -> bool:
-        """`source` is the tensor that was scaled, if that is known."""
-        ledger = self._ledger
-        source = source or ledger.namesake(target)
-        if not target.size or (source and (source.size != target.size or source.kind != "float")):
-            return False
-        # A source that is used already may be tied, or belong to a layer that runs twice.
-        likenesses = self._unused.find(target, source) or ([] if source else self._used.find(target))
-        if any(self._scaled(target, likeness) for likeness in likenesses):
-            return True
-        for likeness in likenesses:
-            # Vectors of one sign all point much the same way, so for them likeness is not enough.
-            sure = likeness.channels.outer * likeness.channels.inner > 8 and not target.is_vector
-            ledger.consider(target, Move(Take(likeness.source.name), likeness.transform), math.inf if sure else NEAR)
-        return False
+    def __init__(self, pair: Pair, spare: Sequence[Weight], norms: Norms) -> None:
+        self._pair, self._norms, self._spare = pair, norms, set(spare)
+        self._pools: dict[tuple[int, bool], dict[Shape, list[Weight]]] = defaultdict(lambda: defaultdict(list))
+        self._masks: dict[tuple[str, Shape], list[Weight]] = defaultdict(list)
+        self._directions: dict[tuple[Shape, bool], dict[Channels, _Directions]] = {}
+        for source in pair.sources:
+            if source.kind == "float" and source.size > 1:
+                self._pools[source.size, source in self._spare][source.shape].append(source)
+            if source in self._spare and "mask" in source.name.lower() and source.kind not in ("", "complex"):
+                self._masks[source.family, source.shape].append(source)
 
-    def find_alone(self, target: Weight) -> bool:
-        """For a vector: whether it is the scale of a batch norm that became a scale and a bias."""
-        values = self._ledger.second.values(target)
-        found, reach = values.numbers().astype(np.float64).ravel(), values.reach().ravel() + self._ledger.atol
-        layer = _Layer(target, None, Channels(1, 1, target.size, 1), _reshaping(target))
-        if self._fold(layer, Bounds(found - reach, found + reach)):
-            return True
-        self._unsolved.append((layer, found))
-        return False
+    # Which source
 
-    def find_silenced(self, target: Weight) -> bool:
-        """For a weight of zeros: whether a batch norm with a gain of zero made it, as residual blocks start out."""
-        if not self._norms.is_named:  # any vector of zeros would pass for the gain
-            return False
-        ledger = self._ledger
-        namesake = ledger.namesake(target)
-        for source in [namesake] if namesake else ledger.unused():
-            if source.size != target.size or source.kind != "float" or source.is_vector:
+    def reparametrized(self, source: Weight) -> list[Recipe]:
+        """What a module computes its weight as, going by the tensors beside it: pruned, or under weight norm."""
+        take, whole = Take(source.name), Channels(1, 1, source.size, 1)
+        families = dict.fromkeys([source.family, source.family.rpartition(".")[0]])
+        masks = [mask for family in families for mask in self._masks.get((family, source.shape), ())]
+        recipes: list[Recipe] = [Product(take, whole, mask.name) for mask in masks if mask is not source]
+        for other in self._pair.first.siblings(source) if not source.is_vector else ():
+            if other not in self._spare or other.kind != "float" or not other.is_vector or other.is_bias:
                 continue
-            for likeness in self._unused.find(target, source):
-                layer = _Layer(target, Take(source.name), likeness.channels, likeness.transform)
-                zeros = np.zeros(likeness.channels.total)
-                if _are_outputs(likeness, target) and self._fold(layer, Bounds(zeros, zeros)):
-                    return True
-        return False
+            if other.size == 1:
+                recipes.append(WeightNorm(take, Channels.one(source.size), other.name))
+            elif (
+                len(other.shape) == len(source.shape)
+                and source.shape[axis := other.shape.index(other.size)] == other.size
+            ):
+                recipes.append(WeightNorm(take, Channels.of_axis(source.shape, axis), other.name))
+        return recipes
 
-    def finish(self) -> None:
-        """Pair each layer whose batch norm was not found with the nearest that is left, to show as a near miss."""
-        ledger = self._ledger
-        for layer, scale in self._unsolved:
-            if layer.target not in ledger.proofs and (solution := self._norms.nearest(scale)):
-                recipe = layer.recipe(solution.norm(solution.least))
-                if layer.of is None:
-                    ledger.consider(layer.target, recipe)
-                else:
-                    ledger.misses.pop(layer.target, None)
-                    ledger.consider(layer.target, recipe, math.inf)
-                if layer.target in ledger.misses and ledger.misses[layer.target].recipe is recipe:
-                    self._miss_bias(layer, solution)
+    def likenesses(self, target: Weight, sources: Iterable[Weight]) -> list[Likeness]:
+        """Among some sources, those that a target is most like."""
+        fitting = [source for source in sources if source.size == target.size and source.kind == "float"]
+        return self._best(target, [(source.shape, self._sampled([source])) for source in fitting])
 
-    def share_epsilon(self) -> None:
-        """Large variances hide the epsilon. If all the norms that show theirs have the same, the others get that."""
-        ledger = self._ledger
-        places = [
-            (target, number, norm)
-            for target, proofs in ledger.proofs.items()
-            for number, proof in enumerate(proofs)
-            if (norm := norm_of(proof.recipe))
-        ]
-        shown = {norm.epsilon for *_, norm in places if norm.is_settled}
-        for target, number, norm in places if len(shown) == 1 else ():
-            if not norm.is_settled and norm.epsilons[0] <= min(shown) <= norm.epsilons[1]:
-                recipe = with_epsilon(ledger.proofs[target][number].recipe, min(shown))
-                if (gap := ledger.gap(target, recipe)) is not None:
-                    ledger.proofs[target][number] = Proof(recipe, gap)
+    def likenesses_anywhere(self, target: Weight, are_spare: bool) -> list[Likeness]:
+        """A source that is not spare may be tied, or belong to a layer that runs twice."""
+        pools = self._pools.get((target.size, are_spare), {})
+        for shape, sources in pools.items():
+            if (shape, are_spare) not in self._directions:
+                distinct = {self._pair.index.equals(source)[0]: source for source in reversed(sources)}
+                self._directions[shape, are_spare] = self._sampled(list(distinct.values()))
+        return self._best(target, [(shape, self._directions[shape, are_spare]) for shape in pools])
 
-    def _scaled(self, target: Weight, likeness: Likeness) -> bool:
-        ledger = self._ledger
-        source, channels, change = likeness
-        found = ledger.second.values(target).viewed(change.inverse(source.shape))
-        take = Take(source.name)
-        bounds, estimate = _ratios(ledger.first.values(source), found, channels, ledger.atol)
-        if self._weight_norm(target, likeness, bounds):
-            return True
-        if self._norms.has_size(channels.total) and _are_outputs(likeness, target):
-            layer = _Layer(target, take, channels, change)
-            if self._fold(layer, bounds):
-                return True
-            for normed in self._normed(source):
-                inner = _ratios(normed.make(ledger.first.named), found, channels, ledger.atol)[0]
-                if self._fold(layer._replace(of=normed), inner):
-                    return True
-            is_scaled = np.median(np.abs(estimate - 1)) > 2.0**-7
-            if is_scaled and np.mean(bounds.low <= bounds.high) >= 0.5 and channels.outer * channels.inner > 1:
-                self._unsolved.append((layer, estimate))
-        # Weight norm of the whole tensor would pass for a constant factor.
-        whole = Likeness(source, Channels(1, 1, 1, source.size), change)
-        if self._weight_norm(target, whole, Bounds(bounds.low.max(keepdims=True), bounds.high.min(keepdims=True))):
-            return True
-        return self._factor(target, Move(take, change), bounds, estimate)
+    def _sampled(self, sources: list[Weight]) -> dict[Channels, _Directions]:
+        views = list(dict.fromkeys(self._views(sources[0])))
+        positions = np.array([_positions(channels) for channels in views])
+        recipes = [recipe for source in sources for recipe in (Take(source.name), *self.reparametrized(source))]
+        samples = np.array([recipe.make(self._pair.first.named).at(positions).numbers() for recipe in recipes])
+        return {channels: _Directions(recipes, samples[:, number]) for number, channels in enumerate(views)}
 
-    def find_in_piece(self, target: Weight, piece: Move) -> bool:
-        """Whether a target is a multiple of what a recipe gives."""
-        ledger = self._ledger
-        values, found = piece.make(ledger.first.named), ledger.second.values(target)
-        return self._factor(target, piece, *_ratios(values, found, Channels(1, 1, 1, target.size), ledger.atol))
+    def _views(self, source: Weight) -> Iterator[Channels]:
+        """The ways in which a source could be divided into channels that each have a factor."""
+        shape, size, has_vector = source.shape, source.size, self._norms.has_size
+        yield Channels.one(size)
+        if len(shape) > 1:
+            yield from (Channels.of_axis(shape, axis) for axis, extent in enumerate(shape) if has_vector(extent))
+        if len(shape) > 2:
+            # A grouped transposed convolution, and a depthwise one with its channels last.
+            for groups in range(2, shape[0] + 1):
+                if shape[0] % groups == 0 and shape[1] > 1 and has_vector(groups * shape[1]):
+                    yield Channels(groups, shape[0] // groups, shape[1], size // shape[0] // shape[1])
+            if has_vector(last_two := shape[-2] * shape[-1]) and last_two > shape[0] * shape[1]:
+                yield Channels(1, size // last_two, last_two, 1)
 
-    def _factor(self, target: Weight, unscaled: Move, bounds: Bounds, estimate: Array) -> bool:
-        ledger = self._ledger
-        source, change = ledger.first.weights[unscaled.sources[0]], unscaled.transform
-        factor = float(np.median(estimate))
-        # Under one name, a multiple of a tensor is that tensor changed.
-        if ledger.namesake(target) or target.size < _LEAST_SCALED or ledger.first.fill(source) is not None:
-            return False
-        coarsest = max(ledger.first.share([source]), ledger.second.share([target]))
-        if factor <= 0 or abs(factor - 1) < max(_LEAST_CHANGE, 10 * coarsest):
-            return False
-        low, high = float(bounds.low.max()), float(bounds.high.min())
-        if not 0 < low <= high < 1.5 * low:
-            ledger.consider(target, Move(Times(unscaled.of, factor), change), NEAR / 10)
-            return False
-        factor = min(max(factor, low), high)
-        width = (high - low) / 8  # the estimate is far better than the bounds, unless values were truncated
-        numbers = [*round_numbers(max(low, factor - width), high, factor), factor, high]
-        return any(ledger.prove(target, Move(Times(unscaled.of, number), change)) for number in numbers)
+    def _best(self, target: Weight, groups: list[tuple[Shape, dict[Channels, _Directions]]]) -> list[Likeness]:
+        scored: list[tuple[float, Likeness]] = []
+        for shape, views in groups:
+            for channels, directions in views.items():
+                changes, positions = _plan(channels, shape, target.shape)
+                samples = _unit(self._pair.second.values(target).array.flat[positions])
+                for change, sample in zip(changes, samples, strict=True):
+                    found = directions.alike(sample)
+                    scored += [(score, Likeness(Move(it, shape, change), channels)) for score, it in found]
+        # With one value in each channel, anything is a multiple of anything.
+        best = max((score for score, likeness in scored if likeness.channels.length > 1), default=0.0)
+        scored.sort(key=lambda item: -round(item[0], 4))
+        return [likeness for score, likeness in scored if 1 - score <= 4 * (1 - best) + 0.01][: 4 * _MOST_TRIED]
 
-    # Weight norm
+    # Which factors
 
-    def _weight_norm(self, target: Weight, likeness: Likeness, bounds: Bounds) -> bool:
-        ledger, (source, channels, change) = self._ledger, likeness
-        if not self._norms.has_size(channels.total) or channels.groups > 1 or channels.outer * channels.inner < 2:
-            return False
-        # With one length for the whole tensor, names must show that it is more than a constant factor.
-        kin = [other for other in ledger.first.kin(source) if other.size == channels.total and other.kind == "float"]
-        if channels.total == 1 and not kin:
-            return False
-        norms = WeightNorm.norms(ledger.first.values(source), channels)
-        share = WeightNorm.share(channels) + self._norms.coarsest + ledger.first.share([source])
-        fitting = self._norms.within(Bounds(bounds.low * norms, bounds.high * norms).widened(share))
-        fitting.sort(key=lambda other: (other not in kin, other.name in ledger.used))
-        for lengths in fitting if not kin else [other for other in fitting if other in kin]:
-            if ledger.prove(target, Move(WeightNorm(Take(source.name), channels, lengths.name), change)):
-                return True
-        for normed in self._normed(source):
-            ledger.consider(target, Move(normed, change), math.inf)
-        return False
+    def recipes(self, found: Found, likenesses: Iterable[Likeness], biases: Sequence[Weight]) -> Iterator[Move]:
+        """What could have scaled each likeness. One of the targets `biases` may be the layer's bias."""
+        target = found.target
+        for move, channels in likenesses:
+            yield move
+            source = self._pair.first.weights[move.sources[0]]
+            values = move.of.make(self._pair.first.named)
+            stored = self._pair.second.values(target).viewed(move.transform.inverse(move.shape))
+            scale, is_exact = _factors(values, stored, channels, self._pair.atol)
+            recipes: list[Recipe] = []
+            if channels.total == 1 and is_exact:
+                recipes += self.constant_factors(target, move)
+            if self._norms.has_size(channels.total):
+                # A gain of ones changes nothing, so nothing shows that it was applied here.
+                gains = [it for it in self._norms.vectors_near(scale) if self._pair.first.fill(it) not in (0, 1)]
+                recipes += [Product(move.of, channels, gain.name) for gain in gains if gain is not source]
+            if move.is_copy and channels.total > 1 and channels.groups == 1 and channels.length > 1 and scale.any():
+                lengths = self._norms.vectors_near(scale * channel_lengths(values, channels))
+                recipes += [WeightNorm(move.of, channels, length.name) for length in lengths]
+            if self._norms.has_size(channels.total) and _are_outputs(move, channels, target):
+                fitting = [bias for bias in biases if bias.size == channels.total]
+                for norm in self._norms.near(scale, fitting, found.families):
+                    norms = self._norms.with_epsilons(norm, scale, source, fitting) if is_exact else [norm]
+                    recipes += [Fold(move.of, channels, norm) for norm in norms]
+            yield from (Move(recipe, move.shape, move.transform) for recipe in recipes)
 
-    def _normed(self, source: Weight) -> Iterator[WeightNorm]:
-        """A source under weight norm with each tensor of its layer that has the shape for it."""
-        for other in self._ledger.first.kin(source):
-            if other.is_vector and other.size > 1 and len(other.shape) == len(source.shape) > 1:
-                axis = other.shape.index(other.size)
-                if source.shape[axis] == other.size:
-                    yield WeightNorm(Take(source.name), Channels.of_axis(source.shape, axis), other.name)
-
-    # Batch norm
-
-    def _fold(self, layer: _Layer, bounds: Bounds) -> bool:
-        ledger, target = self._ledger, layer.target
-        sound = bounds.low <= bounds.high
-        if np.mean(sound) < 0.5:
-            return False
-        # Channels that no factor explains are left out, so that the batch norm of a spoiled weight is still found.
-        bounds = Bounds(np.where(sound, bounds.low, -np.inf), np.where(sound, bounds.high, np.inf))
-        solutions = list(self._norms.solve(bounds, layer.of.sources[0] if layer.of else target.name))
-        targets = [(other, ledger.second.values(other)) for other in self._biases_of(layer)] if solutions else []
-        for solution in solutions:
-            for other, bias in self._norms.biases(solution, bounds, self._weight_of(layer), targets):
-                move = Move(bias, _reshaping(other))
-                gap = ledger.gap(other, move)
-                if gap is not None and (ledger.attempt(target, layer.recipe(bias.norm)) or not sound.all()):
-                    ledger.record(other, Proof(move, gap))
-                    return bool(sound.all())
-        for solution in solutions:
-            if any(ledger.attempt(target, layer.recipe(norm)) for norm in solution.norms()):
-                self._miss_bias(layer, solution)
-                return True
-        return False
-
-    def _weight_of(self, layer: _Layer) -> Weight | None:
-        return None if layer.of is None else self._ledger.first.weights[layer.of.sources[0]]
-
-    def _biases_of(self, layer: _Layer) -> list[Weight]:
-        """The targets that could be a layer's bias: the one that the graph gives it, or any unexplained one."""
-        ledger, size = self._ledger, layer.channels.total
-        stated = [other for other in ledger.second.biases.get(layer.target, ()) if other.size == size]
-        if stated:
-            return stated
-        others = [other for other in self._vectors[size] if other not in ledger.proofs and other is not layer.target]
-        kin = [other for other in ledger.second.partners(layer.target) if other.size == size and other.is_vector]
-        return list(dict.fromkeys([*kin, *others]))
-
-    def _miss_bias(self, layer: _Layer, solution: Solution) -> None:
-        ledger = self._ledger
-        biases, means, shifts = self._norms.terms(solution, self._weight_of(layer))
-        if len(means) != 1 or means[0] is None:
-            return
-        norm = next(solution.norms(), solution.norm(solution.least))
-        bias, shift = (source.name if source else None for source in (biases[0], shifts[0]))
-        recipe = FoldedBias(bias, means[0].name, shift, norm)
-        made = recipe.make(ledger.first.named)
-        others = [other for other in self._biases_of(layer) if other not in ledger.proofs]
-        if others:
-            nearest = min(others, key=lambda other: remoteness(made, ledger.second.values(other)))
-            within = math.inf if nearest in ledger.second.partners(layer.target) else NEAR
-            ledger.consider(nearest, Move(recipe, _reshaping(nearest)), within)
+    def constant_factors(self, target: Weight, move: Move) -> list[Times]:
+        """A recipe times the simplest constant that gives a target, and times an attention's scale if that does."""
+        pair = self._pair
+        sample = spaced(target.size, min(target.size, 4096))
+        source, found = move.make(pair.first.named).at(sample), pair.second.values(target).at(sample)
+        x, (y, reach) = source.vector(), found.middles()
+        if np.count_nonzero(x) < 4 or not np.ptp(x) or pair.gap(target, move):  # few values are a multiple by chance
+            return []
+        ratios = (y / x)[x != 0]
+        radii = ((reach + pair.atol + np.abs(y) * ARITHMETIC + source.reach() * np.abs(y / x)) / np.abs(x))[x != 0]
+        low, high, estimate = (ratios - radii).max(), (ratios + radii).min(), float(x @ y / (x @ x))
+        if not low <= high or low <= 0 <= high:
+            return []
+        estimate = min(max(estimate, low), high)
+        numbers = [float(f"{estimate:.{digits}e}") for digits in range(9)]
+        for number in (max(round(estimate**-2), 1) ** -0.5, *numbers, (low + high) / 2):
+            recipe = Times(move.of, float(number))
+            if low <= number <= high and pair.gap(target, Move(recipe, move.shape, move.transform)):
+                return [recipe]
+        return []
 
 
-def _reshaping(vector: Weight) -> Transform:
-    return Transform(after=None if len(vector.shape) == 1 else vector.shape)
+@lru_cache(maxsize=256)
+def _positions(channels: Channels) -> Array:
+    """Some values of some channels, a row for each channel."""
+    within = spaced(channels.length, _SAMPLE * _SAMPLE if channels.total == 1 else _SAMPLE).reshape(-1, _SAMPLE)
+    group, each = np.divmod(spaced(channels.total, _SAMPLE)[:, None], channels.each)
+    outer, inner = np.divmod(within, channels.inner)
+    return np.asarray(np.ravel_multi_index((group, outer, each, inner), channels))
 
 
-def _ratios(source: Values, found: Values, channels: Channels, atol: float) -> tuple[Bounds, Array]:
-    """For each channel, the bounds of the factor from `source` to `found`, and its best estimate.
+@lru_cache(maxsize=256)
+def _plan(channels: Channels, shape: Shape, wanted: Shape) -> tuple[list[Transform], Array]:
+    """Each transform between two shapes, and where it puts the sampled values."""
+    changes = transforms(shape, wanted)
+    return changes, np.array([moved(_positions(channels), shape, change) for change in changes])
 
-    A sample of long channels does: bounds only say what is worth a proof.
-    """
-    step = max(channels.inner // 256, 1) if channels.total > 1 else max(channels.inner >> 16, 1)
-    rows = slice(None, None, max(channels.outer // 256, 1))
-    source, found = (side.viewed(lambda array: array.reshape(channels)[:, rows, :, ::step]) for side in (source, found))
+
+def _unit(samples: Array) -> Array:
+    """Each channel's sample scaled to a length of 1, or zeros if it has none."""
+    wide = samples.astype(np.float64)
+    lengths = np.sqrt((wide * wide).sum(axis=-1, keepdims=True))
+    return np.where((lengths > 0) & (lengths < np.inf), wide / lengths, 0)
+
+
+def _factors(source: Values, found: Values, channels: Channels, atol: float) -> tuple[Array, bool]:
+    """The best factor from `source` to `found` for each channel, and whether those explain most values."""
+    rows, columns = (slice(None, None, max(extent // 256, 1)) for extent in (channels.outer, channels.inner))
+    source, found = (
+        side.viewed(lambda array: array.reshape(channels)[:, rows, :, columns]) for side in (source, found)
+    )
     x, y = source.numbers().astype(np.float64), found.numbers().astype(np.float64)
-    estimate = np.nan_to_num((x * y).sum(axis=(1, 3), keepdims=True) / (x * x).sum(axis=(1, 3), keepdims=True))
-    floor = atol + float(np.finfo(np.float32).smallest_normal)
-    reach = found.reach() + floor + np.abs(y) * (ARITHMETIC / 4) + source.reach() * np.abs(estimate)
-    low, high = Bounds.of_ratio(y, reach, x)
-    return Bounds(low.max(axis=(1, 3)).ravel(), high.min(axis=(1, 3)).ravel()), estimate.ravel()
+    squares = (x * x).sum(axis=(1, 3), keepdims=True)
+    factors = np.where(squares > 0, (x * y).sum(axis=(1, 3), keepdims=True) / squares, 0)
+    reach = found.reach() + atol + np.abs(y) * ARITHMETIC + source.reach() * np.abs(factors)
+    return factors.ravel(), bool(np.count_nonzero(np.abs(y - factors * x) <= 2 * reach) >= y.size / 2)
 
 
-def _are_outputs(likeness: Likeness, target: Weight) -> bool:
+def _are_outputs(move: Move, channels: Channels, target: Weight) -> bool:
     """Whether the channels can be the target's outputs, which are what a batch norm scales."""
-    source, channels, change = likeness
     if not (target.role and "out" in target.role.axes):
         return True
-    outer, inner = np.divmod(spaced(channels.outer * channels.inner, 64), channels.inner)
-    first_channel = moved(outer * channels.each * channels.inner + inner, source.shape, change)
+    outer, inner = np.divmod(spaced(channels.length, 64), channels.inner)
+    first_channel = moved(outer * channels.each * channels.inner + inner, move.shape, move.transform)
     return not np.unravel_index(first_channel, target.shape)[target.role.axes.index("out")].any()

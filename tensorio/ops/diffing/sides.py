@@ -7,14 +7,14 @@ from collections import defaultdict
 from collections.abc import Collection, ItemsView, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cached_property
-from itertools import pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from tensorio import codecs
 from tensorio.adapter import roles
-from tensorio.adapter.format import Operator, Scaled
+from tensorio.adapter.format import Scaled
+from tensorio.adapter.graph import Graph, Operator
 from tensorio.adapter.names import branch
 from tensorio.files.ranges import File
 from tensorio.files.source import SourceLike
@@ -47,27 +47,49 @@ class Weight:
         self.tensor.role = stored.role if len(self.tensor.shape) == len(stored.shape) else None
         self.name, self.shape, self.size, self.role = stored.name, self.tensor.shape, self.tensor.size, self.tensor.role
         self.kind = codecs.kind_of(self.tensor.codec.dtype_name) if self.tensor.codec.decodable else ""
-        self.refolded = False
-        """Whether an exporter may have computed it, and the other side's tensor comes from another exporter."""
-
-    @property
-    def is_vector(self) -> bool:
-        return max(self.shape, default=1) == self.size
+        self.is_vector = max(self.shape, default=1) == self.size
+        self.family, self._leaf = _split(self.name)
+        """What its name shares with the other tensors of its module, and the rest."""
+        self.is_recomputed = False
+        """Whether it is as far off as a few operations in float32 make it: folded by another exporter, or printed."""
 
     @property
     def gates(self) -> str:
         return self.role.gates if self.role else ""
 
-    @cached_property
-    def family(self) -> str:
-        """What its name shares with the other tensors of its layer."""
-        return _split(self.name)[0]
+    @property
+    def outputs(self) -> int:
+        """How many channels the layer gives whose weight it is, or 0 if it is no layer's weight."""
+        if self.role is None or self.role.kind == "other":
+            return 0
+        sizes = dict(zip(self.role.axes, self.shape, strict=True))
+        if "multiplier" in sizes:
+            return sizes["multiplier"] * sizes.get("in", 1)
+        is_per_group = self.role.kind == "transposed" and self.role.axes[0] == "in"
+        return sizes.get("out", 0) * (self.role.groups if is_per_group else 1)
 
-    @cached_property
+    # What frameworks' names say
+
+    @property
     def statistic(self) -> str:
-        """ "mean" or "var" if it is named as frameworks name a batch norm's statistics."""
-        named = _STATISTIC.match(_split(self.name)[1])
+        """For a statistic of a batch norm, "mean" or "var"."""
+        named = _STATISTIC.match(self._leaf)
         return named[1] or named[2] if named else ""
+
+    @property
+    def is_bias(self) -> bool:
+        return self._leaf == "b" or "bias" in self._leaf or "beta" in self._leaf
+
+    @property
+    def is_kernel(self) -> bool:
+        """Whether it is the main parameter of a layer or a norm."""
+        return self._leaf.startswith(("weight", "kernel", "gamma", "original"))
+
+    @property
+    def is_counter(self) -> bool:
+        return self.size == 1 and self.name.endswith("num_batches_tracked")
+
+    # Values
 
     def read(self) -> Values:
         tensor = self.tensor
@@ -76,7 +98,7 @@ class Weight:
             record[()] = tensor.encoding, tensor.shape, bytes(tensor.payload)
             return Values(np.broadcast_to(record, ()), Precision())
         values = Values.stored(tensor.array(), tensor.codec, self.scaled.step() if self.scaled else None)
-        if self.refolded and values.slack is None:
+        if self.is_recomputed and values.slack is None:
             # A folded bias is a difference, so its error goes with the size of the terms and not with its own.
             slack = np.abs(values.numbers()).max() * 2 * ARITHMETIC if self.is_vector else None
             return Values(values.array, values.precision._replace(relative=2 * ARITHMETIC), slack)
@@ -84,7 +106,7 @@ class Weight:
 
     @property
     def reads_parts(self) -> bool:
-        return bool(self.kind and self.tensor.codec.unit and not (self.scaled or self.refolded))
+        return bool(self.kind and self.tensor.codec.unit and not (self.scaled or self.is_recomputed))
 
     def read_part(self, start: int, count: int) -> Values:
         """At least `count` values from `start`, or as many as there are. `start` is a multiple of any block."""
@@ -102,13 +124,13 @@ class Side:
         scales = scales_of(model) if model is not None else {}
         self.weights = {tensor.name: Weight(tensor, scales.get(prefix + tensor.name)) for tensor in tensors}
         self.scale_parameters = {name.removeprefix(prefix) for item in scales.values() for name in item.parameters}
-        self.operators: list[Operator] = []
+        self.graph: Graph | None = None
         self.constants: set[str] = set()
         if model is not None and not model.binding.parsed.weights_only and not prefix:
             format, parsed = model.binding.format, model.binding.parsed
-            self.operators, self.constants = list(format.operators(parsed)), set(format.constants(parsed))
-        self.has_graph = bool(self.operators)
-        self.is_distant = model is not None and model.binding.source.store is not None
+            self.graph = parsed.graph if parsed.graph.operators else None
+            self.constants = set(format.constants(parsed))
+        self.is_remote = model is not None and model.binding.source.store is not None
         self._small: dict[Weight, Values] = {}
         self._large: dict[Weight, Values] = {}
         self._kept = 0
@@ -127,6 +149,15 @@ class Side:
             if weight.scaled and (named.get(weight.name) == form if weight.name in other.weights else form in forms):
                 self.weights[weight.name] = Weight(weight.stored)
                 self.scale_parameters -= set(weight.scaled.parameters)
+
+    def compared_with(self, other: Side) -> list[Weight]:
+        """The weights. A scale is part of its quantized tensor, and counts on its own only beside one just like it."""
+
+        def has_counterpart(scale: Weight) -> bool:
+            same_name = other.weights.get(scale.name)
+            return same_name is not None and same_name.shape == scale.shape and not self.differs_in_graph(other)
+
+        return [it for it in self.weights.values() if it.name not in self.scale_parameters or has_counterpart(it)]
 
     # Values
 
@@ -152,15 +183,15 @@ class Side:
             self._kept -= values.array.nbytes
 
     def reading(self, weights: Iterable[Weight]) -> AbstractContextManager[None]:
-        """For a pass that reads these weights in turn: have distant ones fetched ahead."""
+        """For a pass that reads these weights in turn: have remote ones fetched ahead."""
         if self.model is None:
             return nullcontext()
         unread = (weight for weight in weights if weight not in self._small and weight not in self._large)
         return self.model.binding.source.scheduled((weight.stored.payload for weight in unread), small_first=False)
 
     def fetch_heads(self, weights: Iterable[Weight], count: int) -> None:
-        """Have what `head` reads of distant weights fetched together."""
-        if not self.is_distant:
+        """Have what `head` reads of remote weights fetched together."""
+        if not self.is_remote:
             return
         ranges: dict[File, list[tuple[int, int]]] = defaultdict(list)
         for weight in weights:
@@ -200,44 +231,29 @@ class Side:
             members[weight.family].append(weight)
         return {family: weights for family, weights in members.items() if family and len(weights) <= _LARGEST_FAMILY}
 
-    def kin(self, weight: Weight) -> list[Weight]:
-        """The other tensors of the same layer, going by their names."""
+    def siblings(self, weight: Weight) -> list[Weight]:
+        """The other tensors of the same module, going by their names."""
         return [other for other in self.families.get(weight.family, ()) if other is not weight]
 
     @cached_property
-    def users(self) -> dict[str, list[Operator]]:
-        """The operators that read each tensor."""
-        users = defaultdict(list)
-        for operator in self.operators:
-            for name in operator.weights:
-                users[name].append(operator)
-        return dict(users)
+    def numbers(self) -> dict[Weight, Operator]:
+        """The floats among the operators' settings, where an exporter may have put a weight of one value."""
+        found = {}
+        for operator in self.graph.operators if self.graph else ():
+            for place, number in enumerate(operator.numbers):
+                scalar = Weight(Tensor.of(f"{operator.name}[{place}]", np.float32(number)))
+                scalar.is_recomputed = True
+                found[scalar] = operator
+        return found
+
+    def differs_in_graph(self, other: Side) -> bool:
+        """Whether both have graphs and those differ, as two exporters' do. A change of precision only adds casts."""
+        return bool(self.graph and other.graph) and self._outline != other._outline
 
     @cached_property
-    def biases(self) -> dict[Weight, list[Weight]]:
-        """The vector that follows a weight in each operator that reads it, or that is added to that one's result."""
-        found = defaultdict(list)
-        last_weight: dict[str, Weight] = {}
-        for operator in self.operators:
-            names = [name for name in operator.weights if name in self.weights and name not in self.constants]
-            chain = [self.weights[name] for name in names if name not in self.scale_parameters]
-            if len(chain) == len(operator.inputs) == 1 and "add" in operator.type.lower():
-                chain = [*filter(None, [last_weight.get(operator.inputs[0])]), *chain]
-            elif len(chain) == 1:
-                last_weight.update(dict.fromkeys(operator.outputs, chain[0]))
-            for weight, bias in pairwise(chain):
-                if bias.is_vector:
-                    found[weight].append(bias)
-        return dict(found)
-
-    @cached_property
-    def _partners(self) -> dict[Weight, list[Weight]]:
-        owners = {bias: [weight] for weight, biases in self.biases.items() for bias in biases}
-        return self.biases | owners
-
-    def partners(self, weight: Weight) -> list[Weight]:
-        """The tensors that belong to the same layer: by the graph if there is one, and otherwise by name."""
-        return self._partners.get(weight, []) if self.has_graph else self.kin(weight)
+    def _outline(self) -> int:
+        operators = self.graph.operators if self.graph else ()
+        return hash(tuple((operator.name, operator.type) for operator in operators if not operator.kind.decodes))
 
     @cached_property
     def layout(self) -> str | None:

@@ -70,7 +70,7 @@ class Values:
         if step is not None:
             # Quantizers often start from a float16 copy, which at the last of 127 levels is an eighth of a step off.
             slack = np.abs(step) * (_STEP_SLACK / 2)
-            slack = slack + np.minimum(np.abs(array) / 1024, slack / 4)
+            slack = slack + np.minimum(np.abs(array) / 1024, slack / 4) + _clipping(array, step)
             return cls(array, precision._replace(relative=ARITHMETIC), slack, np.unique(step).tobytes())
         count, size = codec.unit or (1, 0)
         bits = math.ceil(8 * size / count) - 1  # the rest of a block is its scales
@@ -99,6 +99,10 @@ class Values:
     def numbers(self) -> Array:
         """The values in a type that numpy computes in quickly, and that holds them. Of complex ones, the real part."""
         return widened(self.array.real if self.array.dtype.kind == "c" else self.array)
+
+    def vector(self) -> Array:
+        """The numbers, flat and as float64."""
+        return self.numbers().astype(np.float64).ravel()
 
     def reach(self) -> Array:
         """For each value, a distance that its original lies within. Searches use it; a proof is stricter."""
@@ -129,6 +133,14 @@ class Values:
         return (
             self.precision.tiny < _FLUSHED_BELOW and self.precision.tiny <= least and (self.is_part or least < math.inf)
         )
+
+
+def _clipping(array: Array, step: Array) -> Array | float:
+    """Symmetric blocks of 4 bits give their largest magnitude the code -8, so the opposite value is clipped to 7."""
+    if not (step < 0).any():  # the sign of the scale is what puts the largest magnitude on the negative side
+        return 0.0
+    codes = np.nan_to_num(np.rint(array / step))
+    return np.where(codes == -codes.min() - 1, np.abs(step) / 2, 0)
 
 
 def power_of_two(values: Array) -> Array:

@@ -12,13 +12,14 @@ from tensorio.adapter.options import Patterns
 from tensorio.adapter.roles import Transform
 from tensorio.codecs import Array
 from tensorio.errors import Error
-from tensorio.ops.diffing import aside, search
-from tensorio.ops.diffing.ledger import Ledger
+from tensorio.ops.diffing.pair import Pair
+from tensorio.ops.diffing.proof import is_rounding_of
+from tensorio.ops.diffing.search import search
 from tensorio.ops.diffing.sides import Side, Weight
-from tensorio.ops.diffing.streaming import can_stream, copy_gap
 from tensorio.ops.updating import folded
 from tensorio.ops.updating.refusals import UnknownTensorsError, listed, refuse
 from tensorio.ops.updating.storing import Store
+from tensorio.tensor import PART
 
 
 def by_name(store: Store, new: Side, layout: str | None, include: Patterns | None, exclude: Patterns | None) -> None:
@@ -27,13 +28,13 @@ def by_name(store: Store, new: Side, layout: str | None, include: Patterns | Non
     chosen = selected([weight.stored for weight in new.weights.values()], include, exclude)
     sources = [new.weights[tensor.name] for tensor in chosen]
     layout = layout or _stated_layout(store, new, [source for source in sources if source.name in targets])
-    unknown = [source.name for source in sources if source.name not in targets and not aside.is_counter(source)]
+    unknown = [source.name for source in sources if source.name not in targets and not source.is_counter]
     pairs = [_pair(source, targets[source.name], new) for source in sources if source.name in targets]
     pairs += [_pair(source, targets[name], new) for name, source in _tied_to(store, sources).items()]
     undoings = {source: _undoing(source, target, layout) for source, target in pairs}
     fitting = [(source, target, undo) for source, target in pairs if isinstance(undo := undoings[source], Transform)]
     faults = [fault for fault in undoings.values() if isinstance(fault, str)]
-    if suspects := folded.suspects(new, store.side, fitting):
+    if suspects := folded.suspects(new, store, fitting):
         faults.append(
             f"the model has a batch norm folded into {listed(suspects)}, and the new weights have it apart, so writing "
             "them would ruin the model. Give the weights that it was exported from as `like=`"
@@ -42,9 +43,9 @@ def by_name(store: Store, new: Side, layout: str | None, include: Patterns | Non
         raise UnknownTensorsError(unknown, targets)
     refuse([*faults, str(UnknownTensorsError(unknown, targets))] if unknown else faults)
     with new.reading(source for source, _ in pairs):
-        refuse(_rescaled(store, fitting))
+        refuse(_rescaled(fitting))
         for source, target, undo in fitting:
-            if not _is_held(store, source, target, undo):
+            if not _is_held(source, target, undo):
                 store.put(target, partial(_values, source, undo))
     refuse(_stale_copies(store, new) + _merged(store))
 
@@ -54,7 +55,8 @@ def _tied_to(store: Store, sources: list[Weight]) -> dict[str, Weight]:
 
     `named_parameters()` lists a tied weight once. Left alone, its other name would load the old values over the new.
     """
-    given, followers = {source.name: source for source in sources}, {}
+    given = {source.name: source for source in sources}
+    followers: dict[str, Weight] = {}
     for names in store.model.binding.parsed.tied():
         leaders = [given[name] for name in names if name in given]
         others = [name for name in names if name not in given and name in store.side.weights]
@@ -69,7 +71,7 @@ def _tied_to(store: Store, sources: list[Weight]) -> dict[str, Weight]:
     return followers
 
 
-def _rescaled(store: Store, fitting: list[tuple[Weight, Weight, Transform]]) -> list[str]:
+def _rescaled(fitting: list[tuple[Weight, Weight, Transform]]) -> list[str]:
     """Real values are quantized with the model's scale, so a new scale beside them would change them again."""
     given = {target.name: (source, target, undo) for source, target, undo in fitting}
     return [
@@ -78,14 +80,14 @@ def _rescaled(store: Store, fitting: list[tuple[Weight, Weight, Transform]]) -> 
         for source, target, _ in fitting
         if target.scaled and source.kind == "float"
         for name in target.scaled.parameters
-        if name in given and not _is_held(store, *given[name])
+        if name in given and not _is_held(*given[name])
     ]
 
 
 def _merged(store: Store) -> list[str]:
     """Exporters store equal constants once, so an untrained norm's gain may serve other layers and the graph too."""
     model = store.side
-    shared = [name for name in store.changed if len(model.users.get(name, ())) > 1]
+    shared = [name for name in store.changed if store.uses[model.weights[name]] > 1]
     return [
         f"{name!r} is one value throughout and several operators read it, so the exporter may have merged it with "
         "equal tensors that must not change with it. Export once more, from trained weights"
@@ -100,15 +102,15 @@ def _stale_copies(store: Store, new: Side) -> list[str]:
     changed = [weight for weight in map(model.weights.__getitem__, store.changed) if not weight.is_vector]
     sizes, given = {weight.size for weight in changed}, {*new.weights, *store.changed}
     others = [weight for weight in model.weights.values() if weight.size in sizes and weight.name not in given]
-    if not (model.has_graph and others):
+    if not (model.graph and others):
         return []
-    ledger = Ledger(Side([weight.tensor for weight in changed]), Side([weight.tensor for weight in others]), 0.0)
-    search.the_rest(ledger)
+    pair = Pair(Side([it.tensor for it in changed]), Side([it.tensor for it in others]), scaled=store.changed)
     return [
-        f"the model also has {recipe.sources[0]!r} as {target.name!r}, which would keep its old values. "
-        "Give the weights that the model was exported from as `like=`"
-        for target, ((recipe, _), *_) in ledger.proofs.items()
-        if recipe.steps() and ledger.second.fill(target) is None  # layers that start out equal are no copies
+        f"the model also has {found.proofs[0].recipe.sources[0]!r} as {found.target.name!r}, which would keep its "
+        "old values. Give the weights that the model was exported from as `like=`"
+        for found in search(pair)
+        # Layers that start out equal are no copies.
+        if found.proofs and found.proofs[0].recipe.steps() and pair.second.fill(found.target) is None
     ]
 
 
@@ -139,11 +141,18 @@ def _are_widened_codes(values: Array, target: Weight) -> bool:
     return given.size == real.size and bool(np.abs(given - codes).sum() < np.abs(given - real).sum())
 
 
-def _is_held(store: Store, source: Weight, target: Weight, undo: Transform) -> bool:
-    if can_stream(source, undo) and target.reads_parts:
-        return copy_gap(source, target if undo.axes is None else target.read(), undo) is not None
-    values = source.read()
-    return store.holds(target, values.viewed(undo) if source.tensor.codec.decodable else values)
+def _is_held(source: Weight, target: Weight, undo: Transform) -> bool:
+    """Whether the model has these very values. Encoding them again could only move a quantization's grid."""
+    if undo.axes is None and source.reads_parts and target.reads_parts:
+        parts = (
+            (source.read_part(start, PART), target.read_part(start, PART)) for start in range(0, source.size, PART)
+        )
+        return all(is_rounding_of(new, old) for new, old in parts)
+    try:
+        values = source.read()
+        return is_rounding_of(values.viewed(undo) if source.tensor.codec.decodable else values, target.read())
+    except Error:  # a tensor that cannot be read can still be replaced
+        return False
 
 
 def _values(source: Weight, undo: Transform) -> Array:

@@ -1,26 +1,38 @@
-"""`update(like=)`: learning how a model was exported from old weights, and doing the same to new ones."""
+"""`update(like=)`: learning how a model was exported from old weights, and doing the same to new ones.
+
+Values cannot tell equal tensors apart, so several recipes may fit the old weights. That does no harm if they agree on
+the new ones. If they do not, or if a changed value is in no recipe, the update is refused.
+"""
 
 from __future__ import annotations
 
-from functools import partial
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
+
+import numpy as np
 
 from tensorio.adapter.names import matching
 from tensorio.adapter.options import Patterns
 from tensorio.codecs import Array
-from tensorio.ops.diffing import aside, search, stated
-from tensorio.ops.diffing.ledger import Ledger
-from tensorio.ops.diffing.proof import agreement
-from tensorio.ops.diffing.recipes import Recipe
-from tensorio.ops.diffing.results import collected
+from tensorio.ops.diffing import aside, results
+from tensorio.ops.diffing.formulas import Formula
+from tensorio.ops.diffing.pair import Found, Pair
+from tensorio.ops.diffing.proof import agreement, is_rounding_of
+from tensorio.ops.diffing.recipes import Cut, Move, Norm
+from tensorio.ops.diffing.search import search, with_duplicates
 from tensorio.ops.diffing.sides import Side, Weight
-from tensorio.ops.diffing.values import Values
-from tensorio.ops.updating.doubts import Doubts
+from tensorio.ops.diffing.values import Precision, Values, precision_of
 from tensorio.ops.updating.refusals import listed, refuse
 from tensorio.ops.updating.storing import Store
 
+_HARMLESS, _QUANTIZED = 2e-5, 2e-3
+"""The share by which an unknown epsilon may move a tensor: in any model, and in one with weights of 8 bits."""
+_ADVICE = "Export once more from weights in which these differ, and give those as `like=`"
 
-class Tuned:
-    """The old weights with the chosen new ones in their place."""
+
+class _Tuned:
+    """The old weights with the `chosen` new ones in their place."""
 
     def __init__(self, old: Side, new: Side, chosen: set[str]) -> None:
         self._old, self._new, self._chosen = old, new, chosen
@@ -31,60 +43,226 @@ class Tuned:
 
     def has_changed(self, name: str) -> bool:
         if name not in self._changed:
-            self._changed[name] = name in self._chosen and agreement(self._old.named(name), self.read(name)) is None
+            self._changed[name] = name in self._chosen and not is_rounding_of(self.read(name), self._old.named(name))
         return self._changed[name]
 
+    def changes(self, *recipes: Move) -> bool:
+        return any(self.has_changed(name) for recipe in recipes for name in recipe.sources)
 
-def by_recipe(store: Store, new: Side, old: Side, include: Patterns | None, exclude: Patterns | None) -> None:
+    def are_equal(self, one: Weight, other: Weight) -> bool:
+        """For two tensors that were equal, whether they still are."""
+        if not (self.has_changed(one.name) or self.has_changed(other.name)):
+            return True
+        return agreement(self.read(one.name), self.read(other.name)) is not None
+
+
+def by_recipe(
+    store: Store, new: Side, old: Side, include: Patterns | None, exclude: Patterns | None, scaled: Patterns | None
+) -> None:
     export = store.side
     # `exclude` may also name tensors of the export that are to stay, such as a table that the checkpoint lacks.
-    excluded = matching(new.weights | old.weights | export.weights, exclude or ())
+    names = dict.fromkeys([*new.weights, *old.weights, *export.weights, *(number.name for number in export.numbers)])
+    excluded = matching(names, exclude or ())
     chosen = (matching(new.weights, include) if include else set(new.weights)) - excluded
-    ledger = Ledger(old, export, 0.0)
-    search.namesakes(ledger, ledger.targets)
-    search.the_rest(ledger)
-    stated.enforce(ledger)
-    refuse(_without_recipe(ledger, excluded) + _misfits(ledger, new, chosen, None if include else excluded))
-    tuned = Tuned(old, new, chosen)
-    targets = [target for target in ledger.targets if target in ledger.proofs and target.name not in excluded]
-    refuse(Doubts(ledger, tuned.read, tuned.has_changed).about(targets))
-    for target in targets:
-        recipe = ledger.proofs[target][0].recipe
-        if any(map(tuned.has_changed, recipe.sources)) and not store.holds(target, recipe.make(tuned.read)):
-            store.put(target, partial(_made, recipe, tuned))
+    pair = Pair(old, export, scaled=matching(names, scaled or ()))
+    founds = search(pair)
+    read = results.sources_read(founds)
+    unexplained = [item for item in results.unexplained_targets(pair, founds, read) if item.b not in excluded]
+    refuse(_without_recipe(unexplained) + _misfits(pair, new, read, chosen, None if include else excluded))
+    tuned = _Tuned(old, new, chosen)
+    # Any zeros equal any others, so an unread source is no rival for a tensor that is one value and has one use.
+    unread = [source for source in pair.sources if source.name not in read and old.fill(source) is None]
+    founds = with_duplicates(pair, founds, unread)
+    kept = [found for found in founds if found.target.name not in excluded]
+    refuse(_Doubts(pair, kept, tuned).all() + _lost(pair, founds, tuned) + _stale_scalars(pair, kept, tuned))
+    recipes = {found.target: found.proofs[0].recipe for found in reversed(kept) if found.proofs}
+    for target in export.weights.values():
+        if target in recipes and tuned.changes(recipes[target]):
+            store.put(target, partial(_made, recipes[target], tuned))
 
 
-def _made(recipe: Recipe, tuned: Tuned) -> Array:
+def _made(recipe: Move, tuned: _Tuned) -> Array:
     return recipe.make(tuned.read).array
 
 
-def _without_recipe(ledger: Ledger, excluded: set[str]) -> list[str]:
-    found = collected(ledger, {}, subset=True).unexplained
-    names = dict.fromkeys(item.b for item in found if item.b is not None and item.b not in excluded)
-    if not names:
+def _without_recipe(unexplained: Sequence[results.Unexplained]) -> list[str]:
+    if not unexplained:
         return []
+    names = dict.fromkeys(item.b or "" for item in unexplained)
+    factors = [f" For {item.b!r}, {item.reason}." for item in unexplained if "--scaled" in item.reason]
     return [
-        f"no recipe makes {listed(names)} of the old weights, so they may not be what the model was exported from. "
-        "`tensorio.diff` shows how they differ; `exclude=` leaves a tensor as it is"
+        f"no recipe makes {listed(names)} of the old weights, so they may not be what the model was exported from."
+        f"{''.join(factors[:1])} `tensorio.diff` shows how they differ; `exclude=` leaves a tensor as it is"
     ]
 
 
-def _misfits(ledger: Ledger, new: Side, chosen: set[str], optional: set[str] | None) -> list[str]:
+def _misfits(pair: Pair, new: Side, read: set[str], chosen: set[str], optional: set[str] | None) -> list[str]:
     """What the new weights have that the old lack, or the reverse. All may be absent if `optional` is None."""
-    old, faults = ledger.first.weights, []
-    given: list[Weight] = [weight for weight in new.weights.values() if weight.name in chosen]
-    if unknown := [
-        weight.name for weight in given if weight.name not in old and not aside.reason(new, weight, ledger.second)
-    ]:
+    old, export, faults = pair.first, pair.second, []
+    given = [weight for weight in new.weights.values() if weight.name in chosen]
+    if unknown := [it.name for it in given if it.name not in old.weights and not aside.reason(new, it, export)]:
         faults.append(
             f"the old weights have no {listed(unknown)}; leave out with `exclude=` what the model does not need"
         )
-    needed = [] if optional is None else [name for name in old if name in ledger.used and name not in optional]
-    if absent := [
-        name for name in needed if name not in new.weights and not aside.reason(ledger.first, old[name], ledger.second)
-    ]:
+    needed = [] if optional is None else [it for it in pair.sources if it.name in read and it.name not in optional]
+    if absent := [it.name for it in needed if it.name not in new.weights and not aside.reason(old, it, export)]:
         faults.append(f"the new weights lack {listed(absent)}; to change only some, name them with `include=`")
     for weight in given:
-        if weight.name in ledger.used and weight.shape != old[weight.name].shape:
-            faults.append(f"tensor {weight.name!r} needs the shape {old[weight.name].shape}; got {weight.shape}")
+        if weight.name in read and weight.shape != old.weights[weight.name].shape:
+            faults.append(
+                f"tensor {weight.name!r} needs the shape {old.weights[weight.name].shape}; got {weight.shape}"
+            )
     return faults
+
+
+def _lost(pair: Pair, founds: Sequence[Found], tuned: _Tuned) -> list[str]:
+    """The changed values that would not reach the result."""
+    old, numbers = pair.first, pair.second.numbers
+    stored = [found for found in founds if found.target not in numbers]
+    read = results.sources_read(stored)
+    in_graph = results.sources_read([found for found in founds if found.target in numbers])
+    lost = []
+    for source in pair.sources:
+        if source.is_counter or (source.name in read and source.name not in in_graph):
+            continue
+        if tuned.has_changed(source.name):
+            stand_in = next((it for it in pair.index.equals(source) if it.name in read and it is not source), None)
+            if source.name in in_graph or not (stand_in and tuned.are_equal(source, stand_in)):
+                lost.append(source.name)
+    for source, (axis, missing) in results.unread_parts(pair, stored).items():
+        before, after = (
+            read(source.name).viewed(partial(np.take, indices=missing, axis=axis)) for read in (old.named, tuned.read)
+        )
+        if source.name not in lost and not is_rounding_of(after, before):
+            lost.append(source.name)
+    if not lost:
+        return []
+    return [
+        f"{listed(lost)} changed, but the model has no tensor for that: the exporter left it out or wrote it into "
+        "the graph. Only if the model does not depend on it, name it in `exclude=`"
+    ]
+
+
+def _stale_scalars(pair: Pair, founds: Sequence[Found], tuned: _Tuned) -> list[str]:
+    """The scalars of the graph that the exporter may have computed of weights, as in `x * w.norm()`."""
+    changed = [found for found in founds if found.proofs and tuned.changes(found.proofs[0].recipe)]
+    if not changed:
+        return []
+    export, stale = pair.second, results.computed_scalars(pair, founds)
+    # What is computed of a round scalar, such as a gate that starts at 0.5, is round too.
+    gates = [it for it in changed if aside.is_operand(export, it.target) and aside.is_round(export, it.target)]
+    modules = {found.layer.module for found in gates}
+    constants = [found for found in founds if found.may_be_constant and found.layer.module in modules]
+    stale += [found.target for found in constants if not found.proofs and aside.is_operand(export, found.target)]
+    if not stale:
+        return []
+    return [
+        f"the graph computes with {listed(dict.fromkeys(it.name for it in stale))}, which no recipe gives, and which "
+        f"the exporter may have worked out from weights (the first is {export.fill(stale[0]):.7g}). "
+        "Only if the model's code has these as constants, name them in `exclude=`"
+    ]
+
+
+class _Doubts:
+    """Finds the targets whose recipes disagree on the new weights."""
+
+    def __init__(self, pair: Pair, founds: Sequence[Found], tuned: _Tuned) -> None:
+        self._pair, self._tuned = pair, tuned
+        self._founds: dict[Weight, list[Found]] = defaultdict(list)
+        self._by_layer: dict[int, list[Found]] = defaultdict(list)
+        for found in founds:
+            if found.target not in pair.second.numbers:
+                self._founds[found.target].append(found)
+                self._by_layer[id(found.layer)].append(found)
+        self._odd_ones: dict[Weight, Weight | None] = {}
+
+    def all(self) -> list[str]:
+        doubts = [doubt for target in self._founds if (doubt := next(self._of_target(target), None))]
+        return [*doubts, _ADVICE] if doubts else []
+
+    def _of_target(self, target: Weight) -> Iterator[str]:
+        founds, tuned = self._founds[target], self._tuned
+        recipes = list(dict.fromkeys(proof.recipe for found in founds for proof in found.proofs))
+        if not recipes:
+            return
+        first = recipes[0]
+        for found in founds:
+            for source in self._interchangeable(found):
+                if odd := self._odd_one(source):
+                    yield _either(target, source.name, odd.name)
+        for rival in recipes[1:]:
+            if tuned.changes(first, rival) and self._differ(target, first, rival):
+                yield _disagreement(target, first, rival, tuned)
+        if (
+            any(found.is_crowded for found in founds)
+            and self._pair.first.weights[first.sources[0]].size in self._changed_sizes
+        ):
+            yield f"{target.name!r} could come from {first.sources[0]!r} or from many others that were nearly the same"
+        may_be_constant = any(found.may_be_constant for found in founds) and tuned.changes(first)
+        if may_be_constant and agreement(first.make(tuned.read), self._pair.second.values(target)) is None:
+            name = next(filter(tuned.has_changed, first.sources))
+            yield f"{target.name!r} is {name!r} or a constant of the graph, or serves as both"
+
+    @cached_property
+    def _changed_sizes(self) -> set[int]:
+        return {source.size for source in self._pair.sources if self._tuned.has_changed(source.name)}
+
+    def _interchangeable(self, found: Found) -> list[Weight]:
+        """The sources that were found by value alone, so that each stands for all that equal it."""
+        pair = self._pair
+
+        def by_value(found: Found) -> list[Weight]:
+            sources = map(pair.first.weights.__getitem__, sorted(found.sources))
+            return [
+                it for it in sources if it is not pair.names.source(found.target) and it.family not in found.families
+            ]
+
+        if not (sources := by_value(found)):
+            return []
+        # A tensor that equals no other shows its module, as a trained variance does for a gain of ones.
+        in_layer = (source for other in self._by_layer[id(found.layer)] for source in by_value(other))
+        shown = {source.family for source in in_layer if len(pair.index.equals(source)) == 1}
+        return [source for source in sources if not (source.family in shown and source.family in pair.first.families)]
+
+    def _odd_one(self, source: Weight) -> Weight | None:
+        """A tensor that was equal to a source, and is no longer."""
+        if source not in self._odd_ones:
+            others = (other for other in self._pair.index.equals(source) if other is not source)
+            self._odd_ones[source] = next((other for other in others if not self._tuned.are_equal(source, other)), None)
+        return self._odd_ones[source]
+
+    def _differ(self, target: Weight, one: Move, other: Move) -> bool:
+        """Whether two recipes give new values that the target could tell apart."""
+        a, b = one.make(self._tuned.read), other.make(self._tuned.read)
+        stored = precision_of(target.tensor.codec)
+        step = float(np.abs(target.scaled.step()).min()) / 4 if target.scaled else 2 * stored.tiny
+        if one.sources == other.sources and one.transform == other.transform and (one.find(Norm) or one.find(Formula)):
+            step = max(step, 2 * self._rounding * float(np.abs(a.numbers()).max()))
+        precision = Precision(step=step, relative=4 * max(stored.share, a.precision.share))
+        return agreement(a, Values(b.array, precision, b.slack)) is None
+
+    @cached_property
+    def _rounding(self) -> float:
+        """How coarsely the model holds its weights."""
+        weights = [target for target in self._founds if not target.is_vector]
+        quantized = _QUANTIZED if any(weight.scaled for weight in self._founds) else 0
+        return max(_HARMLESS, 2 * quantized, 2 * self._pair.second.share(weights))
+
+
+def _either(target: Weight, one: str, other: str) -> str:
+    return f"{target.name!r} could come from {one!r} or from {other!r}, which were alike and now differ"
+
+
+def _disagreement(target: Weight, one: Move, other: Move, tuned: _Tuned) -> str:
+    if set(one.sources) != set(other.sources):
+        pairs = ((one, other), (other, one))
+        own = ([name for name in a.sources if name not in b.sources] or [a.sources[0]] for a, b in pairs)
+        return _either(target, *(max(names, key=tuned.has_changed) for names in own))
+    name = max(one.sources, key=tuned.has_changed)
+    if one.transform != other.transform:
+        return f"{name!r} was too regular to show how it was rearranged into {target.name!r}"
+    if one.find(Cut) != other.find(Cut):
+        return f"{name!r} had equal parts, so nothing shows which piece of it {target.name!r} is"
+    if one.find(Norm) != other.find(Norm):
+        return f"the old weights do not show which epsilon was folded with {name!r} into {target.name!r}"
+    return f"the old values of {name!r} do not show how {target.name!r} is made of it: {one}, or {other}"

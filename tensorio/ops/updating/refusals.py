@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from itertools import islice
 
 from tensorio.errors import Error, UnknownTensorError
 
-_MOST_HINTS = 5
-"""Finding the nearest name takes time, and the first few show the pattern."""
+_MOST_NAMED = 4
+"""The first few show the pattern, and the rest are counted."""
 
 
 class UnknownTensorsError(UnknownTensorError):
@@ -18,8 +19,8 @@ class UnknownTensorsError(UnknownTensorError):
         self._names = list(names)
 
     def __str__(self) -> str:
-        lines = [str(UnknownTensorError(name, self._known)) for name in self._names[:_MOST_HINTS]]
-        if rest := self._names[_MOST_HINTS:]:
+        lines = [str(UnknownTensorError(name, self._known)) for name in self._names[:_MOST_NAMED]]
+        if rest := self._names[_MOST_NAMED:]:
             lines.append(f"nor is any named {listed(rest)}")
         advice = "Leave them out with `exclude=`. If an exporter renamed them, give what it exported as `like=`"
         return "; ".join(lines) + ". " + advice
@@ -29,9 +30,16 @@ class UnknownTensorsError(UnknownTensorError):
 
 
 def listed(names: Collection[str]) -> str:
-    return ", ".join(map(repr, names))
+    named = ", ".join(map(repr, islice(names, _MOST_NAMED + 1)))
+    if len(names) <= _MOST_NAMED + 1:
+        return named
+    return f"{', '.join(map(repr, islice(names, _MOST_NAMED)))} and {len(names) - _MOST_NAMED:,} more"
 
 
 def refuse(faults: Sequence[str]) -> None:
+    """Raise for the first few faults, and the last, which may be advice on all of them."""
+    faults = list(dict.fromkeys(faults))
+    if len(faults) > _MOST_NAMED + 2:
+        faults[_MOST_NAMED:-1] = [f"There are {len(faults) - _MOST_NAMED - 1:,} more faults"]
     if faults:
-        raise Error(". ".join(dict.fromkeys(faults)))
+        raise Error(". ".join(faults))

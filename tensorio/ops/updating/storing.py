@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,9 +14,8 @@ from tensorio.codecs import Array
 from tensorio.codecs.codebook import Codebook
 from tensorio.errors import CastError, Error
 from tensorio.model import Model
-from tensorio.ops.diffing.proof import agreement
+from tensorio.ops.diffing.layers import Layer, layers_of
 from tensorio.ops.diffing.sides import Side, Weight
-from tensorio.ops.diffing.values import Values
 from tensorio.schemas import fields
 from tensorio.tensor import PART, Tensor
 
@@ -22,23 +23,33 @@ _MOST_HELD = 1 << 27
 """The bytes of changed tensors that wait in memory. Any more are made a second time, as they are written."""
 
 
+class Changed(list[str]):
+    """The names of the tensors whose stored bytes changed."""
+
+    notes: tuple[str, ...] = ()
+    """What else the user should know of the result."""
+
+
 class Store:
     """`model` takes the changes, and `side` shows it as it was. `dtype` is for changed tensors that were in blocks."""
 
     def __init__(self, model: Model, side: Side, dtype: Any) -> None:
         self.model, self.side = model, side
-        self.changed: list[str] = []
+        self.changed = Changed()
         self.has_blocks = any(_is_in_blocks(weight.stored) for weight in side.weights.values())
         self._format = model.binding.format
         self._dtype = None if dtype is None else codecs.dtype_of(dtype)
         self._held = 0
 
-    def holds(self, target: Weight, values: Values) -> bool:
-        """Whether `diff` would call the two the same. Encoding them again could only move a quantization's grid."""
-        try:
-            return agreement(values, target.read()) is not None
-        except Error:  # a tensor that cannot be read can still be replaced
-            return False
+    @cached_property
+    def layers(self) -> list[Layer]:
+        return layers_of(
+            self.side, [it for it in self.side.weights.values() if it.name not in self.side.scale_parameters]
+        )
+
+    @cached_property
+    def uses(self) -> Counter[Weight]:
+        return Counter(weight for layer in self.layers for weight in layer.weights)
 
     def put(self, target: Weight, make: Callable[[], Array]) -> None:
         """Replace a tensor. For one that has a scale, these are the real values."""
