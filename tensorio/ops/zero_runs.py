@@ -131,25 +131,29 @@ class _Weights:
         if not 0 < start < len(self.data):
             return None
         tensor, within = self.tensor_at(start)
-        before = bytes(self.data[max(start - _BEFORE, 0) : start])
-        is_dense = before.count(0) < len(before) // 4 and len(set(before)) >= len(before) // 6
-        holds_weights = codecs.kind_of(tensor.codec.dtype_name) == "float" or len(tensor.shape) > 1
-        if not (tensor.shape and is_dense and holds_weights):
-            return None
         stop, row = end_of_run(self.data, start), _row_size(tensor)
         lost = self.tensors[bisect_left(self.starts, start) : bisect_right(self.starts, stop) - 1]
-        matrices = sum(map(_is_trained_matrix, lost))
+        matrices, is_tail = sum(map(_is_trained_matrix, lost)), stop == len(self.data)
+        holds_weights = codecs.kind_of(tensor.codec.dtype_name) == "float" or len(tensor.shape) > 1
+        follows_weights = tensor.shape and holds_weights and _is_dense(self.data[max(start - _BEFORE, 0) : start])
+        if not follows_weights and not (is_tail and matrices >= _MANY_MATRICES):  # which may begin in a mask
+            return None
         if matrices >= _MANY_MATRICES and stop - start >= _LEAST_ZERO_FILE:
             return _Run(stop - start, is_damage=True)
         if not within or stop - start < max(LEAST_RUN, 2 * row):
             return None
         if not _starts_on_a_row(tensor, within, row):
             return _Run(stop - start, is_damage=True)
-        is_tail = stop == len(self.data)
         if matrices and tensor.nbytes - within >= row:  # unused rows do not go on through the last trained matrices
             return _Run(stop - start, is_damage=is_tail)
         is_long = len(tensor.shape) > 1 and within < (1 - _MOST_PADDING) * tensor.nbytes
         return _Run(stop - start, is_damage=False) if is_tail and is_long else None
+
+
+def _is_dense(part: fields.Payload) -> bool:
+    """Whether bytes are varied and few values zero. A float32 that was once a bfloat16 has two bytes of zero."""
+    data = bytes(part)
+    return 3 * data.count(bytes(3)) < len(data) // 4 and len(set(data)) >= len(data) // 6
 
 
 def _row_size(tensor: Tensor) -> int:

@@ -62,6 +62,8 @@ def drawn(chance):
     arrays = {}
     for number in range(chance.randint(1, 4)):
         values = np.random.default_rng(chance.getrandbits(32)).standard_normal(chance.choice(SHAPES), np.float32)
+        if chance.random() < 0.2:  # trained in bfloat16
+            values.view(np.uint32)[:] &= 0xFFFF0000
         (kind := chance.choice(KINDS))(values, chance)
         arrays[f"layer{number}.weight"] = values.astype("f4" if kind is constant else chance.choice(["f4", "f4", "f2"]))
         if chance.random() < 0.3:

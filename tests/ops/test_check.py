@@ -671,3 +671,16 @@ def test_an_embedding_is_compared_with_the_vocabulary(tokens, expected, tmp_path
     keys = {"general.architecture": "llama", "llama.block_count": np.uint32(1), "tokenizer.ggml.tokens": ["t"] * tokens}
     tensorio.save(path := tmp_path / "m.gguf", {"token_embd.weight": np.ones((5, 4), "f4")}, metadata=keys)
     assert kinds(path) == expected
+
+
+@pytest.mark.parametrize("narrow", ["float16", "bfloat16"])
+def test_a_tail_of_zeros_after_weights_that_were_widened(narrow):
+    arrays = {name: array.astype(tensorio.codecs.dtype_of(narrow)).astype("f4") for name, array in weights(100).items()}
+    files, _ = damaged("safetensors", lambda data: data[: 1 << 16].ljust(len(data), b"\0"), arrays=arrays)
+    assert kinds(files) == ["zero-filled"]
+
+
+def test_a_tail_of_zeros_that_begins_in_a_mask():
+    arrays = {"causal": np.tri(100, dtype="f4")} | {f"layer{n}": weights(100, n)["a"] for n in range(3)}
+    files, _ = damaged("gguf", lambda data: data[:20_000].ljust(len(data), b"\0"), arrays=arrays)
+    assert kinds(files) == ["zero-filled"]
