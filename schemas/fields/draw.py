@@ -25,6 +25,10 @@ class Draw(Protocol):
         """Whether to include forms that are legal but that a reference implementation refuses."""
 
     @property
+    def ordinary(self) -> bool:
+        """Whether to make only what the reference writer does by default. `variant` sees to that itself."""
+
+    @property
     def runnable(self) -> bool:
         """Whether the format's runtime must be able to execute the model, and not only load it."""
 
@@ -40,12 +44,16 @@ class Draw(Protocol):
     def choice(self, options: Sequence[T]) -> T: ...
 
     def variant(self, axis: str, options: Sequence[T], label: Callable[[T], object] = str) -> T:
-        """A `choice` that a loader may support only in part. The example is tagged with the option's `label`.
+        """A `choice` that a loader may support only in part. The example carries the option's `label`.
 
+        The first option is the only one in an `ordinary` example, which may have any of numpy's real dtypes though.
         Users can narrow any axis by its labels. The usual ones are `dtype` (numpy's name, or the format's own for a
         quantized type), `version`, and `entry` (the suffix of the entry file, such as `.param.bin`).
         If they have ruled out every option, the fuzzer abandons this example and draws another.
         """
+
+    def feature(self, axis: str, one_in: int = 2) -> bool:
+        """A `variant` with the labels `no` and `yes`: whether to use something that a loader may not support."""
 
     def count(self, most: int | None = None, least: int = 0) -> int:
         """How many of something to make: a few, or hundreds. It falls to `least` once the example is big or deep."""

@@ -35,7 +35,7 @@ from typing import Any
 
 from construct import Const, Int8ul, Int16ul, Int32ul, Prefixed, Struct, Switch, Tell, this
 
-from ..fields import MAX_COUNT, MAX_RANK, Bounded, Call, Limit, Marked, Require, Surplus, View
+from ..fields import MAX_COUNT, MAX_RANK, Bounded, Call, Draw, Limit, Marked, Require, Surplus, View
 from .elements import EXAMPLES
 from .elements import element_type as element_type
 from .literal import Key, Literal
@@ -52,13 +52,20 @@ def _is_shape(value: Any) -> bool:
     return isinstance(value, tuple) and all(type(size) is int and size >= 0 for size in value)
 
 
+def _drawn_descr(draw: Draw) -> Any:
+    descr = draw.variant("dtype", EXAMPLES, lambda descr: element_type(descr).name)
+    can_be_swapped = isinstance(descr, str) and descr.startswith("<")
+    is_big = draw.variant("byte_order", ["little"] * 3 + ["big"] * can_be_swapped) == "big"
+    return ">" + descr[1:] if is_big else descr
+
+
 KEYS = [
     Key(
         "descr",
         "a str or a list",
         "The element type.",
         accepts=lambda value: element_type(value) is not None,
-        draw=lambda draw: draw.variant("dtype", EXAMPLES, lambda descr: element_type(descr).name),
+        draw=_drawn_descr,
     ),
     Key(
         "fortran_order",

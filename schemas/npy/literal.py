@@ -63,10 +63,11 @@ class Literal(Dialect):
     def draw(self, draw: Draw, /, *args: Any) -> Any:
         value = {key.name: draw.member(key.name, lambda key=key: key.draw(draw)) for key in self.keys}  # type: ignore[misc]
         text = str(bytes(self.write(value, *args)), self.encoding)
-        spellings = [text, repr(dict(reversed(value.items()))).replace("'", '"') + "\n"]
+        spellings = {"numpy": text, "double-quotes": text.replace("'", '"')}
+        spellings["reordered"] = repr(dict(reversed(value.items()))) + "\n"
         if draw.unusual:
-            spellings.append(re.sub(r"(?<=[0-9])(?=[,)])", "L", text))
-        return value | {TEXT: draw.choice(spellings)}
+            spellings["python2"] = re.sub(r"(?<=[0-9])(?=[,)])", "L", text)
+        return value | {TEXT: spellings[draw.variant("spelling", list(spellings))]}
 
     def describe(self) -> str:
         return f"a Python dict literal in {self.encoding}, padded with spaces and ended by LF"

@@ -28,11 +28,16 @@ Files: TypeAlias = Mapping[str, fields.Payload]
 """The files of a model by relative name, the entry first."""
 
 
-class Example(NamedTuple):
-    """A generated model: its files, the entry first, and the values that a loader must get from them."""
-
+class _Contents(NamedTuple):
     files: dict[str, bytes]
     tensors: dict[str, Array]
+
+
+class Example(_Contents):
+    """A generated model: its files, the entry first, and the values that a loader must get from them."""
+
+    variant: Mapping[str, list[str]] = {}
+    """Its labels on each axis, such as `{"storage": ["raw", "typed"]}`. The fuzzer fills them in."""
 
 
 class Inner(NamedTuple):

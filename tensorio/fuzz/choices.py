@@ -1,4 +1,7 @@
-"""`Drawing`: the choices of `fields.Draw`, made from picks."""
+"""The choices that examples are made from.
+
+Each comes from a pick: a small integer, of which 0 is always the simplest option.
+"""
 
 from __future__ import annotations
 
@@ -7,19 +10,102 @@ import random
 import struct
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple, TypeVar, cast
+from typing import NamedTuple, Self, TypeAlias, TypeVar, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from tensorio import codecs
 from tensorio.codecs import Array
+from tensorio.errors import Error
 from tensorio.fuzz.coverage import Coverage
-from tensorio.fuzz.scope import EVERYTHING, OutOfScope, Scope
-from tensorio.fuzz.tape import Pick, Tape
 from tensorio.schemas import fields
+
+Labels: TypeAlias = str | int | Iterable[object] | None
+"""One label of a variant, several, or None for all."""
+Pick = Callable[[int], int]
+"""Given n, a number from 0 to n - 1."""
+
+
+class Tape:
+    """Picks that are recorded. They replay `picks`, and then come from the seed or else are zeros."""
+
+    def __init__(self, seed: int | str | None = None, picks: Sequence[int] = ()) -> None:
+        self._random = None if seed is None else random.Random(seed)
+        self._replayed = iter(picks)
+        self.picks: list[int] = []
+        self.items: list[tuple[int, int, int]] = []
+        """For items of lists, as positions in `picks`: the list's count, the item's start and the item's end."""
+
+    def __call__(self, options: int) -> int:
+        if (pick := next(self._replayed, None)) is not None:
+            pick = min(pick, options - 1)
+        else:  # not randrange, whose sequence may change between Python versions
+            pick = self._random.getrandbits(options.bit_length() + 16) % options if self._random else 0
+        self.picks.append(pick)
+        return pick
+
+
+class OutOfSubset(BaseException):
+    """An example needs a variant that is ruled out. Not an `Exception`, so that no attempt on the way swallows it."""
+
+
+class Subset(NamedTuple):
+    """Which valid models to make: all that a format has, or the part that one loader supports."""
+
+    unusual: bool = False
+    ordinary: bool = False
+    runnable: bool = False
+    ascii: bool = False
+    only: Mapping[str, Collection[str]] = {}
+    """The labels that are allowed, for each axis of variants that is narrowed."""
+    without: Mapping[str, Collection[str]] = {}
+    """The labels that are left out, by axis."""
+
+    @classmethod
+    def of(cls, keywords: Mapping[str, Labels]) -> Self:
+        """From the keywords that `fuzz.models` documents."""
+        axes = {axis: labels for axis, labels in keywords.items() if labels is not None}
+        flags = {name: bool(axes.pop(name, False)) for name in ("unusual", "ordinary", "runnable", "ascii")}
+        if flags["unusual"] and flags["ordinary"]:
+            raise Error("models cannot be both `ordinary` and `unusual`")
+        without = labels_by_axis(labels_of(axes.pop("without", ())))
+        if isinstance(axes.get("large"), bool):
+            axes["large"] = None if axes["large"] else ()
+        only = {axis: labels_of(labels) for axis, labels in axes.items() if labels is not None}
+        for by_axis in only, without:
+            if "entry" in by_axis:  # a suffix, with or without its dot
+                by_axis["entry"] = ["." + label.removeprefix(".") for label in by_axis["entry"]]
+        return cls(**flags, only=only, without=without)
+
+    def allows(self, axis: str, label: str) -> bool:
+        return label in self.only.get(axis, [label]) and label not in self.without.get(axis, ())
+
+    def named(self) -> list[tuple[str, str]]:
+        """Each axis and label that the user has named."""
+        return [(axis, label) for axis, labels in [*self.only.items(), *self.without.items()] for label in labels]
+
+
+def labels_by_axis(settings: Iterable[str]) -> dict[str, list[str]]:
+    """From settings such as `storage=raw,typed`."""
+    found: dict[str, list[str]] = {}
+    for setting in settings:
+        axis, equals, labels = setting.partition("=")
+        if not equals:
+            raise Error(f"expected AXIS=LIST, such as storage=raw, not {setting!r}")
+        found.setdefault(axis, []).extend(label.strip() for label in labels.split(","))
+    return found
+
+
+def labels_of(labels: object) -> list[str]:
+    """Labels as text. A numpy dtype or scalar type stands for its name."""
+    several = labels if isinstance(labels, Iterable) and not isinstance(labels, str) else [labels]
+    return [label.__name__ if isinstance(label, type) else str(label) for label in several]
+
+
+EVERYTHING = Subset()
 
 T = TypeVar("T")
 
@@ -30,6 +116,8 @@ _BUDGET_PER_ITEM = 60
 _MOST_PICKS = 900
 """Beyond this many picks, one more stands for all the rest, since hypothesis allows only so many."""
 _DEEP = 3
+_ORDINARY_DTYPES = {"bool", *(f"{kind}{8 << n}" for kind in ("int", "uint") for n in range(4))}
+_ORDINARY_DTYPES |= {"float16", "float32", "float64"}
 _ALPHABET = "abcxyz019_./-: é層😀\"'<>&\\"
 _REALS = (0.0, 1.0, -1.0, 0.5, -0.0, 2.0**-149, 2.0**-126, 65504.0, 3.4028234663852886e38, -3.4028234663852886e38)
 _SIZES = tuple(2**power + step for power in (6, 8, 12, 16) for step in (-1, 0, 1, 40))
@@ -61,13 +149,14 @@ class Stretch(NamedTuple):
 class Drawing:
     """Implements `fields.Draw`, all but `value`."""
 
-    def __init__(self, pick: Pick, scope: Scope = EVERYTHING, stretch: Stretch | None = None) -> None:
+    def __init__(self, pick: Pick, subset: Subset = EVERYTHING, stretch: Stretch | None = None) -> None:
         self._pick = pick
         self._stretch = stretch
         self.spent = 0
         self._budget = _BUDGET
-        self.scope = scope
-        self.unusual, self.ascii = scope.unusual, scope.ascii
+        self.subset = subset
+        self.unusual, self.ordinary = subset.unusual, subset.ordinary
+        self.ascii = subset.ascii or not subset.allows("text", "unicode")
         self.asked_runnable = False
         self.depth = 0
         """How many recursive fields enclose the one being drawn."""
@@ -76,7 +165,7 @@ class Drawing:
         """The field of `schema` that is being drawn."""
         self.overridden: Mapping[str, Callable[[], object]] = {}
         """For a dialect's members, by path, what stands in for drawing them."""
-        self.tags: dict[str, set[str]] = {}
+        self.labels: dict[str, set[str]] = {}
         """The labels of the variants that were drawn, by axis."""
         self.offered: dict[str, set[str]] = {}
         """Those that could have been."""
@@ -87,7 +176,7 @@ class Drawing:
     @property
     def runnable(self) -> bool:
         self.asked_runnable = True
-        return self.scope.runnable
+        return self.subset.runnable
 
     def pick(self, options: int) -> int:
         if options < 2:
@@ -114,10 +203,14 @@ class Drawing:
         """The value of this quantity, if it is the one that makes the example large."""
         if most is not None and most < LARGE[kind][0]:
             return None
+        self.offered.setdefault("large", set()).add(kind)
+        if not self.subset.allows("large", kind):
+            return None
         quantity, stretch = Quantity(kind, self.path or _caller(), self.schema), self._stretch
         self.quantities[quantity] += 1
         if not stretch or quantity not in stretch.quantities or stretch.instance != self.quantities[quantity] - 1:
             return None
+        self.labels.setdefault("large", set()).add(kind)
         if kind == "count":
             self._budget = self.spent + _BUDGET + _BUDGET_PER_ITEM * stretch.value
         return max(least, stretch.value if most is None else min(most, stretch.value))
@@ -147,12 +240,18 @@ class Drawing:
     def variant(self, axis: str, options: Sequence[T], label: Callable[[T], object] = str) -> T:
         labels = [str(label(option)) for option in options]
         self.offered.setdefault(axis, set()).update(labels)
-        allowed = [option for option, text in zip(options, labels, strict=True) if self.scope.allows(axis, text)]
+        allowed = [option for option, text in zip(options, labels, strict=True) if self.subset.allows(axis, text)]
         if not allowed:
-            raise OutOfScope(axis)
+            raise OutOfSubset(axis)
+        if self.ordinary and axis not in self.subset.only:
+            plain = [option for option in allowed if axis == "dtype" and label(option) in _ORDINARY_DTYPES]
+            allowed = plain or allowed[:1]
         option = self.choice(allowed)
-        self.tags.setdefault(axis, set()).add(str(label(option)))
+        self.labels.setdefault(axis, set()).add(str(label(option)))
         return option
+
+    def feature(self, axis: str, one_in: int = 2) -> bool:
+        return self.variant(axis, ["no"] * (one_in - 1) + ["yes"]) == "yes"
 
     def count(self, most: int | None = None, least: int = 0) -> int:
         usual = least if self.exhausted else self._few(least, most, 4)
@@ -187,6 +286,8 @@ class Drawing:
             text += letters[0] * (size - len(text.encode()))
         if most is not None:
             text = text.encode()[:most].decode(errors="ignore").ljust(least, letters[0])
+        if not text.isascii():
+            self.labels["text"] = {"unicode"}
         return text
 
     def names(self, count: int, alphabet: str | None = None, most: int | None = None) -> list[str]:
@@ -202,6 +303,11 @@ class Drawing:
         return list(names)
 
     def shape(self, least_rank: int = 0, most_rank: int | None = None, least: int = 0) -> tuple[int, ...]:
+        # Whole models are checked against the subset too, but one with many tensors would seldom pass.
+        if most_rank != 0 and not self.subset.allows("shape", "scalar"):
+            least_rank = max(least_rank, 1)
+        if not self.subset.allows("shape", "empty"):
+            least = max(least, 1)
         rank = self._few(least_rank, 4 if most_rank is None else min(most_rank, max(4, least_rank)), 4)
         shape: list[int] = []
         for _ in range(self.large("rank", most_rank, least_rank) or rank):
@@ -215,8 +321,8 @@ class Drawing:
     def array(self, dtype: DTypeLike, shape: Sequence[int], finite: bool = False) -> Array:
         dtype, size = codecs.dtype_of(dtype), math.prod(shape)
         if dtype.kind in "OU":
-            tape = Drawing(Tape(self.pick(1 << 16) or None), self.scope)
-            texts = [tape.text() for _ in range(size)]  # numpy cuts each to the width of a `U` dtype
+            apart = Drawing(Tape(self.pick(1 << 16) or None), self.subset)
+            texts = [apart.text() for _ in range(size)]  # numpy cuts each to the width of a `U` dtype
             return np.array(texts if dtype.kind == "U" else [text.encode() for text in texts], dtype).reshape(shape)
         name = codecs.name_of(dtype)
         raw = np.frombuffer(self.binary(size * dtype.itemsize), np.uint8)

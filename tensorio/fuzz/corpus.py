@@ -17,8 +17,7 @@ from tensorio.errors import Error
 from tensorio.files import paths, saving
 from tensorio.files.source import PathLike, Source
 from tensorio.fuzz.cases import Case
-from tensorio.fuzz.damage import Fault, Files
-from tensorio.fuzz.places import pattern_of
+from tensorio.fuzz.damage import Fault, Files, pattern_of
 from tensorio.ops import opening
 from tensorio.schemas import fields
 
@@ -51,12 +50,12 @@ def record_of(case: Case, format: str | None) -> Record:
     record = {"version": VERSION, "format": format, "entry": f"{case.name}/{files[0]}", "files": files}
     if fault := case.fault:
         label = {key: getattr(fault, key) for key in ("kind", "file", "offset", "field", "pattern", "rule")}
-        return record | {"variant": case.tags, "expect": "refuse" if fault.rule else "either", "fault": label}
+        return record | {"variant": case.labels, "expect": "refuse" if fault.rule else "either", "fault": label}
     tensors = [
         {"name": name, "dtype": _dtype_name(array), "shape": list(array.shape), "sha256": _digest(array)}
         for name, array in case.tensors.items()
     ]
-    return record | {"variant": case.tags, "expect": "accept", "tensors": tensors}
+    return record | {"variant": case.labels, "expect": "accept", "tensors": tensors}
 
 
 def write_corpus(folder: PathLike, cases: Iterable[Case], format: str | None) -> list[Record]:

@@ -1,18 +1,27 @@
-"""Which branches and list items of a schema have come up in a valid value.
-
-Drawing again until a value is valid would hide a part that never is: the values would just all lack it.
-"""
+"""The parts of a schema for which no valid value is found."""
 
 from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
 
-from tensorio.fuzz.site import Unsatisfied
+from tensorio.errors import Error
 from tensorio.schemas import fields
 
 _ENOUGH = 20
 """A part that has failed so often and never succeeded is a gap, and so many quiet attempts end the search."""
+
+
+class Unsatisfied(Error):
+    """No valid value was found for a field."""
+
+    def __init__(self, path: str, cause: str) -> None:
+        super().__init__(path, cause)
+        self.path = path
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return f"cannot generate {f'the field {self.path!r}' if self.path else 'a value'}: {self.cause}"
 
 
 @dataclass(frozen=True)
@@ -24,6 +33,11 @@ class Part:
 
 
 class Coverage:
+    """Which branches and list items of a schema have come up in a valid value.
+
+    Drawing again until a value is valid would hide a part that never is: the values would just all lack it.
+    """
+
     def __init__(self) -> None:
         self._reached: set[Part] = set()
         self._failures: dict[Part, Counter[tuple[str, str]]] = {}

@@ -66,7 +66,7 @@ class Frame(NamedTuple):
         )
 
 
-class Report(NamedTuple):
+class SanitizerReport(NamedTuple):
     """What a sanitizer found. It holds no address, so it is the same in every run."""
 
     kind: str
@@ -75,7 +75,7 @@ class Report(NamedTuple):
     """The stack or global variable that was overrun, if any."""
     origin: tuple[Frame, ...] = ()
     """The function that has that variable, or where the heap block that was overrun came from."""
-    spot: str = ""
+    fingerprint: str = ""
     """What identifies an overrun of the stack even if it has wiped out the frames, so that there is no `stack`."""
 
     @property
@@ -97,7 +97,7 @@ class Report(NamedTuple):
         That is so if they overrun the same variable. Otherwise the innermost line must be the same. But it may lie in a
         helper, such as a function that copies bytes, so they must agree in its caller, its heap block or the kind too.
         """
-        signs: set[tuple[str, ...]] = {("spot", self.spot)} if self.spot else set()
+        signs: set[tuple[str, ...]] = {("fingerprint", self.fingerprint)} if self.fingerprint else set()
         if not self.stack:
             return signs or {(self.kind,)}
         line, caller = [*self.frames, ""][:2]
@@ -114,7 +114,7 @@ def _own(stack: tuple[Frame, ...]) -> list[Frame]:
     return own or list(stack)
 
 
-def report_in(stderr: str) -> Report | None:
+def report_in(stderr: str) -> SanitizerReport | None:
     """The first report of a sanitizer."""
     found = _REPORT.search(stderr)
     if not found:
@@ -125,16 +125,16 @@ def report_in(stderr: str) -> Report | None:
     stack = _stack_in(text)
     if found["undefined"]:
         file, _, line = found["source"].rpartition(":")
-        return Report(_general(found["undefined"].partition(":")[0]), stack or (Frame("?", file, line),))
+        return SanitizerReport(_general(found["undefined"].partition(":")[0]), stack or (Frame("?", file, line),))
     summary = _SUMMARY.search(text)
     kind = _LEAK if found["tool"] == "LeakSanitizer" else summary[1] if summary else found["what"].split(" ")[0]
     kind = kind.rstrip(":")
     if in_frame := _IN_FRAME.search(text):
         origin = _stack_in(text[in_frame.end() :])
-        return Report(kind, stack, _local_at(text, int(in_frame[1])), origin, _spot(text))
+        return SanitizerReport(kind, stack, _local_at(text, int(in_frame[1])), origin, _fingerprint(text))
     variable = _GLOBAL.search(text)
     origin = _stack_in(text.partition("allocated by thread")[2])
-    return Report(kind, stack, variable[1] if variable else "", origin, _spot(text))
+    return SanitizerReport(kind, stack, variable[1] if variable else "", origin, _fingerprint(text))
 
 
 def _local_at(text: str, offset: int) -> str:
@@ -143,7 +143,7 @@ def _local_at(text: str, offset: int) -> str:
     return min(gaps)[1] if gaps else ""
 
 
-def _spot(text: str) -> str:
+def _fingerprint(text: str) -> str:
     """The instruction's place in its page, and the address relative to its frame. Neither varies between runs."""
     if not (found := _REGISTERS.search(text)) or "stack-buffer" not in text.partition("\n")[0]:
         return ""

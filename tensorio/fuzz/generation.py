@@ -3,23 +3,51 @@
 from __future__ import annotations
 
 import io
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, lru_cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, cast
 
 import construct
 
 from tensorio.compiler import walk
 from tensorio.fuzz.choices import Drawing
-from tensorio.fuzz.coverage import Part
-from tensorio.fuzz.site import SIZE_LIMITS, TRIES, Site, Unsatisfied
-from tensorio.fuzz.solver import Items, Pending, Solver, constants, settled
+from tensorio.fuzz.coverage import Part, Unsatisfied
+from tensorio.fuzz.solver import OpenList, OpenStruct, Pending, Solver, constants, settled
 from tensorio.schemas import fields
+
+TRIES = 24
+"""How often a value that can only be checked is drawn."""
+SIZE_LIMITS = (64, 4096, 1 << 20, 1 << 24)
+"""A size is kept within the first of these that its expression allows."""
+
+
+class Spot(NamedTuple):
+    """Where a field stands, and what the fields around it ask of it."""
+
+    context: Any
+    path: str = ""
+    before: tuple[Any, ...] = ()
+    """The fields written before this one, as nested `(earlier, field, value, context)`."""
+    room: int = 1 << 20
+    encoding: str = ""
+    banned: bytes = b""
+    bounds: tuple[float, float] = (-math.inf, math.inf)
+
+    def after(self, field: fields.Schema, value: object) -> Spot:
+        return self._replace(before=(self.before, field, value, self.context))
+
+    def inside(self, field: fields.Schema) -> Spot:
+        no_stream = cast(IO[bytes], None)  # nothing has been written yet
+        context = OpenStruct(fields.enter(self.context, no_stream, vars(field).get("_subcons")))
+        dict.update(context, _root=dict.get(self.context, "_root", context))
+        return Spot(context, self.path, self.before, self.room)
+
 
 if TYPE_CHECKING:
     from construct.core import Context
 
-Rule = Callable[["Generation", Any, Site], object]
+Rule = Callable[["Generation", Any, Spot], object]
 
 
 class Generation(Solver):
@@ -38,31 +66,31 @@ class Generation(Solver):
         self.unused_offset = 0
         """Where the next `Pointer` may put its data."""
 
-    def value(self, field: fields.Schema, site: Site) -> object:
-        outer, self.draw.path = self.draw.path, site.path
+    def value(self, field: fields.Schema, spot: Spot) -> object:
+        outer, self.draw.path = self.draw.path, spot.path
         try:
-            return self._rule_for(field)(self, field, site)
+            return self._rule_for(field)(self, field, spot)
         finally:
             self.draw.path = outer
 
-    def bound(self, site: Site) -> dict[str, Callable[[], object]]:
-        """The overrides that may lie inside the field at `site`, each ready to be called."""
-        paths = [path for path in self.overrides if path.startswith(site.path)]
-        return {path: partial(self.overriding, path, site) for path in paths}
+    def bound(self, spot: Spot) -> dict[str, Callable[[], object]]:
+        """The overrides that may lie inside the field at `spot`, each ready to be called."""
+        paths = [path for path in self.overrides if path.startswith(spot.path)]
+        return {path: partial(self.overriding, path, spot) for path in paths}
 
-    def overriding(self, path: str, site: Site) -> object:
+    def overriding(self, path: str, spot: Spot) -> object:
         override = self.overrides[path]
         with self.draw.at(path):
-            return override(site.context) if callable(override) else override
+            return override(spot.context) if callable(override) else override
 
-    def named(self, field: fields.Schema, site: Site, path: str) -> object:
+    def named(self, field: fields.Schema, spot: Spot, path: str) -> object:
         """The value of a member or an item, which the caller may have overridden."""
         if path not in self.overrides:
-            return self.value(field, site._replace(path=path.removesuffix("[]")))
-        return self.overriding(path, site)
+            return self.value(field, spot._replace(path=path.removesuffix("[]")))
+        return self.overriding(path, spot)
 
-    def integer(self, low: int, high: int, site: Site, among: Sequence[int] | None = None) -> Pending:
-        low, high = int(max(low, site.bounds[0])), int(min(high, site.bounds[1]))
+    def integer(self, low: int, high: int, spot: Spot, among: Sequence[int] | None = None) -> Pending:
+        low, high = int(max(low, spot.bounds[0])), int(min(high, spot.bounds[1]))
 
         def candidates(hints: Iterable[int]) -> list[int]:
             mentioned = [n + step for n in self.constants if isinstance(n, int) for step in (0, 1, -1)]
@@ -76,23 +104,23 @@ class Generation(Solver):
 
         return Pending(self, candidates, free, complete=bool(among) or 0 <= low <= high < 256)
 
-    def octets(self, site: Site, size: int | None) -> Pending:
-        """Bytes, or text if the site has an encoding: `size` of them, or as many as there is room for."""
+    def raw_bytes(self, spot: Spot, size: int | None) -> Pending:
+        """Bytes, or text if the spot has an encoding: `size` of them, or as many as there is room for."""
 
         def encoded(text: str) -> bytes:
-            return text.encode(site.encoding, "ignore")
+            return text.encode(spot.encoding, "ignore")
 
         @cache
         def free() -> bytes:
-            with self.draw.at(site.path):
-                return drawn(site.room if size is None else size)
+            with self.draw.at(spot.path):
+                return drawn(spot.room if size is None else size)
 
         def drawn(room: int) -> bytes:
-            if not site.encoding:
+            if not spot.encoding:
                 raw = self.draw.binary(self.draw.size(room, least=0) if size is None else size)
-                stand_in = min(set(range(1, 256)) - set(site.banned))
-                return raw.translate(bytes.maketrans(site.banned, bytes([stand_in]) * len(site.banned)))
-            text = self.draw.text(most=room).replace(site.banned.decode(site.encoding, "ignore"), "")
+                stand_in = min(set(range(1, 256)) - set(spot.banned))
+                return raw.translate(bytes.maketrans(spot.banned, bytes([stand_in]) * len(spot.banned)))
+            text = self.draw.text(most=room).replace(spot.banned.decode(spot.encoding, "ignore"), "")
             while text and (excess := len(encoded(text)) - room) > 0:
                 text = text[: -max(1, excess // 4)]
             while size and len(encoded(text)) < size:
@@ -100,35 +128,35 @@ class Generation(Solver):
             return encoded(text)
 
         def candidates(hints: Iterable[int]) -> list[bytes]:
-            kind = str if site.encoding else bytes
+            kind = str if spot.encoding else bytes
             mentioned = [encoded(c) if isinstance(c, str) else c for c in self.constants if isinstance(c, kind)]
-            fitting = [raw for raw in mentioned if (len(raw) <= site.room if size is None else len(raw) == size)]
+            fitting = [raw for raw in mentioned if (len(raw) <= spot.room if size is None else len(raw) == size)]
             return [free(), bytes(size or 0), *fitting]
 
         return Pending(self, candidates, free, complete=False)
 
-    def size(self, expression: object, site: Site, few: int = 9, kind: str = "") -> Any:
+    def size(self, expression: object, spot: Spot, few: int = 9, kind: str = "") -> Any:
         """The value of a count or size, with the fields that it reads chosen to keep it small.
 
         With a `kind` from `choices.LARGE`, it may be what makes the example large.
         """
         if not callable(expression):
             return expression
-        is_open = kind and self.first_open(lambda: expression(site.context))
+        is_open = kind and self.first_open(lambda: expression(spot.context))
         if is_open and (large := self.draw.large(kind, None)):
-            self.satisfy(lambda: large <= expression(site.context) <= 2 * large, 1, [large, large // 2, large // 4])
+            self.satisfy(lambda: large <= expression(spot.context) <= 2 * large, 1, [large, large // 2, large // 4])
         # Items are drawn one by one, so there can be fewer of them than of bytes.
         for most in SIZE_LIMITS[:-1] if kind == "count" else SIZE_LIMITS:
 
             def fits(most: int = most) -> bool:
-                return not isinstance(size := expression(site.context), int) or 0 <= size <= most
+                return not isinstance(size := expression(spot.context), int) or 0 <= size <= most
 
             if self.satisfy(fits, 1 if self.draw.exhausted else few):
-                return expression(site.context)
-        raise Unsatisfied(site.path, "its size is negative, huge or cannot be worked out")
+                return expression(spot.context)
+        raise Unsatisfied(spot.path, "its size is negative, huge or cannot be worked out")
 
     def branch(
-        self, options: list[tuple[Callable[[], object], fields.Schema]], site: Site, rest: fields.Schema | None = None
+        self, options: list[tuple[Callable[[], object], fields.Schema]], spot: Spot, rest: fields.Schema | None = None
     ) -> fields.Schema:
         """One of the constructs whose test can be made to hold. `rest` is a default, which nothing may lead to."""
         options = [option for option in options if walk.unnamed(option[1]) is not construct.Error]
@@ -138,58 +166,58 @@ class Generation(Solver):
             options.sort(key=lambda option: _recurses(option[1]))
         coverage = self.draw.coverage
         if coverage and not self.draw.exhausted:
-            options.sort(key=lambda option: coverage.urgency(Part(site.path, option[1])))
+            options.sort(key=lambda option: coverage.urgency(Part(spot.path, option[1])))
         for test, subcon in options:
             if self.satisfy(test):
-                self.entering(subcon, site)
+                self.entering(subcon, spot)
                 return subcon
             # If every possible value was tried, or none was open, the branch is dead and so is no gap.
             pending = self.first_open(test) if coverage and subcon is not rest else None
             if coverage and pending and not pending.is_listed and subcon is not construct.Pass:
-                coverage.miss(Part(site.path, subcon))
-        raise Unsatisfied(site.path, "none of its branches can be selected")
+                coverage.miss(Part(spot.path, subcon))
+        raise Unsatisfied(spot.path, "none of its branches can be selected")
 
-    def entering(self, part: fields.Schema, site: Site) -> None:
+    def entering(self, part: fields.Schema, spot: Spot) -> None:
         """Note a branch or an item, which values could also do without."""
         if self.draw.coverage:
-            self.draw.coverage.enter(Part(site.path, part))
+            self.draw.coverage.enter(Part(spot.path, part))
 
     def built(self, field: fields.Schema, value: object, context: Context) -> bytes:
         stream = io.BytesIO()
         self.freely(lambda: field._build(settled(value), stream, context, ""))
         return stream.getvalue()
 
-    def member(self, parent: fields.Schema, field: fields.Schema, site: Site) -> object:
+    def member(self, parent: fields.Schema, field: fields.Schema, spot: Spot) -> object:
         name = walk.member_name(parent, field)
-        return self.named(field, site, f"{site.path}.{name}".removeprefix(".")) if name else self.value(field, site)
+        return self.named(field, spot, f"{spot.path}.{name}".removeprefix(".")) if name else self.value(field, spot)
 
     def members(
-        self, field: construct.Struct | construct.LazyStruct | construct.Sequence | construct.FocusedSeq, site: Site
+        self, field: construct.Struct | construct.LazyStruct | construct.Sequence | construct.FocusedSeq, spot: Spot
     ) -> list[tuple[str | None, object]]:
-        site, members = site.inside(field), []
+        spot, members = spot.inside(field), []
         for subcon in field.subcons:
             try:
-                value = self.member(field, subcon, site)
+                value = self.member(field, subcon, spot)
             except construct.StopFieldError:
                 break
             if subcon.name:
-                site.context[subcon.name] = value
+                spot.context[subcon.name] = value
             members.append((subcon.name, value))
-            site = site.after(subcon, value)
+            spot = spot.after(subcon, value)
         return members
 
-    def item(self, field: fields.Schema, site: Site, items: Items) -> Site:
-        """Add an item to a list. Returns the site of the next."""
-        site.context["_index"] = len(items)
-        self.entering(field, site)
-        items.append(value := self.named(field, site, f"{site.path}[]"))
-        return site.after(field, value)
+    def item(self, field: fields.Schema, spot: Spot, items: OpenList) -> Spot:
+        """Add an item to a list. Returns the spot of the next."""
+        spot.context["_index"] = len(items)
+        self.entering(field, spot)
+        items.append(value := self.named(field, spot, f"{spot.path}[]"))
+        return spot.after(field, value)
 
-    def items(self, field: fields.Schema, site: Site, count: int, exactly: bool = True) -> Items:
-        items, sites = Items(), [site]
+    def items(self, field: fields.Schema, spot: Spot, count: int, exactly: bool = True) -> OpenList:
+        items, spots = OpenList(), [spot]
 
         def add() -> None:
-            sites.append(self.item(field, sites[-1], items))
+            spots.append(self.item(field, spots[-1], items))
 
         if exactly:
             for _ in range(count):
@@ -198,7 +226,7 @@ class Generation(Solver):
             self.draw.listed(add, partial(self.draw.count, count))
         return items
 
-    def retried(self, site: Site, attempt: Callable[[int], object]) -> object:
+    def retried(self, spot: Spot, attempt: Callable[[int], object]) -> object:
         """For what cannot be solved, only checked: the first of a few attempts that raises nothing."""
         for number in range(TRIES):
             try:
@@ -207,7 +235,7 @@ class Generation(Solver):
                 raise
             except Exception as error:
                 cause = f"{type(error).__name__}: {error}".replace("\n", " ")
-        raise Unsatisfied(site.path, cause[:200])
+        raise Unsatisfied(spot.path, cause[:200])
 
 
 @lru_cache(maxsize=1024)

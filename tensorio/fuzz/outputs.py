@@ -15,18 +15,18 @@ from tensorio.fuzz.corpus import raw_values
 from tensorio.ops import opening
 
 
-class Difference(NamedTuple):
+class Mismatch(NamedTuple):
     kind: str
     """The same for all cases that one bug is likely to spoil."""
     text: str
 
 
-def difference(folder: str, expected: Mapping[str, Array]) -> Difference | None:
+def difference(folder: str, expected: Mapping[str, Array]) -> Mismatch | None:
     """How the loader's output in `folder` is wrong. It may have added a suffix to the path, as `np.savez` does."""
     names = sorted(os.listdir(folder))
     if not names:
         holds_values = any(array.size for array in expected.values())
-        return Difference("absent", "nothing was written to {out}") if holds_values else None
+        return Mismatch("absent", "nothing was written to {out}") if holds_values else None
     path = os.path.join(folder, names[0])
     raw = b""
     if len(names) == 1 and os.path.isfile(path):
@@ -36,7 +36,7 @@ def difference(folder: str, expected: Mapping[str, Array]) -> Difference | None:
             return None
     try:
         with opening.open(path if len(names) == 1 else folder) as model:
-            return _difference_of_tensors(model, expected)
+            return difference_of_tensors(model, expected)
     except Error:
         return _difference_of_bytes(raw, expected)
 
@@ -87,33 +87,44 @@ def _tiles(raw: bytes, parts: list[bytes]) -> bool:
     return False
 
 
-def _difference_of_bytes(raw: bytes, expected: Mapping[str, Array]) -> Difference:
+def _difference_of_bytes(raw: bytes, expected: Mapping[str, Array]) -> Mismatch:
     forms = _raw_forms(expected)
     for parts in forms:
         if len(raw) == sum(map(len, parts)):
             wrong = [name for name, part in zip(expected, parts, strict=True) if part not in raw]
-            return Difference("values", f"{wrong[0]!r:.60} has other values" if wrong else "the values differ")
-    return Difference("values", f"{len(raw):,} bytes were written, not {sum(map(len, forms[0])):,}")
+            return Mismatch("values", f"{wrong[0]!r:.60} has other values" if wrong else "the values differ")
+    return Mismatch("values", f"{len(raw):,} bytes were written, not {sum(map(len, forms[0])):,}")
 
 
-def _difference_of_tensors(got: Mapping[str, Array], expected: Mapping[str, Array]) -> Difference | None:
+def difference_of_tensors(got: Mapping[str, Array], expected: Mapping[str, Array]) -> Mismatch | None:
     """Tensors are paired by name or, if the loader has not kept the names, in order."""
     if len(got) != len(expected):
-        return Difference("count", f"{len(got):,} tensors were written, not {len(expected):,}")
+        return Mismatch("count", f"{len(got):,} tensors were loaded, not {len(expected):,}")
     for name, other in zip(expected, expected if set(got) == set(expected) else got, strict=True):
         ours, theirs = expected[name], got[other]
         # Axes of one say nothing about the order of the values, and neither does a flat list.
         if theirs.squeeze().shape != ours.squeeze().shape and theirs.shape != (ours.size,):
-            return Difference("shape", f"{name!r:.60} has the shape {list(theirs.shape)}, not {list(ours.shape)}")
+            return Mismatch("shape", f"{name!r:.60} has the shape {list(theirs.shape)}, not {list(ours.shape)}")
         if not _equal(ours.ravel(), theirs.ravel()):
-            return Difference("values", f"{name!r:.60} has other values")
+            return Mismatch("values", f"{name!r:.60} has other values")
     return None
+
+
+def difference_of_result(got: Mapping[str, Array], expected: Mapping[str, Array]) -> Mismatch | None:
+    """For a Python reader. It may return more than the model's tensors, and must keep all their names or none."""
+    kept = {name: got[name] for name in expected if name in got}
+    if 0 < len(kept) < len(expected):
+        return Mismatch("count", f"{next(name for name in expected if name not in kept)!r:.60} is missing")
+    return difference_of_tensors(kept if len(kept) == len(expected) else got, expected)
 
 
 def _equal(ours: Array, theirs: Array) -> bool:
     """Exactly, in whatever dtype the loader holds them. Any NaN equals any other."""
     if ours.dtype == theirs.dtype and raw_values(ours) == raw_values(theirs):
         return True
+    if ours.dtype.names or theirs.dtype.names:
+        names = ours.dtype.names or ()
+        return names == theirs.dtype.names and all(_equal(ours[name].ravel(), theirs[name].ravel()) for name in names)
     with np.errstate(all="ignore"):
         if _is_float(ours) and _is_float(theirs):
             narrowed = ours.astype(np.float32) if theirs.dtype == np.float32 else ours

@@ -7,12 +7,10 @@ from typing import Any, NamedTuple, cast
 
 from tensorio.adapter.format import Example
 from tensorio.codecs import Array
-from tensorio.fuzz import examples
-from tensorio.fuzz.choices import LARGE, Drawing, Stretch
+from tensorio.fuzz.choices import LARGE, Drawing, Labels, Pick, Stretch, Subset, Tape
 from tensorio.fuzz.damage import KINDS, Files
-from tensorio.fuzz.scope import Labels, Scope
 from tensorio.fuzz.subjects import FormatSubject, Specimen, Subject
-from tensorio.fuzz.tape import Pick, Tape
+from tensorio.fuzz.values import draw_value
 from tensorio.schemas import fields
 
 
@@ -38,37 +36,14 @@ class Damaged(NamedTuple):
 
 def sample(schema: fields.Schema, seed: int = 0, *, unusual: bool = False, **params: object) -> Any:
     """One value of a schema. The same seed gives the same value."""
-    return examples.draw_value(Tape(seed), schema, {}, Scope(unusual), params)[0]
+    return draw_value(Tape(seed), schema, {}, Subset(unusual), params)[0]
 
 
-def example(
-    format: str,
-    seed: int = 0,
-    *,
-    unusual: bool = False,
-    runnable: bool = False,
-    ascii: bool = False,
-    large: bool = False,
-    **variants: Labels,
-) -> Example:
+def example(format: str, seed: int = 0, *, large: bool = False, **subset: Labels) -> Example:
     """One model of a format, a `large` one if asked. The same seed gives the same model. See `models` for the rest."""
-    subject = FormatSubject(format, Scope.of(unusual, runnable, ascii, variants))
-    return example_of(large_specimen(subject, Tape(seed)) if large else subject.specimen(Tape(seed)))
-
-
-def large_specimen(subject: Subject, pick: Pick) -> Specimen:
-    return stretched(subject, *recorded(subject, pick), pick)
-
-
-def recorded(subject: Subject, pick: Pick) -> tuple[Specimen, list[int]]:
-    """A model, and the picks that it was drawn from."""
-    picks: list[int] = []
-
-    def noted(options: int) -> int:
-        picks.append(pick(options))
-        return picks[-1]
-
-    return subject.specimen(noted), picks
+    subject = FormatSubject(format, Subset.of(subset))
+    specimen = subject.specimen(tape := Tape(seed))
+    return example_of(stretched(subject, specimen, list(tape.picks), tape) if large else specimen)
 
 
 def stretched(subject: Subject, specimen: Specimen, picks: list[int], pick: Pick) -> Specimen:
@@ -84,7 +59,9 @@ def stretched(subject: Subject, specimen: Specimen, picks: list[int], pick: Pick
 
 
 def example_of(specimen: Specimen) -> Example:
-    return Example(_as_bytes(specimen.files), cast("dict[str, Array]", specimen.tensors))
+    example = Example(_as_bytes(specimen.files), cast("dict[str, Array]", specimen.tensors))
+    example.variant = specimen.labels
+    return example
 
 
 def with_fault(subject: Subject, specimen: Specimen, pick: Pick, kinds: Collection[str] = KINDS) -> Damaged | None:

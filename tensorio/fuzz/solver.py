@@ -88,7 +88,7 @@ def force(value: object) -> Any:
     return value
 
 
-class Fields(_Container):
+class OpenStruct(_Container):
     """A struct's values, or its context. Reading a lazy member forces it."""
 
     def __getitem__(self, key: str) -> object:
@@ -103,12 +103,12 @@ class Fields(_Container):
         return force(super().get(key, default))
 
 
-class Items(_List):
+class OpenList(_List):
     """A list's values. Reading a lazy item forces it."""
 
     def __getitem__(self, index: Any) -> Any:
         item = super().__getitem__(index)
-        return Items(item) if isinstance(index, slice) else force(item)
+        return OpenList(item) if isinstance(index, slice) else force(item)
 
     def __iter__(self) -> Iterator[object]:
         return map(force, super().__iter__())
@@ -117,9 +117,9 @@ class Items(_List):
 def settled(value: object) -> Any:
     """A value with every open choice in it made, in plain containers that hold no stream."""
     value = force(value)
-    if type(value) is Fields or type(value) is Container:
+    if type(value) is OpenStruct or type(value) is Container:
         return Container({key: settled(item) for key, item in dict.items(value) if key != "_io"})
-    if type(value) is Items or type(value) is ListContainer:
+    if type(value) is OpenList or type(value) is ListContainer:
         return ListContainer(map(settled, value))
     return bytes(value) if isinstance(value, memoryview) else value
 

@@ -9,12 +9,11 @@ from typing import Any, TypeVar
 from tensorio.adapter.format import Example
 from tensorio.errors import Error
 from tensorio.files.source import SourceLike
-from tensorio.fuzz import examples
+from tensorio.fuzz import values
 from tensorio.fuzz.cases import fault_kinds
-from tensorio.fuzz.samples import Damaged, example_of, recorded, stretched, with_fault
-from tensorio.fuzz.scope import Labels, Scope
+from tensorio.fuzz.choices import Labels, Pick, Subset, Tape
+from tensorio.fuzz.samples import Damaged, example_of, stretched, with_fault
 from tensorio.fuzz.subjects import FormatSubject, Specimen, Subject, subject_of
-from tensorio.fuzz.tape import Pick, Tape
 from tensorio.schemas import fields
 
 try:
@@ -54,19 +53,19 @@ def from_schema(
     """
     given = {**(overrides or {}), **params.pop("overrides", {})}
     drawn = {path: strategy for path, strategy in given.items() if isinstance(strategy, st.SearchStrategy)}
-    scope, probed = Scope(unusual=True), not drawn
+    subset, probed = Subset(unusual=True), not drawn
     if probed:
-        examples.probe(schema, given, scope, params, allow_gaps)
+        values.probe(schema, given, subset, params, allow_gaps)
 
     def make(pick: Pick, draw: st.DrawFn) -> object:
         nonlocal probed
         # A strategy gives values only inside a test. These are drawn every time, as hypothesis wants no variation.
         stand_ins = {path: draw(strategy) for path, strategy in drawn.items()}
         if not probed:
-            examples.probe(schema, given | stand_ins, scope, params, allow_gaps)
+            values.probe(schema, given | stand_ins, subset, params, allow_gaps)
             probed = True
         functions = {path: partial(_draw_from, draw, strategy) for path, strategy in drawn.items()}
-        return examples.draw_value(pick, schema, given | functions, scope, params)[0]
+        return values.draw_value(pick, schema, given | functions, subset, params)[0]
 
     return _picked(make)
 
@@ -75,24 +74,18 @@ def _draw_from(draw: st.DrawFn, strategy: st.SearchStrategy[T], context: object)
     return draw(strategy)
 
 
-def models(
-    format: str,
-    *,
-    unusual: bool = False,
-    runnable: bool = False,
-    ascii: bool = False,
-    large: bool = True,
-    **variants: Labels,
-) -> st.SearchStrategy[Example]:
+def models(format: str, *, large: bool = True, **subset: Labels) -> st.SearchStrategy[Example]:
     """Whole, consistent models: `.files`, the entry first, and the `.tensors` that a loader must get from them.
 
+    ordinary: make only the form that the reference writer gives to plain arrays by default.
     unusual: also make forms that are legal but that the format's reference implementation refuses.
     runnable: make only graphs that the format's runtime executes.
     ascii: use only ASCII in names.
     large: make about one model in ten large.
-    variants: narrow `dtype`, `version`, `entry` or another axis of the format to one label, or to a list of them.
+    without: leave out labels, given as `"storage=typed"` or a list of such.
+    Any other keyword narrows an axis of the format, such as `dtype`, `version` or `entry`, to one label or a list.
     """
-    subject = FormatSubject(format, Scope.of(unusual, runnable, ascii, variants))
+    subject = FormatSubject(format, Subset.of(subset))
     return _picked(lambda pick, draw: example_of(_specimen(subject, pick, large)))
 
 
@@ -101,8 +94,15 @@ def _specimen(subject: Subject, pick: Pick, large: bool) -> Specimen:
 
     So a model without values is mostly drawn again. Nothing here comes from a seed, which would not shrink.
     """
+    picks: list[int] = []
+
+    def noted(options: int) -> int:
+        picks.append(pick(options))
+        return picks[-1]
+
     for _ in range(_MOST_DRAWS):
-        specimen, picks = recorded(subject, pick)
+        picks.clear()
+        specimen = subject.specimen(noted)
         if any(array.size for array in specimen.tensors.values()):
             # Last, so that a shrinker can take the size away and be left with the same model.
             is_large = large and pick(10) == _LARGE_PICK
@@ -119,10 +119,7 @@ def damaged(
     faults: Labels = None,
     format: str | None = None,
     allow_gaps: bool = False,
-    unusual: bool = False,
-    runnable: bool = False,
-    ascii: bool = False,
-    **variants: Labels,
+    **subset: Labels,
 ) -> st.SearchStrategy[Damaged]:
     """Models that each have one labelled fault, of the kinds in `faults`.
 
@@ -131,7 +128,7 @@ def damaged(
     """
     if what is None:
         what, format = format or "", None
-    subject = subject_of(what, Scope.of(unusual, runnable, ascii, variants), format, allow_gaps)
+    subject = subject_of(what, Subset.of(subset), format, allow_gaps)
     kinds = fault_kinds(faults)
     real = None
     if not subject.drawn:  # read once, so that a fault copies only the file that it damages

@@ -19,11 +19,9 @@ from tensorio.codecs import Array
 from tensorio.errors import Error, FormatError
 from tensorio.files import paths, ranges
 from tensorio.files.source import UNNAMED, Source, SourceLike
-from tensorio.fuzz import examples, places
-from tensorio.fuzz.choices import Quantity, Stretch
-from tensorio.fuzz.damage import Fault, Files, Sort, Target
-from tensorio.fuzz.scope import EVERYTHING, OutOfScope, Scope
-from tensorio.fuzz.tape import Pick, Tape
+from tensorio.fuzz import values
+from tensorio.fuzz.choices import EVERYTHING, OutOfSubset, Pick, Quantity, Stretch, Subset, Tape
+from tensorio.fuzz.damage import Fault, Files, Sort, Target, field_places, tensor_places
 from tensorio.fuzz.values import SchemaDrawing
 from tensorio.ops import opening
 from tensorio.schemas import fields
@@ -38,7 +36,7 @@ class Specimen(NamedTuple):
 
     files: Files
     tensors: Mapping[str, Array]
-    tags: Mapping[str, list[str]]
+    labels: Mapping[str, list[str]]
     """Its variants: the labels that it has on each axis."""
     quantities: Mapping[Quantity, int]
     """What a `Stretch` could make large in it."""
@@ -73,49 +71,49 @@ class Subject:
 
 
 class FormatSubject(Subject):
-    def __init__(self, name: str, scope: Scope = EVERYTHING) -> None:
+    def __init__(self, name: str, subset: Subset = EVERYTHING) -> None:
         self.format = registry.get(name)
-        self.scope = scope
-        if scope.only or scope.runnable:
-            self._check_scope()
+        self.subset = subset
+        if subset.named() or subset.runnable:
+            self._check_subset()
 
     def specimen(self, pick: Pick, stretch: Stretch | None = None) -> Specimen:
         seed = None
         for attempt in range(_ATTEMPTS):
             if attempt == 1:  # one pick stands for all later attempts, which keeps the sequence short
                 seed = pick(1 << 32)
-            draw = SchemaDrawing(pick if seed is None else Tape(seed + attempt), self.scope, stretch)
+            draw = SchemaDrawing(pick if seed is None else Tape(seed + attempt), self.subset, stretch)
             try:
                 specimen = self._drawn(draw)
-            except OutOfScope:
+            except OutOfSubset:
                 continue
-            if all(self.scope.allows(axis, label) for axis, labels in specimen.tags.items() for label in labels):
+            if all(self.subset.allows(axis, label) for axis, labels in specimen.labels.items() for label in labels):
                 return specimen
-        raise Error(f"no {self.format.name} model has all that was asked for: {self.scope.spelled()}")
+        axes = ", ".join(dict(self.subset.named()))
+        raise Error(f"no {self.format.name} model has all that was asked for of {axes}")
 
     def _drawn(self, draw: SchemaDrawing) -> Specimen:
         files, tensors = self.format.example(draw)
         entry = next(iter(files))
-        # These two can be told from any model, so a format need not tag them.
+        # These can be told from any model, so a format need not label them.
         evident = {
             "entry": {registry.suffix_of(entry) or entry},
             "dtype": {"object" if array.dtype.hasobject else array.dtype.name for array in tensors.values()},
+            "shape": {"empty" if not a.size else "regular" if a.ndim else "scalar" for a in tensors.values()},
         }
-        tags = {axis: sorted(labels) for axis, labels in sorted((evident | draw.tags).items()) if labels}
-        return Specimen(files, tensors, tags, draw.quantities, draw.spent)
+        labels = {axis: sorted(labels) for axis, labels in sorted((evident | draw.labels).items()) if labels}
+        return Specimen(files, tensors, labels, draw.quantities, draw.spent)
 
-    def _check_scope(self) -> None:
+    def _check_subset(self) -> None:
         """Refuse a label that the format does not have, since a misspelt one would narrow the subset unnoticed."""
-        known: dict[str, set[str]] = {}
+        known: dict[str, set[str]] = {"text": {"unicode"}}
         for seed in range(_ATTEMPTS):
-            draw = SchemaDrawing(Tape(seed), self.scope._replace(only={}))
-            for axis, labels in [*self._drawn(draw).tags.items(), *draw.offered.items()]:
+            draw = SchemaDrawing(Tape(seed), self.subset._replace(ordinary=False, only={}, without={}))
+            for axis, labels in [*self._drawn(draw).labels.items(), *draw.offered.items()]:
                 known.setdefault(axis, set()).update(labels)
-            if self.scope.runnable and not draw.asked_runnable:
+            if self.subset.runnable and not draw.asked_runnable:
                 raise Error(f"{self.format.name} models cannot be made runnable; leave out `runnable=True`")
-            unknown = [
-                (axis, x) for axis, wanted in self.scope.only.items() for x in wanted if x not in known.get(axis, ())
-            ]
+            unknown = [(axis, label) for axis, label in self.subset.named() if label not in known.get(axis, ())]
             if not unknown:
                 return
         axis, label = min(unknown)
@@ -125,11 +123,11 @@ class FormatSubject(Subject):
 
     def target(self, specimen: Specimen) -> Target:
         parsed = parse(self.format, reader := Reader(source := _source_of(specimen.files)))
-        in_readings = (place for reading in reader.readings for place in places.of_reading(reading, source))
-        target = Target(specimen.files, chain(places.of_tensors(parsed.tensors, source), in_readings))
+        in_readings = (place for reading in reader.readings for place in field_places(reading, source))
+        target = Target(specimen.files, chain(tensor_places(parsed.tensors, source), in_readings))
         for inner in self.format.inner_files(parsed):
             reading = Reading(inner.schema, [source.entry], {}, within=inner.path)
-            target.include(inner, places.of_reading(reading, Source({source.entry: inner.data})))
+            target.include(inner, field_places(reading, Source({source.entry: inner.data})))
         return target
 
     def read(self, source: Source) -> None:
@@ -170,40 +168,40 @@ class ModelSubject(FormatSubject):
 
 
 class SchemaSubject(Subject):
-    def __init__(self, schema: fields.Schema, scope: Scope = EVERYTHING, allow_gaps: bool = False) -> None:
-        if scope.only or scope.runnable:
+    def __init__(self, schema: fields.Schema, subset: Subset = EVERYTHING, allow_gaps: bool = False) -> None:
+        if subset.named() or subset.runnable:
             raise Error("a subset needs a format; narrow a schema by `overrides` in `fuzz.from_schema`")
         self.schema = schema
-        self.scope = scope
-        examples.probe(schema, {}, scope, {}, allow_gaps)
+        self.subset = subset
+        values.probe(schema, {}, subset, {}, allow_gaps)
 
     def specimen(self, pick: Pick, stretch: Stretch | None = None) -> Specimen:
-        value, draw = examples.draw_value(pick, self.schema, {}, self.scope, {}, stretch)
+        value, draw = values.draw_value(pick, self.schema, {}, self.subset, {}, stretch)
         return Specimen({_SCHEMA_FILE: self.schema.build(value)}, {}, {}, draw.quantities, draw.spent)
 
     def target(self, specimen: Specimen) -> Target:
         reader = Reader(_source_of(specimen.files))
         reader.parse(self.schema)
-        return Target(specimen.files, places.of_reading(reader.readings[0], reader.source, guess=True))
+        return Target(specimen.files, field_places(reader.readings[0], reader.source, guess=True))
 
     def read(self, source: Source) -> None:
         Reader(source).parse(self.schema)
 
 
 def subject_of(
-    what: fields.Schema | SourceLike, scope: Scope = EVERYTHING, format: str | None = None, allow_gaps: bool = False
+    what: fields.Schema | SourceLike, subset: Subset = EVERYTHING, format: str | None = None, allow_gaps: bool = False
 ) -> Subject:
     """`what` is a schema, a format's name, `module:name` for either, or any source of a model of `format`."""
     if isinstance(what, str) and format is None and not names_a_path(what):
         if ":" not in what:
-            return FormatSubject(what, scope)
+            return FormatSubject(what, subset)
         try:
             what = registry.load_schema(what)
         except Error:  # it may be a plugin, and if it is not, that lookup says so
-            return FormatSubject(str(what), scope)
+            return FormatSubject(str(what), subset)
     if isinstance(what, Construct):
-        return SchemaSubject(what, scope, allow_gaps)
-    if scope != EVERYTHING:
+        return SchemaSubject(what, subset, allow_gaps)
+    if subset != EVERYTHING:
         raise Error("a real model is used as it is; of the subsets, only `faults=` applies to it")
     return ModelSubject(what, format)
 

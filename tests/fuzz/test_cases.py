@@ -19,11 +19,10 @@ import tensorio
 from tensorio import fuzz
 from tensorio.adapter import registry
 from tensorio.fuzz import corpus
-from tensorio.fuzz.cases import cases
-from tensorio.fuzz.places import pattern_of
-from tensorio.fuzz.shrinking import shrink
+from tensorio.fuzz.cases import cases, shrink
+from tensorio.fuzz.choices import Tape
+from tensorio.fuzz.damage import pattern_of
 from tensorio.fuzz.subjects import FormatSubject, subject_of
-from tensorio.fuzz.tape import Tape
 from tests.fuzz.test_values import Packet
 from tests.support import ROOT, contents
 
@@ -94,7 +93,7 @@ def test_most_models_under_hypothesis_differ_and_hold_a_value(format):
 
 def test_one_case_in_ten_is_large_in_every_way():
     valid = [case for case in islice(cases(FormatSubject("safetensors")), 600) if not case.fault]
-    large = [case for case in valid if "large" in case.tags]
+    large = [case for case in valid if "large" in case.labels]
     assert len(valid) == 150 and len(large) == 60
     assert max(len(case.tensors) for case in large) > 256
     assert max(len(name) for case in large for name in case.tensors) > 1 << 15

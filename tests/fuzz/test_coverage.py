@@ -10,7 +10,7 @@ from tensorio import fuzz, schemas
 from tensorio.adapter import registry
 from tensorio.compiler import walk
 from tensorio.compiler.trace import trace
-from tensorio.fuzz.places import pattern_of
+from tensorio.fuzz.damage import pattern_of
 from tensorio.schemas import dialects, fields
 
 _MOST_MODELS = 1000

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import tensorio
-from tensorio.fuzz import crashes, outputs, workspace
+from tensorio.fuzz import corpus, crashes, outputs
 from tests.support import ROOT, loaders, missing
 
 pytestmark = pytest.mark.slow
@@ -167,8 +167,10 @@ def test_values_may_be_widened_reordered_or_renamed(tmp_path):
 def test_a_large_model_is_copied_once_and_each_case_has_one_fault(cli, tmp_path, monkeypatch):
     path, log = tmp_path / "big.gguf", tmp_path / "log"
     tensorio.save(path, {name: np.ones((256, 256), np.float32) for name in "ab"})
-    valid, copies, write_files = path.read_bytes(), [], workspace.write_files
-    monkeypatch.setattr(workspace, "write_files", lambda to, files: copies.extend(files) or write_files(to, files))
+    valid, copies, write_files = path.read_bytes(), [], corpus.write_files
+    monkeypatch.setattr(
+        "tensorio.fuzz.loader.write_files", lambda to, files: copies.extend(files) or write_files(to, files)
+    )
     script = (
         "import sys; a, b = (open(p, 'rb').read() for p in sys.argv[1:3]);"
         "d = [i for i in range(2048) if a[i] != b[i]]; assert a[2048:] == b[2048:];"

@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 
 import tensorio
 from tensorio import fuzz
-from tensorio.fuzz import examples
-from tensorio.fuzz.tape import Tape
+from tensorio.fuzz.choices import Tape
 from tensorio.fuzz.values import SchemaDrawing
 from tensorio.schemas import safetensors
 
@@ -136,7 +135,7 @@ def test_a_field_can_be_overridden_by_its_path(value):
 
 
 def test_what_cannot_be_generated_is_named(monkeypatch):
-    monkeypatch.setattr(examples, "_ATTEMPTS", 5)
+    monkeypatch.setattr("tensorio.fuzz.values._ATTEMPTS", 5)
     signed = c.ExprValidator(c.Bytes(8), lambda raw, _: hashlib.sha256(raw).digest()[:4] == b"good")
     for field in (signed, c.Construct(), c.Error):
         with pytest.raises(tensorio.Error, match=r"'outer\.secret'"):

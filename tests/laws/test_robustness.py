@@ -14,10 +14,9 @@ import pytest
 
 import tensorio
 from tensorio.adapter import registry
+from tensorio.fuzz.choices import Subset, Tape
 from tensorio.fuzz.samples import with_fault
-from tensorio.fuzz.scope import Scope
 from tensorio.fuzz.subjects import FormatSubject
-from tensorio.fuzz.tape import Tape
 from tests.support import ROOT, contents
 
 SECONDS, MEMORY = 2, 2 << 30
@@ -67,7 +66,7 @@ def campaign(format, count):
     tensorio.codecs.dtype_of("bfloat16")
     resource.setrlimit(resource.RLIMIT_AS, (MEMORY, MEMORY))
     signal.signal(signal.SIGPROF, too_slow)
-    subject, tried, seed = FormatSubject(format, Scope(unusual=True)), 0, 0
+    subject, tried, seed = FormatSubject(format, Subset(unusual=True)), 0, 0
     while tried < count:
         example = subject.specimen(Tape(seed := seed + 1))
         for files, truncated in mutants(subject, example, random.Random(seed)):

@@ -127,6 +127,8 @@ class Json(Dialect):
 
     def spelled(self, draw: Draw, value: Any) -> Document:
         """`value` with a drawn spacing and escaping."""
+        if not draw.feature("json_spacing"):
+            return Document(value, json.dumps(value, separators=(",", ":"), ensure_ascii=False).encode())
         indent = draw.choice([None, 1, "\t"])
         separators = draw.choice([(",", ":"), (", ", ": ")])
         text = json.dumps(value, indent=indent, separators=separators, ensure_ascii=draw.boolean())

@@ -71,7 +71,7 @@ def spelled(draw: Draw, message: MessageType, value: Mapping[str, Any]) -> bytes
             head = [number[:-1] + bytes([number[-1] | 128, 0]) for number in head]
         return b"".join([*head, body])
 
-    odd, parts = draw.integer(0, 3) == 2, list[bytes]()
+    odd, parts = draw.feature("odd_encoding", 4), list[bytes]()
     for name, member in message.members.items():
         if value.get(name) is None:
             continue

@@ -18,7 +18,7 @@ from tensorio.adapter import registry
 from tensorio.docs.explaining import hexview
 from tensorio.docs.explaining.explanation import Explanation, explain
 from tensorio.docs.explaining.spans import Span
-from tensorio.fuzz.tape import Tape
+from tensorio.fuzz.choices import Tape
 from tensorio.fuzz.values import SchemaDrawing
 from tensorio.schemas import fields
 

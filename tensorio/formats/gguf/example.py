@@ -31,12 +31,12 @@ def example(draw: fields.Draw) -> Example:
     names = draw.names(draw.count(least=min(draw.integer(0, 7), 1)), most=None if draw.unusual else MAX_NAME_BYTES)
     drawn = [_tensor(draw, name, orders) for name in names]
     entries = [_entry(draw, key) for key in draw.names(draw.count())]
-    if draw.boolean():
+    if draw.feature("alignment"):
         entries.append({"key": gguf.ALIGNMENT, "type": "uint32", "value": draw.choice([8, 16, 64, 256])})
     entry = "model" + draw.variant("entry", [".gguf"] * 3 + ["-00001-of-00002.gguf", "-00001-of-00003.gguf"])
     files = parts.names_of_all(entry)
     values = write.laid_out(write.cut([tensor for tensor, _ in drawn], len(files)), entries, version, orders)
-    if draw.unusual and draw.boolean():
+    if draw.unusual and draw.feature("unpadded"):
         values[-1]["final_padding"] = b""
     built = {name: bytes(data) for name, data in write.built(files, values).items()}
     return Example(built, {tensor.name: array for tensor, array in drawn})

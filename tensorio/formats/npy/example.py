@@ -14,7 +14,7 @@ _MOST_PADDING = 9000
 def file_and_array(draw: fields.Draw) -> tuple[bytes, codecs.Array]:
     file = draw.value(npy.Preamble, {"major": draw.variant("version", [1, 2, 3])})
     # Writers may pad a header as far as they like, and loaders tend to keep it in a fixed buffer.
-    spaces = len(draw.text(" ", most=_MOST_PADDING)) // npy.ALIGNMENT * npy.ALIGNMENT
+    spaces = 0 if draw.ordinary else len(draw.text(" ", most=_MOST_PADDING)) // npy.ALIGNMENT * npy.ALIGNMENT
     text = file["header"][npy.literal.TEXT].removesuffix("\n") + " " * spaces + "\n"
     file["header"] = {**file["header"], npy.literal.TEXT: text}
     codec, shape = codec_of(file["header"]), file["header"]["shape"]

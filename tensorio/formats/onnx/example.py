@@ -56,10 +56,6 @@ class _Maker:
         self.names += 1
         return f"v{self.names}/{self.draw.text()}"
 
-    def sometimes(self, place: str) -> range:
-        """Once in three models, a place for tensors that a loader may not support."""
-        return range(self.draw.variant(place, ["no", "no", "yes"]) == "yes")
-
     def example(self) -> Example:
         draw = self.draw
         entry = "model" + draw.variant("entry", [".onnx"])
@@ -69,11 +65,11 @@ class _Maker:
             opset_import=self.opsets,
             graph=self.main_graph(),
             metadata_props=[{"key": key, "value": draw.text()} for key in draw.names(draw.count(2))],
-            training_info=[self.training() for _ in self.sometimes("training")],
-            functions=[self.function() for _ in self.sometimes("functions")],
+            training_info=[self.training() for _ in range(draw.feature("training", 3))],
+            functions=[self.function() for _ in range(draw.feature("functions", 3))],
         )
         for tensor, pairs in self.links:
-            if draw.integer(0, 3) == 3:
+            if draw.feature("checksum", 4):
                 pairs["checksum"] = checksum(self.files[pairs["location"]])
             tensor["external_data"] = [{"key": key, "value": value} for key, value in pairs.items()]
         return Example({entry: protobuf.spelled(draw, onnx.ModelProto, model), **self.files}, self.tensors)
@@ -237,7 +233,7 @@ class _Maker:
         """A `TensorProto` with typed, raw or external values."""
         draw, (_, dtype, field) = self.draw, onnx.DATA_TYPES[code]
         proto = self.drawn(onnx.TensorProto, name=name, data_type=code, dims=list(array.shape), **_NO_VALUES)
-        if draw.unusual and draw.integer(0, 3) == 3:
+        if draw.unusual and draw.feature("segment", 4):
             proto["segment"] = self.drawn(onnx.Segment, begin=0, end=array.size)
         if dtype == "object":
             draw.variant("storage", ["typed"])

@@ -31,7 +31,7 @@ def example(draw: fields.Draw) -> Example:
     tensors: list[Tensor] = []
     arrays: list[Array] = []
     for entry, label in zip(entries, draw.names(len(entries)), strict=True):
-        entry["name"] = entries[0]["name"] if draw.unusual and arrays and draw.boolean() else label
+        entry["name"] = entries[0]["name"] if draw.unusual and arrays and draw.feature("repeated_names") else label
         payload, values = _values(draw, entry)
         tensors.append(Tensor(entry["name"], values.shape, codec_of(entry), Storage(payload), site=entry))
         arrays.append(values)
@@ -51,7 +51,7 @@ def _values(draw: fields.Draw, entry: Entry) -> tuple[fields.Payload, Array]:
     shape = draw.shape()
     entry["shape"] = list(shape)
     possible = [kind for kind, dtypes in tfjs.DECODES_TO.items() if dtype in dtypes and entry.get("quantization")]
-    kind = draw.variant("quantization", [*possible, "none"])
+    kind = draw.variant("quantization", ["none", *possible])
     if kind == "none":
         entry.pop("quantization", None)
         values = draw.array(object if dtype == "string" else dtype, shape)

@@ -18,7 +18,7 @@ def example(draw: fields.Draw) -> Example:
     # LiteRT's interpreter loads neither a bundle nor weights in another file: MediaPipe and delegates do.
     is_beyond = draw.unusual and not draw.runnable
     if draw.variant("entry", [".tflite"] * 5 + [".task"] * is_beyond) == ".tflite":
-        companion = is_beyond and draw.variant("companion", [False] * 7 + [True], lambda has: "yes" if has else "no")
+        companion = is_beyond and draw.feature("companion", 8)
         return _model(draw, companion)
     members, arrays = {"labels.txt": b"yes\nno\n"}, dict[str, Array]()
     for number in range(draw.count(3, least=1)):
@@ -36,7 +36,8 @@ def _archive(members: dict[str, bytes], start: int) -> fields.Rope:
 def _model(draw: fields.Draw, has_companion: bool) -> Example:
     version = draw.variant("version", [tflite.VERSION])
     shared, is_empty = Shared(draw), not draw.runnable and draw.integer(0, 9) == 9
-    subgraphs = [Graph(shared).subgraph(is_empty) for _ in range(draw.count(3, least=1))]
+    count = draw.count(3, least=2) if draw.feature("subgraphs") else 1
+    subgraphs = [Graph(shared).subgraph(is_empty) for _ in range(count)]
     given: flatbuffers.Values = {"external_buffer_groups": None, "external_buffers": None}
     companions = _companion(shared, subgraphs[-1], given) if has_companion else {}
     metadata = []
@@ -57,7 +58,7 @@ def _model(draw: fields.Draw, has_companion: bool) -> Example:
         **given,
     )
     data = bytes(draft.laid_out(root, outside))
-    if draw.variant("labels", ["no", "no", "no", "yes"]) == "yes":
+    if draw.feature("labels", 4):
         data += bytes(_archive({"labels.txt": draw.text().encode()}, len(data)))
     return Example({"model.tflite": data, **companions}, shared.arrays)
 

@@ -188,11 +188,12 @@ class Graph:
         draw = self.draw
         shape: tuple[int, ...] = (1, 2, 3, draw.size(_MOST_CHANNELS))
         first = last = self.tensor(shape)
-        for _ in range(0 if is_empty else draw.count(40, least=int(draw.runnable))):
+        for _ in range(0 if is_empty else draw.count(40, least=1)):
             last, shape = self.layer(last, shape)
-        for _ in range(0 if is_empty else draw.count(least=int(not self.shared.arrays))):
-            self.unread()
-        if draw.boolean():
+        if not is_empty and draw.feature("unread_constants"):
+            for _ in range(draw.count(least=1)):
+                self.unread()
+        if draw.feature("unused_tensors"):
             self.unused()
         return drawn(
             draw, model.SubGraph, tensors=self.tensors, inputs=[first], outputs=[last], operators=self.operators

@@ -75,7 +75,7 @@ class _Drawer:
             items = [self._value(f"{prefix}{index}", levels) for index in range(len(names))]
             return items if kind == "list" else tuple(items)
         entries = [(name, self._value(prefix + name, levels)) for name in names]
-        if levels and draw.boolean():
+        if levels and draw.feature("plain_values"):
             entries.append(("epoch", draw.choice([7, -1, 1 << 40, 0.25, None, True, "text", [1, 2]])))
         if kind != "object":
             return dictionary(entries, call(ORDERED_DICT) if kind == "OrderedDict" else Record(DICT))
@@ -108,7 +108,7 @@ class _Drawer:
             return array_call(tensor), array
         if kind == "sparse":
             array = array + array.dtype.type(0)  # adding to a dense zero makes -0.0 positive
-            return builder.sparse(Tensor.of("", array), draw.choice(["coo", "csr", "csc"])), array
+            return builder.sparse(Tensor.of("", array), draw.variant("sparse", ["coo", "csr", "csc"])), array
         if kind == "quantized":
             storage = builder.storage(builder.payload(tensor), f"q{dtype}")
             scheme = Global("torch", "per_tensor_affine"), 0.5, draw.integer(0, 3)
