@@ -10,6 +10,7 @@ from tensorio import codecs
 from tensorio.adapter import placing
 from tensorio.adapter.graph import Graph
 from tensorio.adapter.graph import Operator as Operator
+from tensorio.adapter.grid import Grid
 from tensorio.adapter.options import NoOptions, made
 from tensorio.adapter.parsed import Changes, Parsed
 from tensorio.adapter.reader import Reader
@@ -60,6 +61,8 @@ class Scaled(NamedTuple):
     """The distance between neighbouring values, in a shape that broadcasts to theirs."""
     parameters: Sequence[str] = ()
     """The model's tensors that are only its scales and zero points."""
+    grid: Callable[[], Grid] | None = None
+    """How to store other values, if `update` can."""
 
 
 class Repaired(NamedTuple):
