@@ -1,6 +1,6 @@
 """Quantizing weights.
 
-The error is the largest change of an output value, for 32 drawn tokens. Memory is the peak resident size of
+The error is the largest change of an output value, over 16 sequences of 32 drawn tokens. Memory is the peak resident size of
 `tensorio convert`, with the pass that finds the worst error.
 """
 
@@ -25,7 +25,7 @@ GOALS = {"int8": "27% of the size; 3x as fast, with a quarter of the error", "in
 
 
 def computed(path):
-    tokens = np.random.default_rng(0).integers(1000, 20000, (1, 32))
+    tokens = np.random.default_rng(0).integers(1000, 20000, (16, 32))
     feed = {"input_ids": tokens, "attention_mask": np.ones_like(tokens), "token_type_ids": np.zeros_like(tokens)}
     return onnxruntime.InferenceSession(path).run(None, feed)[0]
 

@@ -10,10 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorio import codecs
+from tensorio.adapter.casting import kept
 from tensorio.adapter.computed import by_rows
 from tensorio.adapter.graph import Graph, Use, is_mask, moving
 from tensorio.adapter.names import matches
-from tensorio.adapter.options import Quantize
+from tensorio.adapter.options import Quantize, QuantizeOptions
 from tensorio.codecs import Array, DType
 from tensorio.codecs.linear import spread
 from tensorio.errors import CastError, Error
@@ -74,21 +75,23 @@ def requested(
 def planned(
     graph: Graph,
     tensors: Sequence[Tensor],
-    quantize: Quantize,
+    options: QuantizeOptions,
     types: Collection[str],
-    spared: Collection[str],
     computes_in: Callable[[Tensor], str | None],
 ) -> dict[str, Quantized]:
     """The weights that `quantize` changes. `computes_in` gives the dtype that one must decode to, if it can be had."""
-    if not quantize:
+    if not options.quantize:
         return {}
+    if options.dequantize:
+        raise Error("`dequantize=True` and `quantize=` are two conversions in this format; do one after the other")
     roles, named = graph.roles(), {tensor.name: tensor for tensor in tensors}
     dtypes = {
         name: dtype
         for name, tensor in graph.tensors.items()
         if _is_weight(graph, tensor, roles.get(name)) and (dtype := computes_in(tensor))
     }
-    wanted = requested(named, quantize, types, dtypes, graph.module_paths())
+    wanted = requested(named, options.quantize, types, dtypes, graph.module_paths())
+    spared = kept(tensors, options)
     chosen = [name for name in named if wanted.get(name, "none") != "none" and name not in spared]
 
     def quantized(name: str) -> Quantized:

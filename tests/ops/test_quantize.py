@@ -196,6 +196,7 @@ def test_the_operator_set_rises_in_functions_too(tmp_path):
         ({}, [], {"opset": 6}, "other rules for broadcasting"),
         ({}, [], {"w": np.full((64, 64), np.nan, np.float32)}, "'w' holds NaN"),
         ({}, [], {"w": weights(64, 4)}, "no tensor can be quantized"),
+        ({"dequantize": True}, [], {}, "one after the other"),
         ({"quantize": "Q8_0"}, [], {}, "choose from int8, int4, none"),
         ({"quantize": {"v*": "int8"}}, [], {}, "matches no tensor"),
         ({"quantize": {"b": "int8"}}, [node("Add", ["h", "b"], ["y"])], {"b": weights(64)}, "that 'b' matches"),

@@ -65,7 +65,7 @@ def recast(parsed: Onnx, tensors: list[Tensor], options: WriteOptions) -> tuple[
     changes = {name: _Change(named[name].encoded(codecs.storage(dtype))) for name in asked if name not in spared}
     if options.dequantize:
         changes |= _dequantized(parsed, tensors, spared, dtype)
-    changes |= _quantized(parsed, tensors, spared, options)
+    changes |= _quantized(parsed, tensors, options)
     model = protobuf.as_read(parsed.as_read)
     if changes:
         _Rewiring(parsed, model).apply(changes)
@@ -93,16 +93,14 @@ def _dequantized(parsed: Onnx, tensors: list[Tensor], spared: Collection[str], d
     return found
 
 
-def _quantized(
-    parsed: Onnx, tensors: list[Tensor], spared: Collection[str], options: WriteOptions
-) -> dict[str, _Change]:
+def _quantized(parsed: Onnx, tensors: list[Tensor], options: WriteOptions) -> dict[str, _Change]:
     dense = _dense_values(parsed)
 
     def computes_in(tensor: Tensor) -> str | None:
         dtype = "float32" if _is_widened(parsed, tensor) else tensor.codec.dtype_name
         return dtype if tensor.name in dense and dtype in ("float32", "float16") else None
 
-    plan = quantizing.planned(parsed.graph, tensors, options.quantize, QUANTIZATIONS, spared, computes_in)
+    plan = quantizing.planned(parsed.graph, tensors, options, QUANTIZATIONS, computes_in)
     return {name: _Change(it.codes, it.scales.codec.dtype_name, it) for name, it in plan.items()}
 
 

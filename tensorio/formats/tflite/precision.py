@@ -70,7 +70,7 @@ def planned(parsed: TFLite, tensors: list[Tensor], options: WriteOptions) -> dic
             is_single = tensor.codec.dtype_name == "float32" and _can_be_retyped(parsed, tensor.name)
             return "float32" if is_single or tensor.name in widened else None
 
-        plan = quantizing.planned(parsed.graph, tensors, options.quantize, QUANTIZATIONS, spared, computes_in)
+        plan = quantizing.planned(parsed.graph, tensors, options, QUANTIZATIONS, computes_in)
         changes |= {name: Change(quantized.codes, quantized) for name, quantized in plan.items()}
     return changes
 
