@@ -1,7 +1,7 @@
 """Quantizing weights.
 
-The error is the largest change of an output value, over 16 sequences of 32 drawn tokens. Memory is the peak resident size of
-`tensorio convert`, with the pass that finds the worst error.
+The error is the largest change of an output value, over 16 sequences of 32 drawn tokens.
+Memory is the peak resident size of `tensorio convert`, with the pass that finds the worst error.
 """
 
 import logging

@@ -234,8 +234,14 @@ class Graph:
         """What training knows an operand as. What is added to the result of a layer is that layer's bias."""
         if use.kind.action == "add" and use.slot < 2:
             layer = self.producer(use.operator.operand(1 - use.slot))
-            return BIAS if layer and self.source(layer.operand(layer.kind.weight_slot)) else None
+            return BIAS if layer and self._has_weight(layer) else None
         return use.kind.parameters.get(use.slot)
+
+    def _has_weight(self, layer: Operator) -> bool:
+        edge = layer.operand(layer.kind.weight_slot)
+        if (producer := self.producer(edge)) and producer.kind.action == "transpose":
+            edge = producer.operand(0)
+        return self.source(edge) is not None
 
     def roles(self) -> dict[str, Role]:
         """The role of each tensor that is used in exactly one known way."""
