@@ -2,7 +2,7 @@
 
 Each loader in `tests/support/loaders` has five planted bugs, and is built by clang with AddressSanitizer. A time is
 from the start of the command until the fifth bug has crashed it. libFuzzer starts from one valid file, and is started
-again after each crash with its corpus kept and that bug mended, at no cost for the rebuild. Both use one worker.
+again after each crash with its corpus kept and that bug fixed, at no cost for the rebuild. Both use one worker.
 TENSORIO_FUZZ_SECONDS sets the limit for each run (default 5), and TENSORIO_FUZZ_TRIALS their number (default 1).
 """
 

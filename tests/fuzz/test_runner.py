@@ -41,8 +41,8 @@ def compiled(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("format", loaders.SUBSETS)
-def test_five_planted_bugs_give_five_findings_and_their_mends_pass(cli, tmp_path, compiled, format):
-    folder, buggy, mended = tmp_path / "findings", compiled(format, loaders.ALL_BUGS), compiled(format, 0)
+def test_five_planted_bugs_give_five_findings_and_their_fixes_pass(cli, tmp_path, compiled, format):
+    folder, buggy, fixed = tmp_path / "findings", compiled(format, loaders.ALL_BUGS), compiled(format, 0)
     code, findings = run(
         cli,
         format,
@@ -63,7 +63,7 @@ def test_five_planted_bugs_give_five_findings_and_their_mends_pass(cli, tmp_path
         assert finding["where"].split()[1] in (own / "stderr.txt").read_text()
     again = subprocess.run(["sh", own / "command.txt"], capture_output=True, text=True)
     assert finding["where"].split()[1] in again.stderr
-    assert run(cli, folder, "--run", mended) == (0, [])
+    assert run(cli, folder, "--run", fixed) == (0, [])
 
 
 def test_a_correct_loader_has_no_findings(cli, compiled):
