@@ -136,7 +136,7 @@ def test_the_command_loads_a_format_by_its_class_and_makes_its_flags(tmp_path):
 
             def read(self, reader, options):
                 parsed = super().read(reader, options)
-                return tensorio.Parsed(parsed.container, parsed._given[options.skip_first :])
+                return tensorio.Parsed(parsed.container, parsed.tensors[options.skip_first :])
     """
     (tmp_path / "toyw.py").write_text(
         "\n".join(blocks("python")[:2]).replace("@tensorio.register\n", "") + textwrap.dedent(options)
