@@ -198,7 +198,9 @@ def reread(origin: Binding | AnyFormat, files: Files) -> Model:
     composed = {name: Composed(name, payload) for name, payload in files.items()}
     if not isinstance(origin, Binding):
         return model_of(origin, Source(composed))
-    return model_of(origin.format, Source(composed), options=origin.parsed.reopening(dict(origin.options), composed))
+    source = Source(composed)
+    source.original = origin.source
+    return model_of(origin.format, source, options=origin.parsed.reopening(dict(origin.options), composed))
 
 
 def _reopened(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from tensorio import codecs
@@ -32,6 +32,12 @@ def cast_plan(tensors: list[Tensor], options: CastOptions) -> list[str]:
     changed = {name for name in kinds if kinds[name] == kind} or {name for name in kinds if kinds[name]}
     pairs = zip(tensors, names, strict=True)
     return [wanted if name in changed and tensor.name not in spared else name for tensor, name in pairs]
+
+
+def sparing(options: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    """Write options that also `keep` these tensors."""
+    keep = options.get("keep") or ()
+    return {**options, "keep": [*([keep] if isinstance(keep, str) else keep), *names]}
 
 
 def castable(graph: Graph, dtype: str, is_worth_narrowing: Callable[[Tensor], bool]) -> list[str]:

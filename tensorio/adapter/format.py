@@ -56,13 +56,21 @@ class Scaled(NamedTuple):
     """What the integers of a quantized tensor stand for."""
 
     values: Tensor
-    """The float32 values, under the tensor's name, computed when they are used."""
+    """The float32 values, computed when they are used, under the name that the unquantized model has for them."""
     step: Callable[[], Array]
     """The distance between neighbouring values, in a shape that broadcasts to theirs."""
     parameters: Sequence[str] = ()
     """The model's tensors that are only its scales and zero points."""
     grid: Callable[[], Grid] | None = None
     """How to store other values, if `update` can."""
+    scheme: str = ""
+    """The name of the scheme, where a format has many."""
+    refusal: str = ""
+    """Why the values cannot be known, if so. `values` and `step` then mean nothing."""
+
+
+def codes_and_scales(scaled: Mapping[str, Scaled]) -> set[str]:
+    return {name for codes, item in scaled.items() for name in (codes, *item.parameters)}
 
 
 class Repaired(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tensorio import codecs
 from tensorio.adapter import casting, refusals, replacing
-from tensorio.adapter.format import Files
+from tensorio.adapter.format import Files, codes_and_scales
 from tensorio.adapter.options import CastOptions, made
 from tensorio.adapter.parsed import Changes, Parsed
 from tensorio.adapter.registry import AnyFormat
@@ -40,6 +40,11 @@ def save(
 
 
 def _files(format: AnyFormat, name: str, changes: Changes, base: Parsed | None, options: Mapping[str, Any]) -> Files:
+    if base is not None and format.weights_only and options.get("dtype") is not None:
+        # Cast, codes would pass for weights, and scales would be rounded.
+        unedited = {tensor.name for tensor in changes.tensors if base.named.get(tensor.name) is tensor}
+        if spared := unedited & codes_and_scales(format.scales(base)):
+            options = casting.sparing(options, spared)
     given: object = made(format.WriteOptions, options, f"saving {format.name}")
     with Paused():
         return format.write(name, changes, base, given)

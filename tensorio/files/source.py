@@ -48,6 +48,8 @@ class Source:
         """What has been opened so far, by normalised name. The entry is first."""
         self.stamps: dict[str, Stamp] = {}
         """The state in which each file on disk was opened, by its absolute path."""
+        self.original: Source | None = None
+        """For a model that was laid out in memory: the source that it was read from, beside which its settings lie."""
         self._given: dict[str, Any] = {}
         self._shown = ""
         self.store: Store | None = None

@@ -9,11 +9,9 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
-from tensorio import codecs
-from tensorio.adapter import registry, roles, writing
+from tensorio.adapter import casting, registry, roles, writing
 from tensorio.adapter.binding import Binding, entry_name, reread
-from tensorio.adapter.format import Files, needs_integers
-from tensorio.adapter.names import selected
+from tensorio.adapter.format import Files, Scaled, codes_and_scales, needs_integers
 from tensorio.adapter.options import Patterns, names_of
 from tensorio.adapter.parsed import Changes
 from tensorio.adapter.registry import AnyFormat
@@ -22,7 +20,7 @@ from tensorio.files.saving import Progress, Target
 from tensorio.files.source import Source, SourceLike
 from tensorio.host.collector import Paused
 from tensorio.model import Model, counted
-from tensorio.ops.arranging import arranged, scales_of
+from tensorio.ops.arranging import arranged, quantized_in, stored_name
 from tensorio.ops.opening import as_mapping, open_taking
 from tensorio.tensor import Tensor
 
@@ -56,7 +54,9 @@ def save(
             listed = [Tensor.of(*item) for item in tensors.items()]
         _create(output, target, listed, metadata, options, None)
     elif target.name != tensors.format:
-        _create(output, target, _exported(tensors, list(tensors.current().values())), metadata, options, tensors)
+        listed = _exported(tensors, list(tensors.current().values()))
+        options = _sparing(options, listed, None, {} if dtype is None else quantized_in(tensors))
+        _create(output, target, listed, metadata, options, tensors)
     else:
         with copy.copy(tensors) as model:
             if metadata is not None:
@@ -92,14 +92,12 @@ def convert(
     output = writing.Output(path, overwrite, progress)
     with copy.copy(source) if isinstance(source, Model) else open_taking(source, options) as model:
         target = _target_format(path, format, model.format)
-        tensors = selected(arranged(model, layout, select, dequantize), include, exclude)
+        tensors = arranged(model, layout, select, dequantize, include, exclude)
         left = roles.unarranged(model, [tensor.name for tensor in tensors]) if layout and not select else []
-        quantized = [] if dequantize else _quantized_among(model, tensors, select, dtype)
+        scaled = quantized_in(model) if dtype is not None and not dequantize else {}
         origin: Binding | AnyFormat
         if target.name != model.format or select:
-            if quantized:  # as floats, their bare integers would pass for weights
-                keep = options.get("keep") or ()
-                options["keep"] = [*([keep] if isinstance(keep, str) else keep), *quantized]
+            options = _sparing(options, tensors, select, scaled)
             tensors = _exported(model, tensors)
             origin, files = (
                 target,
@@ -109,18 +107,18 @@ def convert(
             _narrow(model, tensors, layout, dequantize, options)
             origin, files = model.binding, model.binding.write(model, path, options, overwrite, progress)
         if outcome:
-            outcome(_outcome(model, tensors, origin, files, path, options, dequantize, len(quantized)))
+            quantized = sum(stored_name(tensor, select) in scaled for tensor in tensors)
+            outcome(_outcome(model, tensors, origin, files, path, options, dequantize, quantized))
         return left
 
 
-def _quantized_among(model: Model, tensors: list[Tensor], select: str | None, dtype: object) -> list[str]:
-    """If a float dtype is asked for: the tensors that it leaves alone, since they are integers beside a scale."""
-    if dtype is None or codecs.kind_of(codecs.name_of(codecs.dtype_of(dtype))) != "float":
-        return []
-    if all(codecs.kind_of(tensor.codec.dtype_name) != "int" for tensor in tensors):
-        return []
-    scaled, prefix = scales_of(model), "" if select is None else select.removesuffix(".") + "."
-    return [tensor.name for tensor in tensors if prefix + tensor.name in scaled]
+def _sparing(
+    options: dict[str, Any], tensors: list[Tensor], select: str | None, scaled: Mapping[str, Scaled]
+) -> dict[str, Any]:
+    """Options under which a cast leaves codes and their scales as they are."""
+    spared = codes_and_scales(scaled)
+    names = [tensor.name for tensor in tensors if stored_name(tensor, select) in spared]
+    return casting.sparing(options, names) if names else options
 
 
 def _exported(model: Model, tensors: list[Tensor]) -> list[Tensor]:
@@ -145,11 +143,11 @@ def _narrow(model: Model, tensors: list[Tensor], layout: str | None, dequantize:
         options["dequantize"] = True
     elif dequantize:
         current = model.current()
-        floats = [tensor for tensor in tensors if tensor is not current[tensor.name]]
+        floats = [tensor for tensor in tensors if tensor is not current.get(tensor.name)]
         if floats and not format.weights_only:
             raise needs_integers(format.name)
         for tensor in floats:
-            tensor.site = current[tensor.name].site
+            tensor.site = current[tensor.name].site if tensor.name in current else None
             model.put(tensor)
     for name in model.keys() - {tensor.name for tensor in tensors}:
         del model[name]
@@ -181,6 +179,9 @@ def _outcome(
     # A file of one array has a name of its own for it.
     new = list(after.values()) if len(after) == len(tensors) == 1 else [after.get(tensor.name) for tensor in tensors]
     stored = model.binding.parsed.named
+    if dequantize:
+        scaled = model.binding.format.scales(model.binding.parsed)
+        stored = stored | {item.values.name: stored[name] for name, item in scaled.items()}
     pairs = [(old, now) for old, now in zip(tensors, new, strict=True) if now is not None]
     changed = [(old, now) for old, now in pairs if precision(stored.get(old.name, old)) != precision(now)]
     quantized += sum(precision(now)[1] is not None for old, now in pairs if precision(old) == precision(now))

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tensorio.adapter.format import Example, Files, Format, Repaired
+from tensorio.adapter.format import Example, Files, Format, Repaired, Scaled
 from tensorio.adapter.parsed import Changes
 from tensorio.adapter.reader import Reader
 from tensorio.adapter.registry import register
@@ -42,6 +42,11 @@ class SafetensorsFormat(Format[Safetensors]):
         if parsed.index:
             return dict(parsed.container["index"].value.get("metadata", {}))
         return dict(read.metadata_of(parsed.container))
+
+    def scales(self, parsed: Safetensors) -> Mapping[str, Scaled]:
+        from tensorio.formats import hub_quantization
+
+        return hub_quantization.scales(parsed.named, parsed.reader.source)
 
     def verify(self, parsed: Safetensors) -> Iterator[Finding]:
         from tensorio.formats.safetensors import rules

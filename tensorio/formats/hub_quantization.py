@@ -1,0 +1,187 @@
+"""Finding the quantized weights of a safetensors or PyTorch checkpoint, from their names and its `config.json`."""
+
+from __future__ import annotations
+
+import re
+import threading
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from tensorio import codecs
+from tensorio.adapter.computed import by_rows
+from tensorio.adapter.format import Scaled
+from tensorio.codecs import Array
+from tensorio.codecs.grouped import Grouped
+from tensorio.errors import Error, FormatError
+from tensorio.files.source import Source
+from tensorio.formats import hub_config
+from tensorio.formats.hub_schemes import SCHEMES, Layer, Packed, Scheme, Undecodable
+from tensorio.tensor import Tensor
+
+_PARAMETER = re.compile(r"scale|zero|absmax|quant|codebook|g_idx|weight_shape|SCB|\bs[uv]h?\b", re.IGNORECASE)
+"""How libraries name what decodes a weight."""
+_CODES = re.compile(r"weight|codes|\bW_q\b|_blocks$|trellis")
+_ACTIVATION_SCALE = re.compile(
+    r"(?:.*\.)?(?:(?:input|output|activation|[qkv]|kv)_(?:scale|zero_point|scale_ub)|scale_input|scaled_fp8)"
+)
+"""What only a runtime that computes on the codes reads."""
+_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
+_CONV1D = re.compile(r"\b(?:c_attn|q_attn|c_proj|c_fc)\.weight$")
+"""These models hold such a matrix with its inputs first. Quantizers that replace the layer store it as a Linear's."""
+_REPLACE_LAYERS = ("GPTQ", "AWQ", "bitsandbytes 4-bit", "bitsandbytes int8")
+_NOTES = ("weight_shape", "comfy_quant", "weight_format", "__nf4", "__fp4")
+"""The small tensors whose values a scheme reads in order to describe a layer."""
+_MATRICES_KEPT = 2
+
+
+def scales(tensors: Mapping[str, Tensor], source: Source) -> dict[str, Scaled]:
+    """Every quantized weight, by the name of its codes. One that cannot be decoded has a `refusal`."""
+    narrow = [t for t in tensors.values() if _is_narrow(t) or f"{t.name}.quant_map" in tensors]
+    if not narrow:
+        return {}
+    try:
+        config = hub_config.read(source)
+        settings = _settings(config, source)
+    except FormatError as error:
+        return {
+            name: item._replace(refusal=str(error))
+            for name, item in _accounting_for_all({}, narrow, tensors, {}).items()
+        }
+    matrices, found = _Matrices(), dict[str, Scaled]()
+    notes = (t.payload for t in tensors.values() if t.name.endswith(_NOTES) and t.storage.data is not None)
+    with source.scheduled(notes):
+        for codes in narrow:
+            if scaled := _scaled(codes, tensors, settings, config.get("model_type"), matrices):
+                found[codes.name] = scaled
+    return _accounting_for_all(found, narrow, tensors, settings)
+
+
+def _is_narrow(tensor: Tensor) -> bool:
+    name = tensor.codec.dtype_name
+    return name in codecs.BITS.keys() - {"bfloat16"} or (codecs.kind_of(name) == "int" and name != "int64")
+
+
+def _settings(config: Mapping[str, Any], source: Source) -> dict[str, Any]:
+    if isinstance(config.get("quantization"), dict):
+        return {**config["quantization"], "quant_method": "mlx"}
+    for place in config, config.get("text_config"):
+        for key in "quantization_config", "compression_config":
+            if isinstance(place, dict) and isinstance(place.get(key), dict):
+                return dict(place[key])
+    own = hub_config.read(source, "quantize_config.json")  # AutoGPTQ's, which at first named no method
+    return {"quant_method": "gptq", **own} if own else {}
+
+
+def _scaled(
+    codes: Tensor, tensors: Mapping[str, Tensor], settings: Mapping[str, Any], model_type: object, matrices: _Matrices
+) -> Scaled | None:
+    """None if the names are those of no known scheme."""
+    alike = [(scheme, stem) for scheme in SCHEMES if (stem := _stem(scheme, codes, tensors)) is not None]
+    method = settings.get("quant_method")
+    allowed = [(scheme, stem) for scheme, stem in alike if method in scheme.methods]
+    if not allowed:
+        stated = "no config.json beside it says so" if method is None else f"config.json says {method!r}"
+        return _refused(codes, f"it may be {' or '.join(s.name for s, _ in alike)}, but {stated}") if alike else None
+    scheme, stem = allowed[0]
+    layer = Layer(codes, stem, tensors, settings)
+    name = codes.name if scheme.weight is None else stem + scheme.weight
+    try:
+        if settings.get("transform_config"):
+            raise Undecodable("config.json says that its weights were rotated")
+        if name != codes.name and name in tensors:
+            raise Undecodable(f"there is a {name!r} already")
+        packed = scheme.decode(layer)
+    except (Undecodable, Error) as error:
+        return _refused(codes, f"as {scheme.name}, {error}")._replace(parameters=layer.parameters)
+    values, steps = (
+        by_rows(name, packed.shape, packed.matrix[1], partial(matrices.compute, packed, kernel))
+        for kernel in (Grouped.values, Grouped.steps)
+    )
+    if model_type in _CONV1D_MODELS and scheme.name in _REPLACE_LAYERS and _CONV1D.search(name):
+        values, steps = _transposed(values), _transposed(steps)
+    return Scaled(values, steps.array, layer.parameters, scheme.name)
+
+
+def _stem(scheme: Scheme, codes: Tensor, tensors: Mapping[str, Tensor]) -> str | None:
+    """What the names of the layer start with, if they are the scheme's."""
+    if scheme.dtypes and codes.codec.dtype_name not in scheme.dtypes:
+        return None
+    if not (named := re.fullmatch(scheme.codes, codes.name, re.DOTALL)):
+        return None
+    stem, rest = named[1], codes.name[named.end(1) :]
+    return stem if any(stem + other.replace("*", rest) in tensors for other in scheme.companions) else None
+
+
+def _refused(codes: Tensor, reason: str) -> Scaled:
+    return Scaled(codes, codes.array, refusal=reason)
+
+
+def _transposed(matrix: Tensor) -> Tensor:
+    return Tensor.lazy(matrix.name, matrix.shape[::-1], matrix.dtype, lambda: matrix.array().T)
+
+
+def _accounting_for_all(
+    found: dict[str, Scaled], narrow: list[Tensor], tensors: Mapping[str, Tensor], settings: Mapping[str, Any]
+) -> dict[str, Scaled]:
+    """Refuse the codes that no scheme took, and those beside a parameter that their scheme did not read."""
+    used = {name for codes, scaled in found.items() for name in (codes, *scaled.parameters)}
+    unread, activations = defaultdict[str, list[str]](list), []
+    for name in tensors:
+        module, _, leaf = name.rpartition(".")
+        if name not in used and _ACTIVATION_SCALE.fullmatch(name):
+            activations.append(name)
+        elif name not in used and _PARAMETER.search(leaf):
+            unread[module].append(name)
+    for codes in narrow:
+        module, _, leaf = codes.name.rpartition(".")
+        beside = [name for name in (*unread.get(module, ()), *unread.get(codes.name, ())) if name != codes.name]
+        if scaled := found.get(codes.name):
+            if beside:
+                refusal = scaled.refusal or f"{scaled.scheme} does not explain {beside[0]!r}"
+                found[codes.name] = _refused(codes, refusal)._replace(parameters=[*scaled.parameters, *beside])
+        elif codes.name not in used and _may_be_codes(codes, leaf, bool(beside), bool(settings)):
+            method = f" ({settings['quant_method']!r})" if "quant_method" in settings else ""
+            found[codes.name] = _refused(codes, f"its scheme{method} is not known")._replace(parameters=beside)
+    # AWQ divides some activations by scales of their own, for which the unquantized model has no place.
+    divisors = [name for names in unread.values() for name in names if name.endswith(".scales")]
+    if settings.get("quant_method") == "awq":
+        found |= {name: _refused(tensors[name], "AWQ divides an activation by it") for name in divisors}
+    if first := next((name for name, scaled in found.items() if not scaled.refusal), None):
+        found[first] = found[first]._replace(parameters=[*found[first].parameters, *activations])
+    return found
+
+
+def _may_be_codes(tensor: Tensor, leaf: str, has_parameters: bool, is_quantized_model: bool) -> bool:
+    """Not a mask or a list of indices, nor 8-bit floats that were simply cast."""
+    if _PARAMETER.search(leaf) or leaf == "bias" or tensor.size < 2:
+        return False
+    is_matrix = len(tensor.shape) > 1
+    if has_parameters:
+        return is_matrix or bool(_CODES.search(leaf))
+    is_integer = codecs.kind_of(tensor.codec.dtype_name) == "int"
+    return is_integer and is_matrix and (is_quantized_model or bool(_CODES.search(leaf)))
+
+
+class _Matrices:
+    """The codes and scales of the last few matrices of one model. Each is read once, however its rows are cut."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._kept: OrderedDict[tuple[Packed, int], Grouped] = OrderedDict()
+
+    def compute(self, packed: Packed, kernel: Callable[[Grouped, int, Array], None], first: int, out: Array) -> None:
+        while len(out):
+            number, row = divmod(first, packed.matrix[0])
+            count = min(len(out), packed.matrix[0] - row)
+            kernel(self._get(packed, number), row, out[:count])
+            first, out = first + count, out[count:]
+
+    def _get(self, packed: Packed, number: int) -> Grouped:
+        with self._lock:
+            if (packed, number) not in self._kept:
+                if len(self._kept) == _MATRICES_KEPT:
+                    self._kept.popitem(last=False)
+                self._kept[packed, number] = packed.load(number)
+            return self._kept[packed, number]
