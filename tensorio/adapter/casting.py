@@ -9,6 +9,7 @@ from tensorio import codecs
 from tensorio.adapter.graph import Graph, has_only
 from tensorio.adapter.names import matching
 from tensorio.adapter.options import CastOptions
+from tensorio.adapter.parsed import Parsed
 from tensorio.errors import Error
 from tensorio.tensor import Tensor
 
@@ -32,6 +33,13 @@ def cast_plan(tensors: list[Tensor], options: CastOptions) -> list[str]:
     changed = {name for name in kinds if kinds[name] == kind} or {name for name in kinds if kinds[name]}
     pairs = zip(tensors, names, strict=True)
     return [wanted if name in changed and tensor.name not in spared else name for tensor, name in pairs]
+
+
+def keeping_by_module(options: Mapping[str, Any], parsed: Parsed) -> dict[str, Any]:
+    """Write options whose `keep` also names the weights that its patterns match by their module's path."""
+    if not options.get("keep") or parsed.weights_only or not (paths := parsed.graph.module_paths()):
+        return dict(options)
+    return {**options, "keep": sorted(matching(parsed.named, options["keep"], paths))}
 
 
 def sparing(options: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:

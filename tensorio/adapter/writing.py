@@ -45,6 +45,7 @@ def _files(format: AnyFormat, name: str, changes: Changes, base: Parsed | None, 
         unedited = {tensor.name for tensor in changes.tensors if base.named.get(tensor.name) is tensor}
         if spared := unedited & codes_and_scales(format.scales(base)):
             options = casting.sparing(options, spared)
+    options = options if base is None else casting.keeping_by_module(options, base)
     given: object = made(format.WriteOptions, options, f"saving {format.name}")
     with Paused():
         return format.write(name, changes, base, given)
@@ -83,12 +84,13 @@ def _explained(
     options: Mapping[str, Any],
     write_keeping: Callable[[list[str]], object],
 ) -> CastError:
-    wish = CastOptions(options["dtype"], options.get("keep") or ())
+    keep = options.get("keep") or ()
+    wish = CastOptions(options["dtype"], casting.keeping_by_module(options, base)["keep"] if base and keep else keep)
     dtype_name, spared = codecs.name_of(codecs.dtype_of(wish.dtype)), casting.kept(changes.tensors, wish)
     castable = None if base is None else format.castable(base, dtype_name)
     if castable is None:
         plan = zip(changes.tensors, casting.cast_plan(changes.tensors, wish), strict=True)
         castable = {tensor.name for tensor, name in plan if name == dtype_name}
     tensors = [t for t in changes.tensors if t.name in castable and t.name not in spared and t.codec.decodable]
-    earlier = [wish.keep] if isinstance(wish.keep, str) else list(wish.keep)
+    earlier = [keep] if isinstance(keep, str) else list(keep)
     return refusals.of_cast(error, tensors, wish.dtype, lambda patterns: write_keeping(earlier + patterns))

@@ -134,6 +134,32 @@ def test_float16_weights_are_quantized_behind_a_cast_or_without(tmp_path):
         assert max(error(run(path, x), run(source, x)) for path in (small, back)) < 0.05
 
 
+def exported(path):
+    """Two layers as torch's TorchScript exporter names them."""
+    nodes = [
+        node("MatMul", ["x", "onnx::MatMul_7"], ["a"], "/body/body.0/MatMul"),
+        node("MatMul", ["a", "onnx::MatMul_8"], ["b"], "/head/MatMul"),
+        node("Add", ["head.bias", "b"], ["y"], "/head/Add"),
+    ]
+    shapes = {"onnx::MatMul_7": (64, 64), "onnx::MatMul_8": (64, 256), "head.bias": (256,)}
+    stored = [from_array(weights(*shape), name) for name, shape in shapes.items()]
+    return saved(model_of(nodes, stored, [value("x", 1, 64)], [value("y", 1, 256)]), path)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "dtypes"),
+    [
+        ("q.onnx", {"dtype": "float16", "keep": "head.*"}, ["float16", "float32", "float32"]),
+        ("q.onnx", {"dtype": "float16", "keep": "body.0.weight"}, ["float32", "float16", "float16"]),
+        ("q.onnx", {"quantize": "int8", "keep": ["head.*"]}, ["int8", "float32", "float32"]),
+        ("q.onnx", {"quantize": {"head.*": "int8"}}, ["float32", "int8", "float32"]),
+    ],
+)
+def test_a_pattern_matches_a_weight_by_its_module(tmp_path, name, options, dtypes):
+    tensorio.convert(exported(tmp_path / "m.onnx"), tmp_path / name, **options)
+    assert list(stored_as(tmp_path / name).values())[:3] == dtypes
+
+
 NO_SIZES = np.zeros(0, np.float32)
 OLD_SPELLINGS = {
     "softmax over several axes": (11, [node("Softmax", ["h"], ["y"])], {}),
