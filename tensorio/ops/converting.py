@@ -6,13 +6,14 @@ import copy
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from contextlib import ExitStack, nullcontext
+from typing import Any
 
+from tensorio import codecs
 from tensorio.adapter import casting, registry, roles, writing
 from tensorio.adapter.binding import Binding, entry_name, reread
 from tensorio.adapter.format import Files, Scaled, codes_and_scales, needs_integers
-from tensorio.adapter.options import Patterns, names_of
+from tensorio.adapter.options import CastOptions, Patterns, names_of
 from tensorio.adapter.parsed import Changes
 from tensorio.adapter.registry import AnyFormat
 from tensorio.errors import Error
@@ -22,10 +23,8 @@ from tensorio.host.collector import Paused
 from tensorio.model import Model, counted
 from tensorio.ops.arranging import arranged, quantized_in, stored_name
 from tensorio.ops.opening import as_mapping, open_taking
+from tensorio.ops.outcome import Outcome, precision, worst_error
 from tensorio.tensor import Tensor
-
-if TYPE_CHECKING:
-    from tensorio.ops.outcome import Outcome
 
 
 def save(
@@ -90,26 +89,97 @@ def convert(
     """
     options["dtype"] = dtype
     output = writing.Output(path, overwrite, progress)
-    with copy.copy(source) if isinstance(source, Model) else open_taking(source, options) as model:
+    with ExitStack() as stack:
+        opened = copy.copy(source) if isinstance(source, Model) else open_taking(source, options)
+        model = original = stack.enter_context(opened)
         target = _target_format(path, format, model.format)
         tensors = arranged(model, layout, select, dequantize, include, exclude)
+        if target.name == model.format and (part := _extracted(model, select, include, exclude)) is not None:
+            model, select = stack.enter_context(part), None
+            tensors = arranged(model, layout, select, dequantize)
+        is_new = target.name != model.format or bool(select)
+        _require_use_for_keep(options, dequantize and not is_new and "dequantize" in names_of(target.WriteOptions))
         left = roles.unarranged(model, [tensor.name for tensor in tensors]) if layout and not select else []
         scaled = quantized_in(model) if dtype is not None and not dequantize else {}
         origin: Binding | AnyFormat
-        if target.name != model.format or select:
+        if is_new:
             options = _sparing(options, tensors, select, scaled)
-            tensors = _exported(model, tensors)
-            origin, files = (
-                target,
-                _create(output, target, tensors, roles.layout_record(target, layout), options, model),
+            tensors, metadata = (
+                _exported(model, tensors),
+                roles.layout_record(target, layout, roles.comes_from_torch(model)),
             )
+            origin, files = target, _create(output, target, tensors, metadata, options, model)
         else:
             _narrow(model, tensors, layout, dequantize, options)
-            origin, files = model.binding, model.binding.write(model, path, options, overwrite, progress)
+            if dtype is not None:
+                _require_cast(model, options, dequantize)
+            origin = model.binding
+            files = origin.write(model, path, options, overwrite, progress, original.binding.parsed)
         if outcome:
             quantized = sum(stored_name(tensor, select) in scaled for tensor in tensors)
-            outcome(_outcome(model, tensors, origin, files, path, options, dequantize, quantized))
+            result = _outcome(model, tensors, origin, files, path, options, dequantize, quantized)
+            outcome(result._replace(size_before=_size_of(original)))
         return left
+
+
+def _extracted(model: Model, select: str | None, include: Patterns, exclude: Patterns) -> Model | None:
+    """What is chosen of a model, as a model of its own, if the format has more to take along than tensors."""
+    if model.strict and not select:  # then all of it can be saved as it is
+        return None
+    if select and model.is_edited:
+        model = reread(model.binding, model.render())
+    prefix = "" if select is None else select.removesuffix(".") + "."
+    chosen = {stored_name(tensor, select) for tensor in arranged(model, None, select, False, include, exclude)}
+    left_out = {name for name in model if name.startswith(prefix)} - chosen
+    files = model.binding.format.extract(model.binding.parsed, prefix, left_out)
+    return None if files is None else reread(model.binding.format, files)
+
+
+def _require_use_for_keep(options: Mapping[str, Any], is_dequantized_in_place: bool) -> None:
+    if options.get("keep") and options["dtype"] is None and not (options.get("quantize") or is_dequantized_in_place):
+        raise Error("`keep=` spares tensors from a cast, and no `dtype=` is given")
+
+
+def _lacking(tensors: list[Tensor], dtype: object) -> tuple[list[Tensor], list[Tensor]]:
+    """Of the tensors that a dtype applies to: those that have another, and those that have it."""
+    wanted, plan = codecs.name_of(codecs.dtype_of(dtype)), casting.cast_plan(tensors, CastOptions(dtype))
+    meant = [tensor for tensor, planned in zip(tensors, plan, strict=True) if planned == wanted]
+    return [t for t in meant if precision(t) != (wanted, None)], [t for t in meant if precision(t) == (wanted, None)]
+
+
+def _require_cast(model: Model, options: Mapping[str, Any], dequantize: bool) -> None:
+    """Refuse a dtype that no tensor of the result would have."""
+    tensors, wish = list(model.current().values()), CastOptions(options["dtype"], options.get("keep") or ())
+    lacking, having = _lacking(tensors, wish.dtype)
+    spared = casting.kept(tensors, wish)
+    names = {tensor.name for tensor in lacking} - spared
+    if having or not names or model.is_edited:  # `castable` knows only the tensors that were read
+        return
+    quantized = {*quantized_in(model), *(tensor.name for tensor in tensors if precision(tensor)[1])} - spared
+    if dequantize and quantized:
+        return
+    wanted = codecs.name_of(codecs.dtype_of(wish.dtype))
+    castable = model.binding.format.castable(model.binding.parsed, wanted)
+    if castable is not None and names.isdisjoint(castable):
+        model.render(dtype=wish.dtype)  # a format that lacks the dtype says so itself
+        can_dequantize = quantized and _can_hold_floats(model)
+        way = "; `dequantize=True` makes floats of the quantized ones" if can_dequantize else ""
+        raise Error(f"no tensor can become {wanted}: the runtime needs each as it is stored{way}")
+
+
+def _why_not_cast(tensors: list[Tensor], options: Mapping[str, Any]) -> str:
+    lacking, having = _lacking(tensors, options["dtype"])
+    if not lacking:
+        return "each has that dtype already" if having else "none holds numbers"
+    spared = casting.kept(tensors, CastOptions(keep=options.get("keep") or ()))
+    needed = sum(tensor.name not in spared for tensor in lacking)
+    if not needed:
+        return "each that has another dtype is kept"
+    return f"the runtime needs the {counted(needed, 'tensor')} of another dtype as stored"
+
+
+def _size_of(model: Model) -> int:
+    return sum(file.size for file in model.binding.source.files.values())
 
 
 def _sparing(
@@ -163,10 +233,8 @@ def _outcome(
     dequantize: bool,
     quantized: int,
 ) -> Outcome:
-    from tensorio.ops.outcome import Outcome, precision, worst_error
-
-    sizes = sum(file.size for file in model.binding.source.files.values()), sum(map(len, files.values()))
-    if not dequantize and all(value is None for name, value in options.items() if name != "keep"):
+    sizes = _size_of(model), sum(map(len, files.values()))
+    if not dequantize and all(value is None for name, value in options.items() if name not in ("keep", "verify")):
         return Outcome(*sizes, len(tensors), 0, reason="no other precision was asked for")
     if isinstance(path, str | os.PathLike) and os.path.isfile(path):  # reading is quicker than casting again
         written = Source(path)
@@ -191,10 +259,14 @@ def _outcome(
             reason += "; `dequantize=True` makes floats of them"
     elif changed:
         reason = ""
-    elif options.get("dtype") is None:
-        reason = "none is quantized" if dequantize else "each is stored at that precision or a lower one already"
+    elif dequantize and len(pairs) < len(tensors):
+        reason = "the scales are gone, with which the runtime quantized its weights as it loaded them"
+    elif options.get("dtype") is not None:
+        reason = _why_not_cast(tensors, options)
+    elif options.get("quantize"):
+        reason = "each that can be quantized is so already"
     else:
-        reason = "each has that dtype already, or is kept, or must stay as it is for the runtime"
+        reason = "none is quantized" if dequantize else "no other precision was asked for"
     with model.binding.source.scheduled(old.payload for old, _ in changed):
         return Outcome(*sizes, len(tensors), len(changed), *worst_error(changed), reason)
 

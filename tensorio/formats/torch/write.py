@@ -93,12 +93,17 @@ def write(name: str, changes: Changes, base: Checkpoint | None, options: WriteOp
 
 def is_castable(tensor: Tensor) -> bool:
     """Another integer type would leave a quantized tensor without its scales."""
-    return not (tensor.site and tensor.site.linear) and not _STEP.fullmatch(tensor.name)
+    return not _is_quantized(tensor) and not _STEP.fullmatch(tensor.name)
+
+
+def _is_quantized(tensor: Tensor) -> bool:
+    """A dequantized tensor keeps its site."""
+    return bool(tensor.site and tensor.site.linear) and codecs.kind_of(tensor.codec.dtype_name) == "int"
 
 
 def _require_float32_biases(tensors: list[Tensor], uncast: set[Tensor]) -> None:
     """A quantized layer packs its bias with its weight: as `weight` and `bias`, or as a pair."""
-    layers = {tensor.name.rpartition(".")[0] for tensor in tensors if tensor.site and tensor.site.linear}
+    layers = {tensor.name.rpartition(".")[0] for tensor in tensors if _is_quantized(tensor)}
     biases = {f"{layer}.{key}".lstrip(".") for layer in layers for key in ("bias", "1")}
     if names := [t.name for t in tensors if t.name in biases and t not in uncast and t.dtype != np.float32]:
         raise _not_rewritable(names, "is the bias of a quantized layer")
