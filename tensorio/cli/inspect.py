@@ -12,6 +12,7 @@ from __future__ import annotations
 import re
 import textwrap
 from argparse import ArgumentParser, Namespace
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from itertools import islice, starmap
 from typing import Any
@@ -108,9 +109,12 @@ def _cell(column: str, figure: float | None) -> str:
     return "-" if figure is None else f"{figure:.1%}" if column == "share" else f"{figure:.4g}"
 
 
-def _kind(model: Model) -> dict[str, str]:
-    kind = model.binding.format.kind(model.binding.parsed)
-    return {"kind": kind} if kind else {}
+def _kind(model: Model) -> dict[str, object]:
+    """What sort of model it is within its format, and how many weights each scheme of quantization has."""
+    format, parsed = model.binding.format, model.binding.parsed
+    scaled = format.scales(parsed).values() if parsed.weights_only and not model.header_only else ()
+    schemes = Counter("not decodable" if item.refusal else item.scheme or "affine" for item in scaled)
+    return {key: fact for key, fact in {"kind": format.kind(parsed), "quantized": dict(schemes)}.items() if fact}
 
 
 def _print_head(model: Model) -> None:

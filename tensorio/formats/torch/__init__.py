@@ -53,7 +53,11 @@ class TorchFormat(Format[Checkpoint]):
         return describe.kind(parsed)
 
     def scales(self, parsed: Checkpoint) -> Mapping[str, Scaled]:
-        return read.scales(parsed)
+        from tensorio.formats import hub_quantization
+
+        own = read.scales(parsed)
+        others = {name: tensor for name, tensor in parsed.named.items() if name not in own}
+        return own | hub_quantization.scales(others, parsed.reader.source)
 
     def verify(self, parsed: Checkpoint) -> Iterator[Finding]:
         from tensorio.formats.torch import rules
