@@ -35,11 +35,12 @@ def cast_plan(tensors: list[Tensor], options: CastOptions) -> list[str]:
     return [wanted if name in changed and tensor.name not in spared else name for tensor, name in pairs]
 
 
-def keeping_by_module(options: Mapping[str, Any], parsed: Parsed) -> dict[str, Any]:
+def keeping_by_module(options: Mapping[str, Any], tensors: Iterable[Tensor], parsed: Parsed) -> dict[str, Any]:
     """Write options whose `keep` also names the weights that its patterns match by their module's path."""
     if not options.get("keep") or parsed.weights_only or not (paths := parsed.graph.module_paths()):
         return dict(options)
-    return {**options, "keep": sorted(matching(parsed.named, options["keep"], paths))}
+    names = dict.fromkeys(tensor.name for tensor in tensors)
+    return {**options, "keep": sorted(matching(names, options["keep"], paths))}
 
 
 def sparing(options: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:

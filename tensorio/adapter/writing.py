@@ -45,7 +45,7 @@ def _files(format: AnyFormat, name: str, changes: Changes, base: Parsed | None, 
         unedited = {tensor.name for tensor in changes.tensors if base.named.get(tensor.name) is tensor}
         if spared := unedited & codes_and_scales(format.scales(base)):
             options = casting.sparing(options, spared)
-    options = options if base is None else casting.keeping_by_module(options, base)
+    options = options if base is None else casting.keeping_by_module(options, changes.tensors, base)
     given: object = made(format.WriteOptions, options, f"saving {format.name}")
     with Paused():
         return format.write(name, changes, base, given)
@@ -85,7 +85,8 @@ def _explained(
     write_keeping: Callable[[list[str]], object],
 ) -> CastError:
     keep = options.get("keep") or ()
-    wish = CastOptions(options["dtype"], casting.keeping_by_module(options, base)["keep"] if base and keep else keep)
+    named = casting.keeping_by_module(options, changes.tensors, base) if base else options
+    wish = CastOptions(options["dtype"], named.get("keep") or ())
     dtype_name, spared = codecs.name_of(codecs.dtype_of(wish.dtype)), casting.kept(changes.tensors, wish)
     castable = None if base is None else format.castable(base, dtype_name)
     if castable is None:

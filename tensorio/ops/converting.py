@@ -99,6 +99,7 @@ def convert(
             tensors = arranged(model, layout, select, dequantize)
         is_new = target.name != model.format or bool(select)
         _require_use_for_keep(options, dequantize and not is_new and "dequantize" in names_of(target.WriteOptions))
+        options = casting.keeping_by_module(options, tensors, model.binding.parsed)
         left = roles.unarranged(model, [tensor.name for tensor in tensors]) if layout and not select else []
         scaled = quantized_in(model) if dtype is not None and not dequantize else {}
         origin: Binding | AnyFormat
@@ -243,7 +244,8 @@ def _outcome(
             name: (written.trusted(os.path.join(folder, name)).data if number else written.data)
             for number, name in enumerate(files)
         }
-    after = reread(origin, files).current()
+    result = reread(origin, files)
+    after = result.current()
     # A file of one array has a name of its own for it.
     new = list(after.values()) if len(after) == len(tensors) == 1 else [after.get(tensor.name) for tensor in tensors]
     stored = model.binding.parsed.named
@@ -267,6 +269,9 @@ def _outcome(
         reason = "each that can be quantized is so already"
     else:
         reason = "none is quantized" if dequantize else "no other precision was asked for"
+    if options.get("quantize"):  # the error is that of the values that the codes stand for
+        scaled = quantized_in(result)
+        changed = [(old, scaled[now.name].values if now.name in scaled else now) for old, now in changed]
     with model.binding.source.scheduled(old.payload for old, _ in changed):
         return Outcome(*sizes, len(tensors), len(changed), *worst_error(changed), reason)
 

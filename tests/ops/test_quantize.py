@@ -72,13 +72,15 @@ def test_the_reference_decodes_each_value_to_within_half_a_step(tmp_path, type, 
     nodes = [node("Gemm", ["x", "w"], ["y"], transB=transposed)]
     model = model_of(nodes, [from_array(matrix, "w")], [value("x", 1, shape[transposed])], [value("y", 1, None)])
     model.opset_import[0].version = 19  # the first for which the reference has this decoder
-    tensorio.convert(saved(model, tmp_path / "m.onnx"), small := tmp_path / "small.onnx", quantize=type)
+    source, small, outcomes = saved(model, tmp_path / "m.onnx"), tmp_path / "small.onnx", []
+    tensorio.convert(source, small, quantize=type, outcome=outcomes.append)
 
     feed = {"x": np.zeros((1, shape[transposed]), np.float32)}
     (decoded,) = ReferenceEvaluator(onnx.load(small)).run(["w_float32"], feed)
     largest = np.abs(matrix).max(transposed, keepdims=True)
     assert (np.abs(decoded - matrix) <= 1.0001 * largest / {"int8": 254, "int4": 14}[type]).all()
     np.testing.assert_array_equal(tensorio.load(small, dequantize=True)["w"], decoded)
+    assert (outcomes[0].changed, outcomes[0].worst_error) == (1, pytest.approx(error(decoded, matrix)))
 
 
 def test_only_large_weights_are_quantized(tmp_path):
@@ -152,6 +154,7 @@ def exported(path):
         ("q.onnx", {"dtype": "float16", "keep": "head.*"}, ["float16", "float32", "float32"]),
         ("q.onnx", {"dtype": "float16", "keep": "body.0.weight"}, ["float32", "float16", "float16"]),
         ("q.onnx", {"quantize": "int8", "keep": ["head.*"]}, ["int8", "float32", "float32"]),
+        ("q.npz", {"dtype": "float16", "keep": "head.*"}, ["float16", "float32", "float32"]),
         ("q.onnx", {"quantize": {"head.*": "int8"}}, ["float32", "int8", "float32"]),
     ],
 )
