@@ -105,10 +105,8 @@ def convert(
         origin: Binding | AnyFormat
         if is_new:
             options = _sparing(options, tensors, select, scaled)
-            tensors, metadata = (
-                _exported(model, tensors),
-                roles.layout_record(target, layout, roles.comes_from_torch(model)),
-            )
+            tensors = _exported(model, tensors)
+            metadata = roles.layout_record(target, layout, roles.comes_from_torch(model))
             origin, files = target, _create(output, target, tensors, metadata, options, model)
         else:
             _narrow(model, tensors, layout, dequantize, options)
