@@ -181,10 +181,10 @@ def tflite_network(pick, folder):
     return write_files(folder, {"m.tflite": net.packed(outside=pick.random() < 0.3)})
 
 
-def by_litert(path):
+def by_litert(path, *inputs):
     from tests.formats.tflite.reference import run
 
-    return run(path.read_bytes())[0]
+    return run(path.read_bytes(), *inputs)[0]
 
 
 def ncnn_network(pick, folder):
@@ -263,6 +263,55 @@ def test_a_model_from_the_fuzzer_still_runs(format, tmp_path):
         return True
 
     holds_for(law, tmp_path, most_refused=0.7, share=0.6)
+
+
+def quantize_options(pick, format, source):
+    types = ["int8", "int4"] if format == "onnx" else ["int8"]
+    rules = {"*": pick.choice(types)} | sometimes(pick, w0=[*types, "none"])
+    options = {"quantize": rules} | sometimes(pick, dtype=["float16", "float32"])
+    options |= sometimes(pick, keep=[[pick.choice(list(tensorio.load(source)))]])
+    return options | (sometimes(pick, external=["inline", "one", "per-tensor"]) if format == "onnx" else {})
+
+
+def by_numpy(path):
+    """What a network of `dense_layers` computes with the weights that tensorio reads from it."""
+    arrays, values = tensorio.load(path, dequantize=True, layout="torch"), X
+    for n in range(sum(name.startswith("b") for name in arrays)):
+        values = np.tanh(values @ arrays[f"w{n}"].astype("f4").T + arrays[f"b{n}"])
+    return values
+
+
+@pytest.mark.parametrize("format", ["onnx", "tflite"])
+def test_a_quantized_network_computes_with_weights_within_the_stated_error(format, tmp_path):
+    make, run = RUNTIMES[format][0], by_onnxruntime if format == "onnx" else lambda path: by_litert(path, X)
+
+    def law(pick, folder):
+        source = make(pick, folder / "in")
+        path, options = folder / "out" / source.name, quantize_options(pick, format, source)
+        if isinstance(outcome := converted(source, path, **options), Exception):
+            return False
+        assert_close(found := run(path), run(source), outcome)
+        # That bound is wide for int4. This one leaves room only for the runtime's own rounding of a product's inputs.
+        np.testing.assert_allclose(found, by_numpy(path), atol=0.05)
+        before, after = stored_as(source), stored_as(path)
+        old, new = (tensorio.load(model, dequantize=True) for model in (source, path))
+        for name, dtype in before.items():
+            error = np.abs(new[name].astype("f4") - old[name]).max()
+            assert error <= 1.001 * outcome.worst_error * np.abs(old[name]).max()
+            wanted = options["quantize"].get(name, options["quantize"]["*"])
+            if name in options.get("keep", ()) or dtype == "int8":
+                assert after[name] == dtype
+            elif name.startswith("w") and wanted != "none":
+                assert after[name] == wanted
+            else:
+                assert "float" in after[name]
+        assert tensorio.diff(source, path).same
+        back = folder / "back" / source.name
+        assert not isinstance(converted(path, back, dequantize=True), Exception)
+        np.testing.assert_allclose(run(back), by_numpy(path), atol=1e-5)
+        return True
+
+    holds_for(law, tmp_path, most_refused=0.4, share=0.6)
 
 
 # Weights alone
