@@ -10,7 +10,7 @@ from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 OWN_PROCESS = "adding-a-format.md"  # it registers a format, so test_plugins.py runs it
-NEEDS = {"pytorch.md": ["torch"], "onnx.md": ["onnx"], "unreal.md": ["onnx"], "remote.md": ["distributed", "fsspec"]}
+NEEDS = {"onnx.md": ["onnx"], "unreal.md": ["onnx"], "remote.md": ["distributed", "fsspec"]}
 NEEDS["verify.md"] = ["ncnn"]
 
 

@@ -32,7 +32,8 @@ class Grid(NamedTuple):
 
     def codes(self, values: Array, linear: Linear) -> Array:
         """The nearest codes, whether they are within the limits or not."""
-        scale, zero = (spread(np.asarray(part, np.float32), self.block, values.shape) for part in linear)
+        parts = (np.asarray(part, np.float32) for part in linear)
+        scale, zero = (spread(part, self.block, values.shape) if part.ndim else part for part in parts)
         codes: Array = np.rint(np.where(values == 0, 0, values / scale)) + zero
         return codes
 

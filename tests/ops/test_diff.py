@@ -139,7 +139,12 @@ def test_equal_tensors_may_be_stored_once():
 
 @pytest.mark.parametrize(
     "make",
-    [lambda n: normal(4, 5, seed=n), lambda n: np.full((4, 5), 0.1, "f4"), lambda n: np.eye(1, 600, n).reshape(20, 30)],
+    [
+        lambda n: normal(4, 5, seed=n),
+        lambda n: np.full((4, 5), 0.1, "f4"),
+        lambda n: np.eye(1, 600, n).reshape(20, 30),
+        lambda n: normal(60, 80) * (1 + 3e-5 * normal(60, 80, seed=n + 1)),
+    ],
 )
 def test_about_one_proof_per_tensor(make, monkeypatch):
     proofs, agreement = [], pair.agreement

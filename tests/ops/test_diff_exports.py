@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tensorio
-from tests.support import exports
+from tests.support import exports, networks
 from tests.support.exports import arrays_of, torch, trained
 
 NETWORKS = [exports.Convolutions, exports.Recurrent, exports.Attention]
@@ -250,11 +250,17 @@ def test_integers_beside_a_scale(how, exported, tmp_path):
     assert result.unexplained == [] and 1e-3 < max(match.relative for match in result.matches) < 1e-2
     name = "blocks.1.0.weight" if how == "static" else "first.weight"
     assert name in named(tensorio.diff(arrays | {name: np.roll(arrays[name], 1, 0)}, path))
+    new = trained(old, 2) if how != "static" else networks.moved(old, 2, 0.1)
+    changed = tensorio.update(path, new.state_dict(), out, like=arrays)
+    assert tensorio.diff(new.state_dict(), out).same and out.stat().st_size == path.stat().st_size
+    assert bool(changed.notes) == (how == "static")
     if how != "static":
-        new = trained(old, 2)
-        tensorio.update(path, new.state_dict(), out, like=arrays)
-        assert tensorio.diff(new.state_dict(), out).same and out.stat().st_size == path.stat().st_size
         assert_computes_like(out, new, path, old)
+    else:
+        wanted = new(x).detach().numpy().ravel()
+        assert np.abs(exports.run(out, x) - wanted).max() < np.abs(exports.run(path, x) - wanted).max() / 2
+        with pytest.raises(tensorio.Error, match="scales of activations"):
+            tensorio.update(path, arrays | {name: arrays[name] * 2}, out, like=arrays, overwrite=True)
 
 
 def test_a_weight_that_the_export_has_twice(tmp_path):
@@ -301,3 +307,85 @@ def test_norms_that_the_exporter_merged(tmp_path):
         tensorio.update(path, old | {"3.weight": np.float32([1, 2, 3, 4])}, out, like=old)
     with pytest.raises(tensorio.Error, match="merged"):
         tensorio.update(path, {"1.weight": np.float32([1, 2, 3, 4])}, out)
+
+
+@pytest.mark.parametrize("quantizer", ["dynamic", "QDQ per channel", "QOperator", "4 bits", "4 bits ±"])
+def test_a_small_step_reaches_every_quantized_weight(quantizer, tmp_path):
+    design = networks.Design(("perceptron", "convolutions_with_norms"), 32, 1, True, "torchscript", quantizer)
+    old = design.network()
+    path, new, out = design.export(old, tmp_path), networks.moved(old, 2, 0.002), tmp_path / "new.onnx"
+    changed = tensorio.update(path, new.state_dict(), out, like=old.state_dict())
+    before, after = tensorio.load(path), tensorio.load(out)
+    differing = {name for name in before if not np.array_equal(before[name], after[name])}
+    assert differing <= set(changed) and all(name.endswith("quantized") for name in set(changed) - differing)
+    codes = {name for name, array in before.items() if array.itemsize == 1 and array.size > 999}
+    assert codes and codes <= differing and tensorio.diff(new.state_dict(), out).same
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+def test_what_convert_quantized(quantize, tmp_path):
+    design = networks.Design(("perceptron", "dense"), 64, 1, True, "torchscript", "")
+    old, path, out = design.network(), tmp_path / "small.onnx", tmp_path / "new.onnx"
+    tensorio.convert(design.export(old, tmp_path), path, quantize=quantize)
+    new = networks.moved(old, 2, 3)
+    assert tensorio.diff(old.state_dict(), path).same
+    tensorio.update(path, new.state_dict(), out, like=old.state_dict())
+    x = exports.example_input(old)
+    wanted = new(x).detach().numpy().ravel()
+    assert np.linalg.norm(exports.run(out, x) - wanted) < np.linalg.norm(wanted) * (0.03 if quantize == "int8" else 0.3)
+
+
+@pytest.mark.parametrize(
+    ("exporter", "quantizer", "swapped"),
+    [("dynamo", "", ("1", "4")), ("torchscript", "QDQ", ("0", "3")), ("dynamo", "QOperator", ("0", "3"))],
+)
+def test_swapped_modules_that_the_export_names(exporter, quantizer, swapped, tmp_path):
+    design = networks.Design(("convolutions_with_norms",), 8, 1, True, exporter, quantizer)
+    net = design.network()
+    path, arrays = design.export(net, tmp_path), arrays_of(net)
+    one, other = (f"0.layers.{number}." for number in swapped)
+    names = {name: name.replace(one, other) if one in name else name.replace(other, one) for name in arrays}
+    assert (
+        tensorio.diff(arrays, path).same
+        and not tensorio.diff({names[name]: arrays[name] for name in arrays}, path).same
+    )
+
+
+def test_the_summary_counts_what_has_no_place(cli, exported, tmp_path):
+    for exporter, has_places in (("dynamo", True), ("pnnx", False)):
+        net, path = exported(exports.Convolutions, exporter)
+        tensorio.save(checkpoint := tmp_path / "w.pt", arrays_of(net))
+        result, out = tensorio.diff(checkpoint, path), cli("diff", checkpoint, path).out
+        assert any(match.placed for match in result.matches) == has_places
+        assert (f"{len(result.unplaced)} tensors matched by value alone" in out) or has_places
+
+
+@pytest.mark.parametrize("exporter", exports.EXPORTERS)
+def test_one_bad_convolution_is_one_row(exporter, cli, exported, tmp_path, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    net, path = exported(exports.Convolutions, exporter)
+    arrays, name = arrays_of(net), "blocks.1.0.weight"
+    for spoiled in (name, "blocks.1.1.running_var"):
+        np.savez(tmp_path / "w.npz", **arrays | {spoiled: arrays[spoiled][::-1]})
+        result = cli("diff", tmp_path / "w.npz", path)
+        rows = result.out.partition("  unexplained\n")[2].partition("\n\n")[0].splitlines()
+        assert result.code == 1 and sum(not row.startswith(" ") for row in rows) == 1, result.out
+        assert max(map(len, result.out.splitlines())) < 80
+
+
+def test_a_checkpoint_whose_matrices_are_all_square(tmp_path):
+    for exporter in ("torchscript", "pnnx"):
+        design = networks.Design(("matrix_on_the_right", "dense", "matrix_on_the_right"), 8, 1, True, exporter, "")
+        tensorio.save(checkpoint := tmp_path / "w.pt", arrays_of(net := design.network()))
+        assert tensorio.diff(checkpoint, design.export(net, tmp_path)).same
+
+
+@pytest.mark.parametrize(
+    ("block", "message"), [("unit_length", "--scaled"), ("scalar_of_a_weight", "worked out from weights")]
+)
+def test_what_depends_on_a_whole_weight_is_not_reused(block, message, tmp_path):
+    design = networks.Design((block,), 8, 1, True, "pnnx", "")
+    old = design.network()
+    with pytest.raises(tensorio.Error, match=message):
+        new = networks.moved(old, 2, 0.3).state_dict()
+        tensorio.update(design.export(old, tmp_path), new, tmp_path / "new.param", like=old.state_dict())

@@ -168,6 +168,24 @@ def test_subset_include_and_exclude():
         tensorio.diff(a, b, include="body.wieght")
 
 
+@pytest.mark.parametrize(
+    "lora", ["q.lora_A", "q.lora_A.default.weight", "q_lora.down.weight", "q.adapter.weight", "q.weight_delta"]
+)
+@pytest.mark.parametrize("base", ["q.weight", "q.base_layer.weight"])
+def test_a_subset_may_not_lack_part_of_a_layer(base, lora):
+    weight, name = normal(4, 6), f"block.{lora}"
+    found = unexplained(
+        {f"block.{base}": weight, name: normal(2, 6), "pooler.weight": normal(3, 3)}, {"w": weight}, subset=True
+    )
+    assert found == ({name} if base == "q.weight" or "lora" in lora else set())
+
+
+def test_a_prefix_does_not_hide_a_swap():
+    a = {"one.weight": normal(4, 3), "two.weight": normal(4, 3)}
+    assert not tensorio.diff(a, {f"model.{name}": a[name] for name in a}).unplaced
+    assert not tensorio.diff(a, {"model.one.weight": a["two.weight"], "model.two.weight": a["one.weight"]}).same
+
+
 def test_the_recorded_layout_is_held_against_the_axes(tmp_path):
     onnx = pytest.importorskip("onnx")
     text = '<ir_version: 9, opset_import: ["": 17]> g (float[1, 4] x) => (float[1, 4] y) { y = MatMul(x, w) }'

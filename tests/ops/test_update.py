@@ -150,6 +150,24 @@ def test_blocks_are_kept(tmp_path):
     assert out.read_bytes() == gguf_model(tmp_path / "fresh.gguf", normal(8, 64, seed=1), "Q8_0").read_bytes()
 
 
+def test_a_change_smaller_than_a_step_is_encoded(tmp_path):
+    old = normal(8, 64)
+    path, new = gguf_model(tmp_path / "m.gguf", old, "Q4_0"), old * np.float32(1.01)
+    assert tensorio.update(path, {"w": old}, out := tmp_path / "out.gguf") == []
+    assert tensorio.update(path, {"w": new}, out) == ["w"]
+    assert out.read_bytes() == gguf_model(tmp_path / "fresh.gguf", new, "Q4_0").read_bytes()
+
+
+def test_a_refusal_counts_what_it_does_not_name(tmp_path):
+    old = {f"layer{number}.bias": np.zeros(4, "f4") for number in range(500)}
+    new = {name: normal(4, seed=seed) for seed, name in enumerate(old)}
+    tensorio.save(path := tmp_path / "m.npz", {f"t{number}": np.zeros(4, "f4") for number in range(500)})
+    for options in ({}, {"like": old}):
+        with pytest.raises(tensorio.Error, match=r"49\d more") as refusal:
+            tensorio.update(path, new, tmp_path / "out.npz", **options)
+        assert len(str(refusal.value)) < 1000
+
+
 def test_blocks_that_cannot_be_made_need_a_plain_type(tmp_path):
     path, out = gguf_model(tmp_path / "m.gguf", np.zeros((2, 144), "u1"), "Q4_K"), tmp_path / "out.gguf"
     with pytest.raises(tensorio.Error, match=r"'w' has changed.*dtype='float16'"):
@@ -164,6 +182,7 @@ def test_blocks_that_cannot_be_made_need_a_plain_type(tmp_path):
         ("ncnn/nanodet-plus-int8/*.param", 1.2),
         ("sentis/v6-yolov9-uint8/*.sentis", 1.2),
         ("tflite/microwakeword/*.tflite", 0.8),
+        ("tflite/microwakeword/*.tflite", 1.2),
     ],
 )
 def test_real_values_for_quantized_tensors(model, factor, tmp_path):
@@ -294,6 +313,19 @@ class TestLike:
             run(exported(old), old, new)
         result = run(exported(old | other), old | other, new | other)
         assert all(np.allclose(result[name], part, rtol=1e-5) for name, part in exported(new).items())
+
+    def test_every_changed_value_must_be_read(self, run):
+        old = {"qkv": normal(12, 3)}
+        export = {"q": old["qkv"][:4].T, "k": old["qkv"][4:8].T}
+        assert run(export, old, {"qkv": old["qkv"] + np.eye(12, 3, dtype="f4")})["q"][0, 0] == old["qkv"][0, 0] + 1
+        with pytest.raises(tensorio.Error, match="'qkv' changed"):
+            run(export, old, {"qkv": old["qkv"] + 1})
+
+    def test_a_factor_is_reused_only_on_request(self, run):
+        old, new = {"q": normal(4, 3)}, {"q": normal(4, 3, seed=1)}
+        with pytest.raises(tensorio.Error, match="--scaled 'q'"):
+            run({"x": old["q"] / 8}, old, new)
+        assert np.array_equal(run({"x": old["q"] / 8}, old, new, scaled="q")["x"], new["q"] / 8)
 
     def test_lookalikes_are_not_guessed(self, run):
         old = {name: 1 + 1e-5 * normal(8, seed=seed) for seed, name in enumerate("ab")}

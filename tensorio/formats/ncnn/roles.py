@@ -18,6 +18,7 @@ _ROWS = {
     "Concat": facts.JOINS,
     "Interp": OperatorKind(settings=AFTER_FIRST),
     "Embed": OperatorKind(settings=(0,)),  # int32 indices, in the bytes of floats
+    "MatMul": OperatorKind(action="product"),
     "Softmax": facts.SOFTMAX,
     "MultiHeadAttention SDPA": OperatorKind(action="attention"),
 }

@@ -7,7 +7,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from tensorio.adapter.format import Scaled
+from tensorio.adapter.grid import Grid
 from tensorio.codecs import Array, scaled
+from tensorio.codecs.linear import Linear
 from tensorio.formats.ncnn.plan import Plan, Planned
 from tensorio.formats.ncnn.read import SINGLE
 from tensorio.formats.ncnn.roles import role_of
@@ -53,8 +55,20 @@ def _scaled(layer: Planned, blob: ncnn.notation.Blob, tensors: Mapping[str, Tens
     def values() -> Array:
         return applied(scaled.unpacked(stored.array(), bits, columns) if blob.columns else stored.array())
 
+    def grid() -> Grid:
+        steps = np.array(scaled.divided(np.ones(()), divisors()), ndmin=len(shape))
+
+        def tensors(codes: Array, linear: Linear) -> list[Tensor]:
+            inverses = np.where(linear.scale == steps, divisors(), 1 / linear.scale).reshape(scales.shape)
+            return [Tensor.of(stored.name, codes.astype(np.int8)), Tensor.of(scales.name, inverses)]
+
+        block = tuple(size // count for size, count in zip(shape, steps.shape, strict=True))
+        return Grid(Linear(steps, np.zeros(())), block, (-127, 127), tensors)
+
     tensor = Tensor.lazy(stored.name, shape, SINGLE.dtype, values)
     tensor.role = role_of(blob, layer.step) if blob.role else None
     parameters = [it.name for it in (scales, *factors)]
     parameters += [name for name, other in layer.blobs() if other.scales_results]
-    return Scaled(tensor, lambda: np.abs(applied(np.ones((), np.int8))), parameters)
+    is_by_rows = blob.by_column or scales.size in (1, np.prod(shape[: len(scales.shape)]))
+    has_grid = is_by_rows and not (blob.columns or factors)
+    return Scaled(tensor, lambda: np.abs(applied(np.ones((), np.int8))), parameters, grid=grid if has_grid else None)

@@ -9,26 +9,34 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorio import codecs
 from tensorio.adapter.format import Scaled
 from tensorio.adapter.graph import Graph, Operator, Use
+from tensorio.adapter.grid import Grid
 from tensorio.adapter.quantizing import dequantized, rows_of
 from tensorio.codecs import Array
 from tensorio.codecs.base import regrouped
+from tensorio.codecs.linear import Linear, limits
 from tensorio.tensor import Tensor
 
 _INPUTS = {
-    "DequantizeLinear": (0, 1, 2),
-    "QLinearConv": (3, 4, 5),
-    "QLinearMatMul": (3, 4, 5),
-    "com.microsoft:DequantizeLinear": (0, 1, 2),
-    "com.microsoft:DynamicQuantizeMatMul": (1, 2, 3),
-    "com.microsoft:GatherBlockQuantized": (0, 2, 3),
-    "com.microsoft:MatMulIntegerToFloat": (1, 3, 5),
-    "com.microsoft:MatMulNBits": (1, 2, 3),
-    "com.microsoft:QAttention": (1, 4, 7),
-    "com.microsoft:QGemm": (3, 4, 5),
+    "DequantizeLinear": [(0, 1, 2)],
+    "QLinearConv": [(3, 4, 5)],
+    "QLinearMatMul": [(0, 1, 2), (3, 4, 5)],
+    "com.microsoft:DequantizeLinear": [(0, 1, 2)],
+    "com.microsoft:DynamicQuantizeMatMul": [(1, 2, 3)],
+    "com.microsoft:GatherBlockQuantized": [(0, 2, 3)],
+    "com.microsoft:MatMulIntegerToFloat": [(1, 3, 5)],
+    "com.microsoft:MatMulNBits": [(1, 2, 3)],
+    "com.microsoft:QAttention": [(1, 4, 7)],
+    "com.microsoft:QGemm": [(3, 4, 5)],
+    "com.microsoft:QLinearAdd": [(0, 1, 2), (3, 4, 5)],
+    "com.microsoft:QLinearMul": [(0, 1, 2), (3, 4, 5)],
 }
-"""Which inputs of an operator are its integers, their scale and their zero point."""
+"""Which inputs of an operator are integers, each with their scale and their zero point."""
+_BIASES = {"QLinearConv": 8, "com.microsoft:QGemm": 6}
+"""The input that is added to a product of integers. Its scale is that of the weight times that of the first input."""
+_WEIGHT_SCALE, _INPUT_SCALE = 4, 1
 _GROUP_INDICES = 4
 """The input with which `MatMulNBits` deals its columns out to blocks in another order."""
 
@@ -40,10 +48,14 @@ class Scaling(NamedTuple):
     zero: Tensor | None
     axis: int
     block: int = 0
+    factor: Tensor | None = None
+    """One number that the scale is multiplied by."""
 
     def fits(self, shape: tuple[int, ...]) -> bool:
         parameters = [self.scale, self.zero or self.scale]
-        if any(tensor.codec.dtype_name == "object" for tensor in parameters):
+        if any(tensor.codec.dtype_name == "object" for tensor in (*parameters, self.factor or self.scale)):
+            return False
+        if self.factor and self.factor.size != 1:
             return False
         if all(tensor.size == 1 for tensor in parameters):
             return True
@@ -66,17 +78,41 @@ class Scaling(NamedTuple):
         if axis == 0:
             rows = range(rows.start // self.block, -(-rows.stop // self.block))
             blocks -= rows.start
-        return np.take(rows_of(parameter, rows).astype(np.float32), blocks, axis)
+        taken: Array = np.take(rows_of(parameter, rows).astype(np.float32), blocks, axis)
+        return taken
+
+    def step(self, shape: tuple[int, ...], rows: range | None = None) -> Array:
+        scale = self.spread(self.scale, shape, rows)
+        return scale * self.spread(self.factor, shape) if self.factor else scale
 
     def values(self, tensor: Tensor) -> Tensor:
         def scaled(codes: Array, rows: range) -> Array:
             values = codes.astype(np.float32)
             if self.zero:
                 values -= self.spread(self.zero, tensor.shape, rows)
-            values *= self.spread(self.scale, tensor.shape, rows)
+            values *= self.step(tensor.shape, rows)
             return values
 
         return dequantized(tensor, scaled)
+
+    def grid(self, tensor: Tensor) -> Grid:
+        shape, axis = tensor.shape, self.axis % len(tensor.shape) if self.scale.size > 1 else None
+        block = Grid.block_along(shape, axis)
+        if self.block and axis is not None:
+            block = tuple(self.block if other == axis else 1 for other in range(len(shape)))
+        blocks = [-(-size // step) for size, step in zip(shape, block, strict=True)]
+        scale = self.scale.array().reshape(blocks) * (self.factor.array().reshape(()) if self.factor else 1)
+        is_per_block = self.zero is not None and self.zero.size == self.scale.size
+        zero = (
+            self.zero.array().astype(np.float32).reshape(blocks if is_per_block else ()) if self.zero else np.zeros(())
+        )
+
+        def tensors(codes: Array, linear: Linear) -> list[Tensor]:
+            parts = [(tensor, codes), (None if self.factor else self.scale, linear.scale)]
+            parts.append((self.zero if is_per_block else None, linear.zero_point))
+            return [_like(old, values) for old, values in parts if old]
+
+        return Grid(Linear(scale, zero), block, limits(tensor.dtype), tensors, is_per_block)
 
 
 class Packing(NamedTuple):
@@ -116,6 +152,31 @@ class Packing(NamedTuple):
 
         return Tensor.lazy(tensor.name, (self.rows, self.columns), np.dtype(np.float32), scaled)
 
+    def step(self, shape: tuple[int, ...]) -> Array:
+        return self.spread(self.scale, shape)
+
+    def grid(self, tensor: Tensor) -> Grid:
+        scale, middle = self.scale.array().reshape(self.rows, -1), np.array(2.0 ** (self.bits - 1))
+        zero = self._numbers(self.zero)[:, : scale.shape[1]] if self.zero else middle
+
+        def packed(old: Tensor, numbers: Array) -> Tensor:
+            if old.dtype != np.uint8:
+                return _like(old, numbers)
+            whole = self._numbers(old).astype(np.uint8)  # with what pads the last block
+            whole[:, : numbers.shape[1]] = numbers
+            return _like(old, regrouped(whole.reshape(-1), 8 // self.bits, self.bits, 1, 8))
+
+        def tensors(codes: Array, linear: Linear) -> list[Tensor]:
+            zeros = [packed(self.zero, linear.zero_point)] if self.zero else []
+            return [packed(tensor, codes), _like(self.scale, linear.scale), *zeros]
+
+        return Grid(Linear(scale, zero), (1, self.block), (0, 2**self.bits - 1), tensors, self.zero is not None)
+
+
+def _like(old: Tensor, values: Array) -> Tensor:
+    is_integer = codecs.kind_of(old.codec.dtype_name) == "int"
+    return Tensor.of(old.name, np.asarray(values, np.int64 if is_integer else None).reshape(old.shape))
+
 
 def scales(graph: Graph) -> dict[str, Scaled]:
     """The tensors that every consumer scales in the same way."""
@@ -125,9 +186,10 @@ def scales(graph: Graph) -> dict[str, Scaled]:
             continue
         scalings = set(_scalings(graph, tensor.name))
         if len(scalings) == 1 and (scaling := scalings.pop()) and scaling.fits(tensor.shape):
-            values = scaling.values(tensor)
-            step = partial(scaling.spread, scaling.scale, tensor.shape)
-            found[tensor.name] = Scaled(values, step, [part.name for part in (scaling.scale, scaling.zero) if part])
+            parts = scaling.scale, scaling.zero, scaling.factor if isinstance(scaling, Scaling) else None
+            grid = partial(scaling.grid, tensor) if codecs.kind_of(tensor.codec.dtype_name) == "int" else None
+            step, names = partial(scaling.step, tensor.shape), [part.name for part in parts if part]
+            found[tensor.name] = Scaled(scaling.values(tensor), step, names, grid=grid)
     return found
 
 
@@ -148,8 +210,11 @@ def _copies(use: Use) -> bool:
 
 def _scaling(graph: Graph, operator: Operator, slot: int) -> Scaling | Packing | None:
     op, attribute = operator.site.op, operator.site.integer
-    if op in _INPUTS and slot == _INPUTS[op][0]:
-        scale, zero = map(operator.operand, _INPUTS[op][1:])
+    if slot == _BIASES.get(op):
+        own, factor = (graph.tensors.get(operator.operand(it) or "") for it in (_WEIGHT_SCALE, _INPUT_SCALE))
+        return Scaling(own, None, -1, factor=factor) if own and factor else None
+    if inputs := next((inputs for inputs in _INPUTS.get(op, ()) if inputs[0] == slot), None):
+        scale, zero = map(operator.operand, inputs[1:])
     elif op in ("ConvInteger", "MatMulInteger") and slot == 1:
         scale, zero = _dynamic_scale(graph, operator), operator.operand(3)
     else:
@@ -167,7 +232,7 @@ def _scaling(graph: Graph, operator: Operator, slot: int) -> Scaling | Packing |
             table = graph.source(operator.operand(0))
             is_packed = table is None or table.codec.dtype_name == "uint8"
             return None if is_packed else Scaling(*parameters, attribute("quantize_axis", 1), block or 128)
-    return Scaling(*parameters, 0 if "Conv" in op or attribute("transB") else -1)
+    return Scaling(*parameters, -2 if slot == 0 else 0 if "Conv" in op or attribute("transB") else -1)
 
 
 def _dynamic_scale(graph: Graph, product: Operator) -> str | None:

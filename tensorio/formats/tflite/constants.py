@@ -101,6 +101,8 @@ class Site(NamedTuple):
     number: int
     scaled: bool = False
     """Whether it was assigned as floats, so that its integers hold only for the scales that were read."""
+    scales: tuple[float, ...] = ()
+    """The scales that are to replace those of its table."""
 
     @property
     def table(self) -> flatbuffers.Record:

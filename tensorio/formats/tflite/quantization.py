@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from tensorio import codecs
 from tensorio.adapter.format import Scaled
+from tensorio.adapter.grid import Grid
 from tensorio.adapter.quantizing import dequantized
 from tensorio.codecs import Array
-from tensorio.codecs.linear import Linear, spread
+from tensorio.codecs.linear import Linear, limits, spread
 from tensorio.formats.tflite.constants import Site
 from tensorio.formats.tflite.read import TFLite
 from tensorio.schemas import fields, flatbuffers
@@ -126,7 +128,32 @@ def _scaled(parsed: TFLite, tensor: Tensor, scheme: Scheme) -> Scaled:
     else:
         values = dequantized(tensor, scaled)
     parameters = [parsed.names[tensor.site.part, tensor.site.subgraph, index] for index in scheme.parameters]
-    return Scaled(values, lambda: np.abs(scheme.linear().scale), parameters)
+    holders = [parsed.named[name] for name in parameters]
+    return Scaled(
+        values, lambda: np.abs(scheme.linear().scale), parameters, grid=partial(_grid, tensor, scheme, holders)
+    )
+
+
+def _grid(tensor: Tensor, scheme: Scheme, holders: list[Tensor]) -> Grid:
+    """The scales are in the constant's table, or for blocks in the first of the `holders`."""
+    linear, shape = scheme.linear(), tensor.shape
+    scale = np.array(linear.scale, ndmin=len(shape))
+    block = tuple(size // count for size, count in zip(shape, scale.shape, strict=True))
+    if holders and holders[0].size > 1:
+        block = _block(tensor.site.table["quantization"]["details"], shape)
+        firsts = tuple(slice(None, None, step) for step in block)
+        zero = linear.zero_point[firsts] if linear.zero_point.ndim else linear.zero_point
+        scale, linear = scale[firsts].astype(holders[0].dtype), linear._replace(zero_point=zero)
+
+    def tensors(codes: Array, new: Linear) -> list[Tensor]:
+        encoded = stored(Tensor.of(tensor.name, codes.astype(np.int64)), tensor)
+        if holders:
+            return [encoded, Tensor.of(holders[0].name, new.scale.reshape(holders[0].shape))]
+        if not np.array_equal(new.scale, scale):
+            encoded.site = encoded.site._replace(scales=tuple(new.scale.ravel().tolist()))
+        return [encoded]
+
+    return Grid(linear._replace(scale=scale), block, limits(tensor.dtype), tensors)
 
 
 def stored(tensor: Tensor, old: Tensor) -> Tensor:

@@ -101,6 +101,9 @@ def _refuse_stale_codes(changes: Changes, base: TFLite) -> None:
 def _model(draft: Draft, edits: list[tuple[Tensor, Tensor]], retyped: dict[str, precision.Change]) -> fields.Payload:
     with draft.part.reading():
         draft.replace([(old.site, _payload(draft, old, new)) for old, new in edits])
+        for old, new in edits:
+            if new.site and new.site.scales:
+                draft.table(old.site)["quantization"]["scale"] = list(new.site.scales)
         changes = [(old.site, retyped[old.name]) for old, _ in edits if old.name in retyped]
         if not changes:
             return draft.patched()

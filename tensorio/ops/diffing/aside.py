@@ -11,6 +11,7 @@ from tensorio.ops.diffing.sides import Side, Weight
 
 _NEUTRAL = (0.0, 1.0)
 _LEAST_POSITIONS = 4
+_LARGEST_GRID = 1 << 20
 _CONSTANT = "a constant of the graph"
 _WELL_KNOWN = (
     math.pi,
@@ -43,6 +44,8 @@ def of_target(side: Side, weight: Weight) -> str | None:
         return _CONSTANT
     if _is_mask(side, weight):
         return "a mask"
+    if _is_grid(side, weight):
+        return "a grid of coordinates"
     return "an encoding of positions" if _encodes_positions(side, weight) else None
 
 
@@ -124,6 +127,15 @@ def _is_mask(side: Side, weight: Weight) -> bool:
     rows, columns = weight.shape[-2:]
     patterns = (np.where(np.tri(rows, columns, diagonal, bool), below, above) for diagonal in (0, -1))
     return 0 in (below, above) and below != above and any((values == pattern).all() for pattern in patterns)
+
+
+def _is_grid(side: Side, weight: Weight) -> bool:
+    """Whether it has only whole and half numbers, as the anchors and strides of a detector do."""
+    if weight.kind != "float" or not 16 <= weight.size <= _LARGEST_GRID:
+        return False
+    values = side.values(weight)
+    numbers, error = values.numbers(), np.minimum(values.reach(), 1 / 8) if weight.scaled else 0
+    return bool((np.abs(numbers - np.rint(numbers * 2) / 2) <= error).all() and np.abs(numbers).max() >= 2)
 
 
 def _encodes_positions(side: Side, weight: Weight) -> bool:

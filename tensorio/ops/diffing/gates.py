@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -174,12 +174,25 @@ class Search:
             names, left, directions = [source.name for source in sources], table, []
             for blocks in wanted:
                 numbers = _nearest(left, blocks, form, takes_pairs or len(set(form.order)) < len(form.order))
-                # Where names tell the two biases or the two directions apart, values may not say otherwise.
-                directions.append(tuple(sorted((names[number] for number in numbers), key=lambda name: "_hh" in name)))
+                directions.append(tuple(names[number] for number in numbers))
                 if len(names) >= 2 * len(numbers):  # of equal sources, the other direction takes another
                     left, names = np.delete(left, numbers, 0), [name for name in names if name not in directions[-1]]
-            directions.sort(key=lambda names: all("reverse" in name or "backward" in name for name in names))
+            directions = _as_named(directions, {source.name for source in sources}) or directions
             yield Move(Gates(tuple(directions), form.order), (target.size,), form.transform(target.shape))
+
+
+def _as_named(found: list[tuple[str, ...]], known: Container[str]) -> list[tuple[str, ...]] | None:
+    """Where PyTorch's names tell the two biases and the two directions apart, values may not say otherwise."""
+    name = found[0][0]
+    if not ("_ih" in name or "_hh" in name):
+        return None
+    forward: tuple[str, ...] = (
+        (name.replace("_hh", "_ih"), name.replace("_ih", "_hh")) if len(found[0]) == 2 else (name,)
+    )
+    if len(found) == 2:
+        forward = tuple(it.removesuffix("_reverse") for it in forward)
+    named = [forward, tuple(f"{it}_reverse" for it in forward)][: len(found)]
+    return named if all(it in known for names in named for it in names) else None
 
 
 def _nearest(table: Array, wanted: Array, form: _Form, takes_pairs: bool) -> tuple[int, ...]:

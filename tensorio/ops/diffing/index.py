@@ -15,16 +15,13 @@ from tensorio.codecs import Array
 from tensorio.ops.diffing.proof import as_text
 from tensorio.ops.diffing.recipes import Move, Take
 from tensorio.ops.diffing.sides import Side, Weight
-from tensorio.ops.diffing.transforms import Shape, moved, transforms
+from tensorio.ops.diffing.transforms import Shape, moved, spaced, transforms
 from tensorio.ops.diffing.values import Values
 
 HEAD = 32
 """How many of a tensor's first values are compared before it is read."""
-_FEW = 4
-"""If more tensors than this start alike, the values in which each stands out are compared too."""
-_OUTLIERS = 8
-_MOST_COMPARED = 256
-"""Among more tensors than this that look alike in all those values, the search keeps to the nearest in one value."""
+_FEW, _SAMPLE = 4, 4096
+"""If more tensors than this start alike, a sample of so many of their values is compared too."""
 
 
 class Marks(NamedTuple):
@@ -45,7 +42,7 @@ class Marks(NamedTuple):
         values, reach = zip(*rows, strict=True)
         return cls(np.array(values), np.array(reach))
 
-    def at(self, index: Array | int | tuple[Array | slice, int]) -> Marks:
+    def at(self, index: Array | int | tuple[Array, Array]) -> Marks:
         return Marks(self.values[index], self.reach[index])
 
     def fit(self, other: Marks, atol: float) -> Array:
@@ -122,12 +119,10 @@ class _Group:
         for number in np.flatnonzero(stops > starts).tolist():
             change, head = changes[number], found.at(number)
             rows = np.arange(starts[number], stops[number])
-            if len(rows) <= _MOST_COMPARED:
+            if len(rows) <= _SAMPLE // HEAD:
                 rows = rows[self._heads.at(rows).fit(head, atol).all(axis=1)]
             if len(rows) > _FEW:
-                rows = self._with_outliers(rows, values.viewed(change.inverse(self._shape)), atol)
-                rows = rows[np.argsort(np.abs(self._keys[rows] - keys[number]), kind="stable")[:_MOST_COMPARED]]
-                rows = rows[self._heads.at(rows).fit(head, atol).all(axis=1)]
+                rows = self._crowd.fitting(rows, values.viewed(change.inverse(self._shape)), atol)
             distances = np.abs(self._heads.values[rows] - head.values).sum(axis=1).tolist()
             yield from ((distance, self._weights[row], change) for distance, row in zip(distances, rows, strict=True))
 
@@ -138,37 +133,37 @@ class _Group:
             self._plans[shape] = changes, np.array([moved(head, self._shape, change) for change in changes])
         return self._plans[shape]
 
-    def _with_outliers(self, rows: Array, values: Values, atol: float) -> Array:
-        positions, marks = self._outliers
-        # Few values are quicker to look up if their ranges are worked out once.
-        whole = Marks.of(values.viewed(np.ravel)) if values.array.size <= 4 * len(rows) else None
-        for column in range(positions.shape[1]):
-            wanted = positions[:, column][rows]
-            left = rows[
-                marks.at((slice(None), column))
-                .at(rows)
-                .fit(whole.at(wanted) if whole else Marks.of(values.at(wanted)), atol)
-            ]
-            if len(left) in (0, 1, len(rows)):
-                return left
-            rows = left
-        return rows
-
     @cached_property
-    def _outliers(self) -> tuple[Array, Marks]:
-        """Where each tensor lies farthest from a typical one, and its values there.
+    def _crowd(self) -> _Crowd:
+        return _Crowd(self._side, self._weights)
 
-        Masks start alike, and so do norms and the experts that were trained from one layer.
-        """
-        typical = np.median([self._side.values(weight).numbers().ravel() for weight in self._weights[:3]], axis=0)
-        places, marks = [], []
-        for weight in self._weights:
-            values = self._side.values(weight)
-            closeness = -np.abs(values.numbers().ravel() - typical)
-            farthest = np.argpartition(closeness, min(_OUTLIERS, weight.size) - 1)[:_OUTLIERS]
-            places.append(farthest[np.argsort(closeness[farthest])])
-            marks.append(Marks.of(values.at(places[-1])))
-        return np.array(places), Marks.stacked(marks)
+
+class _Crowd:
+    """Tensors that start alike, as masks and norms do, and the experts that were trained from one layer."""
+
+    def __init__(self, side: Side, weights: list[Weight]) -> None:
+        size = weights[0].size
+        self._positions = spaced(size, min(size, _SAMPLE))
+        if size > _SAMPLE:  # each may stand out in just a few places
+            typical = np.median([side.values(weight).vector() for weight in weights[:3]], axis=0)
+            outliers = [np.abs(side.values(weight).vector() - typical).argmax() for weight in weights]
+            self._positions = np.union1d(self._positions, outliers)
+        marks = Marks.stacked(Marks.of(side.values(weight).at(self._positions)) for weight in weights)
+        self._marks = Marks(marks.values.T.copy(), marks.reach.T.copy())
+        self._typical = np.median(self._marks.values, axis=1)
+        self._shared = (marks.values - marks.reach).max(axis=0), (marks.values + marks.reach).min(axis=0)
+
+    def fitting(self, rows: Array, values: Values, atol: float) -> Array:
+        """Rule out rows where they do not all fit, starting with the places where a typical tensor fits least."""
+        found = Marks.of(values.at(self._positions))
+        reach = found.reach + atol
+        telling = np.flatnonzero((found.values + reach < self._shared[0]) | (found.values - reach > self._shared[1]))
+        telling = telling[np.argsort((reach - np.abs(found.values - self._typical))[telling])]
+        start = 0
+        while len(rows) > 1 and start < len(telling):
+            places = telling[start : 2 * start + 1, None]
+            rows, start = rows[self._marks.at((places, rows)).fit(found.at(places), atol).all(axis=0)], 2 * start + 1
+        return rows
 
 
 def _identity(values: Values) -> Hashable:

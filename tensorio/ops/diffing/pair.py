@@ -194,10 +194,10 @@ class Pair:
     def _scales_attention(self, layer: Layer, factor: float) -> bool:
         """Whether a factor is the one by which attention divides its scores: the root of the size of a head."""
         weight = layer.weights[0]
-        if not 1e-3 < factor < 1:
+        if weight.is_vector or not 1e-3 < factor < 1:
             return False
         size = round(factor**-2)
-        return factor == size**-0.5 and head_size(self.second, layer, size, weight.outputs)
+        return factor == size**-0.5 and head_size(self.second, layer, size, weight.outputs or weight.shape[0])
 
 
 def keeps_gates(source: Weight, target: Weight) -> bool:

@@ -94,8 +94,9 @@ def collected(pair: Pair, founds: list[Found], subset: bool) -> Difference:
     for target in (target for target in second.weights.values() if target.name not in settled):
         result.set_aside.append(SetAside(None, target.name, aside.reason(second, target, first) or "not compared"))
     accounted = read | {item.a for item in result.unexplained}
-    layers = _layers_by_family(pair, founds, result.unexplained)
-    for source in (source for source in first.weights.values() if source.name not in accounted):
+    unread = [source for source in first.weights.values() if source.name not in accounted]
+    layers = _layers_by_family(pair, founds, result.unexplained, unread)
+    for source in unread:
         is_needed = source in needed or source.family in layers
         if reason := aside.reason(first, source, second) or (None if is_needed else "not in the second"):
             result.set_aside.append(SetAside(source.name, None, reason))
@@ -292,13 +293,17 @@ def _difference(pair: Pair, target: Weight, recipe: Move, objection: str) -> Une
     return Unexplained(source.name, target.name, reason, found.gap.error, found.gap.relative)
 
 
-def _layers_by_family(pair: Pair, founds: Sequence[Found], items: Sequence[Unexplained]) -> dict[str, str]:
+def _layers_by_family(
+    pair: Pair, founds: Sequence[Found], items: Sequence[Unexplained], unread: list[Weight]
+) -> dict[str, str]:
     """For the modules of the first side that an unexplained layer comes from, the name of that layer."""
     layers = {item.b: item.layer for item in items}
     failed = [(found, layers[found.target.name]) for found in founds if found.target.name in layers]
-    # A batch norm that fits no layer probably belongs to the one of its size that fits no norm.
+    # A batch norm that fits no layer probably belongs to the one of its size that fits no norm, and so does a weight.
     by_size = {found.target.outputs: layer for found, layer in failed}
-    families = {it.family: by_size[it.size] for it in pair.sources if it.statistic and it.size in by_size}
+    families = {it.family: by_size[it.size] for it in unread if it.statistic and it.size in by_size}
+    by_size = {found.target.size: layer for found, layer in failed if not (found.target.is_vector or found.miss)}
+    families |= {it.family: by_size[it.size] for it in unread if it.size in by_size and not it.is_vector}
     families |= {family: layer for found, layer in failed for family in found.families}
     families |= {pair.first.weights[item.a].family: item.layer for item in items if item.a}
     return {family: layer for family, layer in families.items() if family}

@@ -188,8 +188,9 @@ class _Doubts:
         first = recipes[0]
         for found in founds:
             for source in self._interchangeable(found):
-                if odd := self._odd_one(source):
-                    yield _either(target, source.name, odd.name)
+                equal = self._pair.index.equals(source)[0]
+                if odd := self._odd_one(equal):
+                    yield _either(target, equal.name, odd.name)
         for rival in recipes[1:]:
             if tuned.changes(first, rival) and self._differ(target, first, rival):
                 yield _disagreement(target, first, rival, tuned)

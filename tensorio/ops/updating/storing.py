@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -10,21 +11,27 @@ from typing import Any
 import numpy as np
 
 from tensorio import codecs
+from tensorio.adapter.grid import Grid
 from tensorio.codecs import Array
 from tensorio.codecs.codebook import Codebook
+from tensorio.codecs.linear import Linear
 from tensorio.errors import CastError, Error
 from tensorio.model import Model
 from tensorio.ops.diffing.layers import Layer, layers_of
+from tensorio.ops.diffing.proof import Gap, agreement
 from tensorio.ops.diffing.sides import Side, Weight
 from tensorio.schemas import fields
 from tensorio.tensor import PART, Tensor
 
 _MOST_HELD = 1 << 27
 """The bytes of changed tensors that wait in memory. Any more are made a second time, as they are written."""
+_MOST_CHANGE, _MOST_GROWTH = 0.5, 1.25
+"""In a statically quantized model: how far a weight may move and how large it may get, as shares of its length."""
+_FEW_FLOATS = 4
 
 
 class Changed(list[str]):
-    """The names of the tensors whose stored bytes changed."""
+    """The names of the tensors whose stored values changed."""
 
     notes: tuple[str, ...] = ()
     """What else the user should know of the result."""
@@ -35,7 +42,9 @@ class Store:
 
     def __init__(self, model: Model, side: Side, dtype: Any) -> None:
         self.model, self.side = model, side
-        self.changed = Changed()
+        self._changed: dict[str, None] = {}
+        self._biases: dict[Weight, tuple[Array, Array]] = {}
+        """For each bias of 32 bits that was touched: its real values, and how much its weight's scale has grown."""
         self.has_blocks = any(_is_in_blocks(weight.stored) for weight in side.weights.values())
         self._format = model.binding.format
         self._dtype = None if dtype is None else codecs.dtype_of(dtype)
@@ -55,17 +64,36 @@ class Store:
         """Replace a tensor. For one that has a scale, these are the real values."""
         values = make()
         self._require_finite(target, values)
-        if target.scaled and target.scaled.parameters and codecs.kind_of(codecs.name_of(values.dtype)) == "float":
-            self.model.put(self._encoded(target.stored, self._codes(target, values)))
+        are_real = codecs.kind_of(codecs.name_of(values.dtype)) == "float"
+        if are_real and self._is_calibrated and target.name not in self.side.scale_parameters:
+            _require_similar(target, values.astype(np.float32, copy=False))
+        if target.scaled and are_real:
+            if target.scaled.grid and target.size:
+                return self._quantize(target, target.scaled.grid(), values.astype(np.float32, copy=False))
+            if target.scaled.parameters:
+                raise CastError(
+                    f"tensor {target.name!r} has changed, and tensorio cannot quantize it again; export anew"
+                )
+        new = self._encoded(target.stored, values)
+        if _is_stored_alike(new, target.stored):
+            return
+        if self._held + new.nbytes > _MOST_HELD and new.codec.unit and new.nbytes >= PART:
+            again = fields.Deferred(new.nbytes, lambda: self._encoded(target.stored, make()).payload)
+            new = new.replaced(new.codec, fields.Rope([again]))
         else:
-            new = self._encoded(target.stored, values)
-            if self._held + new.nbytes > _MOST_HELD and new.codec.unit and new.nbytes >= PART:
-                again = fields.Deferred(new.nbytes, lambda: self._encoded(target.stored, make()).payload)
-                new = new.replaced(new.codec, fields.Rope([again]))
-            else:
-                self._held += new.nbytes
-            self.model.put(new)
-        self.changed.append(target.name)
+            self._held += new.nbytes
+        self._replace(new)
+
+    def _replace(self, new: Tensor) -> None:
+        self.model.put(new)
+        self._changed[new.name] = None
+
+    @property
+    def changed(self) -> Changed:
+        changed = Changed(self._changed)
+        if changed and self._is_calibrated:
+            changed.notes = ("the scales of activations were kept, so check the result with `tensorio verify`",)
+        return changed
 
     def _encoded(self, old: Tensor, values: Array) -> Tensor:
         if self._dtype is not None and _is_in_blocks(old):
@@ -97,48 +125,103 @@ class Store:
             place = [int(index) for index in np.argwhere(bad)[0]]
             raise Error(f"tensor {target.name!r} would get NaN or infinity: {values[bad].flat[0]} at {place}")
 
-    def _codes(self, target: Weight, values: Array) -> Array:
-        """The integers for real values. The tensor of scales is enlarged where they need that."""
-        assert target.scaled
-        stored, step = target.stored, np.asarray(target.scaled.step(), np.float64)
-        if codecs.kind_of(stored.codec.dtype_name) != "int" or stored.shape != target.shape or not (step >= 0).all():
-            raise CastError(f"tensor {target.name!r} has changed, and tensorio cannot quantize it again; export anew")
-        codes = stored.array().astype(np.float64)
-        # A channel that was all zeros may have a step of 0.
-        zero = np.nan_to_num(np.rint(codes - target.tensor.array() / step))
-        bits = codecs.BITS.get(stored.codec.dtype_name) or 8 * stored.dtype.itemsize
-        is_signed = not stored.codec.dtype_name.startswith("u")
-        high = 2.0 ** (bits - is_signed) - 1
-        low = -high - (codes.min() < -high) if is_signed else 0.0  # symmetric weights leave out the least code
-        wanted = np.where(values == 0, 0, values.astype(np.float64) / step)
-        growth = np.nan_to_num(np.where(wanted > 0, wanted / (high - zero + 0.5), wanted / (low - zero - 0.5)))
-        if growth.max() > 1:
-            exact = np.where(wanted > 0, wanted / (high - zero), wanted / (low - zero))
-            step_shape = (1,) * (wanted.ndim - step.ndim) + step.shape
-            axes = tuple(axis for axis, size in enumerate(step_shape) if size == 1)
-            wanted /= self._enlarged(target, step, np.fmax(np.fmax.reduce(exact, axes, keepdims=True), 1))
-        return np.asarray(np.clip(np.rint(wanted) + zero, low, high), np.int64)
+    # Integers beside a scale
 
-    def _enlarged(self, target: Weight, step: Array, factors: Array) -> Array:
-        """Make the step of a quantized tensor so many times larger, if nothing else depends on it."""
-        assert target.scaled
-        scale = self.side.weights[target.scaled.parameters[0]]
-        others = [weight for weight in self.side.weights.values() if weight.scaled and weight is not target]
-        # The scale of a 32-bit bias is a product with the weight's.
-        is_shared = any(
-            other.stored.dtype.itemsize == 4 or scale.name in other.scaled.parameters
-            for other in others
-            if other.scaled
+    def _quantize(self, target: Weight, grid: Grid, values: Array) -> None:
+        if _is_wide(target):
+            return self._quantize_bias(target, values=values)
+        grid = grid.as_used(target.tensor.array())
+        linear = grid.fitted(values)
+        biases = self._wide_biases.get(target, [])
+        self._write(target, grid, values, linear, [target, *biases])
+        if not np.array_equal(linear.scale, grid.linear.scale):
+            for bias in biases:
+                self._quantize_bias(bias, growth=np.nan_to_num(linear.scale / grid.linear.scale, nan=1).ravel())
+
+    def _quantize_bias(self, bias: Weight, values: Array | None = None, growth: Array | None = None) -> None:
+        """A bias of 32 bits is added to a product of integers, so its scale is a multiple of its weight's."""
+        assert bias.scaled and bias.scaled.grid
+        earlier = self._biases.get(bias) or (bias.tensor.array(), np.ones(1, np.float32))
+        values, growth = earlier[0] if values is None else values, earlier[1] if growth is None else growth
+        self._biases[bias], grid = (values, growth), bias.scaled.grid()
+        if growth.size not in (1, grid.linear.scale.size):
+            raise _outgrown(bias)
+        scale = grid.linear.scale * growth.reshape(grid.linear.scale.shape if growth.size > 1 else ())
+        self._write(bias, grid, values, grid.linear._replace(scale=scale), [bias])
+
+    def _write(self, target: Weight, grid: Grid, values: Array, linear: Linear, owners: list[Weight]) -> None:
+        """`owners` are the tensors whose scales may change along with the target's."""
+        codes, (low, high) = grid.codes(values, linear), grid.limits
+        if not (np.isfinite(linear.scale).all() and low - 1 <= codes.min() and codes.max() <= high + 1):
+            raise _outgrown(target)
+        for part in grid.tensors(np.clip(codes, low, high), linear):
+            old = self.side.weights[part.name].stored
+            new = part if part.site else self._encoded(old, part.array())
+            if part.name in self._changed or not _is_stored_alike(new, old):
+                if any(owner not in owners for owner in self._scaled_by.get(part.name, ())):
+                    raise _outgrown(target)
+                self._replace(new)
+                self._changed[target.name] = None  # a new scale alone changes its values too
+
+    @cached_property
+    def _scaled_by(self) -> dict[str, list[Weight]]:
+        """For each tensor of scales or zero points, the weights that depend on it."""
+        found = defaultdict(list)
+        for weight in self.side.weights.values():
+            for name in weight.scaled.parameters if weight.scaled else ():
+                found[name].append(weight)
+        return found
+
+    @cached_property
+    def _wide_biases(self) -> dict[Weight, list[Weight]]:
+        found: dict[Weight, list[Weight]] = defaultdict(list)
+        for layer in self.layers:
+            found[layer.weights[0]] += filter(_is_wide, layer.weights[1:])
+        return found
+
+    @cached_property
+    def _is_calibrated(self) -> bool:
+        """Whether the model was quantized statically: with fixed scales for activations, which sample inputs gave."""
+        graph, weights = self.side.graph, self.side.weights
+        if graph is None or not any(weight.scaled for weight in weights.values()):
+            return False
+        # The scale of a looked-up row is that of its table, and so a weight's.
+        scales = (name for it in graph.operators if it.kind.decodes and it.inputs for name in it.weights)
+        return any(map(_is_wide, weights.values())) or any(name not in self._scaled_by for name in scales)
+
+
+def _is_wide(weight: Weight) -> bool:
+    return bool(weight.scaled and weight.scaled.grid) and weight.stored.dtype.itemsize >= 4
+
+
+def _is_stored_alike(new: Tensor, old: Tensor) -> bool:
+    if new.dtype != old.dtype or (new.site and new.site != old.site and new.codec.name == old.codec.name):
+        return False
+    if new.codec.name != old.codec.name or not (new.codec.unit and old.codec.unit):
+        return agreement(Weight(new).read(), Weight(old).read()) == Gap()
+    return new.nbytes == old.nbytes and all(
+        fields.joined(new.payload[start : start + PART]) == fields.joined(old.payload[start : start + PART])
+        for start in range(0, old.nbytes, PART)
+    )
+
+
+def _require_similar(target: Weight, new: Array) -> None:
+    """Activations that outgrow their scales are clipped, and those that shrink lose their precision."""
+    old = target.read().numbers()
+    # A bias may start near zero, so it is measured against activations of an ordinary size.
+    length = max(float(np.linalg.norm(old)), math.sqrt(target.size) / 4 if target.is_vector else 0)
+    growth, change = (float(np.linalg.norm(array)) / max(length, 1e-30) for array in (new, new - old))
+    # What the graph computes of a few floats alone was calibrated on just those values, with no room to move.
+    is_pinned = target.size <= _FEW_FLOATS and not (target.scaled or target.role)
+    if change > (0 if is_pinned else _MOST_CHANGE) or growth > _MOST_GROWTH:
+        raise CastError(
+            f"tensor {target.name!r} has changed by {change:.0%}, too much for the scales of activations that the "
+            "model was calibrated with. Update the model as it was before quantizing, and quantize that again"
         )
-        if not is_shared and scale.size == step.size and np.isfinite(factors).all():
-            stored = scale.stored.array().astype(np.float64).ravel()
-            for power in (1, -1):  # some runtimes multiply by the scale and others divide
-                if np.allclose(stored**power, step.ravel(), rtol=1e-5, atol=0):
-                    new = self._encoded(scale.stored, (stored * factors.ravel() ** power).reshape(scale.shape))
-                    self.model.put(new)
-                    self.changed.append(scale.name)
-                    return np.reshape(np.nan_to_num(new.array().ravel() / stored, nan=1) ** power, factors.shape)
-        raise CastError(f"tensor {target.name!r} has outgrown the scale that it is quantized with; export anew")
+
+
+def _outgrown(target: Weight) -> CastError:
+    return CastError(f"tensor {target.name!r} has outgrown the scale that it is quantized with; export anew")
 
 
 def _needs_plain_type(old: Tensor, cause: str) -> Error:
