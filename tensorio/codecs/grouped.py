@@ -18,12 +18,20 @@ def unpacked(data: Array, bits: int) -> Array:
     return numbers
 
 
+def steps_of(table: Array) -> Array:
+    """The distance from each entry to the farther of its two neighbours in value."""
+    levels = np.unique(np.where(np.isfinite(table), table, 0))
+    gaps = np.diff(levels, prepend=levels[:1], append=levels[-1:])
+    steps: Array = np.maximum(gaps[:-1], gaps[1:])[np.searchsorted(levels, table).clip(max=len(levels) - 1)]
+    return steps
+
+
 class Grouped:
     """Values that are `(table[code] - zero) * scale + bias`.
 
     `read` gives the bytes of a slice of the rows. `table` has a value for each code, so its length tells their width.
     `scale`, `zero` and `bias` have one number for each `block` of rows and columns. If columns are not grouped in
-    order, `groups` has the group of each.
+    order, `groups` has the group of each. `scale_step` is how far a scale may be from the one that fitted.
     """
 
     def __init__(
@@ -36,12 +44,14 @@ class Grouped:
         bias: Array | None = None,
         groups: Array | None = None,
         high_bits_first: bool = False,
+        scale_step: Array | None = None,
     ) -> None:
         self._read = read
         self._table = table.astype(np.float32)
         self._bits = len(table).bit_length() - 1
         self._block = block
         self._scale, self._zero, self._bias = scale, zero, bias
+        self._scale_step = scale_step
         self._groups = groups
         self._high_bits_first = high_bits_first
 
@@ -54,11 +64,13 @@ class Grouped:
                     self._apply(operation, parameters, first, out)
 
     def steps(self, first: int, out: Array) -> None:
-        """As `values`, but the distance from each value to the farther of the two that other codes give beside it."""
+        """As `values`, but the distance from each value to those that neighbouring codes would give."""
         self._look_up(self._steps_by_byte, first, out)
         with np.errstate(all="ignore"):
             self._apply(np.multiply, self._scale, first, out)
         np.abs(out, out=out)
+        if self._scale_step is not None:
+            self._apply(np.add, self._scale_step * np.abs(self._table).max(), first, out)
 
     @cached_property
     def _values_by_byte(self) -> Array:
@@ -66,10 +78,7 @@ class Grouped:
 
     @cached_property
     def _steps_by_byte(self) -> Array:
-        levels = np.unique(self._table[np.isfinite(self._table)])
-        gaps = np.diff(levels, prepend=levels[:1], append=levels[-1:])
-        places = np.searchsorted(levels, self._table).clip(max=len(levels) - 1)
-        return self._by_byte(np.maximum(gaps[:-1], gaps[1:])[places])
+        return self._by_byte(steps_of(self._table))
 
     def _by_byte(self, table: Array) -> Array:
         """A row for each byte, with the entries of the codes in it. One look-up then serves them all."""

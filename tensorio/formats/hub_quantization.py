@@ -101,7 +101,7 @@ def _scaled(
     )
     if model_type in _CONV1D_MODELS and scheme.name in _REPLACE_LAYERS and _CONV1D.search(name):
         values, steps = _transposed(values), _transposed(steps)
-    return Scaled(values, steps.array, layer.parameters, scheme.name)
+    return Scaled(values, steps.array, layer.parameters, scheme=scheme.name)
 
 
 def _stem(scheme: Scheme, codes: Tensor, tensors: Mapping[str, Tensor]) -> str | None:

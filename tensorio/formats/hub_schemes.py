@@ -14,7 +14,7 @@ import numpy as np
 
 from tensorio import codecs
 from tensorio.codecs import Array
-from tensorio.codecs.grouped import Grouped, unpacked
+from tensorio.codecs.grouped import Grouped, steps_of, unpacked
 from tensorio.tensor import Tensor
 
 _FLOATS = ("float32", "float16", "bfloat16", "float64")
@@ -330,13 +330,15 @@ def _bitsandbytes_4bit(layer: Layer) -> Packed:
         _require(isinstance(state.get("nested_offset"), float | int), f"{note.name!r} states no nested_offset")
 
     def load(number: int) -> Grouped:
+        scale, step = absmax.array().reshape(-1, 1), None
         if nested_width:
-            scale = _floats(nested_table)[absmax.array()] * _floats(nested_absmax)[np.arange(count) // nested_width]
-            scale += np.float32(state["nested_offset"])
-        else:
-            scale = _floats(absmax)
+            levels, largest = _floats(nested_table), _floats(nested_absmax)[np.arange(count) // nested_width, None]
+            scale, step = (
+                levels[scale] * largest + np.float32(state["nested_offset"]),
+                steps_of(levels)[scale] * largest,
+            )
         read = _byte_rows(codes, width // 2 // itemsize)
-        return Grouped(read, _floats(table), (1, width), scale[:, None], high_bits_first=True)
+        return Grouped(read, _floats(table), (1, width), scale, high_bits_first=True, scale_step=step)
 
     return Packed(shape, (count, width), load)
 
@@ -372,7 +374,9 @@ def _mlx(layer: Layer) -> Packed:
         read, scale = _byte_rows(codes, codes.shape[-1]), scales.array().reshape(-1, count)
         if biases is None:
             return Grouped(read, _E2M1, (1, width), _powers_of_two(scale))
-        return Grouped(read, np.arange(1 << bits), (1, width), scale, bias=biases.array().reshape(-1, count))
+        # MLX changes each scale so that 0 is a level, which may clip the far end of the group by a whole step.
+        bias, step = biases.array().reshape(-1, count), np.abs(scale) / ((1 << bits) - 1)
+        return Grouped(read, np.arange(1 << bits), (1, width), scale, bias=bias, scale_step=step)
 
     return Packed((*grid[:-1], count * width), (math.prod(grid[:-1]), count * width), load)
 

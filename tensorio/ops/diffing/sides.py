@@ -137,7 +137,7 @@ class Side:
         self._fills: dict[Weight, float | None] = {}
 
     def keep_integers(self, other: Side) -> None:
-        """Take quantized tensors as their bare integers where that is how the other side has them."""
+        """Take quantized tensors as the other side has them: as bare integers, or under their unquantized names."""
         if not any(weight.scaled for weight in self.weights.values()):
             return
         set_apart = other.scale_parameters | other.constants
@@ -149,6 +149,9 @@ class Side:
             if weight.scaled and (named.get(weight.name) == form if weight.name in other.weights else form in forms):
                 self.weights[weight.name] = Weight(weight.stored)
                 self.scale_parameters -= set(weight.scaled.parameters)
+            elif weight.scaled and weight.name not in other.weights and weight.scaled.values.name in other.weights:
+                name = weight.scaled.values.name  # such as `fc.weight` for `fc.qweight`
+                self.weights[name] = Weight(self.weights.pop(weight.name).stored.renamed(name), weight.scaled)
 
     def compared_with(self, other: Side) -> list[Weight]:
         """The weights. A scale is part of its quantized tensor, and counts on its own only beside one just like it."""
