@@ -147,22 +147,21 @@ def _lacking(tensors: list[Tensor], dtype: object) -> tuple[list[Tensor], list[T
 
 
 def _require_cast(model: Model, options: Mapping[str, Any], dequantize: bool) -> None:
-    """Refuse a dtype that no tensor of the result would have."""
-    tensors, wish = list(model.current().values()), CastOptions(options["dtype"], options.get("keep") or ())
-    lacking, having = _lacking(tensors, wish.dtype)
-    spared = casting.kept(tensors, wish)
-    names = {tensor.name for tensor in lacking} - spared
-    if having or not names or model.is_edited:  # `castable` knows only the tensors that were read
+    """Refuse a dtype that no tensor of the result would have, unless all that it leaves alone are kept or quantized."""
+    tensors, dtype = list(model.current().values()), options["dtype"]
+    lacking, having = _lacking(tensors, dtype)
+    if having or model.is_edited:  # `castable` knows only the tensors that were read
         return
-    quantized = {*quantized_in(model), *(tensor.name for tensor in tensors if precision(tensor)[1])} - spared
-    if dequantize and quantized:
+    spared, scaled = casting.kept(tensors, CastOptions(keep=options.get("keep") or ())), quantized_in(model)
+    quantized = {*scaled, *(tensor.name for tensor in tensors if precision(tensor)[1])} - spared
+    names = {tensor.name for tensor in lacking}.difference(spared, quantized, codes_and_scales(scaled))
+    if not names or (dequantize and quantized):
         return
-    wanted = codecs.name_of(codecs.dtype_of(wish.dtype))
+    wanted = codecs.name_of(codecs.dtype_of(dtype))
     castable = model.binding.format.castable(model.binding.parsed, wanted)
-    if castable is not None and names.isdisjoint(castable):
-        model.render(dtype=wish.dtype)  # a format that lacks the dtype says so itself
-        can_dequantize = quantized and _can_hold_floats(model)
-        way = "; `dequantize=True` makes floats of the quantized ones" if can_dequantize else ""
+    if castable is not None and spared.issuperset(castable):
+        model.render(dtype=dtype)  # a format that lacks the dtype says so itself
+        way = "; `dequantize=True` makes floats of the quantized ones" if quantized and _can_hold_floats(model) else ""
         raise Error(f"no tensor can become {wanted}: the runtime needs each as it is stored{way}")
 
 

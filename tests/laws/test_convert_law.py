@@ -18,6 +18,8 @@ from hypothesis import settings
 
 import tensorio
 from tensorio import fuzz
+from tensorio.adapter.format import codes_and_scales
+from tensorio.ops.arranging import quantized_in
 from tests.support import contents, snapshot, write_files
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -85,9 +87,10 @@ def assert_precision_applied(source, path, options, outcome):
     assert not kept or options.get("dtype") or options.get("dequantize"), "`keep` had nothing to spare tensors from"
     for name in kept & before.keys():
         assert after[name] == before[name] or (after[name] == "float32" and options.keys() >= {"dtype", "dequantize"})
-    wanted = [name for name in after if "float" in after[name] and name not in kept]
-    may_be_scales = source.suffix != path.suffix and "quantized" in outcome.reason  # which stay as their codes do
-    if wanted and "dtype" in options and not may_be_scales:
+    with tensorio.open(source) as model:
+        scales = codes_and_scales(quantized_in(model))  # which `dtype` leaves alone
+    wanted = [name for name in after if "float" in after[name] and name not in {*kept, *scales}]
+    if wanted and "dtype" in options:
         assert options["dtype"] in after.values(), "`dtype` was not applied to any tensor"
     assert outcome.changed or (outcome.reason and " or " not in outcome.reason)
 

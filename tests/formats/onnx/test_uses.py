@@ -150,8 +150,9 @@ def test_the_scales_of_dynamic_quantization_are_not_halved(tmp_path):
     quantization.quantize_dynamic(path, tmp_path / "q.onnx", per_channel=True)
     with pytest.raises(tensorio.Error, match="expects its integers"):
         tensorio.convert(tmp_path / "q.onnx", tmp_path / "floats.onnx", dequantize=True)
-    with pytest.raises(tensorio.Error, match=r"no tensor can become float16.*as it is stored$"):
-        tensorio.convert(tmp_path / "q.onnx", tmp_path / "half.onnx", "float16")
+    tensorio.convert(tmp_path / "q.onnx", tmp_path / "half.onnx", "float16", outcome=(said := []).append)
+    assert "dequantize" not in str(said[0])
+    assert tensorio.load(tmp_path / "half.onnx")["w_scale"].dtype == np.float32
 
 
 def test_dynamic_quantization_is_undone_to_within_half_a_step(tmp_path):
