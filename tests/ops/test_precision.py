@@ -101,3 +101,18 @@ def test_inspect_lists_the_layers(cli):
     ]
     (layer,) = json.loads(cli("inspect", tiny, "--layers", "--json", "--include", "hidden/*").out)["layers"]
     assert (layer["inputs"], layer["weights"]) == (["observation"], ["hidden/kernel", "hidden/bias"])
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"dtype": "float32"}, "each has that dtype already"),
+        ({"dtype": "float16", "keep": "*"}, "each that has another dtype is kept"),
+        ({"dequantize": True}, "none is quantized"),
+        ({"compress": True}, "no other precision was asked for"),
+    ],
+)
+def test_convert_gives_the_one_reason_why_nothing_changed(options, reason, tmp_path):
+    tensorio.save(source := tmp_path / "m.safetensors", weights(4))
+    tensorio.convert(source, tmp_path / "m.npz", outcome=(said := []).append, **options)
+    assert str(said[0]).endswith(f"no tensor changed: {reason}")

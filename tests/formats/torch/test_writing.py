@@ -289,3 +289,12 @@ def test_update_unties_names_that_are_given_different_values(tmp_path):
         tensorio.update(data, new, tmp_path / "a.pt")
     tensorio.update(data, new := {**new, "c": torch.full((2,), 2.0)}, tmp_path / "a.pt")
     assert flattened(torch.load(tmp_path / "a.pt")) == flattened(new)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "model.safetensors.index.json"])
+def test_safetensors_made_from_a_checkpoint_say_so_to_transformers(name, tmp_path):
+    safetensors = pytest.importorskip("safetensors")
+    tensorio.convert(saved(Net().state_dict()), tmp_path / name)
+    (path,) = tmp_path.glob("*.safetensors")
+    with safetensors.safe_open(path, "numpy") as file:
+        assert file.metadata() == {"format": "pt"}
