@@ -66,8 +66,8 @@ def run(args: Namespace) -> int:
         layers = _layers(model, tensors if len(tensors) < len(everything) else None) if args.layers else None
         if args.json:
             records = [_record(tensor) | more for tensor, more in zip(tensors, extras, strict=True)]
-            facts = {"format": model.format, "files": model.files, "metadata": model.metadata, "tensors": records}
-            facts |= _kind(model)
+            facts = {"format": model.format, "files": model.files, "metadata": model.metadata, **_kind(model)}
+            facts["tensors"] = records
             common.print_json(facts if layers is None else facts | {"layers": layers})
             return 0
         _print_head(model)

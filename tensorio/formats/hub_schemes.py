@@ -226,13 +226,13 @@ def _gptq(layer: Layer) -> Packed:
     _require(type(bits) is int and bits in (2, 4, 8), f"it has {bits!r} bits, not 2, 4 or 8")
     assert isinstance(bits, int)
     _checked(zeros, ("int32",), (count, -(-outputs * bits // 32)))
-    inputs, width = words * 32 // bits, settings.get("group_size")
+    inputs, stated = words * 32 // bits, settings.get("group_size")
     if g_idx:
         _checked(g_idx, ("int32", "int64"), (inputs,))
         width = -(-inputs // count)
     else:
-        width = inputs if width == -1 else width
-        _require(type(width) is int and width > 0 and -(-inputs // width) == count, "its group_size does not fit")
+        width = inputs if stated == -1 else _positive(stated, "group_size")
+        _require(-(-inputs // width) == count, "its group_size does not fit")
         _require(not settings.get("desc_act") or count == 1, "its inputs were reordered, but there is no g_idx")
 
     def load(number: int) -> Grouped:
