@@ -130,6 +130,11 @@ class Zipped(Layout):
             (m.start, m.start + min(m.stored_size, _FETCHED_AT_ONCE)) for m in members
         )
 
+    def restore_crcs(self) -> None:
+        """Have the CRCs checked after all that a lenient or a mapped reading leaves out."""
+        for member in self.archive.members:
+            member.packed.crc, member.packed.is_checked = member.entry["crc"] or None, False
+
     def _pickled(self, stem: str) -> Pickled:
         member = self.members[f"{stem}.pkl"]
         try:

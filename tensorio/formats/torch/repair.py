@@ -48,6 +48,7 @@ def _repaired_stream(layout: Layout, parsed: Checkpoint) -> tuple[fields.Rope, l
 
 
 def _repaired_archive(layout: Zipped) -> tuple[fields.Rope, list[str]]:
+    layout.restore_crcs()  # or else new ones could vouch for damaged bytes
     archive, actions = layout.archive, []
     folder = layout.folder if layout.folder.count("/") == 1 else write.FOLDER
     if folder != layout.folder:
@@ -57,7 +58,6 @@ def _repaired_archive(layout: Zipped) -> tuple[fields.Rope, list[str]]:
     for name, member in layout.members.items():
         items[name] = Item(folder + name, member.packed, member)
         if member.packed.method in (pkzip.BZIP2, pkzip.LZMA):
-            member.packed.crc = member.entry["crc"] or None  # a lenient reading leaves it out
             items[name] = items[name]._replace(packed=zipped.pack([(archive.contents(member), False)])[0])
             actions.append(f"decompressed {member.name!r}")
     # Only TorchScript's operators differ between versions.
@@ -72,9 +72,6 @@ def _repaired_archive(layout: Zipped) -> tuple[fields.Rope, list[str]]:
 
 def _made_plain(layout: Layout) -> tuple[fields.Rope, list[str]] | None:
     """A copy that `torch.load` takes with its defaults on any machine, unless the file is one already."""
-    for member in layout.archive.members if isinstance(layout, Zipped) else ():
-        # A lenient reading leaves the CRCs out, and new ones must not vouch for damaged bytes.
-        member.packed.crc, member.packed.is_checked = member.entry["crc"] or None, False
     main, copier = layout.pickles[0], Copier(layout, simplify=True)
     root = copier.copy(main.loaded.root)
     if refused := [*copier.untrusted, *rules.untrusted_opcodes(pickles.emit(root).program)]:

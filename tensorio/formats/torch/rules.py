@@ -99,8 +99,7 @@ def _archive_findings(layout: Zipped, label: str) -> Iterator[Finding]:
     unchecked = [member for member in archive.members if member not in of_tensors]
     if layout.reader.source.access.mmap and layout.reader.strict:  # but not through a map
         unchecked = archive.members
-        for member in unchecked:
-            member.packed.crc, member.packed.is_checked = member.entry["crc"] or None, False
+        layout.restore_crcs()
     yield from archive_rules.findings(archive, unchecked)
     yield from archive_rules.lead_findings(archive, "torch.load")
     for cause in _header_fault(layout), _folder_fault(layout), _version_fault(layout), _alignment_fault(layout):
