@@ -17,14 +17,21 @@ if TYPE_CHECKING:
     from tensorio import fuzz as fuzz
     from tensorio import schemas as schemas
     from tensorio import unreal as unreal
+    from tensorio.adapter.format import Example as Example
     from tensorio.adapter.format import Format as Format
+    from tensorio.adapter.format import Repaired as Repaired
+    from tensorio.adapter.format import Scaled as Scaled
+    from tensorio.adapter.graph import Operator as Operator
+    from tensorio.adapter.parsed import Changes as Changes
     from tensorio.adapter.parsed import Parsed as Parsed
     from tensorio.adapter.registry import register as register
     from tensorio.compiler import compile as compile
     from tensorio.errors import BuildError as BuildError
     from tensorio.errors import CastError as CastError
     from tensorio.errors import Error as Error
+    from tensorio.errors import Finding as Finding
     from tensorio.errors import FormatError as FormatError
+    from tensorio.errors import Note as Note
     from tensorio.files.saving import recover as recover
     from tensorio.model import Model as Model
     from tensorio.ops.checking import check as check
@@ -37,6 +44,8 @@ if TYPE_CHECKING:
     from tensorio.ops.opening import open as open
     from tensorio.ops.repairing import repair as repair
     from tensorio.ops.updating import update as update
+    from tensorio.tensor import Role as Role
+    from tensorio.tensor import Storage as Storage
     from tensorio.tensor import Tensor as Tensor
     from tensorio.verifying import verify as verify
 
@@ -44,11 +53,20 @@ if TYPE_CHECKING:
 _HOMES = {
     "BuildError": "errors",
     "CastError": "errors",
+    "Changes": "adapter.parsed",
     "Error": "errors",
+    "Example": "adapter.format",
+    "Finding": "errors",
     "Format": "adapter.format",
     "FormatError": "errors",
     "Model": "model",
+    "Note": "errors",
+    "Operator": "adapter.graph",
     "Parsed": "adapter.parsed",
+    "Repaired": "adapter.format",
+    "Role": "tensor",
+    "Scaled": "adapter.format",
+    "Storage": "tensor",
     "Tensor": "tensor",
     "check": "ops.checking",
     "compile": "compiler",

@@ -21,6 +21,8 @@ class FormatError(Error, ConstructError):
 
     tensor: str | None = None
     """The tensor that is hit; for a truncated file, the first one lost."""
+    format: str | None = None
+    """The format that refused the file, if one was tried."""
 
     def __init__(
         self,

@@ -36,6 +36,7 @@ from .control import (
     enter,
 )
 from .expressions import PARTIAL, STRICT, Calculated, Call, option, product
+from .linked import Block, BlockItem, BlockNumber, Checksum, Linked, Seal, linking, note_seal, renewed, seals_in
 from .rope import Data, Deferred, Payload, Region, Rope, gathered, joined, patched, window_of
 from .streams import Cursor, Sink, put
 from .text import Decimal, Token, Word
@@ -48,9 +49,13 @@ __all__ = [
     "MAX_REPEATS",
     "PARTIAL",
     "STRICT",
+    "Block",
+    "BlockItem",
+    "BlockNumber",
     "Bounded",
     "Calculated",
     "Call",
+    "Checksum",
     "Counted",
     "CountedText",
     "Cursor",
@@ -64,6 +69,7 @@ __all__ = [
     "Field",
     "Filler",
     "Limit",
+    "Linked",
     "Malformed",
     "Mapped",
     "Marked",
@@ -76,6 +82,7 @@ __all__ = [
     "Require",
     "Rope",
     "Schema",
+    "Seal",
     "Sink",
     "Span",
     "StringTable",
@@ -92,11 +99,15 @@ __all__ = [
     "gathered",
     "joined",
     "key_step",
+    "linking",
+    "note_seal",
     "option",
     "patched",
     "product",
     "put",
     "read_widening",
+    "renewed",
+    "seals_in",
     "short",
     "spelled",
     "window_of",

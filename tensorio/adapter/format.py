@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar
 
+import numpy as np
+
 from tensorio import codecs
-from tensorio.adapter import placing
+from tensorio.adapter import checksums, placing
 from tensorio.adapter.graph import Graph
 from tensorio.adapter.graph import Operator as Operator
 from tensorio.adapter.grid import Grid
@@ -16,14 +19,16 @@ from tensorio.adapter.parsed import Changes, Parsed
 from tensorio.adapter.reader import Reader
 from tensorio.adapter.runtime import Runtime
 from tensorio.codecs import Array, DType
+from tensorio.codecs.linear import Linear, limits
 from tensorio.compiler import compile
-from tensorio.errors import Error, Finding
+from tensorio.errors import CastError, Error, Finding, FormatError
 from tensorio.files.source import Source
 from tensorio.host.collector import Paused
 from tensorio.model import Model
 from tensorio.schemas import fields
 from tensorio.tensor import Role, Tensor
 
+_EXAMPLE_ATTEMPTS = 50
 P = TypeVar("P", bound=Parsed)
 Files: TypeAlias = Mapping[str, fields.Payload]
 """The files of a model by relative name, the entry first."""
@@ -68,6 +73,35 @@ class Scaled(NamedTuple):
     refusal: str = ""
     """Why the values cannot be known, if so. `values` and `step` then mean nothing."""
 
+    @classmethod
+    def linear(cls, codes: Tensor, scale: Tensor | float, zero_point: int = 0, axis: int | None = None) -> Scaled:
+        """Integers that stand for `scale * (code - zero_point)`, with one scale, or one for each index of `axis`.
+
+        `update` fits the scale to new values if it is one of the model's tensors.
+        """
+        shape = [size if index == axis else 1 for index, size in enumerate(codes.shape)]
+        count = scale.size if isinstance(scale, Tensor) else 1
+
+        def levels() -> Linear:
+            given = scale.array() if isinstance(scale, Tensor) else np.float32(scale)
+            return Linear(np.reshape(given, shape), np.full(shape, zero_point))
+
+        def stored(new_codes: Array, new: Linear) -> list[Tensor]:
+            tensors = [codes.replaced(codes.codec, codes.codec.encode(new_codes.astype(codes.dtype)))]
+            if isinstance(scale, Tensor):
+                return [*tensors, scale.replaced(scale.codec, scale.codec.encode(new.scale))]
+            if not np.array_equal(new.scale, levels().scale):
+                raise CastError(f"tensor {codes.name!r} needs another scale, and its format lists none as a tensor")
+            return tensors
+
+        return cls(
+            Tensor.lazy(codes.name, codes.shape, np.dtype("float32"), lambda: levels().values(codes.array())),
+            lambda: np.abs(levels().scale),
+            [scale.name] if isinstance(scale, Tensor) else [],
+            lambda: Grid(levels(), Grid.block_along(codes.shape, axis), limits(codes.dtype), stored),
+            refusal="" if count == math.prod(shape) else f"it has {count:,} scales, not {math.prod(shape):,}",
+        )
+
 
 def codes_and_scales(scaled: Mapping[str, Scaled]) -> set[str]:
     return {name for codes, item in scaled.items() for name in (codes, *item.parameters)}
@@ -97,6 +131,8 @@ class Format(Generic[P]):
     """Dataclasses whose fields are the format's options, in the library and as the command's flags."""
     weights_only: ClassVar[bool] = False
     """Whether a file is just named arrays, so that tensors can be added, reshaped and removed."""
+    dtypes: ClassVar[Collection[str]] = ()
+    """What `write` can store. If these are given, the core refuses others, and applies `dtype=` and `keep=`."""
     metadata_editable: ClassVar[bool] = False
     layout: ClassVar[str | None] = None
     """`"torch"` if every tensor lies in PyTorch's axis order, whatever its role."""
@@ -151,7 +187,7 @@ class Format(Generic[P]):
     # Checking
 
     def verify(self, parsed: P) -> Iterator[Finding]:
-        """What only `check` takes the time to look for: checksums, and the rules of the format's runtime.
+        """What only `check` takes the time to look for, such as the rules of the format's runtime.
 
         A `Note` is reported but is no fault.
         """
@@ -206,10 +242,14 @@ class Format(Generic[P]):
         if changes.restructured:
             raise Error(f"{self.name} models cannot be saved with tensors added, removed or resized")
         source, (entry, *companions) = base.reader.source, base.files
-        built = build(base.schema or self.schema, base.container)
-        if len(built) != len(source.data) and any(old.file == entry for old, _ in changes.edits):
+        schema, has_edits = base.schema or self.schema, any(old.file == entry for old, _ in changes.edits)
+        built = build(schema, base.container, overlay=has_edits)
+        if len(built) != len(source.data) and has_edits:
             raise Error("changes to `container` that move bytes cannot be saved along with edits of tensors")
         files = placing.overlaid({entry: built, **{file: source.read(file) for file in companions}}, changes, base)
+        for reading in base.reader.readings:
+            if any(old.file in reading.names for old, _ in changes.edits):
+                files |= checksums.renewed(reading, files)
         return {name: files.pop(entry), **files}
 
     # Fuzzing
@@ -221,9 +261,21 @@ class Format(Generic[P]):
     def example(self, draw: fields.Draw) -> Example:
         """A whole, consistent model. By default: a value of the schema, given drawn arrays."""
         name = "model" + "".join(self.suffixes[:1])
-        parsed = parse(self, Source({name: self.schema.build(draw.value(self.schema))}))
-        arrays = {tensor.name: draw.array(tensor.dtype, tensor.shape) for tensor in parsed.tensors}
-        tensors = [self.store(Tensor.of(old.name, arrays[old.name]), old, old.dtype) for old in parsed.tensors]
+        for _ in range(_EXAMPLE_ATTEMPTS):
+            try:
+                parsed = parse(self, Source({name: self.schema.build(draw.value(self.schema))}))
+                # An encoded tensor keeps its drawn bytes, since few arrays would survive encoding.
+                arrays = {t.name: draw.array(t.dtype, t.shape) if t.is_view else t.array() for t in parsed.tensors}
+                break
+            except Error as error:
+                refusal = str(error)
+        else:
+            advice = "state the rule in the schema with `fields.Require`, or give the format an `example`"
+            raise Error(f"{self.name} has no example that it can read ({refusal}); {advice}")
+        tensors = [
+            self.store(Tensor.of(old.name, arrays[old.name]), old, old.dtype) if old.is_view else old
+            for old in parsed.tensors
+        ]
         files = self.write(name, Changes(tensors, base=parsed), parsed, self.WriteOptions())
         return Example({file: bytes(data) for file, data in files.items()}, arrays)
 
@@ -257,9 +309,13 @@ def parse(
     """Have a format read a source, and check the result. Give a `Reader` to keep its readings after an error."""
     reader = source if isinstance(source, Reader) else Reader(source, strict, header_only)
     given: object = made(format.ReadOptions, options or {}, f"opening {format.name}")
-    with Paused():
-        parsed = format.read(reader, given)
-        parsed.settle(reader, format.weights_only, format.graph)
+    try:
+        with Paused():
+            parsed = format.read(reader, given)
+            parsed.settle(reader, format.weights_only, format.graph)
+    except FormatError as error:
+        error.format = format.name
+        raise
     return parsed
 
 

@@ -17,6 +17,8 @@ from tensorio.host.collector import Paused
 from tensorio.schemas import fields
 from tensorio.tensor import Tensor
 
+_LEAST_BLOCK = 16
+"""A codec's unit of fewer values only packs bits, and may end part of the way through a byte."""
 _FORM = attrgetter("shape", "codec", "nbytes")
 
 
@@ -85,6 +87,8 @@ def _form_fault(shape: tuple[int, ...], codec: Any, nbytes: int) -> str | None:
         return f"has {len(shape):,} dimensions; the limit is {fields.MAX_RANK}"
     if shape and min(shape) < 0:
         return f"has the negative shape {list(shape)}"
+    if codec.unit and codec.unit[0] >= _LEAST_BLOCK and math.prod(shape) % codec.unit[0]:
+        return f"has the shape {list(shape)}, which is no whole number of blocks of {codec.unit[0]}"
     if codec.unit and codec.size(math.prod(shape)) != nbytes:
         return f"has {nbytes:,} bytes, which is not {codec.dtype_name} {list(shape)}"
     # numpy refuses an array whose other dimensions overflow, even if it is empty.
@@ -131,6 +135,10 @@ class Changes:
         if self._base is None or [tensor.name for tensor in self.tensors] != list(self._base.named):
             return True
         return any((old.shape, old.codec.dtype_name) != (new.shape, new.codec.dtype_name) for old, new in self.edits)
+
+    def with_tensors(self, tensors: list[Tensor]) -> Changes:
+        as_read = self.metadata_as_read if self.metadata_changed else None
+        return Changes(tensors, self._metadata, self._base, metadata_as_read=as_read, in_place=self.in_place)
 
     def keeps_names(self, name: str) -> bool:
         """Whether companions keep their names when the entry is saved as `name`. If not, derive them from `name`."""

@@ -91,6 +91,12 @@ def get(name: str) -> AnyFormat:
     return _formats[name]
 
 
+def load(reference: str) -> fields.Schema | AnyFormat:
+    """The construct schema or the format that `module:name` names."""
+    named = _imported(reference, "schema or format")
+    return get(reference) if isinstance(named, type) else load_schema(reference)
+
+
 def load_schema(reference: str) -> fields.Schema:
     """The construct schema that `module:name` names."""
     schema = _imported(reference, "schema")

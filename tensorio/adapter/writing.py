@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from tensorio import codecs
-from tensorio.adapter import casting, refusals, replacing
+from tensorio.adapter import casting, checksums, refusals, replacing
 from tensorio.adapter.format import Files, codes_and_scales
 from tensorio.adapter.options import CastOptions, made
 from tensorio.adapter.parsed import Changes, Parsed
@@ -16,6 +16,7 @@ from tensorio.adapter.registry import AnyFormat
 from tensorio.errors import CastError, Error, FormatError
 from tensorio.files.saving import Progress, Target
 from tensorio.host.collector import Paused
+from tensorio.tensor import Tensor
 
 
 class Output(NamedTuple):
@@ -34,6 +35,10 @@ def save(
     origins: Iterable[Parsed],
 ) -> Files:
     """Lay a model out as the entry `name`, and write it. `origins` are the models that its values are read from."""
+    origins = list(origins)
+    for origin in origins:
+        if origin is not base:
+            checksums.verify(origin.reader)
     with laid_out(format, name, changes, base, options) as files:
         lay_out = partial(_files, format, changes=changes, base=base, options=options)
         return replacing.write(output.path, files, output.overwrite, output.progress, origins, lay_out=lay_out)
@@ -46,9 +51,22 @@ def _files(format: AnyFormat, name: str, changes: Changes, base: Parsed | None, 
         if spared := unedited & codes_and_scales(format.scales(base)):
             options = casting.sparing(options, spared)
     options = options if base is None else casting.keeping_by_module(options, changes.tensors, base)
+    if format.dtypes:
+        options = dict(options)
+        wish = CastOptions(options.pop("dtype", None), options.pop("keep", None) or ())
+        changes = changes.with_tensors([_storable(t, format) for t in casting.with_dtype(changes.tensors, wish)])
     given: object = made(format.WriteOptions, options, f"saving {format.name}")
     with Paused():
         return format.write(name, changes, base, given)
+
+
+def _storable(tensor: Tensor, format: AnyFormat) -> Tensor:
+    """A tensor as a format that lists its `dtypes` is promised it: little-endian and in C order, or as it was read."""
+    if tensor.codec.name in format.dtypes:
+        return tensor
+    if (dtype := tensor.codec.dtype_name) not in format.dtypes:
+        raise Error(f"{format.name} cannot hold tensor {tensor.name!r}: it has {', '.join(format.dtypes)}, not {dtype}")
+    return tensor.encoded(codecs.storage(dtype))
 
 
 @contextmanager
@@ -60,6 +78,8 @@ def laid_out(
     def write(changes: Changes, **more: object) -> Files:
         return _files(format, name, changes, base, {**options, **more})
 
+    if base is not None:  # or damage would get a right checksum
+        checksums.verify(base.reader)
     try:
         try:
             files = write(changes)

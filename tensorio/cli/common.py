@@ -9,7 +9,7 @@ import re
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from tensorio.errors import printable
@@ -28,6 +28,31 @@ _KEYWORD = re.compile(
 def source(text: str) -> Any:
     """An argument that names a model; `-` is standard input."""
     return sys.stdin.buffer if text == "-" else text
+
+
+def add_plugin(parser: ArgumentParser) -> None:
+    parser.add_argument("--format", help="the format, or a plugin as module:Class, of any model that is not recognised")
+
+
+def format_for(model: Any, named: str | None) -> str | None:
+    """`--format` in a command with several files: it is for those whose content no other format recognises."""
+    if not named:
+        return None
+    from tensorio.adapter import registry
+    from tensorio.ops.opening import source_of
+
+    format = registry.get(named)  # which makes a plugin known
+    if not isinstance(model, str):
+        return None
+    with closing(source_of(model)) as files:
+        return None if registry.by_content(files) else format.name
+
+
+def opened(model: Any, args: Namespace, **options: Any) -> Any:
+    """One of several models of a command that has `add_plugin`."""
+    import tensorio
+
+    return tensorio.open(model, format=format_for(model, args.format), **options, **open_options(args))
 
 
 def target(text: str) -> Any:

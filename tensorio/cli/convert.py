@@ -14,6 +14,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 
 import tensorio
+from tensorio.adapter import registry
 from tensorio.cli import common, options, verify
 from tensorio.errors import printable
 
@@ -21,7 +22,7 @@ from tensorio.errors import printable
 def arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", type=common.source, help="a file, a folder with one model, or - for standard input")
     parser.add_argument("output", type=common.target, help="the file to write, or - for standard output")
-    parser.add_argument("--format", help="the output's format, if its name does not say")
+    parser.add_argument("--format", help="the output's format, if its name does not say; or a plugin as module:Class")
     parser.add_argument("--dtype", help="cast the float tensors (or, for an integer dtype, the integer ones)")
     text = "leave the tensors whose names match at their precision; may be repeated"
     parser.add_argument("--keep", action="append", metavar="PATTERN", help=text)
@@ -40,9 +41,14 @@ def run(args: Namespace) -> int:
     outcomes: list[object] = []
     given |= {"keep": args.keep, "dequantize": args.dequantize, "outcome": outcomes.append}
     given |= verify.gate(args, against_source=True)
+    format = args.format
+    if format and ":" in format:  # a plugin may be the format of either side
+        given["source_format"] = common.format_for(args.model, format)
+        if isinstance(args.output, str) and registry.suffix_of(args.output) not in ("", *registry.VAGUE_SUFFIXES):
+            format = None
     with common.progress_bar("Writing") as progress:
         left = tensorio.convert(
-            args.model, args.output, args.dtype, format=args.format, overwrite=args.force, progress=progress, **given
+            args.model, args.output, args.dtype, format=format, overwrite=args.force, progress=progress, **given
         )
     if left:
         heading = "Left as stored, since the model does not say what they are for:"

@@ -39,6 +39,7 @@ def arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--all", action="store_true", help="also list plain copies, and what was set aside")
     parser.add_argument("--weights-a", metavar="FILE", help="ncnn: the .bin, if it is not named like the .param")
     parser.add_argument("--weights-b", metavar="FILE", help="ncnn: the .bin, if it is not named like the .param")
+    common.add_plugin(parser)
     common.add_open_options(parser)
     common.add_json(parser)
 
@@ -50,8 +51,10 @@ def add_scaled(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     with ExitStack() as stack:
-        first = stack.enter_context(tensorio.open(args.a, weights=args.weights_a, **common.open_options(args)))
-        second = stack.enter_context(tensorio.open(args.b, weights=args.weights_b, **common.open_options(args)))
+        first, second = (
+            stack.enter_context(common.opened(model, args, weights=weights))
+            for model, weights in ((args.a, args.weights_a), (args.b, args.weights_b))
+        )
         choice = {"select": args.select, "include": args.include, "exclude": args.exclude}
         result = tensorio.diff(first, second, atol=args.atol, subset=args.subset, scaled=args.scaled, **choice)
     result.matches.sort(key=_worst_first)

@@ -27,6 +27,7 @@ def arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--dtype", help="the plain type for changed tensors that were quantized in blocks")
     options.add_selection(parser, "the weights are in PyTorch's axis order")
     options.add_format_options(parser, "ReadOptions")
+    common.add_plugin(parser)
     common.add_open_options(parser)
     common.add_force(parser)
     verify.add_gate(parser, "against --expect if that is given")
@@ -38,7 +39,7 @@ def run(args: Namespace) -> int:
     given["scaled"] = args.scaled
     given |= verify.gate(args, against_source=False)
     with (
-        tensorio.open(args.model, **options.format_options(args), **common.open_options(args)) as model,
+        common.opened(args.model, args, **options.format_options(args)) as model,
         common.progress_bar("Writing") as progress,
     ):
         changed = tensorio.update(model, args.tensors, args.output, overwrite=args.force, progress=progress, **given)

@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from typing import IO, TYPE_CHECKING, Any, TypeVar
 
-from construct import Construct, Container, Lazy, LazyArray, LazyStruct, Pointer, Seek
+from construct import Construct, Container, Lazy, LazyArray, LazyStruct, Pointer, RawCopy, Seek
 
 from tensorio.compiler import parse_rules, walk
 from tensorio.compiler.parser import Parser
@@ -181,6 +181,8 @@ class Compiled(walk.Transparent):
 
     def stream(self, value: object, /, **params: object) -> fields.Rope:
         """The same bytes as `build`, with payloads left where they are rather than joined."""
+        if self._seeks:  # a `Sink` cannot go back past a payload
+            return fields.Rope([self.build(value, **params)])
         return self._built(fields.Sink, value, params).rope()
 
     def build_file(self, value: object, path: str | os.PathLike[str], /, **params: object) -> None:
@@ -205,8 +207,8 @@ class Compiled(walk.Transparent):
 
     @cached_property
     def _seeks(self) -> bool:
-        """Whether building may write among bytes that a stream holds already."""
-        return any(isinstance(field, Pointer | Seek) for field in walk.descendants(self.schema))
+        """Whether building may read or write among bytes that a stream holds already."""
+        return any(isinstance(field, Pointer | Seek | RawCopy) for field in walk.descendants(self.schema))
 
     def _built(self, new_output: Callable[[], Output], value: object, params: dict[str, object]) -> Output:
         if self._own_build:

@@ -83,7 +83,9 @@ class Node:
         if construct.Peek in kinds:  # the fields after a look ahead name its bytes
             return
         is_prefixed = any(issubclass(kind, construct.Prefixed) for kind in kinds)
-        for child in self.children:
+        # Blocks come first, since of two fields with the same bytes the later is shown.
+        is_linked = fields.Linked in kinds
+        for child in sorted(self.children, key=_is_no_block) if is_linked else self.children:
             if is_prefixed and child is self.children[0]:
                 yield from (length._replace(covers=(length.stop, self.stop)) for length in child.spans(data))
             else:
@@ -139,7 +141,12 @@ class Node:
             return FormatError(str(error), None, node.start, node.path, error.kind, error.missing)
         if not isinstance(error, construct.ConstructError):
             cause = f"{type(error).__name__}: {cause}"
-        return FormatError(cause, None, node.start, node.path)
+        kind = "checksum" if isinstance(error, construct.ChecksumError) else "malformed"
+        return FormatError(cause, None, node.start, node.path, kind)
+
+
+def _is_no_block(node: Node) -> bool:
+    return not isinstance(node.constructs[-1], fields.Block)
 
 
 def trace(
@@ -243,7 +250,7 @@ def _instrumented_child(field: fields.Schema, attribute: str, child: fields.Sche
         return _instrumented(child, walk.member_name(field, child))
     if isinstance(field, (*_REENCODED, fields.Field)):
         return child
-    if isinstance(field, construct.Pointer):
+    if isinstance(field, construct.Pointer | fields.BlockItem):
         return _instrumented(child, "")
     return _instrumented(child, _ITEM if isinstance(field, _LISTS) else None)
 
@@ -253,6 +260,8 @@ def _mark_of(field: fields.Schema) -> str:
         return field.mark
     if isinstance(field, construct.Const):
         return "tag"
+    if isinstance(field, construct.Checksum | fields.Checksum):
+        return "checksum"
     return "text" if isinstance(field, construct.StringEncoded) else ""
 
 

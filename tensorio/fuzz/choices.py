@@ -169,6 +169,8 @@ class Drawing:
         """The labels of the variants that were drawn, by axis."""
         self.offered: dict[str, set[str]] = {}
         """Those that could have been."""
+        self.overlapping = ""
+        """The first `Pointer` whose data could not be put clear of the other fields."""
         self.coverage: Coverage | None = None
         self.quantities: Counter[Quantity] = Counter()
         """How often each thing that could have been large was drawn."""

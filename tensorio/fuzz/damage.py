@@ -130,7 +130,7 @@ Files = Mapping[str, fields.Payload]
 Sort = tuple[str, str]
 """A kind of fault, and the pattern of the field that it hits."""
 
-CUT, MISSING, BAD_TEXT = "truncated", "missing-file", "bad-text"
+CUT, MISSING, BAD_TEXT, BAD_CHECKSUM = "truncated", "missing-file", "bad-text", "bad-checksum"
 _SIZES = ("count", "length", "dimension")
 _LARGE = (2**63 - 1, 2**31 - 1, 2**15 - 1, 127)
 _MINUS_ONE = (-1, 2**64 - 1, 2**32 - 1, 2**16 - 1, 255)
@@ -152,7 +152,7 @@ _NUMBERS = {
     "offset-out-of-range": _Numbers(("offset",), lambda n: [(n + 2**20, *_LARGE), _LARGE, _LARGE[1:]]),
     "bad-tag": _Numbers(("tag",), lambda n: [(0x7FFF, 127), (n + 101,), _MINUS_ONE]),
 }
-KINDS = (CUT, *_NUMBERS, BAD_TEXT, MISSING)
+KINDS = (CUT, *_NUMBERS, BAD_TEXT, BAD_CHECKSUM, MISSING)
 _MOST_RESEALED = 1 << 26
 """The largest member of an archive whose checksum is worked out again after each fault."""
 
@@ -198,8 +198,9 @@ def _edited(data: fields.Payload, edits: Iterable[Edit]) -> fields.Rope:
 class Target:
     """A valid model with its places sorted by the faults that they can take."""
 
-    def __init__(self, files: Files, places: Iterable[Place]) -> None:
+    def __init__(self, files: Files, places: Iterable[Place], seals: Mapping[str, list[fields.Seal]] = {}) -> None:
         self.files = files
+        self._seals = seals
         self._places = list(places)
         self._lengths = [place for place in self._places if place.span.covers]
         self._payloads = [place for place in self._places if place.span.mark == "payload"]
@@ -233,8 +234,30 @@ class Target:
         for sort in sorted(order[first:] + order[:first], key=ranks.__getitem__):
             target, place = self._by_sort[sort][instance % len(self._by_sort[sort])]
             if fault := target._put(sort[0], place, variant):
-                return fault
+                return target._sealed(fault)
         return None
+
+    def _sealed(self, fault: Fault) -> Fault:
+        """The fault with the schema's checksums made right, or a loader would stop at those and never reach it."""
+        if fault.kind in (MISSING, BAD_CHECKSUM) or not (seals := self._seals.get(fault.file)):
+            return fault
+        data, edits = self.files[fault.file], fault.edits
+        if fault.kind == CUT:  # a checksum that ends the file still does
+            last = [seal.own.start for seal in seals if seal.own.stop == len(data) and fault.offset < seal.own.start]
+            edits = (Edit(fault.offset, min(last, default=len(data)), b""),)
+
+        def moved(old: range) -> range:
+            start, stop = (
+                at + sum(len(edit.data) - (min(at, edit.stop) - edit.start) for edit in edits if edit.start < at)
+                for at in (old.start, old.stop)
+            )
+            return range(start, stop)
+
+        left = [seal for seal in seals if len(moved(seal.own)) == len(seal.own)]
+        new = [fields.Seal(moved(own), moved(covered), digest) for own, covered, digest in left]
+        places = sorted((seal.own.start, seal.own.stop) for seal in left)
+        patches = zip(places, fields.renewed(_edited(data, edits), new), strict=True)
+        return fault._replace(edits=tuple(sorted([*edits, *(Edit(*place, raw) for place, (_, raw) in patches)])))
 
     def _put(self, kind: str, place: Place, variant: int) -> Fault | None:
         span, data = place.span, self.files[place.file]
@@ -247,6 +270,9 @@ class Target:
             return fault._replace(
                 offset=cut, rule=self._rule_of_cut(place.file, cut), edits=(Edit(cut, len(data), b""),)
             )
+        if kind == BAD_CHECKSUM:
+            flipped = bytes([bytes(data[span.start : span.start + 1])[0] ^ 1])
+            return fault._replace(rule="the checksum is wrong", edits=(Edit(span.start, span.start + 1, flipped),))
         if kind == BAD_TEXT or span.encode is None:
             middle = (span.start + span.stop) // 2
             byte = b"\xff" if kind == BAD_TEXT else b"?" if data[middle : middle + 1] != b"?" else b"!"
@@ -341,7 +367,7 @@ def _kinds_for(span: fields.Span) -> list[str]:
         return []
     # A tag that is no number, such as a magic string, has one of its bytes changed.
     kinds = [kind for kind, rule in _NUMBERS.items() if span.mark in rule.marks and (span.encode or kind == "bad-tag")]
-    return [CUT, *kinds, *([BAD_TEXT] if span.mark == "text" else [])]
+    return [CUT, *kinds, *{"text": [BAD_TEXT], "checksum": [BAD_CHECKSUM]}.get(span.mark, [])]
 
 
 def _number(span: fields.Span) -> int:

@@ -33,6 +33,8 @@ class Spot(NamedTuple):
     encoding: str = ""
     banned: bytes = b""
     bounds: tuple[float, float] = (-math.inf, math.inf)
+    also: Sequence[int] = ()
+    """Numbers beyond the `bounds` that a later field may need."""
 
     def after(self, field: fields.Schema, value: object) -> Spot:
         return self._replace(before=(self.before, field, value, self.context))
@@ -63,6 +65,8 @@ class Generation(Solver):
         self._rule_for = rule_for
         self.overrides = overrides
         self.constants = constants(schema)
+        self._ends: dict[int, tuple[object, int]] = {}
+        """Where each field that has been measured ends, by the `id` of its `Spot.before`, which is kept alive."""
         self.unused_offset = 0
         """Where the next `Pointer` may put its data."""
 
@@ -90,6 +94,7 @@ class Generation(Solver):
         return self.overriding(path, spot)
 
     def integer(self, low: int, high: int, spot: Spot, among: Sequence[int] | None = None) -> Pending:
+        also = [n for n in spot.also if n <= high]
         low, high = int(max(low, spot.bounds[0])), int(min(high, spot.bounds[1]))
 
         def candidates(hints: Iterable[int]) -> list[int]:
@@ -97,7 +102,7 @@ class Generation(Solver):
             bits = [n for place in range(high.bit_length()) for n in (1 << place, (2 << place) - 1)]
             start = max(low, 0)
             pool = [*range(start, start + (256 if high < 256 else 65)), *hints, *mentioned, *bits, -1, low, high]
-            return [n for n in dict.fromkeys(among or pool) if low <= n <= high]
+            return [n for n in dict.fromkeys(among or pool) if low <= n <= high] + also
 
         def free() -> int:
             return self.draw.choice(among) if among else self.draw.integer(low, high)
@@ -186,6 +191,20 @@ class Generation(Solver):
         stream = io.BytesIO()
         self.freely(lambda: field._build(settled(value), stream, context, ""))
         return stream.getvalue()
+
+    def position(self, spot: Spot) -> int:
+        """How many bytes come before a field."""
+        unmeasured, before = [], spot.before
+        while before and id(before) not in self._ends:
+            unmeasured.append(before)
+            before = before[0]
+        stream = io.BytesIO()
+        stream.seek(self._ends[id(before)][1] if before else 0)
+        for before in reversed(unmeasured):
+            _, field, value, context = before
+            field._build(settled(value), stream, context, "")
+            self._ends[id(before)] = before, stream.tell()
+        return stream.tell()
 
     def member(self, parent: fields.Schema, field: fields.Schema, spot: Spot) -> object:
         name = walk.member_name(parent, field)

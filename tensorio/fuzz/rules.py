@@ -12,6 +12,7 @@ from typing import Any
 import construct
 
 from tensorio.compiler import walk
+from tensorio.fuzz.choices import LARGE
 from tensorio.fuzz.coverage import Unsatisfied
 from tensorio.fuzz.generation import SIZE_LIMITS, TRIES, Generation, Rule, Spot
 from tensorio.fuzz.solver import Lazy, OpenList, OpenStruct, Pending, force, settled
@@ -94,6 +95,7 @@ def _serialised(g: Generation, field: fields.Schema, spot: Spot) -> object:
 
 
 @RULES.register(type(construct.Pass), type(construct.Terminated), construct.Checksum, construct.RestreamData)
+@RULES.register(fields.Block, fields.BlockNumber, fields.Checksum)
 def _nothing(g: Generation, field: fields.Schema, spot: Spot) -> object:
     return None
 
@@ -122,18 +124,7 @@ def _index(g: Generation, field: fields.Schema, spot: Spot) -> object:
 
 @RULES.register(type(construct.Tell))
 def _tell(g: Generation, field: fields.Schema, spot: Spot) -> object:
-    @cache
-    def position() -> int:
-        written, before = [], spot.before
-        while before:
-            before, *entry = before
-            written.append(entry)
-        stream = io.BytesIO()
-        for earlier, value, context in reversed(written):
-            earlier._build(settled(value), stream, context, "")
-        return stream.tell()
-
-    return Lazy(lambda: g.freely(position))
+    return Lazy(lambda: g.freely(partial(g.position, spot)))
 
 
 @RULES.register(construct.Check, fields.Require)
@@ -193,10 +184,16 @@ def _by_trial(g: Generation, field: fields.Schema, spot: Spot) -> object:
 @RULES.register(
     *(construct.Subconstruct, construct.Renamed, construct.Default, construct.Peek, construct.Lazy, construct.Tunnel),
     *(construct.Transformed, construct.Restreamed, construct.ProcessXor, construct.ProcessRotateLeft),
-    *(construct.OffsettedEnd, construct.Rebuffered),
+    *(construct.OffsettedEnd, construct.Rebuffered, fields.BlockItem),
 )
 def _transparent(g: Generation, field: construct.Subconstruct[object, object, object, object], spot: Spot) -> object:
     return g.value(field.subcon, spot)
+
+
+@RULES.register(fields.Linked)
+def _linked(g: Generation, field: fields.Linked, spot: Spot) -> object:
+    with fields.linking():
+        return settled(g.value(field.subcon, spot))
 
 
 @RULES.register(fields.Bounded)
@@ -208,6 +205,8 @@ def _bounded(g: Generation, field: fields.Bounded, spot: Spot) -> object:
 
 @RULES.register(fields.Marked)
 def _marked(g: Generation, field: fields.Marked, spot: Spot) -> object:
+    if field.mark == "dimension" and (blocks := [n for n in (16, 32, 64, 128, 256) if n in g.constants]):
+        spot = spot._replace(also=blocks)  # quantized types may need whole blocks
     small = field.mark in ("count", "length", "dimension", "offset")
     return g.value(field.subcon, spot._replace(bounds=(0, 5)) if small else spot)
 
@@ -278,6 +277,7 @@ def _elsewhere(g: Generation, field: construct.Pointer[object, object] | constru
     hints = [start >> shift for shift in range(6)]
     if vars(field).get("whence") or not g.satisfy(lambda: start <= evaluated(offset, spot) <= 16 * start, 1, hints):
         g.satisfy(lambda: abs(evaluated(offset, spot)) <= SIZE_LIMITS[-2], 8)
+        g.draw.overlapping = g.draw.overlapping or spot.path
     if abs(evaluated(offset, spot)) > SIZE_LIMITS[-1]:
         raise Unsatisfied(spot.path, "its offset is huge")
     g.unused_offset = max(start, evaluated(offset, spot)) + 64
@@ -321,8 +321,8 @@ def _adapter(
         return field.draw(g.draw)
     if isinstance(field, construct.Mapping):
         return Pending(g, lambda hints: list(field.encmapping), lambda: g.draw.choice(list(field.encmapping)))
-    if isinstance(field, construct.Enum) and field.decmapping:
-        codes = list(field.decmapping)
+    # `Enum(..., default=Pass)` is from older releases of construct, and now makes a label that has no number.
+    if isinstance(field, construct.Enum) and (codes := [code for code in field.decmapping if isinstance(code, int)]):
         unknown = [n for n in range(len(codes) + 1) if n not in codes and n.bit_length() <= max(codes).bit_length()]
         code = g.integer(min(codes), 1 << 64, spot, codes + unknown[: g.draw.unusual])
         return Lazy(lambda: field._decode(force(code), spot.context, ""))
@@ -404,12 +404,10 @@ def _array(
 
 @RULES.register(fields.Counted)
 def _counted(g: Generation, field: fields.Counted, spot: Spot) -> object:
-    return g.items(
-        field.subcon,
-        spot.after(field.countfield, 0),
-        min(_greatest(field.countfield), field.limit, spot.room),
-        exactly=False,
-    )
+    most = min(_greatest(field.countfield), field.limit, spot.room)
+    if vars(walk.unnamed(field.subcon)).get("mark") == "dimension":  # numpy has no arrays of hundreds of axes
+        most = min(most, LARGE["count"][0])
+    return g.items(field.subcon, spot.after(field.countfield, 0), most, exactly=False)
 
 
 @RULES.register(construct.GreedyRange, fields.Repeat)

@@ -31,6 +31,7 @@ R = TypeVar("R")
 USUAL_COUNT = 1000
 STDERR, COMMAND = "stderr.txt", "command.txt"
 _SHRINK_RUNS, _SHRINK_RUNS_FOR_A_HANG = 60, 6
+_BY_CHANCE = 0.01
 _SEARCH_SHARE = 0.8
 """Of a budget of time. The rest is for shrinking."""
 
@@ -199,11 +200,13 @@ class _Campaign:
         groups = _Groups()  # a smaller case may leave a stack that shows two bugs to be one
         for bug in self._map(partial(self._finished, subject), bugs):
             groups.add(bug)
-        return [bug._replace(labels=self._telling(bug.labels)) for bug in groups.bugs()]
+        return [bug._replace(labels=self._telling(bug)) for bug in groups.bugs()]
 
-    def _telling(self, labels: Iterable[str]) -> list[str]:
+    def _telling(self, bug: Bug) -> list[str]:
         """Those that set some cases apart. The fewer models with a label were loaded, the likelier it is a cause."""
-        some = [label for label in labels if self._with_label[label] < self.runs]
+        # A fault is a cause by itself, so beside one a label counts only if it is seldom shared by chance.
+        chance = _BY_CHANCE if bug.case.fault else 1
+        some = [label for label in bug.labels if (self._with_label[label] / self.runs) ** bug.seen < chance]
         return sorted(some, key=lambda label: (self._loaded_with_label[label], self._with_label[label], label))
 
     def _finished(self, subject: Subject | None, bug: Bug) -> Bug:

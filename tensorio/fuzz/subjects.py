@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 from construct import Construct
 
-from tensorio.adapter import registry
+from tensorio.adapter import checksums, registry
 from tensorio.adapter.binding import model_of
 from tensorio.adapter.format import parse
 from tensorio.adapter.reader import Reader, Reading
@@ -25,6 +24,7 @@ from tensorio.fuzz.damage import Fault, Files, Sort, Target, field_places, tenso
 from tensorio.fuzz.values import SchemaDrawing
 from tensorio.ops import opening
 from tensorio.schemas import fields
+from tensorio.tensor import Tensor
 
 _ATTEMPTS = 300
 """How many models are drawn before a subset is taken to be empty."""
@@ -123,8 +123,7 @@ class FormatSubject(Subject):
 
     def target(self, specimen: Specimen) -> Target:
         parsed = parse(self.format, reader := Reader(source := _source_of(specimen.files)))
-        in_readings = (place for reading in reader.readings for place in field_places(reading, source))
-        target = Target(specimen.files, chain(tensor_places(parsed.tensors, source), in_readings))
+        target = _target_of(specimen.files, reader, parsed.tensors)
         for inner in self.format.inner_files(parsed):
             reading = Reading(inner.schema, [source.entry], {}, within=inner.path)
             target.include(inner, field_places(reading, Source({source.entry: inner.data})))
@@ -182,10 +181,21 @@ class SchemaSubject(Subject):
     def target(self, specimen: Specimen) -> Target:
         reader = Reader(_source_of(specimen.files))
         reader.parse(self.schema)
-        return Target(specimen.files, field_places(reader.readings[0], reader.source, guess=True))
+        return _target_of(specimen.files, reader, guess=True)
 
     def read(self, source: Source) -> None:
         Reader(source).parse(self.schema)
+
+
+def _target_of(files: Files, reader: Reader, tensors: Sequence[Tensor] = (), guess: bool = False) -> Target:
+    source, seals = reader.source, dict[str, list[fields.Seal]]()
+    places = list(tensor_places(tensors, source))
+    for reading in reader.readings:
+        places += field_places(reading, source, guess)
+        for own, covered, digest in checksums.seals_in(reading.schema, reading.data(source), **reading.params):
+            own, covered = (range(reading.start + part.start, reading.start + part.stop) for part in (own, covered))
+            seals.setdefault(reading.names[0], []).append(fields.Seal(own, covered, digest))
+    return Target(files, places, seals)
 
 
 def subject_of(
@@ -193,12 +203,10 @@ def subject_of(
 ) -> Subject:
     """`what` is a schema, a format's name, `module:name` for either, or any source of a model of `format`."""
     if isinstance(what, str) and format is None and not names_a_path(what):
-        if ":" not in what:
-            return FormatSubject(what, subset)
-        try:
-            what = registry.load_schema(what)
-        except Error:  # it may be a plugin, and if it is not, that lookup says so
-            return FormatSubject(str(what), subset)
+        named = registry.load(what) if ":" in what else registry.get(what)
+        if not isinstance(named, Construct):
+            return FormatSubject(named.name, subset)
+        what = named
     if isinstance(what, Construct):
         return SchemaSubject(what, subset, allow_gaps)
     if subset != EVERYTHING:

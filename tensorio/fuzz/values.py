@@ -89,8 +89,14 @@ def _attempt(
     draw: SchemaDrawing, schema: fields.Schema, overrides: Keywords, params: Keywords
 ) -> tuple[object, Unsatisfied | None]:
     """A valid value and, if parsing dropped a part of what was drawn, why."""
+    value = None
     try:
-        return _as_parsed(schema, draw.value(schema, overrides, **params), params)
+        value = draw.value(schema, overrides, **params)
+        return _as_parsed(schema, value, params)
+    except Unsatisfied:
+        if value is not None and draw.overlapping:  # the field that does not parse was only overwritten
+            raise Unsatisfied(draw.overlapping, "its offset leads to the bytes of other fields") from None
+        raise
     except Error:
         raise
     except Exception as error:

@@ -55,9 +55,10 @@ def open_taking(source: SourceLike, options: dict[str, Any]) -> Model:
     """`open` with those of `options` that are for opening this source. They are taken out of `options`."""
     strict, root, access = options.pop("strict", True), options.pop("root", None), _access_taking(options)
     taken: dict[str, Any] = {}
+    named = options.pop("source_format", None)
 
     def opener(files: Source, strict: bool, header_only: bool) -> Model:
-        format = recognise(files)
+        format = registry.get(named) if named else recognise(files)
         taken.update({name: options.pop(name) for name in names_of(format.ReadOptions) if name in options})
         return model_of(format, files, strict, header_only, taken)
 
@@ -155,6 +156,8 @@ def diagnosed(source: Source, opener: Opener, strict: bool, header_only: bool = 
 def recognise(source: Source) -> AnyFormat:
     """The format of a source. A known format that we do not read is refused as such."""
     if quick_checks.looks_foreign(source):
+        if (found := registry.by_content(source)) and found.name not in registry.built_in():
+            return found
         from tensorio.ops.diagnosis.causes import foreign_error
 
         if error := foreign_error(source):

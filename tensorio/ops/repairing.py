@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from tensorio.adapter import replacing
+from tensorio.adapter import checksums, replacing
 from tensorio.adapter.binding import Opener, entry_name, require_fitting_name, reread
 from tensorio.adapter.format import Repaired
 from tensorio.errors import Error, Finding, FormatError, Note
@@ -84,6 +84,7 @@ def _repaired(source: Source, opener: Opener, name: str | None, scan: bool) -> t
     """The model as it could be read, and the files of its repaired copy, which have been opened and checked."""
     model, actions = _reached(source, opener)
     binding = model.binding
+    checksums.verify(binding.parsed.reader)  # the copy would get right ones, whatever it held
     # A compressed entry keeps its name on disk, but its copy must not.
     repaired = binding.format.repair(name or model.files[0].removesuffix(".gz"), binding.parsed)
     try:

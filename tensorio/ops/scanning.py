@@ -9,6 +9,7 @@ from functools import cache, partial
 import numpy as np
 
 from tensorio import codecs
+from tensorio.adapter import checksums
 from tensorio.adapter.graph import is_mask
 from tensorio.adapter.parsed import Parsed
 from tensorio.codecs import Array, Codec
@@ -44,6 +45,7 @@ def findings(model: Model, float16: bool = False, progress: Progress | None = No
 def broken_rules(model: Model) -> Iterator[Finding]:
     try:
         model.binding.metadata_to_edit()  # some formats parse it only now
+        checksums.verify(model.binding.parsed.reader)
         yield from model.binding.format.verify(model.binding.parsed)
     except FormatError as error:
         yield finding_of(error)

@@ -146,3 +146,106 @@ def test_the_command_loads_a_format_by_its_class_and_makes_its_flags(tmp_path):
     assert "toyw, 1 tensor" in python(tmp_path, *command)
     assert "toyw, 0 tensors" in python(tmp_path, *command, "--skip-first", "1")
     assert "toyw: leave out so many" in " ".join(python(tmp_path, *command, "--help").split())
+
+
+PAKW = next(block for block in blocks("python") if "class Pak" in block)
+
+
+def run_with_pakw(folder, code, change=lambda source: source):
+    prelude = "import zlib, pathlib, pytest, numpy as np\nis_sealed = lambda data: zlib.crc32(data) == 0x2144DF1C\n"
+    (folder / "page.py").write_text(change(PAKW) + prelude + textwrap.dedent(code))
+    python(folder, "page.py")
+
+
+def test_the_second_example_is_short_and_its_schema_does_the_rest(tmp_path):
+    assert len(PAKW.splitlines()) < 60
+    code = """
+        for seed in range(20):
+            example = tensorio.fuzz.example("pakw", seed)
+            loaded = tensorio.load(example.files)
+            assert is_sealed(example.files["model.pakw"])
+            assert [a.tobytes() for a in loaded.values()] == [a.tobytes() for a in example.tensors.values()]
+        tensorio.save("m.pakw", {"b": np.array([[1, 2], [3, 4]], ">f4").T})
+        assert tensorio.load("m.pakw")["b"].tolist() == [[1, 3], [2, 4]]
+        assert {"entries[0].name", "b", "crc"} <= {span.path for span in tensorio.docs.explain("m.pakw")}
+        assert "an offset into the names" in tensorio.docs.render("pakw")
+        with pytest.raises(tensorio.Error, match="float64"):
+            tensorio.save("n.pakw", {"b": np.ones(2)})
+    """
+    run_with_pakw(tmp_path, code)
+
+
+@pytest.mark.parametrize("has_write", [True, False])
+def test_a_checksum_is_renewed_by_a_save_but_never_over_damage(tmp_path, has_write):
+    code = """
+        import tracemalloc
+        data = {"values": bytes(1 << 24)}
+        entry = {"name": "a", "dtype": "float32", "shape": [2048, 2048], "data": data}
+        pathlib.Path("m.pakw").write_bytes(Pak.schema.build({"entries": [entry]}))
+        tensorio.convert("m.pakw", "same.pakw")
+        assert pathlib.Path("same.pakw").read_bytes() == pathlib.Path("m.pakw").read_bytes()
+        tracemalloc.start()
+        with tensorio.open("m.pakw") as model:
+            assert tracemalloc.get_traced_memory()[1] < 1 << 21
+            model["a"] = model["a"] + 1
+            model.save("n.pakw")
+        saved = pathlib.Path("n.pakw").read_bytes()
+        assert is_sealed(saved) and tensorio.load("n.pakw")["a"].all()
+        pathlib.Path("n.pakw").write_bytes(saved[:999] + b"!" + saved[1000:])
+        assert [finding.kind for finding in tensorio.check("n.pakw").findings] == ["checksum"]
+        jobs = [lambda path, to=to: tensorio.convert(path, to) for to in ("o.pakw", "o.npz")]
+        for job in tensorio.load, *jobs, lambda path: tensorio.repair(path, "o.pakw"):
+            with pytest.raises(tensorio.Error, match="checksum"):
+                job("n.pakw")
+        assert list(tensorio.open(saved[:999], header_only=True).tensors) == ["a"]
+    """
+    without_write = PAKW.partition("    def write")[0].replace("True, tuple(SIZES)", "False, ()")
+    run_with_pakw(tmp_path, code, lambda source: source if has_write else without_write)
+
+
+def test_an_edit_renews_constructs_own_checksum(tmp_path):
+    code = """
+        import zlib
+        from construct import Checksum, RawCopy
+
+        body = RawCopy(Struct(*File.subcons[:2]))
+        File = Toy.schema = Struct("body" / body, "crc" / Checksum(Int32ul, zlib.crc32, this.body.data))
+        records = [{"name": "a", "shape": [2], "data": bytes(8)}]
+        model = tensorio.open(File.build({"body": {"value": {"records": records}}}))
+        model["a"] = [1, 2]
+        (data,) = model.to_bytes().values()
+        assert zlib.crc32(data) == 0x2144DF1C and tensorio.load(data)["a"].tolist() == [1, 2]
+    """
+    run_with_the_pages_format(
+        tmp_path, code, lambda source: source.replace('file["records"]', "file.body.value.records")
+    )
+
+
+def test_the_default_example_has_whole_blocks(tmp_path):
+    def in_blocks(source):
+        source = source.replace("(this.shape) * 4)", "(this.shape) // 32 * 34)")
+        source = source.replace(
+            '    "start" /', '    fields.Require(fields.product(this.shape) % 32 == 0, "odd"),\n"start" /'
+        )
+        return source.replace('codecs.plain("float32")', 'tensorio.formats.gguf.ggml_types.codec_of("Q8_0")')
+
+    code = """
+        import tensorio.formats.gguf.ggml_types
+        examples = [tensorio.fuzz.example("toyw", seed) for seed in range(20)]
+        assert sum(any(array.size for array in example.tensors.values()) for example in examples) >= 5
+    """
+    run_with_the_pages_format(tmp_path, code, in_blocks)
+
+
+def test_every_command_takes_a_plugin_by_its_class(tmp_path):
+    """Its files start as whisper.cpp's do, which tensorio alone refuses with a hint."""
+    source = "\n".join(blocks("python")[:2]).replace("@tensorio.register\n", "").replace('b"TOYW"', 'b"lmgg"')
+    (tmp_path / "toyw.py").write_text(source.replace('    signature = rb"lmgg"\n', ""))
+    (tmp_path / "m.dat").write_bytes(b"lmgg\1\0\0\0\1a\1\1\0" + b"\0\0\x80\x3f")
+    (tmp_path / "cut.dat").write_bytes((tmp_path / "m.dat").read_bytes()[:-1])
+    for command in "convert m.dat m.npz", "diff m.npz m.dat", "update m.dat m.npz -o n.dat":
+        python(tmp_path, "-m", "tensorio", *command.split(), "--format", "toyw:Toy")
+    assert (tmp_path / "m.npz").read_bytes()[:2] == b"PK"
+    assert python(tmp_path, "-m", "tensorio", "docs", "toyw:Toy").startswith("# TOYW")
+    with pytest.raises(AssertionError, match=r"records\[0\].data: needs 4 bytes"):
+        python(tmp_path, "-m", "tensorio", "inspect", "cut.dat", "--format", "toyw:Toy")

@@ -48,7 +48,7 @@ def test_a_corpus_is_reproducible_and_indexed(cli, tmp_path):
     )
     assert first == second
     index = json.loads((tmp_path / "a/index.json").read_text())
-    assert {record["fault"]["kind"] for record in index if "fault" in record} == set(fuzz.KINDS)
+    assert {record["fault"]["kind"] for record in index if "fault" in record} == set(fuzz.KINDS) - {"bad-checksum"}
     for record in index:
         if record["expect"] == "accept":
             loaded = tensorio.load(tmp_path / "a" / record["entry"])
@@ -109,7 +109,7 @@ def test_the_first_cases_overflow_every_name_and_list_and_have_every_kind_of_fau
     layers = [layer for file in valid for layer in file["layers"]]
     assert max(len(layer["name"]) for layer in layers) > 1 << 15
     assert max(len(layer["datasets"]) for layer in layers) > 64 and max(len(file["layers"]) for file in valid) > 64
-    assert {case.fault.kind for case in first if case.fault} == set(fuzz.KINDS) - {"missing-file"}
+    assert {case.fault.kind for case in first if case.fault} == set(fuzz.KINDS) - {"missing-file", "bad-checksum"}
 
 
 def test_shrinking_leaves_large_only_what_matters():

@@ -82,7 +82,7 @@ def test_runs_repeat_and_only_new_findings_fail(cli, tmp_path, compiled):
     assert run(cli, *words, "--run", old, "--known", tmp_path / "1", "--seed", 5)[0] == 0
     result = cli("fuzz", *words, "--run", new, "--known", tmp_path / "1", "--out", tmp_path / "new")
     assert result.code == 1 and "1 finding besides 1 known" in result.out
-    assert result.out.splitlines()[-1].split()[:2] == ["crash", "use"]
+    assert result.out.splitlines()[3].split()[:2] == ["crash", "use"]
 
 
 @pytest.mark.parametrize(

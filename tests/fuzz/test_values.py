@@ -218,3 +218,14 @@ def test_a_branch_that_no_file_can_take_is_no_gap():
         "body" / c.Switch(this.on, {False: c.Byte, True: c.Short}, default=Signed),
     )
     assert find(fuzz.from_schema(schema, extra=False), lambda value: value.on).later is None
+
+
+def test_an_enum_with_a_default_of_pass():
+    schema = c.Enum(c.Byte, a=1, b=2, default=c.Pass)
+    assert {schema.build(fuzz.sample(schema, seed)) for seed in range(12)} == {b"\1", b"\2"}
+
+
+def test_a_pointer_that_overwrites_the_magic_gets_the_blame():
+    links = "a" / c.Rebuild(c.Byte, 0), "b" / c.Pointer(this.a, c.Int32ul), "c" / c.Pointer(this.b, c.Byte)
+    with pytest.raises(tensorio.Error, match="field 'b': its offset leads to the bytes of other fields"):
+        fuzz.from_schema(c.Struct("magic" / c.Const(b"MZ"), *links))

@@ -240,6 +240,16 @@ def _fixed(text: str) -> Callable[[Writer, fields.Schema], str]:
     return lambda say, field: text
 
 
+def _checksum(say: Writer, field: fields.Checksum) -> str:
+    text = f"{say(field.subcon)}: {words(field.function)} over"
+    if field.size is not None:
+        return f"{text} {_amount(field.size, say.unit)} from offset {operand(field.start)}"
+    if not callable(field.start) and field.start == 0:
+        return f"{text} all the bytes before it"
+    return f"{text} the bytes from offset {operand(field.start)} up to it or, if they follow it, to the end"
+
+
+_BLOCK_NUMBERS = {"offset": "an offset into", "length": "the length of", "start": "the position of"}
 _RULES: dict[type, Callable[[Writer, Any], str]] = {
     c.Construct: _wrapped,
     **dict.fromkeys([c.Renamed, c.Default, c.Hex, c.HexDump, c.RawCopy, c.Lazy, c.Rebuffered], _inner),
@@ -297,4 +307,11 @@ _RULES: dict[type, Callable[[Writer, Any], str]] = {
     fields.Trailing: lambda say, f: f"{say(f.subcon)}, if any bytes remain",
     fields.Bounded: lambda say, f: f"{say(f.subcon)} ({f.low:,} to {f.high:,})",
     fields.Mapped: _mapped,
+    fields.Linked: _inner,
+    fields.Block: lambda say, f: (
+        f"{f.title}: bytes that offsets point into, counted from " + ("the start of the file" if f.absolute else "here")
+    ),
+    fields.BlockNumber: lambda say, f: f"{say(f.subcon)}: {_BLOCK_NUMBERS[f.role]} {f.title}",
+    fields.BlockItem: lambda say, f: f"not here but at that offset into {f.title}: {say(f.subcon)}",
+    fields.Checksum: _checksum,
 }

@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 import construct
+from construct import Construct
 
 from tensorio import schemas
 from tensorio.adapter import registry
@@ -40,8 +41,9 @@ def page_names() -> list[str]:
 def of(what: fields.Schema | ModuleType | str, variables: Mapping[str, object]) -> Subject:
     """The subject of a page. `variables` are those among which a bare schema's name and module may be found."""
     if isinstance(what, str) and ":" in what:
-        schema = registry.load_schema(what)  # which imports the module
-        return _of_schema(schema, import_module(what.partition(":")[0]), {})
+        if isinstance(named := registry.load(what), Construct):  # which imports the module
+            return _of_schema(named, import_module(what.partition(":")[0]), {})
+        what = named.name
     if isinstance(what, str):
         module = getattr(schemas, what) if what in dir(schemas) else None
         if module and _files_of(module):

@@ -34,6 +34,9 @@ class Orders(NamedTuple):
     blocks: str | None = "<"
 
 
+_LITTLE = Orders()
+
+
 def block_dtype(type: gguf.GgmlType) -> DType:
     """The little-endian record dtype of a block's `Struct`."""
     return np.dtype(
@@ -42,7 +45,7 @@ def block_dtype(type: gguf.GgmlType) -> DType:
 
 
 @lru_cache(maxsize=256)
-def codec_of(name: str | int, orders: Orders) -> Codec:
+def codec_of(name: str | int, orders: Orders = _LITTLE) -> Codec:
     """The codec of a type's name, or of an unknown id."""
     if not isinstance(name, str):
         reason = "ggml has removed this type" if name in gguf.REMOVED_TYPES else "tensorio does not know this ggml type"

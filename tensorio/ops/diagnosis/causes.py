@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain
 
+from tensorio.adapter import registry
 from tensorio.adapter.binding import Opener
 from tensorio.codecs import kind_of
 from tensorio.errors import FormatError
@@ -67,10 +68,12 @@ class Diagnosis:
         names, failed = list(source.files), self.trials.name_of(error)
         as_text = [name for name in names if text_damage.may_have_been_text(source.read(name))]
         present = failed if failed in names else None
+        may_be_foreign = error.format in (None, *registry.built_in())  # a plugin may read what tensorio does not
+        may_be_foreign &= failed == source.entry or error.kind == "missing-file"
         causes = chain(
             (stand_in_error(source, name) for name in names),
             [self._zeroed(present)] if present else [],
-            [foreign_error(source)] if failed == source.entry or error.kind == "missing-file" else [],
+            [foreign_error(source)] if may_be_foreign else [],
             [self._archived()] if error.kind == "unknown-format" else [],
             (self._decoded(name) for name in as_text if name != source.entry or not self._is_text(name)),
             (self._marked(name) for name in names),
