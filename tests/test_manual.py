@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+from doctest import ELLIPSIS, OutputChecker
 
 import pytest
 
@@ -11,7 +12,7 @@ from tests.support import ROOT
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 OWN_PROCESS = "adding-a-format.md"  # it registers a format, so test_plugins.py runs it
 NEEDS = {"onnx.md": ["onnx"], "unreal.md": ["onnx"], "remote.md": ["distributed", "fsspec"]}
-NEEDS["verify.md"] = ["ncnn"]
+NEEDS |= {"verify.md": ["ncnn"], "README.md": ["onnxruntime"]}
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page.name != OWN_PROCESS], ids=lambda page: page.name)
@@ -26,9 +27,13 @@ def test_the_examples_run(page, tmp_path, monkeypatch, cli):
         if language == "python":
             (script := tmp_path / f"example_{number}.py").write_text(block, "utf-8")  # where `inspect` finds it
             exec(compile(block, script, "exec"), namespace)
-        for command in re.findall(r"^\$ tensorio (.*)", block, re.M):
+            if named := re.match(r"# (\w+\.py)\n", block):
+                (tmp_path / named[1]).write_text(block, "utf-8")
+        for command, shown in re.findall(r"^\$ tensorio (.*)\n((?:[^$\n].*\n)*)", block, re.M):
             result = cli(*shlex.split(command, comments=True))
             assert result.code in (0, 1), f"{command}: {result.err}"
+            if page.name == "README.md" and shown:
+                assert OutputChecker().check_output(shown, result.out, ELLIPSIS), result.out
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

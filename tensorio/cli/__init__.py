@@ -12,22 +12,38 @@ from importlib import import_module
 
 import tensorio
 
-COMMANDS = {
-    "inspect": "list a model's metadata and tensors",
-    "convert": "write a model in another format, dtype or file layout",
-    "check": "find out why a model does not load, or gives garbage",
-    "repair": "write a copy without the faults that have one right fix",
-    "diff": "tell whether two models hold the same weights",
-    "verify": "run a model in its own runtime, and compare its outputs",
-    "update": "write weights into an existing model",
-    "explain": "show what each byte of a model means",
-    "docs": "print the reference page of a format or a schema",
-    "fuzz": "make valid and damaged files, and test a loader with them",
-    "script": "write a Python script that runs an ncnn model",
-    "bundle": "pack an ONNX model as Unreal's NNE importer does",
-    "unbundle": "unpack such a bundle to a folder",
-    "recover": "finish a save that was killed halfway",
+GROUPS = {
+    "look at a model": {
+        "inspect": "list a model's metadata and tensors",
+        "check": "find out why a model does not load, or gives garbage",
+        "diff": "tell whether two models hold the same weights",
+        "verify": "run a model in its own runtime, and compare its outputs",
+    },
+    "change a model": {
+        "convert": "write a model in another format, dtype or file layout",
+        "update": "write weights into an existing model",
+        "repair": "write a copy without the faults that have one right fix",
+    },
+    "work on a format or a loader": {
+        "explain": "show what each byte of a model means",
+        "docs": "print the reference page of a format or a schema",
+        "fuzz": "make valid and damaged files, and test a loader with them",
+    },
+    "less often needed": {
+        "script": "write a Python script that runs an ncnn model",
+        "bundle": "pack an ONNX model as Unreal's NNE importer does",
+        "unbundle": "unpack such a bundle to a folder",
+        "recover": "finish a save that was killed halfway",
+    },
 }
+COMMANDS = [name for group in GROUPS.values() for name in group]
+
+
+def _overview() -> str:
+    lines = [str(tensorio.__doc__)]
+    for title, group in GROUPS.items():
+        lines += ["", f"{title}:", *(f"  {name:<10}{summary}" for name, summary in group.items())]
+    return "\n".join(lines)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -35,14 +51,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(
         "tensorio",
-        description=tensorio.__doc__,
+        usage="tensorio COMMAND ...",
+        description=_overview(),
         epilog="example:\n  tensorio inspect model.onnx\n\n`tensorio COMMAND --help` says more.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"tensorio {tensorio.__version__}")
-    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    commands = parser.add_subparsers(metavar="COMMAND", required=True, prog="tensorio", help=argparse.SUPPRESS)
     for name in [words[0]] if words and words[0] in COMMANDS else COMMANDS:
-        command = commands.add_parser(name, help=COMMANDS[name], formatter_class=parser.formatter_class)
+        command = commands.add_parser(name, formatter_class=parser.formatter_class)
         if name in words[:1]:
             module = import_module(f"{__name__}.{name}")
             command.description, _, command.epilog = (module.__doc__ or "").partition("\n\n")
