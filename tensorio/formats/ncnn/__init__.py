@@ -16,8 +16,8 @@ from tensorio.codecs import DType
 from tensorio.errors import Finding
 from tensorio.files.source import Source
 from tensorio.formats import SUFFIXES
-from tensorio.formats.ncnn import names, options, read, roles, write
-from tensorio.formats.ncnn.graph import Layer
+from tensorio.formats.ncnn import graph, names, options, read, write
+from tensorio.formats.ncnn.layers import Layer
 from tensorio.formats.ncnn.model import NcnnModel, build
 from tensorio.formats.ncnn.read import Ncnn
 from tensorio.formats.ncnn.script import inference_script
@@ -48,17 +48,17 @@ class NcnnFormat(GraphFormat[Ncnn]):
         if super().recognises(head, files):
             return True
         # Weights have no signature and other formats use their suffix, so only the graph beside them can tell.
-        graph = None if head.startswith(_ZIP) else names.graph_beside(files)
-        return graph is not None and re.match(read.SIGNATURE, files.head(graph)) is not None
+        beside = None if head.startswith(_ZIP) else names.graph_beside(files)
+        return beside is not None and re.match(read.SIGNATURE, files.head(beside)) is not None
 
     def read(self, reader: Reader, options: options.ReadOptions) -> Ncnn:
         return read.read(reader, options)
 
     def describe(self, parsed: Ncnn) -> dict[str, Any]:
-        return roles.described(parsed)
+        return graph.described(parsed)
 
     def graph(self, parsed: Ncnn) -> Graph:
-        return roles.graph(parsed)
+        return graph.graph(parsed)
 
     def scales(self, parsed: Ncnn) -> Mapping[str, Scaled]:
         from tensorio.formats.ncnn import scales
@@ -78,7 +78,7 @@ class NcnnFormat(GraphFormat[Ncnn]):
     def expects_non_finite(self, parsed: Ncnn) -> Collection[str]:
         # The rules look at scales themselves, and a negative index has the bits of a NaN.
         settings = filter(parsed.graph.is_setting, parsed.named)
-        return {*parsed.graph.non_finite(), *roles.weight_scales(parsed), *settings}
+        return {*parsed.graph.non_finite(), *graph.weight_scales(parsed), *settings}
 
     def repair(self, name: str, parsed: Ncnn) -> Repaired:
         from tensorio.formats.ncnn import repair

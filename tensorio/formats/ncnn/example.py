@@ -9,8 +9,8 @@ from tensorio import codecs
 from tensorio.adapter.format import Example, build
 from tensorio.codecs import Array
 from tensorio.compiler import compile
-from tensorio.formats.ncnn import graph, names, samples, write
-from tensorio.formats.ncnn.graph import Layer, Record
+from tensorio.formats.ncnn import names, samples, write
+from tensorio.formats.ncnn.layers import Layer, Record, Value, binary_file, text_file
 from tensorio.formats.ncnn.plan import Plan, Planned, Slot
 from tensorio.schemas import fields, ncnn
 
@@ -21,7 +21,7 @@ _MOST = ncnn.params.MAX_TEXT
 _TYPES = [type for type, layout in ncnn.LAYOUTS.items() for _ in layout.blobs]
 _RUNNABLE = [type for type in _TYPES if type not in samples.CANNOT_RUN and type != "MemoryData"]
 
-_Unnamed = tuple[str, dict[int, graph.Value]]
+_Unnamed = tuple[str, dict[int, Value]]
 """A layer's type and params."""
 
 
@@ -45,10 +45,10 @@ def example(draw: fields.Draw) -> Example:
     if suffix == names.BINARY:
         schema, file = (
             ncnn.BinaryFile,
-            _drawn_around(draw, ncnn.BinaryFile, ncnn.BinaryLayer, graph.binary_file(layers)),
+            _drawn_around(draw, ncnn.BinaryFile, ncnn.BinaryLayer, binary_file(layers)),
         )
     else:
-        schema, file = ncnn.File, graph.text_file(layers)
+        schema, file = ncnn.File, text_file(layers)
         if spelling is not None:
             file["layers"][-1]["params"] = spelling
         file = _respaced(draw, file) if draw.boolean() else file
@@ -89,19 +89,19 @@ def _resized(shape: Sequence[int]) -> Iterator[_Unnamed]:
     yield "Reshape", _sizes(shape)
 
 
-def _sizes(shape: Sequence[int]) -> dict[int, graph.Value]:
+def _sizes(shape: Sequence[int]) -> dict[int, Value]:
     """The params `w`, `h`, `d` and `c`."""
     return dict(zip([0, 1, 11, 2] if len(shape) == 4 else [0, 1, 2], reversed(shape), strict=False))
 
 
-def _params(draw: fields.Draw, type: str) -> dict[int, graph.Value]:
+def _params(draw: fields.Draw, type: str) -> dict[int, Value]:
     """Sizes from 1 to 3 and flags of 0 or 1, unless the type has samples. Defaults are sometimes left out."""
     layout, sample = ncnn.LAYOUTS[type], samples.SAMPLES[type]
     ids = {param.name: id for id, param in ncnn.types.params_of(type).items()}
     sizes = ncnn.notation.names_in(" ".join([layout.terms, *(blob.shape + " " + blob.groups for blob in layout.blobs)]))
     flags = ncnn.notation.names_in(" ".join(blob.when for blob in layout.blobs))
     used = {name: id for name, id in ids.items() if name in sizes or name in flags}
-    params: dict[int, graph.Value] = {
+    params: dict[int, Value] = {
         id: draw.integer(1, 3) if name in sizes else draw.integer(0, 1) for name, id in used.items()
     }
     choices = ncnn.notation.definitions(sample.choices)
@@ -117,9 +117,9 @@ def _params(draw: fields.Draw, type: str) -> dict[int, graph.Value]:
     return params | _floats(draw, type) if draw.boolean() else params
 
 
-def _floats(draw: fields.Draw, type: str) -> dict[int, graph.Value]:
+def _floats(draw: fields.Draw, type: str) -> dict[int, Value]:
     """Params that no blob depends on: an epsilon or the like, and a leaky ReLU with its slope."""
-    params: dict[int, graph.Value] = {}
+    params: dict[int, Value] = {}
     for id, param in ncnn.types.params_of(type).items():
         if param.name == "activation_type":
             params[id] = _LEAKY_RELU

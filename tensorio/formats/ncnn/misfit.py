@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tensorio.compiler import compile
 from tensorio.errors import FormatError
-from tensorio.formats.ncnn.graph import Record
+from tensorio.formats.ncnn.layers import Record
 from tensorio.formats.ncnn.plan import Plan
 from tensorio.schemas import fields, ncnn
 

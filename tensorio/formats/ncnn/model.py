@@ -14,8 +14,8 @@ from tensorio.adapter.binding import model_in_memory
 from tensorio.adapter.options import made
 from tensorio.codecs import Array
 from tensorio.errors import BuildError, Error
-from tensorio.formats.ncnn import graph, write
-from tensorio.formats.ncnn.graph import Layer
+from tensorio.formats.ncnn import write
+from tensorio.formats.ncnn.layers import Layer, text_file
 from tensorio.formats.ncnn.options import WriteOptions
 from tensorio.formats.ncnn.plan import BadLayer, Layouts, Plan, layouts_with
 from tensorio.formats.ncnn.read import SINGLE, Ncnn
@@ -60,7 +60,7 @@ def build(
     `tensors` has an array of the right shape for each `<layer>.<member>` that the params call for. An array keeps its
     dtype if ncnn can use it there, else it becomes float32. `dtype` and `rounding` are as in `save`.
     """
-    file, options = graph.text_file(list(layers)), made(WriteOptions, {"dtype": dtype, "rounding": rounding}, "build")
+    file, options = text_file(list(layers)), made(WriteOptions, {"dtype": dtype, "rounding": rounding}, "build")
     try:
         plan = Plan.of(file, layouts_with(custom))
     except BadLayer as error:

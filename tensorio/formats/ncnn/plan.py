@@ -9,13 +9,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 from tensorio.adapter.names import unique_names
 from tensorio.errors import Error
-from tensorio.formats.ncnn import graph
-from tensorio.formats.ncnn.graph import Record
+from tensorio.formats.ncnn.layers import Record, Value, is_binary, layers_of
 from tensorio.schemas import fields, ncnn
 
 Slot: TypeAlias = ncnn.notation.Slot
 Layouts: TypeAlias = Mapping[str, ncnn.notation.Layout]
-_Pairs: TypeAlias = tuple[tuple[int, graph.Value], ...]
+_Pairs: TypeAlias = tuple[tuple[int, Value], ...]
 
 
 class BadLayer(fields.Malformed):
@@ -59,8 +58,8 @@ class Plan:
 
     @classmethod
     def of(cls, file: Record, layouts: Layouts) -> Plan:
-        if graph.is_binary(file):
-            return cls([(it.type, it.name, tuple(it.params.items())) for it in graph.layers_of(file)], layouts)
+        if is_binary(file):
+            return cls([(it.type, it.name, tuple(it.params.items())) for it in layers_of(file)], layouts)
         return cls(map(itemgetter("type", "name", "params"), file["layers"]), layouts)
 
     def __init__(self, layers: Iterable[tuple[str, str, bytes | _Pairs]], layouts: Layouts) -> None:

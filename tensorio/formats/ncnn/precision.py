@@ -6,7 +6,7 @@ from tensorio.adapter import casting
 from tensorio.adapter.parsed import Changes
 from tensorio.errors import Error
 from tensorio.formats.ncnn import names, scales
-from tensorio.formats.ncnn.graph import Record
+from tensorio.formats.ncnn.layers import Record
 from tensorio.formats.ncnn.options import WriteOptions
 from tensorio.formats.ncnn.plan import Plan, Planned
 from tensorio.formats.ncnn.read import SINGLE, Ncnn

@@ -16,8 +16,8 @@ from tensorio.codecs import Codec
 from tensorio.errors import Error, FormatError, MissingFileError
 from tensorio.files import paths, places
 from tensorio.files.source import UNNAMED, Source, SourceLike
-from tensorio.formats.ncnn import graph, misfit, names
-from tensorio.formats.ncnn.graph import Layer, Record
+from tensorio.formats.ncnn import misfit, names
+from tensorio.formats.ncnn.layers import Layer, Record, edges_written, layers_of
 from tensorio.formats.ncnn.options import ReadOptions
 from tensorio.formats.ncnn.plan import BadLayer, Plan, layouts_with
 from tensorio.host.collector import Paused
@@ -56,7 +56,7 @@ class Ncnn(Parsed):
         """The graph in the container, which may have been edited, with the tensors that were read."""
         try:
             with Paused():
-                pairs = zip(graph.layers_of(self.container), self.plan.layers, strict=True)
+                pairs = zip(layers_of(self.container), self.plan.layers, strict=True)
                 return [layer._replace(tensors=tuple(planned.tensors.values())) for layer, planned in pairs]
         except (fields.Malformed, ValueError) as error:
             raise Error(f"`container` no longer holds the layers that were read: {error}") from None
@@ -92,7 +92,7 @@ def read(reader: Reader, options: ReadOptions) -> Ncnn:
         parsed = _read_text(reader, options, name)
     if reader.strict:
         _refuse_old_spelling(reader, parsed)
-        if (edges := graph.edges_needed(parsed.container)) > (stated := parsed.container["edge_count"]):
+        if (edges := edges_written(parsed.container)) > (stated := parsed.container["edge_count"]):
             raise reader.fault(
                 ("edge_count",), f"is {stated:,}, but the layers use {edges:,} edges", kind="wrong-count"
             )
@@ -150,7 +150,7 @@ def _recounted(reader: Reader, options: ReadOptions, weights: str | None) -> Ncn
         file, layers = parsed.container, parsed.container["layers"]
         if layers and len(layers) != file["layer_count"]:
             # A graph that stops within a line, and has fewer edges than it announces too, was cut.
-            ends_well = (layers[-1]["end"] and not file["rest"]) or graph.edges_needed(file) >= file["edge_count"]
+            ends_well = (layers[-1]["end"] and not file["rest"]) or edges_written(file) >= file["edge_count"]
             if ends_well or len(layers) > file["layer_count"]:
                 return parsed
     reader.readings = earlier

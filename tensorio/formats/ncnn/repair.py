@@ -8,7 +8,8 @@ from tensorio.adapter import padding
 from tensorio.adapter.format import Repaired
 from tensorio.compiler import compile
 from tensorio.errors import Error, FormatError
-from tensorio.formats.ncnn import graph, misfit, rules, write
+from tensorio.formats.ncnn import misfit, rules, write
+from tensorio.formats.ncnn.layers import Record, layers_of
 from tensorio.formats.ncnn.options import WriteOptions
 from tensorio.formats.ncnn.plan import BadLayer, Plan
 from tensorio.formats.ncnn.read import Ncnn
@@ -24,7 +25,7 @@ def repaired(name: str, parsed: Ncnn) -> Repaired:
     if file["layer_count"] != len(plan.steps):
         actions.append(f"changed the layer count from {file['layer_count']:,} to {len(plan.steps):,}")
         file["layer_count"] = len(plan.steps)
-    if (needed := max(rules.edges_needed(file, graph.layers_of(file)), 1)) > file["edge_count"]:
+    if (needed := max(rules.edges_needed(file, layers_of(file)), 1)) > file["edge_count"]:
         actions.append(f"changed the edge count from {file['edge_count']:,} to {needed:,}")
         file["edge_count"] = needed
     if len(surplus := file.pop("surplus", b"")):
@@ -37,7 +38,7 @@ def repaired(name: str, parsed: Ncnn) -> Repaired:
     return Repaired(write.files_of(name, parsed, write.graph_as(name, parsed, file, plan), weights), actions)
 
 
-def _with_all_layers(parsed: Ncnn) -> tuple[graph.Record, Plan]:
+def _with_all_layers(parsed: Ncnn) -> tuple[Record, Plan]:
     """A copy of the graph, with any layers that a low count leaves out, if they read no weights."""
     if ncnn.text.starts_with_layer(parsed.container.get("rest", b"")):
         with suppress(FormatError, BadLayer):

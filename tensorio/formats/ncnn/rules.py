@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorio.errors import Finding, Note
-from tensorio.formats.ncnn import conditions, graph, roles, write
-from tensorio.formats.ncnn.graph import Layer
+from tensorio.formats.ncnn import conditions, graph, write
+from tensorio.formats.ncnn.layers import Layer, Record, Value, edges_written, is_binary, numbered_edges
 from tensorio.formats.ncnn.read import Ncnn
 from tensorio.schemas import fields, ncnn
 
@@ -52,7 +52,7 @@ def findings(parsed: Ncnn) -> Iterator[Finding]:
 
 def _header(parsed: Ncnn, layers: Sequence[Layer]) -> Iterator[_Fault]:
     file = parsed.container
-    if not graph.is_binary(file):
+    if not is_binary(file):
         if file["lead"].strip():
             yield _Fault("ncnn refuses a graph that starts with a UTF-8 byte order mark; save it without", ("lead",))
         if file["layer_count"] != len(layers):
@@ -68,11 +68,11 @@ def _header(parsed: Ncnn, layers: Sequence[Layer]) -> Iterator[_Fault]:
         yield _Fault(message, ("edge_count",), "wrong-count")
 
 
-def edges_needed(file: graph.Record, layers: Sequence[Layer]) -> int:
+def edges_needed(file: Record, layers: Sequence[Layer]) -> int:
     """Without `Input` layers, the edges that the application sets need a number too."""
-    if graph.is_binary(file) or any(layer.type == "Input" for layer in layers):
-        return graph.edges_needed(file)
-    return graph.numbered_edges(layers)[1]
+    if is_binary(file) or any(layer.type == "Input" for layer in layers):
+        return edges_written(file)
+    return numbered_edges(layers)[1]
 
 
 def _types(parsed: Ncnn) -> Iterator[_Fault]:
@@ -90,7 +90,7 @@ def _types(parsed: Ncnn) -> Iterator[_Fault]:
             advice = "which the converter left over; replace that operation in the source model and convert it again"
         elif type.lower() in spellings:
             advice = f"but has {spellings[type.lower()]!r}; correct the spelling"
-        elif graph.is_binary(parsed.container) and parsed.container["layers"][index]["type"] < ncnn.types.FIRST_CUSTOM:
+        elif is_binary(parsed.container) and parsed.container["layers"][index]["type"] < ncnn.types.FIRST_CUSTOM:
             advice = "and that is no index of a custom type; the graph is damaged, or is for a newer ncnn"
         else:
             advice, is_note = "so the application must register it as a custom layer", True
@@ -132,7 +132,7 @@ def _params(layers: Sequence[Layer], parsed: Ncnn) -> Iterator[_Fault]:
         if layer.type in ncnn.types.INDEXES and step.layout is ncnn.LAYOUTS.get(layer.type):
             form = id(step), len(layer.inputs), len(layer.outputs)
             if form not in verdicts:
-                verdicts[form] = _refusal(layer, graph.is_binary(parsed.container))
+                verdicts[form] = _refusal(layer, is_binary(parsed.container))
             if cause := verdicts[form]:
                 yield _Fault(f"ncnn refuses layer {layer.name!r} ({layer.type}): {cause}", ("layers", index, "params"))
 
@@ -164,7 +164,7 @@ def _refusal(layer: Layer, is_binary: bool) -> str | None:
     return None
 
 
-def _fits(param: ncnn.notation.Param, value: graph.Value, is_binary: bool) -> bool:
+def _fits(param: ncnn.notation.Param, value: Value, is_binary: bool) -> bool:
     """A number of the wrong kind only gives the default, but an array and the feature mask are checked."""
     if param.kind in ncnn.notation.ARRAY_KINDS:
         return isinstance(value, tuple) and (param.kind != "ints" or is_binary or float not in map(type, value))
@@ -187,7 +187,7 @@ def _are_shapes(hints: Sequence[int], outputs: int) -> bool:
 
 
 def _values(parsed: Ncnn) -> Iterator[Finding]:
-    result_scales, weight_scales = roles.result_scales(parsed), roles.weight_scales(parsed)
+    result_scales, weight_scales = graph.result_scales(parsed), graph.weight_scales(parsed)
     for tensor, slot in zip(parsed.tensors, parsed.plan.slots, strict=True):
         name, kind, message = tensor.name, "non-finite", None
         if name in result_scales and not np.isfinite(tensor.array()).all():

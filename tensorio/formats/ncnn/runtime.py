@@ -6,8 +6,8 @@ import re
 from collections.abc import Collection, Iterator
 
 from tensorio.adapter.runtime import Port, Runtime
-from tensorio.formats.ncnn import driver, graph
-from tensorio.formats.ncnn.graph import Layer
+from tensorio.formats.ncnn import driver
+from tensorio.formats.ncnn.layers import Layer, is_binary
 from tensorio.formats.ncnn.read import Ncnn
 
 _KEEP_CHANNELS = ("Split", "BatchNorm", "Scale", "Interp", "BinaryOp", "UnaryOp", "Clip")
@@ -25,11 +25,11 @@ def runtime(parsed: Ncnn) -> Runtime:
     inputs = [_input(edge, sources[edge], layers, parsed) for edge in _in_order(list(sources))]
     results = [edge for layer in layers for edge in layer.outputs if edge not in consumed and edge not in sources]
     outputs = [Port(edge) for edge in _in_order(results)]
-    is_binary = graph.is_binary(parsed.container)
+    binary = is_binary(parsed.container)
     settings = {
-        "binary": is_binary,
-        "inputs": [int(port.name) if is_binary else port.name for port in inputs],
-        "outputs": [int(port.name) if is_binary else port.name for port in outputs],
+        "binary": binary,
+        "inputs": [int(port.name) if binary else port.name for port in inputs],
+        "outputs": [int(port.name) if binary else port.name for port in outputs],
         "batched": [number for number, port in enumerate(inputs) if port.shape],
     }
     return Runtime(driver.__file__, "tensorio-formats[ncnn]", inputs, outputs, settings, checks_shapes=False)

@@ -10,9 +10,9 @@ from tensorio.adapter.format import Scaled
 from tensorio.adapter.grid import Grid
 from tensorio.codecs import Array, scaled
 from tensorio.codecs.linear import Linear
+from tensorio.formats.ncnn.graph import role_of
 from tensorio.formats.ncnn.plan import Plan, Planned
 from tensorio.formats.ncnn.read import SINGLE
-from tensorio.formats.ncnn.roles import role_of
 from tensorio.schemas import ncnn
 from tensorio.tensor import Tensor
 

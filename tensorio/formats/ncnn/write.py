@@ -11,8 +11,8 @@ from tensorio.adapter.options import CastOptions
 from tensorio.adapter.parsed import Changes
 from tensorio.compiler import compile
 from tensorio.errors import BuildError, Error
-from tensorio.formats.ncnn import graph, names
-from tensorio.formats.ncnn.graph import Record
+from tensorio.formats.ncnn import names
+from tensorio.formats.ncnn.layers import Record, binary_file, is_binary, layers_of, text_file
 from tensorio.formats.ncnn.options import WriteOptions
 from tensorio.formats.ncnn.plan import Plan, Planned, Slot
 from tensorio.formats.ncnn.read import Ncnn
@@ -51,13 +51,11 @@ def graph_as(name: str, base: Ncnn, file: Record, plan: Plan) -> bytes:
     schema, layouts = base.schema, dict(plan.layouts)
     asked = "" if name == base.files[0] else names.kind_of(name)
     try:
-        if asked == (names.TEXT if graph.is_binary(file) else names.BINARY):
-            layers, to_text = graph.layers_of(file), asked == names.TEXT
-            schema, file = (
-                (ncnn.File, graph.text_file(layers)) if to_text else (ncnn.BinaryFile, graph.binary_file(layers))
-            )
+        if asked == (names.TEXT if is_binary(file) else names.BINARY):
+            layers, to_text = layers_of(file), asked == names.TEXT
+            schema, file = (ncnn.File, text_file(layers)) if to_text else (ncnn.BinaryFile, binary_file(layers))
             # A custom layer's type has a number in one form and a name in the other.
-            for old, new in zip(layers, graph.layers_of(file), strict=True):
+            for old, new in zip(layers, layers_of(file), strict=True):
                 if old.type in plan.layouts:
                     layouts[new.type] = plan.layouts[old.type]
         data = bytes(build(schema, file))

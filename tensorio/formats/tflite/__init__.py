@@ -51,9 +51,9 @@ class TFLiteFormat(GraphFormat[TFLite]):
         return {name for name in parsed.graph.constants() if name not in scaled or parsed.named[name].size == 1}
 
     def scales(self, parsed: TFLite) -> Mapping[str, Scaled]:
-        from tensorio.formats.tflite import quantization
+        from tensorio.formats.tflite import scales
 
-        return quantization.scales(parsed)
+        return scales.scales(parsed)
 
     def runtime(self, parsed: TFLite) -> Runtime:
         from tensorio.formats.tflite import runtime
@@ -71,10 +71,10 @@ class TFLiteFormat(GraphFormat[TFLite]):
         return repair.repaired(name, parsed)
 
     def store(self, tensor: Tensor, old: Tensor | None, dtype: DType | None) -> Tensor:
-        from tensorio.formats.tflite import quantization
+        from tensorio.formats.tflite import scales
 
         assert old is not None
-        return quantization.stored(tensor, old)
+        return scales.stored(tensor, old)
 
     def castable(self, parsed: TFLite, dtype: str) -> Collection[str]:
         from tensorio.formats.tflite import precision

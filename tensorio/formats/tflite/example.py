@@ -10,7 +10,8 @@ from tensorio.codecs import Array, zipped
 from tensorio.codecs.levels import Levels
 from tensorio.codecs.offset_strings import OffsetStrings
 from tensorio.formats.archive import write as archives
-from tensorio.formats.tflite import draft, quantization, sparsity
+from tensorio.formats.tflite import draft, sparsity
+from tensorio.formats.tflite.scales import BLOCKWISE, MULTI_AXIS
 from tensorio.schemas import fields, flatbuffers, tflite
 
 drawn, model, options = flatbuffers.drawn, tflite.model, tflite.options
@@ -262,10 +263,10 @@ class _Subgraph:
         given = {"scales": self.constant(scales), "zero_points": -1, "block_size": block}
         if kind == "axes":
             details = drawn(draw, model.MultiAxisQuantization, **given, quantized_dimensions=range(len(shape)))
-            return {"details_type": quantization.MULTI_AXIS, "details": details}
+            return {"details_type": MULTI_AXIS, "details": details}
         block_shape = draw.choice([None, (*[1] * (len(shape) - 1), block)])
         details = drawn(draw, model.BlockwiseQuantization, **given, block_shape=block_shape)
-        return {"details_type": quantization.BLOCKWISE, "details": details}
+        return {"details_type": BLOCKWISE, "details": details}
 
     def unused(self) -> None:
         """A tensor that is no constant and that nothing uses, with any members."""

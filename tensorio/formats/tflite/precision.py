@@ -16,7 +16,7 @@ from tensorio.adapter.graph import Use
 from tensorio.adapter.quantizing import Quantized
 from tensorio.errors import Error
 from tensorio.formats.flatbuffer_files import float_castable, float_casts, has_private_decoders
-from tensorio.formats.tflite import quantization
+from tensorio.formats.tflite import scales
 from tensorio.formats.tflite.constants import Site, unnamed
 from tensorio.formats.tflite.draft import Draft
 from tensorio.formats.tflite.options import QUANTIZATIONS, WriteOptions
@@ -76,7 +76,7 @@ def planned(parsed: TFLite, tensors: list[Tensor], options: WriteOptions) -> dic
 
 
 def _dequantized(parsed: TFLite, tensors: list[Tensor], spared: Collection[str], dtype: object) -> dict[str, Change]:
-    graph, scaled, found = parsed.graph, quantization.scales(parsed), {}
+    graph, scaled, found = parsed.graph, scales.scales(parsed), {}
     if scaled and any(parsed.named[tensor.name] is not tensor for tensor in tensors):
         raise Error("edits cannot be saved along with dequantizing; save them first")
     for name in filter(lambda name: name not in spared, scaled):
@@ -105,9 +105,9 @@ def rewire(draft: Draft, changes: list[tuple[Site, Change]]) -> None:
         table = draft.table(site)
         table["type"] = tflite.DTYPES.index(stored.codec.dtype_name)
         if quantized:
-            scales = quantized.scales.array().tolist()
-            zeros = [0] * len(scales)
-            table["quantization"] = {"scale": scales, "zero_point": zeros, "quantized_dimension": quantized.axis}
+            steps = quantized.scales.array().tolist()
+            zeros = [0] * len(steps)
+            table["quantization"] = {"scale": steps, "zero_point": zeros, "quantized_dimension": quantized.axis}
         elif table["quantization"] is not None and (table["quantization"]["scale"] or table["quantization"]["details"]):
             del table["quantization"]
         by_subgraph[site.subgraph][site.number] = stored.codec.dtype_name

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from tensorio.adapter.format import Repaired
-from tensorio.formats.tflite import quantization, write
+from tensorio.formats.tflite import scales, write
 from tensorio.formats.tflite.draft import Draft
 from tensorio.formats.tflite.read import TFLite
 from tensorio.schemas import fields, flatbuffers
@@ -35,6 +35,6 @@ def _bias_axes(draft: Draft, tensors: list[Tensor]) -> Iterator[str]:
     for tensor in tensors:
         table = draft.table(tensor.site)["quantization"]
         is_misplaced = table is not None and len(tensor.shape) == 1 and table["quantized_dimension"]
-        if is_misplaced and quantization.scale_counts(table)[0] in (1, *tensor.shape):
+        if is_misplaced and scales.scale_counts(table)[0] in (1, *tensor.shape):
             yield f"moved the scales of {tensor.name!r} from axis {table['quantized_dimension']} to its only one"
             table["quantized_dimension"] = 0

@@ -9,9 +9,10 @@ from tensorio.adapter.graph import Graph, Operator
 from tensorio.errors import Finding, FormatError, Note
 from tensorio.formats.archive import rules as archives
 from tensorio.formats.archive.read import read as read_archive
-from tensorio.formats.tflite import graph, quantization
+from tensorio.formats.tflite import graph
 from tensorio.formats.tflite.constants import Part, slice_of, starts_with_archive
 from tensorio.formats.tflite.read import Bundle, TFLite
+from tensorio.formats.tflite.scales import BLOCKWISE, MULTI_AXIS, scale_counts, scheme_of
 from tensorio.schemas import flatbuffers, tflite
 from tensorio.schemas import zip as pkzip
 
@@ -206,7 +207,7 @@ def _constant(parsed: TFLite, part: Part, table: flatbuffers.Record, name: str) 
     refused = list(_quantization(part, table))
     yield from refused
     try:
-        scheme = None if refused else quantization.scheme_of(parsed.named[name])
+        scheme = None if refused else scheme_of(parsed.named[name])
     except FormatError as error:
         yield Finding.of(error)
         return
@@ -222,14 +223,14 @@ def _quantization(part: Part, tensor: flatbuffers.Record) -> Iterator[Finding]:
         return
     details, (scales, zero_points), axis = (
         table["details"],
-        quantization.scale_counts(table),
+        scale_counts(table),
         table["quantized_dimension"],
     )
     member, cause = "details", None
-    if table["details_type"] == quantization.BLOCKWISE:
+    if table["details_type"] == BLOCKWISE:
         if details is None or len(details["block_shape"]) not in (0, len(shape)):
             cause = "is missing, or its blocks have another rank than the tensor"
-    elif table["details_type"] == quantization.MULTI_AXIS:
+    elif table["details_type"] == MULTI_AXIS:
         if details is None or not details["quantized_dimensions"]:
             cause = "is missing, or names no axis"
     elif scales and zero_points != scales:

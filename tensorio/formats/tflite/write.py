@@ -13,7 +13,7 @@ from tensorio.codecs import zipped
 from tensorio.errors import Error
 from tensorio.formats.archive import write as archives
 from tensorio.formats.archive.read import Member
-from tensorio.formats.tflite import precision, quantization, sparsity
+from tensorio.formats.tflite import precision, scales, sparsity
 from tensorio.formats.tflite.constants import Part
 from tensorio.formats.tflite.draft import Draft
 from tensorio.formats.tflite.options import WriteOptions
@@ -89,7 +89,7 @@ def _repacked(bundle: Bundle, member: Member, data: fields.Payload) -> zipped.Pa
 def _refuse_stale_codes(changes: Changes, base: TFLite) -> None:
     edited = {old.site[:3]: old.name for old, _ in changes.edits}
     for old, new in changes.edits:
-        scheme = quantization.scheme_of(old) if new.site and new.site.scaled else None
+        scheme = scales.scheme_of(old) if new.site and new.site.scaled else None
         for index in scheme.parameters if scheme else ():
             if holder := edited.get((old.site.part, old.site.subgraph, index)):
                 raise Error(
