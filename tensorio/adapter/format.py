@@ -129,6 +129,8 @@ class Format(Generic[P]):
     ReadOptions: ClassVar[type] = NoOptions
     WriteOptions: ClassVar[type] = NoOptions
     """Dataclasses whose fields are the format's options, in the library and as the command's flags."""
+    quantizer: ClassVar[str] = "a tool of the framework that loads them, such as torchao or llm-compressor"
+    """What users are sent to if `WriteOptions` has no `quantize`."""
     weights_only: ClassVar[bool] = False
     """Whether a file is just named arrays, so that tensors can be added, reshaped and removed."""
     dtypes: ClassVar[Collection[str]] = ()

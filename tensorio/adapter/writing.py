@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from tensorio import codecs
 from tensorio.adapter import casting, checksums, refusals, replacing
 from tensorio.adapter.format import Files, codes_and_scales
-from tensorio.adapter.options import CastOptions, made
+from tensorio.adapter.options import CastOptions, made, names_of
 from tensorio.adapter.parsed import Changes, Parsed
 from tensorio.adapter.registry import AnyFormat
 from tensorio.errors import CastError, Error, FormatError
@@ -55,6 +55,8 @@ def _files(format: AnyFormat, name: str, changes: Changes, base: Parsed | None, 
         options = dict(options)
         wish = CastOptions(options.pop("dtype", None), options.pop("keep", None) or ())
         changes = changes.with_tensors([_storable(t, format) for t in casting.with_dtype(changes.tensors, wish)])
+    if options.get("quantize") and "quantize" not in names_of(format.WriteOptions):
+        raise Error(f"tensorio does not quantize {format.name} files; use {format.quantizer}")
     given: object = made(format.WriteOptions, options, f"saving {format.name}")
     with Paused():
         return format.write(name, changes, base, given)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tensorio
+from tensorio import fuzz
 from tests.support import write_files
 from tests.support.onnx_models import (
     from_array,
@@ -54,7 +55,7 @@ def test_onnx_weights_in_every_place_are_quantized_and_restored(tmp_path, type, 
     assert {name for name, dtype in stored_as(small).items() if dtype == type} == {"raw", "typed", "constant", "inner"}
     assert 0 < error(output(small), output(source)) < most_error
     assert not tensorio.check(small).findings
-    assert not tensorio.diff(source, small).unexplained
+    assert tensorio.diff(source, small).same
 
     tensorio.convert(small, back := tmp_path / "back.onnx", dequantize=True)
     assert stored_as(back) == stored_as(source)
@@ -134,6 +135,18 @@ def test_float16_weights_are_quantized_behind_a_cast_or_without(tmp_path):
         tensorio.convert(small, back := tmp_path / "back.onnx", dequantize=True)
         assert (stored_as(small)["w"], stored_as(back)) == ("int8", {"w": restored})
         assert max(error(run(path, x), run(source, x)) for path in (small, back)) < 0.05
+
+
+@pytest.mark.parametrize("type", ["int8", "int4"])
+def test_update_gives_what_quantizing_the_new_weights_would(tmp_path, type):
+    old, new = weights(64, 64) / 8, weights(64, 64, seed=1) / 4
+    for name, matrix in {"old": old, "new": new}.items():
+        tensorio.convert(dense(tmp_path / "m.onnx", w=matrix), tmp_path / f"{name}.onnx", quantize=type)
+    tensorio.update(tmp_path / "old.onnx", {"fc": new.T}, updated := tmp_path / "up.onnx", like={"fc": old.T})
+    step = np.abs(new).max(0) / {"int8": 127, "int4": 7}[type]
+    assert (np.abs(tensorio.load(updated, dequantize=True)["w"] - new) <= 0.51 * step).all()
+    x = weights(2, 3, 64) / 8
+    assert error(run(updated, x), run(tmp_path / "new.onnx", x)) < {"int8": 0.03, "int4": 0.25}[type]
 
 
 def exported(path):
@@ -262,10 +275,14 @@ def test_tflite_is_quantized_and_restored(tmp_path, before):
     tensorio.convert(source, small := tmp_path / "q.tflite", quantize="int8")
     assert {name for name, it in stored_as(small).items() if it == "int8"} == {"kernel", "depthwise", "matrix"}
     assert not tensorio.check(small).findings
-    assert not tensorio.diff(source, small).unexplained
+    assert tensorio.diff(source, small).same
     (expected,), (found,) = run(source.read_bytes()), run(small.read_bytes())
     assert 0 < error(found, expected) < 0.06
     assert error(run(small.read_bytes(), resolver=interpreter.OpResolverType.BUILTIN_REF)[0], found) < 1e-4
+
+    doubled = {"matrix": 2 * tensorio.load(source)["matrix"].astype(np.float32)}
+    tensorio.update(small, doubled, updated := tmp_path / "up.tflite")
+    assert error(run(updated.read_bytes())[0], 2 * expected) < 0.06
 
     tensorio.convert(small, back := tmp_path / "back.tflite", dequantize=True)
     assert stored_as(back)["kernel"] == "float32"
@@ -299,7 +316,7 @@ def test_gguf_is_quantized_as_llama_cpp_does_it(tmp_path, type):
     }
     assert found.metadata == expected.metadata
     assert runs(ours)
-    assert not tensorio.diff(source, ours).unexplained
+    assert tensorio.diff(source, ours).same
 
 
 def test_gguf_keeps_floats_where_llama_cpp_needs_them(tmp_path):
@@ -315,3 +332,11 @@ def test_gguf_keeps_floats_where_llama_cpp_needs_them(tmp_path):
     assert tensorio.open(tmp_path / "again.gguf").tensors["output.weight"].encoding == "Q4_0"
     with pytest.raises(tensorio.CastError, match=r"'a\.weight': Q8_0 cannot hold"):
         tensorio.save(path, {"a.weight": np.full((4, 64), np.inf, np.float32)}, quantize="Q8_0")
+
+
+@pytest.mark.parametrize(
+    ("format", "tool"), [("ncnn", "ncnn2int8"), ("sentis", "ModelQuantizer"), ("torch", "torchao")]
+)
+def test_other_formats_name_the_tool_that_can(format, tool):
+    with pytest.raises(tensorio.Error, match=tool):
+        tensorio.open(fuzz.example(format, 0).files).to_bytes(quantize="int8")

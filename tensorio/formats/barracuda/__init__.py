@@ -33,6 +33,7 @@ class BarracudaFormat(GraphFormat[Barracuda]):
     suffixes = SUFFIXES[name]
     signature = rb"[\x10-\x14]\0{7}"
     WriteOptions = CastOptions
+    quantizer = "`dtype='float16'`, as Barracuda has no integer weights"
     model = BarracudaModel
 
     def read(self, reader: Reader, options: object) -> Barracuda:

@@ -42,6 +42,7 @@ class NcnnFormat(GraphFormat[Ncnn]):
     signature = read.SIGNATURE
     ReadOptions = options.ReadOptions
     WriteOptions = options.WriteOptions
+    quantizer = "ncnn's `ncnn2table` and `ncnn2int8`"
     model = NcnnModel
 
     def recognises(self, head: bytes, files: Source) -> bool:

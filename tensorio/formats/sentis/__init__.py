@@ -30,6 +30,7 @@ class SentisFormat(GraphFormat[Sentis]):
     schema = sentis.File
     suffixes = SUFFIXES[name]
     WriteOptions = CastOptions
+    quantizer = "`ModelQuantizer.QuantizeWeights` in Unity"
 
     def recognises(self, head: bytes, names: Source) -> bool:
         return re.match(read.LEGACY, head, re.DOTALL) is not None or read.starts_with_program(head)
