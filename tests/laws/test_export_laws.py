@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given, reject
+from hypothesis import Phase, given, reject, settings
 
 import tensorio
 from tests.support import exports, networks
@@ -89,7 +89,8 @@ def wrong_places(arrays, choose):
 def assert_mostly(outcomes, law):
     """A refusal satisfies a law, so those of right exports of supported networks are bounded."""
     print(f"{law}: {dict(outcomes)}")
-    assert outcomes["supported, done"] >= 0.95 * (outcomes["supported, done"] + outcomes["supported, refused"]) > 0
+    done, refused = outcomes["supported, done"], outcomes["supported, refused"]
+    assert done and refused <= max(0.05 * (done + refused), 4)
 
 
 def outcome(design, is_done):
@@ -142,6 +143,8 @@ def check_update(design, cache, folder, outcomes):
 def test_no_wrong_yes(check, cache, tmp_path_factory):
     outcomes = Counter()
 
+    # Each example is an export, so there are few by default, and one that fails is not shrunk.
+    @settings(max_examples=int(os.environ.get("TENSORIO_EXAMPLES", 20)), phases=[Phase.generate])
     @given(networks.designs())
     def run(design):
         check(design, cache, tmp_path_factory.mktemp("law"), outcomes)

@@ -389,3 +389,11 @@ def test_what_depends_on_a_whole_weight_is_not_reused(block, message, tmp_path):
     with pytest.raises(tensorio.Error, match=message):
         new = networks.moved(old, 2, 0.3).state_dict()
         tensorio.update(design.export(old, tmp_path), new, tmp_path / "new.param", like=old.state_dict())
+
+
+def test_a_row_that_equals_another_tensor(tmp_path):
+    design = networks.Design(("token_that_equals_a_position",), 8, 1, True, "torchscript", "")
+    old = design.network()
+    path, new = design.export(old, tmp_path), networks.moved(old, 2, 0.3)
+    tensorio.update(path, new.state_dict(), out := tmp_path / "new.onnx", like=old.state_dict())
+    assert_computes_like(out, new, path, old)

@@ -8,6 +8,7 @@ import hashlib
 import logging
 import shutil
 from pathlib import Path
+from random import Random
 from typing import NamedTuple
 
 import pytest
@@ -167,6 +168,15 @@ def positions(n, pick):
 
 
 @supported
+def token_that_equals_a_position(n, pick):
+    """As in DINOv2. `Design.network` makes the two equal."""
+    table = matrix(POSITIONS + 1, n)[None]
+    return Block(
+        lambda m, x: (x + m.token).tanh() * m.table[:, :1] + m.table[:, 1:], table=table, token=torch.zeros(1, 1, n)
+    )
+
+
+@supported
 def anchors(n, pick):
     grid = torch.arange(POSITIONS * n).reshape(POSITIONS, n) % 5 + 0.5
     return Block(lambda m, x: m.layer(x + grid), layer=nn.Linear(n, n))
@@ -303,7 +313,10 @@ class Design(NamedTuple):
 
         net = nn.Sequential(*((SUPPORTED | UNSUPPORTED)[name](self.width, pick) for name in self.blocks)).eval()
         net.shape = (1, POSITIONS, self.width)
-        return moved(net, self.seed, 0.3) if self.is_trained else net
+        net = moved(net, self.seed, 0.3) if self.is_trained else net
+        for block in (block for block in net if hasattr(block, "token")):
+            block.token.data.copy_(block.table[:, :1])
+        return net
 
     def export(self, net, cache):
         """The path of the export, which is made unless the folder `cache` has it."""
@@ -321,9 +334,10 @@ QUANTIZERS = ("float16", "dynamic", "dynamic per channel", "QDQ", "QDQ per chann
 
 @st.composite
 def designs(draw):
+    blocks = draw(st.lists(st.sampled_from(list(SUPPORTED)), max_size=2))
     # Hypothesis favours the first of some options and repeats its choices; a seeded generator spreads them evenly.
-    random = draw(st.randoms(use_true_random=True))
-    blocks = draw(st.lists(st.sampled_from(list(SUPPORTED)), max_size=2)) + random.choices(list(SUPPORTED), k=2)
+    random = Random(f"{draw(st.integers(0, 1 << 32))}{blocks}")
+    blocks += random.choices(list(SUPPORTED), k=2)
     if random.random() < 0.3:
         blocks[random.randrange(len(blocks))] = random.choice(list(UNSUPPORTED))
     (exporter,) = random.choices(exports.EXPORTERS, [6, 2, 2])

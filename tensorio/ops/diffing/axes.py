@@ -47,34 +47,32 @@ def oriented(pair: Pair, founds: Sequence[Found]) -> list[Found]:
         kept, rejected = [], []
         for proof, order in zip(found.proofs, each, strict=True):
             recipe = proof.recipe
-            if order is _Order.UNKNOWN:
-                kept.append(proof._replace(is_oriented=_needs_no_statement(pair, found.target, recipe)))
-                continue
-            is_sure = _is_stated(pair, found, recipe, shown.get(_kind(pair, found, recipe), set()))
-            is_untouched = _is_untouched(pair, found.target, recipe)
-            if order is _Order.STATED:
-                # Under its own name and in its own shape, a weight is not expected to have moved.
-                has_moved = recipe.shape == found.target.shape and pair.names.source(found.target) and not is_untouched
-                is_oriented = _both_state(pair, found, recipe) if has_moved else is_sure
-                kept.append(proof._replace(is_oriented=is_oriented or _needs_no_statement(pair, found.target, recipe)))
-            elif is_untouched and not _both_state(pair, found, recipe):
-                kept.append(proof._replace(is_oriented=True))
-            elif is_sure and (_Order.STATED in each or recipe.of not in upright):  # else it is tied, and transposed
+            named = pair.names.source(found.target)
+            is_untouched = named is not None and recipe.transform == Transform()
+            # A quantizer keeps the name of a weight that it transposes, which an exporter does not.
+            is_plain = not _is_square(recipe.shape) or (is_untouched and not found.target.scaled)
+            is_sure = order is not _Order.UNKNOWN and _is_stated(pair, found, recipe, shown)
+            if named and recipe.shape == found.target.shape and is_untouched != (order is _Order.STATED):
+                # A weight that kept its name is expected to lie as it did, which here contradicts the custom.
+                is_sure = is_sure and _both_state(pair, found, recipe)
+            is_tied = recipe.of in upright and _Order.STATED not in each  # another layer reads its transpose
+            if is_sure and order is not _Order.STATED and not is_tied:
                 rejected.append(recipe)
             else:
-                kept.append(proof._replace(is_oriented=_needs_no_statement(pair, found.target, recipe)))
+                kept.append(proof._replace(is_oriented=is_plain or (is_sure and order is _Order.STATED)))
         miss = Miss(0.0, rejected[0], _OBJECTION) if rejected and not kept else found.miss
         results.append(found._replace(proofs=tuple(kept), miss=miss))
     return results
 
 
-def _is_stated(pair: Pair, found: Found, recipe: Move, shown: set[_Order]) -> bool:
-    """`shown` is how the weights of this kind lie whose shapes leave no doubt."""
+def _is_stated(pair: Pair, found: Found, recipe: Move, kinds: dict[str, set[_Order]]) -> bool:
+    """`kinds` has how the weights of each kind lie whose shapes leave no doubt."""
     if _both_state(pair, found, recipe):
         return True
     # The exporters that record modules keep the name of a matrix unless they transpose it.
     if found.layer.module and recipe.is_copy and not pair.names.source(found.target) and len(recipe.shape) == 2:
         return _order(pair, found.target, recipe) is not _Order.OPPOSITE
+    shown = kinds.get(_kind(pair, found, recipe), set())
     is_torch_kernel = len(recipe.shape) > 2 and "modules" in (pair.first.layout, pair.second.layout)
     return _Order.OPPOSITE not in shown and (is_torch_kernel or _Order.STATED in shown)
 
@@ -86,14 +84,6 @@ def _both_state(pair: Pair, found: Found, recipe: Move) -> bool:
     return all(
         weight.role or side.layout == "torch" for weight, side in zip((source, found.target), sides, strict=True)
     )
-
-
-def _is_untouched(pair: Pair, target: Weight, recipe: Move) -> bool:
-    return pair.names.source(target) is not None and recipe.transform == Transform()
-
-
-def _needs_no_statement(pair: Pair, target: Weight, recipe: Move) -> bool:
-    return not _is_square(recipe.shape) or _is_untouched(pair, target, recipe)
 
 
 def _order(pair: Pair, target: Weight, recipe: Move) -> _Order:

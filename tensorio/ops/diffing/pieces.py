@@ -21,9 +21,9 @@ from tensorio.ops.diffing.values import Values
 _MOST_TRIED = 64
 """For one target: how many pieces are compared with it in full."""
 _MOST_PIECES = 1024
-"""A piece is at least this share of the whole."""
-_MOST_ELEMENTS = 64
-"""A scalar is sought only in vectors up to this size. In longer ones, some value would equal it by chance."""
+"""How many sources may be joined."""
+_FEW_VALUES, _ROOM = 16, 64
+"""A piece of fewer values, n, is sought among 64n places. Among more, some would fit it by chance."""
 
 
 class _Edges:
@@ -98,7 +98,7 @@ class Pieces:
     def _cuts(self, wanted: Shape, first_axis: int) -> Iterator[tuple[Shape, int, Shape]]:
         """Each shape of sources with an axis along which a piece has as many values as `wanted`, and that piece."""
         count = math.prod(wanted)
-        most = _MOST_ELEMENTS if count == 1 else count * _MOST_PIECES
+        most = count**2 * _ROOM if count < _FEW_VALUES else math.inf
         for shape in self._by_shape:
             size = math.prod(shape)
             for axis in range(first_axis, len(shape)) if count < size <= most else ():

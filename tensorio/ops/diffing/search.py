@@ -171,6 +171,9 @@ class _Deriving:
             if derived.proofs and not aside.is_round(pair.second, target):
                 return derived._replace(may_be_constant=False)
             return derived
+        has_own_name = pair.names.source(target) and pair.uses[target] == 1
+        if pair.second.graph and target.kind == "float" and not (target.role or has_own_name):
+            found = self._with_pieces(found)
         sources = [pair.first.weights[name] for name in sorted(found.sources)]
         lacks_bias = len(others) == 1 and not (others[0].proofs or others[0].may_be_constant)
         if (
@@ -190,6 +193,20 @@ class _Deriving:
                 return found._replace(proofs=tuple(folds))
         own = [recipe for source in sources for recipe in self._scaling.reparametrized(source)]
         return found._replace(proofs=tuple(proof for proof in proofs if proof.recipe.of in own) or found.proofs)
+
+    def _with_pieces(self, found: Found) -> Found:
+        """A row of a table may equal another tensor, as DINOv2's first position does its class token."""
+        pair = self._pair
+        pieces = pair.tried(found.layer, found.target, self._pieces.split(pair.second.values(found.target)), 0).proofs
+
+        def is_held_by_name(recipe: Move) -> bool:
+            """The graph would read such a tensor itself, and not a copy of it."""
+            source = pair.first.weights[recipe.sources[0]]
+            is_elsewhere = source in pair.names.named and source is not pair.names.source(found.target)
+            return is_elsewhere and recipe.transform == Transform()
+
+        copies = [proof for proof in found.proofs if not (pieces and is_held_by_name(proof.recipe))]
+        return found._replace(proofs=(*copies, *pieces))
 
     def _alone(self, found: Found) -> Found:
         """Try one kind of recipe after another on a target that is no copy."""
