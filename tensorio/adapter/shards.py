@@ -46,9 +46,10 @@ def numbered_like(name: str) -> list[str]:
 
 
 def regrouped(files: Sequence[str], stored: Iterable[Tensor], tensors: Iterable[Tensor]) -> dict[str, list[Tensor]]:
-    """The tensors of each file. One stays in the file that its name was `stored` in; new ones go into the last."""
+    """The tensors of each file. One stays where its name or its bytes were `stored`; new ones go into the last."""
     homes = {tensor.name: tensor.file for tensor in stored}
     groups: dict[str, list[Tensor]] = {name: [] for name in files}
     for tensor in tensors:
-        groups[homes.get(tensor.name) or files[-1]].append(tensor)
+        home = homes.get(tensor.name, tensor.file)
+        groups[home if home and home in groups else files[-1]].append(tensor)
     return groups

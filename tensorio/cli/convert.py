@@ -3,6 +3,8 @@
 examples:
   tensorio convert policy.nn policy.safetensors
   tensorio convert model.json convs.safetensors --layout torch --include 'conv*'
+  tensorio convert parallel.pth plain.pth --rename 'module.*=*'
+  tensorio convert base/ merged/model.safetensors --lora adapter/
   tensorio convert a.param b.param --dtype float16
   tensorio convert model.json small/model.json --quantize uint8 --shard-size 1MiB
   tensorio convert model.onnx out/model.onnx --external one
@@ -30,6 +32,7 @@ def arguments(parser: ArgumentParser) -> None:
         "--dequantize", action="store_true", help="turn quantized tensors into the floats that they stand for"
     )
     options.add_selection(parser, "write the weights in PyTorch's axis order")
+    options.add_adjustments(parser, "the model")
     common.add_open_options(parser)
     common.add_force(parser)
     verify.add_gate(parser, "against the source")
@@ -40,7 +43,7 @@ def run(args: Namespace) -> int:
     given = options.format_options(args) | options.selection(args) | common.open_options(args)
     outcomes: list[object] = []
     given |= {"keep": args.keep, "dequantize": args.dequantize, "outcome": outcomes.append}
-    given |= verify.gate(args, against_source=True)
+    given |= options.adjustments(args) | verify.gate(args, against_source=True)
     format = args.format
     if format and ":" in format:  # a plugin may be the format of either side
         given["source_format"] = common.format_for(args.model, format)

@@ -4,6 +4,7 @@ examples:
   tensorio diff model.safetensors model.onnx
   tensorio diff last.ckpt model.param --select state_dict --subset
   tensorio diff model.safetensors model.onnx --scaled '*.q_proj.*'
+  tensorio diff last.pth model.safetensors --shapes --rename 'module.*=*'
   tensorio diff before.param after.param --atol 1e-6 --json
 """
 
@@ -20,6 +21,7 @@ import tensorio
 from tensorio.cli import common, options
 from tensorio.errors import printable
 from tensorio.model import counted
+from tensorio.ops.renaming import prefix_rule, suggestion
 
 if TYPE_CHECKING:
     from tensorio.ops.diffing import Difference, Match, Unexplained
@@ -35,6 +37,8 @@ def arguments(parser: ArgumentParser) -> None:
     options.add_select(parser)
     options.add_patterns(parser)
     add_scaled(parser)
+    parser.add_argument("--shapes", action="store_true", help="compare only names and shapes, as load_state_dict does")
+    options.add_adjustments(parser, "the first")
     parser.add_argument("--atol", type=float, default=0.0, help="allow this much error besides the formats' precision")
     parser.add_argument("--all", action="store_true", help="also list plain copies, and what was set aside")
     parser.add_argument("--weights-a", metavar="FILE", help="ncnn: the .bin, if it is not named like the .param")
@@ -50,20 +54,29 @@ def add_scaled(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
+    from tensorio.ops.diffing import is_misfit
+
     with ExitStack() as stack:
         first, second = (
-            stack.enter_context(common.opened(model, args, weights=weights))
+            stack.enter_context(common.opened(model, args, weights=weights, header_only=args.shapes))
             for model, weights in ((args.a, args.weights_a), (args.b, args.weights_b))
         )
-        choice = {"select": args.select, "include": args.include, "exclude": args.exclude}
+        choice = {"select": args.select, "include": args.include, "exclude": args.exclude, "shapes": args.shapes}
+        choice |= options.adjustments(args)
         result = tensorio.diff(first, second, atol=args.atol, subset=args.subset, scaled=args.scaled, **choice)
     result.matches.sort(key=_worst_first)
-    result.unexplained.sort(key=_worst_first)
+    result.unexplained.sort(key=lambda item: (not is_misfit(item), _worst_first(item)))
+    rule = None if args.rename or (result.same and not result.unplaced) else _prefix_rule(result)
     if args.json:
         common.print_json({"same": result.same, "unplaced": len(result.unplaced), **result._asdict()})
     else:
-        _print(result, args.all)
+        _print(result, args.all, rule)
     return 0 if result.same else 1
+
+
+def _prefix_rule(result: Difference) -> tuple[str, str] | None:
+    items: list[Match | Unexplained] = [*result.matches, *result.unexplained]
+    return prefix_rule({it.a: None for it in items if it.a}, {it.b: None for it in items if it.b})
 
 
 def _worst_first(item: Match | Unexplained) -> float:
@@ -78,7 +91,7 @@ class _Row(NamedTuple):
     text: str
 
 
-def _print(result: Difference, everything: bool) -> None:
+def _print(result: Difference, everything: bool, rule: tuple[str, str] | None) -> None:
     shown = [match for match in result.matches if everything or match.a != match.b or match.recipe != "none"]
     _table("recipe", [_Row(m.a, m.b, m.error, m.relative, m.recipe) for m in shown], in_full=everything)
     _table("set aside", [_Row(item.a, item.b, None, None, item.reason) for item in result.set_aside if everything])
@@ -93,6 +106,8 @@ def _print(result: Difference, everything: bool) -> None:
             f"{counted(len(result.unplaced), 'tensor')} matched by value alone: nothing shows that each is in its "
             "place. To be sure of what the model computes, run `tensorio verify`."
         )
+    if rule:
+        print(common.in_flags(f"The {suggestion(*rule)}"))
     print(f"{len(result.matches):,} matched{within}, {len(result.unexplained):,} unexplained{aside}")
 
 

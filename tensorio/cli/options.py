@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from tensorio import formats as formats  # which makes the built-in ones known to the registry
 from tensorio.adapter import registry
+from tensorio.errors import Error
 
 Side = Literal["ReadOptions", "WriteOptions"]
 _PREFIX = "format_option_"
@@ -29,6 +30,28 @@ def add_patterns(parser: ArgumentParser) -> None:
     for name, verb in (("--include", "take only"), ("--exclude", "leave out")):
         text = f"{verb} the tensors whose names match; may be repeated"
         parser.add_argument(name, action="append", default=[], metavar="PATTERN", help=text)
+
+
+def add_adjustments(parser: ArgumentParser, whose: str) -> None:
+    text = f"rename tensors of {whose}, as in 'module.*=*'; may be repeated, and the first rule that matches wins"
+    parser.add_argument("--rename", action="append", default=[], type=_rule, metavar="OLD=NEW", help=text)
+    text = f"merge this adapter, a PEFT folder or a single file, into {whose}; may be repeated"
+    parser.add_argument("--lora", action="append", metavar="ADAPTER", help=text)
+    text = "multiply what the adapters add; give it once, or once for each"
+    parser.add_argument("--lora-scale", action="append", type=float, metavar="FACTOR", help=text)
+
+
+def _rule(text: str) -> list[str]:
+    if text.count("=") != 1:
+        raise ArgumentTypeError(f"{text!r} is not OLD=NEW, as in 'module.*=*'")
+    return text.split("=")
+
+
+def adjustments(args: Namespace) -> dict[str, Any]:
+    rules = dict(args.rename)
+    if len(rules) < len(args.rename):
+        raise Error("two rules of --rename have the same left side")
+    return {"rename": rules, "lora": args.lora, "lora_scale": args.lora_scale}
 
 
 def selection(args: Namespace) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 examples:
   tensorio update policy.nn tuned.safetensors -o tuned.nn
   tensorio update model.onnx tuned.pt --like exported.pt -o tuned.onnx
+  tensorio update model.onnx base/ --like base/ --lora adapter/ -o tuned.onnx
   tensorio update model.json tuned.safetensors -o tuned/model.json --layout torch --exclude 'optimizer.*'
 """
 
@@ -28,6 +29,7 @@ def arguments(parser: ArgumentParser) -> None:
     options.add_selection(parser, "the weights are in PyTorch's axis order")
     options.add_format_options(parser, "ReadOptions")
     common.add_plugin(parser)
+    options.add_adjustments(parser, "the weights")
     common.add_open_options(parser)
     common.add_force(parser)
     verify.add_gate(parser, "against --expect if that is given")
@@ -37,7 +39,7 @@ def arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int:
     given = options.selection(args) | common.open_options(args) | {"like": args.like, "dtype": args.dtype}
     given["scaled"] = args.scaled
-    given |= verify.gate(args, against_source=False)
+    given |= options.adjustments(args) | verify.gate(args, against_source=False)
     with (
         common.opened(args.model, args, **options.format_options(args)) as model,
         common.progress_bar("Writing") as progress,

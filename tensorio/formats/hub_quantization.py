@@ -10,13 +10,13 @@ from functools import partial
 from typing import Any
 
 from tensorio import codecs
+from tensorio.adapter import hub_config
 from tensorio.adapter.computed import by_rows
 from tensorio.adapter.format import Scaled
 from tensorio.codecs import Array
 from tensorio.codecs.grouped import Grouped
 from tensorio.errors import Error, FormatError
 from tensorio.files.source import Source
-from tensorio.formats import hub_config
 from tensorio.formats.hub_schemes import SCHEMES, Layer, Packed, Scheme, Undecodable
 from tensorio.tensor import Tensor
 

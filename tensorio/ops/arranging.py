@@ -1,17 +1,36 @@
-"""A model's tensors as `load` and `convert` are asked for them: dequantized, in a layout, one branch."""
+"""A model's tensors as `load` and `convert` are asked for them: dequantized, in a layout, one branch, adjusted."""
 
 from __future__ import annotations
 
 import copy
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from tensorio.adapter import roles
 from tensorio.adapter.binding import reread
-from tensorio.adapter.format import Scaled
+from tensorio.adapter.format import Scaled, codes_and_scales
 from tensorio.adapter.names import branch, selected
 from tensorio.adapter.options import Patterns
 from tensorio.errors import Error
 from tensorio.model import Model, counted
+from tensorio.ops import lora
+from tensorio.ops.renaming import Rules, new_names, renamed
 from tensorio.tensor import Tensor
+
+
+class Adjustments(NamedTuple):
+    """What `load`, `convert`, `diff` and `update` do to a checkpoint first."""
+
+    rename: Rules | None = None
+    lora: lora.Adapters | None = None
+    lora_scale: float | Sequence[float] | None = None
+
+    @property
+    def are_asked(self) -> bool:
+        return bool(self.rename) or self.lora is not None
+
+
+UNADJUSTED = Adjustments()
 
 
 def arranged(
@@ -21,17 +40,61 @@ def arranged(
     dequantize: bool,
     include: Patterns = (),
     exclude: Patterns = (),
+    adjustments: Adjustments = UNADJUSTED,
 ) -> list[Tensor]:
-    """Values are moved and decoded when they are used."""
+    """Values are moved, decoded and merged when they are used. `include` and `exclude` see the new names."""
     scaled = quantized_in(model) if dequantize else {}
     tensors = _dequantized(model, layout, scaled) if scaled else roles.arranged(model, layout)
-    tensors = selected(branch(tensors, select), include, exclude)
-    names = (stored_name(tensor, select) for tensor in tensors)
-    if refused := [name for name in names if name in scaled and scaled[name].refusal]:
+    tensors = adjusted(branch(tensors, select), model, adjustments, dequantize)
+    tensors, scaled = selected(tensors, include, exclude), as_named(scaled, select, adjustments.rename)
+    if refused := [tensor.name for tensor in tensors if tensor.name in scaled and scaled[tensor.name].refusal]:
         first, *rest = refused
         others = f". Nor can {counted(len(rest), 'other tensor')}, such as {rest[0]!r}" if rest else ""
         raise Error(f"tensor {first!r} cannot be dequantized: {scaled[first].refusal}{others}")
     return tensors
+
+
+def adjusted(
+    tensors: list[Tensor],
+    model: Model | None,
+    adjustments: Adjustments,
+    dequantize: bool = False,
+    every_rule: bool = True,
+) -> list[Tensor]:
+    """Tensors, of `model` unless they are plain arrays, renamed and merged."""
+    if adjustments.are_asked and model is not None and not model.binding.parsed.weights_only:
+        raise Error(
+            f"`rename=` and `lora=` are for models that hold only weights, and this {model.format} model has a graph. "
+            "Convert it to .safetensors first, or write a checkpoint into it with `tensorio.update`"
+        )
+    names = new_names((tensor.name for tensor in tensors), adjustments.rename, every_rule)
+    adapters = lora.adapters_of(adjustments.lora, adjustments.lora_scale)
+    if not adapters:
+        return renamed(tensors, names)
+    if model is not None and not dequantize and (quantized := quantized_in(model)):
+        raise lora.needs_floats(next(iter(quantized)))
+    try:
+        return renamed(lora.merged(tensors, adapters, dequantize), names)
+    except lora.NoPlaceError:
+        if not names:
+            raise
+    return lora.merged(renamed(tensors, names), adapters, dequantize)  # the adapter goes by the new names
+
+
+def as_named(scaled: dict[str, Scaled], select: str | None, rules: Rules | None) -> dict[str, Scaled]:
+    """The quantized tensors of the branch `select`, and their parameters, by their names there after renaming."""
+    prefix = "" if select is None else select.removesuffix(".") + "."
+    names = new_names((name.removeprefix(prefix) for name in codes_and_scales(scaled)), rules, every_rule=False)
+
+    def called(name: str) -> str:
+        name = name.removeprefix(prefix)
+        return names.get(name, name)
+
+    return {
+        called(name): item._replace(parameters=list(map(called, item.parameters)))
+        for name, item in scaled.items()
+        if name.startswith(prefix)
+    }
 
 
 def stored_name(tensor: Tensor, select: str | None) -> str:

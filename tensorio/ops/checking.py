@@ -17,7 +17,7 @@ from tensorio.files.local import Access
 from tensorio.files.saving import Progress
 from tensorio.files.source import PathLike, Source, SourceLike
 from tensorio.model import Model
-from tensorio.ops import hollow, ignoring, scanning
+from tensorio.ops import hollow, ignoring, renaming, scanning
 from tensorio.ops.diagnosis.advice import ADVICE
 from tensorio.ops.diagnosis.causes import Diagnosis
 from tensorio.ops.finding import Survey
@@ -27,7 +27,7 @@ REPAIRABLE = "`tensorio repair` can fix this"
 KINDS = {*ADVICE, "byte-order", "changed", "dangling-edge", "interrupted-save", "runtime-rule", "shard-size"}
 KINDS |= {"undecodable", "unknown-layer", "unreadable", "unsupported-format", "unsupported-version", "wrong-count"}
 KINDS |= {"custom-operator", "limit", "not-checked", "not-decoded", "pickle-imports", "repeated-weights"}
-KINDS |= {"stale-copy", "unity-layout"}
+KINDS |= {"stale-copy", "unity-layout", "wrapper-prefix"}
 """The kinds of the findings and notes of the built-in formats."""
 _LEVELS_UP = 2
 
@@ -240,6 +240,8 @@ def _report_on(model: Model, float16: bool, progress: Progress | None) -> Report
     if named and model.format not in named and suffix and suffix not in registry.VAGUE_SUFFIXES:
         message = f"is named as {named[0]}, but its content is {model.format}; only a loader of that will take it"
         report.notes.append(Note("runtime-rule", message, report.source))
+    if model.binding.parsed.weights_only:
+        report.notes.extend(renaming.wrapper_notes(model, report.source))
     for finding in (*hollow.findings(model), *scanning.findings(model, float16, progress)):
         (report.notes if isinstance(finding, Note) else report.findings).append(finding)
     # A file that has changed fails for each of its tensors, and that is one fault.

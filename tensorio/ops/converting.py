@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from typing import Any
 
@@ -21,9 +21,11 @@ from tensorio.files.saving import Progress, Target
 from tensorio.files.source import Source, SourceLike
 from tensorio.host.collector import Paused
 from tensorio.model import Model, counted
-from tensorio.ops.arranging import arranged, quantized_in, stored_name
+from tensorio.ops.arranging import Adjustments, arranged, as_named, quantized_in, stored_name
+from tensorio.ops.lora import Adapters
 from tensorio.ops.opening import as_mapping, open_taking
 from tensorio.ops.outcome import Outcome, precision, worst_error
+from tensorio.ops.renaming import Rules
 from tensorio.tensor import Tensor
 
 
@@ -54,7 +56,7 @@ def save(
         _create(output, target, listed, metadata, options, None)
     elif target.name != tensors.format:
         listed = _exported(tensors, list(tensors.current().values()))
-        options = _sparing(options, listed, None, {} if dtype is None else quantized_in(tensors))
+        options = _sparing(options, listed, {} if dtype is None else quantized_in(tensors))
         _create(output, target, listed, metadata, options, tensors)
     else:
         with copy.copy(tensors) as model:
@@ -74,6 +76,9 @@ def convert(
     include: Patterns = (),
     exclude: Patterns = (),
     dequantize: bool = False,
+    rename: Rules | None = None,
+    lora: Adapters | None = None,
+    lora_scale: float | Sequence[float] | None = None,
     overwrite: bool | None = None,
     progress: Progress | None = None,
     outcome: Callable[[Outcome], object] | None = None,
@@ -82,9 +87,9 @@ def convert(
     """Write a model under a new name, in the format that the name or `format` says.
 
     Within one format everything is kept. Between formats only the weights are, so the target must be a format that
-    needs no graph. Values are streamed. `layout`, `select` and `dequantize` are as in `load`. `include` and `exclude`
-    choose tensors by name or pattern. `outcome` is called with the sizes and the worst error, after a second pass.
-    The options of `open` apply to the source; the rest is as in `save`.
+    needs no graph. Values are streamed. `layout`, `select`, `dequantize`, `rename` and `lora` are as in `load`.
+    `include` and `exclude` choose tensors by their new names, or by patterns. `outcome` is called with the sizes and
+    the worst error, after a second pass. The options of `open` apply to the source; the rest is as in `save`.
     Returns the names of the tensors that `layout` left as stored, because their role is unknown.
     """
     options["dtype"] = dtype
@@ -93,31 +98,38 @@ def convert(
         opened = copy.copy(source) if isinstance(source, Model) else open_taking(source, options)
         model = original = stack.enter_context(opened)
         target = _target_format(path, format, model.format)
-        tensors = arranged(model, layout, select, dequantize, include, exclude)
-        if target.name == model.format and (part := _extracted(model, select, include, exclude)) is not None:
-            model, select = stack.enter_context(part), None
-            tensors = arranged(model, layout, select, dequantize)
+        adjustments = Adjustments(rename, lora, lora_scale)
+        # Adjustments need all tensors, so the choice among them then comes afterwards.
+        early, late = (((), ()), (include, exclude)) if adjustments.are_asked else ((include, exclude), ((), ()))
+        if target.name == model.format and (part := _extracted(model, select, *early)) is not None:
+            model, select, (include, exclude) = stack.enter_context(part), None, late
+        tensors = arranged(model, layout, select, dequantize, include, exclude, adjustments)
         is_new = target.name != model.format or bool(select)
         _require_use_for_keep(options, dequantize and not is_new and "dequantize" in names_of(target.WriteOptions))
         options = casting.keeping_by_module(options, tensors, model.binding.parsed)
-        left = roles.unarranged(model, [tensor.name for tensor in tensors]) if layout and not select else []
+        left = roles.unarranged(model, [t.name for t in tensors if t.name in model]) if layout and not select else []
         scaled = quantized_in(model) if dtype is not None and not dequantize else {}
+        scaled = as_named(scaled, select, rename)
+        if is_new or rename:
+            options = _sparing(options, tensors, scaled)
         origin: Binding | AnyFormat
         if is_new:
-            options = _sparing(options, tensors, select, scaled)
             tensors = _exported(model, tensors)
             metadata = roles.layout_record(target, layout, roles.comes_from_torch(model))
             origin, files = target, _create(output, target, tensors, metadata, options, model)
         else:
+            if adjustments.are_asked:
+                _adopt(model, tensors, dequantize)
             _narrow(model, tensors, layout, dequantize, options)
             if dtype is not None:
                 _require_cast(model, options, dequantize)
             origin = model.binding
             files = origin.write(model, path, options, overwrite, progress, original.binding.parsed)
         if outcome:
-            quantized = sum(stored_name(tensor, select) in scaled for tensor in tensors)
+            quantized = sum(tensor.name in scaled for tensor in tensors)
             result = _outcome(model, tensors, origin, files, path, options, dequantize, quantized)
-            outcome(result._replace(size_before=_size_of(original)))
+            done = ["renamed"] * bool(rename) + ["LoRA merged"] * (lora is not None)
+            outcome(result._replace(size_before=_size_of(original), adjusted=", ".join(done)))
         return left
 
 
@@ -180,12 +192,10 @@ def _size_of(model: Model) -> int:
     return sum(file.size for file in model.binding.source.files.values())
 
 
-def _sparing(
-    options: dict[str, Any], tensors: list[Tensor], select: str | None, scaled: Mapping[str, Scaled]
-) -> dict[str, Any]:
+def _sparing(options: dict[str, Any], tensors: list[Tensor], scaled: Mapping[str, Scaled]) -> dict[str, Any]:
     """Options under which a cast leaves codes and their scales as they are."""
     spared = codes_and_scales(scaled)
-    names = [tensor.name for tensor in tensors if stored_name(tensor, select) in spared]
+    names = [tensor.name for tensor in tensors if tensor.name in spared]
     return casting.sparing(options, names) if names else options
 
 
@@ -197,6 +207,19 @@ def _exported(model: Model, tensors: list[Tensor]) -> list[Tensor]:
         shape = shapes.get(tensor.name, tensor.shape)
         exported.append(tensor.renamed(tensor.name, shape if math.prod(shape) == tensor.size else None))
     return exported
+
+
+def _adopt(model: Model, tensors: list[Tensor], dequantize: bool) -> None:
+    """Put renamed and merged tensors into a model, in their order."""
+    stored = dict(model.current())
+    for name, item in ({} if dequantize else quantized_in(model)).items():
+        # Such a scale lies in the tensor's own record, which a new name does not take along.
+        if not item.parameters and any(t is not stored[name] and t.storage is stored[name].storage for t in tensors):
+            raise Error(f"renaming the quantized tensor {name!r} would lose its scale; give `dequantize=True`")
+    model.current().clear()
+    for tensor in tensors:
+        tensor.site = stored[tensor.name].site if tensor.name in stored else None
+        model.put(tensor)
 
 
 def _narrow(model: Model, tensors: list[Tensor], layout: str | None, dequantize: bool, options: dict[str, Any]) -> None:

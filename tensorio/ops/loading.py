@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -20,8 +20,10 @@ from tensorio.files.source import SourceLike
 from tensorio.host import threads
 from tensorio.host.collector import Paused
 from tensorio.model import Model
-from tensorio.ops.arranging import arranged
+from tensorio.ops.arranging import Adjustments, arranged
+from tensorio.ops.lora import Adapters
 from tensorio.ops.opening import using
+from tensorio.ops.renaming import Rules
 from tensorio.schemas import fields
 from tensorio.tensor import PART, Tensor
 
@@ -57,6 +59,9 @@ def load(
     layout: str | None = None,
     select: str | None = None,
     dequantize: bool = False,
+    rename: Rules | None = None,
+    lora: Adapters | None = None,
+    lora_scale: float | Sequence[float] | None = None,
     progress: Callable[[int, int], object] | None = None,
     **options: Any,
 ) -> dict[str, Array]:
@@ -65,12 +70,15 @@ def load(
     layout: with "torch", weights whose role the model states come in PyTorch's axis order.
     select: one branch of a nested checkpoint, such as "state_dict", without that prefix.
     dequantize: integers that are stored beside a scale come as the float32 values that they stand for.
+    rename: rules such as {"module.*": "*"}. The first that matches a name wins.
+    lora: an adapter to merge, or a list of them. `lora_scale` multiplies what they add.
     progress: for a URL, called with the bytes fetched and the bytes in all.
     options: those of `open`.
     """
     # The pause lasts until the model is closed, so that the collector never walks its header.
     with nullcontext() if places.is_url(source) else Paused(), _model_of(source, options) as model:
-        tensors, files = arranged(model, layout, select, dequantize), model.binding.source
+        tensors = arranged(model, layout, select, dequantize, adjustments=Adjustments(rename, lora, lora_scale))
+        files = model.binding.source
         checksums.verify(model.binding.parsed.reader)
         if files.store is None:
             return _copies(tensors)
@@ -102,6 +110,9 @@ def load_steps(
     layout: str | None = None,
     select: str | None = None,
     dequantize: bool = False,
+    rename: Rules | None = None,
+    lora: Adapters | None = None,
+    lora_scale: float | Sequence[float] | None = None,
     **options: Any,
 ) -> Generator[Progress, None, dict[str, Array]]:
     """`load` for a game loop: each `next` works for about `budget` seconds. The last `Progress` has the tensors.
@@ -114,7 +125,7 @@ def load_steps(
         def listed() -> list[Tensor]:
             models.append(opened.enter_context(_model_of(source, options)))
             checksums.verify(models[0].binding.parsed.reader)
-            return arranged(models[0], layout, select, dequantize)
+            return arranged(models[0], layout, select, dequantize, adjustments=Adjustments(rename, lora, lora_scale))
 
         tensors = yield from _waiting(listed, budget, Progress(0, 0))
         opened.enter_context(models[0].binding.source.scheduled((t.payload for t in tensors), small_first=False))

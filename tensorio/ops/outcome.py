@@ -29,9 +29,14 @@ class Outcome(NamedTuple):
     worst_tensor: str | None = None
     reason: str = ""
     """Why tensors have the precision that they had, if that may surprise."""
+    adjusted: str = ""
+    """What was done besides, in words."""
 
     def __str__(self) -> str:
         text = f"{byte_size(self.size_before)} -> {byte_size(self.size_after)}; "
+        if self.adjusted and not self.changed:
+            return text + self.adjusted
+        text += f"{self.adjusted}; then " if self.adjusted else ""
         if not self.changed:
             return text + f"no tensor changed: {self.reason}"
         text += f"{self.changed:,} of {counted(self.tensors, 'tensor')} changed; "

@@ -68,11 +68,11 @@ def test_same_names_that_differ_are_reported_with_the_error():
     result = tensorio.diff({"q": a, "k": b, "t": a, "s": a, "left": a[0]}, {"q": b, "k": a, "t": a.T + 1, "s": a[:2]})
     error = pytest.approx(np.abs(a - b).max())
     expected = [
+        ("s", "s", None),
+        ("left", None, None),
         ("q", "q", error),
         ("k", "k", error),
         ("t", "t", pytest.approx(1)),
-        ("s", "s", None),
-        ("left", None, None),
     ]
     assert [(item.a, item.b, item.error) for item in result.unexplained] == expected and not result.matches
     assert pickle.loads(pickle.dumps(result)) == result

@@ -6,7 +6,7 @@ keeps each one that gives every value of its tensor (`pair`, `proof`). `results`
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -14,12 +14,16 @@ import numpy as np
 
 from tensorio.adapter.names import matching
 from tensorio.adapter.options import Patterns
+from tensorio.adapter.roles import Transform
 from tensorio.errors import Error
 from tensorio.host.collector import Paused
+from tensorio.ops.arranging import Adjustments
 from tensorio.ops.diffing.pair import Pair
 from tensorio.ops.diffing.results import Difference, Match, SetAside, Unexplained, collected, in_order_of
 from tensorio.ops.diffing.search import search
-from tensorio.ops.diffing.sides import Side, Weights, sides_of
+from tensorio.ops.diffing.sides import Listing, Side, Weights, listings_of
+from tensorio.ops.lora import Adapters
+from tensorio.ops.renaming import Rules
 
 __all__ = ["Difference", "Match", "SetAside", "Unexplained", "diff"]
 
@@ -34,6 +38,10 @@ def diff(
     include: Patterns | None = None,
     exclude: Patterns | None = None,
     scaled: Patterns | None = None,
+    shapes: bool = False,
+    rename: Rules | None = None,
+    lora: Adapters | None = None,
+    lora_scale: float | Sequence[float] | None = None,
     **options: Any,
 ) -> Difference:
     """Find how each tensor of `b` is made of tensors of `a`. Each is a source, a model, or names with arrays.
@@ -41,12 +49,20 @@ def diff(
     A match may differ by the precision of its coarser side, by the arithmetic of its recipe, and by `atol`.
     With `subset`, `a` may hold more. `select` takes one branch of a checkpoint. `include` and `exclude` choose, by
     their names on either side, the tensors that the verdict is about. `scaled` names those that the model's code
-    multiplies by a constant. `options` are those of `open`.
+    multiplies by a constant. With `shapes`, only headers are read, and names and shapes must agree, as for
+    `load_state_dict`. `rename` and `lora` are as in `load`, and apply to `a`. `options` are those of `open`.
     """
     if not atol >= 0:
         raise Error(f"atol must be 0 or more, not {atol!r}")
+    if shapes and (atol or scaled):
+        raise Error("`shapes=True` compares no values, so leave out `atol=` and `scaled=`")
+    options = {**options, "header_only": True} if shapes else options
     with ExitStack() as stack, Paused(), np.errstate(all="ignore"):
-        first, second = sides_of(stack, [a, b], select, options)
+        listings = listings_of(stack, [a, b], select, options, Adjustments(rename, lora, lora_scale))
+        if shapes:
+            names = dict.fromkeys(tensor.name for listing in listings for tensor in listing.tensors)
+            return _Choice(names, include, exclude).of(_by_shapes(listings[0], listings[1], subset))
+        first, second = (Side(*listing) for listing in listings)
         names = dict.fromkeys([*first.weights, *second.weights])
         choice, factors = _Choice(names, include, exclude), matching(names, scaled or ())
 
@@ -56,12 +72,40 @@ def diff(
 
         # Recipes lead from a checkpoint to its export, whichever was named first.
         if first.graph and not second.graph and not subset:
-            return _mirrored(compared(second, first), first, second)
+            return _misfits_first(_mirrored(compared(second, first), first, second))
         result = compared(first, second)
         if not (result.same or subset) and first.differs_in_graph(second):  # the first may be the one that folded more
             other_way = compared(second, first)
-            return _mirrored(other_way, first, second) if other_way.same else result
-        return result
+            result = _mirrored(other_way, first, second) if other_way.same else result
+        return _misfits_first(result)
+
+
+def _by_shapes(checkpoint: Listing, model: Listing, subset: bool) -> Difference:
+    given, needed = ({tensor.name: tensor.shape for tensor in side.tensors} for side in (checkpoint, model))
+    result = Difference([], [], [])
+    for name in needed | given:
+        if name not in given:
+            result.unexplained.append(Unexplained(None, name, "missing: only in the second", layer=name))
+        elif name not in needed and subset:
+            result.set_aside.append(SetAside(name, None, "not in the second"))
+        elif name not in needed:
+            result.unexplained.append(Unexplained(name, None, "unexpected: only in the first", layer=name))
+        elif given[name] != needed[name]:
+            reason = f"the shapes {given[name]} and {needed[name]} differ"
+            result.unexplained.append(Unexplained(name, name, reason, layer=name))
+        else:
+            result.matches.append(Match(name, name, Transform(), 0.0, sources=(name,)))
+    return result
+
+
+def is_misfit(item: Unexplained) -> bool:
+    """Whether a tensor is missing, unexpected or of another shape. That matters more than any value."""
+    return item.a is None or item.b is None or item.reason.startswith("the shapes")
+
+
+def _misfits_first(result: Difference) -> Difference:
+    result.unexplained.sort(key=is_misfit, reverse=True)
+    return result
 
 
 class _Choice:

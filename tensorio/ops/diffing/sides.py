@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, ItemsView, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -19,9 +19,10 @@ from tensorio.adapter.names import branch
 from tensorio.files.ranges import File
 from tensorio.files.source import SourceLike
 from tensorio.model import Model
-from tensorio.ops.arranging import scales_of
+from tensorio.ops.arranging import Adjustments, adjusted, as_named, scales_of
 from tensorio.ops.diffing.values import ARITHMETIC, Precision, Values, precision_of
 from tensorio.ops.opening import as_mapping, is_arrays, using
+from tensorio.ops.renaming import Rules, new_names
 from tensorio.schemas import fields
 from tensorio.tensor import Tensor
 
@@ -117,16 +118,25 @@ class Weight:
 
 
 class Side:
-    """`model` is where the tensors come from, unless they are plain arrays. There, their names start with `prefix`."""
+    """`model` is where the tensors come from, unless they are plain arrays.
 
-    def __init__(self, tensors: Sequence[Tensor], model: Model | None = None, prefix: str = "") -> None:
+    There, they lie in the branch `select`, and `rename` has not been applied.
+    """
+
+    def __init__(
+        self,
+        tensors: Sequence[Tensor],
+        model: Model | None = None,
+        select: str | None = None,
+        rename: Rules | None = None,
+    ) -> None:
         self.model = model
-        scales = scales_of(model) if model is not None else {}
-        self.weights = {tensor.name: Weight(tensor, scales.get(prefix + tensor.name)) for tensor in tensors}
-        self.scale_parameters = {name.removeprefix(prefix) for item in scales.values() for name in item.parameters}
+        scales = as_named(scales_of(model), select, rename) if model is not None else {}
+        self.weights = {tensor.name: Weight(tensor, scales.get(tensor.name)) for tensor in tensors}
+        self.scale_parameters = {name for item in scales.values() for name in item.parameters}
         self.graph: Graph | None = None
         self.constants: set[str] = set()
-        if model is not None and not model.binding.parsed.weights_only and not prefix:
+        if model is not None and not model.binding.parsed.weights_only and select is None:
             format, parsed = model.binding.format, model.binding.parsed
             self.graph = parsed.graph if parsed.graph.operators else None
             self.constants = set(format.constants(parsed))
@@ -266,19 +276,43 @@ class Side:
         return roles.recorded_layout(self.model) or ("modules" if roles.comes_from_torch(self.model) else None)
 
 
-def sides_of(
-    stack: ExitStack, sources: Sequence[Weights], select: str | None, options: Mapping[str, Any]
-) -> list[Side]:
-    """Open sources until `stack` closes. `select` is taken from each that has such a branch, and one must."""
+class Listing(NamedTuple):
+    """What a `Side` is made of."""
+
+    tensors: list[Tensor]
+    model: Model | None
+    select: str | None
+    rename: Rules | None = None
+
+
+def listings_of(
+    stack: ExitStack,
+    sources: Sequence[Weights],
+    select: str | None,
+    options: Mapping[str, Any],
+    adjustments: Adjustments,
+    renames_all: bool = False,
+) -> list[Listing]:
+    """Open sources until `stack` closes. `select` is taken from each that has such a branch, and one must.
+
+    The first is adjusted. With `renames_all`, each rule to rename applies to whichever sources it matches.
+    """
     opened = [_opened(stack, source, options) for source in sources]
     prefix = "" if select is None else select.removesuffix(".") + "."
     nested = [bool(prefix) and any(tensor.name.startswith(prefix) for tensor in tensors) for tensors, _ in opened]
     if not any(nested):
         branch(opened[0][0], select)  # which says what branches there are
-    return [
-        Side(branch(tensors, select), model, prefix) if is_nested else Side(tensors, model)
+    listings = [
+        Listing(branch(tensors, select), model, select) if is_nested else Listing(tensors, model, None)
         for (tensors, model), is_nested in zip(opened, nested, strict=True)
     ]
+    if renames_all:  # for the error, if a rule matches nowhere
+        new_names((tensor.name for listing in listings for tensor in listing.tensors), adjustments.rename)
+    for number, listing in enumerate(listings if renames_all else listings[:1]):
+        own = Adjustments(adjustments.rename) if number else adjustments
+        tensors = adjusted(listing.tensors, listing.model, own, every_rule=not renames_all)
+        listings[number] = listing._replace(tensors=tensors, rename=own.rename)
+    return listings
 
 
 def _opened(stack: ExitStack, source: Any, options: Mapping[str, Any]) -> tuple[list[Tensor], Model | None]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -13,8 +14,12 @@ from tensorio.errors import Error
 from tensorio.files.saving import Progress, Target
 from tensorio.files.source import SourceLike
 from tensorio.model import Model
-from tensorio.ops.diffing.sides import Side, Weights, sides_of
+from tensorio.ops.arranging import Adjustments
+from tensorio.ops.diffing.sides import Side, Weights, listings_of
+from tensorio.ops.lora import Adapters
 from tensorio.ops.opening import SOURCE_OPTIONS, using
+from tensorio.ops.renaming import Rules, prefix_rule, suggestion
+from tensorio.ops.updating.refusals import UnknownTensorsError
 from tensorio.ops.updating.storing import Changed, Store
 
 
@@ -29,6 +34,9 @@ def update(
     include: Patterns | None = None,
     exclude: Patterns | None = None,
     scaled: Patterns | None = None,
+    rename: Rules | None = None,
+    lora: Adapters | None = None,
+    lora_scale: float | Sequence[float] | None = None,
     dtype: Any = None,
     overwrite: bool | None = None,
     progress: Progress | None = None,
@@ -41,6 +49,7 @@ def update(
     names and shapes of that, and gets folded, split and joined in the same way. `scaled` is as in `diff`.
     A tensor keeps its dtype and encoding. `dtype` is the plain type for changed ones that were stored in blocks.
     `select`, `include` and `exclude` choose among `weights`. If anything does not fit, nothing is written.
+    `lora` is merged into `weights`, as in `load`. `rename` applies to whichever of `weights` and `like` it matches.
     The other options are those of `open` and of `Model.save`.
     """
     opening = {name: options.pop(name) for name in SOURCE_OPTIONS if name in options}
@@ -52,7 +61,9 @@ def update(
         original = stack.enter_context(using(model, **opening))
         target = Side(list(original.tensors.values()), original)
         store = Store(stack.enter_context(copy.copy(original)), target, dtype)
-        sides = sides_of(stack, [weights] if like is None else [weights, like], select, opening)
+        sources, adjustments = [weights] if like is None else [weights, like], Adjustments(rename, lora, lora_scale)
+        sides = [Side(*listing) for listing in listings_of(stack, sources, select, opening, adjustments, True)]
+        _require_no_prefix(sides[0], target if like is None else sides[1], like is not None)
         if like is None:
             from tensorio.ops.updating.by_name import by_name
 
@@ -66,3 +77,10 @@ def update(
         others = [side.model.binding.parsed for side in sides if side.model is not None]
         store.model.binding.save(store.model, path, options, overwrite, progress, *others)
         return store.changed
+
+
+def _require_no_prefix(new: Side, old: Side, can_rename_old: bool) -> None:
+    if new.weights.keys().isdisjoint(old.weights) and (rule := prefix_rule(new.weights, old.weights)):
+        # A rule that adds a prefix would match the old names too.
+        rule = rule[::-1] if can_rename_old and len(rule[0]) < len(rule[1]) else rule
+        raise UnknownTensorsError(list(new.weights), old.weights, f"The {suggestion(*rule)}")

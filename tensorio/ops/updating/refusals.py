@@ -9,24 +9,25 @@ from tensorio.errors import Error, UnknownTensorError
 
 _MOST_NAMED = 4
 """The first few show the pattern, and the rest are counted."""
+_ADVICE = "Leave them out with `exclude=`. If an exporter renamed them, give what it exported as `like=`"
 
 
 class UnknownTensorsError(UnknownTensorError):
     """Several names that a model does not have."""
 
-    def __init__(self, names: Sequence[str], known: Collection[str]) -> None:
+    def __init__(self, names: Sequence[str], known: Collection[str], advice: str = _ADVICE) -> None:
         super().__init__(names[0], list(known))
         self._names = list(names)
+        self._advice = advice
 
     def __str__(self) -> str:
         lines = [str(UnknownTensorError(name, self._known)) for name in self._names[:_MOST_NAMED]]
         if rest := self._names[_MOST_NAMED:]:
             lines.append(f"nor is any named {listed(rest)}")
-        advice = "Leave them out with `exclude=`. If an exporter renamed them, give what it exported as `like=`"
-        return "; ".join(lines) + ". " + advice
+        return "; ".join(lines) + ". " + self._advice
 
     def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self._names, self._known)
+        return type(self), (self._names, self._known, self._advice)
 
 
 def listed(names: Collection[str]) -> str:
