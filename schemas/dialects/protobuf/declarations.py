@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Self
 
 from .. import Member
-from .wire import DELIMITED, SCALARS
+from .wire import DELIMITED, LONG, SCALARS, VARINT
 
 
 class MessageField:
@@ -72,7 +72,10 @@ class MessageType:
         self.members = {member.name: member for member in sorted(members, key=lambda member: member.number)}
         self.by_key = {key: member for member in self.members.values() for key in (member.key, member.run_key)}
         """A known number with another wire type is an unknown field."""
-        self.names = {key: member.name for key, member in self.by_key.items()}
+        self.short_keys = {
+            key: member.name for key, member in self.by_key.items() if key < LONG and key & 7 in (VARINT, DELIMITED)
+        }
+        """The name for each key that has two bytes at most, and a varint after it."""
 
     def reachable(self) -> list[MessageType]:
         """This message and all that it can hold, nearest first."""

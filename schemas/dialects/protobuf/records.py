@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
-from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from ...fields.base import Malformed, short
@@ -16,10 +15,10 @@ from ...fields.rope import Data, Payload, Rope, joined, window_of
 from .declarations import MessageField, MessageType
 from .wire import (
     DELIMITED,
+    LONG,
     MAX_DEPTH,
     MAX_VARINT_BYTES,
     SMALL,
-    VARINT,
     Extent,
     Framed,
     check_depth,
@@ -34,8 +33,6 @@ UNKNOWN = ""
 _Splice = tuple[int, int, Payload]
 _HEAD = 4
 """The bytes that a short key and a short length take."""
-_LONG = 1 << 14
-"""The least number whose varint has over two bytes."""
 
 
 class Origin:
@@ -110,7 +107,7 @@ class Origin:
     def index(self, message: MessageType, extents: list[Extent]) -> dict[str, list[Framed]]:
         """The fields of a message by name, in file order. Those that it does not declare are under `UNKNOWN`."""
         index: dict[str, list[Framed]] = {}
-        names = message.names
+        short_keys = message.short_keys
         for start, end in extents:
             stop = end if end < self.size else self.size
             buffer, base = self._window
@@ -120,7 +117,7 @@ class Origin:
                     buffer, base = self.window(start, _HEAD)
                     edge = base + len(buffer) - _HEAD
                 # Nearly every field is declared, and has a key and then a length or a number of two bytes at most.
-                last = None
+                name = None
                 if start <= edge:
                     key, first = buffer[start - base], start + 1
                     if key > 127:
@@ -128,19 +125,17 @@ class Origin:
                     number, after = buffer[first - base], first + 1
                     if number > 127:
                         number, after = number - 128 + (buffer[after - base] << 7), after + 1
-                    if key < _LONG and number < _LONG and key in names:
-                        if key & 7 == DELIMITED:
-                            first, last = after, after + number
-                        elif key & 7 == VARINT:
-                            last = after
-                if last is None or last > stop:
+                    if number < LONG:
+                        name = short_keys.get(key)
+                        first, last = (after, after + number) if key & DELIMITED else (first, after)
+                if name is None or last > stop:
                     if (field := self.field(start, end)) is None:
                         break
                     key, _, first, last = field
                     member = message.by_key.get(key)
                     if last > stop and member and member.scalar and not member.is_payload:
                         break  # of what is cut off, only a message can still be entered, and a payload located
-                name = names.get(key, UNKNOWN)
+                    name = member.name if member else UNKNOWN
                 if name in index:
                     (found := index[name]).append((key, start, first, last))
                     if len(found) > MAX_REPEATS and not (name != UNKNOWN and message.members[name].scalar):
@@ -211,15 +206,12 @@ class Record:
     def _decode(self, member: MessageField) -> Any:
         found, origin, scalar = (self._frames or self._index()).get(member.name), self._origin, member.scalar
         if not found:
-            return [] if member.repeated else scalar.default if scalar else None
+            return [] if member.repeated else None
         if not scalar:
             record = record_class(member.message)
             if member.repeated:
                 return [record(origin, [field[2:]]) for field in found]
             return record(origin, [field[2:] for field in found])
-        if not member.repeated:
-            _, _, first, last = found[-1]
-            return scalar.decode(origin.read(first, last))
         items = []
         try:
             for key, _, first, last in found:
@@ -233,13 +225,7 @@ class Record:
         return list(self._read.setdefault(member.name, items))
 
     def __getitem__(self, name: str) -> Any:
-        if name in self._values:
-            value = self._values[name]
-            if value is None and (scalar := self._message.members[name].scalar):
-                return scalar.default
-            return value
-        value = self._decode(member := self._message.members[name])
-        return self._values.setdefault(name, value) if member.repeated or not member.scalar else value
+        return getattr(self, self._message.members[name].name)
 
     def __setitem__(self, name: str, value: Any) -> None:
         self._values[name] = [] if self._message.members[name].repeated and value is None else value
@@ -327,10 +313,26 @@ class Record:
 def record_class(message: MessageType) -> type[Record]:
     """The class of one message's records, with a property for each field."""
 
-    def access(name: str) -> property:
-        return property(itemgetter(name), lambda r, value: r.__setitem__(name, value), lambda r: r.__delitem__(name))
+    def access(name: str, member: MessageField) -> property:
+        scalar = member.scalar
 
-    fields = {name: access(name) for name in message.members}
+        def single(record: Record) -> Any:
+            """A number or a string is decoded anew each time, as most are read once."""
+            assert scalar
+            if name in record._values:
+                return scalar.default if record._values[name] is None else record._values[name]
+            found = (record._frames or record._index()).get(name)
+            return scalar.decode(record._origin.read(found[-1][2], found[-1][3])) if found else scalar.default
+
+        def kept(record: Record) -> Any:
+            """A list or a message may be changed in place."""
+            values = record._values
+            return values[name] if name in values else values.setdefault(name, record._decode(member))
+
+        get = single if scalar and not member.repeated else kept
+        return property(get, lambda r, value: r.__setitem__(name, value), lambda r: r.__delitem__(name))
+
+    fields = {name: access(name, member) for name, member in message.members.items()}
     return type(message.title, (Record,), {"__slots__": (), "_message": message, **fields})
 
 

@@ -6,16 +6,18 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 from .declarations import MessageField, MessageType
 from .records import UNKNOWN, Record, copied, position, record_class
-from .wire import MAX_DEPTH, Extent, check_depth, too_deep
+from .wire import MAX_DEPTH, check_depth, too_deep
 
 _Opened = tuple[Record, Record, tuple[str, ...]]
 """A message, its parent, and the names of the fields that lead to it."""
 _Ways = dict[MessageType, dict[str, MessageField]]
 """For each type of message, the fields to enter."""
+_PLACE = attrgetter("record._extents")
 
 
 @dataclass(slots=True)
@@ -27,6 +29,7 @@ class Found:
     """The name of the field that holds it. The outermost message has none."""
     parent: Any
     """The `Found` of the message that has this field."""
+    depth: int
 
     @property
     def start(self) -> int:
@@ -72,7 +75,7 @@ class Search:
         unknown field, so a `strict` search that meets one goes on to `verify`.
         """
         walk = _Walk(self._ways, self.target)
-        yield from walk.targets(Found(record, "", None))
+        yield from walk.targets(record)
         if strict and walk.met_unknown_field:
             self.verify(record)
 
@@ -82,7 +85,7 @@ class Search:
         for message, member in self._inner:
             if member.message is not self.target:
                 ways[message][member.name] = member
-        for _ in _Walk(ways, self.target).targets(Found(record, "", None)):
+        for _ in _Walk(ways, self.target).targets(record):
             pass
 
     def opened(self, copy: Record, parsed: Record, starts: Sequence[int]) -> Iterator[_Opened]:
@@ -117,29 +120,36 @@ class Search:
 
 
 class _Walk:
-    """Goes through the fields that `ways` names. It keeps no record that it has passed."""
+    """Goes through the fields that `ways` names, depth first. It keeps no record that it has passed."""
 
     def __init__(self, ways: _Ways, target: MessageType) -> None:
         self._ways = ways
         self._target = target
         self.met_unknown_field = False
 
-    def targets(self, found: Found, depth: int = 0) -> Iterator[Found]:
-        record = found.record
-        if record._message is self._target:
-            yield found
-        ways, index = self._ways[record._message], record._index()
-        if UNKNOWN in index:
-            self.met_unknown_field = True
-        places: list[tuple[list[Extent], str]] = []
-        for name in index:
-            if name in ways and ways[name].repeated:
-                places += [([field[2:]], name) for field in index[name]]
-            elif name in ways:  # the parts of a single message make one
-                places.append(([field[2:] for field in index[name]], name))
-        places.sort()
-        for extents, name in places:
-            if depth == MAX_DEPTH:
-                raise record._origin.fault(too_deep(extents[0][0]))
-            inner = record_class(ways[name].message)(record._origin, extents)
-            yield from self.targets(Found(inner, name, found), depth + 1)
+    def targets(self, root: Record) -> Iterator[Found]:
+        origin, pending = root._origin, [Found(root, "", None, 0)]
+        while pending:
+            found = pending.pop()
+            record, depth = found.record, found.depth
+            if depth > MAX_DEPTH:
+                raise origin.fault(too_deep(found.start))
+            if record._message is self._target:
+                yield found
+            ways, index = self._ways[record._message], record._index()
+            if UNKNOWN in index:
+                self.met_unknown_field = True
+            inner = []
+            for name in index:
+                if name not in ways:
+                    continue
+                member, occurrences = ways[name], index[name]
+                new = record_class(member.message)
+                if member.repeated or len(occurrences) == 1:
+                    for field in occurrences:
+                        inner.append(Found(new(origin, [field[2:]]), name, found, depth + 1))
+                else:  # the parts of a single message make one
+                    inner.append(Found(new(origin, [field[2:] for field in occurrences]), name, found, depth + 1))
+            if len(inner) > 1:
+                inner.sort(key=_PLACE, reverse=True)
+            pending += inner

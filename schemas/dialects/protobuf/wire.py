@@ -15,6 +15,8 @@ MAX_DEPTH = 100
 """How deep messages and groups may nest, as in the reference parser."""
 MAX_VARINT_BYTES = 10
 """The longest varint, which holds 64 bits."""
+LONG = 1 << 14
+"""The least number whose varint has over two bytes."""
 SMALL = 4096
 """Fewer bytes are copied, and more are left where they lie."""
 
