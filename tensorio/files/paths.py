@@ -98,6 +98,8 @@ def shown(place: str) -> str:
     """A path or a URL without the password and the signed query that a URL may hold."""
     if "://" not in place:
         return place
-    # A password may hold anything, even a slash. What looks like a port is none.
-    place = re.sub(r"(?<=://)(?:[^/:@?]*:(?!\d*(?:/|$)).*@|(?<=http://)[^/?]*@|(?<=https://)[^/?]*@)", "", place)
+    # A password may hold anything, even a slash. A port, an IPv6 address and the `::` of a chain start none.
+    # A query may hold an @ too, so the password ends before the first question mark if it can.
+    password = r"[^/:@?\[]*:(?!:\w+://|\d*(?:[/?]|$))(?:[^?]*@|.*?@)"
+    place = re.sub(rf"(?<=://)(?:{password}|(?<=http://)[^/?]*@|(?<=https://)[^/?]*@)", "", place)
     return place.partition("?")[0]

@@ -23,7 +23,8 @@ def is_url(place: object) -> TypeGuard[str]:
 def store_of(url: str, options: StorageOptions) -> Store:
     from tensorio.files import stores
 
-    return (stores.WebStore if url.lower().startswith(("http://", "https://")) else stores.Store)(url, options)
+    kinds = {"http": stores.WebStore, "https": stores.WebStore, "hf": stores.HubStore}
+    return kinds.get(url.partition("://")[0].lower(), stores.Store)(url, options)
 
 
 def is_folder(place: object, options: StorageOptions = None) -> TypeGuard[str | os.PathLike[str]]:

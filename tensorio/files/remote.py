@@ -2,37 +2,33 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 from bisect import bisect_right
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain
 from operator import itemgetter
-from typing import NamedTuple
+
+import numpy as np
 
 from tensorio.files.ranges import Bytes, File
 from tensorio.host import threads
 from tensorio.schemas import fields
 
 AT_ONCE = 16
-"""How many small requests are under way at a time."""
+"""How many requests to one folder are under way at a time."""
 _CHUNK = 1 << 23
 """The most bytes of one request."""
-_AHEAD = 7 * _CHUNK
-"""The bytes that are being fetched before they are needed."""
-_MOST_HELD = _AHEAD + 7 * _CHUNK
-"""Room for what is ahead, and for a turn that is still being read."""
-_TURN = 4 * _CHUNK
-"""Neighbours are fetched together only if a job needs them within so many bytes of each other."""
+_BATCH = 2 * _CHUNK
+"""A job's ranges are fetched in batches of about so many bytes. Neighbours within a batch share a request."""
+_BATCHES_AHEAD, _BATCHES_HELD = 2, 6
 _GAP = 1 << 14
 """Ranges with no more between them are fetched as one."""
 _SMALL = 1 << 16
 _HEADER_SHARE = 0.018
 """Guessing where a header ends fetches no more than this share of the file, unless the header is larger."""
-_START = itemgetter(0)
 
 
 class Remote(File):
@@ -41,12 +37,13 @@ class Remote(File):
     most_kept = 1 << 26
 
     def __init__(
-        self, label: str, size: int, fetch: Callable[[int, int], bytes | memoryview], first: int, tag: object = None
+        self, label: str, size: int, request: Callable[[int, memoryview], Future[None]], first: int, tag: object = None
     ) -> None:
         super().__init__(label, size)
         self._tag = tag
         """What the server calls this version of the file."""
-        self._fetch = fetch
+        self.request = request
+        """Starts to fill memory with the bytes at a position."""
         self._first = first
         self._guessed = 0
         self.schedule: Schedule | None = None
@@ -55,25 +52,13 @@ class Remote(File):
     def version(self) -> object:
         return self.size, self._tag
 
-    def fetch(self, start: int, stop: int) -> memoryview:
-        parts = []
-        while start < stop:  # a server may send less than it is asked for
-            parts.append(self._fetch(start, stop))
-            if not 0 < len(parts[-1]) <= stop - start:
-                raise self.changed()
-            start += len(parts[-1])
-        return memoryview(parts[0] if len(parts) == 1 else b"".join(parts))
-
     def fill(self, start: int, memory: Bytes) -> None:
-        def fetch_part(first: int) -> None:
-            part = self.fetch(start + first, start + min(first + _CHUNK, len(memory)))
-            memory[first : first + len(part)] = part
-
         done, schedule = 0, self.schedule
         while schedule and done < len(memory) and (part := schedule.take(self, start + done, len(memory) - done)):
             memory[done : done + len(part)] = part
             done += len(part)
-        threads.spread(fetch_part, range(done, len(memory), _CHUNK), _AHEAD // _CHUNK)
+        rest = range(done, len(memory), _CHUNK)
+        threads.results([self.request(start + first, memory.data[first : first + _CHUNK]) for first in rest])
 
     def keep(self, start: int, buffer: memoryview) -> None:
         super().keep(start, buffer)
@@ -95,8 +80,8 @@ class Remote(File):
         return max(int(_HEADER_SHARE * self.size) - self._guessed, 0)
 
     def _read_ahead(self, start: int) -> int:
-        if self.schedule and (left := self.schedule.left_at(self, start)):
-            return min(left, 1 << 20)
+        if self.schedule and (chunk := self.schedule.chunk_at(self, start)):
+            return min(chunk.stop - start, 1 << 20)
         last = self._last_read
         if not last:
             return self._first
@@ -119,9 +104,10 @@ class Remote(File):
         # Gaps are bridged only as far as the share for headers allows.
         spare = self._spare() // max(len(missing), 1)
         merged = _merged(missing, max(min(spare, _SMALL), 256))
-        buffers = threads.spread(lambda extent: self.fetch(*extent), merged, AT_ONCE)
-        for (start, _), buffer in zip(merged, buffers, strict=True):
-            self.keep(start, buffer)
+        buffers = {start: np.empty(stop - start, np.uint8).data for start, stop in merged}
+        threads.results([self.request(start, buffer) for start, buffer in buffers.items()])
+        for start, buffer in buffers.items():
+            self.keep(start, buffer.toreadonly())
 
 
 def _merged(extents: Iterable[tuple[int, int]], gap: int) -> list[tuple[int, int]]:
@@ -135,122 +121,96 @@ def _merged(extents: Iterable[tuple[int, int]], gap: int) -> list[tuple[int, int
     return [(first, min(first + _CHUNK, stop)) for start, stop in runs for first in range(start, stop, _CHUNK)]
 
 
-class _Wanted(NamedTuple):
-    start: int
-    stop: int
-    number: int
-    """Its place in the order of use."""
-    turn: int
-
-
 @dataclass(eq=False)
 class _Chunk:
+    """The range of one request."""
+
     file: Remote
     start: int
     stop: int
-    number: int = sys.maxsize
-    """Its place in the order of use."""
-    unread: int = 0
-    """How many of its wanted bytes have not been taken yet."""
-    result: Future[memoryview] | None = None
-    started: bool = False
-
-
-def _pieces(file: Remote, wanted: list[_Wanted]) -> list[tuple[int, _Chunk]]:
-    """Where each stretch of a file's wanted bytes starts, and the chunk that brings it, in the file's order."""
-    turns: dict[int, list[_Wanted]] = {}
-    reached = 0
-    for each in sorted(wanted):
-        if each.stop > reached:  # tensors may share their bytes
-            turns.setdefault(each.turn, []).append(each._replace(start=reached) if each.start < reached else each)
-            reached = each.stop
-    pieces = []
-    for group in turns.values():
-        chunks = [_Chunk(file, *extent) for extent in _merged((each[:2] for each in group), _GAP)]
-        starts = [chunk.start for chunk in chunks]
-        for start, stop, number, _ in group:
-            for chunk in chunks[bisect_right(starts, start) - 1 : bisect_right(starts, stop - 1)]:
-                chunk.unread += min(stop, chunk.stop) - max(start, chunk.start)
-                chunk.number = min(chunk.number, number)
-                pieces.append((max(start, chunk.start), chunk))
-    return sorted(pieces, key=_START)
+    batch: int
+    fetch: tuple[Future[None], memoryview] | None = None
+    was_read: bool = False
 
 
 class Schedule:
-    """Fetches known ranges shortly before they are read, and drops each soon after it has been.
+    """Fetches known ranges shortly before they are read, and holds only the latest few batches of them.
 
     They are expected roughly in the order given. One that is read far too late is fetched anew by its file.
     """
 
-    def __init__(self, regions: Iterable[fields.Region], progress: Callable[[int, int], object] | None) -> None:
-        by_file: dict[Remote, list[_Wanted]] = {}
-        total = 0
-        for number, region in enumerate(regions):
-            assert isinstance(region.file, Remote)
-            wanted = _Wanted(region.start, region.start + region.size, number, total // _TURN)
-            by_file.setdefault(region.file, []).append(wanted)
-            total += region.size
-        self.files = {file: _pieces(file, wanted) for file, wanted in by_file.items()}
-        chunks = {chunk for pieces in self.files.values() for _, chunk in pieces}
-        self._chunks = sorted(chunks, key=lambda chunk: (chunk.number, chunk.start))
-        for number, chunk in enumerate(self._chunks):
-            chunk.number = number
-        self._held: dict[_Chunk, None] = {}
-        self._held_size = 0
+    def __init__(self, ranges: list[tuple[Remote, int, int]], progress: Callable[[int, int], object] | None) -> None:
+        self.files: dict[Remote, list[tuple[int, _Chunk]]] = {}
+        """Where each stretch of a file's wanted bytes starts, and the chunk that brings it, in the file's order."""
+        self._waiting: dict[int, list[_Chunk]] = {}
+        self._held: deque[list[_Chunk]] = deque()
+        cut = [(file, *extent) for file, start, stop in ranges for extent in _merged([(start, stop)], 0)]
+        for number, batch in enumerate(threads.batches(cut, lambda each: each[2] - each[1], _BATCH)):
+            by_file: dict[Remote, list[tuple[int, int]]] = {}
+            for file, start, stop in batch:
+                by_file.setdefault(file, []).append((start, stop))
+            for file, extents in by_file.items():
+                self._add(file, sorted(extents), number)
+        for stretches in self.files.values():
+            stretches.sort(key=itemgetter(0))
         self._lock = threading.Lock()
-        self._pool = ThreadPoolExecutor(AT_ONCE)
-        self._progress, self._done, self._total = progress, 0, sum(chunk.unread for chunk in self._chunks)
+        self._progress, self._done = progress, 0
+        self._total = sum(chunk.stop - chunk.start for batch in self._waiting.values() for chunk in batch)
 
-    def _chunk_at(self, file: Remote, position: int) -> _Chunk | None:
-        pieces = self.files.get(file, [])
-        index = bisect_right(pieces, position, key=_START)
-        if index and position < (chunk := pieces[index - 1][1]).stop and (chunk.result or not chunk.started):
-            return chunk
+    def _add(self, file: Remote, extents: list[tuple[int, int]], batch: int) -> None:
+        chunks = [_Chunk(file, start, stop, batch) for start, stop in _merged(extents, _GAP)]
+        self._waiting.setdefault(batch, []).extend(chunks)
+        # Each range has an entry of its own, since the gap before it may belong to another batch.
+        starts = [chunk.start for chunk in chunks]
+        entries = {*starts, *(start for start, _ in extents)}
+        self.files.setdefault(file, []).extend((start, chunks[bisect_right(starts, start) - 1]) for start in entries)
+
+    def chunk_at(self, file: Remote, position: int) -> _Chunk | None:
+        stretches = self.files.get(file, [])
+        index = bisect_right(stretches, position, key=itemgetter(0))
+        if index and position < (chunk := stretches[index - 1][1]).stop:
+            return chunk if chunk.fetch or chunk.batch in self._waiting else None
         return None
-
-    def left_at(self, file: Remote, position: int) -> int:
-        chunk = self._chunk_at(file, position)
-        return chunk.stop - position if chunk else 0
 
     def take(self, file: Remote, position: int, size: int) -> memoryview | None:
         """Up to `size` bytes from a position, or None if they are not scheduled, or no longer."""
         with self._lock:
-            chunk = self._chunk_at(file, position)
-            if chunk is None:
+            if (chunk := self.chunk_at(file, position)) is None:
                 return None
-            self._start_from(chunk)
-            result, size = chunk.result, min(size, chunk.stop - position)
-            self._done += min(size, chunk.unread)
-            chunk.unread -= min(size, chunk.unread)
-        assert result is not None
-        part = result.result()[position - chunk.start : position - chunk.start + size]
+            for number in range(chunk.batch, chunk.batch + _BATCHES_AHEAD + 1):
+                self._start(self._waiting.pop(number, []))
+            fetch = chunk.fetch
+            self._done += 0 if chunk.was_read else chunk.stop - chunk.start
+            chunk.was_read = True
+            self._drop_beyond(_BATCHES_HELD)
+        assert fetch is not None
+        future, memory = fetch
+        threads.wait(future)
+        if future.cancelled():  # by another thread that reads the same model
+            return None
+        future.result()
         if self._progress:
             self._progress(self._done, self._total)
-        return part
+        return memory[position - chunk.start :][:size]
 
-    def _start_from(self, first: _Chunk) -> None:
-        ahead = 0
-        for chunk in self._chunks[first.number : first.number + AT_ONCE]:
-            if not chunk.started:
-                chunk.started, chunk.result = True, self._pool.submit(chunk.file.fetch, chunk.start, chunk.stop)
-                self._held[chunk] = None
-                self._held_size += chunk.stop - chunk.start
-            ahead += chunk.stop - chunk.start
-            if ahead > _AHEAD:
-                break
-        # What has been read goes first, but not at once: a checksum, or a neighbour's window, reads bytes twice.
-        while self._held_size > _MOST_HELD:
-            read = (chunk for chunk in self._held if not chunk.unread)
-            dropped = next(chunk for chunk in chain(read, self._held) if chunk is not first)
-            dropped.result = None
-            del self._held[dropped]
-            self._held_size -= dropped.stop - dropped.start
+    def _start(self, batch: list[_Chunk]) -> None:
+        for chunk in batch:
+            memory = np.empty(chunk.stop - chunk.start, np.uint8).data
+            chunk.fetch = chunk.file.request(chunk.start, memory), memory
+        if batch:
+            self._held.append(batch)
+
+    def _drop_beyond(self, count: int) -> None:
+        while len(self._held) > count:
+            for chunk in self._held.popleft():
+                if chunk.fetch:
+                    chunk.fetch[0].cancel()
+                chunk.fetch = None
 
     def close(self) -> None:
-        with self._lock:  # another thread may be reading the same model
-            self.files = {}
-        self._pool.shutdown(cancel_futures=True)
-        self._held.clear()
+        with self._lock:
+            self._waiting.clear()
+            self._drop_beyond(0)
 
 
 @contextmanager
@@ -258,11 +218,16 @@ def scheduled(
     payloads: Iterable[fields.Payload], progress: Callable[[int, int], object] | None, small_first: bool
 ) -> Iterator[None]:
     """Have the remote parts of these payloads fetched ahead of their use."""
-    parts = fields.Rope(payloads).parts
-    regions = [part for part in parts if isinstance(part, fields.Region) and isinstance(part.file, Remote)]
-    # What came with the header is not fetched again.
-    regions = [r for r in regions if isinstance(r.file, Remote) and r.file.kept_at(r.start, r.size) is None]
-    schedule = Schedule(sorted(regions, key=lambda r: r.size > _SMALL) if small_first else regions, progress)
+    regions = [part for part in fields.Rope(payloads).parts if isinstance(part, fields.Region)]
+    if small_first:
+        regions.sort(key=lambda region: region.size > _SMALL)
+    # What came with the header is not fetched again, and neither are the bytes that tied tensors share.
+    ranges = dict.fromkeys(
+        (region.file, region.start, region.start + region.size)
+        for region in regions
+        if isinstance(region.file, Remote) and region.file.kept_at(region.start, region.size) is None
+    )
+    schedule = Schedule(list(ranges), progress)
     try:
         for file in schedule.files:
             file.schedule = schedule

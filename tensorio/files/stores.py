@@ -1,253 +1,396 @@
-"""Folders behind URLs, through fsspec: finding the files beside an entry, and asking for ranges of them."""
+"""Folders behind URLs, through fsspec: finding the files beside an entry, and asking for ranges of them.
+
+Each request is a task on fsspec's event loop, so several run side by side, and any can be cancelled.
+"""
 
 from __future__ import annotations
 
+import asyncio
+import os
 import re
+import string
 import tempfile
-from collections.abc import Callable, Mapping
-from functools import cached_property
-from typing import Any, TypeVar
-from urllib.parse import quote, unquote, urlsplit
+import threading
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import Future
+from contextlib import nullcontext, suppress
+from email.utils import parsedate_to_datetime
+from functools import cache, partial
+from importlib.util import find_spec
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import quote, unquote
 
 from tensorio.errors import Error, FormatError, MissingFileError
 from tensorio.files import local, paths
-from tensorio.files.ranges import File, Snapshot, Stream
-from tensorio.files.remote import Remote
+from tensorio.files.ranges import File, Snapshot
+from tensorio.files.remote import AT_ONCE, Remote
+from tensorio.host import threads
 
 T = TypeVar("T")
 
+_SILENCE = 60.0
+"""The seconds that a web server may send nothing. While bytes arrive, a request has no limit."""
+_ATTEMPTS, _FIRST_PAUSE, _LONGEST_PAUSE = 5, 0.5, 300
 _MOST_IN_MEMORY = 1 << 24
 """From a server that ignores ranges, a larger file goes to a temporary one."""
-_BUFFER = 1 << 23
-"""With aiohttp's small default, a transfer is paused and resumed all the time."""
-_VERSION_KEYS = ("size", "ETag", "etag", "generation", "blob_id", "mtime", "LastModified", "last_modified")
-_DROPPED = "the connection dropped before the bytes had arrived"
-_OTHER_BYTES = "the server sends other bytes than were asked for"
-_LOG_IN = "access is refused{}; it needs credentials, such as a token in `storage_options`, or they have expired"
+_LOG_IN = "it needs credentials, such as a token in `storage_options`, or they have expired"
+_BUSY = (429, 500, 502, 503, 504)
+_DROPPED = ("ClientPayloadError", "ServerDisconnectedError", "ConnectionResetError", "ClientOSError")
+_VERSION_KEYS = ("size", "ETag", "etag", "generation", "mtime", "modify", "LastModified", "last_modified")
+_ALIVE: dict[int, object] = {}
+"""A forked child that collected one of these file systems would close its parent's connections."""
+
+
+class _Connection(NamedTuple):
+    """What one process has of a store. A forked child makes its own."""
+
+    system: Any
+    slots: asyncio.Semaphore
+    lock: threading.Lock | None
+    """For a file system with one connection or position, such as FTP's, which serves one thread at a time."""
 
 
 class Store:
     """The place of one file or folder, and the folder around it. Names in that folder must stay inside it."""
 
     def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
-        self.options = dict(options or {})
+        self.url, self._options = url, dict(options or {})
+        self._scheme = url[: url.index("://") + 3]
+        self._is_web = self._scheme.lower().endswith(("http://", "https://"))
         # Of a chain such as `zip://model.onnx::s3://bucket/a.zip`, the first link with a path names the file.
-        found = re.fullmatch(r"(.*?://)(.*?)(::.*)?", url, re.DOTALL)
-        assert found
-        scheme, path, self._tail = found[1], found[2], found[3] or ""
-        self.url = url
-        self.ends_in_slash = path.endswith("/")
-        folder, slash, name = path.rstrip("/").rpartition("/")
-        self.name: str = name
-        self._folder = scheme + folder + slash
+        # Over HTTP, companions get the entry's query, as in TensorFlow.js: it may be what grants access to the folder.
+        rest = url.removeprefix(self._scheme)
+        path, mark, tail = rest.partition("#")[0].partition("?") if self._is_web else rest.partition("::")
+        self._tail, self.ends_in_slash = mark + tail, path.endswith("/")
+        folder, slash, self._spelling = path.rstrip("/").rpartition("/")
+        if self._is_web and not slash:  # a bare host
+            folder, slash, self._spelling, self.ends_in_slash = self._spelling, "/", "", True
+        self._folder = self._scheme + folder + slash
+        self.name: str = unquote(self._spelling) if self._is_web else self._spelling
+        self._connections: dict[int, _Connection] = {}
 
     def url_of(self, name: str) -> str:
+        if self._is_web:
+            name = self._spelling if name == self.name else quote(name.lstrip("/"), errors="surrogateescape")
         return self._folder + name + self._tail
-
-    @cached_property
-    def _system(self) -> Any:
-        try:
-            from fsspec.core import url_to_fs  # type: ignore[import-untyped]
-        except ImportError:
-            raise Error("a URL needs the `remote` extra: pip install 'tensorio-formats[remote]'") from None
-        try:
-            return url_to_fs(self.url, **self.options)[0]
-        except (ImportError, ValueError, TypeError, OSError) as error:  # fsspec names the package that a scheme needs
-            raise Error(f"cannot reach {paths.shown(self.url)}: {_without_secrets(error)}") from None
-
-    def _path_of(self, name: str) -> str:
-        """A file's path within its file system."""
-        return str(self._system._strip_protocol(self._folder.rpartition("::")[2] + name))
 
     def label(self, name: str) -> str:
         # In a bucket a question mark may be part of a name, but with a key and a value it was meant as a query.
         return paths.shown(self._folder) + re.sub(r"\?[\w-]+=.*", "", name)
 
-    def asking(self, name: str, request: Callable[[], T]) -> T:
-        """The result of a request about a file. A failure gets a message of ours, which holds no secret."""
+    def _path_of(self, name: str) -> str:
+        """A file's path within its file system."""
+        link = self._scheme.rfind(":", 0, -3) + 1  # after any `simplecache::`
+        if self._is_web:
+            return _as_sent(self.url_of(name)[link:])
+        return str(self._system._strip_protocol(self._folder[link:] + name))
+
+    @property
+    def _connection(self) -> _Connection:
+        return self._connections.get(os.getpid()) or self._connections.setdefault(os.getpid(), self._connect())
+
+    @property
+    def _system(self) -> Any:
+        return self._connection.system
+
+    @property
+    def _uncached(self) -> Any:
+        """The file system to ask about a file. A block cache would list its folder."""
+        return self._system.fs if "cache::" in self._scheme else self._system
+
+    def _connect(self) -> _Connection:
+        if not find_spec("fsspec"):
+            raise Error("a URL needs the `remote` extra: pip install 'tensorio-formats[remote]'")
+        import fsspec  # type: ignore[import-untyped]
+
+        url = self._scheme.lower() if self._is_web else self.url  # fsspec takes any `::` for a chain
+        links = re.findall(r"(?:^|::)(\w+)(?=:)", url)
+        options = dict(self._options)
         try:
-            return request()
-        except Error:
-            raise
-        except Exception as error:  # each file system has errors of its own
-            failure = _failure(error, self.label(name))
-        raise failure  # out here, so that it does not carry the first error, and the URL in that
+            for link in links:
+                given = options.pop(link, {})
+                if len(links) == 1:
+                    given, options = given | options, {}
+                if link in ("http", "https"):
+                    given = _web_options(fsspec.config.apply_config(fsspec.get_filesystem_class(link), given))
+                    given.setdefault("encoded", url.isascii() and " " not in url)
+                # fsspec would hand out a connection that another store is using, or that the server has closed.
+                options[link] = {"skip_instance_cache": True, **given} if link in ("ftp", "sftp") else given
+            system = fsspec.url_to_fs(url, **options)[0]
+        except Exception as error:  # fsspec names the package that a scheme needs
+            raise Error(f"cannot reach {paths.shown(self.url)}: {_without_secrets(error)}") from None
+        if len(links) > 1 or not system.async_impl:
+            return _Connection(system, asyncio.Semaphore(1), threading.Lock())
+        return _Connection(_ALIVE.setdefault(id(system), system), asyncio.Semaphore(AT_ONCE), None)
+
+    def _submit(self, name: str, request: Callable[..., Awaitable[T]], *arguments: Any) -> Future[T]:
+        """Start a request about a file. A failure gets a message of ours, which holds no secret."""
+        slots = self._connection.slots
+
+        async def run() -> T:
+            try:
+                async with slots:
+                    return await (_retrying(request) if self._is_web else request)(*arguments)
+            except Error:
+                raise
+            except Exception as error:  # each file system has errors of its own
+                failure = _failure(error, self.label(name))
+            raise failure  # out here, so that it does not carry the first error, and the URL in that
+
+        from fsspec.asyn import get_loop  # type: ignore[import-untyped]
+
+        return asyncio.run_coroutine_threadsafe(run(), get_loop())
+
+    async def _on_thread(self, call: Callable[..., T], *arguments: Any) -> T:
+        def locked() -> T:
+            with self._connection.lock or nullcontext():
+                return call(*arguments)
+
+        return await asyncio.wrap_future(threads.started(locked))
+
+    def _ask(self, name: str, call: Callable[[], T]) -> T:
+        return threads.results([self._submit(name, self._on_thread, call)])[0]
 
     def is_folder(self) -> bool:
-        return self.ends_in_slash or bool(self.asking(self.name, lambda: self._system.isdir(self._path_of(self.name))))
+        return self.ends_in_slash or bool(self._ask(self.name, lambda: self._uncached.isdir(self._path_of(self.name))))
 
     def listing(self) -> tuple[list[str], list[str]]:
         """The URLs of the files and of the subfolders, if this is a folder."""
-        path = self._listed_path()
+        path = self._path_of(self.name)
+        if self._is_web:
+            path = path.partition("?")[0].rstrip("/") + "/"
         found: dict[bool, set[str]] = {False: set(), True: set()}
-        for entry in self.asking(self.name, lambda: self._system.ls(path, detail=True)):
-            name = self._child(entry["name"].removeprefix(path.rstrip("/")).strip("/"))
+        for entry in self._ask(self.name, lambda: self._system.ls(path, detail=True)):
+            name = entry["name"].removeprefix(path.rstrip("/")).strip("/")
+            if self._is_web:
+                name = "" if "?" in name or "#" in name else unquote(name)
             if name not in ("", ".", "..") and "/" not in name:
                 is_folder = entry["type"] == "directory"
                 found[is_folder].add(self.url_of(f"{self.name}/{name}{'/' if is_folder else ''}"))
         return sorted(found[False]), sorted(found[True])
 
-    def _listed_path(self) -> str:
-        return self._path_of(self.name)
-
-    def _child(self, name: str) -> str:
-        return name
-
     def open(self, name: str, first: int) -> File:
         """A file of the folder, of which about the `first` bytes are wanted at once."""
-        system, path, label = self._system, self._path_of(name), self.label(name)
-        system.invalidate_cache(path)
-        file = self.asking(name, lambda: system.open(path, "rb", cache_type="none"))
-        if not hasattr(file, "_fetch_range"):  # a member of an archive, or a file in memory
-            return Stream(label, file)
-        details = self.asking(name, lambda: file.details)
-        if details.get("type") == "directory":
-            raise FormatError("is a folder", label, kind="unreadable")
-        version = _version(details)
+        path, label = self._path_of(name), self.label(name)
+        is_shared = self._connection.lock is None
+        file_of = cache(lambda process: self._system.open(path, "rb", **({"cache_type": "none"} if is_shared else {})))
 
-        def fetch(start: int, stop: int) -> bytes:
-            data: bytes = file._fetch_range(start, stop)
+        def state() -> dict[str, Any]:
+            if "cache::" in self._scheme and getattr(
+                self._system, "local_file", False
+            ):  # a cache's copy of the whole file
+                return {}
+            self._uncached.invalidate_cache()
+            details = self._uncached.info(path)
+            if details["type"] == "directory":
+                raise FormatError("is a folder", label, kind="unreadable")
+            return {key: details[key] for key in _VERSION_KEYS if key in details}
+
+        def fill(start: int, memory: memoryview) -> None:
+            file = file_of(os.getpid())
+            if is_shared:  # by threads, so it has no position
+                data = file._fetch_range(start, start + len(memory))
+            else:
+                file.seek(start)
+                data = file.read(len(memory))
             # S3 is told which version is meant, and refuses another. The others must be asked afterwards.
-            if "IfMatch" not in getattr(file, "req_kw", ()):
-                system.invalidate_cache(path)
-                if _version(system.info(path)) != version:
-                    raise remote.changed()
-            return data
+            is_pinned = getattr(file, "req_kw", {}).get("IfMatch", "") == version.get("ETag")
+            if len(data) != len(memory) or not (is_pinned or state() == version):
+                raise File(label, 0).changed()
+            memory[:] = data
 
-        remote = Remote(label, file.size, lambda a, b: self.asking(name, lambda: fetch(a, b)), first, version)
+        version = self._ask(name, state)
+        size = self._ask(name, lambda: file_of(os.getpid()).seek(0, os.SEEK_END))
+        remote = Remote(label, size, partial(self._submit, name, self._on_thread, fill), first, version)
         if remote.size:
             remote.window(0, 1)
         return remote
 
 
-class _WholeFile(Exception):
-    """The server has begun to send a large file whole, or will not tell its size."""
-
-
 class WebStore(Store):
     """HTTP, where one request gives both bytes and size, and each response tells which version it is from."""
 
-    def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
-        address, mark, query = url.partition("#")[0].partition("?")
-        super().__init__(address, options)
-        # Companions get the entry's query, as in TensorFlow.js: it may be what grants access to the folder.
-        self.url, self._tail, self._spelling = url, mark + query, self.name
-        self.name = unquote(self.name)
-        if not urlsplit(address).path.strip("/"):  # a bare host
-            self._folder, self.name, self.ends_in_slash = address.rstrip("/") + "/", "", True
-        # A signature covers the URL as it is spelled, so it must not be quoted anew.
-        self.options.setdefault("encoded", url.isascii() and " " not in url)
+    async def _get(self, name: str, start: int = 0, stop: int = 0) -> Any:
+        """The response for a range, or for all of a file. Its body has not been read."""
+        system = self._system
+        headers = {"Accept-Encoding": "identity", **system.kwargs.get("headers", {})}  # a range of gzip is useless
+        headers |= {"Range": f"bytes={start}-{stop - 1}"} if stop else {}
+        options = system.kwargs | {"headers": headers, "raise_for_status": True}
+        return await (await system.set_session()).get(system.encode_url(self._path_of(name)), **options)
 
-    def url_of(self, name: str) -> str:
-        spelled = self._spelling if name == self.name and name else quote(name.lstrip("/"), errors="surrogateescape")
-        return self._folder + spelled + self._tail
+    def visit(self) -> Any:
+        """The response at which the entry's redirects end."""
+        response = threads.results([self._submit(self.name, self._get, self.name, 0, 1)])[0]
+        self._system.loop.call_soon_threadsafe(response.close)
+        return response
 
     def is_folder(self) -> bool:
         if self.ends_in_slash or "." in self.name:
             return self.ends_in_slash
         try:  # servers send the visitor of a folder on to its name with a slash
-            return bool(
-                self.asking(self.name, lambda: self._system.info(self.url))["url"].partition("?")[0].endswith("/")
-            )
+            return bool(self.visit().url.path.endswith("/"))
         except FormatError:
             return False
 
-    def _listed_path(self) -> str:
-        return self.url_of(self.name).removesuffix(self._tail).rstrip("/") + "/"
+    def open(self, name: str, first: int) -> File:
+        try:
+            return threads.results([self._submit(name, self._open, name, first)])[0]
+        except FormatError as error:
+            if error.kind != "changed":
+                raise
+            return Snapshot(self.label(name), b"")  # no range of an empty file can be satisfied
 
-    def _child(self, name: str) -> str:
-        return "" if "?" in name or "#" in name else unquote(name)
+    async def _open(self, name: str, first: int) -> File:
+        label = self.label(name)
+        async with await self._get(name, 0, first) as response:
+            if response.status != 206:
+                return await _downloaded(response, label)
+            extent, version = _part_of(response, label, 0)
+            if version[0] is None:
+                async with await self._get(name) as response:
+                    return await _downloaded(response, label)
+            await _receive(response, head := memoryview(bytearray(len(extent))))
+        if len(head) == version[0]:
+            return Snapshot(label, head)
+        remote = Remote(label, version[0], partial(self._submit, name, self._fill, name, version), first, version)
+        remote.keep(0, head.toreadonly())
+        return remote
+
+    async def _fill(self, name: str, version: object, start: int, memory: memoryview) -> None:
+        while memory:  # a server may send less than it is asked for, or all of the file
+            async with await self._get(name, start, start + len(memory)) as response:
+                extent, found = _part_of(response, self.label(name), start)
+                if found != version:
+                    raise File(self.label(name), 0).changed()
+                count = min(extent.stop - start, len(memory))
+                await _receive(response, memory[:count], start - extent.start)
+            start, memory = start + count, memory[count:]
+
+
+class HubStore(Store):
+    """The Hugging Face Hub, whose API allows few calls. Files come over plain HTTP, all from one commit."""
+
+    _pinned: WebStore | None = None
+
+    def _pin(self) -> WebStore:
+        import huggingface_hub as hub
+
+        system, path = self._system, self._path_of(self.name)
+        place = self._ask(self.name, lambda: system.resolve_path(path))
+        options = {"headers": hub.utils.build_hf_headers(token=system.token), "client_kwargs": {"trust_env": True}}
+
+        def web_store(url: str) -> WebStore:
+            store = WebStore(url, options)
+            store.label = self.label  # type: ignore[method-assign]
+            return store
+
+        if not hasattr(place, "revision"):  # a bucket
+            return web_store(self._ask(self.name, lambda: system.url(path)))
+        url_at = partial(
+            hub.hf_hub_url, place.repo_id, place.path_in_repo, repo_type=place.repo_type, endpoint=system.endpoint
+        )
+        response = web_store(url_at(revision=place.revision)).visit()
+        commits = (each.headers.get("X-Repo-Commit") for each in (*response.history, response))
+        return web_store(url_at(revision=next(filter(None, commits), place.revision)))
 
     def open(self, name: str, first: int) -> File:
-        url, label, first_seen = self.url_of(name), self.label(name), dict[str, Any]()
-
-        def get(start: int, stop: int) -> bytes | memoryview:
-            extent: range | None = None
-
-            async def validate(response: Any) -> None:
-                nonlocal extent
-                extent, state = _state_of(response, label, start)
-                if first_seen and state != first_seen:
-                    raise File(label, 0).changed()
-                if extent or first_seen:  # a cache may send all of a file once, though it has sent ranges before
-                    extent = extent or range(state["size"])
-                    first_seen.update(state)
-                elif (response.content_length or _MOST_IN_MEMORY) >= _MOST_IN_MEMORY:
-                    response.close()
-                    raise _WholeFile
-
-            # fsspec shows the response to none but this hook of aiohttp.
-            body: bytes = self._system.cat_file(
-                url, start, stop, headers=self._headers, raise_for_status=validate, read_bufsize=_BUFFER
-            )
-            if extent is None:
-                return body
-            if len(body) != len(extent):
-                raise FormatError(_DROPPED if len(body) < len(extent) else _OTHER_BYTES, label, kind="unreadable")
-            return memoryview(body)[start - extent.start : stop - extent.start]
-
-        def begin() -> File:
-            try:
-                data = get(0, first)
-            except _WholeFile:
-                return self._downloaded(url, label)
-            except MissingFileError:
-                raise
-            except FormatError as error:
-                if error.kind != "changed":
-                    raise
-                return Snapshot(label, b"")  # no range of an empty file can be satisfied
-            if not first_seen or len(data) == first_seen["size"]:
-                return Snapshot(label, data)
-            size, version = first_seen["size"], first_seen["version"]
-            remote = Remote(label, size, lambda a, b: self.asking(name, lambda: get(a, b)), first, version)
-            remote.keep(0, memoryview(data))
-            return remote
-
-        return self.asking(name, begin)
-
-    @cached_property
-    def _headers(self) -> dict[str, str]:
-        return {"Accept-Encoding": "identity", **self._system.kwargs.get("headers", {})}  # a range of gzip is useless
-
-    def _downloaded(self, url: str, label: str) -> File:
-        with tempfile.TemporaryFile() as file:
-            self._system.get_file(url, file, headers=self._headers)
-            return local.unnamed(label, file)
+        self._pinned = self._pinned or self._pin()
+        return self._pinned.open(name, first)
 
 
-def _state_of(response: Any, label: str, start: int) -> tuple[range | None, dict[str, Any]]:
-    """The range that a response holds, if it says, and what must be the same in every response about one file.
+def _as_sent(url: str) -> str:
+    """Only what no request can hold is quoted, since a signature covers the URL as it is spelled."""
+    from yarl import URL
 
-    Raises for one that does not hold the bytes asked for.
-    """
-    status, headers = response.status, response.headers
-    if status in (404, 410):
-        raise MissingFileError(f"no such file (HTTP {status})", label)
-    if status in (401, 403):
-        raise FormatError(_LOG_IN.format(f" (HTTP {status})"), label, kind="unreadable")
-    if status == 416:
-        raise File(label, 0).changed()
-    if status not in (200, 206):
-        raise FormatError(f"the server answers with HTTP {status}", label, kind="unreadable")
-    if start and status == 200 and "html" in headers.get("Content-Type", ""):
-        raise FormatError(
-            "the server now sends an HTML page, such as a login, instead of the file", label, kind="html-page"
-        )
-    extent, size = None, response.content_length
-    if status == 206:
+    origin, rest = re.split(r"(^.*?://[^/?]*)", url)[1:]
+    return str(URL(origin)) + quote(rest, string.punctuation, errors="surrogateescape")
+
+
+def _web_options(given: dict[str, Any]) -> dict[str, Any]:
+    client = {**_client_defaults(_SILENCE), **given.get("client_kwargs", {})}
+    if auth := client.pop("auth", None):  # aiohttp would send it to every host
+        client["headers"] = {**client.get("headers", {}), "Authorization": auth.encode()}
+    return given | {"client_kwargs": client}
+
+
+@cache  # so that fsspec finds its session again
+def _client_defaults(silence: float) -> dict[str, Any]:
+    import aiohttp
+
+    async def on_redirect(session: object, context: object, redirect: Any) -> None:
+        """aiohttp keeps `Authorization` from another host, but any header of the user's may hold a key."""
+        url = redirect.response.url
+        if url.join(type(url)(redirect.response.headers.get("Location", ""))).origin() != url.origin():
+            for header in {name.lower() for name in redirect.headers} - {"range", "accept-encoding"}:
+                del redirect.headers[header]
+
+    trace = aiohttp.TraceConfig()
+    trace.on_request_redirect.append(on_redirect)
+    timeout = aiohttp.ClientTimeout(total=None, sock_connect=silence, sock_read=silence)
+    # With aiohttp's small buffer, a transfer is paused and resumed all the time.
+    return {"timeout": timeout, "requote_redirect_url": False, "trace_configs": [trace], "read_bufsize": 1 << 23}
+
+
+def _retrying(request: Callable[..., Awaitable[T]]) -> Callable[..., Awaitable[T]]:
+    import tenacity
+
+    def may_pass(error: BaseException) -> bool:
+        is_busy = getattr(error, "status", None) in _BUSY and _retry_after(error) <= _LONGEST_PAUSE
+        return is_busy or type(error).__name__ in _DROPPED
+
+    return tenacity.AsyncRetrying(
+        retry=tenacity.retry_if_exception(may_pass),
+        wait=lambda state: max(
+            _retry_after(state.outcome and state.outcome.exception()), tenacity.wait_exponential(_FIRST_PAUSE)(state)
+        ),
+        stop=tenacity.stop_after_attempt(_ATTEMPTS),
+        reraise=True,
+    ).wraps(request)
+
+
+def _retry_after(error: object) -> float:
+    """The seconds that a server asks us to wait. It states them, or a date."""
+    text = (getattr(error, "headers", None) or {}).get("Retry-After", "")
+    with suppress(ValueError):
+        return int(text) if text.isdecimal() else parsedate_to_datetime(text).timestamp() - time.time()
+    return 0
+
+
+def _part_of(response: Any, label: str, start: int) -> tuple[range, tuple[int | None, str | None]]:
+    """The range that a response holds, and the file's size and version. With no size, ranges of it are no use."""
+    headers, extent, size = response.headers, range(response.content_length or 0), response.content_length
+    if response.status == 206:
         stated = re.fullmatch(r"bytes (\d+)-(\d+)/(\d+|\*)", headers.get("Content-Range", ""))
-        if not stated or not int(stated[1]) == start <= int(stated[2]):
-            raise FormatError(_OTHER_BYTES, label, start, kind="unreadable")
-        # A range of a compressed response cannot be inflated by itself.
-        if stated[3] == "*" or headers.get("Content-Encoding", "identity") != "identity":
-            raise _WholeFile
-        extent, size = range(start, int(stated[2]) + 1), int(stated[3])
-    return extent, {"size": size, "version": headers.get("ETag") or headers.get("Last-Modified")}
+        extent = range(int(stated[1]), int(stated[2]) + 1) if stated else range(0)
+        if not stated or not extent or extent.start != start or size not in (None, len(extent)):
+            raise FormatError("the server sends other bytes than were asked for", label, start, kind="unreadable")
+        is_plain = headers.get("Content-Encoding", "identity") == "identity"
+        size = int(stated[3]) if is_plain and stated[3] != "*" else None
+    elif "html" in headers.get("Content-Type", ""):
+        cause = "the server now sends an HTML page, such as a login, instead of the file"
+        raise FormatError(cause, label, kind="html-page")
+    return extent, (size, headers.get("ETag") or headers.get("Last-Modified"))
 
 
-def _version(details: Mapping[str, Any]) -> list[Any]:
-    return [details.get(key) for key in _VERSION_KEYS]
+async def _receive(response: Any, memory: memoryview, skipped: int = 0) -> None:
+    """Fill memory from a response's body, after its first `skipped` bytes."""
+    while memory:
+        if not (block := memoryview((await response.content.readchunk())[0])) and response.content.at_eof():
+            raise ConnectionResetError
+        part, skipped = block[skipped : skipped + len(memory)], max(skipped - len(block), 0)
+        memory[: len(part)], memory = part, memory[len(part) :]
+
+
+async def _downloaded(response: Any, label: str) -> File:
+    if response.status != 200:
+        raise FormatError(f"the server answers with HTTP {response.status}", label, kind="unreadable")
+    if (response.content_length or _MOST_IN_MEMORY) < _MOST_IN_MEMORY:
+        return Snapshot(label, await response.read())
+    with tempfile.TemporaryFile() as file:
+        async for block in response.content.iter_any():
+            file.write(block)
+        return local.unnamed(label, file)
 
 
 def _without_secrets(error: Exception) -> str:
@@ -257,14 +400,22 @@ def _without_secrets(error: Exception) -> str:
 
 
 def _failure(error: Exception, label: str) -> FormatError:
-    name = type(error).__name__
-    if name == "FileExpired":
+    origin: Any = error.__cause__
+    if isinstance(error, FileNotFoundError) and (isinstance(origin, OSError) or hasattr(origin, "status")):
+        error = origin  # fsspec calls a file missing when its server cannot be reached, or refuses
+    name, response = type(error).__name__, getattr(error, "response", None)
+    status = getattr(error, "status", None) or getattr(response, "status_code", None)
+    stated = f" (HTTP {status})" if status else ""
+    if name == "FileExpired" or status == 416:
         return File(label, 0).changed()
-    # For a server that cannot be reached, fsspec may raise this from the true cause.
-    if isinstance(error, FileNotFoundError) and not isinstance(error.__cause__, OSError):
-        return MissingFileError("no such file", label)
-    if isinstance(error, PermissionError) or name == "NoCredentialsError":
-        return FormatError(_LOG_IN.format(""), label, kind="unreadable")
-    if name in ("ClientPayloadError", "ServerDisconnectedError", "ConnectionResetError", "ClientOSError"):
-        return FormatError(_DROPPED, label, kind="unreadable")
-    return FormatError(f"cannot be fetched: {_without_secrets(error)}", label, kind="unreadable")
+    if isinstance(error, FileNotFoundError) or status in (404, 410):
+        return MissingFileError(f"no such file{stated}", label)
+    if isinstance(error, PermissionError) or name == "NoCredentialsError" or status in (401, 403):
+        cause = f"access is refused{stated}; {_LOG_IN}"
+    elif isinstance(error, TimeoutError):
+        cause = "timed out: the server has stopped sending"
+    elif name in _DROPPED:
+        cause = "the connection dropped before the bytes had arrived"
+    else:
+        cause = f"the server answers with HTTP {status}" if status else f"cannot be fetched: {_without_secrets(error)}"
+    return FormatError(cause, label, kind="unreadable")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -164,10 +164,11 @@ async def load_async(
     """`load_steps` as a coroutine: other tasks run between the steps, and cancelling it stops the work."""
     import asyncio
 
-    for step in load_steps(source, budget, **options):
-        if progress:
-            progress(step)
-        await asyncio.sleep(0)
+    with closing(load_steps(source, budget, **options)) as steps:
+        for step in steps:
+            if progress:
+                progress(step)
+            await asyncio.sleep(0)
     assert step.tensors is not None
     return step.tensors
 
@@ -229,20 +230,12 @@ def _direct_jobs(tensor: Tensor, arrays: dict[str, Any], step: int) -> list[_Job
 
 def _waiting(work: Callable[[], Any], budget: float, progress: Progress) -> Generator[Progress, None, Any]:
     """Run `work` on a thread, yielding `progress` each time that `budget` passes without it finishing."""
-    from concurrent.futures import Future
+    from concurrent.futures import wait
 
-    outcome: Future[Any] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    thread = threading.Thread(target=run, daemon=True)
-    thread.start()
-    while True:
-        thread.join(min(budget, threading.TIMEOUT_MAX))
-        if not thread.is_alive():
-            return outcome.result()
-        yield progress
+    outcome = threads.started(work)
+    try:
+        while not wait([outcome], min(budget, threading.TIMEOUT_MAX)).done:
+            yield progress
+        return outcome.result()
+    finally:
+        outcome.cancel()

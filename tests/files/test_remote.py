@@ -5,25 +5,28 @@ import os
 import pickle
 import traceback
 import tracemalloc
+from concurrent.futures import Future
 
 import numpy as np
 import pytest
 
 import tensorio
-from tensorio.files import paths, remote
+from tensorio.files import paths, remote, stores
 from tests.support import contents, missing, write_files
 from tests.support.small_models import MAKERS, NAMED_TENSORS, SEVERAL_FILES, files_of, weights
 from tests.support.web_server import WebServer
 
 pytest.importorskip("fsspec")
 pytest.importorskip("aiohttp")
+pytest.importorskip("tenacity")
 
 LARGE = weights(900)
 MOST_REQUESTS = {"safetensors": 3, "gguf": 4, "npz": 6, "torch": 6}
 
 
 @pytest.fixture
-def server(tmp_path):
+def server(tmp_path, monkeypatch):
+    monkeypatch.setattr(stores, "_FIRST_PAUSE", 0.001)
     with WebServer(tmp_path) as server:
         yield server
 
@@ -31,6 +34,16 @@ def server(tmp_path):
 def served(server, folder, files):
     write_files(folder / "models", files)
     return f"{server.url}/models/{next(iter(files))}"
+
+
+def remote_of(data, sizes):
+    def request(start, memory):
+        sizes.append(len(memory))
+        memory[:] = data[start : start + len(memory)]
+        (done := Future()).set_result(None)
+        return done
+
+    return remote.Remote("", len(data), request, 1)
 
 
 def layers(count, size):
@@ -106,17 +119,17 @@ def test_a_cut_archive_whose_members_state_no_sizes_is_fetched_once(server, tmp_
 
 def test_reading_backwards_takes_ever_larger_steps():
     data, asked = bytes(range(256)) * 400_000, []
-    file = remote.Remote("", len(data), lambda start, stop: asked.append(start) or data[start:stop], 1)
+    file = remote_of(data, asked)
     for start in range(5_000_000, 4_000_000, -999):
         assert file.read(start, start + 50) == data[start : start + 50]
     assert len(asked) < 10
 
 
 def test_tensors_that_are_used_out_of_order_are_fetched_once(monkeypatch):
-    for name in ("_CHUNK", "_AHEAD", "_MOST_HELD", "_TURN", "_GAP"):
+    for name in ("_CHUNK", "_BATCH", "_GAP"):
         monkeypatch.setattr(remote, name, getattr(remote, name) >> 10)
     data, sizes, rng = os.urandom(1 << 20), [], np.random.default_rng(0)
-    file = remote.Remote("", len(data), lambda start, stop: sizes.append(stop - start) or data[start:stop], 1)
+    file = remote_of(data, sizes)
     starts = rng.permutation(range(0, len(data), 4096)).tolist()
     with remote.scheduled([file.data[start : start + 4096] for start in starts], None, small_first=False):
         for start in starts:
@@ -297,3 +310,6 @@ def test_what_is_shown_of_a_url():
     assert paths.shown("https://me:p/w@host/a%20b.onnx?name*=UTF-8''a&sig=2") == "https://host/a%20b.onnx"
     assert paths.shown("https://host:8080/@scope/a.onnx") == "https://host:8080/@scope/a.onnx"
     assert paths.shown("hf://org/model@main/a.gguf") == "hf://org/model@main/a.gguf"
+    assert paths.shown("https://me:pw@host/a.onnx?user=a@b&sig=2") == "https://host/a.onnx"
+    assert paths.shown("http://[::1]:80/a.onnx?user=a@b&sig=2") == "http://[::1]:80/a.onnx"
+    assert paths.shown("zip://a::https://host:80?user=a@b&sig=2") == "zip://a::https://host:80"
