@@ -60,7 +60,7 @@ class SetAside(NamedTuple):
 
 
 class Difference(NamedTuple):
-    """What `diff` found, in the order of the first model's tensors."""
+    """What `diff` found, in the order of the first model's tensors, but with differences of value last."""
 
     matches: list[Match]
     unexplained: list[Unexplained]
