@@ -1,5 +1,5 @@
 import sys
 
-from tensorio.cli import main
+from tensorio.cli import program
 
-sys.exit(main())
+sys.exit(program())

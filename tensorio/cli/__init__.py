@@ -6,6 +6,7 @@ A module's docstring is its help: a summary line, then examples.
 from __future__ import annotations
 
 import argparse
+import gc
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -44,6 +45,14 @@ def _overview() -> str:
     for title, group in GROUPS.items():
         lines += ["", f"{title}:", *(f"  {name:<10}{summary}" for name, summary in group.items())]
     return "\n".join(lines)
+
+
+def program() -> int:
+    """`main` in a process of its own, where the cycle collector would walk every module at the start and the end."""
+    gc.set_threshold(100_000)
+    code = main()
+    gc.freeze()
+    return code
 
 
 def main(argv: Sequence[str] | None = None) -> int:

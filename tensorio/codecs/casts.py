@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from tensorio.codecs import denormals, half
 from tensorio.codecs.base import Array
+from tensorio.codecs.blocks import in_blocks, scratch
 from tensorio.codecs.dtypes import BITS, DType, kind_of, name_of
 from tensorio.errors import CastError
 
@@ -43,6 +45,10 @@ def cast(array: Array, dtype: DType, name: str) -> Array:
         return cast(half.widen(array), dtype, name)
     if array.dtype == np.float32 and target == "bfloat16" and array.size and _within(array, 3e38):
         return array.astype(dtype)
+    if source in ("float32", "float16", "bfloat16") and target.startswith("float8_e") and "e8m0" not in target:
+        singles = cast(array, np.dtype(np.float32), name)
+        if array.size and _within(singles, _largest(target)):
+            return _to_float8(singles, dtype)
     if kind_of(source) == "complex" and kind_of(target) != "complex":  # numpy would warn, and drop the imaginary part
         if (imaginary := array.imag != 0).any():
             raise CastError(f"tensor {name!r}: {target} cannot hold the value {array[imaginary].flat[0]}")
@@ -77,6 +83,33 @@ def _single_to_odd(values: Array) -> Array:
     return single
 
 
+def _to_float8(singles: Array, dtype: DType) -> Array:
+    """By a table of the upper 16 bits, the last of which is set if any lower one is. That settles every rounding."""
+    bits, table = singles.ravel().view(np.uint32), _float8_table(dtype)
+    result = np.empty(bits.size, np.uint8)
+
+    def look_up_block(cut: slice) -> None:
+        upper = (bits[cut] & 0xFFFF) + 0xFFFF
+        upper |= bits[cut]
+        indexes = np.right_shift(upper, 16, out=scratch.indexes[: len(upper)], casting="unsafe")
+        table.take(indexes, out=result[cut], mode="wrap")
+
+    in_blocks(bits.size, look_up_block)
+    return result.view(dtype).reshape(singles.shape)
+
+
+@cache
+def _float8_table(dtype: DType) -> Array:
+    with np.errstate(all="ignore"):
+        return (np.arange(1 << 16, dtype=np.uint32) << 16).view(np.float32).astype(dtype).view(np.uint8)
+
+
+def _largest(dtype_name: str) -> float:
+    import ml_dtypes
+
+    return float(ml_dtypes.finfo(dtype_name).max)  # type: ignore[no-untyped-call]
+
+
 def _within(array: Array, bound: float) -> bool:
     with np.errstate(all="ignore"):
         return bool(-bound < array.min() and array.max() < bound)
@@ -92,9 +125,7 @@ def _lost(values: Array, result: Array, target: str) -> Any:
     if not finite.all():
         lost |= np.isnan(values) != np.isnan(result)
     if BITS.get(target, 8) < 8:  # these have no infinity and saturate instead
-        import ml_dtypes
-
-        lost |= np.abs(values) > float(ml_dtypes.finfo(target).max)  # type: ignore[no-untyped-call]
+        lost |= np.abs(values) > _largest(target)
     return lost
 
 

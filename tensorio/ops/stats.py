@@ -106,16 +106,21 @@ def statistics(tensors: Sequence[Tensor]) -> dict[str, Stats]:
 
 
 def _of_part(values: Array) -> Stats:
-    wide = (np.abs(values) if values.dtype.kind == "c" else values).astype(np.float64)
-    wide = wide if all_finite(wide) else wide[np.isfinite(wide)]
-    if not wide.size:
-        return Stats()
-    low, high = float(wide.min()), float(wide.max())
-    scale = max(-low, high) if max(-low, high) > 1e100 else 1.0  # squares of larger values could overflow
-    wide /= scale
+    if values.dtype.kind == "c":
+        values = np.abs(values)
+    elif values.itemsize <= 2:  # numpy has no vector loops for the narrow floats
+        values = codecs.cast(values, np.dtype(np.float32), "")
+    low, high = float(values.min()), float(values.max())
+    if not (math.isfinite(low) and math.isfinite(high)):
+        finite = values[np.isfinite(values)]
+        return _of_part(finite) if finite.size else Stats()
+    wide, scale = values.astype(np.float64), 1.0
+    if max(-low, high) > 1e100:  # their squares could overflow
+        scale = max(-low, high)
+        wide /= scale
     mean = float(wide.sum()) / wide.size
     wide -= mean
-    return Stats(low, high, mean * scale, math.sqrt(np.square(wide, out=wide).sum() / wide.size) * scale, wide.size)
+    return Stats(low, high, mean * scale, math.sqrt(np.einsum("i,i", wide, wide) / wide.size) * scale, wide.size)
 
 
 def _merged(a: Stats, b: Stats) -> Stats:

@@ -192,3 +192,11 @@ def test_packed_values_fill_the_low_bits_first(dtype, bits, raw):
     codec, values = codecs.storage(dtype), np.uint8(bits).view(codecs.dtype_of(dtype))
     assert bytes(codec.encode(values)).hex() == raw
     assert exactly(codec.decode(memoryview(bytes.fromhex(raw)), values.shape)) == exactly(values)
+
+
+@pytest.mark.parametrize("name", [name for name in codecs.BITS if name.startswith("float8") and "e8m0" not in name])
+def test_float8_rounds_as_ml_dtypes_does_at_and_beside_every_tie(name):
+    upper = np.arange(1 << 16, dtype=np.uint32)[:, None] << 16
+    values, dtype = (upper | np.uint32([0, 1, 0x8000, 0xFFFF])).view(np.float32), codecs.dtype_of(name)
+    values = values[np.abs(values) < float(ml_dtypes.finfo(dtype).max)]
+    assert codecs.cast(values, dtype, "w").tobytes() == values.astype(dtype).tobytes()
