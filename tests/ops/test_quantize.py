@@ -102,6 +102,40 @@ def test_only_large_weights_are_quantized(tmp_path):
     assert {name for name, dtype in stored_as(tmp_path / "q.onnx").items() if dtype == "int8"} == {"w", "table"}
 
 
+USES = {
+    "tied embedding": (
+        [
+            node("Gather", ["v", "ids"], ["rows"]),
+            node("Add", ["h", "rows"], ["a"]),
+            node("Transpose", ["v"], ["t"]),
+            node("MatMul", ["a", "t"], ["y"]),
+        ],
+        {"v": weights(99, 64), "ids": np.arange(3)},
+    ),
+    "transposed": ([node("Transpose", ["v"], ["t"]), node("MatMul", ["h", "t"], ["y"])], {"v": weights(40, 64)}),
+    "batched": ([node("MatMul", ["h", "v"], ["y"])], {"v": weights(2, 64, 40)}),
+    "on the left": (
+        [node("Transpose", ["h"], ["t"], perm=[0, 2, 1]), node("MatMul", ["v", "t"], ["y"])],
+        {"v": weights(40, 64)},
+    ),
+    "recurrent": (
+        [node("LSTM", ["h", "v", "r"], ["", "y"], hidden_size=32)],
+        {"v": weights(1, 128, 64) / 8, "r": weights(1, 128, 32) / 8},
+    ),
+}
+
+
+@pytest.mark.parametrize("type", ["int8", "int4"])
+@pytest.mark.parametrize("case", USES)
+def test_onnxruntime_computes_with_the_values_that_we_read(tmp_path, case, type):
+    nodes, arrays = USES[case]
+    tensorio.convert(dense(tmp_path / "m.onnx", *nodes, **arrays), small := tmp_path / "q.onnx", quantize=type)
+    assert stored_as(small)["v"] == type
+    values = tensorio.load(small, dequantize=True)
+    floats = dense(tmp_path / "floats.onnx", *nodes, **{name: values[name] for name in ("w", *arrays)})
+    assert error(run(small, x := weights(2, 3, 64)), run(floats, x)) < 0.03
+
+
 def test_a_kernel_with_few_inputs_gets_int8_for_int4(tmp_path):
     kernels = {"depthwise": weights(128, 1, 5, 5), "pointwise": weights(16, 128, 1, 1), "up": weights(16, 8, 3, 3)}
     nodes = [
