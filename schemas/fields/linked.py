@@ -38,6 +38,8 @@ class _Seen:
     numbers: defaultdict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
     """By mark: the offsets, and the block's stated length and start."""
     items: list[Any] = field(default_factory=list)
+    file: Any = None
+    """When parsing: the file up to the block's end, which is as far as an item can see."""
 
 
 class _Pass(NamedTuple):
@@ -139,6 +141,7 @@ class Block(Schema):
         if stated := [start for start in seen.numbers["start"] if start != seen.start]:
             raise Malformed(f"starts at {seen.start:,}, but is said to start at {stated[0]:,}")
         seen.data = View(*seen.numbers["length"][:1])._parse(stream, context, path)
+        seen.file = window(_current().stream)[0][: stream.tell()]
         return seen.data
 
     def _build(self, obj: Any, stream: Stream, context: Context, path: str) -> Any:
@@ -226,7 +229,7 @@ class BlockItem(Wrapper):
         if not placed.start <= start <= stop:
             raise Malformed(outside)
         try:
-            return self.subcon._parsereport(Cursor(window(current.stream)[0][:stop], start), context, path)
+            return self.subcon._parsereport(Cursor(placed.file, start), context, path)
         except (Malformed, StreamError) as error:
             if not getattr(error, "missing", True):
                 raise

@@ -57,6 +57,18 @@ def seals_in(schema: fields.Schema, data: fields.Data, /, **params: Any) -> list
     return fields.seals_in(_noting(schema), data, file_bytes=cache(lambda: bytes(data)), **params)
 
 
+def without_copies(value: Any, data: fields.Data) -> Any:
+    """A container without the bytes that `RawCopy` took from `data`. It would build those, whatever had been edited."""
+    if isinstance(value, list):
+        return [without_copies(item, data) for item in value]
+    if not isinstance(value, construct.Container):
+        return value
+    members = {key: without_copies(item, data) for key, item in dict.items(value)}
+    if {"data", "offset1", "offset2"} <= members.keys() and value.data == bytes(data[value.offset1 : value.offset2]):
+        del members["data"]
+    return construct.Container(members)
+
+
 def renewed(reading: Reading, files: Mapping[str, fields.Payload]) -> dict[str, fields.Payload]:
     """The file of a reading with its checksums made right after edits in place. Nothing if it has none."""
     if not declared(reading.schema, fields.Checksum, construct.Checksum):

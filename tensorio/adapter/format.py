@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar
 
+import construct
 import numpy as np
 
 from tensorio import codecs
@@ -134,7 +135,7 @@ class Format(Generic[P]):
     weights_only: ClassVar[bool] = False
     """Whether a file is just named arrays, so that tensors can be added, reshaped and removed."""
     dtypes: ClassVar[Collection[str]] = ()
-    """What `write` can store. If these are given, the core refuses others, and applies `dtype=` and `keep=`."""
+    """What `write` can store. If these are given, the core refuses others."""
     metadata_editable: ClassVar[bool] = False
     layout: ClassVar[str | None] = None
     """`"torch"` if every tensor lies in PyTorch's axis order, whatever its role."""
@@ -245,7 +246,10 @@ class Format(Generic[P]):
             raise Error(f"{self.name} models cannot be saved with tensors added, removed or resized")
         source, (entry, *companions) = base.reader.source, base.files
         schema, has_edits = base.schema or self.schema, any(old.file == entry for old, _ in changes.edits)
-        built = build(schema, base.container, overlay=has_edits)
+        container = base.container
+        if checksums.declared(schema, construct.RawCopy):
+            container = checksums.without_copies(container, source.data)
+        built = build(schema, container, overlay=has_edits)
         if len(built) != len(source.data) and has_edits:
             raise Error("changes to `container` that move bytes cannot be saved along with edits of tensors")
         files = placing.overlaid({entry: built, **{file: source.read(file) for file in companions}}, changes, base)

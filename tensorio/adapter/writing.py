@@ -51,7 +51,7 @@ def _files(format: AnyFormat, name: str, changes: Changes, base: Parsed | None, 
         if spared := unedited & codes_and_scales(format.scales(base)):
             options = casting.sparing(options, spared)
     options = options if base is None else casting.keeping_by_module(options, changes.tensors, base)
-    if format.dtypes:
+    if format.dtypes or (format.weights_only and "dtype" not in names_of(format.WriteOptions)):
         options = dict(options)
         wish = CastOptions(options.pop("dtype", None), options.pop("keep", None) or ())
         changes = changes.with_tensors([_storable(t, format) for t in casting.with_dtype(changes.tensors, wish)])
@@ -64,7 +64,7 @@ def _files(format: AnyFormat, name: str, changes: Changes, base: Parsed | None, 
 
 def _storable(tensor: Tensor, format: AnyFormat) -> Tensor:
     """A tensor as a format that lists its `dtypes` is promised it: little-endian and in C order, or as it was read."""
-    if tensor.codec.name in format.dtypes:
+    if not format.dtypes or tensor.codec.name in format.dtypes:
         return tensor
     if (dtype := tensor.codec.dtype_name) not in format.dtypes:
         raise Error(f"{format.name} cannot hold tensor {tensor.name!r}: it has {', '.join(format.dtypes)}, not {dtype}")

@@ -72,9 +72,9 @@ class Subset(NamedTuple):
         if flags["unusual"] and flags["ordinary"]:
             raise Error("models cannot be both `ordinary` and `unusual`")
         without = labels_by_axis(labels_of(axes.pop("without", ())))
-        if isinstance(axes.get("large"), bool):
-            axes["large"] = None if axes["large"] else ()
-        only = {axis: labels_of(labels) for axis, labels in axes.items() if labels is not None}
+        only = {axis: labels_of(labels) for axis, labels in axes.items() if axis != "large" or labels is not True}
+        if axes.get("large") is False:
+            only["large"] = []
         for by_axis in only, without:
             if "entry" in by_axis:  # a suffix, with or without its dot
                 by_axis["entry"] = ["." + label.removeprefix(".") for label in by_axis["entry"]]

@@ -20,7 +20,20 @@ from tensorio.fuzz import corpus
 from tensorio.fuzz.cases import Case, cases, fault_kinds, shrink
 from tensorio.fuzz.choices import EVERYTHING, Labels, Subset
 from tensorio.fuzz.damage import CUT, MISSING
-from tensorio.fuzz.loader import ACCEPTED, CRASH, HANG, OUTCOMES, Failure, Function, Loader, Program, ReadFunction, Sign
+from tensorio.fuzz.loader import (
+    ACCEPTED,
+    CRASH,
+    HANG,
+    OUTCOMES,
+    REFUSED,
+    WRONG,
+    Failure,
+    Function,
+    Loader,
+    Program,
+    ReadFunction,
+    Sign,
+)
 from tensorio.fuzz.subjects import FormatSubject, Subject, names_a_path, subject_of
 from tensorio.host import threads
 from tensorio.schemas import fields
@@ -204,8 +217,8 @@ class _Campaign:
 
     def _telling(self, bug: Bug) -> list[str]:
         """Those that set some cases apart. The fewer models with a label were loaded, the likelier it is a cause."""
-        # A fault is a cause by itself, so beside one a label counts only if it is seldom shared by chance.
-        chance = _BY_CHANCE if bug.case.fault else 1
+        # Only a refusal or wrong values point to an unsupported form. Other findings may share a label by chance.
+        chance = 1 if bug.outcome in (REFUSED, WRONG) else _BY_CHANCE
         some = [label for label in bug.labels if (self._with_label[label] / self.runs) ** bug.seen < chance]
         return sorted(some, key=lambda label: (self._loaded_with_label[label], self._with_label[label], label))
 

@@ -213,8 +213,9 @@ def test_an_edit_renews_constructs_own_checksum(tmp_path):
         records = [{"name": "a", "shape": [2], "data": bytes(8)}]
         model = tensorio.open(File.build({"body": {"value": {"records": records}}}))
         model["a"] = [1, 2]
+        model.container.body.value.records[0].name = "b"
         (data,) = model.to_bytes().values()
-        assert zlib.crc32(data) == 0x2144DF1C and tensorio.load(data)["a"].tolist() == [1, 2]
+        assert zlib.crc32(data) == 0x2144DF1C and tensorio.load(data)["b"].tolist() == [1, 2]
     """
     run_with_the_pages_format(
         tmp_path, code, lambda source: source.replace('file["records"]', "file.body.value.records")
@@ -249,3 +250,19 @@ def test_every_command_takes_a_plugin_by_its_class(tmp_path):
     assert python(tmp_path, "-m", "tensorio", "docs", "toyw:Toy").startswith("# TOYW")
     with pytest.raises(AssertionError, match=r"records\[0\].data: needs 4 bytes"):
         python(tmp_path, "-m", "tensorio", "inspect", "cut.dat", "--format", "toyw:Toy")
+
+
+def test_update_keeps_to_the_step_that_a_plugin_declares(tmp_path):
+    code = """
+        def scales(self, parsed):
+            real = tensorio.Tensor.of("w", parsed.named["w"].array() * np.float32(0.25))
+            return {"w": tensorio.Scaled(real, lambda: np.float32(0.25))}
+
+        Pak.scales = scales
+        tensorio.save("m.pakw", {"w": np.array([1, -2], np.int8)})
+        tensorio.update("m.pakw", {"w": np.array([4.25, -1.0], np.float32)}, "n.pakw")
+        assert tensorio.load("n.pakw")["w"].tolist() == [17, -4]
+        with pytest.raises(tensorio.CastError, match="do not fit its scales"):
+            tensorio.update("m.pakw", {"w": np.array([40.5, 0.0], np.float32)}, "o.pakw")
+    """
+    run_with_pakw(tmp_path, code)

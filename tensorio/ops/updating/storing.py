@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tensorio import codecs
+from tensorio.adapter.format import Format
 from tensorio.adapter.grid import Grid
 from tensorio.codecs import Array
 from tensorio.codecs.codebook import Codebook
@@ -70,7 +71,9 @@ class Store:
         if target.scaled and are_real:
             if target.scaled.grid and target.size:
                 return self._quantize(target, target.scaled.grid(), values.astype(np.float32, copy=False))
-            if target.scaled.parameters:
+            if type(self._format).store is Format.store and target.stored.is_view and not target.scaled.scheme:
+                values = _on_old_steps(target, values)
+            elif target.scaled.parameters:
                 raise CastError(
                     f"tensor {target.name!r} has changed, and tensorio cannot quantize it again; export anew"
                 )
@@ -229,6 +232,17 @@ def _needs_plain_type(old: Tensor, cause: str) -> Error:
         f"tensor {old.name!r} has changed, and cannot stay {old.encoding} {old.codec.dtype_name}: {cause}. "
         "To store such tensors in a plain type, give `dtype='float16'` or `dtype='float32'`"
     )
+
+
+def _on_old_steps(target: Weight, values: Array) -> Array:
+    """The codes for new values, where a format tells only the old values and their step."""
+    assert target.scaled
+    codes, step = target.stored.array(), np.asarray(target.scaled.step())
+    with np.errstate(all="ignore"):
+        zero_points = np.unique(np.rint(codes - target.tensor.array() / step))
+    if len(zero_points) != 1:
+        raise CastError(f"tensor {target.name!r} has changed, and its format does not say how to quantize it again")
+    return Linear(step, zero_points[0]).codes(values, codes.dtype, target.name)
 
 
 def _is_in_blocks(tensor: Tensor) -> bool:
