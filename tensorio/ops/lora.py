@@ -46,13 +46,13 @@ _FLOATS = ("float16", "bfloat16", "float32", "float64")
 _KNOWN_SETTINGS = {
     # Those that are read here.
     *("peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "fan_in_fan_out"),
-    *("modules_to_save", "init_lora_weights", "task_type", "auto_mapping", "ensure_weight_tying"),
+    *("modules_to_save", "init_lora_weights", "task_type", "auto_mapping"),
     # Those that say which tensors there are, as the tensors do themselves.
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias", "lora_bias"),
-    *("modules_to_tie", "target_modules_to_tie"),
+    *("ensure_weight_tying", "modules_to_tie", "target_modules_to_tie"),
     # Those about training and bookkeeping, and those that count only beside a setting that is refused.
     *("lora_dropout", "inference_mode", "base_model_name_or_path", "revision", "peft_version", "runtime_config"),
-    *("eva_config", "velora_config", "merge_weights", "megatron_core", "qalora_group_size"),
+    *("eva_config", "merge_weights", "megatron_core", "qalora_group_size"),
 }
 """Any other setting of PEFT's must be off."""
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "nora", "mica")
@@ -117,6 +117,8 @@ class Adapter:
         unknown = [key for key, value in self.config.items() if value and key not in _KNOWN_SETTINGS]
         if self.config.get("init_lora_weights", True) not in _PLAIN_STARTS:
             unknown.insert(0, "init_lora_weights")
+        if not isinstance(self.config.get("modules_to_save"), list | None):
+            unknown.append("modules_to_save")
         if self.config.get("peft_type", "LORA") != "LORA":
             unknown.insert(0, "peft_type")
         if unknown:
@@ -263,8 +265,9 @@ def _places(adapter: Adapter, names: Collection[str]) -> tuple[dict[str, str], C
         old, new = max(fits, key=lambda shift: len(fits[shift]))
         if lost := [module for module in modules if module not in fits[old, new]]:
             cause = f"the base has no weight for {counted(len(lost), 'layer')}, such as {lost[0]!r}"
-            tie = ". A head that is tied to the embedding cannot be changed alone" * (len(lost) < len(modules))
-            raise adapter.error(cause + (tie if _HEAD.fullmatch(f"{lost[0]}.weight") else ""), NoPlaceError)
+            if _HEAD.fullmatch(f"{lost[0]}.weight"):
+                cause += ". A head that is tied to the embedding cannot be changed alone"
+            raise adapter.error(cause, NoPlaceError)
         if (old, new) != shifts[0] and sum(len(fit) == len(modules) for fit in fits.values()) > 1:
             cause = f"fits the base under {new!r} and elsewhere too; take one part with `select=`"
             raise adapter.error(cause, NoPlaceError)
@@ -288,7 +291,7 @@ def _replacements(adapter: Adapter, stored: Mapping[str, Tensor], shift: Callabl
     predicts_tokens = re.search(
         "LM|Generation", f"{adapter.config.get('task_type')} {adapter.config.get('auto_mapping')}"
     )
-    has_head = any(map(_HEAD.fullmatch, [*stored, *adapter.whole])) or adapter.config.get("ensure_weight_tying")
+    has_head = any(map(_HEAD.fullmatch, [*stored, *adapter.whole]))
     if predicts_tokens and not has_head and any(map(adapter.saves, embeddings)):
         raise adapter.error(f"{embeddings[0]!r} was trained apart from the head, which the base has tied to it")
     return whole

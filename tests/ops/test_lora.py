@@ -87,6 +87,7 @@ def test_transformers_loads_a_base_that_lacks_the_prefix(tmp_path, cli):
         ({"init_lora_weights": "pissa"}, "'init_lora_weights'"),
         ({"target_modules": ["c_attn", "lm_head"]}, "tied"),
         ({"modules_to_save": ["wte"], "task_type": "CAUSAL_LM"}, "trained apart from the head"),
+        ({"modules_to_save": ["wte"], "ensure_weight_tying": True}, "trained apart from the head"),
     ],
 )
 def test_what_peft_does_otherwise_is_refused(tmp_path, settings, cause):
@@ -111,6 +112,7 @@ def merge(folder, adapter=PAIR, config=None, base=BASE, **options):
         ({"config": {"peft_type": "ADALORA"}}, "peft_type"),
         ({"config": {"lora_alpha": None}}, "lora_scale"),
         ({"config": {"lora_alpha": "4"}}, "no number"),
+        ({"config": {"modules_to_save": 1}}, "modules_to_save"),
         ({"config": {"r": 3}}, "rank 2"),
         ({"config": {"alpha_pattern": {"(": 1}}}, "alpha_pattern"),
         ({"adapter": dict([*PAIR.items()][:1])}, "both of its matrices"),

@@ -5,6 +5,7 @@ import pytest
 
 import tensorio
 from tests.support import ROOT
+from tests.support.web_server import WebServer
 
 RNG = np.random.default_rng(0)
 PLAIN = {name: RNG.normal(size=(4, 4)).astype("f4") for name in ("a.0.weight", "a.1.weight", "b.weight")}
@@ -132,6 +133,16 @@ def test_shapes_need_only_the_header(tmp_path):
         ("b.weight", None, "unexpected: only in the first"),
     ]
     assert tensorio.diff(source, model, shapes=True, subset=True, exclude=["a.1.*", "c.*"]).same
+
+
+def test_shapes_by_url_fetch_little(tmp_path):
+    for module in ("fsspec", "aiohttp", "tenacity"):
+        pytest.importorskip(module)
+    arrays = {f"w{number}": np.zeros(1 << 20, "f4") for number in range(4)}
+    saved(tmp_path / "m.safetensors", arrays)
+    with WebServer(tmp_path) as server:
+        assert tensorio.diff(f"{server.url}/m.safetensors", arrays, shapes=True).same
+        assert 0 < sum(server.sizes) < 1 << 20
 
 
 def test_misfits_come_before_values(tmp_path, cli):
