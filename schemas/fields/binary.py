@@ -9,10 +9,10 @@ from typing import Any, overload
 
 from construct import FormatField, SizeofError
 
-from .base import Context, Draw, Field, Malformed, Schema, Span, Stream, short
+from .base import FOLDED, Context, Detail, Draw, Field, Malformed, Schema, Span, Stream, short
 from .control import Mapped
 from .expressions import PARTIAL, STRICT
-from .rope import Payload, Rope, gathered, window_of
+from .rope import Data, Payload, Rope, gathered, window_of
 from .streams import window
 
 
@@ -191,6 +191,31 @@ class Strings(Field):
     def describe(self) -> str:
         order = "big" if self.prefix.format[0] == ">" else "little"
         return f"{{0}} strings, each a uint{8 * self.prefix.size} ({order}-endian) byte count and then the bytes"
+
+    def spans(self, data: memoryview, start: int, /, *args: Any) -> Iterable[Span]:
+        return self.outline(data, start, start, Detail(), *args)
+
+    def outline(self, data: Data, start: int, stop: int, detail: Detail, /, *args: Any) -> Iterator[Span]:
+        """A span for each string with its length. A string that is cut off is a payload."""
+        position = folded = start
+        for index in range(args[0]):
+            if position < stop and not detail.wants(index, position, stop):  # the list was read whole, up to `stop`
+                yield Span(folded, stop, "", None, FOLDED)
+                return
+            first = end = position + self.prefix.size
+            if first <= len(data):
+                end += self.prefix.unpack(gathered(data, position, first))[0]
+            if end > len(data) or detail.wants(index, position, end):
+                if folded < position:
+                    yield Span(folded, position, "", None, FOLDED)
+                if end > len(data):
+                    yield Span(position, len(data), f"[{index}]", data[position:], "payload")
+                    raise short(end - position, len(data) - position)
+                yield Span(position, end, f"[{index}]", str(gathered(data, first, end), "utf-8", "surrogateescape"))
+                folded = end
+            position = end
+        if folded < position:
+            yield Span(folded, position, "", None, FOLDED)
 
 
 class CountedText(Field):

@@ -10,8 +10,6 @@ from construct import LazyBound
 
 from ..fields import STRICT, Draw, Filler, Malformed, Payload, Schema, Span, View, gathered
 
-_SHOWN = 16
-
 
 class Variant(LazyBound):  # type: ignore[type-arg]
     """A schema that is made only when a file needs it. `text` says how it differs from the usual one."""
@@ -40,11 +38,8 @@ class Numbers(View):
         return "{0} bytes of numbers"
 
     def spans(self, data: memoryview, start: int, /, *args: Any) -> Iterable[Span]:
-        """One span, whose value is the first few numbers."""
         raw, stop = self.read(data, start, *args)
-        first = [number for (number,) in self.number.iter_unpack(bytes(raw[: _SHOWN * self.number.size]))]
-        more = len(raw) // self.number.size - len(first)
-        yield Span(start, stop, "", [*first, f"and {more:,} more"] if more else first, self.mark)
+        yield Span(start, stop, "", [number for (number,) in self.number.iter_unpack(bytes(raw))], self.mark)
 
 
 class Bools(Numbers):

@@ -34,9 +34,14 @@ def run(args: Namespace) -> int:
         return 0
     if args.output == "-":
         raise Error("--all writes several pages: name a folder with -o")
-    for name in page_names():
-        path = os.path.join(args.output, name + (".html" if args.html else ".md"))
-        write_page(docs.render(name, html=args.html), path, args.force)
+    # Only now, since `explain` uses this module too and starts without Markdown and the fuzzer.
+    from tensorio.docs.reference import as_html
+
+    pages = {name + (".html" if args.html else ".md"): docs.render(name, html=args.html) for name in page_names()}
+    if args.html:
+        pages["index.html"] = as_html.index(pages)
+    for name, page in pages.items():
+        write_page(page, os.path.join(args.output, name), args.force)
     return 0
 
 

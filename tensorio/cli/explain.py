@@ -75,10 +75,11 @@ def run(args: Namespace) -> int:
     schema = registry.load_schema(args.schema) if args.schema else None
     given = options.format_options(args) | common.open_options(args)
     spans = docs.explain(args.model, format=args.format, schema=schema, keywords=dict(args.keyword), **given)
+    if spans.error:
+        spans.error.cause = common.in_flags(spans.error.cause)
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     if args.at is not None:
-        named = os.path.basename(args.model) if isinstance(args.model, str) else None  # perhaps a companion
-        span = spans.at(args.at, args.file or (named if named in spans.files else None))
+        span = spans.at(args.at, args.file or spans.named)
         if args.json:
             common.print_json(_record(span) | {"meaning": spans.meaning(span)})
         else:
@@ -86,12 +87,12 @@ def run(args: Namespace) -> int:
     elif args.html:
         write_page(spans.html(args.all), args.html, args.force)
     elif args.json:
-        error = spans.error and str(spans.error)
+        error = spans.complaint() or None
         common.print_json({"format": spans.format, "error": error, "spans": [_record(span) for span in spans]})
     else:
         sys.stdout.writelines(hexview.as_text([line], colour) for line in spans.lines(args.all))
     if spans.error and (args.html or args.at is not None):
-        print(f"tensorio: {spans.error}", file=sys.stderr)
+        print(f"tensorio: {spans.complaint()}", file=sys.stderr)
     return 1 if spans.error else 0
 
 

@@ -120,10 +120,14 @@ def _rank(path: str) -> tuple[int, str]:
 
 
 def belongs_to_a_model(path: str) -> bool:
-    """Whether some model in a file's folder names it."""
+    return model_naming(path) is not None
+
+
+def model_naming(path: str) -> str | None:
+    """The entry of a model in a file's folder that names the file, if there is one."""
     survey = Survey()
     survey.add_files(places.listing(os.path.dirname(path))[0])
-    return any(_key(path) in map(_key, files[1:]) for files in survey.models.values())
+    return next((entry for entry, files in survey.models.items() if _key(path) in map(_key, files[1:])), None)
 
 
 def only_model(folder: str, access: Access | None = None) -> str:

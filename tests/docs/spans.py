@@ -22,6 +22,23 @@ def vectors(*names):
     return safetensors(header, b"\1\2\3\4" * len(names))
 
 
+def gguf_with_lists(count):
+    """No tensors, but so many tokens and as many numbers."""
+
+    def string(text):
+        return struct.pack("<Q", len(text)) + text
+
+    tokens = (
+        string(b"tokens") + struct.pack("<IIQ", 9, 8, count) + b"".join(string(b"token%d" % n) for n in range(count))
+    )
+    numbers = string(b"types") + struct.pack("<IIQ", 9, 5, count) + np.arange(count, dtype="<i4").tobytes()
+    return b"GGUF" + struct.pack("<IQQ", 3, 0, 2) + tokens + numbers
+
+
+def page_model(html):
+    return json.loads(re.search('id="model">(.*?)</script>', html)[1])
+
+
 def assert_tiles(spans, files):
     assert set(spans.files) == set(files)
     for name, data in files.items():

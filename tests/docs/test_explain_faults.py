@@ -1,13 +1,19 @@
 """`explain` on damaged models: the mark is on the bytes that are wrong, and nothing else is misnamed."""
 
+import json
+import os
+import random
 import re
 
 import pytest
 
 from tensorio import docs, fuzz
 from tensorio.adapter import registry
-from tests.docs.spans import TINY, assert_tiles, vectors
-from tests.support import small_models
+from tensorio.docs.explaining import explanation
+from tests.docs.spans import TINY, assert_tiles, gguf_with_lists, page_model, vectors
+from tests.support import small_models, write_files
+
+SEEDS = range(max(int(os.environ.get("TENSORIO_EXAMPLES", 0)) // 50, 2))
 
 
 def fault_of(spans):
@@ -36,6 +42,75 @@ def test_damaged_models_are_tiled_and_marked(format):
                 assert ("error: " in spans.text()) == bool(spans.error) and spans.html()
                 refused += bool(is_placed)
     assert refused >= 3
+
+
+def damaged_models(format, seed):
+    """A sound model, the name of one of its files, and that file cut or with one byte changed."""
+    files, choose = fuzz.example(format, seed).files, random.Random(seed)
+    for name, data in files.items():
+        for at in choose.sample(range(len(data)), min(len(data), 3)):
+            yield files, name, data[:at]
+            yield files, name, data[:at] + bytes([data[at] ^ 0x90]) + data[at + 1 :]
+
+
+@pytest.mark.parametrize("format", registry.built_in())
+def test_every_view_states_a_fault_alike_and_each_offset_has_its_own_message(format, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(explanation, "_MOST_ITEMS", 2)
+    marked = 0
+    for seed in SEEDS:
+        for number, (files, name, damaged) in enumerate(damaged_models(format, seed)):
+            (folder := tmp_path / f"{seed}-{number}").mkdir()
+            path = write_files(folder, files | {name: damaged})
+            result = cli("explain", path, "--format", format, "--html", *["--all"] * (number % 4 > 1))
+            if result.code != 1:
+                continue
+            stated = page_model(result.out)["error"]
+            assert result.err == f"tensorio: {stated}\n"
+            assert json.loads(cli("explain", path, "--format", format, "--json").out)["error"] == stated
+            spans = docs.explain(path, format=format)
+            for fault in (span for span in spans if span.kind == "fault"):
+                marked += 1
+                offsets = re.findall(r"(?:, |at )offset (\d+)[,:]", spans.complaint().partition(spans.error.cause)[0])
+                assert re.search(r"offset (\d+)", stated)[1] == offsets[0] == str(fault.start), (stated, fault)
+                assert spans.error.offset in (None, int(offsets[-1]))
+    assert marked >= len(SEEDS)
+
+
+@pytest.mark.parametrize("format", registry.built_in())
+def test_a_cut_makes_no_whole_texts_a_fault_and_no_weights_padding(format):
+    for seed in SEEDS:
+        for files, name, damaged in damaged_models(format, seed):
+            if len(damaged) == len(files[name]):
+                continue
+            cut = docs.explain(files | {name: damaged}, format=format)
+            if not cut.error or cut.error.kind != "truncated":
+                continue
+            sound = [span for span in docs.explain(files, format=format) if span.file == name]
+            now = [(span, cut.at(span.start, name)) for span in sound if span.start < span.stop < len(damaged)]
+            weights = [span.path for was, span in now if was.kind == "tensor"]
+            assert not [path for path in weights if path.endswith(("(unused)", "(padding)", "(syntax)"))], seed
+            # One may start the field that is cut, as an opcode does. An archive's member is cut as a whole.
+            texts = [was.path for was, span in now if was.kind == "text" and span.kind == "fault"]
+            assert len(texts) <= 1 or texts[0].startswith("members["), (seed, cut.complaint())
+
+
+def test_a_cut_vocabulary_keeps_its_whole_strings():
+    data = gguf_with_lists(5000)
+    start = data.index(b"token4000") - 8
+    spans = docs.explain(data[: start + 11])
+    fault = fault_of(spans)
+    assert (fault.start, fault.path) == (start, "contents.entries[0].value.elements[4000]")
+    assert spans.at(start - 1).value == "token3999"
+
+
+def test_bare_weights_are_explained_with_the_model_that_names_them(cli, tmp_path):
+    files = small_models.files_of("tfjs")
+    entry, shard = write_files(tmp_path, files), tmp_path / list(files)[1]
+    assert (result := cli("explain", shard)).code == 0 and result.out == cli("explain", entry).out
+    assert "tensor a = " in cli("explain", shard, "--at", 0).out
+    entry.unlink()
+    result = cli("explain", shard)
+    assert result.code == 2 and "weights=" not in result.err
 
 
 @pytest.mark.parametrize("form", ["barracuda", "gguf", "ncnn", "npz", "onnx", "onnx-external", "safetensors", "tfjs"])

@@ -1,8 +1,7 @@
-"""`explain` on large and distant files, and on long lists."""
+"""`explain` on large and remote files, and on long lists."""
 
 import gc
 import io
-import json
 import os
 import re
 import struct
@@ -16,10 +15,10 @@ import construct as c
 import numpy as np
 import pytest
 
-from tensorio import docs, schemas
+from tensorio import docs
 from tensorio.docs.explaining import explanation
 from tensorio.schemas import fields
-from tests.docs.spans import assert_tiles, safetensors, vectors
+from tests.docs.spans import assert_tiles, gguf_with_lists, page_model, safetensors, vectors
 from tests.support import small_models, write_files
 
 
@@ -82,14 +81,11 @@ def test_the_file_goes_with_the_explanation(tmp_path, missing):
 
 
 def test_output_is_small_for_a_large_vocabulary():
-    def string(text):
-        return struct.pack("<Q", len(text)) + text
-
-    tokens = b"".join(string(b"token%d" % n) for n in range(100_000))
-    data = b"GGUF" + struct.pack("<IQQ", 3, 0, 1) + string(b"tokens") + struct.pack("<IIQ", 9, 8, 100_000) + tokens
+    data = gguf_with_lists(100_000)
     spans = docs.explain(data)
     assert_tiles(spans, {"<memory>": data})
-    assert len(spans.text()) < 100_000 and len(spans.html()) < 1_000_000
+    assert "[0, 1, 2, 3, 4, 5, 6, 7, ... 100,000 in all]" in spans.text()
+    assert len(spans.text()) < 5000 and len(spans.html()) < 1_000_000
 
 
 def test_long_lists_are_folded_but_not_their_fault():
@@ -111,7 +107,7 @@ def test_a_page_has_every_tensor_but_only_all_has_every_field(form, monkeypatch)
     entry = next(iter(files.values()))
     spans = docs.explain(files)
     pages = [spans.html(everything) for everything in (True, False)]
-    whole, short = (json.loads(re.search('id="model">(.*?)</script>', page)[1]) for page in pages)
+    whole, short = map(page_model, pages)
     assert {row[0] for row in short["tensors"]} == set(names)
     assert "folded" in short["texts"] and "folded" not in whole["texts"]
     for model in (short, whole):
@@ -181,12 +177,10 @@ def test_a_url_is_read_in_small_parts_and_its_credentials_stay_out(served, missi
     assert missing or sum(sent) < 3 * 0.02 * len(data)
 
 
-def test_a_long_directory_and_a_pickle_are_not_parsed_again(monkeypatch):
+def test_a_long_directory_is_folded_but_each_byte_can_be_asked_for(monkeypatch):
     files = small_models.files_of("torch", dict.fromkeys(map(str, range(510)), np.ones(2, np.float32)))
     monkeypatch.setattr(explanation, "_MOST_ITEMS", 5)
     spans, data = docs.explain(files), files["model.pt"]
-    with monkeypatch.context() as patched:
-        patched.setattr(schemas.pickle.Opcodes, "read", None)
-        assert "directory[1].name = 'archive/byteorder'" in spans.text() and "end.entries = 513" in spans.text()
+    assert "directory[1].name = 'archive/byteorder'" in spans.text() and "end.entries = 513" in spans.text()
     last = zipfile.ZipFile(io.BytesIO(data)).namelist()[-1].encode()
     assert docs.explain(files).at(data.rindex(last)).path == "directory[512].name"

@@ -12,7 +12,6 @@ import construct
 import pytest
 
 from tensorio import docs
-from tensorio.docs.reference import page as reference_page
 from tensorio.docs.reference.subject import page_names
 from tests.docs.spans import TINY, vectors
 from tests.support import missing
@@ -31,7 +30,7 @@ SURVEY = """<!doctype html><iframe style="height: 800px; border: 0"></iframe><sc
       frame.offsetWidth;
       frame.contentWindow.dispatchEvent(new Event("resize"));
       const page = frame.contentDocument, all = (selector) => [...page.querySelectorAll(selector)];
-      const wide = all("html, .table, #tree, #hex").some((part) => part.scrollWidth > part.clientWidth);
+      const wide = all("html, .table, .hexdump, #tree, #hex").some((part) => part.scrollWidth > part.clientWidth);
       const guide = all("nav > div, nav summary, [aria-selected]").some((part) => part.offsetHeight);
       seen.push([name, width, wide, guide]);
     }
@@ -64,10 +63,7 @@ def test_a_reference_page_has_its_diagram_and_contents_and_every_link_lands(show
 def survey(tmp_path_factory):
     """The address of a page that tries all the others, and the queue in which its results arrive."""
     folder, results = tmp_path_factory.mktemp("pages"), queue.Queue()
-    pages = {"gguf-example": docs.render("gguf", html=True)}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(reference_page, "example", lambda *_: [])  # they take long to make, and are all laid out alike
-        pages |= {name: docs.render(name, html=True) for name in page_names()}
+    pages = {name: docs.render(name, html=True) for name in page_names()}
     pages["tiny"] = docs.explain(TINY).html()
     pages["cut"] = docs.explain({"long" * 40: vectors("name" * 40, "other" * 40)[:-1]}).html()
     for name, html in pages.items():

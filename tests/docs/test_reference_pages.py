@@ -292,6 +292,12 @@ def test_the_command(cli, tmp_path):
         assert result.code == 2 and message in result.err
 
 
+def test_all_html_pages_have_an_index(cli, tmp_path):
+    assert cli("docs", "--all", "--html", "-o", tmp_path).code == 0
+    links = re.findall('<a href="(.*?)">[^<]', (tmp_path / "index.html").read_text(encoding="utf-8"))
+    assert {*links, "index.html"} == {path.name for path in tmp_path.iterdir()} and "onnx.html" in links
+
+
 def test_the_text_in_an_example_is_named_after_its_field():
     schema = c.Struct("author" / c.PascalString(c.Byte, "utf8") * "Who wrote it.")
     assert "author = 'author'" in docs.render(schema)

@@ -1,5 +1,7 @@
 """The page that `explain` writes, used in headless Chromium."""
 
+import json
+import os
 import re
 from itertools import pairwise
 
@@ -7,9 +9,10 @@ import numpy as np
 import pytest
 
 import tensorio
-from tensorio import docs
+from tensorio import docs, fuzz
+from tensorio.adapter import registry
 from tests.docs import spans
-from tests.support import small_models
+from tests.support import small_models, write_files
 
 pytestmark = pytest.mark.slow
 
@@ -171,6 +174,90 @@ def test_names_from_a_file_stay_text(show, tmp_path):
     assert seen == {*HOSTILE[:2], "\\x1b[2J"}
     assert page.title() == page.inner_text("h1") == name and name in page.inner_text("#error")
     assert page.locator("img").count() == 0 and page.locator("script").count() == 2
+
+
+NOT_FOUND = """texts => texts.filter(([name, offset, text]) => {
+  search(text);
+  const holders = lineage(nodeAt(model.files.find((file) => file.name === name), offset));
+  return !matches.some((match) => holders.includes(match));
+})"""
+STATED_SIZES = """() => model.files.flatMap((file) => file.nodes.flatMap((node) => {
+  const stated = node.kind !== "text" && /^([\\d,]+) bytes?( not shown)?$/.exec(summary(node));
+  const own = file.leaves.filter((leaf) => leaf.node === node).reduce((sum, leaf) => sum + leaf.stop - leaf.start, 0);
+  return stated && node.kind ? [[pathOf(node), Number(stated[1].replaceAll(",", "")), own]] : [];
+}))"""
+
+
+@pytest.mark.parametrize("format", registry.built_in())
+def test_every_text_is_found_and_every_size_is_that_of_the_bytes(show, format):
+    for seed in range(max(int(os.environ.get("TENSORIO_EXAMPLES", 0)) // 200, 1)):
+        files = fuzz.example(format, seed, unusual=True).files
+        last = list(files)[-1]
+        for given in (files, files | {last: files[last][:-9]}):
+            explained = docs.explain(given, format=format)
+            page = show(explained.html(everything=True))
+            texts = [(span.file, span.start, span.value) for span in explained if span.kind == "text"]
+            texts = [text for text in texts if isinstance(text[2], str) and text[2].strip() and text[2].isprintable()]
+            assert page.evaluate(NOT_FOUND, [list(text) for text in texts]) == []
+            assert [row for row in page.evaluate(STATED_SIZES) if row[1] != row[2]] == []
+            page.close()
+
+
+def test_search_reaches_tokens_operators_and_long_texts_or_says_what_the_page_lacks(show):
+    vocabulary = docs.explain(spans.gguf_with_lists(3000))
+    page = show(vocabulary.html())
+    enter(page, "#search", "token2999")
+    assert "--all" in page.inner_text("#notice")
+    enter(page, "#search", "types")
+    assert page.inner_text("[aria-selected] .what").endswith("7, ... 3,000 in all]")
+    page = show(vocabulary.html(everything=True))
+    enter(page, "#search", "token2999")
+    assert page.inner_text("#path").endswith("elements[2999]") and "--all" not in page.inner_text("#notice")
+    topology = {"node": [{"op": "Prelu", "note": "x" * 500 + "it's a \\ needle"}]}
+    page = show(docs.explain({"model.json": json.dumps({"modelTopology": topology}).encode()}).html())
+    for text, field in (("prelu", "op"), ("it's a \\ needle", "note")):
+        enter(page, "#search", text)
+        assert page.inner_text("#path") == f"document.modelTopology.node[0].{field}"
+        assert text in page.inner_text("[aria-selected] .what").lower()
+
+
+def test_an_address_that_names_nothing_says_so(show):
+    page = show(docs.explain(TINY).html())
+    for address in ("tensor=absent", "field=absent", "offset=absent", "offset=1&file=absent", "offset=99999"):
+        page.evaluate("address => { location.hash = address; showAddress(); }", address)
+        assert address.rpartition("=")[2] in page.inner_text("#notice")
+    row(page, "magic").click()
+    assert page.inner_text("#notice") == ""
+
+
+def test_go_to_offset_counts_in_the_file_that_was_named_and_says_so(show, tmp_path):
+    write_files(tmp_path, small_models.files_of("ncnn"))
+    page = show(docs.explain(tmp_path / "model.bin").html())
+    for name in ("model.bin", "model.param"):
+        assert page.input_value("#file") == name
+        enter(page, "#goto", "5")
+        assert f"of {name}" in page.inner_text("#place")
+        page.select_option("#file", "model.param")
+
+
+ENDS_IN_SIGHT = """name => {
+  const end = new Range();
+  end.setStart(name.firstChild, name.textContent.length - 6);
+  end.setEnd(name.firstChild, name.textContent.length);
+  const [inner, outer] = [end.getBoundingClientRect(), name.getBoundingClientRect()];
+  return name.scrollWidth > name.clientWidth && outer.left <= inner.left && inner.right <= outer.right + 1;
+}"""
+
+
+def test_tensors_sort_by_size_and_keep_their_ends_and_the_selected_row_stays_in_sight(show):
+    arrays = {f"{'module.' * 60}{n}.bias": np.ones(n * 7 % 40 + 1, "u1") for n in range(40)}
+    page = show(docs.explain(small_models.files_of("safetensors", arrays)).html())
+    page.check("#largest")
+    assert page.locator(".row .bytes").all_inner_texts()[:3] == ["40 B", "39 B", "38 B"]
+    assert page.locator(".row .name").nth(1).evaluate(ENDS_IN_SIGHT)
+    page.evaluate("select(tree.rows[tree.rowsInSight])")  # the last in sight, until its long name grows the details
+    selected, details = (page.locator(part).bounding_box() for part in ("[aria-selected]", "footer"))
+    assert selected["y"] + selected["height"] <= details["y"]
 
 
 def test_on_a_phone_the_details_are_whole(show):

@@ -19,6 +19,7 @@ from .shapes import ANYTHING, Key, Shape
 MAX_JSON_BYTES = 1 << 30
 """The longest JSON text."""
 
+_LONGEST_PATH = 200
 _BETWEEN = re.compile(r"(?:\xef\xbb\xbf)?[ \t\r\n,:]*")
 _UNFINISHED = re.compile(r"(-|[.eE][+-]?|t(ru?)?|f(a(ls?)?)?|n(ul?)?|\\?u[0-9a-fA-F]{0,4})?\s*")
 _scan = json.JSONDecoder().raw_decode
@@ -270,7 +271,11 @@ def _revised(text: str, start: int, stop: int, old: Any, new: Any) -> str:
 
 
 def _spans(text: str, start: int, stop: int, shape: Shape, path: str, detail: Detail) -> Iterator[Span]:
-    if shape.types is ANYTHING.types or not text.startswith(("{", "["), start):
+    is_nested = text.startswith(("{", "["), start)
+    if is_nested and shape.types is ANYTHING.types:
+        # Each level scans its text again, so a value of no declared shape is divided only so deep.
+        is_nested = len(path) < _LONGEST_PATH and not text.startswith(("}", "]"), _skip(text, start + 1))
+    if not is_nested:
         value = _load(text[start:stop])
         yield Span(start, stop, path, value, shape.mark, b"%d".__mod__ if type(value) is int else None)
         return

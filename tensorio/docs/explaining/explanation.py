@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import weakref
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,13 +11,14 @@ from functools import cached_property
 from itertools import chain
 from typing import Any, overload
 
+from tensorio.adapter import registry
 from tensorio.docs.explaining import hexview, opened, viewer
 from tensorio.docs.explaining.naming import EVERYTHING, Focus
 from tensorio.docs.explaining.spans import Span
 from tensorio.docs.explaining.tiling import Tiling
 from tensorio.errors import Error, FormatError
 from tensorio.files.local import Access
-from tensorio.files.source import PathLike, SourceLike
+from tensorio.files.source import PathLike, Source, SourceLike
 from tensorio.ops import opening
 from tensorio.schemas import fields
 
@@ -64,6 +66,8 @@ class Explanation(Sequence[Span]):
         """The bytes of each file by relative name, the entry first."""
         self.error = model.error
         """Why the model does not open, if it does not. The span at that place has the kind `fault`."""
+        self.named = model.named if model.named in self.files else next(iter(self.files))
+        """The file that was given. It is not the entry if it is a companion, such as a `.bin`."""
         self._opened = model
         self._most_items = _MOST_ITEMS if len(model.tensors) < _HUGE else _MOST_ITEMS_IF_HUGE
         self._tilings: dict[Focus, Tiling] = {}
@@ -88,7 +92,12 @@ class Explanation(Sequence[Span]):
         """What a view shows. However short it is, it names the field at the fault."""
         offset = self.error.offset if self.error and self.error.offset is not None else -1
         focus = Focus(self._most_items, self._opened.faulty_file or "", offset)
-        return self._tiling(EVERYTHING if everything else focus)
+        tiling = self._tiling(EVERYTHING if everything else focus)
+        return self._tiling(EVERYTHING) if tiling.mark and tiling.mark.is_in_fold else tiling
+
+    def complaint(self) -> str:
+        """The error as every view states it: at the place of its mark. Empty if there is none."""
+        return self._shown(False).complaint if self.error else ""
 
     def __len__(self) -> int:
         return len(self._spans)
@@ -147,7 +156,7 @@ class Explanation(Sequence[Span]):
 
     def html(self, everything: bool = False) -> str:
         """A self-contained page with a map of the bytes, a field tree and a hex view. It has every tensor."""
-        return viewer.page(self._shown(everything), everything)
+        return viewer.page(self._shown(everything), self.named, everything)
 
 
 def explain(
@@ -168,11 +177,25 @@ def explain(
     The arguments are those of `tensorio.open`. With a `schema`, the source is one file of that layout instead.
     `options` then go to its `parse`. So do `keywords`, which may be called like an argument here, such as `format`.
     """
-    files = opening.source_of(source, root, Access(in_memory, mmap, storage_options))
+    access = Access(in_memory, mmap, storage_options)
+    files = opening.source_of(source, root, access)
+    named = files.entry
     try:
         if schema is not None:
             return Explanation(opened.by_schema(files, schema, strict, {**options, **(keywords or {})}))
-        return Explanation(opened.by_format(files, format, strict, options))
+        if format is None and not options and (entry := _entry_naming(files)):
+            files.close()
+            files = opening.source_of(entry, root, access)
+        return Explanation(opened.by_format(files, format, strict, options)._replace(named=named))
     except BaseException:
         files.close()  # the traceback, which the caller may keep, must not hold the files
         raise
+
+
+def _entry_naming(source: Source) -> str | None:
+    """For bare weights, which mean nothing alone: the model beside them that names them."""
+    if source.folder is None or registry.by_content(source):
+        return None
+    from tensorio.ops.finding import model_naming
+
+    return model_naming(os.path.join(source.folder, source.entry))

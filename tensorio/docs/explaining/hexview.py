@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
+from itertools import accumulate, groupby
 
-from tensorio.docs.explaining import folding, paths
+from tensorio.docs.explaining import paths
 from tensorio.docs.explaining.spans import Span
 from tensorio.docs.explaining.tiling import Tiling
 from tensorio.docs.explaining.values import value_text
@@ -18,6 +19,8 @@ Line = list[tuple[str, str]]
 """Pieces of text, each after its style: a span's kind, `heading` or nothing."""
 
 WIDTH = 16
+LABEL_COLUMN = 4 * WIDTH + 9
+"""Where the labels start, in a file of under 64 KiB."""
 _MOST_SPANS = 800
 _MOST_FILES = 12
 _ROWS_OF_A_FIELD = 4
@@ -35,23 +38,29 @@ _ANSI = {
     "fault": "1;31",
     "heading": "1",
 }
+_LARGEST_STRUCT = 24
+"""Named siblings are taken for the fields of a structure, and never folded, up to this many."""
+_MOST_VALUES = 8
+"""Of a list of plain values, such as a vocabulary."""
+_LEAST_KEPT = 2
+_NEVER = 1 << 62
 
 
 def lines(tiling: Tiling, everything: bool = False) -> Iterator[Line]:
-    faulty = tiling.fault.span.file if tiling.fault else None
+    faulty = tiling.mark.span.file if tiling.mark else None
     names = [name for index, name in enumerate(tiling.files) if everything or index < _MOST_FILES or name == faulty]
     for index, name in enumerate(names):
         data, spans = tiling.files[name], tiling.spans[name]
         if not everything:  # the entry gets the largest share
-            spans = folding.shortened(spans, _MOST_SPANS // len(names) if index else _MOST_SPANS)
+            spans = _shortened(spans, _MOST_SPANS // len(names) if index else _MOST_SPANS)
         shown = (span for span in spans if span.kind != "folded")
         tiling.prefetch(name, ((span.start, min(span.stop, span.start + _ROWS_OF_A_FIELD * WIDTH)) for span in shown))
         if index:
             yield []
         yield [("heading", f"{printable(name)}: {counted(len(data), 'byte')}")]
         for group, main in _grouped(spans):
-            if tiling.fault and main.kind == "fault":
-                main = main._replace(value=tiling.fault.brief)
+            if tiling.mark and main.kind == "fault":
+                main = main._replace(value=tiling.mark.brief)
             yield from field_lines(data, group, main)
     if hidden := len(tiling.files) - len(names):
         yield from ([], [("folded", f"{counted(hidden, 'more file')} not shown")])
@@ -132,3 +141,59 @@ def as_text(lines: Iterable[Line], colour: bool = False) -> str:
         return f"\x1b[{_ANSI[style]}m{text}\x1b[0m" if colour and style else text
 
     return "".join("".join(styled(*piece) for piece in line).rstrip() + "\n" for line in lines)
+
+
+def _shortened(spans: list[Span], most: int) -> list[Span]:
+    """About `most` spans: as many of the first items of every list as fit, the fault, and a span for each rest."""
+    if len(spans) <= most:
+        return spans
+    ranks = _ranks(spans)
+    counts = sorted(Counter(ranks).items())
+    totals = accumulate(count for _, count in counts)
+    too_many = (rank for (rank, _), total in zip(counts, totals, strict=True) if total > most)
+    keep = max(next(too_many, _NEVER), _LEAST_KEPT)
+    kept: list[Span] = []
+    for is_kept, run in groupby(zip(ranks, spans, strict=True), lambda pair: pair[0] < keep):
+        group = [span for _, span in run]
+        kept += group if is_kept else [_folded(group)]
+    return kept
+
+
+def _ranks(spans: list[Span]) -> list[int]:
+    """For each span, how many items of every list must be kept before it is."""
+    known = {"": 0}
+    siblings: Counter[str] = Counter()
+
+    def rank_of(path: str) -> int:
+        if path not in known:
+            parent = paths.parent(path)
+            own = paths.index_of(path[len(parent) :])
+            if own is None:
+                siblings[parent] += 1
+                own = siblings[parent] if siblings[parent] > _LARGEST_STRUCT else 0
+            known[path] = max(own, rank_of(parent))
+        return known[path]
+
+    ranks: list[int] = []
+    tensors = 0
+    for span in spans:
+        if span.kind == "tensor":
+            ranks.append(tensors)
+            tensors += 1
+        elif span.kind == "filler" and ranks:  # it goes with what it follows
+            ranks.append(ranks[-1])
+        elif span.kind == "fault":
+            ranks.append(0)
+        elif span.kind == "folded" or (paths.index_of(span.path[span.path.rfind("[") :]) or 0) >= _MOST_VALUES:
+            ranks.append(_NEVER)
+        else:
+            ranks.append(rank_of(span.path))
+    return ranks
+
+
+def _folded(spans: list[Span]) -> Span:
+    """One span for many. Its value is the number of tensors that start in them."""
+    first, last = spans[0], next((span for span in reversed(spans) if span.kind != "filler"), spans[-1])
+    owner = paths.common(first.field, last.field).removesuffix(paths.MORE).removesuffix(".")
+    tensors = sum(span.kind == "tensor" and not span.before for span in spans)
+    return Span(first.file, first.start, spans[-1].stop, paths.below(owner, paths.MORE), tensors, "folded")

@@ -19,6 +19,7 @@ _OF_ANY_FORMAT = {
     paths.PADDING: "Zeros between fields.",
     paths.UNUSED: "No field or tensor uses these bytes.",
     paths.NOT_READ: "A fault kept these bytes from being parsed.",
+    paths.REST: "Bytes of this field that lie in no tensor that could be read.",
     paths.MORE: "The rest of a long list. With `--all`, every field is named.",
 }
 

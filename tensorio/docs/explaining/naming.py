@@ -10,7 +10,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from tensorio.adapter.reader import Reading
-from tensorio.compiler.trace import Node, trace, untraced
+from tensorio.compiler.trace import Node, trace
 from tensorio.docs.explaining import paths
 from tensorio.docs.explaining.meanings import Meanings
 from tensorio.docs.explaining.opened import Opened
@@ -70,9 +70,7 @@ class Fields:
                 continue
             group = _Group(self._files, reading)
             detail = fields.Detail(most, group.position(focus))
-            is_sound = reading.within and reading.params.get("strict") and not opened.error
-            root = untraced(reading.schema, group.data, detail) if is_sound else None
-            root = root or trace(reading.schema, group.data, 0, detail, **reading.params)
+            root = trace(reading.schema, group.data, 0, detail, **reading.params)
             if opened.error or not root.error:  # else the format tried this schema, and went on with another
                 total += self._add(reading, group, root)
             root.forget_errors()
@@ -125,7 +123,7 @@ class Fields:
         for index, span in enumerate(spans):
             if span.kind in (_INSIDE, _OUTSIDE):
                 owner, step = span.path, self._step_for(span)
-                if span.kind == _INSIDE and 0 < index < len(spans) - 1:
+                if span.kind == _INSIDE and step != paths.NOT_READ and 0 < index < len(spans) - 1:
                     owner = max(owner, paths.common(spans[index - 1].path, spans[index + 1].path), key=len)
                 kind = "folded" if step == paths.MORE else "filler"
                 spans[index] = Span(name, span.start, span.stop, paths.below(owner, step), None, kind)
@@ -136,8 +134,10 @@ class Fields:
             head = bytes(self._files[gap.file][gap.start : min(gap.stop, gap.start + _LOOKED_AT)])
             if not head.strip(_TEXT):
                 return paths.SYNTAX
-            if gap.size <= _LOOKED_AT and not any(head):
+            if gap.size <= _LOOKED_AT and not any(head) and gap.file not in self._unfinished:
                 return paths.PADDING
+        elif self.broken and (self.broken.file, self.broken.start) == (gap.file, gap.start):
+            return paths.NOT_READ
         if gap.file in self.shortened:
             return paths.MORE
         is_unread = gap.file in self._unfinished or (self._opened.error and gap.kind == _OUTSIDE)

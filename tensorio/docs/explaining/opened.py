@@ -29,6 +29,8 @@ class Opened(NamedTuple):
     tensors: Sequence[Tensor] = ()
     """Of a damaged model, those that its headers list."""
     model: Model | None = None
+    named: str = ""
+    """The file that the user named, which may be a companion."""
 
     @property
     def files(self) -> dict[str, fields.Data]:
@@ -88,6 +90,9 @@ def by_format(source: Source, name: str | None, strict: bool, options: Mapping[s
     else:
         _open_companions(model, source)
         return Opened(format.name, source, readers[0].readings, None, model.binding.parsed.tensors, model)
+
+    if error.kind == "missing-file" and not readers[0].readings:
+        raise error  # the file itself may be sound, and nothing says what its bytes are
 
     # A lenient reading may come further, and place the tensors.
     lenient = None

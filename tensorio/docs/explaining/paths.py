@@ -10,6 +10,7 @@ PADDING = "(padding)"
 UNUSED = "(unused)"
 NOT_READ = "(not read)"
 MORE = "(more)"
+REST = "(rest)"
 
 _STEP = re.compile(r"""\[(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[^\]]*)\]|\.?[^.\[]+""")
 

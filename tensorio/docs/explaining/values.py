@@ -35,11 +35,29 @@ def value_text(span: Span) -> str:
         return form_text(value) + piece + ("" if span.before else first_values(value))
     if span.kind == "folded":
         return f"{counted(span.size, 'byte')} not shown" + (f", with {counted(value, 'tensor')}" if value else "")
-    if span.kind == "filler" or (span.kind == "data" and not _is_legible(value)):
+    if is_opaque(span):
         return counted(span.size, "byte")
     if span.kind == "fault":
         return printable(value.cause if isinstance(value, FormatError) else value)
     return _shortened(_text(value))
+
+
+def is_opaque(span: Span) -> bool:
+    """Whether all that is said of a span's value is its size."""
+    return span.kind == "filler" or (span.kind == "data" and not _is_legible(span.value))
+
+
+def whole_text(value: object) -> str:
+    """All the text in a value, unescaped and uncut, for searching."""
+    if isinstance(value, str):
+        return str(value)
+    if isinstance(value, bytes | memoryview | fields.Rope):
+        return bytes(value).decode(errors="replace")
+    if isinstance(value, Mapping):
+        value = [part for member in value.items() if not str(member[0]).startswith("_") for part in member]
+    if isinstance(value, list | tuple):
+        return " ".join(filter(None, (whole_text(item) for item in value if not isinstance(item, int | float))))
+    return ""
 
 
 def _is_legible(payload: object) -> bool:
@@ -88,8 +106,6 @@ def _text(value: object) -> str:
     if isinstance(value, bytes | memoryview | fields.Rope):
         head = bytes(value[:_SHOWN_CHARACTERS])
         return counted(len(value), "byte") if len(head) > 8 and b"\0" in head else repr(head)[1:]
-    if isinstance(value, fields.StringTable):
-        return counted(len(value), "string")
     if isinstance(value, Mapping):
         members = ((key, item) for key, item in value.items() if not str(key).startswith("_"))
         return "{" + ", ".join(f"{key}: {_text(item)}" for key, item in islice(members, _SHOWN_ITEMS)) + "}"

@@ -24,13 +24,18 @@ _SHOWN_BYTES = {"tensor": 64, "data": 64, "fault": 64}
 _SHOWN_OTHERWISE = 256
 _MOST_READ = 5000
 """Unless everything is asked for, only so many tensors have their first bytes and values in the page."""
+_MOST_SEARCHED = 20_000
+"""Likewise, the characters of one value."""
 
 _BODY = """<header>
 <h1></h1><p id="totals"></p><p id="error" role="alert" hidden></p>
 <div id="map" aria-label="Where the bytes go"></div>
 <div id="tools"><ul id="legend"></ul>
 <input id="search" type="search" placeholder="Search" aria-label="Search names and values">
-<input id="goto" placeholder="Go to offset" aria-label="Go to offset" autocomplete="off"></div>
+<input id="goto" placeholder="Go to offset" aria-label="Go to offset" autocomplete="off">
+<label id="in" hidden>in <select id="file"></select></label>
+<label id="order"><input id="largest" type="checkbox"> Largest tensors first</label></div>
+<p id="notice" role="status"></p>
 </header>
 <main><div id="tree" role="tree" aria-label="Fields" tabindex="0"><ul role="none"></ul></div>
 <footer aria-live="polite"><b id="path"></b> <span id="value"></span><p id="place"></p><p id="meaning"></p></footer>
@@ -46,15 +51,15 @@ class _Texts(dict[str, int]):
         return self.setdefault(text, len(self))
 
 
-def page(tiling: Tiling, everything: bool) -> str:
+def page(tiling: Tiling, named: str, everything: bool) -> str:
     with Paused():
-        data = json.dumps(_model(tiling, everything), separators=(",", ":")).replace("<", "\\u003c")
+        data = json.dumps(_model(tiling, named, everything), separators=(",", ":")).replace("<", "\\u003c")
     script = "".join(webpage.resource(f"explaining/page/{name}.js") for name in _SCRIPTS)
     title = printable(next(iter(tiling.files)))
     return webpage.document(title, _BODY.format(data), "explaining/page/viewer.css", f'"use strict";\n{script}')
 
 
-def _model(tiling: Tiling, everything: bool) -> dict[str, object]:
+def _model(tiling: Tiling, named: str, everything: bool) -> dict[str, object]:
     """What `model.js` reads."""
     tensors, texts = tiling.opened.tensors, _Texts({"": 0})
     numbers = {tensor.name: number for number, tensor in enumerate(tensors)}
@@ -62,7 +67,7 @@ def _model(tiling: Tiling, everything: bool) -> dict[str, object]:
     sizes: Counter[str] = Counter()
     for spans in tiling.spans.values():
         for span in spans:
-            sizes[span.kind] += span.stop - span.start
+            sizes[_kind(span)] += span.stop - span.start
     total, files = sizes.total(), []
     for name, spans in tiling.spans.items():
         data, tree = tiling.files[name], _Tree(tiling.meanings[name], texts, spans)
@@ -72,18 +77,20 @@ def _model(tiling: Tiling, everything: bool) -> dict[str, object]:
             {
                 "name": printable(name),
                 "size": len(data),
-                "spans": list(_span_rows(spans, tree, texts, numbers)),
+                "spans": list(_span_rows(spans, tree, texts, numbers, everything)),
                 "fields": tree.rows,
                 "runs": [(start, base64.b64encode(bytes(data[start:stop])).decode()) for start, stop in ranges],
             }
         )
-    totals = [tiling.opened.format, counted(len(tensors), "tensor"), byte_size(total)]
+    count = counted(len(tensors), "tensor") + (" found" if tiling.opened.error else "")  # a fault may hide others
+    totals = [tiling.opened.format, count, byte_size(total)]
     if len(files) > 1:
         totals.append(counted(len(files), "file"))
     return {
         "totals": " \N{MIDDLE DOT} ".join(totals),
+        "named": list(tiling.files).index(named),
         "error": tiling.complaint,
-        "brief": tiling.fault.brief if tiling.fault else "",
+        "brief": tiling.mark.brief if tiling.mark else "",
         "isCut": tiling.opened.error is not None and tiling.opened.error.kind == "truncated",
         "legend": [(kind, byte_size(size), size / total) for kind, size in sizes.most_common() if size],
         "files": files,
@@ -111,16 +118,31 @@ class _Tree:
         return self._numbers[path]
 
 
-def _span_rows(spans: list[Span], tree: _Tree, texts: _Texts, tensors: dict[str, int]) -> Iterator[tuple[int, ...]]:
-    """Size, kind, field and value. For a tensor the value is its number, and `before` follows."""
+def _kind(span: Span) -> str:
+    """The page has a colour and a line of its legend for bytes that a fault kept from being read."""
+    return "unread" if span.kind == "filler" and span.path.endswith(paths.NOT_READ) else span.kind
+
+
+def _span_rows(
+    spans: list[Span], tree: _Tree, texts: _Texts, tensors: dict[str, int], everything: bool
+) -> Iterator[tuple[int, ...]]:
+    """Size, kind, field and value. For a tensor the value is its number, and `before` follows.
+
+    Where the value does not show all the field's text, that text follows, and whether it too is cut short.
+    """
     for span in spans:
-        size, kind = span.stop - span.start, texts[span.kind]
+        size, kind = span.stop - span.start, texts[_kind(span)]
         if span.kind == "tensor":
             yield size, kind, tree.number(span.within), tensors[span.path], span.before
         elif span.kind == "filler" and span.path.endswith(paths.SYNTAX):  # it gets no row of its own
-            yield size, kind, tree.number(paths.parent(span.path)), 0
+            yield size, kind, tree.number(paths.parent(span.path))
+        elif span.kind in ("folded", "fault") or values.is_opaque(span):  # the page adds up the field's pieces
+            yield size, kind, tree.number(span.path), 0
         else:
-            yield size, kind, tree.number(span.path), 0 if span.kind == "folded" else texts[values.value_text(span)]
+            shown, whole = values.value_text(span), values.whole_text(span.value)
+            kept = whole if everything else whole[:_MOST_SEARCHED]
+            more = () if whole in shown else (texts[kept], int(kept != whole))
+            yield size, kind, tree.number(span.path), texts[shown], *more
 
 
 def _tensor_rows(

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from html import escape
 from itertools import cycle, pairwise
+from urllib.parse import quote
 
 from markdown_it import MarkdownIt
 from markdown_it.token import Token
 
 from tensorio.docs import webpage
+from tensorio.docs.explaining import hexview
 from tensorio.docs.reference import diagram, phrases
 from tensorio.docs.reference.page import Page, anchors
 
@@ -21,10 +23,8 @@ _BETWEEN_WORDS = re.compile(r"(?<=_)(?=[^_])|(?<=[a-z])(?=[A-Z])")
 def document(page: Page) -> str:
     markdown = MarkdownIt("commonmark", {"html": False}).enable("table")
     tokens = markdown.parse(page.markdown())
-    example = "\n".join(
-        "".join(f'<span class="{style}">{escape(text)}</span>' for style, text in line) for line in page.example
-    )
-    drawn = {"mermaid": diagram.tree(page.boxes), "hexdump": f'<pre class="hexdump">{example}</pre>'}
+    example = "".join(map(_example_line, page.example))
+    drawn = {"mermaid": diagram.tree(page.boxes), "hexdump": f'<div class="hexdump">{example}</div>'}
     for token in tokens:
         if token.type == "fence" and token.info in drawn:
             token.type, token.content = "html_block", drawn[token.info]
@@ -37,6 +37,24 @@ def document(page: Page) -> str:
     contents = f"<nav><div>{links}</div><details><summary>Contents</summary>{links}</details></nav>"
     body = f"{contents}\n<main>\n{main}</main>"
     return webpage.document(page.subject.title.replace("`", ""), body, "reference/page.css")
+
+
+def index(pages: Mapping[str, str]) -> str:
+    """A page that links to others, which are given by file name."""
+    titles = {name: page.partition("<title>")[2].partition("</title>")[0] for name, page in pages.items()}
+    links = "".join(f'<li><a href="{quote(name)}">{title}</a></li>' for name, title in titles.items())
+    return webpage.document(
+        "Formats", f"<nav></nav>\n<main><h1>Formats</h1><ul>{links}</ul></main>", "reference/page.css"
+    )
+
+
+def _example_line(line: hexview.Line) -> str:
+    """The bytes and their label are two boxes, so that a long label wraps beside the bytes."""
+    boxes, column = ["", ""], 0
+    for style, text in line:
+        boxes[column >= hexview.LABEL_COLUMN] += f'<span class="{style}">{escape(text)}</span>'
+        column += len(text)
+    return f"<p><span>{boxes[0]}</span><span>{boxes[1]}</span></p>"
 
 
 def _anchor_headings(tokens: Sequence[Token]) -> str:

@@ -22,10 +22,7 @@ from tensorio.fuzz.choices import Tape
 from tensorio.fuzz.values import SchemaDrawing
 from tensorio.schemas import fields
 
-_SEEDS = 100
-_FRUITLESS_SEEDS = 10
-_PICKS_IN_ALL = 20_000
-_SIMPLIFIED_PICKS = 100
+_SEEDS = 20
 _MOST_LINES = 60
 _LONGEST_WORD = 16
 _WORDS = ("alpha", "beta", "gamma", "delta", "kappa", "sigma", "theta", "omega")
@@ -40,12 +37,15 @@ class _Plain(SchemaDrawing):
         self._renamed = renamed
         self._turns = count()
 
+    def pick(self, options: int) -> int:
+        """Half of the choices are the simplest, which keeps an example short."""
+        return 0 if super().pick(2) else super().pick(options)
+
     def integer(self, low: int, high: int) -> int:
         return super().integer(low, high) if high - low <= 32 else min(max(low, 0) + self.pick(4), high)
 
     def count(self, most: int | None = None, least: int = 0) -> int:
-        more = self.choice([0, 1, 1])
-        return least if most == least else least + more
+        return least if most == least or self.exhausted else max(least, 1 - super().pick(2))
 
     def size(self, most: int | None = None, least: int = 1) -> int:
         return max(least, 2 if most is None else min(most, 2))
@@ -85,23 +85,12 @@ class _Candidate(NamedTuple):
 def example(format: str | None, schema: fields.Schema) -> list[hexview.Line]:
     """The annotated hex of a small model of a format, or else of a value of the schema; nothing if none can be made.
 
-    The best of a few seeds is taken, and then each of its choices is made the simplest wherever nothing is lost.
+    It is the best of the simplest choices and a few seeds.
     """
-    best, spent = _Candidate((), [], []), 0
-    for seed in range(_SEEDS):
-        made = _candidate(format, schema, tape := Tape(seed))
-        best, spent = max(best, made, key=lambda made: made.merit), spent + len(tape.picks)
-        if spent > _PICKS_IN_ALL or (seed >= _FRUITLESS_SEEDS and not best.merit):
-            break
-    for index in range(_SIMPLIFIED_PICKS):
-        if any(best.picks[index : index + 1]):
-            for rest in (best.picks[index + 1 :], best.picks[index + 2 :]):
-                simpler = _candidate(format, schema, Tape(picks=[*best.picks[:index], 0, *rest]))
-                if simpler.merit >= best.merit:
-                    best = simpler
-                    break
+    tapes = [Tape(), *map(Tape, range(_SEEDS))]
+    best = max((_candidate(format, schema, tape) for tape in tapes), key=lambda made: made.merit)
     lines = _candidate(format, schema, Tape(picks=best.picks), _names_by_field(best.spans)).lines or best.lines
-    return lines if len(lines) <= 3 * _MOST_LINES else []
+    return lines if len(lines) <= 4 * _MOST_LINES else []
 
 
 def _names_by_field(spans: Sequence[Span]) -> dict[str, str]:

@@ -16,6 +16,8 @@ function add(parent, tag, className, text) {
   return element;
 }
 
+const notify = (text) => ($("#notice").textContent = text);
+
 // The index of the last item that starts at or before an offset.
 function indexAt(items, offset) {
   let low = 0;
@@ -31,7 +33,7 @@ function indexAt(items, offset) {
 function newNode(file, parent, step, meaning = "") {
   const node = {
     file, parent, step, meaning, children: [], start: Infinity, stop: 0, size: 0,
-    kind: "", value: "", tensor: null, tensors: 0, lastTensor: null, open: false, sorted: false,
+    kind: "", value: "", text: "", tensor: null, tensors: 0, lastTensor: null, open: false, sorted: false,
   };
   parent?.children.push(node);
   return node;
@@ -85,16 +87,17 @@ function grow(file) {
   }
   let position = 0;
   let fault = null;
-  file.leaves = file.spans.map(([size, kind, field, value, before]) => {
+  file.leaves = file.spans.map(([size, kind, field, value, extra, isShortened]) => {
     const leaf = { file, start: position, stop: (position += size), kind: model.texts[kind], node: file.nodes[field] };
     if (leaf.kind === "tensor") {
       tensors[value].leaves.push(leaf);
-      claim(leaf, tensorNode(file, leaf.node, tensors[value], before, size));
+      claim(leaf, tensorNode(file, leaf.node, tensors[value], extra, size));
     } else if (leaf.kind === "fault") {
       fault = leaf;
     } else {
       // Punctuation has no value, and belongs to the structure around it.
-      if (value || leaf.kind === "folded") Object.assign(leaf.node, { kind: leaf.kind, value: model.texts[value] });
+      if (value !== undefined) Object.assign(leaf.node, { kind: leaf.kind, value: model.texts[value], text: model.texts[extra ?? 0] });
+      if (isShortened || leaf.kind === "folded") model.isShortened = true;
       claim(leaf, leaf.node);
     }
     return leaf;
@@ -122,32 +125,51 @@ function listed(tensor) {
   return node;
 }
 
+const NAME = /^\.(name|key|id)$/;
+const FRAMING = /^\.(tag|length|reference|vtable|end|\(.*\))$/;
+const isMissing = (node) => ["folded", "unread", "fault"].includes(node.kind);
+
+function fieldsOf(node, but = null) {
+  const fields = childrenOf(node).filter((child) => child !== but && child.kind !== "filler" && !FRAMING.test(child.step));
+  return fields.slice(0, 4).map((child) => `${nameOf(child)}: ${summary(child)}`).join(", ").slice(0, 200);
+}
+
 // What a row shows after its name. For a closed structure: its name and value, its items, or its first fields.
 function summary(node) {
-  if (node.kind === "folded") return `${counted(node.size, "byte")} not shown`;
-  if (node.kind === "filler") return counted(node.size, "byte");
   if (node.value || !node.parent) return node.value;
+  if (node.kind && !node.tensors) {
+    const own = node.children.reduce((size, child) => size - child.size, node.size);
+    return counted(own, "byte") + (node.kind === "folded" ? " not shown" : "");
+  }
   const children = childrenOf(node);
-  const isList = children.length > 30 || children.some((child) => indexOf(child) >= 0);
-  const member = (pattern) => !isList && children.find((child) => !child.tensor && pattern.test(child.step));
-  const [name, value] = [member(/^\.(name|key|id)$/), member(/^\.value$/)];
+  const items = children.filter((child) => indexOf(child) >= 0);
+  const member = (pattern) => !items.length && children.length <= 30 && children.find((child) => !child.tensor && pattern.test(child.step));
+  const [name, value] = [member(NAME), member(/^\.value$/)];
   if (name?.value && value) {
     // A value that is a structure, such as a type, a count and the items, is shown by its last field.
     const isStructure = !value.value && !value.children.some((child) => indexOf(child) >= 0 || child.kind === "folded");
     return `${name.value} = ${summary((isStructure && childrenOf(value).at(-1)) || value)}`;
   }
-  if (name?.value) return `${name.value} ${member(/^\.(op_)?type$/)?.value ?? ""}`.trim();
+  if (name?.value) return `${name.value} ${member(/^\.(op|(op_)?type)$/)?.value ?? ""}`.trim();
   if (node.tensors === 1) return node.lastTensor.name;
   if (node.tensors) return counted(node.tensors, "tensor");
-  if (children.some((child) => child.kind === "folded")) return "";
-  if (isList) {
-    const items = children.filter((child) => indexOf(child) >= 0);
-    if (!items.length || !items.every((item) => item.value)) return items.length ? counted(items.length, "item") : "";
-    return `[${items.slice(0, 16).map((item) => item.value).join(", ")}${items.length > 16 ? ", ..." : ""}]`;
+  if (items.length) {
+    // No count is stated of a list that the page does not hold whole.
+    const isPart = children.some(isMissing) || indexOf(items.at(-1)) >= items.length || lineage(model.fault?.node).includes(node);
+    if (!items.every((item) => item.value)) return isPart ? "" : counted(items.length, "item");
+    const first = items.slice(0, 16).filter((item, index) => indexOf(item) === index && !isMissing(item));
+    return `[${[...first.map((item) => item.value), ...(isPart || items.length > 16 ? ["..."] : [])].join(", ")}]`;
   }
-  if (children.length === 1 && children[0].step === ".count") return "[]";
-  const fields = children.filter((child) => child.kind !== "filler" && !/^\.(tag|length|\(key\))$/.test(child.step));
-  return fields.slice(0, 4).map((child) => `${nameOf(child)}: ${summary(child)}`).join(", ").slice(0, 200);
+  if (children.length === 1 && children[0].step === ".count" && children[0].value === "0") return "[]";
+  return children.length > 30 ? "" : fieldsOf(node);
+}
+
+// A name or a key says little alone, so out of the tree it is shown with the fields beside it.
+function summaryAlone(node) {
+  if (node.tensor || !node.value || !NAME.test(node.step)) return summary(node);
+  if (node.parent.children.some((child) => child.step === ".value")) return summary(node.parent);
+  const others = fieldsOf(node.parent, node);
+  return others ? `${node.value} (${others})` : node.value;
 }
 
 // Whether the byte at an offset, which `leaf` holds, is one of a node's.
@@ -168,5 +190,5 @@ const tensors = model.tensors.map(([name, form, values, file, offset, size]) => 
 ));
 model.files.forEach(grow);
 const allTensors = Object.assign(newNode(model.files[0], null, "All tensors"), { sorted: true, value: number(tensors.length) });
-tensors.forEach(listed);
+const listedTensors = tensors.map(listed);
 const roots = [...(tensors.length ? [allTensors] : []), ...model.files.map((file) => file.root)];

@@ -1,6 +1,7 @@
 // The tree of fields. During a search, the matches take its place.
 
 let matches = null;
+let wanted = "";
 const tree = new Scroller($("#tree"), drawNode);
 const rowsOf = (node) => (node.open ? [node, ...childrenOf(node).flatMap(rowsOf)] : [node]);
 const hasPlace = (node) => node !== allTensors && node.isPlaced !== false;
@@ -20,13 +21,23 @@ function drawNode(list, node) {
   row.style.setProperty("--depth", depth);
   add(row, "span", "twist");
   add(row, "span", "name", matches ? pathOf(node) : nameOf(node));
-  add(row, "span", `what ${node.kind || "filler"}`, summary(node));
+  add(row, "span", `what ${node.kind || "filler"}`, matches ? excerpt(node) : summary(node));
   if (hasPlace(node)) {
     const range = add(row, "span", "range", `0x${hex(node.start)}`);
     if (node.stop > node.start + 1) add(range, "span", "last", `–0x${hex(node.stop - 1)}`);
   }
   if (node !== allTensors) add(row, "span", "bytes", `${number(node.size)} B`);
   return item;
+}
+
+// What a match shows: its value, or the part of a long text that matched.
+function excerpt(node) {
+  const at = node.text.toLowerCase().indexOf(wanted);
+  return at > 20 ? `...${node.text.slice(at - 10, at + 120).replace(/\s+/g, " ")}` : summaryAlone(node);
+}
+
+function sortTensors(bySize) {
+  allTensors.children = bySize ? listedTensors.toSorted((a, b) => b.size - a.size) : listedTensors;
 }
 
 function showInTree(node) {
@@ -48,20 +59,24 @@ function setOpen(node, open) {
 
 // Tensors by name first, then fields by name, value or path. One that is called exactly so leads.
 function search(text) {
-  const wanted = text.trim().toLowerCase();
+  wanted = text.trim().toLowerCase();
   const has = (candidate) => candidate.toLowerCase().includes(wanted);
   const isPath = /[.[]/.test(wanted);
-  const fits = (node) => has(node.step) || has(node.value) || (isPath && pathOf(node).toLowerCase().endsWith(wanted));
+  const fits = (node) => has(node.step) || has(node.value) || has(node.text) || (isPath && pathOf(node).toLowerCase().endsWith(wanted));
   matches = null;
   if (wanted) {
     const found = allTensors.children.filter((node) => has(node.step));
-    for (const file of model.files) for (const node of file.nodes) if (fits(node)) found.push(node);
+    // The match for a JSON key is its value.
+    const fields = model.files.flatMap((file) => file.nodes.filter(fits));
+    for (const node of new Set(fields.map((node) => (node.step === ".(key)" ? node.parent : node)))) found.push(node);
     const isExact = (node) => pathOf(node).toLowerCase() === wanted;
     matches = [...found.filter(isExact), ...found.filter((node) => !isExact(node))];
   } else {
     $("#search").value = "";
   }
-  $("#tree").classList.toggle("nothing", matches?.length === 0);
+  const total = `${counted(matches?.length ?? 0, "result")} among the names and values`;
+  const rest = model.isShortened ? " in this page. It leaves out the ends of long lists and texts: make it with --all to search those." : ".";
+  notify(matches ? total + rest : "");
   tree.set(matches ?? roots.flatMap(rowsOf));
 }
 

@@ -2,12 +2,13 @@
 
 const KINDS = {
   tensor: "tensors", data: "other data", text: "text", size: "sizes and offsets", value: "other fields",
-  filler: "padding, syntax or unused", folded: "fields not shown", fault: "fault",
+  filler: "padding, syntax or unused", folded: "fields not shown", unread: "not read because of the fault", fault: "fault",
 };
 let selected = null;
 let selectedByte = null; // if the node was reached through one of its bytes
 
 function select(node, offset = null) {
+  if (!matches) notify("");
   show(node, offset);
   history.replaceState(null, "", `#${addressOf(node, offset)}`);
 }
@@ -17,8 +18,9 @@ const selectByte = (file, offset) => select(nodeAt(file, offset), offset);
 
 function show(node, offset = null) {
   [selected, selectedByte] = [node, offset];
+  if (node !== allTensors) $("#file").selectedIndex = model.files.indexOf(node.file);
+  showDetails(node, offset); // first, since its height decides which rows are in sight
   showInTree(node);
-  showDetails(node, offset);
   showInMap(node);
   const sight = model.isCut && node.kind === "fault" ? node.stop : node.start;
   showInHex(node.file, hasPlace(node) ? (offset ?? sight) : null);
@@ -26,7 +28,7 @@ function show(node, offset = null) {
 
 function showDetails(node, offset) {
   $("#path").textContent = pathOf(node);
-  $("#value").textContent = summary(node);
+  $("#value").textContent = node.kind === "text" && node.text.length > node.value.length ? node.text : summaryAlone(node);
   $("#value").className = node.kind;
   const byte = offset === null || offset === node.start ? "" : ` The byte at ${offsetText(offset)} is selected.`;
   $("#place").textContent = node.parent ? placeText(node) + byte : "Select a field or a byte to see what it means.";
@@ -59,16 +61,34 @@ function addressOf(node, offset) {
   return new URLSearchParams(node.file === model.files[0] ? place : { ...place, file: node.file.name });
 }
 
-function showAddress() {
-  const address = new URLSearchParams(location.hash.slice(1));
-  const file = model.files.find((each) => each.name === address.get("file")) ?? model.files[0];
-  const offset = offsetIn(file, address.get("offset") ?? "");
-  if (offset !== null) return show(nodeAt(file, offset), offset);
-  let node = address.has("tensors") && tensors.length ? allTensors : null;
-  if (address.has("tensor")) node = allTensors.children.find((each) => each.step === address.get("tensor"));
-  if (address.has("field")) node = file.nodes.find((each) => (each.parent ? pathOf(each) : "") === address.get("field"));
-  show(node ?? model.fault?.node ?? file.root);
+// The node and the byte that an address names, or else a sentence on why it names none.
+function resolved(address) {
+  const file = address.has("file") ? model.files.find((each) => each.name === address.get("file")) : model.files[0];
+  const [tensor, field, offset] = ["tensor", "field", "offset"].map((key) => address.get(key));
+  const orElse = (node, problem) => (node ? { node } : { problem });
+  if (!file) return { problem: `The model has no file "${address.get("file")}".` };
+  if (offset !== null) {
+    const byte = offsetIn(file, offset);
+    return byte === null ? { problem: `There is no offset "${offset}". ${offsetRule(file)}` } : { node: nodeAt(file, byte), byte };
+  }
+  if (tensor !== null) return orElse(listedTensors.find((each) => each.step === tensor), `The model has no tensor "${tensor}".`);
+  if (field !== null) {
+    const node = file.nodes.find((each) => (each.parent ? pathOf(each) : "") === field);
+    return orElse(node, `This page has no field "${field}" in ${file.name}.`);
+  }
+  if (address.has("tensors")) return orElse(tensors.length && allTensors, "The model has no tensors.");
+  if (address.has("file")) return { node: file.root };
+  return { problem: String(address) && "An address is #tensor=NAME, #field=PATH or #offset=0x40." };
 }
+
+function showAddress() {
+  const { node, byte = null, problem = "" } = resolved(new URLSearchParams(location.hash.slice(1)));
+  search("");
+  notify(problem);
+  show(node ?? model.fault?.node ?? model.files[model.named].root, byte);
+}
+
+const offsetRule = (file) => `Give an offset below ${offsetText(file.size)}, the size of ${file.name}.`;
 
 // A decimal or hex offset, or null if it is none of the file's.
 function offsetIn(file, text) {
@@ -79,11 +99,18 @@ function offsetIn(file, text) {
 $("#goto").oninput = ({ target }) => target.setCustomValidity("");
 $("#goto").onkeydown = ({ key, target }) => {
   if (key !== "Enter") return;
-  const { file } = selected;
+  const file = model.files[$("#file").selectedIndex];
   const offset = offsetIn(file, target.value);
   if (offset !== null) return selectByte(file, offset);
-  target.setCustomValidity(`Give an offset below ${offsetText(file.size)}, the size of ${file.name}.`);
+  target.setCustomValidity(offsetRule(file));
   target.reportValidity();
+};
+$("#largest").onchange = ({ target }) => {
+  sortTensors(target.checked);
+  allTensors.open = true;
+  search($("#search").value);
+  if (!matches) select(allTensors);
+  tree.paint();
 };
 $("#search").oninput = ({ target }) => {
   if (target.value && !target.value.trim()) return;
@@ -117,6 +144,9 @@ window.onresize = () => {
 };
 
 $("h1").textContent = model.files[0].name;
+for (const file of model.files) add($("#file"), "option", "", file.name);
+$("#in").hidden = model.files.length < 2;
+$("#order").hidden = tensors.length < 2;
 $("#totals").textContent = model.totals;
 $("#error").textContent = model.error;
 $("#error").hidden = !model.error;
@@ -129,6 +159,5 @@ for (const [kind, size, share] of model.legend) {
   add(item, "small", "", `${size}, ${share < 0.001 ? "<0.1" : (100 * share).toFixed(1)}%`);
 }
 drawMap();
-setOpen(model.files[0].root, true);
-search("");
+model.files[model.named].root.open = true;
 showAddress();
