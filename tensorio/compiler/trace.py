@@ -174,22 +174,6 @@ def trace(
     return root
 
 
-def untraced(schema: fields.Schema, data: fields.Data, detail: fields.Detail) -> Node | None:
-    """As `trace`, with no values, for data that has been parsed strictly. None unless it is all one `Field`.
-
-    Such a field names its own parts, as far as `detail` wants them, so to read all of it again would tell nothing.
-    """
-    members: list[Any] = schema.subcons if isinstance(schema, construct.Struct) else []
-    if len(members) != 2 or not isinstance(walk.unnamed(members[1]), fields.Surplus):
-        return None
-    if not isinstance(field := walk.unnamed(members[0]), fields.Field) or field.args:
-        return None
-    root, node = Node("", 0, detail), Node(members[0].name, 0, detail, field.mark)
-    node.constructs, node.inner = [members[0], field], FieldRun(field, 0, len(data), [])
-    root.children, root.stop, node.stop = [node], len(data), len(data)
-    return root
-
-
 @lru_cache(maxsize=1024)
 def _instrumented(field: fields.Schema, label: str | None, mark: str = "") -> fields.Schema:
     """A copy of `field` that records itself: with a `label` as a node of its own, else in the current one."""

@@ -119,10 +119,6 @@ def _rank(path: str) -> tuple[int, str]:
     return 0 if suffix.endswith(".json") else 2 if suffix in ("", ".bin") else 1, path
 
 
-def belongs_to_a_model(path: str) -> bool:
-    return model_naming(path) is not None
-
-
 def model_naming(path: str) -> str | None:
     """The entry of a model in a file's folder that names the file, if there is one."""
     survey = Survey()

@@ -24,7 +24,7 @@ from tensorio.ops import hollow, scanning
 from tensorio.ops.diagnosis import text_damage
 from tensorio.ops.diagnosis.advice import MARKED
 from tensorio.ops.diagnosis.trials import Trials, starts_over
-from tensorio.ops.finding import belongs_to_a_model
+from tensorio.ops.finding import model_naming
 from tensorio.ops.opening import opened, opener_for, source_of
 from tensorio.schemas import fields
 
@@ -162,7 +162,7 @@ def _undone(error: FormatError, trials: Trials) -> tuple[dict[str, File], str] |
         unpacked = _spooled(source, name, _unpacked(source, packed))
         return {name: unpacked}, f"unpacked {packed!r} for the missing {name!r}"
     other = trials.renamed(name) if error.kind == "missing-file" else None
-    if other and not (source.folder and belongs_to_a_model(os.path.join(source.folder, other))):
+    if other and not (source.folder and model_naming(os.path.join(source.folder, other))):
         return {name: source.file(other)}, f"took {other!r} for the missing {name!r}"
     if error.kind == "shard-order" and (pair := trials.swap_for(name)):
         first, second = pair

@@ -204,7 +204,9 @@ class Survey:
         if offset >= 0:
             # An item has no one range of bytes. Writers put what a table holds right after it.
             offset -= self._wire.base
-            before = [(target, index) for index, target in enumerate(self._wire.targets(vector)) if target <= offset]
+            before = []
+            with suppress(Malformed):  # a reference is bad, and is named if it is wanted
+                before = [(at, index) for index, at in enumerate(self._wire.targets(vector)) if at <= offset]
             near = {(offset - start) // REFERENCE.size, max(before, default=(0, 0))[1]}
             wanted += sorted(index for index in near if most <= index < count)
         for first, last in pairwise([most - 1, *wanted[most:], count]):

@@ -121,7 +121,7 @@ def spans_before_the_fault(data):
 
 def test_the_members_before_a_fault_have_spans():
     data = '{"é": {"a": "ü"}, "sizes": [1, 2], "last": null}'.encode()
-    whole = [(".é", '{"a": "ü"}'.encode()), (".sizes[0]", b"1"), (".sizes[1]", b"2"), (".last", b"null")]
+    whole = [(".é.a", '"ü"'.encode()), (".sizes[0]", b"1"), (".sizes[1]", b"2"), (".last", b"null")]
     for size in range(1, len(data)):
         assert spans_before_the_fault(data[:size]) == [pair for pair in whole if pair[1] in data[:size]]
     assert spans_before_the_fault(data.replace(b"1,", b"1")) == whole[:2]
