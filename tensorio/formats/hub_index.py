@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -103,8 +104,6 @@ def _not_in_shard(reader: Reader, name: str, shard: str, elsewhere: str | None) 
 
 
 def findings(source: Source, sharded: Sharded) -> Iterator[Finding]:
-    import json
-
     if (encoding := json.detect_encoding(source.head())) != "utf-8":
         saved = "starts with a byte order mark" if encoding == "utf-8-sig" else f"is in {encoding.upper()}"
         message = f"{saved}, but transformers reads an index only as plain UTF-8"

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection
 from typing import Any
 
 from tensorio import codecs
-from tensorio.adapter.format import Example, Files, Format, Repaired
-from tensorio.adapter.parsed import Changes
-from tensorio.adapter.reader import Reader
+from tensorio.adapter.format import Format
 from tensorio.adapter.registry import register
-from tensorio.errors import Finding
 from tensorio.formats import SUFFIXES
-from tensorio.formats.gguf import metadata, options, precision, read
+from tensorio.formats.gguf import example, metadata, options, precision, read, repair, rules, write
 from tensorio.formats.gguf.read import Gguf
 from tensorio.model import Model
-from tensorio.schemas import fields, gguf
+from tensorio.schemas import gguf
 from tensorio.tensor import as_array
 
 
@@ -42,35 +39,16 @@ class GgufFormat(Format[Gguf]):
     metadata_editable = True
     model = GgufModel
 
-    def read(self, reader: Reader, options: options.ReadOptions) -> Gguf:
-        return read.read(reader, options)
+    exported_shapes = staticmethod(read.comfy_shapes)
+    read = staticmethod(read.read)
+    verify = staticmethod(rules.findings)
+    repair = staticmethod(repair.repaired)
+    write = staticmethod(write.write)
+    example = staticmethod(example.example)
 
     def describe(self, parsed: Gguf) -> dict[str, Any]:
         return metadata.values_of(parsed.entries, parsed.orders.plain)
 
-    def exported_shapes(self, parsed: Gguf) -> Mapping[str, tuple[int, ...]]:
-        return read.comfy_shapes(parsed)
-
-    def verify(self, parsed: Gguf) -> Iterator[Finding]:
-        from tensorio.formats.gguf import rules
-
-        return rules.findings(parsed)
-
-    def repair(self, name: str, parsed: Gguf) -> Repaired:
-        from tensorio.formats.gguf import repair
-
-        return repair.repaired(name, parsed)
-
     def castable(self, parsed: Gguf, dtype: str) -> Collection[str]:
         plan = precision.planned(parsed.tensors, parsed.entries, options.WriteOptions(dtype))
         return {name for name, planned in zip(parsed.named, plan, strict=True) if planned == dtype}
-
-    def write(self, name: str, changes: Changes, base: Gguf | None, options: options.WriteOptions) -> Files:
-        from tensorio.formats.gguf import write
-
-        return write.write(name, changes, base, options)
-
-    def example(self, draw: fields.Draw) -> Example:
-        from tensorio.formats.gguf import example
-
-        return example.example(draw)

@@ -14,7 +14,7 @@ from tensorio.adapter.binding import model_in_memory
 from tensorio.adapter.options import made
 from tensorio.codecs import Array
 from tensorio.errors import BuildError, Error
-from tensorio.formats.ncnn import write
+from tensorio.formats.ncnn import scales, write
 from tensorio.formats.ncnn.layers import Layer, text_file
 from tensorio.formats.ncnn.options import WriteOptions
 from tensorio.formats.ncnn.plan import BadLayer, Layouts, Plan, layouts_with
@@ -36,8 +36,6 @@ class NcnnModel(Model):
 
     def dequantized(self, name: str) -> Array:
         """A tensor as a new float32 array. int8 and block-quantized weights have their scales applied."""
-        from tensorio.formats.ncnn import scales
-
         tensor = self.current()[name]
         if tensor.dtype.kind not in "iu":
             return np.array(codecs.cast(tensor.array(), SINGLE.dtype, name))

@@ -13,6 +13,7 @@ from tensorio import codecs
 from tensorio.adapter.parsed import Parsed
 from tensorio.adapter.reader import Reader
 from tensorio.codecs import Codec
+from tensorio.codecs.codebook import Codebook
 from tensorio.errors import Error, FormatError, MissingFileError
 from tensorio.files import paths, places
 from tensorio.files.source import UNNAMED, Source, SourceLike
@@ -237,6 +238,4 @@ def _tensors(reader: Reader, name: str, plan: Plan, blobs: list[Record]) -> list
 
 
 def _codebook(blob: Record) -> Codec:
-    from tensorio.codecs.codebook import Codebook
-
     return Codebook(fields.joined(blob["codebook"]))

@@ -9,9 +9,10 @@ from tensorio.adapter import casting
 from tensorio.adapter.format import Files, build, needs_graph
 from tensorio.adapter.options import CastOptions
 from tensorio.adapter.parsed import Changes
+from tensorio.codecs.pnnx import PnnxHalf
 from tensorio.compiler import compile
 from tensorio.errors import BuildError, Error
-from tensorio.formats.ncnn import names
+from tensorio.formats.ncnn import names, precision
 from tensorio.formats.ncnn.layers import Record, binary_file, is_binary, layers_of, text_file
 from tensorio.formats.ncnn.options import WriteOptions
 from tensorio.formats.ncnn.plan import Plan, Planned, Slot
@@ -27,8 +28,6 @@ def write(name: str, changes: Changes, base: Ncnn | None, options: WriteOptions)
         raise needs_graph("ncnn")
     file, plan, tensors = base.container, base.plan, changes.tensors
     if options.dequantize:
-        from tensorio.formats.ncnn import precision
-
         file, plan, tensors = precision.dequantized(base, changes, options)
     data = graph_as(name, base, file, plan)
     return files_of(name, base, data, weights_of(plan, tensors, options, base.weights), changes)
@@ -99,8 +98,6 @@ def _cast(plan: Plan, tensors: list[Tensor], options: WriteOptions) -> list[Tens
     chosen = [tensor for tensor in castable(plan, tensors) if tensor.codec is not codec and tensor.name not in kept]
     if options.rounding == "nearest":
         return [tensor.encoded(codec) for tensor in casting.with_dtype(chosen, CastOptions(wanted))]
-    from tensorio.codecs.pnnx import PnnxHalf
-
     rounding = PnnxHalf(truncating=options.rounding == "truncate")
     return [tensor.replaced(codec, tensor.encoded(rounding).payload) for tensor in chosen]
 

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
-from tensorio.adapter.format import Example, Files, Format
-from tensorio.adapter.parsed import Changes, Parsed
+from tensorio.adapter.format import Format
+from tensorio.adapter.parsed import Parsed
 from tensorio.adapter.reader import Reader
 from tensorio.adapter.registry import register
-from tensorio.errors import Finding
 from tensorio.formats import SUFFIXES
-from tensorio.formats.netpbm import options, read
-from tensorio.schemas import fields, netpbm
+from tensorio.formats.netpbm import example, options, read, rules, write
+from tensorio.schemas import netpbm
 
 
 @register
@@ -26,23 +24,12 @@ class NetpbmFormat(Format[Parsed]):
     WriteOptions = options.WriteOptions
     weights_only = True
 
+    verify = staticmethod(rules.findings)
+    write = staticmethod(write.write)
+    example = staticmethod(example.example)
+
     def read(self, reader: Reader, options: object) -> Parsed:
         return read.read(reader)
 
     def describe(self, parsed: Parsed) -> dict[str, Any]:
         return {"images": [read.facts_of(image) for image in parsed.container["images"]]}
-
-    def verify(self, parsed: Parsed) -> Iterator[Finding]:
-        from tensorio.formats.netpbm import rules
-
-        return rules.findings(parsed)
-
-    def write(self, name: str, changes: Changes, base: Parsed | None, options: options.WriteOptions) -> Files:
-        from tensorio.formats.netpbm import write
-
-        return write.write(name, changes, base, options)
-
-    def example(self, draw: fields.Draw) -> Example:
-        from tensorio.formats.netpbm import example
-
-        return example.example(draw)

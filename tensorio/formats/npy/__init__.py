@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from tensorio.adapter.format import Example, Files, Format, Repaired, build
+from tensorio.adapter.format import Example, Format, Repaired, build
 from tensorio.adapter.options import CastOptions
-from tensorio.adapter.parsed import Changes, Parsed
+from tensorio.adapter.parsed import Parsed
 from tensorio.adapter.reader import Reader
 from tensorio.adapter.registry import register
 from tensorio.errors import Finding
 from tensorio.formats import SUFFIXES
-from tensorio.formats.npy import read
+from tensorio.formats.npy import example, read, repair, rules, write
 from tensorio.schemas import fields, npy
 
 
@@ -27,6 +27,8 @@ class NpyFormat(Format[Parsed]):
     WriteOptions = CastOptions
     weights_only = True
 
+    write = staticmethod(write.write)
+
     def read(self, reader: Reader, options: object) -> Parsed:
         return read.read(reader)
 
@@ -36,23 +38,12 @@ class NpyFormat(Format[Parsed]):
         return {"version": f"{file['major']}.{file['minor']}", **header}
 
     def verify(self, parsed: Parsed) -> Iterator[Finding]:
-        from tensorio.formats.npy import rules
-
         return rules.findings(parsed.container, parsed.tensors[0], parsed.reader.source)
 
     def repair(self, name: str, parsed: Parsed) -> Repaired:
-        from tensorio.formats.npy import repair
-
         file, actions = repair.repaired(parsed.container, read.NAME, parsed.tensors)
         return Repaired({name: build(npy.File, file)}, actions)
 
-    def write(self, name: str, changes: Changes, base: Parsed | None, options: CastOptions) -> Files:
-        from tensorio.formats.npy import write
-
-        return write.write(name, changes, base, options)
-
     def example(self, draw: fields.Draw) -> Example:
-        from tensorio.formats.npy import example
-
         data, array = example.file_and_array(draw)
         return Example({"model.npy": data}, {read.NAME: array})

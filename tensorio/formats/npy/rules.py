@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -38,8 +39,6 @@ def findings(preamble: Mapping[str, Any], tensor: Tensor, source: Source) -> Ite
 
 def has_misplaced_longs(preamble: Mapping[str, Any]) -> bool:
     """numpy drops Python 2's `L` only from the versions that Python 2 could write."""
-    import ast
-
     if preamble["major"] < 3:
         return False
     try:

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
-from tensorio.adapter.format import Example, Files, Format, Inner, Repaired
+from tensorio.adapter.format import Files, Format
 from tensorio.adapter.parsed import Changes
 from tensorio.adapter.reader import Reader
 from tensorio.adapter.registry import register
-from tensorio.errors import Finding
 from tensorio.formats import SUFFIXES
-from tensorio.formats.npz import options, read
+from tensorio.formats.npz import example, options, read, repair, rules, write
 from tensorio.formats.npz.read import Npz
-from tensorio.schemas import fields, npz
+from tensorio.schemas import npz
 
 
 @register
@@ -27,6 +25,11 @@ class NpzFormat(Format[Npz]):
     WriteOptions = options.WriteOptions
     weights_only = True
 
+    verify = staticmethod(rules.findings)
+    repair = staticmethod(repair.repaired)
+    inner_files = staticmethod(example.inner_files)
+    example = staticmethod(example.example)
+
     def read(self, reader: Reader, options: object) -> Npz:
         return read.read(reader)
 
@@ -35,27 +38,5 @@ class NpzFormat(Format[Npz]):
         facts = {"comment": comment.decode("utf-8", "replace"), "other_members": [m.name for m in parsed.others()]}
         return {key: value for key, value in facts.items() if value}
 
-    def verify(self, parsed: Npz) -> Iterator[Finding]:
-        from tensorio.formats.npz import rules
-
-        return rules.findings(parsed)
-
-    def repair(self, name: str, parsed: Npz) -> Repaired:
-        from tensorio.formats.npz import repair
-
-        return repair.repaired(name, parsed)
-
     def write(self, name: str, changes: Changes, base: Npz | None, options: options.WriteOptions) -> Files:
-        from tensorio.formats.npz import write
-
         return {name: write.write(changes, base, options)}
-
-    def example(self, draw: fields.Draw) -> Example:
-        from tensorio.formats.npz import example
-
-        return example.example(draw)
-
-    def inner_files(self, parsed: Npz) -> Iterator[Inner]:
-        from tensorio.formats.npz import example
-
-        return example.inner_files(parsed)

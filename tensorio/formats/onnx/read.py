@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from functools import cache, cached_property, partial
 from math import prod
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from tensorio import codecs
 from tensorio.adapter.parsed import Parsed
@@ -17,12 +17,10 @@ from tensorio.errors import FormatError
 from tensorio.files.source import Source
 from tensorio.formats.onnx.external import Link, Linker
 from tensorio.formats.onnx.options import ReadOptions
+from tensorio.formats.onnx.scopes import Scopes
 from tensorio.host.collector import Paused
 from tensorio.schemas import fields, onnx, protobuf
 from tensorio.tensor import Storage, Tensor
-
-if TYPE_CHECKING:
-    from tensorio.formats.onnx.scopes import Scopes
 
 _CODECS = {code: codecs.storage(name) for code, (_, name, _) in onnx.DATA_TYPES.items() if name != "object"}
 _SPARSE_PARTS = {"values", "indices"}
@@ -63,8 +61,6 @@ class Onnx(Parsed):
 
     @cached_property
     def scopes(self) -> Scopes:
-        from tensorio.formats.onnx.scopes import Scopes
-
         with Paused():
             sites = {t.site.values.site if isinstance(t.site, SparseSite) else t.site: t for t in self.tensors}
             return Scopes(self.as_read, sites)

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from tensorio.adapter.format import Example, Files, Format, Repaired, Scaled
-from tensorio.adapter.parsed import Changes
+from tensorio.adapter.format import Format, Scaled
 from tensorio.adapter.reader import Reader
 from tensorio.adapter.registry import register
-from tensorio.errors import Finding
 from tensorio.files.source import Source
-from tensorio.formats import SUFFIXES, hub_index
-from tensorio.formats.safetensors import options, read
+from tensorio.formats import SUFFIXES, hub_index, hub_quantization
+from tensorio.formats.safetensors import example, options, read, repair, rules, write
 from tensorio.formats.safetensors.read import Safetensors
-from tensorio.schemas import fields, safetensors
+from tensorio.schemas import safetensors
 
 
 @register
@@ -28,6 +26,11 @@ class SafetensorsFormat(Format[Safetensors]):
     WriteOptions = options.WriteOptions
     weights_only = True
     metadata_editable = True
+
+    verify = staticmethod(rules.findings)
+    repair = staticmethod(repair.repaired)
+    write = staticmethod(write.write)
+    example = staticmethod(example.example)
 
     def recognises(self, head: bytes, names: Source) -> bool:
         if super().recognises(head, names):
@@ -44,26 +47,4 @@ class SafetensorsFormat(Format[Safetensors]):
         return dict(read.metadata_of(parsed.container))
 
     def scales(self, parsed: Safetensors) -> Mapping[str, Scaled]:
-        from tensorio.formats import hub_quantization
-
         return hub_quantization.scales(parsed.named, parsed.reader.source)
-
-    def verify(self, parsed: Safetensors) -> Iterator[Finding]:
-        from tensorio.formats.safetensors import rules
-
-        return rules.findings(parsed)
-
-    def repair(self, name: str, parsed: Safetensors) -> Repaired:
-        from tensorio.formats.safetensors import repair
-
-        return repair.repaired(name, parsed)
-
-    def write(self, name: str, changes: Changes, base: Safetensors | None, options: options.WriteOptions) -> Files:
-        from tensorio.formats.safetensors import write
-
-        return write.write(name, changes, base, options)
-
-    def example(self, draw: fields.Draw) -> Example:
-        from tensorio.formats.safetensors import example
-
-        return example.example(draw)

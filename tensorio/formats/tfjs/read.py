@@ -10,7 +10,7 @@ from tensorio.adapter.reader import Reader
 from tensorio.errors import FormatError
 from tensorio.files import paths
 from tensorio.files.source import Source
-from tensorio.formats.tfjs import groups, misfits
+from tensorio.formats.tfjs import groups, local_storage, misfits
 from tensorio.formats.tfjs.entries import Entry
 from tensorio.formats.tfjs.groups import Group
 from tensorio.formats.tfjs.options import ReadOptions
@@ -113,8 +113,6 @@ def _read_manifest(reader: Reader, container: Fields, manifest: list[Fields], pa
 
 def _read_store(reader: Reader, container: Fields, name: str | None) -> Tfjs:
     """Local storage as one JSON object, whose items are read as if they were files."""
-    from tensorio.formats.tfjs import local_storage
-
     store, prefix = container["document"].value, ""
     try:
         prefix = local_storage.prefix_in(store, name)

@@ -5,19 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from tensorio import codecs
 from tensorio.adapter import placing
 from tensorio.adapter.reader import Reader
 from tensorio.codecs import Codec
 from tensorio.codecs.offset_strings import OffsetStrings
+from tensorio.formats.archive.read import Archive
 from tensorio.formats.flatbuffer_files import FlatBuffer
+from tensorio.formats.tflite import sparsity
 from tensorio.schemas import fields, flatbuffers, tflite
 from tensorio.tensor import Storage, Tensor
-
-if TYPE_CHECKING:
-    from tensorio.formats.archive.read import Archive
 
 Extents = list[placing.Extent | None]
 
@@ -175,8 +174,6 @@ def _stored_form(table: flatbuffers.Record, size: int, strict: bool) -> tuple[Co
     needed = codec.size(math.prod(shape))
     what = f"{codec.dtype_name} {list(shape)}"
     if "sparsity" in table:
-        from tensorio.formats.tflite import sparsity
-
         count, sparse = sparsity.codec_of(table, codec)
         what, needed, codec = f"its {count:,} {codec.dtype_name} values", codec.size(count), sparse
     if size < needed or (strict and not is_padded(size, needed)):

@@ -5,21 +5,20 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from tensorio import schemas
 from tensorio.adapter.parsed import Parsed
 from tensorio.adapter.reader import Reader
 from tensorio.errors import FormatError
 from tensorio.formats import SUFFIXES
+from tensorio.formats.archive import read as archives
+from tensorio.formats.archive.read import Archive, Member
 from tensorio.formats.flatbuffer_files import refuse_expansion
 from tensorio.formats.tflite import constants
 from tensorio.formats.tflite.constants import Part
 from tensorio.schemas import fields, tflite
 from tensorio.tensor import Tensor
-
-if TYPE_CHECKING:
-    from tensorio.formats.archive.read import Archive, Member
 
 SIGNATURE = rb".{4}" + tflite.File.identifier
 _BUNDLE = rb"\0{0,4}PK\x03\x04"
@@ -99,8 +98,6 @@ def _appended(reader: Reader, start: int, stop: int | None) -> Archive | None:
     data = reader.source.data[start:stop]
     if _ARCHIVE_END not in bytes(data[-_TAIL:]):
         return None
-    from tensorio.formats.archive import read as archives
-
     readings = len(reader.readings)
     try:
         archive = None if schemas.zip.find_directory(data) is None else archives.read(reader, None, start, stop)
@@ -112,8 +109,6 @@ def _appended(reader: Reader, start: int, stop: int | None) -> Archive | None:
 
 
 def _bundle(reader: Reader, start: int, stop: int | None, within: fields.Path, prefix: str) -> Bundle:
-    from tensorio.formats.archive import read as archives
-
     archive = archives.read(reader, None, start, stop)
     models: dict[Member, Part | Bundle] = {}
     for member in archive.members:

@@ -1,4 +1,4 @@
-"""What `tf.io` offers beside loading and saving files."""
+"""What users hold of a TensorFlow.js model, and what `tf.io` offers beside loading and saving files."""
 
 from __future__ import annotations
 
@@ -6,16 +6,29 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
+from tensorio.adapter import registry
 from tensorio.adapter.binding import model_of
 from tensorio.codecs import Array
 from tensorio.errors import Error
 from tensorio.files.source import Source
+from tensorio.formats.tfjs import encoding, local_storage, shards, write
 from tensorio.formats.tfjs.entries import Entry, entry_of
-from tensorio.formats.tfjs.format import TfjsFormat, TfjsModel
 from tensorio.formats.tfjs.read import Tfjs
 from tensorio.model import Model
 from tensorio.schemas import tfjs
 from tensorio.tensor import Tensor
+
+
+class TfjsModel(Model):
+    """`metadata` holds the keys of `model.json` other than the manifest and the `topology`.
+
+    If there is no topology, tensors can be added and removed.
+    """
+
+    @property
+    def topology(self) -> Any:
+        """`modelTopology`, or None. Changes within it are saved."""
+        return cast(Tfjs, self.binding.parsed).topology
 
 
 def encode_weights(
@@ -25,8 +38,6 @@ def encode_weights(
 
     `tensors` maps names to arrays, or lists pairs or, as in JavaScript, `{"name": ..., "tensor": ...}`.
     """
-    from tensorio.formats.tfjs import encoding, shards
-
     listed = list(map(_named, tensors.items() if isinstance(tensors, Mapping) else tensors))
     entries, data = shards.laid_out(encoding.stored(listed, default="none"))
     return bytes(data), entries if group is None else [entry | {"group": group} for entry in entries]
@@ -56,7 +67,7 @@ def decode_weights(buffer: Any, specs: Sequence[Mapping[str, object]], *, strict
         manifest = json.dumps([{"paths": list(shards), "weights": specs}], default=_plain).encode()
     except (TypeError, ValueError) as error:
         raise Error(f"the specs are not JSON values: {error}") from None
-    return dict(model_of(TfjsFormat(), Source({"specs": manifest, **shards}), strict))
+    return dict(model_of(registry.get("tfjs"), Source({"specs": manifest, **shards}), strict))
 
 
 def _plain(value: Any) -> Any:
@@ -65,8 +76,6 @@ def _plain(value: Any) -> Any:
 
 def artifacts_info(model: Model) -> dict[str, object]:
     """What `tf.io.getModelArtifactsInfoForJSON` says of the model with its edits: the date, and three byte counts."""
-    from tensorio.formats.tfjs import local_storage, write
-
     parsed, tensors = _parsed(model), list(model.current().values())
     size = sum(tensor.nbytes for tensor in tensors) + len(write.surplus_of(parsed.groups))
     has_specs = tensors or parsed.groups or parsed.topology is None or parsed.keys.get(tfjs.MANIFEST) is not None
@@ -75,8 +84,6 @@ def artifacts_info(model: Model) -> dict[str, object]:
 
 def to_local_storage(model: Model, name: str) -> dict[str, str]:
     """The keys and strings that `model.save("localstorage://" + name)` leaves in a browser."""
-    from tensorio.formats.tfjs import local_storage, write
-
     parsed = _parsed(model)
     if not name or model.header_only:
         raise Error("local storage needs a name for the model, and a model that was opened with its weights")
@@ -89,10 +96,8 @@ def to_local_storage(model: Model, name: str) -> dict[str, str]:
 
 def from_local_storage(store: Mapping[str, object], name: str | None = None, *, strict: bool = True) -> TfjsModel:
     """Open a model from the keys and strings of a browser's local storage. `name` chooses among several."""
-    from tensorio.formats.tfjs import local_storage
-
     items = local_storage.items_of(store, local_storage.prefix_in(store, name))
-    return cast(TfjsModel, model_of(TfjsFormat(), Source(items), strict))
+    return cast(TfjsModel, model_of(registry.get("tfjs"), Source(items), strict))
 
 
 def _parsed(model: Model) -> Tfjs:
