@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from tensorio.adapter import roles
 from tensorio.files.source import SourceLike
 from tensorio.model import Model
+from tensorio.ops import arranging
 from tensorio.ops.opening import using
 
 
@@ -17,4 +17,4 @@ def unarranged(model: SourceLike | Model, names: Iterable[str] | None = None, **
     `options` are those of `open`.
     """
     with using(model, **options) as opened:
-        return roles.unarranged(opened, names)
+        return arranging.unarranged(opened, names)

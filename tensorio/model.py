@@ -1,30 +1,28 @@
-"""`Model`: the mapping that users hold. It keeps their edits, and knows no format."""
+"""`Model`: the mapping that users hold, and the ways to make one."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from itertools import islice
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self, TypeAlias
 
+from tensorio.adapter import registry
+from tensorio.adapter.binding import Binding, entry_name
+from tensorio.adapter.format import Files, parse
+from tensorio.adapter.parsed import Parsed
+from tensorio.adapter.registry import AnyFormat
 from tensorio.codecs import Array
-from tensorio.errors import Error, UnknownTensorError, printable
+from tensorio.errors import Error, FormatError, MissingFileError, UnknownTensorError, printable
+from tensorio.files.local import Access
+from tensorio.files.ranges import Composed
+from tensorio.files.saving import Progress, Target
+from tensorio.files.source import Source
 from tensorio.schemas import fields
 from tensorio.tensor import Tensor
 
-if TYPE_CHECKING:
-    from tensorio.adapter.binding import Binding
-    from tensorio.files.saving import Progress, Target
-
 COLUMNS = ("name", "dtype", "shape", "size", "encoding")
 _NOTEBOOK_ROWS = 200
-
-
-class _Named(dict[str, Tensor]):
-    """Tensors by name. An unknown name is an error that suggests the nearest."""
-
-    def __missing__(self, name: str) -> Tensor:
-        raise UnknownTensorError(name, self)
 
 
 class Model(MutableMapping[str, Array]):
@@ -41,8 +39,9 @@ class Model(MutableMapping[str, Array]):
         self._binding: Binding | None = binding
         self.is_edited = False
         """Whether a tensor has been assigned or removed."""
-        self._named = _Named(binding.parsed.named)
         self._has_roles = False
+        self._metadata: dict[str, Any] | None = None
+        """Kept here too, so that it outlasts `close`."""
 
     @property
     def binding(self) -> Binding:
@@ -53,9 +52,7 @@ class Model(MutableMapping[str, Array]):
 
     def current(self) -> dict[str, Tensor]:
         """`tensors` without the work of finding their roles."""
-        if self._binding is None:
-            raise Error("the model is closed")
-        return self._named
+        return self.binding.tensors
 
     def unedited_rows(self) -> bool:
         return not self.is_edited
@@ -74,14 +71,13 @@ class Model(MutableMapping[str, Array]):
     @property
     def metadata(self) -> dict[str, Any]:
         """What the header says about the model. Changes are saved where the format allows; elsewhere saving refuses."""
-        if "metadata" not in vars(self):
-            vars(self)["metadata"] = self.binding.metadata_to_edit()
-        metadata: dict[str, Any] = vars(self)["metadata"]
-        return metadata
+        if self._metadata is None:
+            self._metadata = self.binding.metadata = self.binding.metadata_to_edit()
+        return self._metadata
 
     @metadata.setter
     def metadata(self, value: dict[str, Any]) -> None:
-        vars(self)["metadata"] = value
+        self._metadata = self.binding.metadata = value
 
     @property
     def tensors(self) -> Mapping[str, Tensor]:
@@ -111,7 +107,7 @@ class Model(MutableMapping[str, Array]):
 
     def __setitem__(self, name: str, values: Any) -> None:
         """Replace a tensor with a copy of `values`. In a graph format they must fit its shape and take its dtype."""
-        self.put(self.binding.assigned(self.current(), name, values))
+        self.put(self.binding.assigned(name, values))
 
     def put(self, tensor: Tensor) -> None:
         """Have `tensor`, which is encoded as the format needs it, take the place of its name."""
@@ -129,12 +125,12 @@ class Model(MutableMapping[str, Array]):
 
     def render(self, name: str | None = None, **options: Any) -> Mapping[str, fields.Payload]:
         """The files that `save` would write for an entry called `name`, with no payload read or copied."""
-        with self.binding.laid_out(self, name, options) as files:
+        with self.binding.laid_out(name, options) as files:
             return files
 
     def to_bytes(self, name: str | None = None, **options: Any) -> dict[str, bytes]:
         """Save to memory. The result is a source that `tensorio.open` takes."""
-        with self.binding.laid_out(self, name, options) as files:
+        with self.binding.laid_out(name, options) as files:
             return {file: bytes(payload) for file, payload in files.items()}
 
     def save(
@@ -145,7 +141,8 @@ class Model(MutableMapping[str, Array]):
         By default a model at `path` is replaced but no other file; `overwrite` True or False allows or forbids all.
         `progress` is called with the bytes done and the bytes in all. The other options depend on the format.
         """
-        self.binding.save(self, path, options, overwrite, progress)
+        self.binding.require_fitting_name(path)
+        write_model(self, path, options, overwrite, progress)
 
     # Lifetime
 
@@ -153,7 +150,7 @@ class Model(MutableMapping[str, Array]):
         """Let go of the files. Arrays that were taken stay valid."""
         if self._binding is not None:
             self._binding.close()
-        self._binding, self._named = None, _Named()
+        self._binding = None
 
     def __enter__(self) -> Self:
         return self
@@ -164,12 +161,21 @@ class Model(MutableMapping[str, Array]):
     def __copy__(self) -> Self:
         """A model whose tensors can be edited apart from this one's. The rest is shared."""
         other = object.__new__(type(self))
-        vars(other).update(vars(self), _named=_Named(self.current()), _binding=self.binding.shared())
+        vars(other).update(vars(self), _binding=self.binding.shared())
         return other
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A model that is on disk as it stands pickles as its path; any other as its bytes."""
-        return self.binding.pickled(self)
+        binding, source = self.binding, self.binding.source
+        files: dict[str, bytes] | None = None
+        address = source.address()
+        if not (address and (self.header_only or binding.is_as_read())):
+            headers = source.files.items() if self.header_only else ()
+            files = {name: bytes(file.data) for name, file in headers} or self.to_bytes()
+        options = binding.parsed.reopening(dict(binding.options), files)
+        place = (address, source.root, source.access) if files is None else (files, None, Access())
+        versions = source.versions() if files is None else {}
+        return _reopened, (binding.format, place, self.strict, self.header_only, options, versions)
 
     def __repr__(self) -> str:
         state = "closed" if self._binding is None else totals(self.current())
@@ -186,6 +192,82 @@ class Model(MutableMapping[str, Array]):
         if len(self) > len(rows):
             rows.append(row("td", [f"and {len(self) - len(rows):,} more"]))
         return f"<table><caption>{escape(repr(self)[1:-1])}</caption>{row('th', [*COLUMNS])}{''.join(rows)}</table>"
+
+
+Opener: TypeAlias = Callable[[Source, bool, bool], Model]
+"""Makes a model of a source, given `strict` and `header_only`, with no diagnosis."""
+
+
+def model_of(
+    format: AnyFormat,
+    source: Source,
+    strict: bool = True,
+    header_only: bool = False,
+    options: Mapping[str, Any] | None = None,
+) -> Model:
+    """A source as a model of a known format. A fault is raised as it is found, with no search for its cause."""
+    try:
+        parsed = parse(format, source, strict, header_only, options)
+    except FormatError as error:
+        if len(source.stamps) > 1 or isinstance(error, MissingFileError):
+            source.require_one_version()
+        raise
+    if len(source.stamps) > 1:
+        source.require_one_version()
+    model: Model = (format.model or Model)(Binding(format, parsed, options or {}))
+    return model
+
+
+def model_in_memory(format: str, files: Files, **options: Any) -> Model:
+    """The model of files that were just built."""
+    source = Source({name: fields.joined(payload) for name, payload in files.items()})
+    return model_of(registry.get(format), source, options=options)
+
+
+def reread(origin: Binding | AnyFormat, files: Files) -> Model:
+    """The model of files that have been laid out but not written. `origin` is the model that they are of, if any."""
+    composed = {name: Composed(name, payload) for name, payload in files.items()}
+    if not isinstance(origin, Binding):
+        return model_of(origin, Source(composed))
+    source = Source(composed)
+    source.original = origin.source
+    return model_of(origin.format, source, options=origin.parsed.reopening(dict(origin.options), composed))
+
+
+def write_model(
+    model: Model,
+    target: Target,
+    options: Mapping[str, Any],
+    overwrite: bool | None,
+    progress: Progress | None,
+    *others: Parsed,
+) -> Files:
+    """`Binding.write`, once the option `verify` has accepted the new model."""
+    binding = model.binding
+    verify, options = options.get("verify"), {key: value for key, value in options.items() if key != "verify"}
+    if verify:
+        if not callable(verify):
+            raise Error("`verify` takes a function of the new model and the old, which may call `tensorio.verify`")
+        with type(model)(binding.shared(with_edits=False)) as old, binding.laid_out(entry_name(target), options) as new:
+            if not (verdict := verify(reread(binding, new), old)):
+                raise Error(f"nothing was written: {verdict}")
+    return binding.write(target, options, overwrite, progress, *others)
+
+
+def _reopened(
+    format: AnyFormat,
+    place: tuple[Any, str | None, Access],
+    strict: bool,
+    header_only: bool,
+    options: dict[str, Any],
+    versions: dict[str, object],
+) -> Model:
+    source = Source(*place)
+    model = model_of(format, source, strict, header_only, options)
+    for name, version in source.versions().items() if versions else ():
+        if versions.get(name, version) != version:
+            raise source.error("has changed since the model was pickled", name, kind="changed")
+    return model
 
 
 def byte_size(count: float) -> str:

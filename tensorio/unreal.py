@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tensorio.adapter import registry, replacing
-from tensorio.adapter.binding import model_of
 from tensorio.adapter.format import build
 from tensorio.adapter.reader import Reader
 from tensorio.errors import Error, FormatError
@@ -16,7 +15,7 @@ from tensorio.files.saving import Progress
 from tensorio.files.source import UNNAMED, PathLike, Source, SourceLike
 from tensorio.formats.onnx import OnnxModel
 from tensorio.formats.onnx.write import as_it_stands
-from tensorio.model import Model
+from tensorio.model import Model, model_of
 from tensorio.ops.opening import open as open_model
 from tensorio.schemas import fields, unreal
 
@@ -106,7 +105,7 @@ def bundle(source: SourceLike | Model, **options: Any) -> Bundle:
     if "." not in name or not file_type:
         raise Error(f"{name!r} has no extension, which Unreal takes the file type from")
     _check_names(model.locations, name)  # as the model has them: saving would replace some by names of its own
-    files, locations = as_it_stands(name, model.binding.changes(model), model.parsed)
+    files, locations = as_it_stands(name, model.binding.changes(), model.parsed)
     parts = [files[paths.normal(location)] for location in locations]
     entries = [{"path": location, "size": len(part)} for location, part in zip(locations, parts, strict=True)]
     _check_names(locations, name)

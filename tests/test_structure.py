@@ -14,9 +14,7 @@ def modules():
 
 
 def imported(node, package):
-    """The names that some code imports when it runs, in functions too."""
-    if isinstance(node, ast.If) and "TYPE_CHECKING" in ast.unparse(node.test):
-        return
+    """The names that some code imports, in functions and under `TYPE_CHECKING` too."""
     if isinstance(node, ast.Import):
         yield from ((alias.name, "") for alias in node.names)
     elif isinstance(node, ast.ImportFrom):

@@ -6,9 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 if TYPE_CHECKING:
+    from construct import Construct
     from numpy.typing import DTypeLike, NDArray
-
-    from .base import Schema
 
 T = TypeVar("T")
 
@@ -84,7 +83,9 @@ class Draw(Protocol):
     def member(self, name: str, make: Callable[[], T]) -> T:
         """The value of a dialect's member `name`: what an override says for its path, or else what `make` draws."""
 
-    def value(self, schema: Schema, overrides: Mapping[str, object] | None = None, **params: object) -> Any:
+    def value(
+        self, schema: Construct[Any, Any], overrides: Mapping[str, object] | None = None, **params: object
+    ) -> Any:
         """A value that `schema.build(value, **params)` accepts.
 
         `overrides` maps field paths without indexes (`layers.datasets.shape`; `layers[]` for each item of `layers`)

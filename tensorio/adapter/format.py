@@ -25,7 +25,6 @@ from tensorio.compiler import compile
 from tensorio.errors import CastError, Error, Finding, FormatError
 from tensorio.files.source import Source
 from tensorio.host.collector import Paused
-from tensorio.model import Model
 from tensorio.schemas import fields
 from tensorio.tensor import Role, Tensor
 
@@ -139,8 +138,8 @@ class Format(Generic[P]):
     metadata_editable: ClassVar[bool] = False
     layout: ClassVar[str | None] = None
     """`"torch"` if every tensor lies in PyTorch's axis order, whatever its role."""
-    model: ClassVar[type[Model]] = Model
-    """What `open` returns. A subclass adds what only this format has, such as `layers`."""
+    model: ClassVar[type | None] = None
+    """The subclass of `Model` that `open` returns, if this format adds something, such as `layers`."""
 
     # Reading
 

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from tensorio.errors import Error
-from tensorio.model import counted
 from tensorio.schemas import fields
 from tensorio.tensor import Tensor, end_of
 
@@ -36,7 +35,7 @@ def dropped(surplus: fields.Payload, where: str, before: Sequence[Tensor] | None
         is_spare = not tensors or _text_is_unlike(text, tensors[-1])
     else:
         is_spare = False
-    amount = counted(len(data), "byte")
+    amount = "1 byte" if len(data) == 1 else f"{len(data):,} bytes"
     if not is_spare or _is_as_long_as_weights(len(data), tensors):
         raise Error(f"the {amount} {where} may be another model or displaced weights, so nothing was written")
     return f"dropped the {amount} {where}"

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from tensorio.adapter.format import Format
 from tensorio.codecs import Array
 from tensorio.errors import Error
-from tensorio.model import Model
 from tensorio.tensor import Role, Tensor
 
 _KERNEL = ("kd", "kh", "kw")
-_RECORD = "tensorio.layout"
+RECORD = "tensorio.layout"
 """The key of the metadata that says in which layout a file was written."""
 
 
@@ -45,52 +42,23 @@ class Transform(NamedTuple):
         )
 
 
-def layout_record(format: Format[Any], layout: str | None, from_torch: bool = False) -> dict[str, str]:
-    """The metadata that tells later readers the layout of a new file. transformers refuses one without `format`."""
-    if layout is None:
-        return {"format": "pt"} if from_torch and format.name == "safetensors" else {}
-    if format.layout or not format.metadata_editable:
-        return {}
-    return {"format": "pt", _RECORD: layout}
-
-
-def recorded_layout(model: Model) -> str | None:
+def recorded_layout(model: Any) -> str | None:
     """The layout that `layout_record` wrote into a model, if any."""
-    return "torch" if _metadata(model).get(_RECORD) == "torch" else None
+    return "torch" if _metadata(model).get(RECORD) == "torch" else None
 
 
-def comes_from_torch(model: Model) -> bool:
+def comes_from_torch(model: Any) -> bool:
     """Whether the tensors are as PyTorch's modules held them. A module may hold a matrix either way round."""
-    return model.binding.format.layout == "torch" or _metadata(model).get("format") == "pt"
+    return bool(model.binding.format.layout == "torch" or _metadata(model).get("format") == "pt")
 
 
-def _metadata(model: Model) -> dict[str, Any]:
+def _metadata(model: Any) -> dict[str, Any]:
     return model.metadata if model.binding.parsed.weights_only and model.binding.format.metadata_editable else {}
-
-
-def arranged(model: Model, layout: str | None) -> list[Tensor]:
-    """A model's tensors in a layout. Values are moved when they are used."""
-    tensors = with_roles(model, layout)
-    return [_transformed(tensor, transform(tensor, layout)) for tensor in tensors] if layout else tensors
-
-
-def with_roles(model: Model, layout: str | None) -> list[Tensor]:
-    """A model's tensors, with as much known of them as `layout` needs."""
-    require_known(layout)
-    return list((model.tensors if layout else model.current()).values())
 
 
 def require_known(layout: str | None) -> None:
     if layout not in (None, "torch"):
         raise Error(f"unknown layout {layout!r}; the only one is 'torch'")
-
-
-def unarranged(model: Model, names: Iterable[str] | None = None) -> list[str]:
-    """Those of `names`, by default of all tensors, that a layout leaves as stored because their role is unknown."""
-    if model.binding.format.layout == "torch":
-        return []
-    tensors = model.tensors
-    return [name for name in (tensors if names is None else names) if transform(tensors[name], "torch") is None]
 
 
 def transform(tensor: Tensor, layout: str | None) -> Transform | None:
@@ -128,7 +96,7 @@ def _plan(role: Role, shape: tuple[int, ...]) -> tuple[dict[str, int], list[tupl
     return None
 
 
-def _transformed(tensor: Tensor, change: Transform | None) -> Tensor:
+def transformed(tensor: Tensor, change: Transform | None) -> Tensor:
     if change is None or change.after is None or change == Transform(after=tensor.shape):
         return tensor
     if change.axes is None and tensor.codec.unit:

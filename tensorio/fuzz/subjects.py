@@ -11,7 +11,6 @@ import numpy as np
 from construct import Construct
 
 from tensorio.adapter import checksums, registry
-from tensorio.adapter.binding import model_of
 from tensorio.adapter.format import parse
 from tensorio.adapter.reader import Reader, Reading
 from tensorio.codecs import Array
@@ -22,6 +21,7 @@ from tensorio.fuzz import values
 from tensorio.fuzz.choices import EVERYTHING, OutOfSubset, Pick, Quantity, Stretch, Subset, Tape
 from tensorio.fuzz.damage import Fault, Files, Sort, Target, field_places, tensor_places
 from tensorio.fuzz.values import SchemaDrawing
+from tensorio.model import model_of
 from tensorio.ops import opening
 from tensorio.schemas import fields
 from tensorio.tensor import Tensor

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 from tensorio.adapter import roles
-from tensorio.adapter.binding import reread
-from tensorio.adapter.format import Scaled, codes_and_scales
+from tensorio.adapter.format import Format, Scaled, codes_and_scales
 from tensorio.adapter.names import branch, selected
 from tensorio.adapter.options import Patterns
 from tensorio.errors import Error
-from tensorio.model import Model, counted
+from tensorio.model import Model, counted, reread
 from tensorio.ops import lora
 from tensorio.ops.renaming import Rules, new_names, renamed
 from tensorio.tensor import Tensor
@@ -44,7 +43,7 @@ def arranged(
 ) -> list[Tensor]:
     """Values are moved, decoded and merged when they are used. `include` and `exclude` see the new names."""
     scaled = quantized_in(model) if dequantize else {}
-    tensors = _dequantized(model, layout, scaled) if scaled else roles.arranged(model, layout)
+    tensors = _dequantized(model, layout, scaled) if scaled else _in_layout(model, layout)
     tensors = adjusted(branch(tensors, select), model, adjustments, dequantize)
     tensors, scaled = selected(tensors, include, exclude), as_named(scaled, select, adjustments.rename)
     if refused := [tensor.name for tensor in tensors if tensor.name in scaled and scaled[tensor.name].refusal]:
@@ -110,7 +109,7 @@ def _dequantized(model: Model, layout: str | None, scaled: dict[str, Scaled]) ->
                 new = scaled[name].values.renamed(name)
                 new.role = old.role
                 floats.put(new)
-        tensors = roles.arranged(floats, layout)
+        tensors = _in_layout(floats, layout)
     if not model.binding.parsed.weights_only:  # a graph names the scales too
         return tensors
     parameters = {name for item in scaled.values() for name in item.parameters}
@@ -128,6 +127,30 @@ def quantized_in(model: Model) -> dict[str, Scaled]:
     """The model's quantized tensors, its edits included."""
     binding = model.binding
     found = dict(binding.format.scales(binding.parsed))
-    if not found or model.unedited_rows():
+    if not found or not model.is_edited:
         return found
     return dict(binding.format.scales(reread(binding, model.render()).binding.parsed))
+
+
+def layout_record(format: Format[Any], layout: str | None, from_torch: bool = False) -> dict[str, str]:
+    """The metadata that tells later readers the layout of a new file. transformers refuses one without `format`."""
+    if layout is None:
+        return {"format": "pt"} if from_torch and format.name == "safetensors" else {}
+    if format.layout or not format.metadata_editable:
+        return {}
+    return {"format": "pt", roles.RECORD: layout}
+
+
+def _in_layout(model: Model, layout: str | None) -> list[Tensor]:
+    roles.require_known(layout)
+    if not layout:
+        return list(model.current().values())
+    return [roles.transformed(tensor, roles.transform(tensor, layout)) for tensor in model.tensors.values()]
+
+
+def unarranged(model: Model, names: Iterable[str] | None = None) -> list[str]:
+    """Those of `names`, by default of all tensors, that a layout leaves as stored because their role is unknown."""
+    if model.binding.format.layout == "torch":
+        return []
+    tensors = model.tensors
+    return [name for name in (tensors if names is None else names) if roles.transform(tensors[name], "torch") is None]

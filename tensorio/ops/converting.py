@@ -11,7 +11,7 @@ from typing import Any
 
 from tensorio import codecs
 from tensorio.adapter import casting, registry, roles, writing
-from tensorio.adapter.binding import Binding, entry_name, reread
+from tensorio.adapter.binding import Binding, entry_name
 from tensorio.adapter.format import Files, Scaled, codes_and_scales, needs_integers
 from tensorio.adapter.options import CastOptions, Patterns, names_of
 from tensorio.adapter.parsed import Changes
@@ -20,7 +20,8 @@ from tensorio.errors import Error
 from tensorio.files.saving import Progress, Target
 from tensorio.files.source import Source, SourceLike
 from tensorio.host.collector import Paused
-from tensorio.model import Model, counted
+from tensorio.model import Model, counted, reread, write_model
+from tensorio.ops import arranging
 from tensorio.ops.arranging import Adjustments, arranged, as_named, quantized_in, stored_name
 from tensorio.ops.lora import Adapters
 from tensorio.ops.opening import as_mapping, open_taking
@@ -62,7 +63,7 @@ def save(
         with copy.copy(tensors) as model:
             if metadata is not None:
                 model.metadata = dict(metadata)
-            model.binding.write(model, path, options, overwrite, progress)
+            write_model(model, path, options, overwrite, progress)
 
 
 def convert(
@@ -107,7 +108,9 @@ def convert(
         is_new = target.name != model.format or bool(select)
         _require_use_for_keep(options, dequantize and not is_new and "dequantize" in names_of(target.WriteOptions))
         options = casting.keeping_by_module(options, tensors, model.binding.parsed)
-        left = roles.unarranged(model, [t.name for t in tensors if t.name in model]) if layout and not select else []
+        left = (
+            arranging.unarranged(model, [t.name for t in tensors if t.name in model]) if layout and not select else []
+        )
         scaled = quantized_in(model) if dtype is not None and not dequantize else {}
         scaled = as_named(scaled, select, rename)
         if is_new or rename:
@@ -115,7 +118,7 @@ def convert(
         origin: Binding | AnyFormat
         if is_new:
             tensors = _exported(model, tensors)
-            metadata = roles.layout_record(target, layout, roles.comes_from_torch(model))
+            metadata = arranging.layout_record(target, layout, roles.comes_from_torch(model))
             origin, files = target, _create(output, target, tensors, metadata, options, model)
         else:
             if adjustments.are_asked:
@@ -124,7 +127,7 @@ def convert(
             if dtype is not None:
                 _require_cast(model, options, dequantize)
             origin = model.binding
-            files = origin.write(model, path, options, overwrite, progress, original.binding.parsed)
+            files = write_model(model, path, options, overwrite, progress, original.binding.parsed)
         if outcome:
             quantized = sum(tensor.name in scaled for tensor in tensors)
             result = _outcome(model, tensors, origin, files, path, options, dequantize, quantized)

@@ -8,14 +8,13 @@ from contextlib import contextmanager
 from typing import Any, TypeGuard, cast
 
 from tensorio.adapter import registry
-from tensorio.adapter.binding import Opener, model_of
 from tensorio.adapter.options import names_of
 from tensorio.adapter.registry import AnyFormat
 from tensorio.errors import Error, FormatError
 from tensorio.files import places
 from tensorio.files.local import Access
 from tensorio.files.source import PathLike, Source, SourceLike
-from tensorio.model import Model
+from tensorio.model import Model, Opener, model_of
 from tensorio.ops import quick_checks
 
 SOURCE_OPTIONS = ("strict", "root", "in_memory", "mmap", "storage_options")

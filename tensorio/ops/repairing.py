@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from tensorio.adapter import checksums, replacing
-from tensorio.adapter.binding import Opener, entry_name, require_fitting_name, reread
+from tensorio.adapter.binding import entry_name
 from tensorio.adapter.format import Repaired
 from tensorio.errors import Error, Finding, FormatError, Note
 from tensorio.files import local
@@ -19,7 +19,7 @@ from tensorio.files.local import Access
 from tensorio.files.ranges import Composed, File
 from tensorio.files.saving import Progress, Target
 from tensorio.files.source import PathLike, Source, SourceLike
-from tensorio.model import Model
+from tensorio.model import Model, Opener, reread
 from tensorio.ops import hollow, scanning
 from tensorio.ops.diagnosis import text_damage
 from tensorio.ops.diagnosis.advice import MARKED
@@ -58,7 +58,7 @@ def repair(
     try:
         model, repaired = _repaired(files, opener_for(format, options), entry_name(path), scan=True)
         parsed = model.binding.parsed
-        require_fitting_name(model, path)
+        model.binding.require_fitting_name(path)
         if replacing.is_entry_of(path, parsed):
             raise Error("repair never changes its input; name another output")
         replacing.write(path, repaired.files, overwrite, progress, [parsed])

@@ -81,7 +81,7 @@ def by_format(source: Source, name: str | None, strict: bool, options: Mapping[s
         reader = Reader(files, strict, header_only)
         if files is source:  # and not a copy on which the diagnosis tries a repair
             readers.append(reader)
-        return format.model(Binding(format, parse(format, reader, options=options), options))
+        return Model(Binding(format, parse(format, reader, options=options), options))
 
     try:
         model = opening.diagnosed(source, opener, strict)

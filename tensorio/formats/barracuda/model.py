@@ -8,7 +8,6 @@ from typing import Any, cast
 from numpy.typing import ArrayLike, DTypeLike
 
 from tensorio.adapter import format
-from tensorio.adapter.binding import model_in_memory
 from tensorio.errors import Error
 from tensorio.formats.barracuda import write
 from tensorio.formats.barracuda.layers import (
@@ -21,7 +20,7 @@ from tensorio.formats.barracuda.layers import (
     stored_shape,
 )
 from tensorio.formats.barracuda.read import HALF, Barracuda, Record
-from tensorio.model import Model
+from tensorio.model import Model, model_in_memory
 from tensorio.schemas import barracuda
 from tensorio.tensor import Tensor
 

@@ -10,7 +10,6 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from tensorio import codecs
 from tensorio.adapter import format
-from tensorio.adapter.binding import model_in_memory
 from tensorio.adapter.options import made
 from tensorio.codecs import Array
 from tensorio.errors import BuildError, Error
@@ -19,7 +18,7 @@ from tensorio.formats.ncnn.layers import Layer, text_file
 from tensorio.formats.ncnn.options import WriteOptions
 from tensorio.formats.ncnn.plan import BadLayer, Layouts, Plan, layouts_with
 from tensorio.formats.ncnn.read import SINGLE, Ncnn
-from tensorio.model import Model
+from tensorio.model import Model, model_in_memory
 from tensorio.schemas import ncnn
 from tensorio.tensor import Tensor
 

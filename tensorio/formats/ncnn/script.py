@@ -11,11 +11,10 @@ from numpy.typing import DTypeLike
 
 from tensorio import codecs
 from tensorio.adapter import registry
-from tensorio.adapter.binding import model_of
 from tensorio.errors import Error
 from tensorio.files.source import PathLike, Source
 from tensorio.formats.ncnn.model import NcnnModel
-from tensorio.model import Model
+from tensorio.model import Model, model_of
 
 _MAT_RANK = 4
 _SCRIPT = '''\

@@ -7,14 +7,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
 from tensorio.adapter import registry
-from tensorio.adapter.binding import model_of
 from tensorio.codecs import Array
 from tensorio.errors import Error
 from tensorio.files.source import Source
 from tensorio.formats.tfjs import encoding, local_storage, shards, write
 from tensorio.formats.tfjs.entries import Entry, entry_of
 from tensorio.formats.tfjs.read import Tfjs
-from tensorio.model import Model
+from tensorio.model import Model, model_of
 from tensorio.schemas import tfjs
 from tensorio.tensor import Tensor
 
@@ -87,7 +86,7 @@ def to_local_storage(model: Model, name: str) -> dict[str, str]:
     parsed = _parsed(model)
     if not name or model.header_only:
         raise Error("local storage needs a name for the model, and a model that was opened with its weights")
-    changes = model.binding.changes(model)
+    changes = model.binding.changes()
     keys = {key: value for key, value in write.keys_of(changes, parsed).items() if key != tfjs.MANIFEST}
     surplus = write.surplus_of([group for group in parsed.groups if group.copies == 1])
     items = local_storage.written(keys, changes.tensors, surplus, {})

@@ -9,12 +9,11 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 
 from tensorio.adapter import registry
-from tensorio.adapter.binding import Opener
 from tensorio.codecs import kind_of
 from tensorio.errors import FormatError
 from tensorio.files.ranges import Composed
 from tensorio.files.source import Source
-from tensorio.model import Model
+from tensorio.model import Model, Opener
 from tensorio.ops.diagnosis import impostors, text_damage, zeros
 from tensorio.ops.diagnosis.advice import CUT_OR_WRONG, LENIENT, MARKED, RENAME, UNPACK, advised
 from tensorio.ops.diagnosis.trials import Trials, starts_over

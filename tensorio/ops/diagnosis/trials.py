@@ -10,12 +10,11 @@ from functools import cached_property
 from itertools import pairwise
 from typing import TypeAlias
 
-from tensorio.adapter.binding import Opener
 from tensorio.adapter.shards import numbered_like
 from tensorio.errors import Error, FormatError
 from tensorio.files.ranges import File
 from tensorio.files.source import Source
-from tensorio.model import Model
+from tensorio.model import Model, Opener
 from tensorio.schemas import fields
 from tensorio.tensor import end_of
 

@@ -13,7 +13,7 @@ from tensorio.adapter.options import Patterns
 from tensorio.errors import Error
 from tensorio.files.saving import Progress, Target
 from tensorio.files.source import SourceLike
-from tensorio.model import Model
+from tensorio.model import Model, write_model
 from tensorio.ops.arranging import Adjustments
 from tensorio.ops.diffing.sides import Side, Weights, listings_of
 from tensorio.ops.lora import Adapters
@@ -75,7 +75,8 @@ def update(
         if dtype is not None and not store.has_blocks:
             options["dtype"] = dtype
         others = [side.model.binding.parsed for side in sides if side.model is not None]
-        store.model.binding.save(store.model, path, options, overwrite, progress, *others)
+        store.model.binding.require_fitting_name(path)
+        write_model(store.model, path, options, overwrite, progress, *others)
         return store.changed
 
 
