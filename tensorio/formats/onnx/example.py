@@ -33,10 +33,10 @@ _NO_VALUES = dict.fromkeys([*onnx.TYPED_FIELDS, "raw_data", "external_data", "da
 
 
 def example(draw: fields.Draw) -> Example:
-    return _Maker(draw).example()
+    return _ExampleModel(draw).example()
 
 
-class _Maker:
+class _ExampleModel:
     """Tensors are made in the order in which they are written."""
 
     def __init__(self, draw: fields.Draw) -> None:

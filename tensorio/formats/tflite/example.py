@@ -143,6 +143,8 @@ class _Subgraph:
         if "quantization" not in given:
             ranges = drawn(self.draw, model.Quantization, **_NO_SCALE, quantized_dimension=None)
             given["quantization"] = self.draw.choice([None, ranges])
+        if self.draw.ordinary:  # a drawn name could be a constant's too, and converters repeat none
+            given.setdefault("name", f"result_{len(self.tensors)}")
         given = _PLAIN_TENSOR | {"buffer": None} | given
         self.tensors.append(drawn(self.draw, model.Tensor, shape=shape, type=tflite.DTYPES.index(dtype), **given))
         return len(self.tensors) - 1
