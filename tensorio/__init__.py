@@ -1,10 +1,10 @@
-"""Open, edit and rebuild neural-network weight files with no framework installed."""
+"""Open, check, compare and update neural-network weight files with no framework installed."""
 
 import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _checkout = os.path.dirname(os.path.dirname(__file__))
 if not os.path.isdir(os.path.join(os.path.dirname(__file__), "schemas")):
