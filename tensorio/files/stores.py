@@ -150,7 +150,8 @@ class Store:
         return await asyncio.wrap_future(threads.started(locked))
 
     def _ask(self, name: str, call: Callable[[], T]) -> T:
-        return threads.results([self._submit(name, self._on_thread, call)])[0]
+        future: Future[T] = self._submit(name, self._on_thread, call)
+        return threads.results([future])[0]
 
     def is_folder(self) -> bool:
         return self.ends_in_slash or bool(self._ask(self.name, lambda: self._uncached.isdir(self._path_of(self.name))))
@@ -274,11 +275,12 @@ class HubStore(Store):
     _pinned: WebStore | None = None
 
     def _pin(self) -> WebStore:
-        import huggingface_hub as hub
+        from huggingface_hub import hf_hub_url
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
         system, path = self._system, self._path_of(self.name)
         place = self._ask(self.name, lambda: system.resolve_path(path))
-        options = {"headers": hub.utils.build_hf_headers(token=system.token), "client_kwargs": {"trust_env": True}}
+        options = {"headers": build_hf_headers(token=system.token), "client_kwargs": {"trust_env": True}}
 
         def web_store(url: str) -> WebStore:
             store = WebStore(url, options)
@@ -288,7 +290,7 @@ class HubStore(Store):
         if not hasattr(place, "revision"):  # a bucket
             return web_store(self._ask(self.name, lambda: system.url(path)))
         url_at = partial(
-            hub.hf_hub_url, place.repo_id, place.path_in_repo, repo_type=place.repo_type, endpoint=system.endpoint
+            hf_hub_url, place.repo_id, place.path_in_repo, repo_type=place.repo_type, endpoint=system.endpoint
         )
         response = web_store(url_at(revision=place.revision)).visit()
         commits = (each.headers.get("X-Repo-Commit") for each in (*response.history, response))
