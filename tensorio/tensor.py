@@ -71,7 +71,8 @@ class Storage:
     def read(self, start: int, size: int) -> memoryview:
         """Bytes from the start of the storage, for tensorio's own use."""
         if self.origin is not None and size:
-            return self.origin.read(self.first + start, self.first + start + size)
+            start += self.first
+            return self.origin.read(start, start + size)
         return fields.joined((self.data or b"")[start : start + size])
 
     def lend(self, start: int, size: int) -> tuple[memoryview, int]:
@@ -188,11 +189,21 @@ class Tensor:
         """The values for a user: a read-only view if `is_view`, else decoded anew."""
         return self._decoded(self.raw) if self.is_view else self.array()
 
-    def array(self) -> Array:
-        """The values as they are stored, whatever was written through a `view`. Not to be written to, or kept long."""
-        if self.storage.data is None:
+    def array(self, own: bool = False) -> Array:
+        """The values as they are stored, whatever was written through a `view`.
+
+        With `own`, in memory of their own, writable and aligned. Otherwise not to be written to, or kept long.
+        """
+        storage, codec = self.storage, self.codec
+        if storage.data is None:
             raise self._no_values()
-        return self._decoded(self.storage.read(self.start, self.nbytes))
+        try:  # with no call of `_decoded`, which counts for thousands of small tensors
+            array = codec.decode(storage.read(self.start, self.nbytes), self.shape)
+        except fields.Malformed as error:
+            raise self._fault(error) from None
+        if own and (codec.is_view or not (array.flags.writeable and array.flags.aligned)):
+            return array.copy("K")
+        return array
 
     def _decoded(self, raw: memoryview) -> Array:
         try:

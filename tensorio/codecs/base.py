@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
+from numpy import ndarray  # `np.ndarray` is slow to look up, as numpy's module has a `__getattr__`
 
 from tensorio.codecs.dtypes import BITS, DType, dtype_of, name_of
 from tensorio.errors import Error
@@ -81,7 +82,7 @@ class Plain(Codec):
 
     def decode(self, raw: memoryview, shape: tuple[int, ...]) -> Array:
         # Twice as fast as frombuffer and reshape. `files.ranges.pinned` is what keeps a caller's memory alive.
-        return np.ndarray(shape, self.dtype, raw)
+        return ndarray(shape, self.dtype, raw)
 
     def encode(self, array: Array) -> bytes | memoryview:
         return bytes_of(array.astype(self.dtype, copy=False))

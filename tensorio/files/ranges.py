@@ -6,6 +6,7 @@ memory of its own: numpy and torch can write through a read-only array, and that
 
 from __future__ import annotations
 
+import sys
 import threading
 import zlib
 from bisect import bisect_left, bisect_right
@@ -26,6 +27,11 @@ SMALL_FILE = 1 << 17
 _BLOCK = 1 << 16
 """Small tensors are lent from blocks of this size, since a read for each would cost more than their bytes."""
 _PAGE = 4096
+_HUGE_PAGE = 1 << 21
+_LEAST_HUGE = 1 << 22
+"""On Linux, numpy asks for huge pages for an array of this size or more."""
+_LARGE = 6 * _HUGE_PAGE
+"""From this size on, the room that it takes to start on a huge page is a small share."""
 _NOTHING = memoryview(b""), -1
 
 
@@ -38,6 +44,35 @@ def pinned(buffer: Any) -> memoryview:
     array = np.frombuffer(buffer, np.uint8)
     array.flags.writeable = False
     return array.data
+
+
+def allocated(size: int) -> Bytes:
+    """Memory to read into. Page faults cost more than the read itself, so a large piece starts on a huge page."""
+    if size < _LARGE or sys.platform != "linux":
+        return np.empty(size, np.uint8)
+    memory = np.empty(size + _HUGE_PAGE, np.uint8)
+    return memory[-memory.ctypes.data % _HUGE_PAGE :][:size]
+
+
+class Allocator:
+    """Memory for arrays of known sizes. Those too small for huge pages of their own share blocks of up to 12 MiB."""
+
+    def __init__(self, sizes: Iterable[int]) -> None:
+        self._wanted = sum(self._padded(size) for size in sizes if size < _LEAST_HUGE)
+        self._rest = allocated(0)
+
+    def __call__(self, size: int) -> Bytes:
+        if len(self._rest) < size:
+            if size >= _LEAST_HUGE or self._wanted < _LEAST_HUGE:
+                return allocated(size)
+            self._rest = allocated(min(self._wanted, _LARGE))
+        memory, self._rest = self._rest[:size], self._rest[self._padded(size) :]
+        self._wanted -= self._padded(size)
+        return memory
+
+    @staticmethod
+    def _padded(size: int) -> int:
+        return size + -size % 64  # so that the next array is aligned, whatever its dtype
 
 
 class File:
@@ -182,7 +217,7 @@ class File:
             self.fill(start + done, memory[done:] if done else memory)
 
     def _fresh(self, start: int, size: int) -> Bytes:
-        memory = np.empty(size, np.uint8)
+        memory = allocated(size)
         self.read_into(start, memory)
         return np.frombuffer(memory.data.toreadonly(), np.uint8)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -36,6 +36,7 @@ _STRETCH = 1 << 25
 _STEP = 1 << 16
 """Values per step of `load_steps`: a fraction of a millisecond for any codec."""
 
+_Allocate = Callable[[int], ranges.Bytes]
 _Job = tuple[int, Callable[[], object]]
 """A piece of work, and the number of values that it covers."""
 
@@ -67,6 +68,8 @@ def load(
 ) -> dict[str, Array]:
     """Every tensor as a writable, aligned array that does not depend on the file.
 
+    Arrays of under 4 MiB may lie side by side in a block of up to 12 MiB, which is freed with the last of them.
+
     layout: with "torch", weights whose role the model states come in PyTorch's axis order.
     select: one branch of a nested checkpoint, such as "state_dict", without that prefix.
     dequantize: integers that are stored beside a scale come as the float32 values that they stand for.
@@ -88,16 +91,19 @@ def load(
             return {name: array for stretch in stretches for name, array in _copies(stretch).items()}
 
 
-def _copies(tensors: Iterable[Tensor]) -> dict[str, Array]:
+def _copies(tensors: Sequence[Tensor]) -> dict[str, Array]:
     """The values of tensors as arrays of their own. Large ones are read or decoded on all cores."""
     arrays: dict[str, Any] = {}
-    jobs: list[_Job] = []
+    large = []
     for tensor in tensors:
-        if tensor.nbytes >= _SMALL:
-            jobs += _jobs(tensor, arrays, PART)
+        if tensor.nbytes < _SMALL:
+            arrays[tensor.name] = tensor.array(own=True)
         else:
-            arrays[tensor.name] = _copy(tensor)
-    if jobs:
+            arrays[tensor.name] = None  # which keeps the order
+            large.append(tensor)
+    if large:
+        allocate = ranges.Allocator(tensor.nbytes for tensor in large)
+        jobs = [job for tensor in large for job in _jobs(tensor, arrays, PART, allocate)]
         batches = list(threads.batches(jobs, lambda job: job[0], PART))
         threads.spread(lambda batch: [job() for _, job in batch], batches)
     return arrays
@@ -140,7 +146,7 @@ def _in_steps(tensors: list[Tensor], budget: float) -> Generator[Progress, None,
     done, total, deadline = 0, sum(tensor.nbytes for tensor in tensors), time.perf_counter()
     for tensor in tensors:
         is_remote = tensor.storage.origin is not None and tensor.storage.origin.is_remote
-        jobs = _jobs(tensor, arrays, PART if is_remote else _STEP)
+        jobs = _jobs(tensor, arrays, PART if is_remote else _STEP, ranges.allocated)
         for number, (count, job) in enumerate(jobs):
             progress = Progress(done + tensor.nbytes * number // len(jobs), total)
             is_long = count > _STEP or is_remote
@@ -179,19 +185,14 @@ def _model_of(source: SourceLike | Model, options: dict[str, Any]) -> AbstractCo
     return using(source, **options)
 
 
-def _copy(tensor: Tensor) -> Array:
-    array = tensor.array()
-    return array.copy("K") if tensor.codec.is_view or not (array.flags.writeable and array.flags.aligned) else array
-
-
-def _jobs(tensor: Tensor, arrays: dict[str, Any], step: int) -> list[_Job]:
+def _jobs(tensor: Tensor, arrays: dict[str, Any], step: int, allocate: _Allocate) -> list[_Job]:
     """Reserve a tensor's place in `arrays`. Returns the jobs that fill it, each with its number of values."""
-    if tensor.nbytes and (direct := _direct_jobs(tensor, arrays, step)):
+    if tensor.nbytes and (direct := _direct_jobs(tensor, arrays, step, allocate)):
         return direct
     parts = tensor.parts(step)
     if len(parts) < 2:
         arrays[tensor.name] = None
-        return [(tensor.size, lambda: arrays.__setitem__(tensor.name, _copy(tensor)))]
+        return [(tensor.size, lambda: arrays.__setitem__(tensor.name, tensor.array(own=True)))]
     arrays[tensor.name] = array = np.empty(tensor.shape, tensor.dtype)
     flat, stride = array.reshape(-1), parts[0][0]
 
@@ -201,7 +202,7 @@ def _jobs(tensor: Tensor, arrays: dict[str, Any], step: int) -> list[_Job]:
     return [(count, partial(fill, number * stride, values)) for number, (count, values) in enumerate(parts)]
 
 
-def _direct_jobs(tensor: Tensor, arrays: dict[str, Any], step: int) -> list[_Job]:
+def _direct_jobs(tensor: Tensor, arrays: dict[str, Any], step: int, allocate: _Allocate) -> list[_Job]:
     """Jobs that read plain values from their files straight into the array. There are none for any others."""
     add = tensor.tally()
     if type(tensor.codec) is not Plain and add is None:
@@ -210,7 +211,7 @@ def _direct_jobs(tensor: Tensor, arrays: dict[str, Any], step: int) -> list[_Job
     regions = [part for part in payload.parts if isinstance(part, fields.Region)]
     if len(regions) < len(payload.parts):
         return []
-    memory, width = np.empty(tensor.nbytes, np.uint8), tensor.dtype.itemsize
+    memory, width = allocate(tensor.nbytes), tensor.dtype.itemsize
     arrays[tensor.name] = ndarray(tensor.shape, tensor.dtype, memory)
 
     def read(file: ranges.File, offset: int, start: int, size: int) -> None:

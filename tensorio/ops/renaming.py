@@ -23,7 +23,7 @@ def new_names(names: Iterable[str], rules: Rules | None, every_rule: bool = True
     """What each name that a rule matches becomes. The first rule that matches wins; `every_rule` must win once."""
     if not isinstance(rules, Mapping | None):
         raise Error(f"`rename=` maps old names to new ones, as in {{'module.*': '*'}}; got {rules!r:.60}")
-    names, found = list(names), dict[str, str]()
+    names, found = list(names) if rules else [], dict[str, str]()
     for old, new in (rules or {}).items():
         if not (isinstance(old, str) and isinstance(new, str) and new) or new.count("*") > old.count("*"):
             raise Error(f"cannot rename {old!r} to {new!r}: a new name is needed, with no more `*` than the old")

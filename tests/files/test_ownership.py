@@ -282,3 +282,18 @@ def test_a_change_that_keeps_the_date_is_seen_and_harmless_ones_are_not(path):
         os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
         with pytest.raises(tensorio.FormatError, match="has changed"):
             model["c"]
+
+
+def test_loaded_arrays_that_share_a_block_are_aligned_apart_and_keep_little_alive(tmp_path):
+    sizes = [70_001, 3_000_003, 5_000_000, 65_537, 4_194_303, 1_000_001] * 4
+    arrays = {f"t{n}": np.full(size, n, np.uint8) for n, size in enumerate(sizes)} | {"wide": np.ones(99_999, "c8")}
+    tensorio.save(tmp_path / "m.npz", arrays)
+    tracemalloc.start()
+    loaded = tensorio.load(tmp_path / "m.npz")
+    assert all(array.flags.aligned and array.flags.writeable for array in loaded.values())
+    assert all(np.array_equal(loaded[name], array) for name, array in arrays.items())
+    kept = loaded["t0"]
+    del loaded
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert kept.nbytes < held < 16e6 < sum(sizes) / 3

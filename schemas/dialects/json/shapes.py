@@ -8,9 +8,9 @@ from __future__ import annotations
 import sys
 from collections.abc import Collection, Iterable
 from copy import copy
-from functools import partial
+from functools import partial, reduce
 from itertools import chain
-from operator import itemgetter
+from operator import iadd, itemgetter
 from typing import Any, Self
 
 from ...fields.base import Draw
@@ -157,7 +157,7 @@ class Items(Shape):
         lengths = set(map(len, values))
         if min(lengths) < self.least or (self.most is not None and max(lengths) > self.most):
             return False
-        return self.item.accepts(list(chain.from_iterable(values)))
+        return self.item.accepts(reduce(iadd, values, []))  # the quickest way to join lists
 
     def child(self, value: object, key: Key) -> Shape:
         return self.item
