@@ -12,7 +12,7 @@ from typing import Any
 from tensorio import codecs
 from tensorio.adapter import hub_config
 from tensorio.adapter.computed import by_rows
-from tensorio.adapter.format import Scaled
+from tensorio.adapter.format import Scaled, codes_and_scales
 from tensorio.codecs import Array
 from tensorio.codecs.grouped import Grouped
 from tensorio.errors import Error, FormatError
@@ -20,15 +20,21 @@ from tensorio.files.source import Source
 from tensorio.formats.hub_schemes import SCHEMES, Layer, Packed, Scheme, Undecodable
 from tensorio.tensor import Tensor
 
-_PARAMETER = re.compile(r"scale|zero|absmax|quant|codebook|g_idx|weight_shape|SCB|\bs[uv]h?\b", re.IGNORECASE)
+_PARAMETER = re.compile(r"scale|zero|biases|absmax|quant|codebook|g_idx|weight_shape|SCB|\bs[uv]h?\b", re.IGNORECASE)
 """How libraries name what decodes a weight."""
 _CODES = re.compile(r"weight|codes|\bW_q\b|_blocks$|trellis")
+_OF_CODES = re.compile(
+    r"(?:\b(?:weight_scale\w*|scale_weight|SCB|absmax|qzeros)|_scale_inv|_quantizer\.\w*scale)$", re.ASCII
+)
+"""Names that only a quantized layer has, whatever has become of its codes."""
 _ACTIVATION_SCALE = re.compile(
     r"(?:.*\.)?(?:(?:input|output|activation|[qkv]|kv)_(?:scale|zero_point|scale_ub)|scale_input|scaled_fp8)"
 )
 """What only a runtime that computes on the codes reads."""
-_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
-_CONV1D = re.compile(r"\b(?:c_attn|q_attn|c_proj|c_fc)\.weight$")
+_OWN_SCALE = re.compile(r"\b[qkv]_scale$")
+_QUANTIZE_ACTIVATIONS = ("FP8", "int8", "compressed-tensors")
+_CONV1D_MODELS = {"gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"}
+_CONV1D = re.compile(r"\b(?:c_attn|q_attn|c_proj|c_fc)(?:\.base_layer)?\.weight$")
 """These models hold such a matrix with its inputs first. Quantizers that replace the layer store it as a Linear's."""
 _REPLACE_LAYERS = ("GPTQ", "AWQ", "bitsandbytes 4-bit", "bitsandbytes int8")
 _NOTES = ("weight_shape", "comfy_quant", "weight_format", "__nf4", "__fp4")
@@ -39,7 +45,7 @@ _MATRICES_KEPT = 2
 def scales(tensors: Mapping[str, Tensor], source: Source) -> dict[str, Scaled]:
     """Every quantized weight, by the name of its codes. One that cannot be decoded has a `refusal`."""
     narrow = [t for t in tensors.values() if _is_narrow(t) or f"{t.name}.quant_map" in tensors]
-    if not narrow:
+    if not (narrow or any(map(_OF_CODES.search, tensors))):
         return {}
     try:
         config = hub_config.read(source)
@@ -50,10 +56,11 @@ def scales(tensors: Mapping[str, Tensor], source: Source) -> dict[str, Scaled]:
             for name, item in _accounting_for_all({}, narrow, tensors, {}).items()
         }
     matrices, found = _Matrices(), dict[str, Scaled]()
+    doubt, model_types = _doubt(settings, tensors), _model_types(config)
     notes = (t.payload for t in tensors.values() if t.name.endswith(_NOTES) and t.storage.data is not None)
     with source.scheduled(notes):
         for codes in narrow:
-            if scaled := _scaled(codes, tensors, settings, config.get("model_type"), matrices):
+            if scaled := _scaled(codes, tensors, settings, doubt, model_types, matrices):
                 found[codes.name] = scaled
     return _accounting_for_all(found, narrow, tensors, settings)
 
@@ -74,8 +81,33 @@ def _settings(config: Mapping[str, Any], source: Source) -> dict[str, Any]:
     return {"quant_method": "gptq", **own} if own else {}
 
 
+def _model_types(config: Mapping[str, Any]) -> set[str]:
+    """Those of the model and of its parts, such as a decoder."""
+    return {str(part["model_type"]) for part in (config, *config.values()) if _is_dict_with(part, "model_type")}
+
+
+def _is_dict_with(value: object, key: str) -> bool:
+    return isinstance(value, dict) and key in value
+
+
+def _doubt(settings: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> str:
+    """Why the settings let no layer be decoded, if so."""
+    if settings.get("transform_config") or settings.get("rotation"):
+        return "config.json says that its weights were rotated"
+    # MLX's 8 bits in groups of 32 have the shapes of 4 bits in groups of 64, so a layer is known only by its name.
+    for name, own in settings.items():
+        if _is_dict_with(own, "bits") and own["bits"] != settings.get("bits") and f"{name}.scales" not in tensors:
+            return f"config.json gives other bits to {name!r}, and no layer has that name"
+    return ""
+
+
 def _scaled(
-    codes: Tensor, tensors: Mapping[str, Tensor], settings: Mapping[str, Any], model_type: object, matrices: _Matrices
+    codes: Tensor,
+    tensors: Mapping[str, Tensor],
+    settings: Mapping[str, Any],
+    doubt: str,
+    model_types: set[str],
+    matrices: _Matrices,
 ) -> Scaled | None:
     """None if the names are those of no known scheme."""
     alike = [(scheme, stem) for scheme in SCHEMES if (stem := _stem(scheme, codes, tensors)) is not None]
@@ -87,9 +119,12 @@ def _scaled(
     scheme, stem = allowed[0]
     layer = Layer(codes, stem, tensors, settings)
     name = codes.name if scheme.weight is None else stem + scheme.weight
+    may_be_transposed = scheme.name in _REPLACE_LAYERS and _CONV1D.search(name)
     try:
-        if settings.get("transform_config"):
-            raise Undecodable("config.json says that its weights were rotated")
+        if doubt:
+            raise Undecodable(doubt)
+        if may_be_transposed and not model_types:
+            raise Undecodable("GPT-2 holds such a layer transposed, and no config.json states the `model_type`")
         if name != codes.name and name in tensors:
             raise Undecodable(f"there is a {name!r} already")
         packed = scheme.decode(layer)
@@ -99,7 +134,7 @@ def _scaled(
         by_rows(name, packed.shape, packed.matrix[1], partial(matrices.compute, packed, kernel))
         for kernel in (Grouped.values, Grouped.steps)
     )
-    if model_type in _CONV1D_MODELS and scheme.name in _REPLACE_LAYERS and _CONV1D.search(name):
+    if may_be_transposed and model_types & _CONV1D_MODELS:
         values, steps = _transposed(values), _transposed(steps)
     return Scaled(values, steps.array, layer.parameters, scheme=scheme.name)
 
@@ -125,7 +160,7 @@ def _transposed(matrix: Tensor) -> Tensor:
 def _accounting_for_all(
     found: dict[str, Scaled], narrow: list[Tensor], tensors: Mapping[str, Tensor], settings: Mapping[str, Any]
 ) -> dict[str, Scaled]:
-    """Refuse the codes that no scheme took, and those beside a parameter that their scheme did not read."""
+    """Refuse the codes that no scheme took, those beside a parameter that it did not read, and stray parameters."""
     used = {name for codes, scaled in found.items() for name in (codes, *scaled.parameters)}
     unread, activations = defaultdict[str, list[str]](list), []
     for name in tensors:
@@ -148,7 +183,15 @@ def _accounting_for_all(
     divisors = [name for names in unread.values() for name in names if name.endswith(".scales")]
     if settings.get("quant_method") == "awq":
         found |= {name: _refused(tensors[name], "AWQ divides an activation by it") for name in divisors}
-    if first := next((name for name, scaled in found.items() if not scaled.refusal), None):
+    # Codes that were cast to bfloat16 look like any weight, so only their scale gives them away.
+    for name in sorted(tensors.keys() - codes_and_scales(found)):
+        if _OF_CODES.search(name):
+            found[name] = _refused(tensors[name], "it belongs to a quantized layer, but to no codes of a known scheme")
+    # A model may have a parameter of its own under such a name, as `q_scale` is with normalised queries.
+    if settings.get("quant_method") != "compressed-tensors":
+        activations = [name for name in activations if tensors[name].size == 1 or not _OWN_SCALE.search(name)]
+    holders = [name for name, scaled in found.items() if scaled.scheme in _QUANTIZE_ACTIVATIONS or scaled.refusal]
+    if first := min(holders, key=lambda name: bool(found[name].refusal), default=None):
         found[first] = found[first]._replace(parameters=[*found[first].parameters, *activations])
     return found
 
@@ -161,7 +204,7 @@ def _may_be_codes(tensor: Tensor, leaf: str, has_parameters: bool, is_quantized_
     if has_parameters:
         return is_matrix or bool(_CODES.search(leaf))
     is_integer = codecs.kind_of(tensor.codec.dtype_name) == "int"
-    return is_integer and is_matrix and (is_quantized_model or bool(_CODES.search(leaf)))
+    return is_matrix and (is_quantized_model or (is_integer and bool(_CODES.search(leaf))))
 
 
 class _Matrices:

@@ -15,6 +15,7 @@ import numpy as np
 from tensorio import codecs
 from tensorio.codecs import Array
 from tensorio.codecs.grouped import Grouped, steps_of, unpacked
+from tensorio.errors import Error
 from tensorio.tensor import Tensor
 
 _FLOATS = ("float32", "float16", "bfloat16", "float64")
@@ -120,7 +121,8 @@ def _groups(g_idx: Tensor, count: int, width: int) -> Array | None:
     groups = g_idx.array().astype(np.intp)
     if (groups == -1).all() or (groups == np.arange(len(groups)) // width).all():
         return None
-    _require(groups.min() >= 0 and groups.max() < count, f"{g_idx.name!r} names a group that has no scale")
+    if groups.min() < 0 or groups.max() >= count:
+        raise Error(f"tensor {g_idx.name!r} names a group that has no scale")
     return groups
 
 
@@ -147,15 +149,25 @@ def _block(layer: Layer, size: tuple[int, int], grid: tuple[int, int]) -> tuple[
 def _compressed_weights(layer: Layer) -> list[dict[str, Any]]:
     """compressed-tensors' settings for weights, one for each set of layers."""
     groups = layer.settings.get("config_groups")
-    found = [group.get("weights") for group in groups.values() if isinstance(group, dict)] if groups else []
+    if not isinstance(groups, dict):
+        return []
+    found = [group.get("weights") for group in groups.values() if isinstance(group, dict)]
     return [weights for weights in found if isinstance(weights, dict)]
+
+
+def _zero_points(layer: Layer, name: str, bits: int) -> Tensor | None:
+    """Early versions of compressed-tensors left them out even where the settings call for them."""
+    symmetric = [w.get("symmetric", True) for w in _compressed_weights(layer) if w.get("num_bits") == bits]
+    zero = layer.find(name)
+    _require(zero or any(symmetric or [True]), "its zero points were not saved")
+    return zero
 
 
 def _scaled_bytes(layer: Layer) -> Packed:
     """One byte a value, and a scale for the tensor, each output or each block. Every spelling of it multiplies."""
     codes, leaf = layer.codes, layer.codes.name.removeprefix(layer.stem)
     scale = layer.find(f"{leaf}_scale_inv", f"{leaf}_scale", f"scale_{leaf}")
-    zero = layer.find(f"{leaf}_zero_point")
+    zero = _zero_points(layer, f"{leaf}_zero_point", 8)
     assert scale is not None
     _checked(scale, (*_FLOATS, "float8_e8m0fnu"))
     _require(zero is None or zero.shape == scale.shape, "its zero points and scales differ in shape")
@@ -163,7 +175,11 @@ def _scaled_bytes(layer: Layer) -> Packed:
         _require(_json(note).get("format") == codes.codec.dtype_name, f"{note.name!r} names another scheme")
     shape = codes.shape
     _require(shape and codes.size and scale.size, "it is empty")
-    if scale.size == 1 or (scale.size == scale.shape[0] == shape[0]):
+    if len(shape) == 3 and layer.settings.get("quant_method") == "fbgemm_fp8":
+        # Experts have their inputs first, and a scale for each output. Those of `down_proj` are stored as a column.
+        _require(scale.size == shape[0] * shape[2], f"{scale.name!r} has no scale for each output of {shape}")
+        size, grid, block = (shape[1], shape[2]), (1, shape[2]), (shape[1], 1)
+    elif scale.size == 1 or (scale.size == scale.shape[0] == shape[0]):
         size, grid = (codes.size // shape[-1], shape[-1]), (scale.size, 1)
         block = size[0] // scale.size, size[1]
     else:
@@ -185,15 +201,13 @@ def _compressed_integers(layer: Layer) -> Packed:
     """Signed numbers, moved up by half their range and packed along each row. Zero points are packed down columns."""
     rows, words = _matrix(layer.codes)
     scale, stated = layer.get("weight_scale", _FLOATS), layer.get("weight_shape", ("int64", "int32"), (2,))
-    zero, g_idx = layer.find("weight_zero_point"), layer.find("weight_g_idx")
     height, columns = map(int, stated.array())
     weights = _compressed_weights(layer)
     widths = [bits for bits in (2, 4, 8) if not weights or any(w.get("num_bits") == bits for w in weights)]
     widths = [bits for bits in widths if -(-columns * bits // 32) == words]
     _require(height == rows and len(widths) == 1, f"{stated.name!r} does not fit codes of 2, 4 or 8 bits")
     bits = widths[0]
-    is_symmetric = [w.get("symmetric", True) for w in weights if w.get("num_bits") == bits]
-    _require(zero or any(is_symmetric or [True]), "its zero points were not saved")
+    zero, g_idx = _zero_points(layer, "weight_zero_point", bits), layer.find("weight_g_idx")
     grid = (1, 1) if scale.size == 1 else _matrix(scale)
     block = _block(layer, (rows, columns), grid)
     if zero and zero.codec.dtype_name == "int32":

@@ -63,7 +63,7 @@ def _bad_values(model: Model, float16: bool, progress: Progress | None) -> Itera
         tensors = _worth_a_look(list(model.current().values()), float16)
         readable = [tensor for tensor in tensors if tensor.codec.decodable]
         results = dict(zip(readable, stats.measured(readable, partial(_count, float16=float16)), strict=True))
-    expected = cache(partial(format.expects_non_finite, parsed))
+    expected = cache(lambda: {*format.expects_non_finite(parsed), *_packed(model)})
     castable = format.castable(parsed, "float16") if float16 else None
     zeroed = []
     for tensor in tensors:
@@ -89,6 +89,13 @@ def _bad_values(model: Model, float16: bool, progress: Progress | None) -> Itera
             yield from _value_findings(tensor, file, counts)
     if model.unedited_rows():
         yield from zero_runs.findings(parsed, zeroed)
+
+
+def _packed(model: Model) -> list[str]:
+    """The tensors whose elements each hold several codes. bitsandbytes may declare those as floats."""
+    parsed = model.binding.parsed
+    scaled = model.binding.format.scales(parsed) if parsed.weights_only else {}
+    return [name for name, item in scaled.items() if item.values.size > parsed.named[name].size]
 
 
 def _is_bare_mask(parsed: Parsed, tensor: Tensor) -> bool:

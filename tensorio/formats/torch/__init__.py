@@ -48,7 +48,7 @@ class TorchFormat(Format[Checkpoint]):
     def scales(self, parsed: Checkpoint) -> Mapping[str, Scaled]:
         own = read.scales(parsed)
         others = {name: tensor for name, tensor in parsed.named.items() if name not in own}
-        return own | hub_quantization.scales(others, parsed.reader.source)
+        return own | hub_quantization.scales(others | describe.weight_formats(parsed), parsed.reader.source)
 
     def castable(self, parsed: Checkpoint, dtype: str) -> Collection[str]:
         plan = zip(parsed.tensors, cast_plan(parsed.tensors, CastOptions(dtype)), strict=True)

@@ -12,6 +12,7 @@ from tensorio.formats.torch.layouts import Layout, Pickled
 from tensorio.formats.torch.pickles import DICT, PERSISTENT, Blob, Global, Record, Value, attribute, is_dict
 from tensorio.formats.torch.read import Checkpoint
 from tensorio.schemas import fields, pickle, torch
+from tensorio.tensor import Tensor
 
 IMPORTS = "pickle_imports"
 LOCAL_SHARD = "_local_tensor"
@@ -37,6 +38,22 @@ def metadata(parsed: Checkpoint) -> dict[str, Any]:
     names = tuple(dict.fromkeys(name for layout in parsed.layouts.values() for name in imports(layout)))
     # First, where `inspect` shows it however much follows, and no key of the file's own can take its place.
     return {IMPORTS: names, **{key: value for key, value in found.items() if key != IMPORTS}} if names else dict(found)
+
+
+def weight_formats(parsed: Checkpoint) -> dict[str, Tensor]:
+    """Before it used a tensor, bitsandbytes named the order of a layer's codes in a text. Here 0 is "row", as now."""
+    if not any(name.endswith("SCB") for name in parsed.named):
+        return {}
+    found, roots = {}, [layout.pickles[0] for layout in parsed.layouts.values()]
+    pending = [("", _Plain(pickled).of(pickled.loaded.root, 0)) for pickled in roots]
+    while pending:
+        name, value = pending.pop()
+        if name.endswith("weight_format."):
+            found[name[:-1]] = Tensor.of(name[:-1], np.uint8(value not in ("row", 0)))
+        elif isinstance(value, dict | list):
+            entries = value.items() if isinstance(value, dict) else enumerate(value)
+            pending += [(f"{name}{key}.", item) for key, item in entries]
+    return found
 
 
 def imports(layout: Layout) -> list[str]:

@@ -19,7 +19,7 @@ from tensorio.adapter.names import branch
 from tensorio.files.ranges import File
 from tensorio.files.source import SourceLike
 from tensorio.model import Model
-from tensorio.ops.arranging import Adjustments, adjusted, as_named, scales_of
+from tensorio.ops.arranging import Adjustments, adjusted, as_named, quantized_in
 from tensorio.ops.diffing.values import ARITHMETIC, Precision, Values, precision_of
 from tensorio.ops.opening import as_mapping, is_arrays, using
 from tensorio.ops.renaming import Rules, new_names
@@ -131,7 +131,10 @@ class Side:
         rename: Rules | None = None,
     ) -> None:
         self.model = model
-        scales = as_named(scales_of(model), select, rename) if model is not None else {}
+        quantized = as_named(quantized_in(model), select, rename) if model is not None else {}
+        scales = {name: item for name, item in quantized.items() if not item.refusal}
+        self.undecodable = {name: item.refusal for name, item in quantized.items() if item.refusal}
+        """The codes whose values cannot be known, and why. As weights they are the bare codes."""
         self.weights = {tensor.name: Weight(tensor, scales.get(tensor.name)) for tensor in tensors}
         self.scale_parameters = {name for item in scales.values() for name in item.parameters}
         self.graph: Graph | None = None

@@ -12,12 +12,13 @@ from tensorio.adapter.options import Patterns
 from tensorio.adapter.roles import Transform
 from tensorio.codecs import Array
 from tensorio.errors import Error
+from tensorio.ops.arranging import scales_of
 from tensorio.ops.diffing.pair import Pair
 from tensorio.ops.diffing.proof import is_rounding_of
 from tensorio.ops.diffing.search import search
 from tensorio.ops.diffing.sides import Side, Weight
 from tensorio.ops.updating import folded
-from tensorio.ops.updating.refusals import UnknownTensorsError, listed, refuse
+from tensorio.ops.updating.refusals import UnknownTensorsError, codes_for_values, listed, refuse
 from tensorio.ops.updating.storing import Store
 from tensorio.tensor import PART
 
@@ -27,6 +28,7 @@ def by_name(store: Store, new: Side, layout: str | None, include: Patterns | Non
     targets = store.side.weights
     chosen = selected([weight.stored for weight in new.weights.values()], include, exclude)
     sources = [new.weights[tensor.name] for tensor in chosen]
+    refuse(codes_for_values(new, store.side, (source.name for source in sources)))
     layout = layout or _stated_layout(store, new, [source for source in sources if source.name in targets])
     unknown = [source.name for source in sources if source.name not in targets and not source.is_counter]
     pairs = [_pair(source, targets[source.name], new) for source in sources if source.name in targets]
@@ -47,7 +49,20 @@ def by_name(store: Store, new: Side, layout: str | None, include: Patterns | Non
         for source, target, undo in fitting:
             if not _is_held(source, target, undo):
                 store.put(target, partial(_values, source, undo))
-    refuse(_stale_copies(store, new) + _merged(store))
+    refuse(_stale_copies(store, new) + _merged(store) + _misread(store, sources))
+
+
+def _misread(store: Store, sources: list[Weight]) -> list[str]:
+    """Codes that were copied must mean the same in the model: with its scales, and under its `config.json`."""
+    coded = [it for it in sources if it.scaled and it.scaled.scheme and it.name in store.side.weights]
+    copied = [it for it in coded if (scaled := store.side.weights[it.name].scaled) and scaled.scheme]
+    result = scales_of(store.model) if copied else {}
+    return [
+        f"the codes of {it.name!r} would stand for other values in this model: they need their own scales, "
+        "and the same settings in config.json"
+        for it in copied
+        if it.name not in result or not np.array_equal(result[it.name].values.array(), it.tensor.array(), True)
+    ]
 
 
 def _tied_to(store: Store, sources: list[Weight]) -> dict[str, Weight]:
@@ -116,7 +131,7 @@ def _stale_copies(store: Store, new: Side) -> list[str]:
 
 def _pair(source: Weight, target: Weight, new: Side) -> tuple[Weight, Weight]:
     """Quantized tensors stand for their real values, unless it is their integers that are given."""
-    if target.scaled and source.size == target.stored.size:
+    if target.scaled and source.stored.size == target.stored.size:
         if source.scaled:
             # If the scales are tensors of the same names, they are written too.
             brings_scales = set(source.scaled.parameters) == set(target.scaled.parameters) != set()

@@ -23,7 +23,7 @@ from tensorio.ops.diffing.recipes import Cut, Move, Norm
 from tensorio.ops.diffing.search import search, with_duplicates
 from tensorio.ops.diffing.sides import Side, Weight
 from tensorio.ops.diffing.values import Precision, Values, precision_of
-from tensorio.ops.updating.refusals import listed, refuse
+from tensorio.ops.updating.refusals import codes_for_values, listed, refuse
 from tensorio.ops.updating.storing import Store
 
 _HARMLESS, _QUANTIZED = 2e-5, 2e-3
@@ -98,8 +98,9 @@ def _without_recipe(unexplained: Sequence[results.Unexplained]) -> list[str]:
 
 def _misfits(pair: Pair, new: Side, read: set[str], chosen: set[str], optional: set[str] | None) -> list[str]:
     """What the new weights have that the old lack, or the reverse. All may be absent if `optional` is None."""
-    old, export, faults = pair.first, pair.second, []
+    old, export = pair.first, pair.second
     given = [weight for weight in new.weights.values() if weight.name in chosen]
+    faults = codes_for_values(new, old, (weight.name for weight in given))
     if unknown := [it.name for it in given if it.name not in old.weights and not aside.reason(new, it, export)]:
         faults.append(
             f"the old weights have no {listed(unknown)}; leave out with `exclude=` what the model does not need"

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import islice
 
 from tensorio.errors import Error, UnknownTensorError
+from tensorio.ops.diffing.sides import Side
 
 _MOST_NAMED = 4
 """The first few show the pattern, and the rest are counted."""
@@ -35,6 +36,20 @@ def listed(names: Collection[str]) -> str:
     if len(names) <= _MOST_NAMED + 1:
         return named
     return f"{', '.join(map(repr, islice(names, _MOST_NAMED)))} and {len(names) - _MOST_NAMED:,} more"
+
+
+def codes_for_values(new: Side, old: Side, names: Iterable[str]) -> list[str]:
+    """Codes that cannot be decoded may replace codes of their dtype, but neither replace values nor take them."""
+    faults = []
+    for name in names:
+        if name in old.weights and (reason := new.undecodable.get(name) or old.undecodable.get(name)):
+            source, target = new.weights[name], old.weights[name]
+            dtypes = source.stored.dtype, target.stored.dtype
+            is_scale = source.kind == target.kind == "float" and min(dtype.itemsize for dtype in dtypes) > 1
+            gets_values = source.scaled and target.kind != "int"
+            if gets_values or (dtypes[0] != dtypes[1] and not is_scale):
+                faults.append(f"tensor {name!r} is quantized, and cannot be decoded: {reason}")
+    return faults
 
 
 def refuse(faults: Sequence[str]) -> None:

@@ -63,8 +63,9 @@ def test_dequantizing_gives_the_unquantized_model(scheme, name, tmp_path):
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize("output", ["half.safetensors", "half.pt"])
-def test_a_cast_leaves_codes_and_scales_alone(scheme, output, tmp_path):
-    model = made(scheme)
+@pytest.mark.parametrize("has_config", [True, False])
+def test_a_cast_leaves_codes_and_scales_alone(scheme, output, has_config, tmp_path):
+    model = made(scheme) if has_config else made(scheme)._replace(config=None)
     tensorio.convert(model.saved(tmp_path), tmp_path / output, "bfloat16")
     wanted = model.tensors | {"norm.weight": NORM["norm.weight"].astype(ml_dtypes.bfloat16)}
     assert contents(tensorio.load(tmp_path / output)) == contents(wanted)
@@ -133,6 +134,16 @@ UNKNOWN = {
     "zero points": changed("compressed-zeros", without="a.weight_zero_point"),
     "tiled": changed("int8", None, a__weight_format=np.uint8(2)),
     "may be MLX": changed("mlx-4", None),
+    "no codes": changed("fp8-tensor", None, a__weight=np.ones((24, 40), ml_dtypes.bfloat16)),
+    "_pre_quant_scale": changed("fp8-tensor", None, a__input_quantizer___pre_quant_scale=np.ones(40, np.float32)),
+    "'fp8'": changed("fp8-block", without="a.weight_scale_inv"),
+    "not saved": changed(
+        "fp8-tensor", {"config_groups": {"group_0": {"weights": {"num_bits": 8, "symmetric": False}}}}
+    ),
+    "names a group": changed("gptq-4", a__g_idx=np.full(64, 9, np.int32)),
+    "other bits": made("mlx-8")._replace(
+        config={"quantization": {"bits": 4, "group_size": 64, "model.a": {"bits": 8, "group_size": 32}}}
+    ),
     "'hqq'": Quantized({"a.W_q": np.ones((4, 8), np.uint8), "a.scale": ONE}, packing.stating(quant_method="hqq"), {}),
     "not known": Quantized({"a.weight._data": np.ones((4, 8), np.int8), "a.weight._scale": ONE}, None, {}),
 }
@@ -149,6 +160,24 @@ def test_what_cannot_be_known_is_refused_by_name(reason, tmp_path, cli):
     assert cli("inspect", path).code == 0
 
 
+@pytest.mark.parametrize("scheme", ["mlx-4", "nf4", "gptq-4"])
+def test_an_npz_is_dequantized_too(scheme, tmp_path):
+    model = made(scheme)
+    assert_same(tensorio.load(model.saved(tmp_path, "weights.npz"), dequantize=True), model.weights)
+
+
+def with_text_for_the_order(order, folder):
+    model = made("int8")
+    del model.tensors["a.weight_format"]
+    return model.saved(folder, f"{order}.pt", metadata={"a.weight_format": order})
+
+
+def test_the_order_of_int8_may_be_a_text(tmp_path):
+    assert_same(tensorio.load(with_text_for_the_order("row", tmp_path), dequantize=True), made("int8").weights)
+    with pytest.raises(tensorio.Error, match="tiled"):
+        tensorio.load(with_text_for_the_order("col_turing", tmp_path), dequantize=True)
+
+
 def test_masks_indices_and_plain_float8_are_no_codes(tmp_path):
     tensors = {
         "attn.bias": np.ones((1, 1, 4, 4), np.uint8),
@@ -159,11 +188,64 @@ def test_masks_indices_and_plain_float8_are_no_codes(tmp_path):
     assert contents(tensorio.load(Quantized(tensors, None, {}).saved(tmp_path), dequantize=True)) == contents(tensors)
 
 
-def test_gpt2_gets_its_inputs_first(tmp_path):
+@pytest.mark.parametrize("stem", ["h.0.c_fc.", "h.0.c_fc.base_layer."])
+@pytest.mark.parametrize("stated", [{}, {"decoder": {"model_type": "gpt2"}, "model_type": "vision-encoder-decoder"}])
+def test_gpt2_gets_its_inputs_first(stem, stated, tmp_path):
     model = made("gptq-4")
-    tensors = {name.replace("a.", "h.0.c_fc."): array for name, array in model.tensors.items()}
-    path = Quantized(tensors, model.config | {"model_type": "gpt2"}, {}).saved(tmp_path)
-    assert_same(tensorio.load(path, dequantize=True), NORM | {"h.0.c_fc.weight": model.weights["a.weight"].T})
+    tensors = {name.replace("a.", stem): array for name, array in model.tensors.items()}
+    path = Quantized(tensors, model.config | {"model_type": "gpt2"} | stated, {}).saved(tmp_path)
+    assert_same(tensorio.load(path, dequantize=True), NORM | {f"{stem}weight": model.weights["a.weight"].T})
+    with pytest.raises(tensorio.Error, match="model_type"):
+        tensorio.load(Quantized(tensors, model.config, {}).saved(tmp_path), dequantize=True)
+
+
+@pytest.mark.parametrize("grid", [(2, 1, 8), (2, 8, 1)])
+def test_fbgemm_scales_the_last_axis_of_experts(grid, tmp_path):
+    model = packing.fp8(np.random.default_rng(0), (2, 1, 8), shape=(2, 8, 8))
+    model.tensors["a.weight_scale"] = model.tensors["a.weight_scale"].reshape(grid)
+    path = model._replace(config=packing.stating(quant_method="fbgemm_fp8")).saved(tmp_path)
+    assert_same(tensorio.load(path, dequantize=True), model.weights)
+
+
+@pytest.mark.parametrize("scheme", ["fp8-tensor", "nf4"])
+def test_a_parameter_named_like_the_scale_of_an_activation_stays(scheme, tmp_path):
+    model, own = made(scheme), {"attn.q_scale": np.ones(8, np.float32)}
+    path = model._replace(tensors=model.tensors | own).saved(tmp_path)
+    assert_same(tensorio.load(path, dequantize=True), model.weights | own)
+
+
+def test_codes_that_are_declared_as_floats_hold_no_nan(tmp_path):
+    model = made("nf4", shape=(8, 16))
+    model.tensors["a.weight"] = np.full((32, 1), 0xFFFF, np.uint16).view(ml_dtypes.bfloat16)
+    assert tensorio.check(model.saved(tmp_path)).ok
+    model = made("fp8-tensor")
+    model.tensors["a.weight"][0, 0] = np.nan
+    assert not tensorio.check(model.saved(tmp_path)).ok
+
+
+def test_update_takes_no_unknown_codes_for_values(tmp_path):
+    model, out = made("fp8-tensor"), tmp_path / "out.safetensors"
+    unknown = changed("fp8-tensor", None, a__weight_scale_2=ONE).saved(tmp_path)
+    floats = Quantized(model.weights, None, {}).saved(tmp_path, "floats.safetensors")
+    for target, weights, like in (unknown, floats, None), (floats, unknown, None), (floats, unknown, floats):
+        with pytest.raises(tensorio.Error, match="cannot be decoded"):
+            tensorio.update(target, weights, out, like=like, include="a.weight")
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_codes_from_another_model_keep_their_values_or_are_refused(scheme, tmp_path):
+    old, new = (SCHEMES[scheme](np.random.default_rng(seed)) for seed in (1, 2))
+    paths = old.saved(tmp_path), new.saved(tmp_path, "new.safetensors"), tmp_path / "out.safetensors"
+    tensorio.update(*paths)
+    assert_same(tensorio.load(paths[2], dequantize=True), new.weights)
+    with pytest.raises(tensorio.Error, match="other values"):
+        tensorio.update(*paths, include=next(iter(new.tensors)))
+
+
+def test_update_does_not_mix_the_two_formats_of_gptq(tmp_path):
+    paths = [made(scheme).saved(tmp_path / scheme) for scheme in ("gptq-4", "gptq-v2")]
+    with pytest.raises(tensorio.Error, match="other values"):
+        tensorio.update(*paths, tmp_path / "out.safetensors")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
