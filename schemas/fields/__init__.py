@@ -18,7 +18,7 @@ from .base import (
     short,
     spelled,
 )
-from .binary import CountedText, DotNetString, Filler, Strings, StringTable, Surplus, View, exact_float32
+from .binary import DotNetString, Filler, Strings, StringTable, Surplus, View, exact_float32
 from .control import (
     ITEM,
     MAX_COUNT,
@@ -57,7 +57,6 @@ __all__ = [
     "Call",
     "Checksum",
     "Counted",
-    "CountedText",
     "Cursor",
     "Data",
     "Decimal",

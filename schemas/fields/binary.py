@@ -218,16 +218,12 @@ class Strings(Field):
             yield Span(folded, position, "", None, FOLDED)
 
 
-class CountedText(Field):
-    """Text after an integer that counts its units. In ASCII a unit must be a byte: the compiler reads that inline."""
+class DotNetString(Field):
+    """UTF-8 text after its length in UTF-16 code units, as .NET's `BinaryWriter` writes a count and a `char[]`."""
 
     def __init__(self, length: Any) -> None:
         super().__init__()
         self.prefix = struct.Struct(length.fmtstr)
-
-
-class DotNetString(CountedText):
-    """UTF-8 text after its length in UTF-16 code units, as .NET's `BinaryWriter` writes a count and a `char[]`."""
 
     def read(self, data: memoryview, start: int, /, *args: Any) -> tuple[Any, int]:
         first = start + self.prefix.size

@@ -12,7 +12,7 @@ from .rope import Payload
 
 
 class Token(Field):
-    """The bytes that a regular expression matches here. The compiler joins neighbouring tokens into one expression.
+    """The bytes that a regular expression matches here.
 
     `pattern` has no capturing groups, and `.` matches any byte. `text` names the token in errors and docs.
     The fuzzer picks from `examples`. A token with a `default` can be left out when building.

@@ -117,14 +117,6 @@ def _field(g: Builder, field: fields.Field, value: str, wanted: bool) -> str:
     return value
 
 
-@RULES.register(fields.CountedText)
-def _counted_text(g: Builder, field: fields.CountedText, value: str, wanted: bool) -> str:
-    pack, _ = g.packer(field.prefix.format, "pack")
-    general = f"{g.constant(field.write, 'write_string')}({value})"
-    g.write(f"{pack}(len({value})) + {value}.encode() if {value}.isascii() else {general}")
-    return value
-
-
 # Fields without bytes
 
 

@@ -98,8 +98,9 @@ def _null_terminated(g: Parser, field: construct.NullTerminated[object, object],
     if field.subcon is not construct.GreedyBytes or field.include or not (field.consume and field.require and unit):
         return None
     term = re.escape(field.term)
-    text = g.token(b"[^%s]*" % term if unit == 1 else b"(?:(?!%s).{%d})*" % (term, unit), hint)
-    g.token(term, "terminator")
+    before = b"[^%s]*" % term if unit == 1 else b"(?:(?!%s).{%d})*" % (term, unit)
+    text = g.field(fields.Token(before, "text", ()), [], hint)
+    g.field(fields.Token(term, "a terminator", ()), [], "terminator")
     return text
 
 
@@ -108,21 +109,7 @@ def _field(g: Parser, field: fields.Field, hint: str) -> str:
     args = [g.evaluate(arg, f"{hint}_argument") for arg in field.args]
     if type(field).read is fields.View.read and args:
         return g.view(args[0], hint)
-    if isinstance(field, fields.Token) and type(field).read is fields.Token.read:
-        raw = g.token(field.pattern, hint)
-        return g.assign(hint, f"{g.constant(field.decode, f'decode_{hint}')}({raw})") if field.decode else raw
     return g.field(field, args, hint)
-
-
-@RULES.register(fields.CountedText)
-def _counted_text(g: Parser, field: fields.CountedText, hint: str) -> str:
-    """ASCII inline, where a unit is a byte; anything else by the field's own `read`."""
-    units, text = g.merge(field.prefix.format[0], field.prefix.format[1], "units"), g.fresh(hint)
-    g.settle()
-    g.line(f"{text} = {g.ahead(units)}.tobytes().decode('latin-1')")
-    g.line(f"if len({text}) == {units} and {text}.isascii(): pos += {units}")
-    g.line(f"else: {text}, pos = {g.reading(field, f'pos - {field.prefix.size}', [])}")
-    return text
 
 
 # Fields without bytes

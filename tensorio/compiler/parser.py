@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -14,18 +13,14 @@ from tensorio.compiler.runtime import Vectors
 from tensorio.compiler.traits import numeric, strips_bytes
 from tensorio.schemas import fields
 
-TOKENS = "tokens"
-"""The kind of a run of fields that one regular expression reads."""
-
 
 class _Run:
-    """Neighbouring fields that one `unpack_from` or one regular expression reads, in a line set aside for it."""
+    """Neighbouring fields that one `unpack_from` reads, in a line set aside for it."""
 
-    def __init__(self, kind: str, line: int) -> None:
-        self.kind = kind
+    def __init__(self, order: str, line: int) -> None:
+        self.order = order
         self.line = line
         self.codes: list[str] = []
-        """`struct` codes, or patterns as Latin-1."""
         self.names: list[str] = []
 
 
@@ -73,34 +68,28 @@ class Parser(Generator):
         self.jumped()
         return result
 
-    def merge(self, kind: str, code: str, hint: str | None) -> str:
-        """Add a field to the current run. `kind` is a byte order, `""` where any will do, or `TOKENS`."""
+    def merge(self, order: str, code: str, hint: str | None) -> str:
+        """Add a field to the current run. `order` is `""` where any byte order will do."""
         run = self._run
-        if run and run.kind != kind and (TOKENS in (run.kind, kind) or (run.kind and kind)):
+        if run and order and run.order not in ("", order):
             self.settle()
         if (run := self._run) is None:
-            run = self._run = _Run(kind, len(self.lines))
+            run = self._run = _Run(order, len(self.lines))
             self.line("")
-        run.kind = run.kind or kind
+        run.order = run.order or order
         run.codes.append(code)
         if hint is None:
             return "None"
         run.names.append(self.fresh(hint))
         return run.names[-1]
 
-    def token(self, pattern: bytes, hint: str) -> str:
-        return self.merge(TOKENS, pattern.decode("latin-1"), hint)
-
     def settle(self) -> None:
         run, self._run = self._run, None
         if run is None:
             return
         targets = ", ".join(run.names) + "," * (len(run.names) == 1) or "()"
-        if run.kind == TOKENS:
-            lines = self.matching(targets, [code.encode("latin-1") for code in run.codes])
-        else:
-            unpack, size = self.packer((run.kind or "<") + "".join(run.codes), "unpack")
-            lines = self.unpacking(f"{targets} =", unpack, str(size))
+        unpack, size = self.packer((run.order or "<") + "".join(run.codes), "unpack")
+        lines = self.unpacking(f"{targets} =", unpack, str(size))
         indent = self.lines[run.line]
         self.lines[run.line] = "\n".join(indent + line for line in lines)
 
@@ -119,10 +108,6 @@ class Parser(Generator):
     def unpacking(self, targets: str, unpack: str, size: str) -> list[str]:
         return [f"{targets} {unpack}({self.data}, pos)", f"pos += {size}"]
 
-    def matching(self, targets: str, patterns: Sequence[bytes]) -> list[str]:
-        match, matched = self.constant(joined_tokens(patterns).match, "match_tokens"), self.fresh("matched")
-        return [f"{targets} = ({matched} := {match}({self.data}, pos)).groups()", f"pos = {matched}.end()"]
-
     def byte(self) -> str:
         """An expression for the next byte."""
         return f"{self.data}[pos]"
@@ -135,12 +120,12 @@ class Parser(Generator):
         """The test that another item follows."""
         return f"{self.constant(field.ahead.match, f'more_{hint}')}({self.data}, pos)"
 
-    def reading(self, field: fields.Field, start: str, args: Sequence[str]) -> str:
+    def reading(self, field: fields.Field, args: Sequence[str]) -> str:
         """The call that gives a leaf's value and the position after it."""
-        return f"{self.constant(field.read, f'read_{type(field).__name__}')}({', '.join([self.data, start, *args])})"
+        return f"{self.constant(field.read, f'read_{type(field).__name__}')}({', '.join([self.data, 'pos', *args])})"
 
     def field(self, field: fields.Field, args: Sequence[str], hint: str) -> str:
-        self.step(f"{(value := self.fresh(hint))}, pos = {self.reading(field, 'pos', args)}")
+        self.step(f"{(value := self.fresh(hint))}, pos = {self.reading(field, args)}")
         return value
 
     # What several rules share
@@ -234,8 +219,3 @@ class Parser(Generator):
             self.jumped()
             for line in otherwise:
                 self.line(line)
-
-
-def joined_tokens(patterns: Sequence[bytes]) -> re.Pattern[bytes]:
-    """Atomic groups: a token never gives back what it matched, as when it is read alone."""
-    return re.compile(b"".join(b"((?>%s))" % pattern for pattern in patterns), re.DOTALL)

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from tensorio.compiler.parser import Parser, joined_tokens
+from tensorio.compiler.parser import Parser
 from tensorio.compiler.runtime import Mismatch
 from tensorio.schemas import fields
 
 _EMPTY = memoryview(b"")
 _MARGIN = 256
-"""A token or a leaf that ends this far before the edge of the buffer cannot have depended on that edge."""
+"""A leaf that ends this far before the edge of the buffer cannot have depended on that edge."""
 
 
 class WindowedParser(Parser):
@@ -57,18 +57,6 @@ class WindowedParser(Parser):
     def unpacking(self, targets: str, unpack: str, size: str) -> list[str]:
         return [self._need(size), f"{targets} {unpack}(buffer, pos - first)", f"pos += {size}"]
 
-    def matching(self, targets: str, patterns: Sequence[bytes]) -> list[str]:
-        match, matched = self.constant(joined_tokens(patterns).match, "match_tokens"), self.fresh("matched")
-        tokens = [fields.Token(pattern, "a token", ()) for pattern in patterns]
-        one_by_one = self.constant(partial(_read_each, tokens), "read_tokens")
-        return [
-            self._need_margin(),
-            f"{matched} = pos <= edge and {match}(buffer, pos - first)",
-            f"if {matched} and (edge == {self.end} or first + {matched}.end() + {_MARGIN} <= edge):",
-            f"    {targets} = {matched}.groups(); pos = first + {matched}.end()",
-            f"else: ({targets}), pos = {one_by_one}({self.data}, pos)",
-        ]
-
     def byte(self) -> str:
         self.step(self._need("1"))
         return "buffer[pos - first]"
@@ -83,11 +71,11 @@ class WindowedParser(Parser):
         # The byte before the position must be in sight, or `\A` would match at the start of every buffer.
         return f"{near}(buffer, pos - first) if first < pos <= edge - {_MARGIN} else {far}({self.data}, pos)"
 
-    def reading(self, field: fields.Field, start: str, args: Sequence[str]) -> str:
+    def reading(self, field: fields.Field, args: Sequence[str]) -> str:
         if field.takes_rope:
-            return super().reading(field, start, args)
+            return super().reading(field, args)
         read = self.constant(partial(_read_near, field), f"read_{type(field).__name__}")
-        return f"{read}({', '.join(['buffer', 'first', f'edge == {self.end}', self.data, start, *args])})"
+        return f"{read}({', '.join(['buffer', 'first', f'edge == {self.end}', self.data, 'pos', *args])})"
 
     def field(self, field: fields.Field, args: Sequence[str], hint: str) -> str:
         if not field.takes_rope:
@@ -115,12 +103,3 @@ def _read_near(
         except fields.Malformed:
             pass
     return field.read_from(data, start, *args)
-
-
-def _read_each(tokens: Sequence[fields.Token], data: fields.Data, position: int) -> tuple[list[object], int]:
-    """Alone, a token widens its window as far as it runs, where several together would only fail to match."""
-    values = []
-    for token in tokens:
-        value, position = token.read_from(data, position)
-        values.append(value)
-    return values, position
