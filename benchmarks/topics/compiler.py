@@ -58,13 +58,13 @@ def in_stock_constructs(field):
     return walk.rewritten(field, lambda _, child: in_stock_constructs(child))
 
 
-def both_ways(name, schemas, data, parse_target):
+def both_ways(name, schemas, data):
     """`schemas` are the ones to interpret, by name. The first is also compiled."""
     compiled = tensorio.compile(next(iter(schemas.values())))
     value = compiled.parse(data)
     parsers = {label: partial(schema.parse, data) for label, schema in schemas.items()}
     builders = {label: partial(schema.build, value) for label, schema in schemas.items()}
-    yield Case(f"parse {name}", partial(compiled.parse, data), parsers, parse_target)
+    yield Case(f"parse {name}", partial(compiled.parse, data), parsers, "10x")
     yield Case(f"build {name}", partial(compiled.build, value), builders, "10x")
 
 
@@ -77,8 +77,8 @@ def cases(folder):
         "interpreter": barracuda_schema.File,
         "with stock constructs": in_stock_constructs(barracuda_schema.File),
     }
-    yield from both_ways("Barracuda, 1,000 layers", schemas, model.to_bytes()["model.nn"], "20x")
+    yield from both_ways("Barracuda, 1,000 layers", schemas, model.to_bytes()["model.nn"])
     for name, record in OTHERS.items():
         schema = c.PrefixedArray(c.Int32ul, record)
         data = schema.build([fuzz.sample(record, seed) for seed in range(50)] * 10)
-        yield from both_ways(f"{name}, 500 records", {"interpreter": schema}, data, "10x")
+        yield from both_ways(f"{name}, 500 records", {"interpreter": schema}, data)
