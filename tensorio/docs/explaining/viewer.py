@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from tensorio.docs import webpage
 from tensorio.docs.explaining import hexview, paths, values
-from tensorio.docs.explaining.meanings import Meanings
+from tensorio.docs.explaining.naming import Meanings
 from tensorio.docs.explaining.spans import Span
 from tensorio.docs.explaining.tiling import Tiling
 from tensorio.errors import printable

@@ -22,7 +22,7 @@ from tensorio.fuzz.choices import Tape
 from tensorio.fuzz.values import SchemaDrawing
 from tensorio.schemas import fields
 
-_SEEDS = 20
+_SEEDS = 14
 _MOST_LINES = 60
 _LONGEST_WORD = 16
 _WORDS = ("alpha", "beta", "gamma", "delta", "kappa", "sigma", "theta", "omega")
@@ -70,7 +70,7 @@ class _Plain(SchemaDrawing):
 
     def array(self, dtype: DTypeLike, shape: Sequence[int], finite: bool = False) -> codecs.Array:
         dtype = codecs.dtype_of(dtype)
-        if dtype.kind not in "iuf":
+        if dtype.kind in "OUS":
             return super().array(dtype, shape, finite=True)
         return np.arange(1, math.prod(shape) + 1).astype(dtype).reshape(shape)
 
