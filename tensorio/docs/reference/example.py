@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from itertools import count
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -21,6 +21,8 @@ from tensorio.docs.explaining.spans import Span
 from tensorio.fuzz.choices import Tape
 from tensorio.fuzz.values import SchemaDrawing
 from tensorio.schemas import fields
+
+T = TypeVar("T")
 
 _SEEDS = 14
 _MOST_LINES = 60
@@ -40,6 +42,10 @@ class _Plain(SchemaDrawing):
     def pick(self, options: int) -> int:
         """Half of the choices are the simplest, which keeps an example short."""
         return 0 if super().pick(2) else super().pick(options)
+
+    def variant(self, axis: str, options: Sequence[T], label: Callable[[T], object] = str) -> T:
+        plain = [option for option in options if axis == "dtype" and str(label(option)) in ("float32", "uint8")]
+        return super().variant(axis, plain or options, label)
 
     def integer(self, low: int, high: int) -> int:
         return super().integer(low, high) if high - low <= 32 else min(max(low, 0) + self.pick(4), high)
@@ -70,7 +76,7 @@ class _Plain(SchemaDrawing):
 
     def array(self, dtype: DTypeLike, shape: Sequence[int], finite: bool = False) -> codecs.Array:
         dtype = codecs.dtype_of(dtype)
-        if dtype.kind in "OUS":
+        if dtype.kind not in "iuf":
             return super().array(dtype, shape, finite=True)
         return np.arange(1, math.prod(shape) + 1).astype(dtype).reshape(shape)
 
