@@ -9,9 +9,7 @@ from tensorio.codecs.base import Array, Codec, bytes_of
 from tensorio.codecs.blocks import in_blocks, scratch
 from tensorio.codecs.dtypes import DType
 
-_SINGLE, _DOUBLE = np.dtype("float32"), np.dtype("float64")
-_FEW = 1 << 13
-"""The bytes of codes up to which fewer calls gain more than the scratch memory would."""
+_SINGLE = np.dtype("float32")
 _VALUES: dict[str, DType] = {"float32": _SINGLE, "int32": np.dtype("int32")}
 _CODES: dict[str, tuple[str, DType, tuple[int, int]]] = {
     "uint8": ("affine uint8", np.dtype("u1"), (1, 1)),
@@ -48,34 +46,23 @@ class Affine(Codec):
         return np.iinfo(self.stored).max * self.scale + self.minimum
 
     def decode(self, raw: memoryview, shape: tuple[int, ...]) -> Array:
-        # Within these bounds no result is denormal or overflows.
-        scale, minimum = self.scale, self.minimum
-        tame = self.dtype is _SINGLE and 1e-20 < abs(scale) < 1e30 and (1e-20 < abs(minimum) < 1e30 or not minimum)
-        if tame and len(raw) <= _FEW:
-            values = np.ndarray(shape, self._codes, raw).astype(_DOUBLE)
-            values *= scale
-            values += minimum
-            return values.astype(_SINGLE)
         codes, result = np.frombuffer(raw, self._codes), np.empty(shape, self.dtype)
-        convert, flat = self._exact if tame else self._rounded, result.reshape(-1)
-        in_blocks(codes.size, lambda cut: flat.__setitem__(cut, convert(codes[cut])))
+        flat = result.reshape(-1)
+        in_blocks(codes.size, lambda cut: self._decode_block(codes[cut], flat[cut]))
         return result
 
-    def _exact(self, codes: Array) -> Array:
+    def _decode_block(self, codes: Array, out: Array) -> None:
         values = scratch.doubles[: len(codes)]
         values[...] = codes
-        values *= self.scale
-        values += self.minimum
-        return values
-
-    def _rounded(self, codes: Array) -> Array:
         with np.errstate(all="ignore"):
-            values = self._exact(codes)
+            values *= self.scale
+            values += self.minimum
             if self.dtype_name == "float32":
-                return denormals.to_single(values)
-            whole = np.floor(values)
-            whole += values - whole >= 0.5
-            return np.nan_to_num(np.fmod(whole, 2.0**32)).astype(np.int64).astype(np.int32)
+                out[...] = denormals.to_single(values)
+            else:
+                whole = np.floor(values)
+                whole += values - whole >= 0.5
+                out[...] = np.nan_to_num(np.fmod(whole, 2.0**32)).astype(np.int64)
 
     def encode(self, array: Array) -> bytes | memoryview:
         """The nearest codes, ties to even. The values must be finite."""

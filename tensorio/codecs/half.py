@@ -11,9 +11,6 @@ from tensorio.codecs.base import Array
 from tensorio.codecs.blocks import BLOCK, in_blocks, scratch
 from tensorio.codecs.lookup import look_up
 
-_FEW = 1 << 14
-"""Below this many values, a kernel's calls cost more than they save."""
-
 _INFINITY = 0x7C00
 _OVERFLOWS = 0x477FF000
 """The float32 bits of 65520, the least value that rounds to infinity."""
@@ -23,8 +20,6 @@ _SHIFT, _FIELDS, _REBIAS = np.int32(13), np.int32(~0x70000000), np.float32(2.0**
 def widen(array: Array) -> Array:
     """Native float16 as a new float32 array, exactly: a NaN keeps its payload."""
     bits = array.ravel().view(np.uint16)
-    if bits.size < _FEW:
-        return _every_value().take(bits, mode="wrap").reshape(array.shape)
     result = np.empty(bits.size, np.float32)
     in_blocks(bits.size, lambda cut: _widen_block(bits[cut], result[cut]), 2 * BLOCK)
     return result.reshape(array.shape)
@@ -58,10 +53,6 @@ def _every_value() -> Array:
 def narrow(array: Array) -> Array | None:
     """Native float32 as a new float16 array, rounded to nearest even. None if any result would not be finite."""
     bits = array.ravel().view(np.uint32)
-    if bits.size < _FEW:
-        if np.maximum.reduce(bits & 0x7FFFFFFF, initial=0) >= _OVERFLOWS:
-            return None
-        return array.astype(np.float16, order="C")
     result = np.empty(bits.size, np.uint16)
     finite: list[bool] = []
     in_blocks(bits.size, lambda cut: finite.append(_narrow_block(bits[cut], result[cut])))
