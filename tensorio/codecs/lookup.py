@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from tensorio.codecs.base import Array
+from tensorio.codecs.base import Array, Codec
 from tensorio.codecs.blocks import in_blocks, scratch
 
 
@@ -20,3 +20,15 @@ def look_up(table: Array, indexes: Array) -> Array:
 
     in_blocks(indexes.size, look_up_block)
     return result
+
+
+class Codebook(Codec):
+    name = "codebook"
+    dtype_name = "float32"
+    unit = (1, 1)
+
+    def __init__(self, table: memoryview) -> None:
+        self._table = table
+
+    def decode(self, raw: memoryview, shape: tuple[int, ...]) -> Array:
+        return look_up(np.frombuffer(self._table, "<f4"), np.frombuffer(raw, np.uint8)).reshape(shape)

@@ -13,7 +13,7 @@ from tensorio import codecs
 from tensorio.adapter.parsed import Parsed
 from tensorio.adapter.reader import Reader
 from tensorio.codecs import Codec
-from tensorio.codecs.codebook import Codebook
+from tensorio.codecs.lookup import Codebook
 from tensorio.errors import Error, FormatError, MissingFileError
 from tensorio.files import paths, places
 from tensorio.files.source import UNNAMED, Source, SourceLike

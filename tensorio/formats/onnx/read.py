@@ -10,8 +10,8 @@ from typing import NamedTuple
 from tensorio import codecs
 from tensorio.adapter.parsed import Parsed
 from tensorio.adapter.reader import Reader
-from tensorio.codecs.pieces import Pieces
 from tensorio.codecs.sparse import Sparse
+from tensorio.codecs.strings import Concatenated
 from tensorio.codecs.varints import Varints
 from tensorio.errors import FormatError
 from tensorio.files.source import Source
@@ -177,7 +177,7 @@ class Lister:
         if not codec:
             if len(runs) != prod(shape):
                 raise self._fault(name, f"has {len(runs):,} strings, which is not the shape {list(shape)}", start)
-            codec, least, most = Pieces(lengths), size, size
+            codec, least, most = Concatenated(lengths), size, size
         elif field not in ("float_data", "double_data"):
             codec = _varints(dtype_name)
             least = codec.entries(prod(shape))

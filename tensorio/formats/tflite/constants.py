@@ -11,7 +11,7 @@ from tensorio import codecs
 from tensorio.adapter import placing
 from tensorio.adapter.reader import Reader
 from tensorio.codecs import Codec
-from tensorio.codecs.offset_strings import OffsetStrings
+from tensorio.codecs.strings import OffsetStrings
 from tensorio.formats.archive.read import Archive
 from tensorio.formats.flatbuffer_files import FlatBuffer
 from tensorio.formats.tflite import sparsity

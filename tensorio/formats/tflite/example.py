@@ -7,8 +7,8 @@ import numpy as np
 from tensorio import codecs
 from tensorio.adapter.format import Example
 from tensorio.codecs import Array, zipped
-from tensorio.codecs.levels import Levels
-from tensorio.codecs.offset_strings import OffsetStrings
+from tensorio.codecs.sparse import Levels
+from tensorio.codecs.strings import OffsetStrings
 from tensorio.formats.archive import write as archives
 from tensorio.formats.tflite import draft, sparsity
 from tensorio.formats.tflite.scales import BLOCKWISE, MULTI_AXIS

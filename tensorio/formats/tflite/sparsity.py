@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from tensorio.codecs import Array, Codec, DType
-from tensorio.codecs.levels import Compressed, Levels, any_bit
-from tensorio.codecs.sparse import Sparse
+from tensorio.codecs.sparse import CompressedLevel, Levels, Sparse, any_bit
 from tensorio.schemas import fields, flatbuffers
 
 _DENSE, _COMPRESSED = 0, 1
@@ -73,7 +72,7 @@ def _arrays(level: flatbuffers.Record) -> list[tuple[fields.Data, DType]]:
 
 def _places(tensor: flatbuffers.Record) -> Array:
     compressed = [
-        Compressed(*(np.frombuffer(fields.joined(raw), dtype) for raw, dtype in _arrays(level)))
+        CompressedLevel(*(np.frombuffer(fields.joined(raw), dtype) for raw, dtype in _arrays(level)))
         if level["format"] == _COMPRESSED
         else None
         for level in tensor["sparsity"]["dim_metadata"]
@@ -95,7 +94,7 @@ def kept_values(tensor: flatbuffers.Record, dense: Array) -> Array:
     return values
 
 
-def index_members(level: Compressed, least: int = 0) -> dict[str, Any]:
+def index_members(level: CompressedLevel, least: int = 0) -> dict[str, Any]:
     """The members of a compressed level, each in the narrowest type that holds it, and the number `least`."""
     members: dict[str, Any] = {}
     for name, array in zip(_ARRAYS, level, strict=True):

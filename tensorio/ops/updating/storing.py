@@ -14,8 +14,8 @@ from tensorio import codecs
 from tensorio.adapter.format import Format
 from tensorio.adapter.grid import Grid
 from tensorio.codecs import Array
-from tensorio.codecs.codebook import Codebook
 from tensorio.codecs.linear import Linear
+from tensorio.codecs.lookup import Codebook
 from tensorio.errors import CastError, Error
 from tensorio.model import Model
 from tensorio.ops.diffing.layers import Layer, layers_of
