@@ -26,6 +26,21 @@ def sparse_file(path, values):
     return path
 
 
+def one_pass(path):
+    """As most loops are written: each array lives until the next has been read."""
+    with tensorio.open(path) as model:
+        for name in model:
+            array = model[name]
+    return array
+
+
+def safe_pass(path):
+    with safetensors.safe_open(path, "np") as file:
+        for name in file.keys():  # noqa: SIM118
+            array = file.get_tensor(name)
+    return array
+
+
 def cases(folder):
     model, large, many, small, out = (
         folder / f"{name}.safetensors" for name in ("model", "large", "many", "small", "out")
@@ -61,7 +76,10 @@ def cases(folder):
     # Each array now lives until the next has been read. glibc then gives their memory back, and faults it in anew.
     peers = {"mmap=True": lambda: touch(tensorio.open(large, mmap=True).values())}
     yield Case("500 MB: read all, two at a time", lambda: touch(tensorio.open(large).values()), peers)
-    yield Case("90 MB: load", lambda: tensorio.load(model), {"load_file": lambda: load(model)}, "1.3x")
+    even = folder / "even.safetensors"
+    safetensors.numpy.save_file({f"t{n}": weights((2048, 2048), n) for n in range(30)}, even)
+    yield Case("30 tensors of 16 MB: one pass", partial(one_pass, even), {"safe_open": partial(safe_pass, even)}, "2x")
+    yield Case("90 MB: load", lambda: tensorio.load(model), {"load_file": lambda: load(model)}, "2x")
     peers = {"load + astype + save": halve}
     yield Case("90 MB: to float16", lambda: tensorio.convert(model, out, "float16"), peers, "2x", remove)
     yield Case("10,000 tensors: load", lambda: tensorio.load(many), {"load_file": lambda: load(many)}, "1x")

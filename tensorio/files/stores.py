@@ -58,6 +58,7 @@ class Store:
         self.url, self._options = url, dict(options or {})
         self._scheme = url[: url.index("://") + 3]
         self._is_web = self._scheme.lower().endswith(("http://", "https://"))
+        self._uses_http = self._is_web or self._scheme == "hf://"
         # Of a chain such as `zip://model.onnx::s3://bucket/a.zip`, the first link with a path names the file.
         # Over HTTP, companions get the entry's query, as in TensorFlow.js: it may be what grants access to the folder.
         rest = url.removeprefix(self._scheme)
@@ -100,7 +101,7 @@ class Store:
         return self._system.fs if "cache::" in self._scheme else self._system
 
     def _connect(self) -> _Connection:
-        if not find_spec("fsspec"):
+        if not all(map(find_spec, ["fsspec", "aiohttp", "tenacity"] if self._uses_http else ["fsspec"])):
             raise Error("a URL needs the `remote` extra: pip install 'tensorio-formats[remote]'")
         import fsspec  # type: ignore[import-untyped]
 
@@ -131,7 +132,7 @@ class Store:
         async def run() -> T:
             try:
                 async with slots:
-                    return await (_retrying(request) if self._is_web else request)(*arguments)
+                    return await (_retrying(request) if self._uses_http else request)(*arguments)
             except Error:
                 raise
             except Exception as error:  # each file system has errors of its own
@@ -178,10 +179,8 @@ class Store:
         file_of = cache(lambda process: self._system.open(path, "rb", **({"cache_type": "none"} if is_shared else {})))
 
         def state() -> dict[str, Any]:
-            if "cache::" in self._scheme and getattr(
-                self._system, "local_file", False
-            ):  # a cache's copy of the whole file
-                return {}
+            if "cache::" in self._scheme and getattr(self._system, "local_file", False):
+                return {}  # the cache has a copy of the whole file
             self._uncached.invalidate_cache()
             details = self._uncached.info(path)
             if details["type"] == "directory":
@@ -220,17 +219,15 @@ class WebStore(Store):
         options = system.kwargs | {"headers": headers, "raise_for_status": True}
         return await (await system.set_session()).get(system.encode_url(self._path_of(name)), **options)
 
-    def visit(self) -> Any:
-        """The response at which the entry's redirects end."""
-        response = threads.results([self._submit(self.name, self._get, self.name, 0, 1)])[0]
-        self._system.loop.call_soon_threadsafe(response.close)
-        return response
+    async def _leads_to_a_slash(self) -> bool:
+        async with await self._get(self.name, 0, 1) as response:
+            return bool(response.url.path.endswith("/"))
 
     def is_folder(self) -> bool:
         if self.ends_in_slash or "." in self.name:
             return self.ends_in_slash
         try:  # servers send the visitor of a folder on to its name with a slash
-            return bool(self.visit().url.path.endswith("/"))
+            return threads.results([self._submit(self.name, self._leads_to_a_slash)])[0]
         except FormatError:
             return False
 
@@ -272,33 +269,34 @@ class WebStore(Store):
 class HubStore(Store):
     """The Hugging Face Hub, whose API allows few calls. Files come over plain HTTP, all from one commit."""
 
-    _pinned: WebStore | None = None
+    _web: WebStore | None = None
 
-    def _pin(self) -> WebStore:
-        from huggingface_hub import hf_hub_url
-        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+    def _pinned_url(self) -> str:
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
         system, path = self._system, self._path_of(self.name)
-        place = self._ask(self.name, lambda: system.resolve_path(path))
-        options = {"headers": build_hf_headers(token=system.token), "client_kwargs": {"trust_env": True}}
-
-        def web_store(url: str) -> WebStore:
-            store = WebStore(url, options)
-            store.label = self.label  # type: ignore[method-assign]
-            return store
-
+        place = system.resolve_path(path)
         if not hasattr(place, "revision"):  # a bucket
-            return web_store(self._ask(self.name, lambda: system.url(path)))
+            return str(system.url(path))
         url_at = partial(
             hf_hub_url, place.repo_id, place.path_in_repo, repo_type=place.repo_type, endpoint=system.endpoint
         )
-        response = web_store(url_at(revision=place.revision)).visit()
-        commits = (each.headers.get("X-Repo-Commit") for each in (*response.history, response))
-        return web_store(url_at(revision=next(filter(None, commits), place.revision)))
+        commit = get_hf_file_metadata(url_at(revision=place.revision), token=system.token).commit_hash
+        if not commit:
+            raise FormatError(
+                "the server does not say which commit it is from", self.label(self.name), kind="unreadable"
+            )
+        return url_at(revision=commit)
 
     def open(self, name: str, first: int) -> File:
-        self._pinned = self._pinned or self._pin()
-        return self._pinned.open(name, first)
+        if self._web is None:
+            url = self._ask(self.name, self._pinned_url)
+            from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+            headers = build_hf_headers(token=self._system.token)
+            self._web = WebStore(url, {"headers": headers, "client_kwargs": {"trust_env": True}})  # for proxies
+            self._web.label = self.label  # type: ignore[method-assign]
+        return self._web.open(name, first)
 
 
 def _as_sent(url: str) -> str:
@@ -338,7 +336,7 @@ def _retrying(request: Callable[..., Awaitable[T]]) -> Callable[..., Awaitable[T
     import tenacity
 
     def may_pass(error: BaseException) -> bool:
-        is_busy = getattr(error, "status", None) in _BUSY and _retry_after(error) <= _LONGEST_PAUSE
+        is_busy = _status(error) in _BUSY and _retry_after(error) <= _LONGEST_PAUSE
         return is_busy or type(error).__name__ in _DROPPED
 
     return tenacity.AsyncRetrying(
@@ -351,9 +349,14 @@ def _retrying(request: Callable[..., Awaitable[T]]) -> Callable[..., Awaitable[T
     ).wraps(request)
 
 
+def _status(error: object) -> int | None:
+    """The HTTP status in an error of aiohttp or of the Hub's client."""
+    return getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)
+
+
 def _retry_after(error: object) -> float:
     """The seconds that a server asks us to wait. It states them, or a date."""
-    text = (getattr(error, "headers", None) or {}).get("Retry-After", "")
+    text = (getattr(getattr(error, "response", error), "headers", None) or {}).get("Retry-After", "")
     with suppress(ValueError):
         return int(text) if text.isdecimal() else parsedate_to_datetime(text).timestamp() - time.time()
     return 0
@@ -405,8 +408,7 @@ def _failure(error: Exception, label: str) -> FormatError:
     origin: Any = error.__cause__
     if isinstance(error, FileNotFoundError) and (isinstance(origin, OSError) or hasattr(origin, "status")):
         error = origin  # fsspec calls a file missing when its server cannot be reached, or refuses
-    name, response = type(error).__name__, getattr(error, "response", None)
-    status = getattr(error, "status", None) or getattr(response, "status_code", None)
+    name, status = type(error).__name__, _status(error)
     stated = f" (HTTP {status})" if status else ""
     if name == "FileExpired" or status == 416:
         return File(label, 0).changed()

@@ -82,10 +82,11 @@ def test_cancelling_a_stalled_load_leaves_the_event_loop_running(answered, serve
         with pytest.raises(asyncio.CancelledError):
             await task
 
-    start = time.monotonic()
+    start, before = time.monotonic(), set(threading.enumerate())
     asyncio.run(main())
-    while any(thread.name.endswith("(run)") for thread in threading.enumerate()) and time.monotonic() < start + 20:
-        time.sleep(0.01)
+    for thread in set(threading.enumerate()) - before:
+        if thread.name.endswith("(run)"):  # the thread that was waiting for the server
+            thread.join(20)
     assert time.monotonic() - start < 20  # the server would have been silent for a minute
 
 
@@ -258,6 +259,18 @@ def test_the_hub_is_read_at_one_commit_with_few_calls_of_its_api(hub):
     assert contents(tensorio.load(url, **hub.options)) == contents(weights(400, seed=1))
     assert contents(tensorio.load(f"hf://org/model@{'a' * 40}/sub", **hub.options)) == EXPECTED
     assert tensorio.check("hf://org/model", **hub.options).tensors == 3
+
+
+def test_a_busy_hub_is_asked_again(hub):
+    hub.answers, start = [(429, {"Retry-After": 1})], time.monotonic()
+    assert contents(tensorio.load("hf://org/model/sub/", **hub.options)) == EXPECTED
+    assert time.monotonic() - start > 0.95
+
+
+def test_a_missing_package_names_the_extra(server, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tenacity", None)
+    with pytest.raises(tensorio.Error, match=r"tensorio-formats\[remote\]"):
+        tensorio.open(server.model)
 
 
 @pytest.mark.parametrize("place", ["org/model/none.gguf", "org/model@none/m.gguf", "org/none/m.gguf"])

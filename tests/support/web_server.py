@@ -121,6 +121,9 @@ class _HubHandler(Handler):
         server, path = self.server, unquote(self.path.partition("?")[0])
         server.requests.append(path)
         server.headers.append(self.headers)
+        if server.answers:
+            status, headers = server.answers.pop(0)
+            return self._send_head(status, 0, headers)
         found = re.fullmatch(r"(?:/api/models)?/org/model(?:/(revision|tree|resolve)/([^/]+)/?(.*))?", path)
         kind, revision, name = found.groups("") if found else ("", "none", "")
         commit = server.head if revision in ("", "main") else revision
@@ -130,7 +133,8 @@ class _HubHandler(Handler):
             return self._send_head(404, 0, {"X-Error-Code": code})
         if kind == "resolve":
             location = f"{server.storage.url}/{commit}/{quote(name)}?{server.storage.token}"
-            return self._send_head(302, 0, {"Location": location, "X-Repo-Commit": commit})
+            stated = {"X-Repo-Commit": commit} if self.command == "HEAD" else {}  # as some mirrors do
+            return self._send_head(302, 0, {"Location": location, **stated})
         answer = {"id": "org/model", "sha": commit}
         if kind == "tree":
             answer = [
@@ -144,3 +148,5 @@ class _HubHandler(Handler):
             ]
         self._send_head(200, len(body := json.dumps(answer).encode()), {"Content-Type": "application/json"})
         self.wfile.write(body)
+
+    do_HEAD = do_GET
