@@ -106,7 +106,6 @@ SUBCLASS, META = "torch._tensor._rebuild_from_type_v2", "torch._utils._rebuild_m
 FROM_NUMPY = "torch._utils._rebuild_device_tensor_from_numpy"
 FROM_CPU = "torch._utils._rebuild_device_tensor_from_cpu_tensor"
 ARRAY, ARRAY_FROM_BUFFER = "numpy.core.multiarray._reconstruct", "numpy.core.numeric._frombuffer"
-WRAPPER_SUBCLASS = "torch._utils._rebuild_wrapper_subclass"
 NUMPY_SCALAR = "numpy.core.multiarray.scalar"
 
 CALLS = {

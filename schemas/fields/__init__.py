@@ -39,7 +39,7 @@ from .expressions import PARTIAL, STRICT, Calculated, Call, option, product
 from .linked import Block, BlockItem, BlockNumber, Checksum, Linked, Seal, linking, note_seal, renewed, seals_in
 from .rope import Data, Deferred, Payload, Region, Rope, gathered, joined, patched, window_of
 from .streams import Cursor, Sink, put
-from .text import Decimal, Token, Word
+from .text import Decimal, Token, Word, text_of, utf8
 
 __all__ = [
     "FOLDED",
@@ -109,5 +109,7 @@ __all__ = [
     "seals_in",
     "short",
     "spelled",
+    "text_of",
+    "utf8",
     "window_of",
 ]

@@ -57,18 +57,24 @@ class Token(Field):
         return self.text
 
 
-def _text(raw: bytes) -> str:
-    return raw.decode("utf-8", "surrogateescape")
+def text_of(raw: bytes | memoryview) -> str:
+    """Text is meant to be UTF-8, but loaders take any bytes. Each invalid one survives as a lone surrogate."""
+    return str(raw, "utf-8", "surrogateescape")
+
+
+def utf8(text: str) -> bytes:
+    """The inverse of `text_of`."""
+    return str.encode(text, "utf-8", "surrogateescape")
 
 
 class Word(Token):
     """A token as `str`. Bytes that are not UTF-8 survive as lone surrogates."""
 
     mark = "text"
-    decode = staticmethod(_text)
+    decode = staticmethod(text_of)
 
     def encode(self, value: Any) -> bytes:
-        return str.encode(value, "utf-8", "surrogateescape")
+        return utf8(value)
 
 
 class _Spelled(int):

@@ -53,8 +53,6 @@ from .layout import (
     TensorInfo,
     ValueArray,
     alignment_of,
-    decode,
-    encode,
     fits_key,
 )
 
@@ -80,8 +78,6 @@ __all__ = [
     "TensorInfo",
     "ValueArray",
     "alignment_of",
-    "decode",
-    "encode",
     "fits_key",
     "tables",
 ]

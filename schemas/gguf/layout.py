@@ -40,6 +40,8 @@ from ..fields import (
     Strings,
     Surplus,
     exact_float32,
+    text_of,
+    utf8,
 )
 from .blocks import TYPES, byte_size
 from .leaves import Bools, Data, FinalPadding, Numbers, Variant
@@ -83,15 +85,6 @@ NUMBERS: dict[str, Any] = {name: code for name, code in _CODES.items() if code}
 """The numeric value types, which have numpy's names, with their `struct` codes."""
 
 
-def decode(raw: bytes) -> str:
-    """Vocabularies hold bytes that are not UTF-8. Each becomes a lone surrogate, and so survives."""
-    return raw.decode("utf-8", "surrogateescape")
-
-
-def encode(text: str) -> bytes:
-    return text.encode("utf-8", "surrogateescape")
-
-
 def fits_key(key: str, type: str, value: Any) -> bool:
     return key != ALIGNMENT or ("int" in type and 0 < value <= MAX_ALIGNMENT and not value & value - 1)
 
@@ -123,7 +116,7 @@ class _Layout(NamedTuple):
 def _layout(order: Any, size_code: Any) -> _Layout:
     uint32, size = FormatField(order, "L"), FormatField(order, size_code)
     string_type = f"uint{8 * size.length} byte count, then UTF-8 text"
-    string = Marked("text", Mapped(Prefixed(size, GreedyBytes), decode, encode, string_type, methodcaller("text")))
+    string = Marked("text", Mapped(Prefixed(size, GreedyBytes), text_of, utf8, string_type, methodcaller("text")))
     value_type = Marked("tag", Enum(uint32, **{name: code for code, name in enumerate(_CODES)}))
     inner_array = Recursive(lambda: array, MAX_NESTING + 2)  # inside a file, its contents and an entry
     elements = {

@@ -18,8 +18,6 @@ ARRAY_KEY = -23300
 MAX_TEXT = 255
 """The most bytes in a name or a string."""
 _MAX_DIGITS = 127
-_KEYS = {b"%d" % id: id for id in IDS}
-_QUOTE = ord('"')
 _SINGLE = struct.Struct("<f")
 _PAIR = rb'[^\s=]*="[^"]*"\S*|\S+'
 _STRING = rb'"([^"\0\r\n]{0,%d})"|([A-Za-z][^\s\0]{0,%d})' % (MAX_TEXT, MAX_TEXT - 1)
@@ -37,12 +35,12 @@ class PairParser(dict[bytes, tuple[int, Value]]):
 
     def pairs(self, text: bytes) -> Iterator[tuple[int, Value]]:
         """Each id with its value, in order. Raises `Malformed`."""
-        return map(self.__getitem__, re.findall(_PAIR, text) if _QUOTE in text else text.split())
+        return map(self.__getitem__, re.findall(_PAIR, text))
 
     def __missing__(self, word: bytes) -> tuple[int, Value]:
         key, _, text = word.partition(b"=")
         try:
-            pair = self[word] = _pair(_KEYS[key] if key in _KEYS else _number(key), text)
+            pair = self[word] = _pair(_number(key), text)
         except ValueError as error:
             if (newer := _without_suffixes(word)) != word:
                 self.old_spelling = self.old_spelling or word
@@ -54,8 +52,6 @@ class PairParser(dict[bytes, tuple[int, Value]]):
 def _pair(key: Number, text: bytes) -> tuple[int, Value]:
     if type(key) is not int or not (key in IDS or ARRAY_KEY - key in IDS):
         raise ValueError(f"has an id outside 0 to {IDS[-1]}")
-    if key >= 0 and len(text) < 10 and text.isdigit():  # nearly every param is such
-        return key, int(text)
     if key < 0:
         count, *items = map(_number, text.split(b","))
         if type(count) is not int or count != len(items):

@@ -26,7 +26,6 @@ class Key(NamedTuple):
     draw: Callable[[Draw], Any]
     given: Callable[[Any], Any] = lambda value: value
     """What a writer's value, such as a list of numpy integers, is spelled as."""
-    default: Any = None
 
 
 class Literal(Dialect):
@@ -54,7 +53,7 @@ class Literal(Dialect):
         return {**_parsed(text, self), TEXT: text}, len(data)
 
     def write(self, value: Any, /, *args: Any) -> Payload:
-        plain = {key.name: key.given(value.get(key.name, key.default)) for key in self.keys}
+        plain = {key.name: key.given(value.get(key.name)) for key in self.keys}
         if (text := value.get(TEXT)) and _parsed(text, self) == plain:
             return str.encode(text, self.encoding)
         text = "{" + "".join(f"{name!r}: {item!r}, " for name, item in plain.items()) + "}"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
 from typing import Any
 
 from construct import Bytes, Const, If, IfThenElse, Int16ul, Int32ul, Int64ul, Rebuild, Struct, Tell, len_, this
@@ -32,9 +31,8 @@ ENCRYPTED = 1 | 1 << 5 | 1 << 6 | 1 << 13
 _SEARCHED = 1 << 20
 """How many bytes at a time are searched for a descriptor."""
 
-Slots = Mapping[int, tuple[int, int]]
-"""What the directory says of the member at each offset: the size of its contents, and where the next thing starts."""
 _SLOTS = option("slots", None)
+"""What the directory says of the member at each offset: the size of its contents, and where the next thing starts."""
 
 _Size = Marked("length", Int32ul)
 

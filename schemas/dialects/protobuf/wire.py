@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ...fields.base import Malformed, short
 from ...fields.rope import Payload, Rope
+from ...fields.text import text_of, utf8
 
 VARINT, EIGHT_BYTES, DELIMITED, GROUP, END_GROUP, FOUR_BYTES = range(6)
 MAX_DEPTH = 100
@@ -141,23 +142,13 @@ def _real(form: int, layout: struct.Struct) -> ScalarType:
     return ScalarType(form, 0.0, lambda raw: layout.unpack(raw)[0], layout.pack)
 
 
-def _text(raw: bytes | memoryview) -> str:
-    """Strings are meant to be UTF-8, but parsers accept any bytes, so any must survive."""
-    return str(raw, "utf-8", "surrogateescape")
-
-
-def _spelling(value: str) -> bytes:
-    """The inverse of `_text`."""
-    return str.encode(value, "utf-8", "surrogateescape")
-
-
 SCALARS = {
     "int32": _integer(32, is_signed=True),
     "int64": _integer(64, is_signed=True),
     "uint64": _integer(64, is_signed=False),
     "float": _real(FOUR_BYTES, struct.Struct("<f")),
     "double": _real(EIGHT_BYTES, struct.Struct("<d")),
-    "string": ScalarType(DELIMITED, "", _text, _spelling),
+    "string": ScalarType(DELIMITED, "", text_of, utf8),
     "bytes": ScalarType(
         DELIMITED, b"", lambda raw: raw, lambda value: value if isinstance(value, Rope) else memoryview(value).cast("B")
     ),

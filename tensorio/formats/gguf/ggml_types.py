@@ -67,7 +67,7 @@ def codec_of(name: str | int, orders: Orders = _LITTLE) -> Codec:
 
 def beyond_limits(name: str, shape: tuple[int, ...]) -> str | None:
     """Why ggml refuses a tensor of this name and shape, if it does."""
-    if (size := len(gguf.encode(name))) > MAX_NAME_BYTES:
+    if (size := len(fields.utf8(name))) > MAX_NAME_BYTES:
         return f"has a name of {size:,} bytes, and ggml allows {MAX_NAME_BYTES}"
     if len(shape) > MAX_DIMENSIONS:
         return f"has {len(shape)} dimensions, and ggml allows {MAX_DIMENSIONS}"

@@ -47,7 +47,7 @@ class Items(Sequence["Value"]):
 
     def _decoded(self, elements: Any) -> Iterator[Value]:
         if self.array["type"] == "string":
-            return map(gguf.decode, elements)
+            return map(fields.text_of, elements)
         return (_array_value(element, self._order) for element in elements)
 
     def tolist(self) -> list[object]:
@@ -145,7 +145,7 @@ def entry_of(key: str, value: object, order: str, old: Entry | None = None) -> E
 
 def _typed(value: object, order: str, old_type: str | None, old_value: Any) -> tuple[str, object]:
     if isinstance(value, str | bytes):
-        return "string", gguf.decode(_text(value))
+        return "string", fields.text_of(_text(value))
     if isinstance(value, np.generic | np.ndarray) and not value.ndim:
         return _stated(value.dtype), value.item()
     if isinstance(value, int | float):
@@ -186,7 +186,7 @@ def _array(value: Any, order: str, old: StoredArray | None, depth: int) -> Store
 
 
 def _text(value: str | bytes) -> bytes:
-    return value if isinstance(value, bytes) else gguf.encode(value)
+    return value if isinstance(value, bytes) else fields.utf8(value)
 
 
 def _stated(dtype: codecs.DType) -> str:

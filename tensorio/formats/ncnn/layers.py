@@ -49,7 +49,9 @@ def layers_of(file: Record) -> list[Layer]:
         return [_from_binary(number, stored) for number, stored in enumerate(file["layers"])]
     reader = ncnn.params.PairParser()
     return [
-        _layer(it, it["type"], it["name"], list(map(_text, it["edges"].split())), dict(reader.pairs(it["params"])))
+        _layer(
+            it, it["type"], it["name"], list(map(fields.text_of, it["edges"].split())), dict(reader.pairs(it["params"]))
+        )
         for it in file["layers"]
     ]
 
@@ -66,14 +68,6 @@ def edges_written(file: Record) -> int:
     return sum(map(itemgetter("output_count"), file["layers"]))
 
 
-def _text(raw: bytes) -> str:
-    return raw.decode("utf-8", "surrogateescape")
-
-
-def _raw(text: str) -> bytes:
-    return str.encode(text, "utf-8", "surrogateescape")
-
-
 def _from_binary(number: int, stored: Record) -> Layer:
     type = ncnn.types.name_of(stored["type"])
     return _layer(stored, type, str(number), list(map(str, stored["edges"])), binary_params(type, stored["params"]))
@@ -87,7 +81,7 @@ def binary_params(type: str, entries: Iterable[Record]) -> dict[int, Value]:
         if isinstance(value, list):
             params[id] = tuple(map(number, value))
         else:
-            params[id] = _text(value["text"]) if isinstance(value, dict) else number(value)
+            params[id] = fields.text_of(value["text"]) if isinstance(value, dict) else number(value)
     return params
 
 
@@ -127,7 +121,7 @@ def text_file(layers: Sequence[Layer]) -> Record:
         except fields.Malformed as error:
             raise BuildError(f"layer {layer.name!r}: {error}") from None
         named = {"type": layer.type, "after_type": _gap(layer.type), "name": layer.name, "after_name": _gap(layer.name)}
-        stored.append(named | _counts(layer) | {"edges": _raw(" ".join(["", *edges])), "params": params})
+        stored.append(named | _counts(layer) | {"edges": fields.utf8(" ".join(["", *edges])), "params": params})
     return _file(stored, numbered_edges(layers)[1]) | {"magic": None}
 
 
@@ -135,13 +129,13 @@ def _are_names(names: object) -> bool:
     if isinstance(names, str) or not isinstance(names, Sequence):
         return False
     try:
-        return all(_raw(name).split() == [_raw(name)] for name in names)
+        return all(fields.utf8(name).split() == [fields.utf8(name)] for name in names)
     except (TypeError, UnicodeEncodeError):
         return False
 
 
 def _gap(name: str) -> bytes:
-    return b" " * max(_COLUMN + 1 - len(_raw(name)), 1)
+    return b" " * max(_COLUMN + 1 - len(fields.utf8(name)), 1)
 
 
 def _plain(value: object) -> object:
@@ -195,7 +189,10 @@ def _binary_entries(layer: Layer) -> list[Record]:
 
     def entry(id: int, value: Value) -> Record:
         if isinstance(value, str):
-            return {"key": ncnn.binary.STRING_KEY - id, "value": {"length": len(_raw(value)), "text": _raw(value)}}
+            return {
+                "key": ncnn.binary.STRING_KEY - id,
+                "value": {"length": len(fields.utf8(value)), "text": fields.utf8(value)},
+            }
         if isinstance(value, tuple):
             return {"key": ncnn.params.ARRAY_KEY - id, "value": [number(id, item) for item in value]}
         return {"key": id, "value": number(id, value)}
