@@ -103,6 +103,15 @@ def test_quantized_ports_take_and_give_real_values(tmp_path):
     assert tensorio.verify(net.packed(), x, np.maximum(x, 0), rtol=0).ok
 
 
+@pytest.mark.parametrize(("large", "axis"), [(-1e4, 1), (np.finfo(np.float32).min, 2), (640, 1), (640, 2)])
+def test_masked_logits_and_coordinates_do_not_hide_wrong_scores(large, axis, tmp_path):
+    path = onnx_model(tmp_path / "m.onnx", [("Identity", "x", "y")], {}, [("x", "float32", (1, 12, 12))])
+    scores = np.random.default_rng(0).random((1, 12, 12), np.float32)
+    right, wrong = (np.where(np.indices(it.shape)[axis] < 4, np.float32(large), it) for it in (scores, 1 - scores))
+    assert kinds(tensorio.verify(path, wrong, right, rtol=0.01)) == ["mismatch"]
+    assert tensorio.verify(path, right * np.float32(0.995), right, rtol=0.01).ok
+
+
 def test_the_tolerance_follows_the_coarser_side(tmp_path):
     with tensorio.open(as_ncnn(tmp_path / "half")) as model:
         half = model.to_bytes(dtype="float16")

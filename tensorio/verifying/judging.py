@@ -15,6 +15,9 @@ from tensorio.ops.outcome import precision
 from tensorio.verifying.inputs import spelled
 
 _FLOAT32, _16_BITS, _QUANTIZED = 1e-4, 1e-2, 0.1
+_MASKED = -9e3
+"""Masks fill in or add -1e4 or less."""
+_LEAST_COORDINATE, _LEAST_SCORES = 16, 8
 
 
 @dataclass
@@ -23,7 +26,7 @@ class Verdict:
 
     outputs: dict[str, Array] = field(default_factory=dict)
     errors: dict[str, float] = field(default_factory=dict)
-    """The largest difference, relative to the largest magnitude that was expected."""
+    """The largest difference, relative to the largest magnitude that was expected of such values."""
     cosines: dict[str, float] = field(default_factory=dict)
     rtol: float | None = None
     runtimes: list[str] = field(default_factory=list)
@@ -75,6 +78,7 @@ def judge(
             continue
         wide = np.complex128 if "c" in (output.dtype.kind, wanted.dtype.kind) else np.float64
         ours, theirs = output.astype(wide).ravel(), wanted.astype(wide).ravel()
+        scales = _scales(theirs.reshape(wanted.shape)).ravel()
         if not (finite := np.isfinite(ours) & np.isfinite(theirs)).all():
             # An infinity that was expected, as in masked logits, is right. NaN equals nothing.
             if wrong := np.count_nonzero(~finite & (ours != theirs) if name in expected else ~finite):
@@ -83,7 +87,7 @@ def judge(
                 else:
                     _fail(verdict, "non-finite", name, f"has NaN or infinity in {wrong:,} of {ours.size:,} values")
                 continue
-            ours, theirs = ours[finite], theirs[finite]
+            ours, theirs, scales = ours[finite], theirs[finite], scales[finite]
         # Labels and counts are right or wrong, but 8-bit pixels are rounded.
         is_exact = rtol is None and output.dtype.kind in "biu" and output.dtype.name not in ("int8", "uint8")
         limit = 0.0 if is_exact else verdict.rtol or 0.0
@@ -93,8 +97,7 @@ def judge(
         if not largest or is_flat or name in unmoved:
             constant.append(name)
         if name in expected:
-            difference = float(np.abs(ours - theirs).max(initial=0))
-            error = verdict.errors[name] = difference / largest if largest else np.inf if difference else 0.0
+            error = verdict.errors[name] = float((np.abs(ours - theirs) / scales).max(initial=0, where=ours != theirs))
             lengths = np.linalg.norm(ours) * np.linalg.norm(theirs)
             verdict.cosines[name] = float(np.vdot(ours, theirs).real / lengths) if lengths else np.nan
             if not error <= limit:
@@ -106,6 +109,23 @@ def judge(
     if expected and verdict.ok and expected.keys() <= set(constant):
         message = "all that was compared is constant within the tolerance; give other `inputs=`, or a lower `rtol=`"
         verdict.findings.append(Finding("inconclusive", message))
+
+
+def _scales(expected: Array) -> Array:
+    """What the error of each value is relative to: the largest magnitude, unless that is of another kind of value.
+
+    Beside masked logits, or the coordinates of a detector's boxes, any scores would be within the tolerance.
+    """
+    sizes = np.where(np.isfinite(expected), np.abs(expected), 0)
+    scales, is_masked = np.full(sizes.shape, sizes.max(initial=0)), expected.real < _MASKED
+    if 0 < (unmasked := sizes.max(initial=0, where=~is_masked)) < -_MASKED / 10:
+        scales[~is_masked] = unmasked
+    for axis in range(sizes.ndim):
+        peaks = sizes.max(tuple(other for other in range(sizes.ndim) if other != axis), keepdims=True, initial=0)
+        are_scores = (peaks > 0) & (peaks <= 1)
+        if sizes.size >= _LEAST_SCORES * peaks.size and not ((peaks > 1) & (peaks < _LEAST_COORDINATE)).any():
+            scales = np.where(are_scores, np.minimum(scales, 1), scales)
+    return scales
 
 
 def _fail(verdict: Verdict, kind: str, name: str, message: str) -> None:
