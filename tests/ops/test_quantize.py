@@ -239,6 +239,26 @@ def test_raising_the_operator_set_keeps_what_nodes_compute(tmp_path, case, type)
     assert not tensorio.check(small).findings
 
 
+def test_an_old_softmax_still_takes_an_empty_input(tmp_path):
+    nothing = node("Slice", ["h"], ["none"], starts=[0], ends=[0], axes=[1])
+    source = dense(tmp_path / "m.onnx", nothing, node("Softmax", ["none"], ["y"], axis=2), opset=9)
+    tensorio.convert(source, small := tmp_path / "q.onnx", quantize="int8")
+    assert run(small, weights(2, 3, 64)).shape == (2, 0, 64)
+
+
+@pytest.mark.parametrize("opset", [7, 10])
+def test_an_old_dropout_is_raised_only_if_nothing_reads_its_mask(tmp_path, opset):
+    dropout, small = node("Dropout", ["h"], ["kept", "mask"]), tmp_path / "q.onnx"
+    unread, read = (
+        dense(tmp_path / f"{name}.onnx", dropout, node("Cast", [name], ["y"], to=1), opset=opset)
+        for name in dropout.output
+    )
+    tensorio.convert(unread, small, quantize="int8")
+    assert error(run(small, x := weights(2, 3, 64)), run(unread, x)) < 0.05
+    with pytest.raises(tensorio.Error, match="Dropout"):
+        tensorio.convert(read, small, quantize="int8")
+
+
 def test_an_ir_3_model_does_not_gain_inputs(tmp_path):
     model = onnx.load(dense(tmp_path / "m.onnx", opset=8))
     model.ir_version = 3

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from tensorio.errors import Error
@@ -11,7 +11,7 @@ from tensorio.formats.onnx.read import Onnx
 from tensorio.formats.onnx.scopes import Node
 from tensorio.schemas import onnx, protobuf
 
-_IR_VERSIONS = {13: 7, 19: 9, 21: 10}
+_IR_VERSIONS = {13: 7, 14: 7, 19: 9, 21: 10}
 """The IR version that came with each operator set that is raised to."""
 _NUMPY_BROADCASTING = 7
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
@@ -36,6 +36,7 @@ _CHANGED = {
 """The version from which the same node computes something else. The signatures show all other changes."""
 _SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")
 _SOFTMAX_ON_ONE_AXIS = 13
+_RESHAPE_TO_ZERO = 14
 _COUNTED_SPLIT = 18
 
 AddBefore: TypeAlias = Callable[[Node, str, list[str], list[object]], str]
@@ -56,19 +57,21 @@ def raise_to(
     version: int,
     parsed: Onnx,
     model: protobuf.Record,
-    nodes: Iterable[tuple[Node, protobuf.Record]],
+    nodes: Sequence[tuple[Node, protobuf.Record]],
     add: AddBefore,
 ) -> None:
     """Change `model`, in which each node has the given record."""
     advice = f"Export the model for set {version}, or raise it with `onnx.version_converter`"
     if (own := version_of(parsed.as_read)) < _NUMPY_BROADCASTING:
         raise Error(f"this needs operator set {version}, and set {own} has other rules for broadcasting. {advice}")
+    if own < _SOFTMAX_ON_ONE_AXIS and any(_is_flattening(node) for node, _ in nodes):
+        version = max(version, _RESHAPE_TO_ZERO)
     for node, record in nodes:
         path = parsed.scopes.scopes[node.scope].path
         old = (path[0] == "functions" and version_of(parsed.as_read.functions[path[1]])) or own
         if node.domain or node.op == "Constant" or old >= version:
             continue
-        if _changes_meaning(node, old, version) or not _respelled(node, record, old, version, add):
+        if _changes_meaning(parsed, node, old, version) or not _respelled(node, record, old, version, add):
             raise Error(
                 f"this needs operator set {version}, where node {node.name!r} ({node.op}) would not mean what it does "
                 f"in set {old}. {advice}"
@@ -82,7 +85,14 @@ def raise_to(
     model.ir_version = max(model.ir_version, _IR_VERSIONS[version])
 
 
-def _changes_meaning(node: Node, old: int, new: int) -> bool:
+def _is_flattening(node: Node) -> bool:
+    """Whether it is a softmax that, in an old set, may take several axes as one."""
+    return node.op in _SOFTMAXES and node.integer("axis") != -1
+
+
+def _changes_meaning(parsed: Onnx, node: Node, old: int, new: int) -> bool:
+    if node.op == "Dropout":  # its mask had the type of its input, and onnxruntime left it all zeros
+        return old < 12 and any(mask and (mask.is_output or parsed.graph.uses(mask.edge)) for mask in node.outputs[1:])
     if node.op == "BatchNormalization" and len(node.outputs) > 1:  # which asked for training
         return old < 14 <= new
     return old < _CHANGED.get(node.op, 0) <= new
@@ -99,9 +109,10 @@ def _respelled(node: Node, record: protobuf.Record, old: int, new: int, add: Add
             record.attribute = [other for other in record.attribute if other.name != name]
     if node.op == "Split" and old < _COUNTED_SPLIT <= new and not any(record.input[1:]):
         record.attribute.append(integer("num_outputs", len(node.outputs)))
-    if node.op in _SOFTMAXES and old < _SOFTMAX_ON_ONE_AXIS and node.integer("axis") != -1:
-        # It took all axes from `axis` on as one, and the input's rank need not be stated anywhere.
+    if old < _SOFTMAX_ON_ONE_AXIS and _is_flattening(node):
+        # The input's rank need not be stated anywhere, and it may be empty, as when a detector finds nothing.
         flat = add(node, "Flatten", record.input, record.attribute)
         rows = add(node, node.op, [flat], [integer("axis", -1)])
-        record.op_type, record.input, record.attribute = "Reshape", [rows, add(node, "Shape", record.input, [])], []
+        record.op_type, record.input = "Reshape", [rows, add(node, "Shape", record.input, [])]
+        record.attribute = [integer("allowzero", 1)]
     return not any(signatures.faults(Node(record, node.scope, node.index, node.number), new, {}))
