@@ -25,7 +25,20 @@ def cases(folder):
         b = {f"b{number}": np.ascontiguousarray(array.T, np.float16) for number, array in enumerate(a.values())}
         name = f"diff of {count:,} tensors of {shape[0]}x{shape[1]}: renamed, transposed and float16"
         yield Case(name, partial(tensorio.diff, a, b), target="near-linear")
+    yield from _hard_diffs()
     yield from _large_diff(folder)
+
+
+def _hard_diffs():
+    """Ten times the tensors should take ten times as long, also where values hardly tell them apart or none fits."""
+    for count in (100, 1_000):
+        a = {f"a{n}": weights((64, 128), 0) * (1 + 1e-5 * weights((64, 128), n + 1)) for n in range(count)}
+        b = {f"b{name}": np.ascontiguousarray(array.T, np.float16) for name, array in a.items()}
+        yield Case(f"diff of {count:,} look-alike experts", partial(tensorio.diff, a, b), target="near-linear")
+    for count in (1_000, 10_000):
+        a = {f"a{number}": weights((8, 16), number) for number in range(count)}
+        b = {f"b{n}": array + 0.02 * weights((8, 16), count + n) for n, array in enumerate(a.values())}
+        yield Case(f"diff of {count:,} renamed, fine-tuned tensors", partial(tensorio.diff, a, b), target="near-linear")
 
 
 def _large_diff(folder):

@@ -118,6 +118,8 @@ def _unexplained(items: Sequence[Unexplained], everything: bool) -> list[_Row]:
         layers.setdefault(number if everything else item.layer, []).append(item)
     rows = []
     for worst, *others in layers.values():
+        if worst.b is None and (target := next((item.b for item in others if item.b), None)):
+            worst = worst._replace(b=target, reason="no recipe leads from one to the other")
         names = {name for item in others for name in item[:2]} - {None, worst.a, worst.b}
         more = f"; with {counted(len(names), 'more tensor')} of this layer" if names else ""
         rows.append(_Row(worst.a, worst.b, worst.error, worst.relative, worst.reason + more))

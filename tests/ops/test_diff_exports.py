@@ -397,3 +397,15 @@ def test_a_row_that_equals_another_tensor(tmp_path):
     path, new = design.export(old, tmp_path), networks.moved(old, 2, 0.3)
     tensorio.update(path, new.state_dict(), out := tmp_path / "new.onnx", like=old.state_dict())
     assert_computes_like(out, new, path, old)
+
+
+@pytest.mark.parametrize("quantizer", ["dynamic", "dynamic per channel"])
+@pytest.mark.parametrize("both", [False, True])
+def test_a_quantized_lstm(quantizer, both, tmp_path):
+    old = networks.Block(lambda m, x: m.layer(x)[0], layer=torch.nn.LSTM(8, 6, bidirectional=both)).eval()
+    old.shape = (5, 1, 8)
+    path, new = exports.export(old, "torchscript", tmp_path), networks.moved(old, 1, 0.5)
+    networks.quantize(path, quantizer, old)
+    assert tensorio.diff(old.state_dict(), path).same
+    tensorio.update(path, new.state_dict(), out := tmp_path / "new.onnx", like=old.state_dict())
+    assert_computes_like(out, new, path, old)

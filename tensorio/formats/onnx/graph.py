@@ -29,9 +29,9 @@ def _slope(operator: Operator, rank: int) -> Role:
     return Role("other", ("out", *["1"] * (rank - 1)))
 
 
-def _recurrent(gates: str) -> OperatorKind:
+def _recurrent(gates: str, axes: tuple[str, ...] = ("direction", "gates", "in")) -> OperatorKind:
     """`gates` has their order, in PyTorch's letters."""
-    matrix = Parameter("recurrent", Role("recurrent", ("direction", "gates", "in"), gates=gates))
+    matrix = Parameter("recurrent", Role("recurrent", axes, gates=gates))
     bias = Parameter("bias", Role("recurrent", ("direction", "gates"), gates=gates * 2))
     return OperatorKind({1: matrix, 2: matrix, 3: bias, 7: _FACTOR})
 
@@ -52,6 +52,7 @@ _ROWS = {
     "GroupNormalization RMSNormalization": OperatorKind(NORM),
     "PRelu": OperatorKind({1: Parameter("slope", _slope)}),
     "LSTM": _recurrent("iofg"),
+    "com.microsoft:DynamicQuantizeLSTM": _recurrent("iofg", ("direction", "in", "gates")),
     "GRU": _recurrent("zrn"),
     "RNN": _recurrent("h"),
     "Identity Cast QuantizeLinear DequantizeLinear": facts.DECODES,

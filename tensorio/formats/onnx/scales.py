@@ -24,6 +24,7 @@ _INPUTS = {
     "QLinearConv": [(3, 4, 5)],
     "QLinearMatMul": [(0, 1, 2), (3, 4, 5)],
     "com.microsoft:DequantizeLinear": [(0, 1, 2)],
+    "com.microsoft:DynamicQuantizeLSTM": [(1, 8, 9), (2, 10, 11)],
     "com.microsoft:DynamicQuantizeMatMul": [(1, 2, 3)],
     "com.microsoft:GatherBlockQuantized": [(0, 2, 3)],
     "com.microsoft:MatMulIntegerToFloat": [(1, 3, 5)],
@@ -225,6 +226,15 @@ def _scaling(graph: Graph, operator: Operator, slot: int) -> Scaling | Packing |
     match operator.type:
         case "DequantizeLinear":
             return Scaling(*parameters, attribute("axis", 1), block)
+        case "DynamicQuantizeLSTM":  # a scale for each direction, or for each of its columns
+            weight = graph.source(operator.operand(slot))
+            if weight is None or (len(weight.shape), len(parameters[0].shape)) != (3, 2):
+                return Scaling(*parameters, 0)
+            directions, rows, columns = weight.shape
+            own, zeros = (
+                it and it.renamed(it.name, (directions, 1, it.size // (directions or 1))) for it in parameters
+            )
+            return Scaling(own, zeros, 1, rows) if own and own.size == directions * columns else None
         case "MatMulNBits":
             packing = Packing(*parameters, attribute("N"), attribute("K"), attribute("bits", 4), block)
             return None if operator.operand(_GROUP_INDICES) or attribute("weight_prepacked") else packing

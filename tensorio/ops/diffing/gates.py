@@ -102,11 +102,13 @@ class _Form(NamedTuple):
 
     def blocks(self, array: Array) -> Array:
         """The values by direction and gate."""
-        rows = array.reshape(self.columns, -1).T if self.transposed else array
+        rows = array.reshape(self.directions, self.columns, -1).swapaxes(1, 2) if self.transposed else array
         return rows.reshape(self.directions, len(self.order), -1)
 
     def transform(self, shape: Shape) -> Transform:
         """From the gates' rows one below the other to the stored shape."""
+        if self.transposed and self.directions > 1:
+            return Transform((self.directions, shape[-1], self.columns), (0, 2, 1))
         if self.transposed:
             return Transform(axes=(1, 0), after=None if len(shape) == 2 else shape)
         return Transform(after=shape)

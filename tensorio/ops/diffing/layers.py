@@ -36,8 +36,7 @@ def layers_of(side: Side, targets: Sequence[Weight]) -> list[Layer]:
     wanted = set(targets)
     layers = list(_of_graph(side, side.graph, wanted) if side.graph else _of_names(side, wanted))
     placed = {weight for layer in layers for weight in layer.weights}
-    layers += [Layer((target,)) for target in targets if target not in placed]
-    return list({(layer.weights, layer.module): layer for layer in layers}.values())
+    return layers + [Layer((target,)) for target in targets if target not in placed]
 
 
 def _of_names(side: Side, targets: set[Weight]) -> Iterator[Layer]:
@@ -48,15 +47,14 @@ def _of_names(side: Side, targets: set[Weight]) -> Iterator[Layer]:
 
 
 def _of_graph(side: Side, graph: Graph, targets: set[Weight]) -> Iterator[Layer]:
-    read: dict[int, dict[Weight, int]] = defaultdict(dict)
+    read: dict[int, list[tuple[int, Weight]]] = defaultdict(list)
     for target in targets:
         for operator, slot in graph.consumers(target.name, _prepares):
-            read[id(operator)][target] = slot
+            read[id(operator)].append((slot, target))
     biases: set[tuple[int, Weight]] = set()
     for operator in graph.operators:
-        slots = read.get(id(operator), {})
         groups: list[list[Weight]] = []
-        for weight in sorted(slots, key=lambda weight: (slots[weight], weight.name)):
+        for _, weight in sorted(read.get(id(operator), ()), key=lambda use: (use[0], use[1].name)):
             if (id(operator), weight) in biases:
                 continue
             if weight.name in side.constants and not weight.role:
@@ -67,7 +65,7 @@ def _of_graph(side: Side, graph: Graph, targets: set[Weight]) -> Iterator[Layer]
                 groups.append([weight])
         if len(groups) == 1 and len(groups[0]) == 1 and operator.kind.action != "add":
             for adder in _adders(graph, operator)[:1]:
-                for bias in [weight for weight in read.get(id(adder), ()) if weight.is_vector and weight.size > 1][:1]:
+                for bias in [it for _, it in read.get(id(adder), ()) if it.is_vector and it.size > 1][:1]:
                     groups[0].append(bias)
                     biases.add((id(adder), bias))
         yield from (Layer(tuple(group), operator) for group in groups)

@@ -87,8 +87,8 @@ class Pieces:
         found.sort(key=lambda item: item[:2])
         return [move for *_, cut, piece in found[:_MOST_TRIED] for move in moves(cut, piece, wanted)]
 
-    def thirds(self, wanted: Shape) -> Iterator[Move]:
-        """The first two of a few equal pieces of each source: where attention has the weights that it may scale."""
+    def equal_parts(self, wanted: Shape) -> Iterator[Move]:
+        """The halves or thirds of each source, such as its q, which may have been scaled and so cannot be looked up."""
         for shape, axis, piece in self._cuts(wanted, 0):
             length = piece[axis]
             for source in self._by_shape[shape][:_MOST_TRIED] if shape[axis] <= 3 * length else ():

@@ -86,8 +86,6 @@ def collected(pair: Pair, founds: list[Found], subset: bool) -> Difference:
     founds = with_duplicates(pair, founds, [it for it in unread if pair.index.equals(it)[0].name not in read])
     read = sources_read(founds)
     result = Difference(list(_matches(pair, founds, read, needed)), [], [])
-    for found in (found for found in founds if found.target in second.numbers):
-        result.set_aside.extend(SetAside(name, None, "written into the graph") for name in sorted(found.sources))
     read |= {match.a for match in result.matches}
     result.unexplained.extend(unexplained_targets(pair, founds, read))
     settled = {match.b for match in result.matches} | {item.b for item in result.unexplained}
@@ -110,7 +108,7 @@ def collected(pair: Pair, founds: list[Found], subset: bool) -> Difference:
     for scalar in computed_scalars(pair, founds) if result.same and _lacks_small_source(pair, founds) else ():
         reason = f"{second.fill(scalar):.7g} is no round number, so it may come from a weight, but no recipe gives it"
         result.unexplained.append(Unexplained(None, scalar.name, reason, layer=scalar.name))
-    return in_order_of(first, result._replace(set_aside=list(dict.fromkeys(result.set_aside))))
+    return in_order_of(first, result)
 
 
 def in_order_of(first: Side, result: Difference) -> Difference:
@@ -200,7 +198,7 @@ def _matches(pair: Pair, founds: Sequence[Found], read: set[str], needed: set[We
         matches.setdefault((found.target, recipe), match)
         listed.update({name: match for name in names if name not in listed})
 
-    stored = [found for found in founds if found.target not in pair.second.numbers and found.proofs]
+    stored = [found for found in founds if found.proofs]
     for found in stored:
         add(found, next((it for it in found.proofs if it.recipe.sources[0] not in listed), found.proofs[0]))
     for found in stored:

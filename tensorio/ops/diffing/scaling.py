@@ -60,9 +60,9 @@ class _Directions:
 
     def alike(self, directions: Array) -> Iterator[tuple[float, Recipe]]:
         """A channel that the target has all zeros for says nothing: trained networks have many such."""
-        start = max(int(self._keys.searchsorted(self._key(directions))) - _WINDOW // 2, 0)
-        table = self._table[start if len(self._keys) > _WINDOW else 0 :][:_WINDOW]
-        start = start if len(self._keys) > _WINDOW else 0
+        nearest = int(self._keys.searchsorted(self._key(directions)))
+        start = max(min(nearest - _WINDOW // 2, len(self._keys) - _WINDOW), 0)
+        table = self._table[start : start + _WINDOW]
         alive = np.count_nonzero(directions.any(axis=-1))
         cosines = np.einsum("scv,cv->sc", table, directions)
         scores = (cosines * cosines).sum(axis=1) / alive if alive else np.ones(len(table))

@@ -54,7 +54,7 @@ def search(pair: Pair) -> list[Found]:
         layers = [_copies(pair, layer) for layer in pair.layers]
     deriving = _Deriving(pair, [found for layer in layers for found in layer])
     layers = [_of_one_module(pair, deriving.derived(layer)) for layer in layers]
-    founds = _without_loose_misses([found for layer in layers for found in layer])
+    founds = _merged([found for layer in layers for found in layer])
     return axes.oriented(pair, _with_shared_epsilon(founds))
 
 
@@ -100,7 +100,8 @@ def _copy(pair: Pair, layer: Layer, target: Weight, families: frozenset[str]) ->
         recipes = (recipe for source in own for recipe in pair.copies(source, target))
         found = found.or_else(pair.tried(layer, target, recipes, math.inf))
     if found.proofs:
-        return _released(pair, found)
+        # Exporters store equal tensors once, so any other use of it may be a constant of the graph.
+        return _released(pair, found._replace(may_be_constant=is_constant and pair.uses[target] > 1))
     found = found._replace(may_be_constant=is_constant)
     if named:
         return found.or_else(pair.tried(layer, target, pair.copies(named, target), math.inf))
@@ -243,7 +244,7 @@ class _Deriving:
             for are_spare in (True, False) if target.is_vector else (False,):
                 likenesses = self._scaling.likenesses_anywhere(target, are_spare)
                 yield self._scaling.recipes(found, likenesses, biases), NEAR
-            for piece in self._pieces.thirds(target.shape):
+            for piece in self._pieces.equal_parts(target.shape):
                 factors = self._scaling.constant_factors(target, piece)
                 yield [Move(recipe, piece.shape, piece.transform) for recipe in factors], 0
 
@@ -343,7 +344,8 @@ class _Deriving:
                 return [Join(tuple(part[0] for part in parts), 0)] if all(parts) else []
             case Times():
                 plain = self._bias_recipes(weight.of, size)
-                return [Times(it, weight.factor) for it in plain] + plain * self._pair.is_scaled(source, weight)
+                scaled = [Times(it, weight.factor) for it in plain]
+                return [*scaled, *plain] if self._pair.is_scaled(source, weight) else [*scaled]
             case Product():
                 plain = self._bias_recipes(weight.of, size)
                 if isinstance(weight, WeightNorm) or weight.channels.total not in (1, size):
@@ -414,7 +416,7 @@ def _mismatch(pair: Pair, lead: Found, one: Move, other: Found, two: Move) -> st
     return f"{weight.name} is used with {bias.name}, of another layer"
 
 
-def _without_loose_misses(founds: list[Found]) -> list[Found]:
+def _merged(founds: list[Found]) -> list[Found]:
     """A loose vector was sought on its own, and as the bias of each weight that it might belong to."""
     merged: dict[tuple[int, Weight], Found] = {}
     for found in founds:

@@ -159,7 +159,7 @@ class Store:
             raise _outgrown(target)
         for part in grid.tensors(np.clip(codes, low, high), linear):
             old = self.side.weights[part.name].stored
-            new = part if part.site else self._encoded(old, part.array())
+            new = part if part.site else self._encoded(old, part.array().reshape(old.shape))
             if part.name in self._changed or not _is_stored_alike(new, old):
                 if any(owner not in owners for owner in self._scaled_by.get(part.name, ())):
                     raise _outgrown(target)
