@@ -93,8 +93,7 @@ class _Save:
         if not is_alone:
             os.makedirs(self.folder, exist_ok=True)
             lock.enter_context(locks.locked(self.folder))
-            for entry in paths.journaled(self.folder):
-                saving.recover(entry)
+            saving.recover(self.folder)
             self.old_files = _files_of_model(path)
         self.exists = os.path.lexists(path)
         self.replaced = [origin for origin in origins if self.exists and is_entry_of(path, origin)]
@@ -102,8 +101,9 @@ class _Save:
         self.own = _Places(owned)
         self.read = _Places(file for each in origins if each not in self.replaced for file in each.reader.source.stamps)
         names = os.listdir(self.folder) if self.exists or not is_alone else []
-        # A file that is a model by itself can be the companion of an index only.
-        self.others = self._other_models([name for name in names if not is_alone or "index" in name.lower()], owned)
+        if is_alone and self.old_files:  # a file that is a model by itself can be the companion of an index only
+            names = [name for name in names if "index" in name.lower()]
+        self.others = self._other_models(names, owned)
         """The companions of each other model in the folder, by its entry."""
 
     def _other_models(self, names: list[str], owned: list[str]) -> dict[str, _Places]:
@@ -137,10 +137,10 @@ class _Save:
             if path in self.read and path not in self.own:
                 raise _being_read(path)
         if shared := [path for path in plan if path in self.read or self._users(path)]:
-            if renamed := lay_out and self._renamed(files, lay_out):
-                files, plan = renamed, self._differing(renamed)
-            else:
-                self._refuse_to_break(shared, files)
+            if not (renamed := lay_out and self._renamed(files, lay_out)):
+                path = shared[0]
+                raise _being_read(path) if path in self.read else _also_used(path, self._users(path)[0])
+            files, plan = renamed, self._differing(renamed)
         for path in plan:
             if os.path.lexists(path) and path not in self.own and not overwrite:
                 raise Error(f"{path!r} exists and is no part of {self.path!r}; {_FORCE}")
@@ -157,12 +157,13 @@ class _Save:
         path = self.path
         if path in self.read or any(path in _Places(_paths_of(origin)[1:]) for origin in self.replaced):
             raise _being_read(path)
+        # Whoever edits a shard in place, and insists, means to change its model. Any other save would mix two models.
+        if not (overwrite and self.replaced) and (users := self._users(path)):
+            raise _also_used(path, users[0])
         if self.exists and overwrite is False:
             raise Error(f"{path!r} exists; {_FORCE} to replace it")
         if self.old_files is None and not (overwrite or self.replaced):
             raise Error(f"{path!r} exists and is no model; {_FORCE} to replace it")
-        if not overwrite and (users := self._users(path)):
-            raise Error(f"{path!r} is a part of {users[0]!r}; save that model, or {_FORCE}")
 
     def _companions(self, files: Files) -> dict[str, fields.Payload]:
         return {paths.writable_path(self.folder, name): files[name] for name in list(files)[1:]}
@@ -186,16 +187,6 @@ class _Save:
     def _is_free(self, path: str) -> bool:
         return not (path in self.read or self._users(path)) and (path in self.own or not os.path.lexists(path))
 
-    def _refuse_to_break(self, shared: list[str], files: Files) -> None:
-        """Only another form of the very model that is saved in place, such as ncnn's binary graph, may follow it."""
-        for path in shared:
-            if path in self.read:
-                raise _being_read(path)
-            for entry in self._users(path):
-                if not (self.replaced and _follows(entry, self.replaced[0], files)):
-                    cause = "which this save would change; choose another name or folder"
-                    raise Error(f"{path!r} also belongs to {entry!r}, {cause}")
-
     def _keep_readable(self, leaving: _Places) -> None:
         """The model that is saved in place stays open, and may have more files than it could keep descriptors of."""
         opened = [file for origin in self.replaced for file in origin.reader.source.files.values()]
@@ -206,6 +197,12 @@ class _Save:
 
 def _being_read(path: str) -> Error:
     return Error(f"{path!r} belongs to the model being read; choose another name or folder")
+
+
+def _also_used(path: str, entry: str) -> Error:
+    return Error(
+        f"{path!r} also belongs to {entry!r}, which this save would change; save that model, or choose another name"
+    )
 
 
 def _paths_of(parsed: Parsed) -> list[str]:
@@ -227,7 +224,7 @@ def _files_of_model(path: str) -> list[str] | None:
         return [path] if is_model or not os.path.exists(path) else None
     folder = os.path.dirname(path) or os.curdir
     if parsed.files[0] != os.path.basename(path):  # a companion, which led to its entry
-        return [path] if is_model and registry.suffix_of(path) not in registry.VAGUE_SUFFIXES else None
+        return None
     return [path, *(os.path.join(folder, name) for name in parsed.files[1:] if paths.is_inside(folder, name))]
 
 
@@ -238,17 +235,6 @@ def _named_by(files: Files) -> set[str]:
         return set(parse(registry.recognise(source), source, strict=False, header_only=True).files)
     except Error:
         return set()
-
-
-def _follows(entry: str, origin: Parsed, files: Files) -> bool:
-    """Whether `entry` is the model `origin` in another schema, and can read its new companions."""
-    with closing(Source(entry)) as source:
-        changed = source.variant({name: Composed(name, files[name]) for name in list(files)[1:]})
-        try:
-            parsed = parse(registry.recognise(source), changed)
-            return parsed.schema is not origin.schema and len(parsed.tensors) == len(origin.tensors)
-        except Error:
-            return False
 
 
 def _refuse_own_stream(target: object, origins: Iterable[Parsed]) -> None:

@@ -6,6 +6,7 @@ import ntpath
 import os
 import posixpath
 import re
+from collections.abc import Iterable
 
 from tensorio.errors import Error
 
@@ -30,10 +31,9 @@ def journal_of(entry_path: str) -> str:
     return os.path.join(folder, f".{name}.saving")
 
 
-def journaled(folder: str) -> list[str]:
-    """The entries in a folder that have a journal."""
-    found = (re.fullmatch(r"\.(.+)\.saving", name) for name in os.listdir(folder))
-    return [os.path.join(folder, match[1]) for match in found if match]
+def journaled(files: Iterable[str]) -> list[str]:
+    """The entries whose journals are among these paths."""
+    return [match[1] + match[2] for path in files if (match := re.fullmatch(r"(.*[/\\]|)\.([^/\\]+)\.saving", path))]
 
 
 def is_readable(folder: str, name: str, root: str | None) -> bool:

@@ -20,7 +20,7 @@ from itertools import accumulate
 from typing import IO, TypeAlias
 
 from tensorio.errors import Error
-from tensorio.files import locks, paths
+from tensorio.files import locks, paths, places
 from tensorio.files.source import PathLike
 from tensorio.host import threads
 from tensorio.schemas import fields
@@ -51,7 +51,10 @@ def failure(target: Target, error: OSError) -> Error:
 
 
 def recover(path: PathLike) -> bool:
-    """Finish a save to `path` that was killed while moving its files into place. False if there was none."""
+    """Finish a save to `path`, or in that folder, that was killed while it moved its files. False if there was none."""
+    if os.path.isdir(path):
+        entries = paths.journaled(places.listing(os.fspath(path))[0])
+        return sum(map(recover, entries)) > 0
     journal, folder = paths.journal_of(os.fspath(path)), os.path.dirname(path) or os.curdir
     if not os.path.lexists(journal):
         return False

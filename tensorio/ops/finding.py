@@ -71,6 +71,10 @@ class Survey:
     def add_files(self, files: Collection[str], named: bool = False) -> None:
         """Sort out files that lie side by side. One that the user has `named` is a model, or else part of one."""
         before, beside = len(self.models), file_kinds.Neighbours(files)
+        if not named:
+            # A save that was killed may have left no entry yet, only its journal. Opening the entry then says so.
+            self.models.update((entry, [entry]) for entry in paths.journaled(files) if not places.is_url(entry))
+            files = [path for path in files if not places.name_of(path).startswith(paths.TEMPORARY)]
         others = [path for path in sorted(files, key=_rank) if not (self._is_claimed(path) or self._add(path, beside))]
         others = [path for path in others if not self._is_claimed(path)]
         if named:

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Iterator
-from typing import Any
+from contextlib import suppress
 
+from tensorio.adapter import hub_config
 from tensorio.errors import Finding, FormatError, Note
-from tensorio.files.source import Source
 from tensorio.model import Model, counted
 from tensorio.ops.diagnosis.advice import advised
 
-_CONFIG = "config.json"
-_LARGEST_CONFIG = 1 << 24
 _ADAPTER = r"(?i)(?!.*(?:optim|sched|scaler|rng|args|config)).*(?:adapter|(?<![a-z])lora)"
 """The name of an adapter's file. A trainer's other files often hold no tensor, and rightly."""
 _WEIGHT = r"(?:.*\.)?(?:weight|lora_embedding_[AB])"
@@ -36,22 +33,16 @@ def findings(model: Model) -> Iterator[Finding]:
         )
         yield Finding("no-weights", advised(cause, "no-weights"), entry, tensor=empty[0], amount=len(empty))
     embeddings = [tensor for name, tensor in tensors.items() if re.fullmatch(_PER_TOKEN, name)]
-    config = _config_beside(source) if embeddings and re.fullmatch(_PRETRAINED, source.entry) else {}
-    if not isinstance(size := config.get("vocab_size"), int):
+    config = {}
+    if embeddings and re.fullmatch(_PRETRAINED, source.entry):
+        with suppress(FormatError):  # the file may be another program's
+            config = hub_config.read(source)
+    if "model_type" not in config or not isinstance(size := config.get("vocab_size"), int):
         return
     # A model of several parts, or with code of its own, may add rows to what `vocab_size` says.
     is_plain = not any(re.search(r"auto_map|(?<!quantization)_config$|_vocab_size", key) for key in config)
     for tensor in embeddings:
         if len(tensor.shape) == 2 and tensor.shape[0] != size and tensor.shape[1] > 1:  # packed codes are one column
-            cause = f"tensor {tensor.name!r} has {tensor.shape[0]:,} rows, but {_CONFIG} says vocab_size {size:,}"
+            cause = f"tensor {tensor.name!r} has {tensor.shape[0]:,} rows, but config.json says vocab_size {size:,}"
             cause = advised(f"{cause}, so transformers refuses it", "shape-mismatch") if is_plain else cause
             yield (Finding if is_plain else Note)("shape-mismatch", cause, entry, tensor=tensor.name)
-
-
-def _config_beside(source: Source) -> dict[str, Any]:
-    try:
-        data = source.variant({}).read(_CONFIG)
-        config = json.loads(bytes(data[:_LARGEST_CONFIG]))
-    except (FormatError, ValueError, RecursionError):
-        return {}
-    return config if isinstance(config, dict) and "model_type" in config else {}

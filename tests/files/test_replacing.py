@@ -208,11 +208,14 @@ def test_the_model_behind_a_link_that_is_replaced_keeps_its_files(tmp_path):
     assert contents(tensorio.load(real)) == contents(LARGE)
 
 
-def test_a_shard_is_replaced_by_itself_only_on_request(tmp_path):
+def test_a_shard_is_replaced_only_by_its_own_edit_and_on_request(tmp_path):
     tensorio.save(index := tmp_path / "m.safetensors.index.json", LARGE)
-    with pytest.raises(tensorio.Error, match=r"is a part of .*index\.json"):
-        tensorio.save(tmp_path / "m-00001-of-00001.safetensors", weights(300, seed=1))
-    assert contents(tensorio.load(index)) == contents(LARGE)
+    with tensorio.open(shard := tmp_path / "m-00001-of-00001.safetensors") as model:
+        model["a"] = LARGE["b"]
+        with pytest.raises(tensorio.Error, match=r"also belongs to .*index\.json"):
+            model.save(shard)
+        model.save(shard, overwrite=True)
+    assert contents(tensorio.load(index)) == contents(LARGE | {"a": LARGE["b"]})
 
 
 def test_weights_that_cannot_get_another_name_are_not_taken_from_another_graph(tmp_path):
@@ -237,11 +240,13 @@ def test_saving_in_place_twice_with_no_descriptor_to_spare(form, options, tmp_pa
     assert len(os.listdir(tmp_path)) == len(files)
 
 
-def test_two_graphs_follow_the_weights_that_they_share(tmp_path):
+def test_weights_that_two_graphs_share_are_not_edited_through_one(tmp_path):
     path = write_files(tmp_path, files_of("ncnn", LARGE))
-    tensorio.convert(path, binary := tmp_path / "model.param.bin")
-    tensorio.convert(path, path, "float16")
-    assert [array.dtype for array in tensorio.load(binary).values()] == [np.float16] * 3
+    tensorio.convert(path, tmp_path / "model.param.bin")
+    before = snapshot(tmp_path)
+    with pytest.raises(tensorio.Error, match=r"also belongs to .*model\.param\.bin"):
+        tensorio.convert(path, path, "float16", overwrite=True)
+    assert snapshot(tmp_path) == before
 
 
 def test_a_model_can_be_saved_again_after_a_save_in_place_has_failed(tmp_path, monkeypatch):

@@ -81,6 +81,30 @@ def test_a_kill_at_any_step_loses_nothing(tmp_path, monkeypatch, cli, entry):
     assert ("recovered" in outcomes) == bool(ENTRIES[entry])
 
 
+@posix_only
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_what_a_killed_first_save_leaves_is_not_taken_for_a_model(tmp_path, monkeypatch, cli, entry):
+    for step in itertools.count():
+        (folder := tmp_path / str(step)).mkdir()
+        if (child := os.fork()) == 0:
+            try:
+                fail_at(monkeypatch, step, STEPS, lambda: os._exit(9))
+                tensorio.save(folder / entry, NEW, **ENTRIES[entry])
+            finally:
+                os._exit(0)
+        if os.waitpid(child, 0)[1] == 0:
+            break
+        is_journaled = (folder / f".{entry}.saving").exists()
+        if is_journaled or not (folder / entry).exists():
+            assert tensorio.check(folder).findings[0].kind == ("interrupted-save" if is_journaled else "missing-file")
+            assert cli("inspect", folder).code == 2
+        assert tensorio.recover(folder) == is_journaled
+        assert cli("recover", folder / entry).code == (0 if (folder / entry).exists() else 2)
+        if is_journaled:
+            assert contents(tensorio.open(folder)) == contents(NEW)
+
+
 @pytest.mark.slow
 def test_a_second_save_waits_for_the_first_until_that_is_killed(tmp_path):
     tensorio.save(path := tmp_path / "m.index.json", OLD, shard_size=16)

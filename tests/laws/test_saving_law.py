@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import tensorio
-from tests.support import snapshot
+from tests.support import snapshot, write_files
 from tests.support.small_models import SEVERAL_FILES, files_of
 
 IS_LONG = "TENSORIO_EXAMPLES" in os.environ
@@ -87,6 +87,16 @@ def test_saves_in_turn_change_only_their_targets(form, tmp_path):
         assert not [name for name in os.listdir(folder) if name.startswith(".tensorio") or name.endswith(".saving")]
         shutil.rmtree(folder)
     assert refusals.total() <= 0.05 * steps * EXAMPLES, refusals
+
+
+@pytest.mark.parametrize("overwrite", [None, True])
+@pytest.mark.parametrize("form", SEVERAL_FILES)
+def test_no_companion_is_the_target_of_another_model(form, overwrite, tmp_path):
+    write_files(tmp_path, files := version(form, 1))
+    for name in list(files)[1:]:
+        with pytest.raises(tensorio.Error, match="also belongs to"):
+            tensorio.save(tmp_path / name, {"a": np.zeros(3)}, format="safetensors", overwrite=overwrite)
+    assert values(tmp_path) == [[1]] * 3
 
 
 @pytest.mark.parametrize("side", [24, 200])

@@ -106,13 +106,16 @@ class Save:
         # With the usual threshold these are too small to leave anyway.
         is_low = wished.threshold < Layout().threshold
         wished = wished._replace(staying=frozenset(graph.needed_for_shapes(self._base.graph) if is_low else ()))
-        outside = wished._replace(external="one") if wished.external == "inline" else wished
-        for layout, must in dict.fromkeys([(wished, False), (outside, False), (outside, True)]):
-            saved = self._moved(self._parts(), partial(Mover.laid_out, name=self._name, layout=layout, must=must))
+        for must in (False,) if wished.external == "inline" else (False, True):
+            saved = self._moved(self._parts(), partial(Mover.laid_out, name=self._name, layout=wished, must=must))
             if len(saved.files[self._name]) <= onnx.MAX_FILE_BYTES:
                 return saved
-        limit = f"protobuf's limit of {onnx.MAX_FILE_BYTES:,} bytes"
-        raise Error(f"{self._name!r} would pass {limit} even with external data")
+        way = (
+            "with its weights inline; give `external='one'`"
+            if wished.external == "inline"
+            else "even with external data"
+        )
+        raise Error(f"{self._name!r} would pass protobuf's limit of {onnx.MAX_FILE_BYTES:,} bytes {way}")
 
     def _parts(self) -> list[Tensor]:
         return [part for tensor in self._base.tensors for part in parts_of(tensor)]

@@ -256,7 +256,7 @@ def test_the_corpus_moves_out_and_back(case):
         onnx.checker.check_model(back)
 
 
-def test_a_model_that_would_pass_the_limit_of_protobuf_gets_external_data(tmp_path):
+def test_a_model_that_would_pass_the_limit_of_protobuf_is_not_made_inline(tmp_path):
     def inlined(size):
         tensor = external("t", [size], location="w")
         tensor.data_type = onnx.TensorProto.UINT8
@@ -266,7 +266,8 @@ def test_a_model_that_would_pass_the_limit_of_protobuf_gets_external_data(tmp_pa
         file.truncate(2**31)
     room = onnx.checker.MAXIMUM_PROTOBUF - (len(inlined(2**30)["m.onnx"]) - 2**30)
     assert list(map(len, inlined(room).values())) == [onnx.checker.MAXIMUM_PROTOBUF]
-    assert len(inlined(room + 1)["m.onnx.data"]) == room + 1
+    with pytest.raises(tensorio.Error, match="limit of 2,147,483,647 bytes with its weights inline"):
+        inlined(room + 1)
 
 
 @pytest.mark.parametrize(
