@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 DEFAULT_SHARD_SIZE = 5_000_000_000
 _AT_ONCE = 16
+_WHOLE_NAMES = ("model.safetensors", "pytorch_model.bin")
 _MOST_SEARCHED = 1 << 20
 """How far into a JSON file `weight_map` is looked for. Only the index's few `metadata` come before it."""
 
@@ -108,6 +109,10 @@ def findings(source: Source, sharded: Sharded) -> Iterator[Finding]:
         saved = "starts with a byte order mark" if encoding == "utf-8-sig" else f"is in {encoding.upper()}"
         message = f"{saved}, but transformers reads an index only as plain UTF-8"
         yield Finding("runtime-rule", message, source.label(source.entry), 0)
+    whole = source.entry.removesuffix(".index.json")
+    if whole in _WHOLE_NAMES and whole not in sharded.files and whole in (source.original or source).variant({}):
+        message = f"transformers ignores these shards and loads {whole!r}, which lies beside them"
+        yield Note("stale-copy", message, source.label(source.entry), 0)
     for tensor in sharded.stale:
         message = f"holds another copy of tensor {tensor.name!r}, which is ignored: the index names a different shard"
         yield Note("stale-copy", message, source.label(tensor.file or ""), tensor.offset, tensor.name)

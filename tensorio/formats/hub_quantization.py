@@ -22,6 +22,8 @@ from tensorio.tensor import Tensor
 
 _PARAMETER = re.compile(r"scale|zero|biases|absmax|quant|codebook|g_idx|weight_shape|SCB|\bs[uv]h?\b", re.IGNORECASE)
 """How libraries name what decodes a weight."""
+_OF_FLOATS = re.compile(r"bias|lora")
+"""What an unquantized layer may have besides its weight."""
 _CODES = re.compile(r"weight|codes|\bW_q\b|_blocks$|trellis")
 _OF_CODES = re.compile(
     r"(?:\b(?:weight_scale\w*|scale_weight|SCB|absmax|qzeros)|_scale_inv|_quantizer\.\w*scale)$", re.ASCII
@@ -73,7 +75,7 @@ def _is_narrow(tensor: Tensor) -> bool:
 def _settings(config: Mapping[str, Any], source: Source) -> dict[str, Any]:
     if isinstance(config.get("quantization"), dict):
         return {**config["quantization"], "quant_method": "mlx"}
-    for place in config, config.get("text_config"):
+    for place in config, *config.values():  # those of a part, such as `text_config`
         for key in "quantization_config", "compression_config":
             if isinstance(place, dict) and isinstance(place.get(key), dict):
                 return dict(place[key])
@@ -163,11 +165,13 @@ def _accounting_for_all(
     """Refuse the codes that no scheme took, those beside a parameter that it did not read, and stray parameters."""
     used = {name for codes, scaled in found.items() for name in (codes, *scaled.parameters)}
     unread, activations = defaultdict[str, list[str]](list), []
+    # Such a layer has a weight and a bias. Whatever else it has, such as smoothing factors, is part of the scheme.
+    layers = {scaled.values.name.removesuffix(".weight") for scaled in found.values() if scaled.scheme}
     for name in tensors:
         module, _, leaf = name.rpartition(".")
         if name not in used and _ACTIVATION_SCALE.fullmatch(name):
             activations.append(name)
-        elif name not in used and _PARAMETER.search(leaf):
+        elif name not in used and (_PARAMETER.search(leaf) or (module in layers and not _OF_FLOATS.search(leaf))):
             unread[module].append(name)
     for codes in narrow:
         module, _, leaf = codes.name.rpartition(".")

@@ -172,7 +172,8 @@ def _scaled_bytes(layer: Layer) -> Packed:
     _checked(scale, (*_FLOATS, "float8_e8m0fnu"))
     _require(zero is None or zero.shape == scale.shape, "its zero points and scales differ in shape")
     if note := layer.find("comfy_quant"):
-        _require(_json(note).get("format") == codes.codec.dtype_name, f"{note.name!r} names another scheme")
+        stated = {key: value for key, value in _json(note).items() if key != "full_precision_matrix_mult"}
+        _require(stated == {"format": codes.codec.dtype_name}, f"{note.name!r} names another scheme")
     shape = codes.shape
     _require(shape and codes.size and scale.size, "it is empty")
     if len(shape) == 3 and layer.settings.get("quant_method") == "fbgemm_fp8":

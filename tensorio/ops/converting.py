@@ -122,7 +122,7 @@ def convert(
             origin, files = target, _create(output, target, tensors, metadata, options, model)
         else:
             if adjustments.are_asked:
-                _adopt(model, tensors, dequantize)
+                _adopt(model, tensors)
             _narrow(model, tensors, layout, dequantize, options)
             if dtype is not None:
                 _require_cast(model, options, dequantize)
@@ -130,7 +130,7 @@ def convert(
             files = write_model(model, path, options, overwrite, progress, original.binding.parsed)
         if outcome:
             quantized = sum(tensor.name in scaled for tensor in tensors)
-            result = _outcome(model, tensors, origin, files, path, options, dequantize, quantized)
+            result = _outcome(model, tensors, origin, files, path, options, dequantize, quantized, select)
             done = ["renamed"] * bool(rename) + ["LoRA merged"] * (lora is not None)
             outcome(result._replace(size_before=_size_of(original), adjusted=", ".join(done)))
         return left
@@ -202,8 +202,22 @@ def _sparing(options: dict[str, Any], tensors: list[Tensor], scaled: Mapping[str
     return casting.sparing(options, names) if names else options
 
 
+def _require_scales_along(model: Model, moved: list[Tensor]) -> None:
+    """What decodes a tensor may lie in a checkpoint's pickle, which no other name or format takes along."""
+    stored, places = model.current(), {(tensor.storage, tensor.start) for tensor in moved}
+    for name, item in quantized_in(model).items():
+        if (stored[name].storage, stored[name].start) not in places:
+            continue
+        if not (item.parameters or item.refusal):
+            raise Error(f"moving the quantized tensor {name!r} would lose its scale; give `dequantize=True`")
+        if item.refusal and (lost := [other for other in item.parameters if other not in stored]):
+            raise Error(f"moving tensor {name!r} would lose {lost[0]!r}, without which it would be decoded wrongly")
+
+
 def _exported(model: Model, tensors: list[Tensor]) -> list[Tensor]:
     """Tensors with their true shapes, and without their notes of a place in this model."""
+    if model.binding.parsed.weights_only:
+        _require_scales_along(model, tensors)
     shapes = model.binding.format.exported_shapes(model.binding.parsed)
     exported = []
     for tensor in tensors:
@@ -212,13 +226,10 @@ def _exported(model: Model, tensors: list[Tensor]) -> list[Tensor]:
     return exported
 
 
-def _adopt(model: Model, tensors: list[Tensor], dequantize: bool) -> None:
+def _adopt(model: Model, tensors: list[Tensor]) -> None:
     """Put renamed and merged tensors into a model, in their order."""
     stored = dict(model.current())
-    for name, item in ({} if dequantize else quantized_in(model)).items():
-        # Such a scale lies in the tensor's own record, which a new name does not take along.
-        if not item.parameters and any(t is not stored[name] and t.storage is stored[name].storage for t in tensors):
-            raise Error(f"renaming the quantized tensor {name!r} would lose its scale; give `dequantize=True`")
+    _require_scales_along(model, [tensor for tensor in tensors if tensor is not stored.get(tensor.name)])
     model.current().clear()
     for tensor in tensors:
         tensor.site = stored[tensor.name].site if tensor.name in stored else None
@@ -256,6 +267,7 @@ def _outcome(
     options: Mapping[str, Any],
     dequantize: bool,
     quantized: int,
+    select: str | None,
 ) -> Outcome:
     sizes = _size_of(model), sum(map(len, files.values()))
     if not dequantize and all(value is None for name, value in options.items() if name not in ("keep", "verify")):
@@ -276,7 +288,7 @@ def _outcome(
         scaled = model.binding.format.scales(model.binding.parsed)
         stored = stored | {item.values.name: stored[name] for name, item in scaled.items()}
     pairs = [(old, now) for old, now in zip(tensors, new, strict=True) if now is not None]
-    changed = [(old, now) for old, now in pairs if precision(stored.get(old.name, old)) != precision(now)]
+    changed = [(old, now) for old, now in pairs if _differ(stored.get(stored_name(old, select), old), now)]
     quantized += sum(precision(now)[1] is not None for old, now in pairs if precision(old) == precision(now))
     if quantized and options.get("dtype") is not None:
         reason = f"{counted(quantized, 'quantized tensor')} stayed so"
@@ -297,6 +309,11 @@ def _outcome(
         changed = [(old, scaled[now.name].values if now.name in scaled else now) for old, now in changed]
     with model.binding.source.scheduled(old.payload for old, _ in changed):
         return Outcome(*sizes, len(tensors), len(changed), *worst_error(changed), reason)
+
+
+def _differ(stored: Tensor, written: Tensor) -> bool:
+    """Packed codes may be declared in the very dtype that their values get."""
+    return precision(stored) != precision(written) or stored.size < written.size
 
 
 def _can_hold_floats(model: Model) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 
 from tensorio import codecs
 from tensorio.adapter import checksums
+from tensorio.adapter.format import codes_and_scales
 from tensorio.adapter.graph import is_mask
 from tensorio.adapter.parsed import Parsed
 from tensorio.codecs import Array, Codec
@@ -63,7 +64,11 @@ def _bad_values(model: Model, float16: bool, progress: Progress | None) -> Itera
         tensors = _worth_a_look(list(model.current().values()), float16)
         readable = [tensor for tensor in tensors if tensor.codec.decodable]
         results = dict(zip(readable, stats.measured(readable, partial(_count, float16=float16)), strict=True))
-    expected = cache(lambda: {*format.expects_non_finite(parsed), *_packed(model)})
+    scaled = cache(lambda: format.scales(parsed) if parsed.weights_only else {})
+    quantized = cache(lambda: codes_and_scales(scaled()))
+    # An element may hold several codes, and bitsandbytes may declare it as a float.
+    packed = cache(lambda: {name for name, item in scaled().items() if item.values.size > parsed.named[name].size})
+    expected = cache(lambda: {*format.expects_non_finite(parsed), *packed()})
     castable = format.castable(parsed, "float16") if float16 else None
     zeroed = []
     for tensor in tensors:
@@ -84,18 +89,13 @@ def _bad_values(model: Model, float16: bool, progress: Progress | None) -> Itera
                 zeroed.append(tensor.name)
             if (counts["NaN"] or counts["infinite"]) and (tensor.name in expected() or _is_bare_mask(parsed, tensor)):
                 del counts["infinite"], counts["NaN"]
-            if castable is not None and tensor.name not in castable:
+            if tensor.size == 1 and tensor.name not in quantized():  # such as a best loss so far, but not a scale
+                del counts["infinite"], counts["NaN"]
+            if float16 and (tensor.name in quantized() or (castable is not None and tensor.name not in castable)):
                 del counts["float16-overflow"], counts["float16-underflow"]
             yield from _value_findings(tensor, file, counts)
     if model.unedited_rows():
         yield from zero_runs.findings(parsed, zeroed)
-
-
-def _packed(model: Model) -> list[str]:
-    """The tensors whose elements each hold several codes. bitsandbytes may declare those as floats."""
-    parsed = model.binding.parsed
-    scaled = model.binding.format.scales(parsed) if parsed.weights_only else {}
-    return [name for name, item in scaled.items() if item.values.size > parsed.named[name].size]
 
 
 def _is_bare_mask(parsed: Parsed, tensor: Tensor) -> bool:
@@ -156,7 +156,7 @@ def _count(values: Array, float16: bool) -> Counter[str] | None:
 def _value_findings(tensor: Tensor, file: str | None, counts: Counter[str]) -> Iterator[Finding]:
     kinds = " and ".join(f"{counts[name]:,} {name}" for name in ("NaN", "infinite") if counts[name])
     faults = {
-        "non-finite": (counts["NaN"] + counts["infinite"] if tensor.size > 1 else 0, f"holds {kinds}"),
+        "non-finite": (counts["NaN"] + counts["infinite"], f"holds {kinds}"),
         "float16-overflow": (count := counts["float16-overflow"], f"would have {count:,} become infinite in float16"),
         "float16-underflow": (count := counts["float16-underflow"], f"would have {count:,} become zero in float16"),
     }

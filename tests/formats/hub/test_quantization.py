@@ -144,6 +144,11 @@ UNKNOWN = {
     "other bits": made("mlx-8")._replace(
         config={"quantization": {"bits": 4, "group_size": 64, "model.a": {"bits": 8, "group_size": 32}}}
     ),
+    "svd_up": changed("fp8-tensor", None, a__svd_up=np.ones((24, 2), np.float32)),
+    "another scheme": changed(
+        "fp8-tensor", None, a__comfy_quant=np.frombuffer(b'{"format": "float8_e4m3fn", "convrot": true}', np.uint8)
+    ),
+    "were rotated": made("fp8-tensor")._replace(config={"llm_config": packing.stating(transform_config={"u": {}})}),
     "'hqq'": Quantized({"a.W_q": np.ones((4, 8), np.uint8), "a.scale": ONE}, packing.stating(quant_method="hqq"), {}),
     "not known": Quantized({"a.weight._data": np.ones((4, 8), np.int8), "a.weight._scale": ONE}, None, {}),
 }
@@ -176,6 +181,26 @@ def test_the_order_of_int8_may_be_a_text(tmp_path):
     assert_same(tensorio.load(with_text_for_the_order("row", tmp_path), dequantize=True), made("int8").weights)
     with pytest.raises(tensorio.Error, match="tiled"):
         tensorio.load(with_text_for_the_order("col_turing", tmp_path), dequantize=True)
+    tensorio.convert(tmp_path / "row.pt", tmp_path / "row.safetensors")
+    with pytest.raises(tensorio.Error, match="would lose"):
+        tensorio.convert(tmp_path / "col_turing.pt", tmp_path / "tiled.safetensors")
+
+
+@pytest.mark.filterwarnings("ignore:torch.quantize_per_tensor")
+def test_the_scales_of_torch_are_not_lost_to_another_format(tmp_path):
+    torch, path = pytest.importorskip("torch"), tmp_path / "q.pt"
+    torch.save({"w": torch.quantize_per_tensor(torch.randn(4, 4), 0.1, 0, torch.qint8), "b": torch.ones(4)}, path)
+    with pytest.raises(tensorio.Error, match="would lose its scale"):
+        tensorio.convert(path, tmp_path / "out.safetensors")
+    tensorio.convert(path, tmp_path / "out.safetensors", exclude="w")
+    tensorio.convert(path, tmp_path / "out.safetensors", dequantize=True)
+
+
+def test_check_notes_a_file_that_transformers_prefers_to_the_shards(tmp_path):
+    index = made("nf4").saved(tmp_path, "model.safetensors.index.json")
+    assert not tensorio.check(index).notes
+    made("nf4").saved(tmp_path)
+    assert [note.kind for note in tensorio.check(index).notes] == ["stale-copy"]
 
 
 def test_masks_indices_and_plain_float8_are_no_codes(tmp_path):
@@ -218,9 +243,18 @@ def test_codes_that_are_declared_as_floats_hold_no_nan(tmp_path):
     model = made("nf4", shape=(8, 16))
     model.tensors["a.weight"] = np.full((32, 1), 0xFFFF, np.uint16).view(ml_dtypes.bfloat16)
     assert tensorio.check(model.saved(tmp_path)).ok
+    model.tensors["a.weight"][:] = 1e30
+    assert tensorio.check(model.saved(tmp_path), float16=True).ok
+    outcomes = []
+    tensorio.convert(model.saved(tmp_path), tmp_path / "out.pt", "bfloat16", dequantize=True, outcome=outcomes.append)
+    assert outcomes[0].changed == 2
+
+
+@pytest.mark.parametrize("name", ["a.weight", "a.weight_scale"])
+def test_check_finds_nan_in_float8_and_in_a_single_scale(name, tmp_path):
     model = made("fp8-tensor")
-    model.tensors["a.weight"][0, 0] = np.nan
-    assert not tensorio.check(model.saved(tmp_path)).ok
+    model.tensors[name].flat[0] = np.nan
+    assert [finding.tensor for finding in tensorio.check(model.saved(tmp_path)).findings] == [name]
 
 
 def test_update_takes_no_unknown_codes_for_values(tmp_path):
@@ -266,6 +300,7 @@ def test_the_commands_name_the_scheme_and_count_the_changes(tmp_path, cli):
     assert "GPTQ" in cli("inspect", path).out
     assert json.loads(cli("inspect", path, "--json").out)["quantized"] == {"GPTQ": 1}
     assert "1 of 2 tensors changed" in cli("convert", path, tmp_path / "out.safetensors", "--dequantize").out
+    assert "1 of 1 tensor changed" in cli("convert", path, tmp_path / "a.npz", "--dequantize", "--select", "a").out
 
 
 def test_a_large_weight_streams(tmp_path):
