@@ -139,6 +139,9 @@ class Store:
         self._write(target, grid, values, linear, [target, *biases])
         if not np.array_equal(linear.scale, grid.linear.scale):
             for bias in biases:
+                # Among the matrices of a recurrent layer, nothing says which one a bias's scale goes with.
+                if self._weights_by_bias[bias] > 1:
+                    raise _outgrown(target)
                 self._quantize_bias(bias, growth=np.nan_to_num(linear.scale / grid.linear.scale, nan=1).ravel())
 
     def _quantize_bias(self, bias: Weight, values: Array | None = None, growth: Array | None = None) -> None:
@@ -177,10 +180,19 @@ class Store:
 
     @cached_property
     def _wide_biases(self) -> dict[Weight, list[Weight]]:
-        found: dict[Weight, list[Weight]] = defaultdict(list)
+        """For each weight, the biases of 32 bits that its operators read."""
+        by_operator: dict[int, list[Weight]] = defaultdict(list)
         for layer in self.layers:
-            found[layer.weights[0]] += filter(_is_wide, layer.weights[1:])
+            by_operator[id(layer.operator or layer)] += layer.weights
+        found: dict[Weight, list[Weight]] = defaultdict(list)
+        for weights in by_operator.values():
+            for weight in (weight for weight in weights if weight.scaled and not _is_wide(weight)):
+                found[weight] += filter(_is_wide, weights)
         return found
+
+    @cached_property
+    def _weights_by_bias(self) -> Counter[Weight]:
+        return Counter(bias for biases in self._wide_biases.values() for bias in set(biases))
 
     @cached_property
     def _is_calibrated(self) -> bool:
