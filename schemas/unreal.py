@@ -26,7 +26,7 @@ from construct import Int32sl, Int64sl, Struct
 from .fields import Bounded, Counted, Draw, Field, Malformed, Marked, Payload, Span, Surplus, short
 
 
-class _Spelled(str):
+class _SpelledText(str):
     """Text that was stored in another form than Unreal writes, and is rebuilt in that form."""
 
     wide = False
@@ -49,15 +49,15 @@ class FString(Field):
         if length > 0 and not text.isascii():
             raise Malformed("has bytes above 127 in a string that is not UTF-16; readers disagree on what they mean")
         if length and (text == "\0" or (length < 0 and text.isascii())):
-            spelled = _Spelled(text[:-1])
+            spelled = _SpelledText(text[:-1])
             spelled.wide = length < 0
             return spelled, stop
         return text[:-1], stop
 
     def write(self, value: Any, /, *args: Any) -> Payload:
-        if value == "" and not isinstance(value, _Spelled):
+        if value == "" and not isinstance(value, _SpelledText):
             return Int32sl.build(0)
-        wide = value.wide if isinstance(value, _Spelled) else not str.isascii(value)
+        wide = value.wide if isinstance(value, _SpelledText) else not str.isascii(value)
         raw: bytes = (value + "\0").encode("utf-16-le" if wide else "ascii", "surrogatepass")
         return Int32sl.build(-len(raw) // 2 if wide else len(raw)) + raw
 

@@ -30,7 +30,7 @@ class MismatchError(Error, ValueError):
     """An array or a file has another dtype or shape than the caller expects."""
 
 
-class _Slot:
+class _CacheEntry:
     """One key of the cache. Its pixels are `bytes`, which no array that views them can make writable."""
 
     def __init__(self) -> None:
@@ -47,7 +47,7 @@ class AssetLibrary:
     def __init__(self, root: PathLike, seed: int | None = None) -> None:
         self.root = os.path.abspath(root)
         self.seed = int.from_bytes(os.urandom(4)) if seed is None else seed
-        self._cache: dict[tuple[str, str, str | None], _Slot] = {}
+        self._cache: dict[tuple[str, str, str | None], _CacheEntry] = {}
 
     def get(self, name: PathLike, format: str = "rgb888", channel: str | None = None) -> Array:
         """An image, read-only: (height, width, 3) in `rgb888`, else (height, width). Each form is loaded once.
@@ -60,7 +60,7 @@ class AssetLibrary:
         if channel is not None and (channel not in CHANNELS or format != "rgb888"):
             raise Error(f"{format} has no channel {channel!r}; only rgb888 has channels: {', '.join(CHANNELS)}")
         name = os.fspath(name)
-        slot = self._cache.setdefault((paths.normal(name), format, channel), _Slot())
+        slot = self._cache.setdefault((paths.normal(name), format, channel), _CacheEntry())
         with slot.lock:
             if slot.value is None:
                 array = self.get(name)[..., CHANNELS.index(channel)] if channel else self._converted(name, format)

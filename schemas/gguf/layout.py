@@ -105,7 +105,7 @@ def _count(number: Schema, limit: int, items: Any) -> Schema:
     return Marked("count", Rebuild(Bounded(number, 0, limit), len_(items)))
 
 
-class _Layout(NamedTuple):
+class _Schemas(NamedTuple):
     array: Schema
     entry: Schema
     tensor: Schema
@@ -113,7 +113,7 @@ class _Layout(NamedTuple):
 
 
 @cache
-def _layout(order: Any, size_code: Any) -> _Layout:
+def _layout(order: Any, size_code: Any) -> _Schemas:
     uint32, size = FormatField(order, "L"), FormatField(order, size_code)
     string_type = f"uint{8 * size.length} byte count, then UTF-8 text"
     string = Marked("text", Mapped(Prefixed(size, GreedyBytes), text_of, utf8, string_type, methodcaller("text")))
@@ -158,7 +158,7 @@ def _layout(order: Any, size_code: Any) -> _Layout:
         "entries" / Array(this.entry_count, entry) * "The metadata: hyperparameters, vocabulary, chat template.",
         "tensors" / Array(this.tensor_count, tensor) * "In the order of their data.",
     )
-    return _Layout(array, entry, tensor, contents)
+    return _Schemas(array, entry, tensor, contents)
 
 
 def _contents(order: str, size_code: str) -> Schema:

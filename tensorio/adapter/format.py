@@ -34,12 +34,12 @@ Files: TypeAlias = Mapping[str, fields.Payload]
 """The files of a model by relative name, the entry first."""
 
 
-class _Contents(NamedTuple):
+class _ExampleFields(NamedTuple):
     files: dict[str, bytes]
     tensors: dict[str, Array]
 
 
-class Example(_Contents):
+class Example(_ExampleFields):
     """A generated model: its files, the entry first, and the values that a loader must get from them."""
 
     variant: Mapping[str, list[str]] = {}

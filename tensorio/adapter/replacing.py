@@ -71,14 +71,14 @@ def write(
             saving.stream(target, files[entry], progress)
             return files
         with ExitStack() as lock:
-            return _Save(os.fspath(target), list(origins), len(files) > 1, lock).run(
+            return _FolderSave(os.fspath(target), list(origins), len(files) > 1, lock).run(
                 files, lay_out, overwrite, progress, is_whole
             )
     except OSError as error:
         raise saving.failure(target, error) from error
 
 
-class _Save:
+class _FolderSave:
     """One save to a path, and what it has found in that folder."""
 
     def __init__(self, path: str, origins: list[Parsed], has_companions: bool, lock: ExitStack) -> None:

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, redirect_stdout
 from typing import Any, TextIO
 
 
-class _Output:
+class _ClosableOutput:
     """Standard output that a reader such as `head` may close. The job then goes on, so that its exit code is right."""
 
     def __init__(self, stream: TextIO) -> None:
@@ -53,7 +53,7 @@ def guarded() -> Iterator[None]:
         stream = sys.stdout or stack.enter_context(open(os.devnull, "w"))
         if reconfigure := getattr(stream, "reconfigure", None):
             reconfigure(errors="backslashreplace")  # a console that lacks a character in a tensor's name
-        output: Any = _Output(stream)
+        output: Any = _ClosableOutput(stream)
         stack.enter_context(redirect_stdout(output))
         stack.callback(output.flush)
         for name in ("SIGTERM", "SIGHUP") if threading.current_thread() is threading.main_thread() else ():

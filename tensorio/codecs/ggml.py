@@ -57,7 +57,7 @@ class Opaque(Encoded):
         raise fields.Malformed(cause, kind="undecodable")
 
 
-class Quantized(Encoded):
+class BlockCodec(Encoded):
     """Blocks of `values` values, each a record of the dtype `block`. They decode to the same bits as in ggml."""
 
     def __init__(self, type: str, order: str, values: int, block: DType) -> None:
@@ -100,7 +100,7 @@ class Quantized(Encoded):
         return bytes_of(blocks)
 
 
-class GridQuantized(Quantized):
+class GridQuantized(BlockCodec):
     """The IQ1 to IQ3 types. Their values come from grids that are not in the file, and that gguf-py has."""
 
     @property

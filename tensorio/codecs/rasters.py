@@ -60,7 +60,7 @@ class BitRows(_Samples):
         return bytes_of(np.packbits(array, axis=1))
 
 
-class Numbers(_Samples):
+class DecimalSamples(_Samples):
     """Decimal numbers, each followed by whitespace."""
 
     name = "text"
@@ -87,7 +87,7 @@ class Numbers(_Samples):
         return bytes_of(text)
 
 
-class Digits(Numbers):
+class Digits(DecimalSamples):
     """One `0` or `1` per sample, with or without whitespace. Other text may follow the last, after whitespace."""
 
     def decode(self, raw: memoryview, shape: tuple[int, ...]) -> Array:

@@ -10,7 +10,7 @@ from tensorio.codecs.base import Array, Codec, bytes_of
 from tensorio.codecs.dtypes import DType, name_of
 
 
-class _Strided(Codec):
+class _StridedCodec(Codec):
     is_view = True
 
     def __init__(self, dtype: DType) -> None:
@@ -18,7 +18,7 @@ class _Strided(Codec):
         self.dtype_name = name_of(dtype)
 
 
-class Strided(_Strided):
+class Strided(_StridedCodec):
     """A window with strides of its own, in bytes and none negative. Values may repeat, or have gaps between them."""
 
     name = "strided"
@@ -40,7 +40,7 @@ class Strided(_Strided):
         return np.ndarray(shape, self.dtype, raw, strides=self._strides)
 
 
-class Fortran(_Strided):
+class Fortran(_StridedCodec):
     """The first index varies fastest."""
 
     name = "Fortran order"
@@ -55,7 +55,7 @@ class Fortran(_Strided):
         return bytes_of(array.astype(self.dtype, copy=False).T)
 
 
-class BottomUp(_Strided):
+class BottomUp(_StridedCodec):
     """The last row comes first."""
 
     name = "bottom row first"

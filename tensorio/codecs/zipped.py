@@ -117,7 +117,7 @@ def _inflater(method: int) -> tuple[Any, Any]:
     return zlib_ng.decompressobj(-zlib_ng.MAX_WBITS), zlib_ng.error
 
 
-class _Member(Codec):
+class _MemberCodec(Codec):
     """Values that `inner` decodes from the contents of a member, `skip` bytes in."""
 
     def __init__(self, inner: Codec, packed: Packed, skip: int) -> None:
@@ -131,7 +131,7 @@ class _Member(Codec):
         return self.inner.dtype
 
 
-class Stored(_Member):
+class Stored(_MemberCodec):
     """A window on a member that is not compressed. No value is given out before the whole has been checked, once.
 
     `head_crc` is that of the bytes before the window, if it is known.
@@ -184,7 +184,7 @@ class Stored(_Member):
         return add
 
 
-class Compressed(_Member):
+class Compressed(_MemberCodec):
     """The tensor's stored bytes are the whole compressed member, and its values `size` bytes of the inflated one.
 
     Tensors that lie in one member give a common `kept`, in which the latest such member stays inflated.

@@ -31,7 +31,7 @@ Need: TypeAlias = int | tuple[int, str | None]
 """The number of a scope that must be live, or that and the name of a field which an expression refers to."""
 
 
-class _Opaque(Exception):
+class _Unresolvable(Exception):
     """An expression cannot be resolved to local variables."""
 
 
@@ -202,7 +202,7 @@ class Generator:
         """A variable for a constant, a `this` expression or a lambda."""
         try:
             return self.assign(hint, self._translate(value))
-        except _Opaque:
+        except _Unresolvable:
             return self.observe(f"{self.constant(value, f'{hint}_of')}({self.context()})", hint)
 
     def is_last(self, field: construct.RepeatUntil[object, object], item: str, items: str) -> str:
@@ -228,7 +228,7 @@ class Generator:
             function, args = node.function, node.args
         else:
             if (expression := _as_expression(node)) is None:
-                raise _Opaque
+                raise _Unresolvable
             return self._translate(expression)
         name = self.constant(function, getattr(function, "__name__", "function"))
         return f"{name}({', '.join(map(self._translate, args))})"
@@ -250,7 +250,7 @@ class Generator:
         elif keys and scope.live and not str(keys[0]).startswith("_"):
             base = scope.context
         else:
-            raise _Opaque
+            raise _Unresolvable
         return base + "".join(f"[{self.constant(key)}]" for key in keys)
 
     # Shared decisions

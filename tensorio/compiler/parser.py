@@ -14,7 +14,7 @@ from tensorio.compiler.traits import numeric, strips_bytes
 from tensorio.schemas import fields
 
 
-class _Run:
+class _StructRun:
     """Neighbouring fields that one `unpack_from` reads, in a line set aside for it."""
 
     def __init__(self, order: str, line: int) -> None:
@@ -38,7 +38,7 @@ class Parser(Generator):
         self.bits = ""
         """Inside `Bitwise`: the integer that holds the bits, of which `bits_left` are unread."""
         self.bits_left = 0
-        self._run: _Run | None = None
+        self._run: _StructRun | None = None
 
     def body(self, schema: fields.Schema) -> None:
         self.step(f"return {self.parse(schema, 'result')}, pos")
@@ -74,7 +74,7 @@ class Parser(Generator):
         if run and order and run.order not in ("", order):
             self.settle()
         if (run := self._run) is None:
-            run = self._run = _Run(order, len(self.lines))
+            run = self._run = _StructRun(order, len(self.lines))
             self.line("")
         run.order = run.order or order
         run.codes.append(code)

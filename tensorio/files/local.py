@@ -184,7 +184,7 @@ class Local(File):
         return descriptor
 
 
-class Mapped(Local):
+class MappedFile(Local):
     """A file whose pages arrays view. tensorio itself still reads it, so saving ignores what was written to them."""
 
     def __init__(self, label: str, path: str | None, descriptor: Descriptor, status: os.stat_result) -> None:
@@ -224,7 +224,7 @@ def opened(label: str, path: str | None, descriptor: Descriptor, access: Access)
         return Snapshot(label, contents), Stamp.of(status)
     stamp = Stamp.of(status)
     _outwait(max(status.st_mtime_ns, status.st_ctime_ns))
-    file = (Mapped if access.mmap else Local)(label, path, descriptor, status)
+    file = (MappedFile if access.mmap else Local)(label, path, descriptor, status)
     file.will_be_read = access.everything
     return Buffer(label, ranges.whole(file)) if access.in_memory else file, stamp
 

@@ -25,7 +25,7 @@ class Unsatisfied(Error):
 
 
 @dataclass(frozen=True)
-class Part:
+class SchemaPart:
     """A branch or a list's item. Wherever one construct is used, it is one part."""
 
     path: str = field(compare=False)
@@ -39,30 +39,30 @@ class Coverage:
     """
 
     def __init__(self) -> None:
-        self._reached: set[Part] = set()
-        self._failures: dict[Part, Counter[tuple[str, str]]] = {}
-        self._entered: set[Part] = set()
+        self._reached: set[SchemaPart] = set()
+        self._failures: dict[SchemaPart, Counter[tuple[str, str]]] = {}
+        self._entered: set[SchemaPart] = set()
         self._attempts = self._last_news = 0
 
-    def enter(self, part: Part) -> None:
+    def enter(self, part: SchemaPart) -> None:
         """The value at hand includes this part."""
         self._meet(part)
         self._entered.add(part)
 
-    def miss(self, part: Part) -> None:
+    def miss(self, part: SchemaPart) -> None:
         """No way was found to select this branch, though one may exist."""
         self._meet(part)
         self._failures[part][part.path, "no values were found that select one of its branches"] += 1
 
-    def _meet(self, part: Part) -> None:
+    def _meet(self, part: SchemaPart) -> None:
         if part not in self._failures:
             self._failures[part], self._last_news = Counter(), self._attempts
 
-    def urgency(self, part: Part) -> int:
+    def urgency(self, part: SchemaPart) -> int:
         """For ordering branches. Every other attempt steers to the open ones; the rest can avoid a bad neighbour."""
         return -1 if self._attempts % 2 and self._is_open(part) else 0
 
-    def _is_open(self, part: Part) -> bool:
+    def _is_open(self, part: SchemaPart) -> bool:
         return part not in self._reached and self._failures.get(part, Counter()).total() < _ENOUGH
 
     def finish(self, failure: Unsatisfied | None) -> None:

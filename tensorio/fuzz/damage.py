@@ -136,7 +136,7 @@ _LARGE = (2**63 - 1, 2**31 - 1, 2**15 - 1, 127)
 _MINUS_ONE = (-1, 2**64 - 1, 2**32 - 1, 2**16 - 1, 255)
 
 
-class _Numbers(NamedTuple):
+class _NumberFault(NamedTuple):
     """A kind of fault that puts another number in a field."""
 
     marks: tuple[str, ...]
@@ -145,12 +145,12 @@ class _Numbers(NamedTuple):
 
 
 _NUMBERS = {
-    "negative": _Numbers((*_SIZES, "offset"), lambda n: [_MINUS_ONE, (-(2**31), 2**63, 2**31)]),
-    "huge": _Numbers(_SIZES, lambda n: [_LARGE, _LARGE[1:]]),
-    "off-by-one": _Numbers((*_SIZES, "offset"), lambda n: [(n + 1,), (n - 1,)]),
-    "overflowing-shape": _Numbers(("dimension",), lambda n: [(n + 2**62, n + 2**30), (n + 2**32, n + 2**30)]),
-    "offset-out-of-range": _Numbers(("offset",), lambda n: [(n + 2**20, *_LARGE), _LARGE, _LARGE[1:]]),
-    "bad-tag": _Numbers(("tag",), lambda n: [(0x7FFF, 127), (n + 101,), _MINUS_ONE]),
+    "negative": _NumberFault((*_SIZES, "offset"), lambda n: [_MINUS_ONE, (-(2**31), 2**63, 2**31)]),
+    "huge": _NumberFault(_SIZES, lambda n: [_LARGE, _LARGE[1:]]),
+    "off-by-one": _NumberFault((*_SIZES, "offset"), lambda n: [(n + 1,), (n - 1,)]),
+    "overflowing-shape": _NumberFault(("dimension",), lambda n: [(n + 2**62, n + 2**30), (n + 2**32, n + 2**30)]),
+    "offset-out-of-range": _NumberFault(("offset",), lambda n: [(n + 2**20, *_LARGE), _LARGE, _LARGE[1:]]),
+    "bad-tag": _NumberFault(("tag",), lambda n: [(0x7FFF, 127), (n + 101,), _MINUS_ONE]),
 }
 KINDS = (CUT, *_NUMBERS, BAD_TEXT, BAD_CHECKSUM, MISSING)
 _MOST_RESEALED = 1 << 26

@@ -12,7 +12,7 @@ import construct
 
 from tensorio.compiler import walk
 from tensorio.fuzz.choices import Drawing
-from tensorio.fuzz.coverage import Part, Unsatisfied
+from tensorio.fuzz.coverage import SchemaPart, Unsatisfied
 from tensorio.fuzz.solver import OpenList, OpenStruct, Pending, Solver, constants, settled
 from tensorio.schemas import fields
 
@@ -171,7 +171,7 @@ class Generation(Solver):
             options.sort(key=lambda option: _recurses(option[1]))
         coverage = self.draw.coverage
         if coverage and not self.draw.exhausted:
-            options.sort(key=lambda option: coverage.urgency(Part(spot.path, option[1])))
+            options.sort(key=lambda option: coverage.urgency(SchemaPart(spot.path, option[1])))
         for test, subcon in options:
             if self.satisfy(test):
                 self.entering(subcon, spot)
@@ -179,13 +179,13 @@ class Generation(Solver):
             # If every possible value was tried, or none was open, the branch is dead and so is no gap.
             pending = self.first_open(test) if coverage and subcon is not rest else None
             if coverage and pending and not pending.is_listed and subcon is not construct.Pass:
-                coverage.miss(Part(spot.path, subcon))
+                coverage.miss(SchemaPart(spot.path, subcon))
         raise Unsatisfied(spot.path, "none of its branches can be selected")
 
     def entering(self, part: fields.Schema, spot: Spot) -> None:
         """Note a branch or an item, which values could also do without."""
         if self.draw.coverage:
-            self.draw.coverage.enter(Part(spot.path, part))
+            self.draw.coverage.enter(SchemaPart(spot.path, part))
 
     def built(self, field: fields.Schema, value: object, context: Context) -> bytes:
         stream = io.BytesIO()

@@ -32,7 +32,7 @@ CRASH, HANG, REFUSED, WRONG, ACCEPTED = OUTCOMES = "crash", "hang", "valid-refus
 ENTRY, OUT = "{}", "{out}"
 Sign = tuple[str, ...]
 ReadFunction = Callable[[str], Any]
-_Loaded = tuple[int | None, outputs.Mismatch | None]
+_Loaded = tuple[int | None, outputs.OutputMismatch | None]
 """The exit code, and how the values are wrong."""
 
 # By default some sanitizers go on after a report, or print no stack.
@@ -65,7 +65,7 @@ class _Exit(NamedTuple):
     code: int | None
     """None if it had to be stopped."""
     stderr: str
-    difference: outputs.Mismatch | None
+    difference: outputs.OutputMismatch | None
 
 
 class Loader:
@@ -135,7 +135,7 @@ class Loader:
             return _Exit(code, _text_of(errors).replace(files, "").replace(folder + os.sep, ""), difference)
 
 
-class Program(Loader):
+class LoaderCommand(Loader):
     """A command that exits with 0 if it loads a file."""
 
     command: list[str]

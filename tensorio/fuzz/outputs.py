@@ -15,18 +15,18 @@ from tensorio.fuzz.corpus import raw_values
 from tensorio.ops import opening
 
 
-class Mismatch(NamedTuple):
+class OutputMismatch(NamedTuple):
     kind: str
     """The same for all cases that one bug is likely to spoil."""
     text: str
 
 
-def difference(folder: str, expected: Mapping[str, Array]) -> Mismatch | None:
+def difference(folder: str, expected: Mapping[str, Array]) -> OutputMismatch | None:
     """How the loader's output in `folder` is wrong. It may have added a suffix to the path, as `np.savez` does."""
     names = sorted(os.listdir(folder))
     if not names:
         holds_values = any(array.size for array in expected.values())
-        return Mismatch("absent", "nothing was written to {out}") if holds_values else None
+        return OutputMismatch("absent", "nothing was written to {out}") if holds_values else None
     path = os.path.join(folder, names[0])
     raw = b""
     if len(names) == 1 and os.path.isfile(path):
@@ -87,34 +87,34 @@ def _tiles(raw: bytes, parts: list[bytes]) -> bool:
     return False
 
 
-def _difference_of_bytes(raw: bytes, expected: Mapping[str, Array]) -> Mismatch:
+def _difference_of_bytes(raw: bytes, expected: Mapping[str, Array]) -> OutputMismatch:
     forms = _raw_forms(expected)
     for parts in forms:
         if len(raw) == sum(map(len, parts)):
             wrong = [name for name, part in zip(expected, parts, strict=True) if part not in raw]
-            return Mismatch("values", f"{wrong[0]!r:.60} has other values" if wrong else "the values differ")
-    return Mismatch("values", f"{len(raw):,} bytes were written, not {sum(map(len, forms[0])):,}")
+            return OutputMismatch("values", f"{wrong[0]!r:.60} has other values" if wrong else "the values differ")
+    return OutputMismatch("values", f"{len(raw):,} bytes were written, not {sum(map(len, forms[0])):,}")
 
 
-def difference_of_tensors(got: Mapping[str, Array], expected: Mapping[str, Array]) -> Mismatch | None:
+def difference_of_tensors(got: Mapping[str, Array], expected: Mapping[str, Array]) -> OutputMismatch | None:
     """Tensors are paired by name or, if the loader has not kept the names, in order."""
     if len(got) != len(expected):
-        return Mismatch("count", f"{len(got):,} tensors were loaded, not {len(expected):,}")
+        return OutputMismatch("count", f"{len(got):,} tensors were loaded, not {len(expected):,}")
     for name, other in zip(expected, expected if set(got) == set(expected) else got, strict=True):
         ours, theirs = expected[name], got[other]
         # Axes of one say nothing about the order of the values, and neither does a flat list.
         if theirs.squeeze().shape != ours.squeeze().shape and theirs.shape != (ours.size,):
-            return Mismatch("shape", f"{name!r:.60} has the shape {list(theirs.shape)}, not {list(ours.shape)}")
+            return OutputMismatch("shape", f"{name!r:.60} has the shape {list(theirs.shape)}, not {list(ours.shape)}")
         if not _equal(ours.ravel(), theirs.ravel()):
-            return Mismatch("values", f"{name!r:.60} has other values")
+            return OutputMismatch("values", f"{name!r:.60} has other values")
     return None
 
 
-def difference_of_result(got: Mapping[str, Array], expected: Mapping[str, Array]) -> Mismatch | None:
+def difference_of_result(got: Mapping[str, Array], expected: Mapping[str, Array]) -> OutputMismatch | None:
     """For a Python reader. It may return more than the model's tensors, and must keep all their names or none."""
     kept = {name: got[name] for name in expected if name in got}
     if 0 < len(kept) < len(expected):
-        return Mismatch("count", f"{next(name for name in expected if name not in kept)!r:.60} is missing")
+        return OutputMismatch("count", f"{next(name for name in expected if name not in kept)!r:.60} is missing")
     return difference_of_tensors(kept if len(kept) == len(expected) else got, expected)
 
 

@@ -30,7 +30,7 @@ from tensorio.fuzz.loader import (
     Failure,
     Function,
     Loader,
-    Program,
+    LoaderCommand,
     ReadFunction,
     Sign,
 )
@@ -158,7 +158,7 @@ def run(
         corpus.claim(out, overwrite)
     old = corpus.read_index(os.fspath(known)) if known else []
     with tempfile.TemporaryDirectory(prefix="tensorio-fuzz-", ignore_cleanup_errors=True) as scratch:
-        loader = Function(reader, scratch, timeout) if callable(reader) else Program(reader, scratch, timeout)
+        loader = Function(reader, scratch, timeout) if callable(reader) else LoaderCommand(reader, scratch, timeout)
         campaign = _Campaign(loader, jobs, seconds or math.inf)
         series = series_of(what, count, None if seconds else USUAL_COUNT, seed, **which)
         # Known cases are run again, since saved line numbers would not survive an edit of the loader.
@@ -324,6 +324,6 @@ def _save(folder: PathLike, bug: Bug, loader: Loader) -> None:
     """Write a bug's case, with what the loader said and the command that repeats it."""
     entry, own = corpus.write_case(folder, bug.case), os.path.join(folder, bug.case.name)
     notes = {STDERR: bug.failure.stderr.encode()}
-    if isinstance(loader, Program):
+    if isinstance(loader, LoaderCommand):
         notes[COMMAND] = os.fsencode(loader.shell_line(bug.case, entry, os.path.join(own, "values")) + "\n")
     corpus.write_files(own, notes)

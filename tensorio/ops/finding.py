@@ -37,7 +37,7 @@ class Survey:
         pending = [(top, [] if places.is_url(top) else ignoring.inherited(top))]
         tracked = ignoring.Tracked()
 
-        def is_skipped(path: str, rules: list[ignoring.Rules], is_folder: bool) -> bool:
+        def is_skipped(path: str, rules: list[ignoring.IgnoreRules], is_folder: bool) -> bool:
             if ignoring.ignores(excluded, path, is_folder) or (is_folder and ignoring.is_installed(path)):
                 return True
             return ignoring.ignores(rules, path, is_folder) and path not in tracked

@@ -24,14 +24,14 @@ class Pattern(NamedTuple):
     only_folders: bool
 
 
-class Rules(NamedTuple):
+class IgnoreRules(NamedTuple):
     """Patterns, and the folder that they are relative to."""
 
     folder: str
     patterns: list[Pattern]
 
     @classmethod
-    def of(cls, folder: str, lines: Iterable[str]) -> Rules:
+    def of(cls, folder: str, lines: Iterable[str]) -> IgnoreRules:
         return cls(os.path.abspath(folder), [pattern for line in lines if (pattern := _pattern_of(line))])
 
 
@@ -113,31 +113,31 @@ def is_installed(folder: str) -> bool:
     return name.startswith(".") or name in _INSTALLED or marked
 
 
-def excluding(patterns: Iterable[str], top: str) -> list[Rules]:
+def excluding(patterns: Iterable[str], top: str) -> list[IgnoreRules]:
     """The user's patterns, which may be absolute, or relative to the folder being searched or to the current one."""
     spelled = [pattern.replace(os.sep, "/").removeprefix("./") for pattern in patterns]
 
-    def within(folder: str) -> Rules:
+    def within(folder: str) -> IgnoreRules:
         whole = os.path.abspath(folder).replace(os.sep, "/")  # an absolute path becomes a pattern that is anchored here
-        return Rules.of(
+        return IgnoreRules.of(
             folder, (line.removeprefix(whole) if line.startswith(f"{whole}/") else line for line in spelled)
         )
 
     return [within(folder) for folder in (top, os.curdir) if spelled]
 
 
-def of_folder(folder: str) -> list[Rules]:
+def of_folder(folder: str) -> list[IgnoreRules]:
     """The rules of a folder's own `.gitignore`, if it has one."""
     try:
         with open(os.path.join(folder, ".gitignore"), encoding="utf-8-sig", errors="surrogateescape") as file:
-            return [Rules.of(folder, file.read().split("\n"))]
+            return [IgnoreRules.of(folder, file.read().split("\n"))]
     except OSError:
         return []
 
 
-def inherited(top: str) -> list[Rules]:
+def inherited(top: str) -> list[IgnoreRules]:
     """The rules of the folders above `top` in its repository. If they ignore it, then naming it overrules them."""
-    rules: list[Rules] = []
+    rules: list[IgnoreRules] = []
     folder = os.path.abspath(top)
     repository = repository_of(folder) or folder
     while folder != repository:
@@ -146,7 +146,7 @@ def inherited(top: str) -> list[Rules]:
     return [] if ignores(rules, top, is_folder=True) else rules
 
 
-def ignores(rules: list[Rules], path: str, is_folder: bool) -> bool:
+def ignores(rules: list[IgnoreRules], path: str, is_folder: bool) -> bool:
     """The verdict of the last pattern that matches. As in Git, all in an ignored folder is ignored."""
     whole = os.path.abspath(path)
     rules = [each for each in rules if whole != each.folder and whole.startswith(os.path.join(each.folder, ""))]

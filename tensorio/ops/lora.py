@@ -70,7 +70,7 @@ class _Delta(NamedTuple):
     down: Array
 
 
-class _Layer(NamedTuple):
+class _AdaptedLayer(NamedTuple):
     down: Array
     up: Array
     factor: float
@@ -125,7 +125,7 @@ class Adapter:
             setting = f"{unknown[0]!r} to {self.config[unknown[0]]!r:.60}"
             raise self.error(f"{_CONFIG} sets {setting}; only plain LoRA can be merged, so leave this one to PEFT")
 
-    def _layer(self, module: str, parts: dict[str, Array], scale: float | None) -> _Layer:
+    def _layer(self, module: str, parts: dict[str, Array], scale: float | None) -> _AdaptedLayer:
         is_table = "table_down" in parts
         pair = ("table_down", "table_up") if is_table else ("down", "up")
         if parts.keys() - {"alpha", "bias"} != set(pair):
@@ -150,7 +150,7 @@ class Adapter:
                 "Give alpha divided by the rank as `lora_scale=`"
             )
         factor = 1.0 if alpha is None else alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
-        return _Layer(down, up, factor * (1.0 if scale is None else scale), parts.get("bias"), is_table)
+        return _AdaptedLayer(down, up, factor * (1.0 if scale is None else scale), parts.get("bias"), is_table)
 
     def _setting(self, module: str, key: str, patterns: str) -> float | None:
         """The first pattern that matches the end of a module's path overrides the general value."""

@@ -95,7 +95,7 @@ def _is_trained_matrix(tensor: Tensor) -> bool:
     return sum(size > 1 for size in tensor.shape) > 1 and not _BORN_AS_ZEROS.search(tensor.name)
 
 
-class _Run(NamedTuple):
+class _ZeroRun(NamedTuple):
     size: int
     is_damage: bool
     """False if a sound model may have it too."""
@@ -126,7 +126,7 @@ class _Weights:
                 yield position + at
                 position, found = end_of_run(self.data, position + at), found + 1
 
-    def run_at(self, start: int) -> _Run | None:
+    def run_at(self, start: int) -> _ZeroRun | None:
         """The run that begins here, unless it is as common in sound models as a bias of zeros."""
         if not 0 < start < len(self.data):
             return None
@@ -139,15 +139,15 @@ class _Weights:
         if not follows_weights and not (is_tail and matrices >= _MANY_MATRICES):  # which may begin in a mask
             return None
         if matrices >= _MANY_MATRICES and stop - start >= _LEAST_ZERO_FILE:
-            return _Run(stop - start, is_damage=True)
+            return _ZeroRun(stop - start, is_damage=True)
         if not within or stop - start < max(LEAST_RUN, 2 * row):
             return None
         if not _starts_on_a_row(tensor, within, row):
-            return _Run(stop - start, is_damage=True)
+            return _ZeroRun(stop - start, is_damage=True)
         if matrices and tensor.nbytes - within >= row:  # unused rows do not go on through the last trained matrices
-            return _Run(stop - start, is_damage=is_tail)
+            return _ZeroRun(stop - start, is_damage=is_tail)
         is_long = len(tensor.shape) > 1 and within < (1 - _MOST_PADDING) * tensor.nbytes
-        return _Run(stop - start, is_damage=False) if is_tail and is_long else None
+        return _ZeroRun(stop - start, is_damage=False) if is_tail and is_long else None
 
 
 def _is_dense(part: fields.Payload) -> bool:

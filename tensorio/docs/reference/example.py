@@ -30,7 +30,7 @@ _LONGEST_WORD = 16
 _WORDS = ("alpha", "beta", "gamma", "delta", "kappa", "sigma", "theta", "omega")
 
 
-class _Plain(SchemaDrawing):
+class _ReadableChoices(SchemaDrawing):
     """Choices that are easy to find again in hex."""
 
     def __init__(self, tape: Tape, renamed: Mapping[str, str]) -> None:
@@ -116,7 +116,7 @@ def _names_by_field(spans: Sequence[Span]) -> dict[str, str]:
 def _candidate(
     format: str | None, schema: fields.Schema, tape: Tape, renamed: Mapping[str, str] | None = None
 ) -> _Candidate:
-    draw = _Plain(tape, renamed or {})
+    draw = _ReadableChoices(tape, renamed or {})
     with suppress(Exception):  # a schema's own functions may refuse a drawn value in any way
         if format:
             spans = explain(registry.get(format).example(draw).files, format=format)

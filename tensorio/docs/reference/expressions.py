@@ -164,7 +164,7 @@ def _function(function: object) -> str:
     if not isinstance(function, FunctionType):
         return f"the result of {code(name)}"
     if body := _returned(function.__code__):
-        return code(ast.unparse(_Plain(function).visit(body)))
+        return code(ast.unparse(_PlainNames(function).visit(body)))
     if name != "<lambda>":
         summary = (inspect.getdoc(function) or "").partition("\n")[0].rstrip(".")
         return f"the result of {code(name)}" + (f" ({summary})" if summary else "")
@@ -192,7 +192,7 @@ def _returned(compiled: CodeType) -> ast.expr | None:
     return next(filter(holds_the_code, bodies), None) if len(bodies) > 1 else next(iter(bodies), None)
 
 
-class _Plain(ast.NodeTransformer):
+class _PlainNames(ast.NodeTransformer):
     """Rewrites `ctx._.count` and `ctx["count"]` as `count`, and a variable of a closure as its constant."""
 
     def __init__(self, function: FunctionType) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from tensorio.docs.explaining import hexview
 from tensorio.docs.reference import diagram, phrases
 from tensorio.docs.reference.example import example
-from tensorio.docs.reference.subject import Subject
+from tensorio.docs.reference.subject import Documented
 from tensorio.docs.reference.tables import LINK, Tables, link
 
 _LEGEND = (
@@ -30,7 +30,7 @@ def anchors(headings: Iterable[str]) -> Iterator[str]:
 
 
 class Page:
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: Documented) -> None:
         self.subject = subject
         self._tables = tables = Tables(subject.files, subject.names, subject.tables)
         of_fields = [index for index in tables.by_index if index not in tables.stated]

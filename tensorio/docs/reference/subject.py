@@ -20,7 +20,7 @@ _STOCK = {id(value) for value in vars(construct).values()}
 """construct's own fields, such as `Int32ul`. An alias of one is no name for all its uses."""
 
 
-class Subject(NamedTuple):
+class Documented(NamedTuple):
     title: str
     text: str
     files: Mapping[str, fields.Schema]
@@ -38,7 +38,7 @@ def page_names() -> list[str]:
     return sorted({*registry.names(), *(name for name, module in _built_in().items() if _files_of(module))})
 
 
-def of(what: fields.Schema | ModuleType | str, variables: Mapping[str, object]) -> Subject:
+def of(what: fields.Schema | ModuleType | str, variables: Mapping[str, object]) -> Documented:
     """The subject of a page. `variables` are those among which a bare schema's name and module may be found."""
     if isinstance(what, str) and ":" in what:
         if isinstance(named := registry.load(what), Construct):  # which imports the module
@@ -60,7 +60,7 @@ def of(what: fields.Schema | ModuleType | str, variables: Mapping[str, object]) 
     return _of_schema(what, _home(what, _built_in().values()) or _home(what, near), variables)
 
 
-def _of_module(module: ModuleType, format: str | None) -> Subject:
+def _of_module(module: ModuleType, format: str | None) -> Documented:
     title, text = _head(module)
     files, stated = _files_of(module), vars(module)
     tables = [value for _, value in _variables(module) if isinstance(value, fields.Table)]
@@ -71,12 +71,12 @@ def _of_module(module: ModuleType, format: str | None) -> Subject:
         names = {key: f"{home}.{name}" for key, name in _names(_variables(other)).items()} | names
     limits = [*stated.get("LIMITS", ()), *_limits_of_fields(files.values())]
     title = title or format or module.__name__
-    return Subject(title, text, files, names, tables, list(dict.fromkeys(limits)), format)
+    return Documented(title, text, files, names, tables, list(dict.fromkeys(limits)), format)
 
 
 def _of_schema(
     schema: fields.Schema, module: ModuleType | None, variables: Mapping[str, object], format: str | None = None
-) -> Subject:
+) -> Documented:
     tops = [*_files_of(module).values(), *filter(None, [vars(module).get("File")])] if module else []
     format = format or _format_of(module, [schema] if all(top is not schema for top in tops) else tops)
     if module and any(top is schema for top in tops):
@@ -87,7 +87,7 @@ def _of_schema(
     title, text = _head(module) if module and not tops else ("", "")
     text = "\n\n".join(filter(None, [text, inspect.cleandoc(schema.docs)]))
     limits = [*(vars(module).get("LIMITS", ()) if module and not tops else ()), *_limits_of_fields([schema])]
-    return Subject(title or format or name, text, {name: schema}, names, (), list(dict.fromkeys(limits)), format)
+    return Documented(title or format or name, text, {name: schema}, names, (), list(dict.fromkeys(limits)), format)
 
 
 def _head(module: ModuleType) -> tuple[str, str]:

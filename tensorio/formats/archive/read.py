@@ -21,7 +21,7 @@ _LONGEST_HEADER = 1 << 18
 UNREADABLE = "is encrypted, or compressed by another method than deflate, bzip2 or LZMA"
 
 
-class Member:
+class Archived:
     """A file in an archive. Its header lies at `offset` of the whole file, and the next thing at `stop`."""
 
     __slots__ = ("entry", "index", "name", "offset", "packed", "record", "start", "stop", "stored_size")
@@ -42,7 +42,7 @@ class Member:
         """Where its contents start. Like `packed.data`, it is set once the archive has found out."""
         self.packed = Packed(b"", method, entry["crc"], size)
         self.record: Any = None
-        """A value of the schema's `Member`, once the archive has been located."""
+        """A value of the schema's `Archived`, once the archive has been located."""
         is_too_large = method == pkzip.DEFLATED and size > pkzip.MAX_RATIO * stored_size
         if (size != stored_size if method == pkzip.STORED else is_too_large) and self.is_readable:
             cause = f"is {size:,}, which {stored_size:,} bytes in the archive cannot give"
@@ -84,7 +84,7 @@ def _zip64_extra() -> bytes:
     return pkzip.extras.extra_of(pkzip.extras.zip64_record([0, 0]))
 
 
-def predicted_starts(members: Sequence[Member], alignment: int) -> list[int] | None:
+def predicted_starts(members: Sequence[Archived], alignment: int) -> list[int] | None:
     """Where the contents start if each member ends where the next thing starts, which the directory alone tells.
 
     None unless that leaves every header an `extra` that writers are known for: the entry's, a zip64 record, or just
@@ -118,9 +118,9 @@ class Archive:
         self._may_be_cut = may_be_cut or reader.header_only
         self.reader = reader
         self.file = reader.entry if file is None else file
-        self.members: list[Member] = []
+        self.members: list[Archived] = []
         """In the directory's order."""
-        self.in_order: list[Member] = []
+        self.in_order: list[Archived] = []
         """In the order of the file."""
         self.is_cut = False
         """Whether there is no directory, and `members` are those before the cut."""
@@ -168,7 +168,7 @@ class Archive:
         )
         for index, record in enumerate(records):
             try:
-                member = Member({**record, **(record["descriptor"] or {}), "offset": record["start"]}, start)
+                member = Archived({**record, **(record["descriptor"] or {}), "offset": record["start"]}, start)
             except fields.Malformed as error:
                 raise self.reader.source.error(
                     str(error), self.file, start + record["start"], f"members[{index}]"
@@ -193,7 +193,7 @@ class Archive:
         self.origin = self.stop - totals["directory_offset"]
         try:
             for entry in file["directory"]:
-                self.members.append(Member(entry, self.origin))
+                self.members.append(Archived(entry, self.origin))
         except fields.Malformed as error:
             raise self._fault(("directory", len(self.members), error.field or "extra"), str(error)) from None
         self._put_in_order(start)
@@ -285,7 +285,7 @@ class Archive:
         for member, start in zip(self.members, starts, strict=True):
             member.start, member.packed.data = start, file.data[start : start + member.stored_size]
 
-    def contents(self, member: Member) -> fields.Data:
+    def contents(self, member: Archived) -> fields.Data:
         """A member's bytes before compression, checked. Those of a stored one are still the file's own."""
         try:
             if not member.is_readable:
@@ -297,7 +297,7 @@ class Archive:
             raise self.error(member, error) from None
         return self.reader.source.read(self.file)[member.start : member.start + member.stored_size]
 
-    def error(self, member: Member, error: fields.Malformed | FormatError, offset: int | None = None) -> FormatError:
+    def error(self, member: Archived, error: fields.Malformed | FormatError, offset: int | None = None) -> FormatError:
         """An error within a member, whose offset counts from the start of its contents."""
         if isinstance(error, FormatError) and error.file:  # it has its place in the file already
             if error.kind not in ("truncated", "malformed", "surplus-bytes") or error.offset is None:
@@ -312,7 +312,7 @@ class Archive:
             cause, self.file, offset, member.name, kind=kind, missing=int(kind == "truncated")
         )
 
-    def explained(self, member: Member, error: fields.Malformed | FormatError) -> FormatError:
+    def explained(self, member: Archived, error: fields.Malformed | FormatError) -> FormatError:
         """As `error`, or else the damage that explains it."""
         if error.kind != "checksum" and member.is_readable and not self.is_cut:
             try:

@@ -7,12 +7,12 @@ from contextlib import suppress
 
 from tensorio.compiler import compile
 from tensorio.errors import Finding, FormatError
-from tensorio.formats.archive.read import Archive, Member, name_of
+from tensorio.formats.archive.read import Archive, Archived, name_of
 from tensorio.schemas import fields
 from tensorio.schemas import zip as pkzip
 
 
-def findings(archive: Archive, unchecked: Iterable[Member]) -> Iterator[Finding]:
+def findings(archive: Archive, unchecked: Iterable[Archived]) -> Iterator[Finding]:
     """The members that no reader sees, and wrong CRCs among the `unchecked`."""
     label = archive.reader.source.label(archive.file)
     for name, offset in unlisted(archive):

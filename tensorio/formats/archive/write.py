@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tensorio.adapter.format import build
 from tensorio.codecs.zipped import Packed
 from tensorio.errors import Error
-from tensorio.formats.archive.read import Archive, Member, sizes
+from tensorio.formats.archive.read import Archive, Archived, sizes
 from tensorio.schemas import fields
 from tensorio.schemas import zip as pkzip
 
@@ -27,10 +27,10 @@ class Item(NamedTuple):
 
     name: str
     packed: Packed
-    old: Member | None = None
+    old: Archived | None = None
 
     @classmethod
-    def of(cls, member: Member) -> Item:
+    def of(cls, member: Archived) -> Item:
         """A member as it is."""
         return cls(member.name, member.packed, member)
 

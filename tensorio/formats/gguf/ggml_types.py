@@ -61,7 +61,7 @@ def codec_of(name: str | int, orders: Orders = _LITTLE) -> Codec:
         order = "|"
     if order is None:
         return ggml.Opaque(name, order, _AMBIGUOUS)
-    kind = ggml.Quantized if name in KERNELS else ggml.GridQuantized
+    kind = ggml.BlockCodec if name in KERNELS else ggml.GridQuantized
     return kind(name, order, type.values, block.newbyteorder() if order == ">" else block)
 
 

@@ -17,7 +17,7 @@ Entry: TypeAlias = dict[str, Any]
 
 StoredArray: TypeAlias = dict[str, Any]
 """A value of `gguf.ValueArray`."""
-Value: TypeAlias = "str | float | codecs.Array | Items"
+Value: TypeAlias = "str | float | codecs.Array | LazyArray"
 """What the user gets for an entry, or for an element."""
 
 ARCHITECTURE = "general.architecture"
@@ -28,7 +28,7 @@ _INFERRED = {bool: ["bool"], int: ["uint32", "int32", "int64", "uint64"], float:
 _INFERRED_IN_ARRAYS = {**_INFERRED, int: ["int32", "uint32", "int64", "uint64"]}
 
 
-class Items(Sequence["Value"]):
+class LazyArray(Sequence["Value"]):
     """A read-only array of strings or of arrays. An element is decoded when it is read."""
 
     def __init__(self, array: StoredArray, order: str) -> None:
@@ -54,14 +54,14 @@ class Items(Sequence["Value"]):
         """The elements as plain Python values, at every depth."""
         return [element.tolist() if hasattr(element, "tolist") else element for element in self]
 
-    def __add__(self, other: list[object] | Items) -> list[object]:
-        return [*self, *other] if isinstance(other, list | Items) else NotImplemented
+    def __add__(self, other: list[object] | LazyArray) -> list[object]:
+        return [*self, *other] if isinstance(other, list | LazyArray) else NotImplemented
 
     def __radd__(self, other: list[object]) -> list[object]:
         return [*other, *self] if isinstance(other, list) else NotImplemented
 
     def __eq__(self, other: object) -> bool:
-        return self.tolist() == (other.tolist() if isinstance(other, Items) else other)
+        return self.tolist() == (other.tolist() if isinstance(other, LazyArray) else other)
 
     def __reduce__(self) -> tuple[object, ...]:
         return list, (list(self),)
@@ -116,7 +116,7 @@ def _value(type: str, value: Any, order: str) -> Any:
 
 def _array_value(array: StoredArray, order: str) -> Value:
     if array["type"] in ("string", "array"):
-        return Items(array, order)
+        return LazyArray(array, order)
     return np.frombuffer(fields.joined(array["elements"]).toreadonly(), _dtype(array["type"], order))
 
 
@@ -160,11 +160,11 @@ def _array(value: Any, order: str, old: StoredArray | None, depth: int) -> Store
     if depth > gguf.MAX_NESTING:
         raise ValueError(f"arrays are nested deeper than the limit of {gguf.MAX_NESTING}")
     elements: Any
-    known = value.array if isinstance(value, Items) else old or {}
+    known = value.array if isinstance(value, LazyArray) else old or {}
     type = known.get("type", "")
     if isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind not in "OSUT":
         type, elements = _stated(value.dtype), value
-    elif isinstance(value, Items) and type == "string":
+    elif isinstance(value, LazyArray) and type == "string":
         elements = known["elements"]
     elif not len(value):
         type = type or "string"

@@ -59,7 +59,7 @@ def _retyped(entries: list[Entry], order: str, actions: list[str]) -> list[Entry
     for entry, needed in rules.mistyped(entries):
         key, type = entry["key"], needed.removeprefix("array of ")
         value = metadata.values_of([entry], order)[key]
-        if isinstance(value, metadata.Items) or (entry["type"] == "array") != (type != needed):
+        if isinstance(value, metadata.LazyArray) or (entry["type"] == "array") != (type != needed):
             continue
         with suppress(Error, ValueError):
             number = float(value) if isinstance(value, str) else value

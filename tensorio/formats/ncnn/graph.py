@@ -7,7 +7,7 @@ from typing import Any
 from tensorio.adapter import graph as facts
 from tensorio.adapter.graph import AFTER_FIRST, Graph, Operator, OperatorKind, Parameter
 from tensorio.formats.ncnn.layers import Layer, is_binary
-from tensorio.formats.ncnn.plan import Step
+from tensorio.formats.ncnn.plan import Stage
 from tensorio.formats.ncnn.read import Ncnn
 from tensorio.schemas import ncnn
 from tensorio.tensor import Role
@@ -50,7 +50,7 @@ def _attributes(layer: Layer) -> dict[str, Any]:
     return {known[id].name: value for id, value in layer.params.items() if id in known}
 
 
-def _kind(layer: Layer, step: Step) -> OperatorKind:
+def _kind(layer: Layer, step: Stage) -> OperatorKind:
     if layer.type == "BinaryOp":
         return _BINARY_OPS.get(layer.params.get(0, 0), facts.UNKNOWN)
     kind = _KINDS.get(layer.type, facts.UNKNOWN)
@@ -64,7 +64,7 @@ def _kind(layer: Layer, step: Step) -> OperatorKind:
     return kind._replace(parameters=parameters, settings=settings)
 
 
-def _parameter(blob: ncnn.notation.Blob, step: Step) -> Parameter:
+def _parameter(blob: ncnn.notation.Blob, step: Stage) -> Parameter:
     """A packed weight has its role only once it is unpacked."""
     role = role_of(blob, step) if blob.role and not blob.columns else None
     if role and "bias" in blob.member:
@@ -89,7 +89,7 @@ def described(parsed: Ncnn) -> dict[str, Any]:
     }
 
 
-def role_of(blob: ncnn.notation.Blob, step: Step) -> Role:
+def role_of(blob: ncnn.notation.Blob, step: Stage) -> Role:
     kind, *axes = blob.role.split()
     return Role(kind, tuple(axes), step.value(blob.groups), blob.gates)
 

@@ -25,7 +25,7 @@ class BadLayer(fields.Malformed):
         self.index = index
 
 
-class Step(NamedTuple):
+class Stage(NamedTuple):
     """A layer's type with its params applied. Layers that are alike share one."""
 
     type: str
@@ -42,7 +42,7 @@ class Planned(NamedTuple):
     """One layer of a plan."""
 
     name: str
-    step: Step
+    step: Stage
     tensors: dict[str, str]
     """The name of each member's tensor."""
 
@@ -65,17 +65,17 @@ class Plan:
     def __init__(self, layers: Iterable[tuple[str, str, bytes | _Pairs]], layouts: Layouts) -> None:
         """Each layer is its type, its name, and its params: as a text graph spells them, or as ids with values."""
         self.layouts = layouts
-        self.steps: list[tuple[str, Step]] = []
+        self.steps: list[tuple[str, Stage]] = []
         """Each layer's name and step."""
         reader = ncnn.params.PairParser()
-        known: dict[tuple[str, object], Step] = {}
+        known: dict[tuple[str, object], Stage] = {}
         for type, name, spelled in layers:
             step = known.get((type, spelled))
             if step is None:
                 try:
                     params = dict(reader.pairs(spelled) if isinstance(spelled, bytes) else spelled)
                     layout = layouts.get(type)
-                    step = known[type, spelled] = Step(type, layout, params, layout.slots(params) if layout else [])
+                    step = known[type, spelled] = Stage(type, layout, params, layout.slots(params) if layout else [])
                 except fields.Malformed as error:
                     raise BadLayer(f"layer {name!r} ({type}): {error}", len(self.steps)) from None
             self.steps.append((name, step))

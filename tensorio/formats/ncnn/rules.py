@@ -27,7 +27,7 @@ _LEFTOVER = re.compile(
 )
 
 
-class _Fault(NamedTuple):
+class _Flaw(NamedTuple):
     message: str
     path: fields.Path
     kind: str = "runtime-rule"
@@ -50,22 +50,22 @@ def findings(parsed: Ncnn) -> Iterator[Finding]:
         yield from _values(parsed)
 
 
-def _header(parsed: Ncnn, layers: Sequence[Layer]) -> Iterator[_Fault]:
+def _header(parsed: Ncnn, layers: Sequence[Layer]) -> Iterator[_Flaw]:
     file = parsed.container
     if not is_binary(file):
         if file["lead"].strip():
-            yield _Fault("ncnn refuses a graph that starts with a UTF-8 byte order mark; save it without", ("lead",))
+            yield _Flaw("ncnn refuses a graph that starts with a UTF-8 byte order mark; save it without", ("lead",))
         if file["layer_count"] != len(layers):
             message = f"the layer count is {file['layer_count']:,}, but the graph has {len(layers):,} layers"
-            yield _Fault(message, ("layer_count",), "wrong-count")
+            yield _Flaw(message, ("layer_count",), "wrong-count")
         elif ncnn.text.starts_with_layer(file["rest"]):
             message = f"the layer count is {len(layers):,}, but more layers follow, which ncnn leaves out"
-            yield _Fault(message, ("layer_count",), "wrong-count")
+            yield _Flaw(message, ("layer_count",), "wrong-count")
         if parsed.plan.old_spelling:
-            yield _Fault("current releases of ncnn refuse a float with a suffix, such as 2.f", ("layers",))
+            yield _Flaw("current releases of ncnn refuse a float with a suffix, such as 2.f", ("layers",))
     if (needed := edges_needed(parsed.container, layers)) > file["edge_count"]:
         message = f"the edge count is {file['edge_count']:,}, but the layers name {needed:,} edges"
-        yield _Fault(message, ("edge_count",), "wrong-count")
+        yield _Flaw(message, ("edge_count",), "wrong-count")
 
 
 def edges_needed(file: Record, layers: Sequence[Layer]) -> int:
@@ -75,7 +75,7 @@ def edges_needed(file: Record, layers: Sequence[Layer]) -> int:
     return numbered_edges(layers)[1]
 
 
-def _types(parsed: Ncnn) -> Iterator[_Fault]:
+def _types(parsed: Ncnn) -> Iterator[_Flaw]:
     """One fault for each type that ncnn lacks, at its first layer. Notes come last."""
     first = {step.type: index for index, (_, step) in reversed(list(enumerate(parsed.plan.steps)))}
     spellings = {type.lower(): type for type in ncnn.types.TYPES}
@@ -94,11 +94,11 @@ def _types(parsed: Ncnn) -> Iterator[_Fault]:
             advice = "and that is no index of a custom type; the graph is damaged, or is for a newer ncnn"
         else:
             advice, is_note = "so the application must register it as a custom layer", True
-        faults.append(_Fault(f"{lacks}, {advice}", ("layers", index, "type"), "unknown-layer", is_note))
+        faults.append(_Flaw(f"{lacks}, {advice}", ("layers", index, "type"), "unknown-layer", is_note))
     return iter(sorted(faults, key=lambda fault: fault.is_note))
 
 
-def _dangling(parsed: Ncnn, layers: Sequence[Layer]) -> Iterator[_Fault]:
+def _dangling(parsed: Ncnn, layers: Sequence[Layer]) -> Iterator[_Flaw]:
     has_inputs = any(layer.type == "Input" for layer in layers)
     first_reads: dict[str, int] = {}
     for operator, slot in parsed.graph.dangling(in_order=True):
@@ -109,10 +109,10 @@ def _dangling(parsed: Ncnn, layers: Sequence[Layer]) -> Iterator[_Fault]:
         is_fed = not has_inputs and index == 0
         advice = "the application must set it" if is_fed else "ncnn cannot run it; correct the edge's name"
         message = f"layer {layers[index].name!r} reads the edge {edge!r}, which no layer before it writes, so {advice}"
-        yield _Fault(message, ("layers", index, "edges"), "dangling-edge", is_fed)
+        yield _Flaw(message, ("layers", index, "edges"), "dangling-edge", is_fed)
 
 
-def _shared_edges(layers: Sequence[Layer]) -> Iterator[_Fault]:
+def _shared_edges(layers: Sequence[Layer]) -> Iterator[_Flaw]:
     """Only the first is noted."""
     consumers: dict[str, Layer] = {}
     for index, layer in enumerate(layers):
@@ -122,11 +122,11 @@ def _shared_edges(layers: Sequence[Layer]) -> Iterator[_Fault]:
                     f"layers {consumers[edge].name!r} and {layer.name!r} both read the edge {edge!r}. In its default "
                     "light mode ncnn frees an edge after one use, and may crash if both run; put a Split between"
                 )
-                yield _Fault(message, ("layers", index, "edges"), is_note=True)
+                yield _Flaw(message, ("layers", index, "edges"), is_note=True)
                 return
 
 
-def _params(layers: Sequence[Layer], parsed: Ncnn) -> Iterator[_Fault]:
+def _params(layers: Sequence[Layer], parsed: Ncnn) -> Iterator[_Flaw]:
     verdicts: dict[tuple[int, int, int], str | None] = {}
     for index, (layer, (_, step)) in enumerate(zip(layers, parsed.plan.steps, strict=True)):
         if layer.type in ncnn.types.INDEXES and step.layout is ncnn.LAYOUTS.get(layer.type):
@@ -134,7 +134,7 @@ def _params(layers: Sequence[Layer], parsed: Ncnn) -> Iterator[_Fault]:
             if form not in verdicts:
                 verdicts[form] = _refusal(layer, is_binary(parsed.container))
             if cause := verdicts[form]:
-                yield _Fault(f"ncnn refuses layer {layer.name!r} ({layer.type}): {cause}", ("layers", index, "params"))
+                yield _Flaw(f"ncnn refuses layer {layer.name!r} ({layer.type}): {cause}", ("layers", index, "params"))
 
 
 def _refusal(layer: Layer, is_binary: bool) -> str | None:

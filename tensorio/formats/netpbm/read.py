@@ -14,7 +14,7 @@ from tensorio.codecs.strided import BottomUp
 from tensorio.schemas import netpbm
 from tensorio.tensor import Tensor
 
-_RASTERS = {"P1": rasters.Digits, "P2": rasters.Numbers, "P3": rasters.Numbers, "P4": rasters.BitRows}
+_RASTERS = {"P1": rasters.Digits, "P2": rasters.DecimalSamples, "P3": rasters.DecimalSamples, "P4": rasters.BitRows}
 
 
 def read(reader: Reader) -> Parsed:

@@ -9,7 +9,7 @@ from tensorio.adapter.reader import Reader, Reading
 from tensorio.codecs import Array, Codec, zipped
 from tensorio.compiler import compile
 from tensorio.errors import FormatError
-from tensorio.formats.archive.read import UNREADABLE, Archive, Member
+from tensorio.formats.archive.read import UNREADABLE, Archive, Archived
 from tensorio.formats.npy.read import codec_of
 from tensorio.schemas import fields, npy, npz
 from tensorio.schemas import zip as pkzip
@@ -30,7 +30,7 @@ class Head(NamedTuple):
     """Of the bytes before the data."""
 
 
-class _Pickled(Codec):
+class _ObjectArray(Codec):
     """An object array is listed and kept, so that its neighbours can be used, but is never read."""
 
     name = "pickle"
@@ -43,16 +43,16 @@ class _Pickled(Codec):
 class Npz(Parsed):
     """A tensor's `site` is its member."""
 
-    def __init__(self, archive: Archive, tensors: list[Tensor], heads: dict[Member, Head]) -> None:
+    def __init__(self, archive: Archive, tensors: list[Tensor], heads: dict[Archived, Head]) -> None:
         super().__init__(archive.container, tensors)
         self.archive = archive
         self.heads = heads
 
-    def others(self) -> list[Member]:
+    def others(self) -> list[Archived]:
         """The members that are no tensors."""
         return [member for member in self.archive.members if member not in self.heads]
 
-    def hidden(self) -> set[Member]:
+    def hidden(self) -> set[Archived]:
         """The members that a later one of the same name hides."""
         last = {_key_of(member): member for member in self.archive.members}
         return set(self.archive.members).difference(last.values())
@@ -66,7 +66,7 @@ def read(reader: Reader) -> Npz:
     size = max([len(reader.source.data), *(m.start + m.stored_size for m in archive.members[-1:])])
     file = reader.storage(None, 0, size)
     tensors: list[Tensor] = []
-    heads: dict[Member, Head] = {}
+    heads: dict[Archived, Head] = {}
     for member in {_key_of(member): member for member in archive.members}.values():  # numpy gives the last of a name
         try:
             if (head := _head_of(reader, member)) is None:
@@ -82,14 +82,14 @@ def read(reader: Reader) -> Npz:
     return Npz(archive, tensors, heads)
 
 
-def _key_of(member: Member) -> str:
+def _key_of(member: Archived) -> str:
     return member.name.removesuffix(npz.SUFFIX)
 
 
-def _tensor(reader: Reader, file: Storage, member: Member, head: Head) -> Tensor:
+def _tensor(reader: Reader, file: Storage, member: Archived, head: Head) -> Tensor:
     _, shape, codec, skip, needed, head_crc = head
     packed, name = member.packed, _key_of(member)
-    if type(codec) is _Pickled:
+    if type(codec) is _ObjectArray:
         return Tensor(name, shape, codec, file, member.start, member.stored_size, member)
     if needed != (room := packed.size - skip):
         if needed < room and reader.strict:
@@ -106,7 +106,7 @@ def _tensor(reader: Reader, file: Storage, member: Member, head: Head) -> Tensor
     return Tensor(name, shape, codec, file, member.start + skip, needed, member)
 
 
-def _head_of(reader: Reader, member: Member) -> Head | None:
+def _head_of(reader: Reader, member: Archived) -> Head | None:
     """None if a member is no .npy file."""
     if not member.is_readable:
         if member.name.endswith(npz.SUFFIX):
@@ -128,5 +128,5 @@ def _head_of(reader: Reader, member: Member) -> Head | None:
         reader.readings.append(
             Reading(npy.Preamble, [reader.entry], {}, member.start, member.start + skip, member.path)
         )
-    codec = _Pickled() if npy.element_type(header["descr"]).hasobject else codec_of(header)
+    codec = _ObjectArray() if npy.element_type(header["descr"]).hasobject else codec_of(header)
     return Head(preamble, header["shape"], codec, skip, npy.data_size(header), zipped.crc32(start[:skip]))

@@ -8,7 +8,7 @@ from tensorio.adapter.casting import with_dtype
 from tensorio.adapter.format import build
 from tensorio.adapter.parsed import Changes
 from tensorio.codecs import zipped
-from tensorio.formats.archive.read import Member
+from tensorio.formats.archive.read import Archived
 from tensorio.formats.archive.write import Item, laid_out, rewritten
 from tensorio.formats.npy.write import file_of, refuse_metadata
 from tensorio.formats.npz.options import WriteOptions
@@ -32,7 +32,7 @@ def _edited(tensors: list[Tensor], restructured: bool, base: Npz, compress: bool
     all_compressed = bool(base.heads) and all(member.packed.method != pkzip.STORED for member in base.heads)
     files: dict[Tensor, tuple[fields.Payload, bool]] = {}
     for tensor in tensors:
-        old: Member | None = tensor.site
+        old: Archived | None = tensor.site
         compressed = old.packed.method != pkzip.STORED if old else all_compressed
         deflate = compressed if compress is None else compress
         if old is None or tensor not in as_read:
@@ -55,5 +55,5 @@ def _edited(tensors: list[Tensor], restructured: bool, base: Npz, compress: bool
 
 def _name(tensor: Tensor) -> str:
     """A member that was read without the suffix stays so."""
-    old: Member | None = tensor.site
+    old: Archived | None = tensor.site
     return old.name if old and old.name == tensor.name else tensor.name + npz.SUFFIX

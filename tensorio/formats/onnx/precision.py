@@ -29,7 +29,7 @@ _LEAST_VALUES = 256
 """A smaller tensor would save little more than its `Cast` takes."""
 
 
-class _Change(NamedTuple):
+class _WeightChange(NamedTuple):
     """How a weight is to be stored, and the dtype in which the graph computes with it."""
 
     stored: Tensor
@@ -62,7 +62,7 @@ def recast(parsed: Onnx, tensors: list[Tensor], options: WriteOptions) -> tuple[
         )
     named, spared = {tensor.name: tensor for tensor in tensors}, casting.kept(tensors, options)
     asked = [] if options.dtype is None else castable(parsed, dtype)
-    changes = {name: _Change(named[name].encoded(codecs.storage(dtype))) for name in asked if name not in spared}
+    changes = {name: _WeightChange(named[name].encoded(codecs.storage(dtype))) for name in asked if name not in spared}
     if options.dequantize:
         changes |= _dequantized(parsed, tensors, spared, dtype)
     changes |= _quantized(parsed, tensors, options)
@@ -73,7 +73,7 @@ def recast(parsed: Onnx, tensors: list[Tensor], options: WriteOptions) -> tuple[
     return model, [(parsed.named[name], new) for name, new in named.items() if parsed.named[name] is not new]
 
 
-def _dequantized(parsed: Onnx, tensors: list[Tensor], spared: Collection[str], dtype: str) -> dict[str, _Change]:
+def _dequantized(parsed: Onnx, tensors: list[Tensor], spared: Collection[str], dtype: str) -> dict[str, _WeightChange]:
     """The floats for each quantized weight. Only `DequantizeLinear` can do without the integers."""
     graph, scaled, dense, found = parsed.graph, scales.scales(parsed.graph), _dense_values(parsed), {}
     if scaled and any(parsed.named[tensor.name] is not tensor for tensor in tensors):
@@ -89,11 +89,11 @@ def _dequantized(parsed: Onnx, tensors: list[Tensor], spared: Collection[str], d
             raise needs_integers("onnx")
         stored = scaled[name].values.encoded(codecs.storage(dtype if computed == "float32" else computed))
         stored.site = graph.tensors[name].site
-        found[name] = _Change(stored, computed)
+        found[name] = _WeightChange(stored, computed)
     return found
 
 
-def _quantized(parsed: Onnx, tensors: list[Tensor], options: WriteOptions) -> dict[str, _Change]:
+def _quantized(parsed: Onnx, tensors: list[Tensor], options: WriteOptions) -> dict[str, _WeightChange]:
     dense = _dense_values(parsed)
 
     def computes_in(tensor: Tensor) -> str | None:
@@ -101,7 +101,7 @@ def _quantized(parsed: Onnx, tensors: list[Tensor], options: WriteOptions) -> di
         return dtype if tensor.name in dense and dtype in ("float32", "float16") else None
 
     plan = quantizing.planned(parsed.graph, tensors, options, QUANTIZATIONS, computes_in)
-    return {name: _Change(it.codes, it.scales.codec.dtype_name, it) for name, it in plan.items()}
+    return {name: _WeightChange(it.codes, it.scales.codec.dtype_name, it) for name, it in plan.items()}
 
 
 def _is_widened(parsed: Onnx, tensor: Tensor) -> bool:
@@ -118,7 +118,7 @@ def _require_cast(model: protobuf.Record, dtype: str, version: int) -> None:
         raise Error(f"a Cast from {dtype} needs operator set {_FIRST_OPSET[dtype]}, and this model {has}")
 
 
-def _first_opset(change: _Change) -> int:
+def _first_opset(change: _WeightChange) -> int:
     """Of a `DequantizeLinear` with such scales: for channels, in float16, or for blocks."""
     if change.quantized is None:
         return 0
@@ -141,7 +141,7 @@ class _Rewiring:
         """The decoders that no longer read their scales."""
         self._gone: set[Value | None] = set()
 
-    def apply(self, changes: dict[str, _Change]) -> None:
+    def apply(self, changes: dict[str, _WeightChange]) -> None:
         parsed, values = self._parsed, _dense_values(self._parsed)
         if "training_info" in self._model:
             raise Error("the precision of a model with training steps cannot be changed, as they write to its weights")
@@ -185,7 +185,7 @@ class _Rewiring:
         indexes = [self._scopes.enclosing(consumer, value.scope).index for consumer, _ in self._uses(value)]
         self._added[value.scope][min(indexes, default=len(self._records[value.scope].node))].append(node)
 
-    def _decoder(self, value: Value, change: _Change) -> dict[str, Any]:
+    def _decoder(self, value: Value, change: _WeightChange) -> dict[str, Any]:
         """The fields of the node that decodes a weight. Its scales are added to the model."""
         if change.quantized is None:
             return {
@@ -204,12 +204,12 @@ class _Rewiring:
         attributes = [opsets.integer("axis", axis), *([opsets.integer("block_size", block)] if block else [])]
         return {"input": [value.name, name], "op_type": "DequantizeLinear", "attribute": attributes}
 
-    def _add_decoder(self, value: Value, change: _Change) -> None:
+    def _add_decoder(self, value: Value, change: _WeightChange) -> None:
         name = self._new_name(f"{value.name}_{change.computed}")
         self._add_at_first_use(value, self._decoder(value, change) | {"output": [name]})
         self._rename_uses(value, name)
 
-    def _replace_decoders(self, value: Value, change: _Change) -> None:
+    def _replace_decoders(self, value: Value, change: _WeightChange) -> None:
         decoder = self._decoder(value, change)
         for node, _ in self._uses(value):
             self._replaced.add(node)

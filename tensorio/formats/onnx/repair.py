@@ -5,7 +5,7 @@ from __future__ import annotations
 from tensorio.adapter import padding
 from tensorio.adapter.format import Repaired
 from tensorio.formats.onnx import external, graph
-from tensorio.formats.onnx.moving import Layout
+from tensorio.formats.onnx.moving import ExternalOptions
 from tensorio.formats.onnx.read import Onnx
 from tensorio.formats.onnx.write import Save
 from tensorio.schemas import onnx, protobuf
@@ -22,7 +22,7 @@ def repaired(name: str, parsed: Onnx) -> Repaired:
     stranded = [tensor for tensor in graph.needed_for_shapes(parsed.graph) if tensor.site in links] if links else []
     if stranded:
         actions.append(f"moved small tensors, such as {stranded[0].name!r}, from external data into the model")
-    saved = save.laid_out(Layout()) if stranded else save.in_place(keep_names=name == parsed.files[0])
+    saved = save.laid_out(ExternalOptions()) if stranded else save.in_place(keep_names=name == parsed.files[0])
     return Repaired(saved.files, list(dict.fromkeys(actions)))
 
 

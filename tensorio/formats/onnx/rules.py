@@ -44,7 +44,7 @@ def findings(parsed: Onnx) -> Iterator[Finding]:
     if cut := lacking_opsets(source, parsed.as_read):
         yield Finding.of(cut)
         return
-    rules = _Rules(parsed)
+    rules = _Checker(parsed)
     yield from rules.versions()
     yield from islice(rules.graph_faults(), _MOST)
     yield from islice(rules.external_faults(), _MOST)
@@ -73,7 +73,7 @@ def _misread_by_unity(parsed: Onnx) -> Iterator[external.Link]:
             yield link
 
 
-class _Rules:
+class _Checker:
     def __init__(self, parsed: Onnx) -> None:
         self._parsed = parsed
         self._model = parsed.as_read

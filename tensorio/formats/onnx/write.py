@@ -12,7 +12,7 @@ from tensorio.adapter.parsed import Changes
 from tensorio.codecs import Array, sparse
 from tensorio.errors import BuildError, Error
 from tensorio.formats.onnx import external, graph, precision
-from tensorio.formats.onnx.moving import Edits, Layout, Mover, Saved
+from tensorio.formats.onnx.moving import Edits, ExternalOptions, Mover, Saved
 from tensorio.formats.onnx.options import WriteOptions
 from tensorio.formats.onnx.read import Onnx, SparseSite, parts_of, sparse_tensor
 from tensorio.schemas import fields, onnx, protobuf
@@ -43,7 +43,7 @@ def _holding(old: Tensor, array: Array) -> Tensor:
 def write(name: str, changes: Changes, base: Onnx | None, options: WriteOptions) -> Files:
     if base is None:
         raise needs_graph("onnx")
-    layout = Layout.of(options)
+    layout = ExternalOptions.of(options)
     if options.dtype is not None or options.dequantize or options.quantize:
         return _recast(name, changes, base, options, layout).files
     if layout:
@@ -51,7 +51,7 @@ def write(name: str, changes: Changes, base: Onnx | None, options: WriteOptions)
     return as_it_stands(name, changes, base).files
 
 
-def _recast(name: str, changes: Changes, base: Onnx, options: WriteOptions, layout: Layout | None) -> Saved:
+def _recast(name: str, changes: Changes, base: Onnx, options: WriteOptions, layout: ExternalOptions | None) -> Saved:
     if is_container_changed(base):
         raise Error("changes to `container` cannot be saved along with a change of dtype; save them first")
     model, edits = precision.recast(base, changes.tensors, options)
@@ -98,13 +98,13 @@ class Save:
         parts = [part for part in self._parts() if part.site in linked] if linked else []
         parts += [part for old, _ in self._edits for part in parts_of(old)]
         saved = self._moved(parts, lambda mover: mover.in_place(self._name, keep_names, compact))
-        return saved if len(saved.files[self._name]) <= onnx.MAX_FILE_BYTES else self.laid_out(Layout())
+        return saved if len(saved.files[self._name]) <= onnx.MAX_FILE_BYTES else self.laid_out(ExternalOptions())
 
-    def laid_out(self, wished: Layout) -> Saved:
+    def laid_out(self, wished: ExternalOptions) -> Saved:
         """Move the values as a layout says, and further out if the entry would be too large."""
         is_container_changed(self._base)
         # With the usual threshold these are too small to leave anyway.
-        is_low = wished.threshold < Layout().threshold
+        is_low = wished.threshold < ExternalOptions().threshold
         wished = wished._replace(staying=frozenset(graph.needed_for_shapes(self._base.graph) if is_low else ()))
         for must in (False,) if wished.external == "inline" else (False, True):
             saved = self._moved(self._parts(), partial(Mover.laid_out, name=self._name, layout=wished, must=must))

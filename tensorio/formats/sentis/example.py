@@ -17,7 +17,7 @@ drawn = flatbuffers.drawn
 _NO_CONSTANT = {"constant_buffer_idx": None, "storage_offset": None}
 
 
-class _Graph:
+class _Chain:
     """Each constant is combined with the result so far."""
 
     def __init__(self, draw: fields.Draw, chunks: int) -> None:
@@ -89,7 +89,7 @@ class _Graph:
 def example(draw: fields.Draw) -> Example:
     draw.variant("entry", [".sentis"])
     version = draw.variant("version", list(sentis.RELEASES)[::-1])
-    graph = _Graph(draw, draw.variant("chunks", [1, 1, 2, 3]))
+    graph = _Chain(draw, draw.variant("chunks", [1, 1, 2, 3]))
     first = last = graph.result()
     for _ in range(draw.count(least=int(draw.integer(0, 7) < 7))):
         last = graph.step(last)

@@ -40,7 +40,7 @@ class Layer(NamedTuple):
     is_decoder: bool
 
 
-class Site(NamedTuple):
+class ValueId(NamedTuple):
     """Which value a constant is and, if it is quantized, what its integers stand for."""
 
     number: int
@@ -87,7 +87,7 @@ def read(reader: Reader) -> Sentis:
         forms = _forms(reader, plan, chunks, len(root["segments"]))
         graph = _layers(plan, {index: form[1].dtype_name for index, form in forms.items()})
         names, sites = _names(plan, graph), _quantized_sites(plan, graph)
-    tensors = [Tensor(names.get(i, f"constant_{i}"), *form, sites.get(i) or Site(i)) for i, form in forms.items()]
+    tensors = [Tensor(names.get(i, f"constant_{i}"), *form, sites.get(i) or ValueId(i)) for i, form in forms.items()]
     if not reader.header_only:
         refuse_expansion(source, sum(tensor.nbytes for tensor in tensors))
     return Sentis(container, tensors, description, graph)
@@ -180,10 +180,10 @@ def argument(plan: flatbuffers.Record, call: flatbuffers.Record, number: int, ki
     return value["value"]
 
 
-def _quantized_sites(plan: flatbuffers.Record, graph: list[Layer]) -> dict[int, Site]:
-    stated: dict[int, set[Site]] = defaultdict(set)
+def _quantized_sites(plan: flatbuffers.Record, graph: list[Layer]) -> dict[int, ValueId]:
+    stated: dict[int, set[ValueId]] = defaultdict(set)
     for layer in graph:
         if layer.is_decoder and layer.type == layers.DEQUANTIZE:
             scale, zero_point = argument(plan, layer.call, 0, sentis.Float), argument(plan, layer.call, 1, sentis.Int)
-            stated[layer.weights[0]].add(Site(layer.weights[0], scale, zero_point % 256))  # the loader takes a byte
+            stated[layer.weights[0]].add(ValueId(layer.weights[0], scale, zero_point % 256))  # the loader takes a byte
     return {index: sites.pop() for index, sites in stated.items() if len(sites) == 1}

@@ -6,11 +6,11 @@ import numpy as np
 
 from tensorio.adapter.format import Scaled
 from tensorio.codecs.linear import Linear
-from tensorio.formats.sentis.read import Sentis, Site
+from tensorio.formats.sentis.read import Sentis, ValueId
 from tensorio.tensor import Tensor
 
 
-def linear_of(site: Site) -> Linear:
+def linear_of(site: ValueId) -> Linear:
     return Linear(np.array(site.scale, np.float32), np.array(site.zero_point))
 
 

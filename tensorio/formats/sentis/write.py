@@ -17,7 +17,7 @@ from tensorio.codecs import Array
 from tensorio.errors import CastError, Error
 from tensorio.formats.flatbuffer_files import float_casts
 from tensorio.formats.sentis import precision
-from tensorio.formats.sentis.read import Sentis, Site
+from tensorio.formats.sentis.read import Sentis, ValueId
 from tensorio.formats.sentis.scales import linear_of
 from tensorio.schemas import fields, flatbuffers, sentis
 from tensorio.tensor import Tensor
@@ -38,13 +38,13 @@ def stored(tensor: Tensor, old: Tensor) -> Tensor:
     return new
 
 
-def _requantized(values: Array, old: Tensor) -> tuple[Array, Site]:
+def _requantized(values: Array, old: Tensor) -> tuple[Array, ValueId]:
     """The codes span the values and zero, which one of them stands for exactly."""
     if not np.isfinite(values).all():
         raise CastError(f"tensor {old.name!r} is quantized, so it cannot hold NaN or infinity")
     low, high = float(values.min(initial=0)), float(values.max(initial=0))
     scale = float(np.float32(max((high - low) / _LAST_CODE, float(np.finfo(np.float32).tiny))))
-    site = Site(old.site.number, scale, round(-low / scale))
+    site = ValueId(old.site.number, scale, round(-low / scale))
     codes = np.rint(values.astype(np.float64) / scale) + site.zero_point
     return np.clip(codes, 0, _LAST_CODE).astype(old.dtype), site
 

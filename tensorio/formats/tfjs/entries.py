@@ -17,7 +17,7 @@ Entry: TypeAlias = dict[str, Any]
 """An item of a group's `weights`."""
 
 
-class _Strings(Codec):
+class _StringCodec(Codec):
     name = "length-prefixed"
     dtype_name = "object"
 
@@ -41,7 +41,7 @@ class _Halves(Codec):
         return half.widen(np.ndarray(shape, np.float16, raw))
 
 
-STRINGS, HALVES = _Strings(), _Halves()
+STRINGS, HALVES = _StringCodec(), _Halves()
 UNQUANTIZED = {name: STRINGS if name == "string" else codecs.plain(name) for name in tfjs.DTYPES}
 
 

@@ -12,7 +12,7 @@ from tensorio.adapter.names import unique_names
 from tensorio.codecs import Array
 from tensorio.formats.tfjs import shards
 from tensorio.formats.tfjs.entries import STRINGS, Entry, codec_of
-from tensorio.formats.tfjs.groups import Group
+from tensorio.formats.tfjs.groups import ShardSet
 from tensorio.schemas import fields, tfjs
 from tensorio.tensor import Storage, Tensor
 
@@ -38,7 +38,7 @@ def example(draw: fields.Draw) -> Example:
     total = sum(tensor.nbytes for tensor in tensors)
     is_sharded = draw.variant("storage", ["whole", "sharded"]) == "sharded"
     shard_size = draw.integer(total // _MOST_SHARDS + 1, total + 8) if is_sharded else None
-    listed, files = shards.sharded(name, [Group(group | {"paths": []}) for group in manifest], tensors, shard_size)
+    listed, files = shards.sharded(name, [ShardSet(group | {"paths": []}) for group in manifest], tensors, shard_size)
     document = tfjs.FileText.spelled(draw, listed if keys is None else keys | {tfjs.MANIFEST: listed})
     files = {name: build(tfjs.File, {"document": document}), **files}
     names = unique_names([tensor.name for tensor in tensors])

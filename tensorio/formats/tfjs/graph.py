@@ -53,7 +53,7 @@ _PARAMETERS |= {"embeddings": "table", "alpha": "slope"}
 """By the last step of a Keras weight's name."""
 
 
-class Node(NamedTuple):
+class GraphDefNode(NamedTuple):
     name: str
     op: str
     inputs: list[str]
@@ -65,14 +65,14 @@ def is_graph(topology: object) -> TypeGuard[Config]:
     return isinstance(topology, dict) and isinstance(topology.get("node"), list)
 
 
-def nodes_of(topology: Config) -> Iterator[Node]:
+def nodes_of(topology: Config) -> Iterator[GraphDefNode]:
     """Whatever in the topology is no node is passed over."""
     for node in topology["node"]:
         match node:
             case {"op": str(op)}:
                 given = node["input"] if isinstance(node.get("input"), list) else []
                 inputs = [str(name).removesuffix(":0") for name in given]
-                yield Node(str(node.get("name", "")), op, inputs, node.get("attr"))
+                yield GraphDefNode(str(node.get("name", "")), op, inputs, node.get("attr"))
 
 
 def graph(topology: object, tensors: Mapping[str, Tensor]) -> Graph:

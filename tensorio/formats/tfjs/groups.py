@@ -18,7 +18,7 @@ from tensorio.tensor import Storage, Tensor
 
 
 @dataclass
-class Group:
+class ShardSet:
     stated: dict[str, Any]
     """Its object in the manifest."""
     files: list[str] = field(default_factory=list)
@@ -36,7 +36,7 @@ class Group:
         listed: list[Entry] = self.stated["weights"]
         return listed
 
-    def without_surplus(self) -> Group:
+    def without_surplus(self) -> ShardSet:
         return replace(self, surplus=b"", copies=1)
 
     def codecs(self, reader: Reader, file: str | None = None) -> list[Codec]:
@@ -50,7 +50,7 @@ class Group:
         return found
 
 
-def read(reader: Reader, group: Group, codecs: list[Codec], is_last: bool) -> list[Tensor]:
+def read(reader: Reader, group: ShardSet, codecs: list[Codec], is_last: bool) -> list[Tensor]:
     """A group's tensors. Sets what `group` says of its shards. `is_last` tells that no later group has any."""
     source, files = reader.source, group.files
     sizes = [tfjs.stored_size(entry) for entry in group.entries]
@@ -79,7 +79,7 @@ def read(reader: Reader, group: Group, codecs: list[Codec], is_last: bool) -> li
     return _tensors(group, codecs, sizes, shards or [reader.storage(None, 0, 0)])
 
 
-def _tensors(group: Group, codecs: list[Codec], sizes: list[int], shards: list[Storage]) -> list[Tensor]:
+def _tensors(group: ShardSet, codecs: list[Codec], sizes: list[int], shards: list[Storage]) -> list[Tensor]:
     """A tensor is a window on its shard. One that goes on into the next has a storage of its own."""
     bounds = [0, *accumulate(shard.size for shard in shards)]
     tensors, position = [], 0
@@ -101,7 +101,7 @@ def _straddling(shards: list[Storage], start: int, size: int) -> Storage:
     return Storage(whole[start : start + size], shards[0].file, start)
 
 
-def _unread_tensors(reader: Reader, group: Group, codecs: list[Codec], sizes: list[int]) -> list[Tensor]:
+def _unread_tensors(reader: Reader, group: ShardSet, codecs: list[Codec], sizes: list[int]) -> list[Tensor]:
     """For shards that are missing or cut. If a whole shard's size is known, tensors before any strings are placed."""
     source, files, total = reader.source, group.files, sum(sizes)
     whole = max((len(source.read(file)) for file in files if file in source), default=0)
@@ -117,7 +117,7 @@ def _unread_tensors(reader: Reader, group: Group, codecs: list[Codec], sizes: li
     return tensors
 
 
-def _too_short(reader: Reader, group: Group, least_sizes: list[int], error: FormatError) -> FormatError:
+def _too_short(reader: Reader, group: ShardSet, least_sizes: list[int], error: FormatError) -> FormatError:
     first = int(re.findall(r"\d+", error.field or "0")[0])
     missing = error.missing + sum(least_sizes[first + 1 :])
     at_least = "at least " if any(entry["dtype"] == "string" for entry in group.entries[first:]) else ""
@@ -127,13 +127,13 @@ def _too_short(reader: Reader, group: Group, least_sizes: list[int], error: Form
     return fault
 
 
-def too_long(reader: Reader, group: Group) -> FormatError:
+def too_long(reader: Reader, group: ShardSet) -> FormatError:
     fault = _misfit(reader, group, sum(group.sizes) - len(group.surplus), f"{len(group.surplus):,} bytes too long")
     fault.field, fault.kind = "surplus", "surplus-bytes"
     return fault
 
 
-def _misfit(reader: Reader, group: Group, needed: int, amount: str, lost: str = "") -> FormatError:
+def _misfit(reader: Reader, group: ShardSet, needed: int, amount: str, lost: str = "") -> FormatError:
     files, sizes, found = group.files, group.sizes, sum(group.sizes)
     shard, sentence = misfits.evidence(files, sizes, needed)
     cause = f"group {group.number + 1} is {amount}: its shards hold {found:,} bytes and its tensors take {needed:,}"

@@ -36,7 +36,7 @@ _KEEP_CHANNELS = re.compile(
 )
 
 
-class Layer(NamedTuple):
+class KerasLayer(NamedTuple):
     name: str
     kind: str
     config: Config
@@ -46,10 +46,10 @@ class Layer(NamedTuple):
     """The object that holds `class_name` and `config`."""
 
 
-class Slot(NamedTuple):
+class Need(NamedTuple):
     """A weight that a layer needs."""
 
-    layer: Layer
+    layer: KerasLayer
     role: Role | None
     shape: Sequence[object] | None
     """A dimension is None if the topology does not plainly state it, and the whole shape if not even the rank."""
@@ -70,9 +70,9 @@ def listed_in(model: object) -> list[object] | None:
     return None
 
 
-def layers_of(model: Config, inputs: Sequence[str] = (), depth: int = 0) -> list[Layer]:
+def layers_of(model: Config, inputs: Sequence[str] = (), depth: int = 0) -> list[KerasLayer]:
     """The layers in the order that they are listed, those of nested models included. Anything else is passed over."""
-    found: list[Layer] = []
+    found: list[KerasLayer] = []
     for item in listed_in(model) or ():
         match item:
             case dict({"class_name": str(kind), "config": dict() | list() as config}) as stated:
@@ -84,7 +84,7 @@ def layers_of(model: Config, inputs: Sequence[str] = (), depth: int = 0) -> list
                 if depth < _MOST_NESTED and (inner := layers_of(stated, read, depth + 1)):
                     found += inner
                     read = [name for name, _ in references(config.get("output_layers"))] or [inner[-1].name]
-                found.append(Layer(str(config.get("name", "")), kind, config, read, stated))
+                found.append(KerasLayer(str(config.get("name", "")), kind, config, read, stated))
     return found
 
 
@@ -101,20 +101,20 @@ def references(nodes: object) -> Iterator[tuple[str, int]]:
                 pending += reversed(members.values())
 
 
-def slots_of(layers: list[Layer]) -> Iterator[tuple[str, Slot]]:
+def slots_of(layers: list[KerasLayer]) -> Iterator[tuple[str, Need]]:
     """The weights of the layers that `has_known_weights`, under the names that TensorFlow.js looks for."""
     channels: dict[str, object] = {}
     for layer in layers:
         given = _input_channels(layer, channels)
         for scope, kind, config in _parts(layer):
             for part, (role, shape) in (_weights(kind, config, given) or {}).items():
-                yield f"{scope}/{part}", Slot(layer, role, shape)
+                yield f"{scope}/{part}", Need(layer, role, shape)
         is_kept = _KEEP_CHANNELS.fullmatch(layer.kind) or layer.kind in MODELS
         produced = layer.config.get("units", layer.config.get("filters")) if _weights(*layer[1:3], None) else None
         channels[layer.name] = (given if is_kept else produced) if _channels_last(layer.config) else None
 
 
-def has_known_weights(layer: Layer) -> bool:
+def has_known_weights(layer: KerasLayer) -> bool:
     return all(_weights(kind, config, None) is not None for _, kind, config in _parts(layer))
 
 
@@ -122,7 +122,7 @@ def _channels_last(config: Config) -> bool:
     return config.get("data_format") != "channels_first"
 
 
-def _input_channels(layer: Layer, channels: dict[str, object]) -> object:
+def _input_channels(layer: KerasLayer, channels: dict[str, object]) -> object:
     """The size of the last axis of a layer's input, if that follows from the layers before it."""
     if not _channels_last(layer.config):
         return None
@@ -132,7 +132,7 @@ def _input_channels(layer: Layer, channels: dict[str, object]) -> object:
     return channels.get(layer.inputs[0]) if len(layer.inputs) == 1 else None
 
 
-def _parts(layer: Layer) -> list[tuple[str, str, Config]]:
+def _parts(layer: KerasLayer) -> list[tuple[str, str, Config]]:
     """The scope, class and configuration of what holds a layer's weights: the layer itself, or what it wraps."""
     match layer.kind, layer.config.get("layer", layer.config.get("cell")):
         case "Bidirectional", {"class_name": str(kind), "config": {"name": str(name)} as config}:
@@ -186,7 +186,7 @@ def _kernels(variant: str, rank: int, config: Config, channels: object) -> Weigh
     return {"kernel": (CONV[rank], [*window, channels, out])}
 
 
-def owners(layers: list[Layer], weights: Collection[str]) -> dict[str, tuple[str, Slot]]:
+def owners(layers: list[KerasLayer], weights: Collection[str]) -> dict[str, tuple[str, Need]]:
     """The slot that each weight is meant for, and its name, where the weight's own name tells of exactly one.
 
     Keras may put the names of models before the layer's, and that of a cell or a wrapped layer after it.

@@ -12,7 +12,7 @@ from tensorio.files import paths
 from tensorio.files.source import Source
 from tensorio.formats.tfjs import groups, local_storage, misfits
 from tensorio.formats.tfjs.entries import Entry
-from tensorio.formats.tfjs.groups import Group
+from tensorio.formats.tfjs.groups import ShardSet
 from tensorio.formats.tfjs.options import ReadOptions
 from tensorio.schemas import fields, tfjs
 from tensorio.tensor import Storage, Tensor
@@ -30,7 +30,7 @@ class Tfjs(Parsed):
     def __init__(
         self,
         container: Fields,
-        groups: list[Group],
+        groups: list[ShardSet],
         tensors: list[Tensor],
         files: Iterable[str] = (),
         items: dict[str, Fields] | None = None,
@@ -95,7 +95,7 @@ def read(reader: Reader, options: ReadOptions) -> Tfjs:
 
 def _read_manifest(reader: Reader, container: Fields, manifest: list[Fields], path: fields.Path) -> Tfjs:
     listed: dict[str, None] = {reader.entry: None}
-    found: list[Group] = []
+    found: list[ShardSet] = []
     for number, stated in enumerate(manifest):
         files = [paths.normal(name) for name in stated["paths"]]
         for index, file in enumerate(files):
@@ -104,7 +104,7 @@ def _read_manifest(reader: Reader, container: Fields, manifest: list[Fields], pa
             listed[file] = None
         if reader.strict and not reader.header_only and (cause := misfits.disorder(files)):
             raise reader.fault((*path, number, "paths"), f"group {number + 1} {cause}", kind="shard-order")
-        found.append(Group(stated, files, number, (*path, number, "weights")))
+        found.append(ShardSet(stated, files, number, (*path, number, "weights")))
     reader.source.expect(list(listed)[1:])
     last = next((group for group in reversed(found) if group.files), None)
     tensors = [tensor for group in found for tensor in groups.read(reader, group, group.codecs(reader), group is last)]
@@ -124,12 +124,12 @@ def _read_store(reader: Reader, container: Fields, name: str | None) -> Tfjs:
     return Tfjs(container, [group], tensors, items=items, prefix=prefix)
 
 
-def _read_items(reader: Reader, file: str) -> tuple[dict[str, Fields], Group, list[Tensor]]:
+def _read_items(reader: Reader, file: str) -> tuple[dict[str, Fields], ShardSet, list[Tensor]]:
     """What each item of local storage parses to, the one group, and its tensors, which are said to lie in `file`."""
     needed = ["weight_specs"] if reader.header_only else ["weight_specs", "weight_data"]
     present = [item for item in tfjs.STORAGE_ITEMS if item in reader.source]
     items = {item: reader.parse(tfjs.STORAGE_ITEMS[item], item) for item in dict.fromkeys([*needed, *present])}
-    group = Group({"weights": items["weight_specs"]["document"].value}, ["weight_data"], 0, ("document",))
+    group = ShardSet({"weights": items["weight_specs"]["document"].value}, ["weight_data"], 0, ("document",))
     data = items["weight_data"]["data"] if "weight_data" in items else b""
     decoded = Reader(Source({"weight_data": data}), reader.strict, reader.header_only)
     tensors = groups.read(decoded, group, group.codecs(reader, "weight_specs"), is_last=True)

@@ -123,7 +123,7 @@ def _listed_inputs(node: object) -> object:
     return node
 
 
-def _rename_weights(listed: list[layers.Layer], weights: list[Entry]) -> int:
+def _rename_weights(listed: list[layers.KerasLayer], weights: list[Entry]) -> int:
     """Rename the weights that TensorFlow.js finds no layer for, where their names tell of one that has no other."""
     slots = dict(layers.slots_of(listed))
     meant = {weight: name for weight, (name, _) in layers.owners(listed, [entry["name"] for entry in weights]).items()}

@@ -11,8 +11,8 @@ from typing import NamedTuple, TypeGuard
 from tensorio.errors import Finding, Note
 from tensorio.formats.tfjs import entries, graph, layers, misfits, shards
 from tensorio.formats.tfjs.entries import Entry
-from tensorio.formats.tfjs.groups import Group
-from tensorio.formats.tfjs.layers import Config, Layer, Slot
+from tensorio.formats.tfjs.groups import ShardSet
+from tensorio.formats.tfjs.layers import Config, KerasLayer, Need
 from tensorio.formats.tfjs.read import Tfjs
 
 _KIND = "runtime-rule"
@@ -41,7 +41,7 @@ _AS_GRAPH = "Export the model as a graph model"
 _KERAS_3 = "as Keras 3 writes it. Export with tf_keras, or as a graph model"
 
 
-class _Fault(NamedTuple):
+class _Breach(NamedTuple):
     cause: str
     tensor: str | None = None
     is_certain: bool = True
@@ -68,18 +68,18 @@ def findings(parsed: Tfjs) -> Iterator[Finding]:
             yield _repetition(parsed, group)
 
 
-def _entry_faults(parsed: Tfjs) -> Iterator[_Fault]:
+def _entry_faults(parsed: Tfjs) -> Iterator[_Breach]:
     listed = parsed.entries
     for entry in filter(entries.is_foreign, listed):  # which only `strict=False` has let through
-        yield _Fault(str(entries.refusal(entry)), entry["name"])
+        yield _Breach(str(entries.refusal(entry)), entry["name"])
     for name, count in Counter(entry["name"] for entry in listed).items():
         if count > 1:
-            yield _Fault(
+            yield _Breach(
                 f"{count} tensors are named {name!r}, and TensorFlow.js keeps the last", name, is_certain=False
             )
 
 
-def _topology_faults(parsed: Tfjs) -> Iterator[_Fault]:
+def _topology_faults(parsed: Tfjs) -> Iterator[_Breach]:
     topology = parsed.topology
     if graph.is_graph(topology):
         yield from _graph_faults(topology, {entry["name"] for entry in parsed.entries})
@@ -88,24 +88,24 @@ def _topology_faults(parsed: Tfjs) -> Iterator[_Fault]:
         yield from _keras_faults(model, parsed.entries, str(version))
     elif topology is not None:
         cause = "the topology lists neither layers nor nodes, so only the weights can be loaded"
-        yield _Fault(cause, is_certain=False)
+        yield _Breach(cause, is_certain=False)
 
 
-def _graph_faults(topology: Config, weights: set[str]) -> Iterator[_Fault]:
+def _graph_faults(topology: Config, weights: set[str]) -> Iterator[_Breach]:
     if topology.get("versions") is None:
-        yield _Fault("the topology has no 'versions', which TensorFlow.js needs. Add it as an empty object")
+        yield _Breach("the topology has no 'versions', which TensorFlow.js needs. Add it as an empty object")
     nodes = list(graph.nodes_of(topology))
     ops = {node.name: node.op for node in nodes}
     consumers = {given.removeprefix("^").partition(":")[0]: node.name for node in nodes for given in node.inputs}
     for name, consumer in consumers.items():
         if name not in ops:
-            yield _Fault(f"node {consumer!r} reads {name!r}, which the graph does not have. Export the model again")
+            yield _Breach(f"node {consumer!r} reads {name!r}, which the graph does not have. Export the model again")
         elif ops[name] == "Const" and name not in weights:
             cause = f"node {consumer!r} reads the constant {name!r}, which the manifest lacks"
-            yield _Fault(f"{cause}. Check that topology and weights are of one export", name)
+            yield _Breach(f"{cause}. Check that topology and weights are of one export", name)
 
 
-def _repetition(parsed: Tfjs, group: Group) -> Finding:
+def _repetition(parsed: Tfjs, group: ShardSet) -> Finding:
     """Opening has compared only the ends of the copies."""
     source = parsed.reader.source
     file = source.label(group.files[-1])
@@ -116,14 +116,14 @@ def _repetition(parsed: Tfjs, group: Group) -> Finding:
     return Note("repeated-weights", f"{cause}. They load; `tensorio repair` writes a copy with them once", file)
 
 
-def _keras_faults(model: Config, entries: list[Entry], keras_version: str) -> Iterator[_Fault]:
+def _keras_faults(model: Config, entries: list[Entry], keras_version: str) -> Iterator[_Breach]:
     """What `tf.loadLayersModel` refuses or misreads in a topology, and in the weights that it is given for one."""
     listed = layers.layers_of(model)
     for layer in listed:
         for cause, is_certain in _layer_faults(layer, layer.kind, layer.config, keras_version.startswith("3.")):
-            yield _Fault(f"layer {layer.name!r} {cause}", is_certain=is_certain)
+            yield _Breach(f"layer {layer.name!r} {cause}", is_certain=is_certain)
     for stated in (model, *(layer.stated for layer in listed if layer.kind in layers.MODELS)):
-        yield from map(_Fault, _wiring_faults(stated))
+        yield from map(_Breach, _wiring_faults(stated))
     if entries:  # without any, the layers get random weights, as for training
         yield from _weight_faults(listed, of_the_model(entries))
 
@@ -132,7 +132,7 @@ def of_the_model(entries: list[Entry]) -> list[Entry]:
     return [entry for entry in entries if entry.get("group") != "optimizer"]
 
 
-def _layer_faults(layer: Layer, kind: str, config: Config, is_keras_3: bool) -> Iterator[tuple[str, bool]]:
+def _layer_faults(layer: KerasLayer, kind: str, config: Config, is_keras_3: bool) -> Iterator[tuple[str, bool]]:
     module = str(layer.stated.get("module"))
     if module.startswith("keras.src.ops") and kind in _LAYERS and config is layer.config:
         yield f"is an operation of `keras.ops`, which TensorFlow.js takes for the layer {kind}. {_AS_GRAPH}", True
@@ -242,20 +242,20 @@ def _is_layer(stated: object) -> TypeGuard[Config]:
     return False
 
 
-def slot_name(name: str, slots: dict[str, Slot]) -> str:
+def slot_name(name: str, slots: dict[str, Need]) -> str:
     """The name under which TensorFlow.js looks a weight up: its own, or else that less its last step but one."""
     steps = name.split("/")
     return name if name in slots else "/".join([*steps[:-2], steps[-1]])
 
 
-def _weight_faults(listed: list[Layer], entries: list[Entry]) -> Iterator[_Fault]:
+def _weight_faults(listed: list[KerasLayer], entries: list[Entry]) -> Iterator[_Breach]:
     named = list(layers.slots_of(listed))
     slots = dict(named)
     if entries and re.match(r"\d", entries[0]["name"].rpartition("/")[2]):
         return  # such weights are matched by their order within each layer
     for name, count in Counter(name for name, _ in named).items():
         if count > 1:
-            yield _Fault(
+            yield _Breach(
                 f"{count} layers have a weight {name!r}, which TensorFlow.js refuses. Give them distinct names"
             )
     # A class that we do not know may have any weights.
@@ -269,24 +269,24 @@ def _weight_faults(listed: list[Layer], entries: list[Entry]) -> Iterator[_Fault
     if strays:
         cause = f"TensorFlow.js finds no layer for the {_listing('tensor', strays)}"
         wanted = f", and no tensor for the {_listing('weight', list(unset))}" if unset else ""
-        yield _Fault(
+        yield _Breach(
             f"{cause}{wanted}. Check that topology and weights are of one export", strays[0], not unknown or bool(unset)
         )
     elif unset:
         cause = f"the manifest lacks the {_listing('weight', list(unset))}, which TensorFlow.js needs"
-        yield _Fault(f"{cause}. Export the model again", next(iter(unset)))
+        yield _Breach(f"{cause}. Export the model again", next(iter(unset)))
 
 
-def _misfits(entry: Entry, slot: Slot) -> Iterator[_Fault]:
+def _misfits(entry: Entry, slot: Need) -> Iterator[_Breach]:
     name, shape, needed = entry["name"], entry["shape"], slot.shape
     if entry["dtype"] in ("int32", "bool", "complex64", "string"):
-        yield _Fault(f"tensor {name!r} is {entry['dtype']}, but layer {slot.layer.name!r} needs float32", name)
+        yield _Breach(f"tensor {name!r} is {entry['dtype']}, but layer {slot.layer.name!r} needs float32", name)
     if needed is None:
         return
     if len(shape) != len(needed) or any(type(b) is int and a != b for a, b in zip(shape, needed, strict=True)):
         spelled = ", ".join(str(size) if type(size) is int else "?" for size in needed)
         cause = f"tensor {name!r} has the shape {shape}, but layer {slot.layer.name!r} needs [{spelled}]"
-        yield _Fault(f"{cause}. Check that topology and weights are of one export", name)
+        yield _Breach(f"{cause}. Check that topology and weights are of one export", name)
 
 
 def _listing(noun: str, names: list[str]) -> str:

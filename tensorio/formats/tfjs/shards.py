@@ -12,7 +12,7 @@ from tensorio.adapter.format import build
 from tensorio.errors import Error
 from tensorio.files import paths
 from tensorio.formats.tfjs.entries import STRINGS, Entry, entry_of
-from tensorio.formats.tfjs.groups import Group
+from tensorio.formats.tfjs.groups import ShardSet
 from tensorio.schemas import fields, tfjs
 from tensorio.tensor import Tensor
 
@@ -29,7 +29,7 @@ def laid_out(tensors: list[Tensor], surplus: fields.Payload = b"") -> tuple[list
 
 
 def sharded(
-    entry: str, groups: list[Group], tensors: list[Tensor], shard_size: int | None, foreign: Collection[str] = ()
+    entry: str, groups: list[ShardSet], tensors: list[Tensor], shard_size: int | None, foreign: Collection[str] = ()
 ) -> tuple[list[dict[str, object]], dict[str, fields.Payload]]:
     """A manifest and its shards. Tensors go into the groups that they came from, new ones into the last.
 
@@ -70,7 +70,7 @@ def first_misread(sizes: list[int], tensors: list[Tensor]) -> Tensor | None:
     return None
 
 
-def _members(groups: list[Group], tensors: list[Tensor]) -> list[list[Tensor]]:
+def _members(groups: list[ShardSet], tensors: list[Tensor]) -> list[list[Tensor]]:
     if len(groups) == 1:
         return [tensors]
     homes = {id(entry): number for number, group in enumerate(groups) for entry in group.entries}
@@ -80,7 +80,7 @@ def _members(groups: list[Group], tensors: list[Tensor]) -> list[list[Tensor]]:
     return members
 
 
-def _shard_sizes(group: Group, total: int, shard_size: int | None) -> list[int]:
+def _shard_sizes(group: ShardSet, total: int, shard_size: int | None) -> list[int]:
     if shard_size is None and total == sum(group.sizes):
         return group.sizes
     if shard_size is None:

@@ -8,7 +8,7 @@ from tensorio.adapter.format import Files, build
 from tensorio.adapter.parsed import Changes
 from tensorio.errors import Error
 from tensorio.formats.tfjs import encoding, local_storage, shards
-from tensorio.formats.tfjs.groups import Group
+from tensorio.formats.tfjs.groups import ShardSet
 from tensorio.formats.tfjs.options import WriteOptions
 from tensorio.formats.tfjs.read import MODEL_KEYS, Fields, Tfjs
 from tensorio.schemas import fields, tfjs
@@ -19,7 +19,7 @@ def write(name: str, changes: Changes, base: Tfjs | None, options: WriteOptions)
     spared = casting.kept(changes.tensors, options)
     if base is None:
         tensors = encoding.stored(casting.with_dtype(changes.tensors, options), options.quantize, spared=spared)
-        manifest, files = shards.sharded(name, [Group({"paths": []})], tensors, options.shard_size)
+        manifest, files = shards.sharded(name, [ShardSet({"paths": []})], tensors, options.shard_size)
         bare = not changes.metadata and _names_manifest(name)
         return {name: _built(manifest if bare else {**changes.metadata, tfjs.MANIFEST: manifest}), **files}
     default = _quantization_for(options.dtype) or ("none" if options.dequantize else None)
@@ -43,7 +43,7 @@ def rewritten(
     name: str,
     base: Tfjs,
     keys: Fields,
-    groups: list[Group],
+    groups: list[ShardSet],
     tensors: list[Tensor],
     shard_size: int | None,
     foreign: set[str],
@@ -63,15 +63,15 @@ def rewritten(
     return {name: _built(tfjs.Document(root, old.text)), **files}
 
 
-def surplus_of(groups: list[Group]) -> fields.Rope:
+def surplus_of(groups: list[ShardSet]) -> fields.Rope:
     return fields.Rope(group.surplus for group in groups)
 
 
-def _merged(groups: list[Group]) -> Group:
+def _merged(groups: list[ShardSet]) -> ShardSet:
     """One group, not yet cut, with the keys of all. A lone group's shards may keep their names."""
     others = {key: value for group in groups for key, value in group.stated.items() if key != "paths"}
     listed = groups[0].stated.get("paths", []) if len(groups) == 1 else []
-    return Group({"paths": listed, **others}, surplus=surplus_of(groups))
+    return ShardSet({"paths": listed, **others}, surplus=surplus_of(groups))
 
 
 def _as_local_storage(name: str, base: Tfjs, items: dict[str, bytes]) -> Files:

@@ -92,7 +92,7 @@ class Part(FlatBuffer):
         return {(tensor.site.subgraph, tensor.site.number): tensor.renamed(tensor.name) for tensor in tensors(self)}
 
 
-class Site(NamedTuple):
+class ConstantSite(NamedTuple):
     """Which tensor of which subgraph a constant is."""
 
     part: Part
@@ -156,7 +156,7 @@ def _subgraph_tensors(part: Part, subgraph: int, storage: Storage) -> Iterator[T
         codec, size = _stored_form(table, size, part.reader.strict)
         if codec and 0 not in table["shape"]:
             name = part.prefix + (table["name"] or unnamed(subgraph, index))
-            yield Tensor(name, table["shape"], codec, holder, start, size, Site(part, subgraph, index))
+            yield Tensor(name, table["shape"], codec, holder, start, size, ConstantSite(part, subgraph, index))
 
 
 def _stored_form(table: flatbuffers.Record, size: int, strict: bool) -> tuple[Codec | None, int]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tensorio.adapter import placing
 from tensorio.adapter.format import build
 from tensorio.errors import Error
-from tensorio.formats.tflite.constants import Part, Site, starts_with_archive
+from tensorio.formats.tflite.constants import ConstantSite, Part, starts_with_archive
 from tensorio.schemas import fields, flatbuffers, tflite
 
 _ALIGNMENT = 16
@@ -33,7 +33,7 @@ class Draft:
         self._outside: dict[int, fields.Payload] = {}
         """New bytes for buffers that follow the FlatBuffer, by the buffer's index."""
 
-    def table(self, site: Site) -> flatbuffers.Record:
+    def table(self, site: ConstantSite) -> flatbuffers.Record:
         """The table of a constant that was read."""
         try:
             table = self.root["subgraphs"][site.subgraph]["tensors"][site.number]
@@ -43,7 +43,7 @@ class Draft:
             raise Error("changes to `container` that move tensors cannot be saved along with edits of tensors")
         return table
 
-    def replace(self, payloads: list[tuple[Site, fields.Payload]]) -> None:
+    def replace(self, payloads: list[tuple[ConstantSite, fields.Payload]]) -> None:
         """Give constants new bytes. Those that share a buffer go on sharing it only if their bytes stay equal."""
         by_buffer: dict[int, list[tuple[flatbuffers.Values, fields.Payload]]] = defaultdict(list)
         for site, payload in payloads:

@@ -87,7 +87,7 @@ _CUSTOM_KIND = OperatorKind(exact=EVERY_SLOT)
 """A custom operator may need a constant, as the detectors' post-processing does its anchors."""
 
 
-class Place(NamedTuple):
+class OperatorSite(NamedTuple):
     """The `site` of an operator."""
 
     part: Part
@@ -102,14 +102,14 @@ def type_of(code: flatbuffers.Record) -> str:
     return f"{CUSTOM}:{code['custom_code']}" if name == CUSTOM else name
 
 
-def types_in(part: Part) -> Iterator[tuple[str, Place]]:
+def types_in(part: Part) -> Iterator[tuple[str, OperatorSite]]:
     """The type of each operator of every subgraph, in order."""
     types = [type_of(code) for code in part.root["operator_codes"]]
     for number, subgraph in enumerate(part.root["subgraphs"]):
         for table in subgraph["operators"]:
             if table["opcode_index"] >= len(types):
                 raise table.fault("opcode_index", f"is {table['opcode_index']:,}, but there are {len(types):,} codes")
-            yield types[table["opcode_index"]], Place(part, number, table)
+            yield types[table["opcode_index"]], OperatorSite(part, number, table)
 
 
 def graph(parsed: TFLite, parts: Sequence[Part]) -> Graph:

@@ -7,7 +7,7 @@ from typing import Any
 
 from tensorio.formats.tflite import graph
 from tensorio.formats.tflite.constants import Part, unnamed
-from tensorio.formats.tflite.read import Bundle, TFLite
+from tensorio.formats.tflite.read import TaskBundle, TFLite
 from tensorio.schemas import flatbuffers, tflite
 
 _LONGEST_TEXT = 256
@@ -17,7 +17,7 @@ def describe(parsed: TFLite) -> dict[str, Any]:
     return _item(parsed.whole)
 
 
-def _item(item: Part | Bundle) -> dict[str, Any]:
+def _item(item: Part | TaskBundle) -> dict[str, Any]:
     members = item.archive.members if item.archive else []
     if isinstance(item, Part):
         return _described(item) | {"associated_files": [member.name for member in members]}

@@ -17,7 +17,7 @@ from tensorio.adapter.quantizing import Quantized
 from tensorio.errors import Error
 from tensorio.formats.flatbuffer_files import float_castable, float_casts, has_private_decoders
 from tensorio.formats.tflite import scales
-from tensorio.formats.tflite.constants import Site, unnamed
+from tensorio.formats.tflite.constants import ConstantSite, unnamed
 from tensorio.formats.tflite.draft import Draft
 from tensorio.formats.tflite.options import QUANTIZATIONS, WriteOptions
 from tensorio.formats.tflite.read import TFLite
@@ -98,7 +98,7 @@ def _is_hybrid(use: Use) -> bool:
         return all(0 <= index < len(tensors) and tensors[index]["type"] == _FLOAT32 for index in table["outputs"])
 
 
-def rewire(draft: Draft, changes: list[tuple[Site, Change]]) -> None:
+def rewire(draft: Draft, changes: list[tuple[ConstantSite, Change]]) -> None:
     """Give constants their new type, and their consumers float32."""
     by_subgraph: dict[int, dict[int, str]] = defaultdict(dict)
     for site, (stored, quantized) in changes:

@@ -13,7 +13,7 @@ from tensorio.adapter.reader import Reader
 from tensorio.errors import FormatError
 from tensorio.formats import SUFFIXES
 from tensorio.formats.archive import read as archives
-from tensorio.formats.archive.read import Archive, Member
+from tensorio.formats.archive.read import Archive, Archived
 from tensorio.formats.flatbuffer_files import refuse_expansion
 from tensorio.formats.tflite import constants
 from tensorio.formats.tflite.constants import Part
@@ -30,23 +30,23 @@ _READ_WHOLE = 1 << 20
 """Tables lie scattered among the weights, and one read of so many bytes takes less time than a read for each."""
 
 
-class Bundle(NamedTuple):
+class TaskBundle(NamedTuple):
     """A ZIP archive, and those of its members that are models or bundles."""
 
     archive: Archive
-    models: dict[Member, Part | Bundle]
+    models: dict[Archived, Part | TaskBundle]
 
 
-def parts_of(item: Part | Bundle) -> list[Part]:
+def parts_of(item: Part | TaskBundle) -> list[Part]:
     return [item] if isinstance(item, Part) else [part for inner in item.models.values() for part in parts_of(inner)]
 
 
 class TFLite(Parsed):
-    def __init__(self, tensors: Sequence[Tensor], whole: Part | Bundle) -> None:
+    def __init__(self, tensors: Sequence[Tensor], whole: Part | TaskBundle) -> None:
         super().__init__(whole.container if isinstance(whole, Part) else whole.archive.container, tensors)
         self.whole = whole
         self.parts = parts_of(whole)
-        if isinstance(whole, Bundle):
+        if isinstance(whole, TaskBundle):
             self.schema = schemas.zip.File
 
     @cached_property
@@ -108,9 +108,9 @@ def _appended(reader: Reader, start: int, stop: int | None) -> Archive | None:
     return archive
 
 
-def _bundle(reader: Reader, start: int, stop: int | None, within: fields.Path, prefix: str) -> Bundle:
+def _bundle(reader: Reader, start: int, stop: int | None, within: fields.Path, prefix: str) -> TaskBundle:
     archive = archives.read(reader, None, start, stop)
-    models: dict[Member, Part | Bundle] = {}
+    models: dict[Archived, Part | TaskBundle] = {}
     for member in archive.members:
         is_stored = member.is_readable and member.packed.method == schemas.zip.STORED
         if not is_stored and member.name.lower().endswith(SUFFIXES["tflite"]):
@@ -125,4 +125,4 @@ def _bundle(reader: Reader, start: int, stop: int | None, within: fields.Path, p
                 cause = f"is a bundle within more than the limit of {tflite.MAX_NESTING} others"
                 raise archive.error(member, fields.Malformed(cause))
             models[member] = _bundle(reader, *place)
-    return Bundle(archive, models)
+    return TaskBundle(archive, models)

@@ -11,7 +11,7 @@ from tensorio.formats.archive import rules as archives
 from tensorio.formats.archive.read import read as read_archive
 from tensorio.formats.tflite import graph
 from tensorio.formats.tflite.constants import Part, slice_of, starts_with_archive
-from tensorio.formats.tflite.read import Bundle, TFLite
+from tensorio.formats.tflite.read import TaskBundle, TFLite
 from tensorio.formats.tflite.scales import BLOCKWISE, MULTI_AXIS, scale_counts, scheme_of
 from tensorio.schemas import flatbuffers, tflite
 from tensorio.schemas import zip as pkzip
@@ -97,10 +97,10 @@ def findings(parsed: TFLite) -> Iterator[Finding]:
             yield from _trailing(part, survey.end)
 
 
-def _archive_findings(item: Part | Bundle) -> Iterator[Finding]:
+def _archive_findings(item: Part | TaskBundle) -> Iterator[Finding]:
     if item.archive:
         yield from archives.findings(item.archive, item.archive.members)
-    for inner in item.models.values() if isinstance(item, Bundle) else ():
+    for inner in item.models.values() if isinstance(item, TaskBundle) else ():
         yield from _archive_findings(inner)
 
 

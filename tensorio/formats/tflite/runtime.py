@@ -7,11 +7,11 @@ from typing import Any
 from tensorio.adapter.runtime import Port, Runtime
 from tensorio.errors import Error
 from tensorio.formats.tflite import driver, metadata
-from tensorio.formats.tflite.read import Bundle, TFLite
+from tensorio.formats.tflite.read import TaskBundle, TFLite
 
 
 def runtime(parsed: TFLite) -> Runtime:
-    if isinstance(parsed.whole, Bundle):
+    if isinstance(parsed.whole, TaskBundle):
         raise Error("LiteRT does not run a bundle. It is a ZIP archive: unpack it, and verify each model")
     facts, main = metadata.describe(parsed), parsed.whole.root["subgraphs"][0]
     signature: dict[str, Any] = next((item for item in facts["signatures"].values() if item["subgraph"] == 0), {})

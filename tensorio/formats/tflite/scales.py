@@ -15,7 +15,7 @@ from tensorio.adapter.grid import Grid
 from tensorio.adapter.quantizing import dequantized
 from tensorio.codecs import Array
 from tensorio.codecs.linear import Linear, limits, spread
-from tensorio.formats.tflite.constants import Site
+from tensorio.formats.tflite.constants import ConstantSite
 from tensorio.formats.tflite.read import TFLite
 from tensorio.schemas import fields, flatbuffers
 from tensorio.tensor import Tensor
@@ -25,7 +25,7 @@ BLOCKWISE, MULTI_AXIS = 2, 3
 _SCALE, _ZERO_POINT = np.dtype("<f4"), np.dtype("<i8")
 
 
-class Scheme(NamedTuple):
+class Scales(NamedTuple):
     """How a constant is quantized. Its parameters are read when `linear` is called."""
 
     linear: Callable[[], Linear]
@@ -33,8 +33,8 @@ class Scheme(NamedTuple):
     """The indexes of the tensors that hold them, if any do."""
 
 
-def scheme_of(tensor: Tensor) -> Scheme | None:
-    site: Site = tensor.site
+def scheme_of(tensor: Tensor) -> Scales | None:
+    site: ConstantSite = tensor.site
     with site.part.reading():
         table = site.table["quantization"]
         if table is None or codecs.kind_of(tensor.codec.dtype_name) != "int":
@@ -55,7 +55,7 @@ def scale_counts(table: flatbuffers.Record) -> tuple[int, int]:
     return len(table.raw("scale")) // _SCALE.itemsize, len(table.raw("zero_point")) // _ZERO_POINT.itemsize
 
 
-def _by_axis(table: flatbuffers.Record, shape: tuple[int, ...]) -> Scheme | None:
+def _by_axis(table: flatbuffers.Record, shape: tuple[int, ...]) -> Scales | None:
     (scales, zero_points), axis = scale_counts(table), channel_axis(table, shape)
     if not scales or (scales == 1 and not table["scale"][0]):  # TOCO left a scale of 0 on shapes and indexes
         return None
@@ -70,10 +70,10 @@ def _by_axis(table: flatbuffers.Record, shape: tuple[int, ...]) -> Scheme | None
             return np.asarray(values.sum())
         return values.reshape([-1 if other == axis else 1 for other in range(len(shape))])
 
-    return Scheme(lambda: Linear(along_axis("scale", _SCALE), along_axis("zero_point", _ZERO_POINT)), [])
+    return Scales(lambda: Linear(along_axis("scale", _SCALE), along_axis("zero_point", _ZERO_POINT)), [])
 
 
-def _by_blocks(site: Site, table: flatbuffers.Record, shape: tuple[int, ...]) -> Scheme:
+def _by_blocks(site: ConstantSite, table: flatbuffers.Record, shape: tuple[int, ...]) -> Scales:
     details = table["details"]
     if details is None:
         raise table.fault("details", "is missing")
@@ -96,7 +96,7 @@ def _by_blocks(site: Site, table: flatbuffers.Record, shape: tuple[int, ...]) ->
         values = holders[member].array().astype(np.float32)
         return values.reshape(()) if values.size == 1 else spread(values.reshape(grid), block, shape)
 
-    return Scheme(lambda: Linear(per_value("scales"), per_value("zero_points")), [details[name] for name in members])
+    return Scales(lambda: Linear(per_value("scales"), per_value("zero_points")), [details[name] for name in members])
 
 
 def _block(details: flatbuffers.Record, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -116,7 +116,7 @@ def scales(parsed: TFLite) -> dict[str, Scaled]:
     return {tensor.name: _scaled(parsed, tensor, scheme) for tensor, scheme in schemes if scheme}
 
 
-def _scaled(parsed: TFLite, tensor: Tensor, scheme: Scheme) -> Scaled:
+def _scaled(parsed: TFLite, tensor: Tensor, scheme: Scales) -> Scaled:
     def scaled(codes: Array, rows: range) -> Array:
         linear = scheme.linear()
         if codes.shape != tensor.shape:
@@ -134,7 +134,7 @@ def _scaled(parsed: TFLite, tensor: Tensor, scheme: Scheme) -> Scaled:
     )
 
 
-def _grid(tensor: Tensor, scheme: Scheme, holders: list[Tensor]) -> Grid:
+def _grid(tensor: Tensor, scheme: Scales, holders: list[Tensor]) -> Grid:
     """The scales are in the constant's table, or for blocks in the first of the `holders`."""
     linear, shape = scheme.linear(), tensor.shape
     scale = np.array(linear.scale, ndmin=len(shape))

@@ -12,12 +12,12 @@ from tensorio.adapter.parsed import Changes
 from tensorio.codecs import zipped
 from tensorio.errors import Error
 from tensorio.formats.archive import write as archives
-from tensorio.formats.archive.read import Member
+from tensorio.formats.archive.read import Archived
 from tensorio.formats.tflite import precision, scales, sparsity
 from tensorio.formats.tflite.constants import Part
 from tensorio.formats.tflite.draft import Draft
 from tensorio.formats.tflite.options import WriteOptions
-from tensorio.formats.tflite.read import Bundle, TFLite
+from tensorio.formats.tflite.read import TaskBundle, TFLite
 from tensorio.schemas import fields, flatbuffers, tflite
 from tensorio.schemas import zip as pkzip
 from tensorio.tensor import Tensor
@@ -46,7 +46,7 @@ def write(name: str, changes: Changes, base: TFLite, options: WriteOptions) -> F
 def assembled(base: TFLite, model: Callable[[Draft], fields.Payload]) -> fields.Payload:
     """The whole file, given what makes the bytes of each model in it."""
     whole, container = base.whole, base.container
-    if isinstance(whole, Bundle):
+    if isinstance(whole, TaskBundle):
         return _bundled(whole, model) or build(pkzip.File, container)
     if isinstance(container, flatbuffers.Record) and container.wire is whole.container.wire:
         return _with_archive(whole, model(Draft(whole, container)))
@@ -66,12 +66,12 @@ def _with_archive(part: Part, model: fields.Payload) -> fields.Payload:
     return fields.Rope([model, archives.laid_out(list(map(archives.Item.of, archive.members)), archive, start, _STYLE)])
 
 
-def _bundled(bundle: Bundle, model: Callable[[Draft], fields.Payload]) -> fields.Payload | None:
+def _bundled(bundle: TaskBundle, model: Callable[[Draft], fields.Payload]) -> fields.Payload | None:
     """None if no member has changed."""
     items = []
     for member in bundle.archive.members:
         item, inner = archives.Item.of(member), bundle.models.get(member)
-        if isinstance(inner, Bundle):
+        if isinstance(inner, TaskBundle):
             if (nested := _bundled(inner, model)) is not None:
                 item = item._replace(packed=_repacked(bundle, member, nested))
         elif inner and (data := model(draft := Draft(inner, inner.container))) is not draft.root.wire.data:
@@ -81,7 +81,7 @@ def _bundled(bundle: Bundle, model: Callable[[Draft], fields.Payload]) -> fields
     return archives.rewritten(items, bundle.archive, _STYLE) if is_changed else None
 
 
-def _repacked(bundle: Bundle, member: Member, data: fields.Payload) -> zipped.Packed:
+def _repacked(bundle: TaskBundle, member: Archived, data: fields.Payload) -> zipped.Packed:
     bundle.archive.contents(member)  # a new CRC must not vouch for damaged bytes
     return zipped.pack([(data, False)])[0]
 

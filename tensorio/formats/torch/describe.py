@@ -33,7 +33,7 @@ def metadata(parsed: Checkpoint) -> dict[str, Any]:
         found = dict(parsed.container["index"].value.get("metadata", {}))
     else:
         (layout,) = parsed.layouts.values()
-        found = _Plain(layout.pickles[0]).of(layout.pickles[0].loaded.root, 0)
+        found = _Simplifier(layout.pickles[0]).of(layout.pickles[0].loaded.root, 0)
         found = {} if found is _GONE else found if isinstance(found, dict) else {"value": found}
     names = tuple(dict.fromkeys(name for layout in parsed.layouts.values() for name in imports(layout)))
     # First, where `inspect` shows it however much follows, and no key of the file's own can take its place.
@@ -45,7 +45,7 @@ def weight_formats(parsed: Checkpoint) -> dict[str, Tensor]:
     if not any(name.endswith("SCB") for name in parsed.named):
         return {}
     found, roots = {}, [layout.pickles[0] for layout in parsed.layouts.values()]
-    pending = [("", _Plain(pickled).of(pickled.loaded.root, 0)) for pickled in roots]
+    pending = [("", _Simplifier(pickled).of(pickled.loaded.root, 0)) for pickled in roots]
     while pending:
         name, value = pending.pop()
         if name.endswith("weight_format."):
@@ -63,7 +63,7 @@ def imports(layout: Layout) -> list[str]:
     return sorted(others, key=lambda name: (name.startswith("torch."), name))
 
 
-class _Plain:
+class _Simplifier:
     def __init__(self, pickled: Pickled) -> None:
         self._program = pickled.program
         self._room = _ALLOWANCE + len(pickled.program) + pickled.program.skipped // 50

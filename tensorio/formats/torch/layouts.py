@@ -10,7 +10,7 @@ from tensorio.adapter.reader import Reader
 from tensorio.codecs.zipped import Packed
 from tensorio.compiler import compile
 from tensorio.errors import FormatError
-from tensorio.formats.archive.read import UNREADABLE, Archive, Member
+from tensorio.formats.archive.read import UNREADABLE, Archive, Archived
 from tensorio.formats.torch import calls, pickles
 from tensorio.formats.torch.calls import StorageId
 from tensorio.formats.torch.pickles import Global, Record, wrong
@@ -30,7 +30,7 @@ class Pickled(NamedTuple):
     loaded: pickles.Loaded
     start: int
     """Where in the file it starts, or its compressed bytes do."""
-    member: Member | None = None
+    member: Archived | None = None
 
     @property
     def prefix(self) -> str:
@@ -42,7 +42,7 @@ class Pickled(NamedTuple):
         return self.member is not None and self.member.packed.method != pkzip.STORED
 
 
-class Place(NamedTuple):
+class StorageAt(NamedTuple):
     """Where a storage lies. `size` counts its bytes in the file."""
 
     start: int
@@ -70,7 +70,7 @@ class Layout:
         self.names: list[Global] = []
         """The classes and functions that its pickles name."""
 
-    def place(self, pickled: Pickled, storage: StorageId) -> Place:
+    def place(self, pickled: Pickled, storage: StorageId) -> StorageAt:
         """Raises `Malformed` if the storage is not there as the pickle says."""
         raise NotImplementedError
 
@@ -98,7 +98,7 @@ class Zipped(Layout):
         self.members = {m.name.removeprefix(self.folder): m for m in archive.members if m.name.startswith(self.folder)}
         """By their names within `folder`."""
         self.is_script = f"{CONSTANTS}.pkl" in self.members
-        self._lost: dict[str, Place] = {}
+        self._lost: dict[str, StorageAt] = {}
         self._end = self.size
         stems = [MAIN, CONSTANTS] if self.is_script else [MAIN]
         self._locate([*(f"{stem}.pkl" for stem in stems), "byteorder"])
@@ -159,14 +159,14 @@ class Zipped(Layout):
             )
         return order or b"little"
 
-    def _is_whole(self, member: Member | None) -> bool:
+    def _is_whole(self, member: Archived | None) -> bool:
         return member is not None and member.start + len(member.packed.data) < self._file_size
 
     def text(self, name: str) -> bytes | None:
         """The start of a short member, or None if it is absent."""
         return bytes(self.archive.contents(self.members[name])[:64]) if name in self.members else None
 
-    def place(self, pickled: Pickled, storage: StorageId) -> Place:
+    def place(self, pickled: Pickled, storage: StorageId) -> StorageAt:
         member = self.members.get(name := f"{pickled.stem}/{storage.key}")
         if self.is_cut and not self._is_whole(member):
             return self._beyond_the_cut(name, member, storage.size)
@@ -178,13 +178,13 @@ class Zipped(Layout):
             raise fields.Malformed(cause, kind="surplus-bytes" if packed.size > storage.size else "malformed")
         if not member.is_readable:
             raise wrong(f"its values in {member.name!r}, which {UNREADABLE}")
-        return Place(member.start, member.stored_size, packed)
+        return StorageAt(member.start, member.stored_size, packed)
 
-    def _beyond_the_cut(self, name: str, member: Member | None, size: int) -> Place:
+    def _beyond_the_cut(self, name: str, member: Archived | None, size: int) -> StorageAt:
         """The earliest place where a storage can have been."""
         if name not in self._lost:
             start = member.start if member else self._end
-            self._lost[name], self._end = Place(start, size, is_lost=True), max(self._end, start + size)
+            self._lost[name], self._end = StorageAt(start, size, is_lost=True), max(self._end, start + size)
         return self._lost[name]
 
 
@@ -224,7 +224,7 @@ class Streamed(Layout):
             raise self.reader.fault(("storage_keys",), "does not list each storage of the object once", self.file)
         return {key: storages[key] for key in map(str, keys)}
 
-    def _locate(self) -> list[Place]:
+    def _locate(self) -> list[StorageAt]:
         reader, first = self.reader, self.container["storages_start"]
         head = len(compile(torch.Storage).build({"count": 0, "data": b""}, item=1))
         sizes = [storage.size for storage in self.storages.values()]
@@ -243,7 +243,9 @@ class Streamed(Layout):
             self.surplus = found["surplus"]
             if any(r["count"] * width != size for r, width, size in zip(found["records"], widths, sizes, strict=False)):
                 self._check_counts(stops, widths)
-        return [Place(stop - size, size, None, stop > self.size) for stop, size in zip(stops[1:], sizes, strict=True)]
+        return [
+            StorageAt(stop - size, size, None, stop > self.size) for stop, size in zip(stops[1:], sizes, strict=True)
+        ]
 
     def _check_counts(self, starts: list[int], widths: list[int]) -> None:
         data = self.reader.source.read(self.file)
@@ -256,7 +258,7 @@ class Streamed(Layout):
                 cause = f"is {count:,}, but the pickle gives the storage {storage.size // width:,} elements"
                 raise self.reader.source.error(cause, self.file, start, f"storages.records[{index}].count")
 
-    def place(self, pickled: Pickled, storage: StorageId) -> Place:
+    def place(self, pickled: Pickled, storage: StorageId) -> StorageAt:
         place = self._places[storage.key]
         if place.size != storage.size:
             raise wrong(f"a storage of {storage.size:,} bytes, which an earlier tensor gives {place.size:,}")
