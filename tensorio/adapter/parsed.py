@@ -35,10 +35,10 @@ class Parsed:
     weights_only: bool
     """The format's `weights_only`, unless `read` has set it for this model."""
 
-    def __init__(self, container: Any, tensors: Iterable[Tensor], files: Iterable[str] = ()) -> None:
+    def __init__(self, container: Any, tensors: Iterable[Tensor | tuple[Any, ...]], files: Iterable[str] = ()) -> None:
         self.container = container
         self.files = list(files)
-        self.tensors = list(tensors)
+        self.tensors = [Tensor(*tensor) if isinstance(tensor, tuple) else tensor for tensor in tensors]
         """The tensors as they were read."""
         self.named: dict[str, Tensor] = {}
         """The same, by their unique names."""
@@ -56,6 +56,10 @@ class Parsed:
     def tied(self) -> Iterable[Sequence[str]]:
         """Each group of names that stand for one tensor, such as a language model's embedding and its head."""
         return ()
+
+    def renaming_fault(self, new_name: Callable[[str], str]) -> str | None:
+        """Why a model whose tensors got these names would no longer be whole in its own format, if so."""
+        return None
 
     def reopening(self, options: dict[str, Any], files: Mapping[str, object] | None) -> dict[str, Any]:
         """The read options with which a pickled model is opened again: from its path, or else from `files`."""

@@ -241,7 +241,7 @@ def _report_on(model: Model, float16: bool, progress: Progress | None) -> Report
         message = f"is named as {named[0]}, but its content is {model.format}; only a loader of that will take it"
         report.notes.append(Note("runtime-rule", message, report.source))
     if model.binding.parsed.weights_only:
-        report.notes.extend(renaming.wrapper_notes(model, report.source))
+        report.notes.extend(renaming.wrapper_notes(model.binding.parsed, report.source))
     for finding in (*hollow.findings(model), *scanning.findings(model, float16, progress)):
         (report.notes if isinstance(finding, Note) else report.findings).append(finding)
     # A file that has changed fails for each of its tensors, and that is one fault.

@@ -26,7 +26,7 @@ from tensorio.ops.arranging import Adjustments, arranged, as_named, quantized_in
 from tensorio.ops.lora import Adapters
 from tensorio.ops.opening import as_mapping, open_taking
 from tensorio.ops.outcome import Outcome, precision, worst_error
-from tensorio.ops.renaming import Rules
+from tensorio.ops.renaming import Rules, fault_in
 from tensorio.tensor import Tensor
 
 
@@ -121,6 +121,8 @@ def convert(
             metadata = arranging.layout_record(target, layout, roles.comes_from_torch(model))
             origin, files = target, _create(output, target, tensors, metadata, options, model)
         else:
+            if rename and (fault := fault_in(model.binding.parsed, rename)):
+                raise Error(f"cannot rename: {fault}. Take a branch out with `select=`, or convert to .safetensors")
             if adjustments.are_asked:
                 _adopt(model, tensors)
             _narrow(model, tensors, layout, dequantize, options)

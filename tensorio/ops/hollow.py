@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 
 from tensorio.adapter import hub_config
 from tensorio.errors import Finding, FormatError, Note
@@ -35,8 +34,10 @@ def findings(model: Model) -> Iterator[Finding]:
     embeddings = [tensor for name, tensor in tensors.items() if re.fullmatch(_PER_TOKEN, name)]
     config = {}
     if embeddings and re.fullmatch(_PRETRAINED, source.entry):
-        with suppress(FormatError):  # the file may be another program's
+        try:
             config = hub_config.read(source)
+        except FormatError as error:  # no finding, as the file may be another program's
+            yield Note("not-checked", f"the embedding was not compared with {error}", entry)
     if "model_type" not in config or not isinstance(size := config.get("vocab_size"), int):
         return
     # A model of several parts, or with code of its own, may add rows to what `vocab_size` says.

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import product
 from typing import TypeAlias
 
+from tensorio.adapter.parsed import Parsed
 from tensorio.errors import Error, Note
 from tensorio.tensor import Tensor
 
@@ -78,16 +79,24 @@ def suggestion(old: str, new: str) -> str:
     return f"names differ only by a prefix: give `rename={{{old!r}: {new!r}}}` (`--rename '{old}={new}'`)"
 
 
-def wrapper_notes(names: Collection[str], file: str) -> Iterator[Note]:
+def fault_in(parsed: Parsed, rules: Rules) -> str | None:
+    """Why the model cannot be saved in its own format with these names, if so."""
+    return parsed.renaming_fault(lambda name: new_names([name], rules, every_rule=False).get(name, name))
+
+
+def wrapper_notes(parsed: Parsed, file: str) -> Iterator[Note]:
     """For `check`: the prefixes that keep `load_state_dict` from taking a checkpoint."""
+    names = parsed.named
     wrapped = {match[1]: match[2] for name in names if (match := _WRAPPED.match(name))}
     for branch, wrapper in list(wrapped.items())[:4]:  # a checkpoint holds few models
         prefix = branch + wrapper
         if all(name.startswith(prefix) for name in names if name.startswith(branch)):
             where = f" under {branch[:-1]!r}" if branch else ""
+            is_renamable = not fault_in(parsed, {f"{prefix}*": f"{branch}*"})
+            flag = f"--rename '{prefix}*={branch}*'" if is_renamable else f"--select {prefix[:-1]}"
             yield Note(
                 "wrapper-prefix",
                 f"every name{where} starts with {wrapper!r}, which DataParallel or torch.compile adds and a bare model "
-                f"refuses. `tensorio convert IN OUT --rename '{prefix}*={branch}*'` drops it",
+                f"refuses. `tensorio convert IN OUT {flag}` drops it",
                 file,
             )

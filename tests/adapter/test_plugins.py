@@ -136,7 +136,8 @@ def test_the_command_loads_a_format_by_its_class_and_makes_its_flags(tmp_path):
 
             def read(self, reader, options):
                 parsed = super().read(reader, options)
-                return tensorio.Parsed(parsed.container, parsed.tensors[options.skip_first :])
+                rows = [(t.name, t.shape, t.codec, t.storage, t.start, t.nbytes, t.site) for t in parsed.tensors]
+                return tensorio.Parsed(parsed.container, rows[options.skip_first :])
     """
     (tmp_path / "toyw.py").write_text(
         "\n".join(blocks("python")[:2]).replace("@tensorio.register\n", "") + textwrap.dedent(options)

@@ -87,6 +87,20 @@ def test_torch_loads_what_the_note_advises(tmp_path, cli, wrapper):
     assert not tensorio.check(tmp_path / "plain.pt").notes
 
 
+@pytest.mark.parametrize("form", ["key", "extra state", "module"])
+def test_a_rename_that_would_tear_a_checkpoint_is_refused_and_not_advised(tmp_path, cli, form):
+    torch = pytest.importorskip("torch")
+    net = torch.nn.Sequential(torch.nn.Linear(2, 3))
+    state = net.state_dict() | ({"0._extra_state": {"mode": 1}} if form == "extra state" else {})
+    held = {"key": {"module": state, "step": 1}, "module": torch.nn.ModuleDict({"module": net})}
+    torch.save(held.get(form) or {f"module.{key}": state[key] for key in state}, source := tmp_path / "last.pt")
+    result = cli("convert", source, out := tmp_path / "out.pt", "--rename", "module.*=*")
+    assert result.code == 2 and "--select" in result.err and not out.exists()
+    assert "`tensorio convert IN OUT --select module`" in tensorio.check(source).notes[0].message
+    assert cli("convert", source, out, "--select", "module").code == 0
+    assert torch.load(out).keys() == state.keys()
+
+
 def test_a_layer_called_module_is_no_wrapper(tmp_path):
     assert not tensorio.check(saved(tmp_path / "m.pt", WRAPPED | PLAIN)).notes
 

@@ -56,6 +56,8 @@ class TorchFormat(Format[Checkpoint]):
 
     def extract(self, parsed: Checkpoint, prefix: str, left_out: Collection[str]) -> Files | None:
         layout = parsed.layouts.get(parsed.files[0])
+        if parsed.index and prefix:
+            parsed.require_flat_shards(prefix)
         if layout is None or layout.is_script or not (prefix or layout.is_cut):
             return None
         wanted = (t.payload for t in parsed.tensors if t.name.startswith(prefix) and t.name not in left_out)

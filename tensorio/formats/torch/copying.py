@@ -132,6 +132,8 @@ def extracted(layout: Layout, prefix: str, left_out: Collection[str]) -> fields.
 
 def _branch(holder: Value, prefix: str, layout: Layout) -> Value:
     """What a dict has under a prefix, which may span several keys and end within one."""
+    if type(holder) in (list, tuple):  # its positions become keys, as in the names. None is where a tensor was
+        holder = dictionary([(str(position), item) for position, item in enumerate(holder) if item is not None])
     if not (prefix and pickles.is_dict(holder)):
         return None if prefix else holder
     program = layout.pickles[0].program

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -19,12 +19,13 @@ from tensorio.adapter.reader import Reader
 from tensorio.codecs import Array, Codec, zipped
 from tensorio.codecs.linear import Linear
 from tensorio.codecs.strided import Strided
+from tensorio.errors import Error
 from tensorio.files.source import Source
 from tensorio.formats import hub_index
 from tensorio.formats.torch import calls, tree, values
 from tensorio.formats.torch.calls import Described, Sparse, Window, c_strides
 from tensorio.formats.torch.layouts import Layout, Pickled, layout_of
-from tensorio.formats.torch.pickles import Blob, Value, wrong
+from tensorio.formats.torch.pickles import Blob, Value, is_dict, wrong
 from tensorio.schemas import fields, pickle, safetensors, torch
 from tensorio.schemas import zip as pkzip
 from tensorio.tensor import Storage, Tensor
@@ -58,6 +59,42 @@ class Checkpoint(Parsed):
         for tensor in self.tensors:
             groups[tensor.site.file, tensor.site.stem, tensor.site.identity].append(tensor.name)
         return [names for names in groups.values() if len(names) > 1]
+
+    def renaming_fault(self, new_name: Callable[[str], str]) -> str | None:
+        """Renaming gives a tensor another key in its dict. It moves no dict, and no entry that is not a tensor."""
+        for name, key, is_tensor in self._entries():
+            branch, new = name.removesuffix(key), new_name(name)
+            if new == name or new in self.named:
+                continue
+            if is_tensor and not (key and new.startswith(branch)):
+                return f"{name!r} would leave the branch {branch.removesuffix('.')!r}"
+            if not is_tensor and ("." in key or key == "_extra_state"):  # a module's, unlike `epoch`
+                return f"{name!r} is no tensor, so it would keep its name"
+        return None
+
+    def require_flat_shards(self, prefix: str = "") -> None:
+        """Shards are joined, cut anew and selected from as flat dicts of tensors."""
+        for name, _, is_tensor in self._entries():
+            if not is_tensor and name.startswith(prefix):
+                raise Error(f"{name!r} is no tensor, and would be lost. For the tensors alone, convert to .safetensors")
+
+    def _entries(self) -> Iterator[tuple[str, str, bool]]:
+        """Each entry of the dicts around the tensors: its name, its key if a text, and whether it is a tensor."""
+        for layout in self.layouts.values():
+            root, program = layout.pickles[0].loaded.root, layout.pickles[0].program
+            found, editor = tree.walk(root, program).found, tree.Editor(root, set())
+            used = {trail[:depth] for _, _, trail in found for depth in range(2, len(trail) + 1)}
+            dicts = {tree.ROOT: ""} if is_dict(root) else {}
+            for name, _, trail in found:
+                part, index = trail[-1]
+                key = editor.get(trail[:-1]).pairs[index - 1] if part == "pairs" else None
+                if type(key) is str:
+                    dicts[trail[:-1]] = name.removesuffix(key)
+                yield name, key if type(key) is str else "", True
+            for trail, branch in dicts.items():
+                for number, (key, _) in enumerate(editor.get(trail).entries()):
+                    if type(key) is str and (*trail, ("pairs", 2 * number + 1)) not in used:
+                        yield branch + key, key, False
 
 
 def recognises(head: bytes, source: Source) -> bool:

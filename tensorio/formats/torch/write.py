@@ -113,7 +113,9 @@ def _require_only_weights(base: Checkpoint) -> None:
     """Cutting into shards, or joining them, writes flat dicts of plain tensors."""
     if any(tensor.site.linear for tensor in base.tensors):
         raise Error("the scales of quantized tensors would be lost in other shards; pass `dequantize=True`")
-    if not base.index and (others := list(describe.metadata(base))):
+    if base.index:
+        base.require_flat_shards()
+    elif others := list(describe.metadata(base)):
         raise Error(f"shards hold only tensors, so {others[0]!r} would be lost; choose the weights with `select=`")
 
 

@@ -241,6 +241,22 @@ def test_dequantizing_keeps_the_rest_of_a_checkpoint(tmp_path):
     assert found["pair"][0].equal(quantized.dequantize()) and list(found) == ["pair", "epoch"]
 
 
+def test_select_keeps_the_entries_of_a_dict_in_a_list(tmp_path):
+    optimizer = {"state": {0: {"exp_avg": torch.ones(2)}}, "param_groups": [{"lr": 0.5}]}
+    for select, take in ("optimizers.0", lambda found: found), ("optimizers", lambda found: found["0"]):
+        tensorio.convert(saved({"optimizers": [optimizer]}), path := tmp_path / "out.pt", select=select)
+        found = take(torch.load(path))
+        assert found["param_groups"] == [{"lr": 0.5}] and found["state"][0]["exp_avg"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("options", [{}, {"select": "net"}])
+def test_shards_lose_no_entry_that_is_no_tensor(tmp_path, options):
+    index = json.dumps({"weight_map": {"net.weight": "a.bin"}}).encode()
+    files = {"m.bin.index.json": index, "a.bin": saved({"net.weight": torch.ones(2), "net._extra_state": "fp8"})}
+    with pytest.raises(tensorio.Error, match=r"'net\._extra_state' is no tensor"):
+        tensorio.convert(files, tmp_path / "out.pt", **options)
+
+
 def test_select_takes_one_branch_in_every_job(tmp_path):
     state = Net().state_dict()
     torch.save({"state_dict": state, "optimizer": {"step": torch.ones(1)}}, source := tmp_path / "last.ckpt")
