@@ -54,9 +54,6 @@ class Model(MutableMapping[str, Array]):
         """`tensors` without the work of finding their roles."""
         return self.binding.tensors
 
-    def unedited_rows(self) -> bool:
-        return not self.is_edited
-
     # Reading
 
     @property

@@ -94,7 +94,7 @@ def _bad_values(model: Model, float16: bool, progress: Progress | None) -> Itera
             if float16 and (tensor.name in quantized() or (castable is not None and tensor.name not in castable)):
                 del counts["float16-overflow"], counts["float16-underflow"]
             yield from _value_findings(tensor, file, counts)
-    if model.unedited_rows():
+    if not model.is_edited:
         yield from zero_runs.findings(parsed, zeroed)
 
 
