@@ -31,4 +31,4 @@ def test_no_modules_import_each_other():
         found = imported(ast.parse(path.read_text("utf-8")), package)
         targets = {f"{module}.{member}" if f"{module}.{member}" in paths else module for module, member in found}
         graph[name] = (targets & paths.keys()) - {name}
-    assert len(list(TopologicalSorter(graph).static_order())) == len(paths)  # which raises for a circle
+    assert len(list(TopologicalSorter(graph).static_order())) == len(paths)  # which raises for a cycle

@@ -18,7 +18,7 @@ _SWITCHES = {"strict=False": "--no-strict", "overwrite=True": "--force"}
 _KEYWORD = re.compile(
     r"""(?<!\w)(?:'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")"""  # a name from a file, which stays as it is
     r"""|`?[a-z_]+=[^`()]*`? \(`?(?P<second>--[^()`]*)`?\)"""
-    r"""|(?P<twin>`?--[a-z-]+(?: \w+)?`?) \(`?[a-z_]+=[^()]*\)"""
+    r"""|(?P<flag>`?--[a-z-]+(?: \w+)?`?) \(`?[a-z_]+=[^()]*\)"""
     r"""|`(?P<name>[a-z_]+)=(?P<value>[^`]*)`"""
     r"""|\b(?P<bare>strict|overwrite|dtype)=(?P<bare_value>'\w+'|\w+)"""
     r"""|`tensorio\.(?P<job>convert|check|diff|update|repair)`"""
@@ -98,7 +98,7 @@ def in_flags(message: str) -> str:
     def spelled(match: re.Match[str]) -> str:
         name, value = match["name"] or match["bare"], match["value"] or match["bare_value"] or ""
         if not name:
-            return match["twin"] or match["second"] or (f"`tensorio {match['job']}`" if match["job"] else match[0])
+            return match["flag"] or match["second"] or (f"`tensorio {match['job']}`" if match["job"] else match[0])
         flag = _SWITCHES.get(f"{name}={value}") or "--" + name.replace("_", "-")
         if value in ("", "True", "False", "..."):
             return f"`{flag}`"

@@ -88,7 +88,7 @@ def read(
 
 
 def _prefetch(source: Source, names: list[str], headers: Callable[[int], Sequence[tuple[int, int]]]) -> None:
-    """Distant shards are asked side by side. One that fails does so again, with its cause, when it is read."""
+    """Remote shards are asked side by side. One that fails does so again, with its cause, when it is read."""
 
     def fetch(name: str) -> None:
         with suppress(FormatError):

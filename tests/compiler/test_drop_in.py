@@ -43,11 +43,11 @@ class WrongPassword(Exception):
 def test_streams_are_read_record_by_record_from_where_they_stand(tmp_path, opener):
     data = b"head" + b"".join(map(Record.build, RECORDS)) + b"tail"
     (path := tmp_path / "records").write_bytes(gzip.compress(data) if opener is gzip.open else data)
-    with opener(path, "rb") as stream, opener(path, "rb") as twin:
-        assert stream.read(4) == twin.read(4)
+    with opener(path, "rb") as stream, opener(path, "rb") as other:
+        assert stream.read(4) == other.read(4)
         for _ in RECORDS:
-            assert tensorio.compile(Record).parse_stream(stream) == Record.parse_stream(twin)
-            assert stream.tell() == twin.tell()
+            assert tensorio.compile(Record).parse_stream(stream) == Record.parse_stream(other)
+            assert stream.tell() == other.tell()
         with pytest.raises(c.StreamError) as caught:
             tensorio.compile(Record).parse_stream(stream)
         assert (caught.value.field, caught.value.offset) == ("name", len(data) - 4)

@@ -184,7 +184,7 @@ def test_a_checkpoint_against_its_onnx_export():
 
 
 @pytest.mark.parametrize("renamed", [False, True])
-def test_distant_tensors_are_fetched_once(renamed, tmp_path):
+def test_remote_tensors_are_fetched_once(renamed, tmp_path):
     pytest.importorskip("fsspec"), pytest.importorskip("aiohttp")
     a = {f"w{n}": normal(*shape, seed=n) for n, shape in enumerate([(1024, 600), (200, 100), (64,)] * 6)}
     b = {f"x{name}": array.T for name, array in a.items()} if renamed else a

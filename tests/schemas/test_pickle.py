@@ -14,13 +14,13 @@ from tensorio.schemas import pickle as schema
 
 
 def sample():
-    shared, circle = [1], ([],)
-    circle[0].append(circle)
+    shared, cycle = [1], ([],)
+    cycle[0].append(cycle)
     numbers = [0, 255, 256, 65536, -1, 1 << 31, -(1 << 63), 1 << 63, 1 << 3000, 0.1, None, True, False]
     texts = ["", "größe\n\ud800", "x" * 300, b"", b"\xff" * 300, bytearray(b"ab"), 1j]
     containers = [(), (1,), (1, 2), (1, 2, 3), (1, 2, 3, 4), {1}, frozenset([2]), {(1, 2): {"k": shared}}, shared]
     objects = [collections.OrderedDict(a=1), collections.deque([1]), collections.Counter("aab"), ValueError("e")]
-    return [numbers, texts, containers, objects, [str(n) for n in range(3000)], circle]
+    return [numbers, texts, containers, objects, [str(n) for n in range(3000)], cycle]
 
 
 def test_every_opcode_is_declared_as_python_has_it():

@@ -176,7 +176,7 @@ def test_weights_stay_with_their_layers_when_the_graph_is_edited(change, dtype):
 def test_a_layer_copied_in_the_container_gets_the_same_weights():
     model = dense()
     layers = model.container["layers"]
-    layers.append({**layers[0], "name": "twin", "datasets": [dict(dataset) for dataset in layers[0]["datasets"]]})
+    layers.append({**layers[0], "name": "copy", "datasets": [dict(dataset) for dataset in layers[0]["datasets"]]})
     assert tensorio.load(model.to_bytes())["k#2"].ravel().tolist() == KERNEL.ravel().tolist()
 
 

@@ -49,7 +49,7 @@ def test_a_gap_needs_strict_false_and_another_order_does_not():
     assert {name: model[name].tobytes() for name in model} == {"a": data[64:], "a#2": data[:64]}
 
 
-def test_a_cut_in_a_last_tensor_of_an_unknown_type_shows_against_its_twin():
+def test_a_cut_in_a_last_tensor_of_an_unknown_type_shows_against_its_sibling():
     whole = handmade(tensors=[("a", [64], 99, 0), ("b", [64], 99, 96)], data=bytes(192))
     assert tensorio.open(whole[:-31]).tensors["b"].nbytes == 65
     with pytest.raises(tensorio.FormatError, match="'b' has only 64 bytes") as caught:
