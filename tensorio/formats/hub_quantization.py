@@ -20,7 +20,7 @@ from tensorio.files.source import Source
 from tensorio.formats.hub_schemes import SCHEMES, Layer, Packed, Scheme, Undecodable
 from tensorio.tensor import Tensor
 
-_PARAMETER = re.compile(r"scale|zero|biases|absmax|quant|codebook|g_idx|weight_shape|SCB|\bs[uv]h?\b", re.IGNORECASE)
+_PARAMETER = re.compile(r"scale|zero|biases|absmax|quant|codebook|g_idx|weight_shape|SCB|^s[uv]?h?$", re.IGNORECASE)
 """How libraries name what decodes a weight."""
 _OF_FLOATS = re.compile(r"bias|lora")
 """What an unquantized layer may have besides its weight."""

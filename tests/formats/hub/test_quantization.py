@@ -150,6 +150,7 @@ UNKNOWN = {
     ),
     "were rotated": made("fp8-tensor")._replace(config={"llm_config": packing.stating(transform_config={"u": {}})}),
     "'hqq'": Quantized({"a.W_q": np.ones((4, 8), np.uint8), "a.scale": ONE}, packing.stating(quant_method="hqq"), {}),
+    "scheme is not known": Quantized({"a.B": np.ones((4, 8), np.int32), "a.s": ONE}, None, {}),
     "not known": Quantized({"a.weight._data": np.ones((4, 8), np.int8), "a.weight._scale": ONE}, None, {}),
 }
 
