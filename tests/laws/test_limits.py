@@ -26,6 +26,14 @@ except tensorio.FormatError as error:
 """
 
 
+def capped(path):
+    """The refusal of a file, if any."""
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # each thread reserves addresses, which the cap counts
+    done = subprocess.run([sys.executable, "-c", CAPPED, path], capture_output=True, text=True, env=environment)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
 def stated(what):
     """The number in the row of docs/limits.md that starts so."""
     (text,) = re.findall(rf"^\| {what}[^|]*\| (?:below )?([\d,^]+)", (ROOT / "docs/limits.md").read_text("utf-8"), re.M)
@@ -71,6 +79,7 @@ PAST = {
     "Items in a list that states": ("m.nn", lambda n: struct.pack("<qi", 20, n + 1) + b"\1" * 4 * (n + 1)),
     "Records in a list that does not/nodes": ("m.onnx", lambda n: onnx(delimited(0x0A, b"\x22\4Relu") * (n + 1))),
     "Records in a list that does not/members": ("m.npz", lambda n: directory(n + 1)),
+    "Values of an ONNX tensor": ("m.onnx", lambda n: onnx(delimited(0x2A, b"\x10\6" + b"\x28\1" * (n + 1)))),
     "Images": ("m.pgm", lambda n: b"P5 1 1 255\n\0" * (n + 1)),
     "Opcodes": ("m.pt", lambda n: checkpoint(b"N" * (n - 1))),
     "Nesting of `metadata`": ("m.safetensors.index.json", nested_lists),
@@ -90,7 +99,12 @@ def test_input_past_a_limit_is_refused_quickly(case, tmp_path):
     (path := tmp_path / name).write_bytes(make(limit) if make else b'{"weightsManifest": [')
     if not make:
         os.truncate(path, limit + 1)
-    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # each thread reserves addresses, which the cap counts
-    done = subprocess.run([sys.executable, "-c", CAPPED, path], capture_output=True, text=True, env=environment)
-    assert done.returncode == 0, done.stderr
-    assert re.search(f"(limit|at most).* {limit:,}|overflows", done.stdout), done.stdout
+    refusal = capped(path)
+    assert re.search(f"(limit|at most).* {limit:,}|overflows", refusal), refusal
+
+
+def test_an_attribute_may_have_any_number_of_values(tmp_path):
+    """A tree ensemble lists its nodes so, each number in a field of its own."""
+    attribute = b"\x0a\1a" + b"\x40\1" * 20_000_000
+    (path := tmp_path / "m.onnx").write_bytes(onnx(delimited(0x0A, b"\x22\1T" + delimited(0x2A, attribute))))
+    assert capped(path) == ""

@@ -664,6 +664,8 @@ def test_an_embedding_is_compared_with_the_config(config, expected, tmp_path):
     path = write_files(tmp_path, files | {"config.json": json.dumps({"model_type": "llama", **config}).encode()})
     assert kinds(path) == expected
     assert all("41 rows" in f.message and "vocab_size 40" in f.message for f in tensorio.check(tmp_path).findings)
+    (tmp_path / "config.json").write_text('{"vocab_size": 40,}')
+    assert [note.kind for note in tensorio.check(path).notes] == ["not-checked"]
 
 
 @pytest.mark.parametrize(("tokens", "expected"), [(5, []), (4, ["shape-mismatch"])])

@@ -76,6 +76,8 @@ class MessageType:
             key: member.name for key, member in self.by_key.items() if key < LONG and key & 7 in (VARINT, DELIMITED)
         }
         """The name for each key that has two bytes at most, and a varint after it."""
+        self.row_keys = {member.key for member in self.members.values() if member.scalar and member.repeated}
+        """The keys of the lists that can have a field for each number or string."""
 
     def reachable(self) -> list[MessageType]:
         """This message and all that it can hold, nearest first."""

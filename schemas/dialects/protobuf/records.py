@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import struct
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from ...fields.base import Malformed, short
@@ -24,12 +25,19 @@ from .wire import (
     check_depth,
     concatenated,
     frame,
+    pattern_of,
     varint,
 )
 
 UNKNOWN = ""
 """What the fields that a message does not declare are listed under."""
 
+MAX_LOCATED = 1 << 20
+"""In how many fields the values of one payload may come."""
+
+_ROW = 0
+"""In an index, the key of a row of one scalar's fields. A tree ensemble has millions, which are framed only if used."""
+_FEW = 64
 _Splice = tuple[int, int, Payload]
 _HEAD = 4
 """The bytes that a short key and a short length take."""
@@ -138,12 +146,32 @@ class Origin:
                     name = member.name if member else UNKNOWN
                 if name in index:
                     (found := index[name]).append((key, start, first, last))
-                    if len(found) > MAX_REPEATS and not (name != UNKNOWN and message.members[name].scalar):
+                    if len(found) > MAX_REPEATS:
                         raise Malformed(f"is repeated more than the limit of {MAX_REPEATS:,} times", found[0][1])
+                    if len(found) > _FEW and key in message.row_keys and (after := self._row(key, last, stop)) > last:
+                        found.append((_ROW, last, last, after))
+                        last = after
                 else:
                     index[name] = [(key, start, first, last)]
                 start = last
         return index
+
+    def _row(self, key: int, start: int, stop: int) -> int:
+        """The end of some of the fields with this key that follow each other from `start`."""
+        if start >= stop:
+            return start
+        buffer, base = self.window(start, 1)
+        match = pattern_of(key, is_row=True).match(buffer, start - base, stop - base)
+        return base + match.end() if match else start
+
+    def values(self, member: MessageField, found: Iterable[Framed]) -> Iterator[tuple[int, int, int]]:
+        """The key of each field of an index, and where its value starts and stops."""
+        for key, _, first, last in found:
+            if key != _ROW:
+                yield key, first, last
+                continue
+            for match in pattern_of(member.key, is_row=False).finditer(self.read(first, last)):
+                yield member.key, first + match.start(match.lastindex or 0), first + match.end()
 
     def fault(self, error: Malformed) -> Exception:
         """The exception for an error within the outermost message, which was whole: so nothing was truncated."""
@@ -214,7 +242,7 @@ class Record:
             return record(origin, [field[2:] for field in found])
         items = []
         try:
-            for key, _, first, last in found:
+            for key, first, last in origin.values(member, found):
                 raw = origin.read(first, last)
                 if key == member.key:
                     items.append(scalar.decode(raw))
@@ -371,7 +399,13 @@ def position(value: Any, root: Record) -> int | None:
 
 def located(record: Record, name: str) -> list[Extent]:
     """Where the value of each occurrence of a field lies, as it was parsed. None of them is read."""
-    return [field[2:] for field in record._index().get(name, ())]
+    values = record._origin.values(record._message.members[name], record._index().get(name, ()))
+    extents = [value[1:] for value in islice(values, MAX_LOCATED + 1)]
+    if len(extents) > MAX_LOCATED:
+        raise record._origin.fault(
+            Malformed(f"is repeated more than the limit of {MAX_LOCATED:,} times", extents[0][0])
+        )
+    return extents
 
 
 def is_changed(record: Record) -> bool:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import operator
+import re
 import struct
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 from ...fields.base import Malformed, short
@@ -89,6 +91,24 @@ def frame(data: bytes | memoryview, start: int, stop: int, depth: int = 0) -> Fr
     while (inner := read_varint(data, min(position, stop), stop))[0] != key - GROUP + END_GROUP:
         position = frame(data, position, stop, depth + 1)[3]
     return key, start, first, inner[1]
+
+
+@cache
+def pattern_of(key: int, is_row: bool) -> re.Pattern[bytes]:
+    """What matches one scalar field with this key, its value being the last group; or else a row of such fields.
+
+    Strings whose length takes over a byte do not match.
+    """
+    group = b"(?:" if is_row else b"("
+    value = {
+        VARINT: rb"%s[\x80-\xff]{0,9}[\x00-\x7f])" % group,
+        FOUR_BYTES: b"%s.{4})" % group,
+        EIGHT_BYTES: b"%s.{8})" % group,
+        DELIMITED: b"|".join(rb"\x%02x%s.{%d})" % (size, group, size) for size in range(128)),
+    }[key & 7]
+    field = b"%s(?:%s)" % (re.escape(varint(key)), value)
+    # The matcher needs memory for each repetition.
+    return re.compile(b"(?:%s){1,4096}" % field if is_row else field, re.DOTALL)
 
 
 def concatenated(parts: Sequence[Payload]) -> Payload:

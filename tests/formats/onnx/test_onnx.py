@@ -175,3 +175,21 @@ def test_onnxruntime_runs_the_runnable_models(tmp_path, subset):
         if "dtype" in subset:
             assert {array.dtype.name for array in example.tensors.values()} <= {"float16"}
             assert "".join([*example.files, *example.tensors]).isascii()
+
+
+@pytest.mark.parametrize("count", [65, 66, 40_000])
+def test_long_lists_with_a_field_for_each_value(count, tmp_path):
+    lists = {
+        "floats": [index / 4 for index in range(count)],
+        "ints": [(-3) ** (index % 39) for index in range(count)],
+        "strings": [b"\n" * (index % 131) for index in range(count)],
+    }
+    words = onnx.numpy_helper.from_array(np.array(lists["strings"], object), "words")
+    graph = onnx.helper.make_graph([onnx.helper.make_node("Trees", [], ["y"], **lists)], "g", [], [], [words])
+    onnx.save(reference := onnx.helper.make_model(graph), path := tmp_path / "m.onnx")
+    with tensorio.open(path) as model:
+        floats, ints, strings = model.container.graph.node[0].attribute
+        assert [floats.floats, ints.ints, list(map(bytes, strings.strings))] == list(lists.values())
+        assert model["words"].tolist() == lists["strings"]
+        ints.ints[-1] = reference.graph.node[0].attribute[1].ints[-1] = 7
+        assert model.to_bytes() == {"m.onnx": reference.SerializeToString()}
