@@ -141,7 +141,11 @@ class Norms:
         for target in biases:
             if fitting := self.biases_giving(norm, scale, weight, target):
                 closest = min(usual, key=lambda it: np.abs(it.make(self._first.named).array - scale).sum())
-                return list(dict.fromkeys([*(bias.norm for bias in fitting), closest]))
+                norms = [bias.norm for bias in fitting]
+                # Large variances hide the epsilon. The least and the greatest show what is at stake.
+                ends = [pick(norms, key=lambda it: it.epsilon) for pick in (min, max)]
+                likely = [it for it in norms if it.epsilon in _USUAL_EPSILONS[:2]]
+                return list(dict.fromkeys([*likely, *ends, *([closest] if closest not in norms else [])]))
         return usual + solved
 
     def biases_giving(self, norm: Norm, scale: Array, weight: Weight | None, target: Weight) -> list[FoldedBias]:

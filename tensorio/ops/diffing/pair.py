@@ -162,6 +162,7 @@ class Pair:
         head = Marks.of(self.first.head(source, HEAD))
         places = np.array([moved(np.arange(len(head.values)), source.shape, move.transform) for move in options])
         fits = Marks.of(self.second.values(target).at(places)).fit(head, self.atol).all(axis=1)
+        self._gaps.update({(target, options[row]): None for row in np.flatnonzero(np.logical_not(fits))})
         return [options[row] for row in np.flatnonzero(fits)] or options[:4]
 
     def are_equal(self, one: Weight, other: Weight) -> bool:
