@@ -18,6 +18,7 @@ from itertools import islice, starmap
 from typing import Any
 
 import tensorio
+from tensorio.adapter import checksums
 from tensorio.adapter.format import Operator
 from tensorio.adapter.names import selected
 from tensorio.cli import common, options
@@ -61,6 +62,7 @@ def run(args: Namespace) -> int:
             total = sum(tensor.nbytes for tensor in everything)
             extras = [{"share": tensor.nbytes / max(total, 1)} for tensor in tensors]
         if args.stats:
+            checksums.verify(model.binding.parsed.reader)
             with model.binding.source.scheduled((tensor.payload for tensor in tensors), small_first=False):
                 extras = [more | figures for more, figures in zip(extras, _figures(tensors), strict=True)]
         layers = _layers(model, tensors if len(tensors) < len(everything) else None) if args.layers else None

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from tensorio.adapter import checksums
 from tensorio.codecs import Array, Plain
 from tensorio.errors import Error
 from tensorio.files import places, ranges
@@ -82,7 +81,6 @@ def load(
     with nullcontext() if places.is_url(source) else Paused(), _model_of(source, options) as model:
         tensors = arranged(model, layout, select, dequantize, adjustments=Adjustments(rename, lora, lora_scale))
         files = model.binding.source
-        checksums.verify(model.binding.parsed.reader)
         if files.store is None:
             return _copies(tensors)
         # Remote bytes are taken in the order that they arrive, so that they need not wait in memory.
@@ -130,7 +128,6 @@ def load_steps(
 
         def listed() -> list[Tensor]:
             models.append(opened.enter_context(_model_of(source, options)))
-            checksums.verify(models[0].binding.parsed.reader)
             return arranged(models[0], layout, select, dequantize, adjustments=Adjustments(rename, lora, lora_scale))
 
         tensors = yield from _waiting(listed, budget, Progress(0, 0))

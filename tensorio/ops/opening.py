@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeGuard, cast
 
-from tensorio.adapter import registry
+from tensorio.adapter import checksums, registry
 from tensorio.adapter.options import names_of
 from tensorio.adapter.registry import AnyFormat
 from tensorio.errors import Error, FormatError
@@ -75,9 +75,10 @@ def _access_taking(options: dict[str, Any]) -> Access:
 def using(source: SourceLike | Model, **options: Any) -> Iterator[Model]:
     """The model of a source, for reading its values, and closed afterwards. One that is open already stays so.
 
-    `options` are those of `open`.
+    Its checksums are verified first. `options` are those of `open`.
     """
     if isinstance(source, Model):
+        checksums.verify(source.binding.parsed.reader)
         yield source
         return
     files = source_of(source, options.pop("root", None), _access_taking(options))
@@ -87,6 +88,7 @@ def using(source: SourceLike | Model, **options: Any) -> Iterator[Model]:
         options.pop("header_only", False),
     )
     with opened(files, opener_for(format, options), strict, header_only) as model:
+        checksums.verify(model.binding.parsed.reader)
         yield model
 
 
