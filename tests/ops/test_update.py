@@ -209,14 +209,16 @@ def test_real_values_and_a_new_scale_are_not_both_applied(tmp_path):
         tensorio.update(path, new, tmp_path / "out.tflite")
 
 
-@pytest.mark.parametrize("given", [[1, 2, 2, 3], [10, 20, 20, 30]], ids=["real values", "codes"])
-def test_whole_floats_for_a_quantized_tensor_are_what_they_resemble(given):
+@pytest.mark.parametrize("given", [np.float32([1, 2, 2, 3]), np.uint8([10, 20, 20, 30]), np.int64([10, 20, 20, 30])])
+def test_floats_for_a_quantized_tensor_are_real_values_and_integers_are_codes(given):
     onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
     model = onnx.parser.parse_model(
         '<ir_version: 9, opset_import: ["": 17]> g () => (float[4] y) '
         "<uint8[4] w = {11, 19, 22, 28}, float scale = {0.1}> { y = DequantizeLinear(w, scale) }"
     )
-    tensorio.update(model.SerializeToString(), {"w": np.float32(given)}, out := io.BytesIO())
+    with pytest.raises(tensorio.Error, match=r"look like its codes\. If they are codes, give them as uint8"):
+        tensorio.update(model.SerializeToString(), {"w": np.float32([10, 20, 20, 30])}, io.BytesIO())
+    tensorio.update(model.SerializeToString(), {"w": given}, out := io.BytesIO())
     assert np.allclose(runtime.InferenceSession(out.getvalue()).run(None, {})[0], [1, 2, 2, 3])
 
 

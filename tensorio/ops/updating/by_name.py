@@ -138,15 +138,18 @@ def _pair(source: Weight, target: Weight, new: Side) -> tuple[Weight, Weight]:
             return (Weight(source.stored), Weight(target.stored)) if brings_scales else (source, target)
         if source.kind != "float" or source.stored.codec.dtype_name == target.stored.codec.dtype_name:
             return source, Weight(target.stored)
-        if _are_widened_codes(new.values(source).numbers(), target):
-            return source, Weight(target.stored)
+        if _resemble_codes(new.values(source).numbers(), target):
+            raise Error(
+                f"tensor {target.name!r} is quantized, so floats for it are real values, but these are whole numbers "
+                f"that look like its codes. If they are codes, give them as {target.stored.codec.dtype_name}"
+            )
     if source.scaled and target.kind == "int":
         return Weight(source.stored), target
     return source, target
 
 
-def _are_widened_codes(values: Array, target: Weight) -> bool:
-    """Whole numbers may be the integers as floats, or real values such as ones. They are what they resemble."""
+def _resemble_codes(values: Array, target: Weight) -> bool:
+    """Whether floats are whole numbers that lie nearer to the codes of a tensor than to its real values."""
     if not (values.any() and (values == np.rint(values)).all()):
         return False
     # Sorted, since the layout may differ.

@@ -101,8 +101,9 @@ class Store:
     def _encoded(self, old: Tensor, values: Array) -> Tensor:
         if self._dtype is not None and _is_in_blocks(old):
             return self._format.store(Tensor.of(old.name, codecs.cast(values, self._dtype, old.name)), None, None)
-        is_quantized = self.side.weights[old.name].scaled is not None
-        new = Tensor.of(old.name, values if is_quantized else codecs.cast(values, old.dtype, old.name))
+        # The format quantizes real values itself. Anything else takes the stored dtype.
+        are_real = self.side.weights[old.name].scaled and codecs.kind_of(codecs.name_of(values.dtype)) == "float"
+        new = Tensor.of(old.name, values if are_real else codecs.cast(values, old.dtype, old.name))
         new.site = old.site
         if _is_in_blocks(old):
             try:
