@@ -20,7 +20,7 @@ from tensorio.adapter.parsed import Changes, Parsed
 from tensorio.adapter.reader import Reader
 from tensorio.adapter.runtime import Runtime
 from tensorio.codecs import Array, DType
-from tensorio.codecs.linear import Linear, limits
+from tensorio.codecs.linear import Linear, limits, spread
 from tensorio.compiler import compile
 from tensorio.errors import CastError, Error, Finding, FormatError
 from tensorio.files.source import Source
@@ -74,17 +74,28 @@ class Scaled(NamedTuple):
     """Why the values cannot be known, if so. `values` and `step` then mean nothing."""
 
     @classmethod
-    def linear(cls, codes: Tensor, scale: Tensor | float, zero_point: int = 0, axis: int | None = None) -> Scaled:
-        """Integers that stand for `scale * (code - zero_point)`, with one scale, or one for each index of `axis`.
+    def linear(
+        cls, codes: Tensor, scale: Tensor | float, zero_point: int = 0, axis: int | None = None, group: int = 0
+    ) -> Scaled:
+        """Integers that stand for `scale * (code - zero_point)`.
 
+        There is one scale, or one for each index of `axis`, or one for each `group` values along the last axis.
         `update` fits the scale to new values if it is one of the model's tensors.
         """
-        shape = [size if index == axis else 1 for index, size in enumerate(codes.shape)]
+        rank = len(codes.shape)
+        block = Grid.block_along(codes.shape, axis + rank if axis is not None and axis < 0 else axis)
+        if group:
+            block = tuple(group if index == rank - 1 else 1 for index in range(rank))
+        shape = [-(-size // step) for size, step in zip(codes.shape, block, strict=True)]
         count = scale.size if isinstance(scale, Tensor) else 1
+        fits = count == math.prod(shape) or not codes.size
 
         def levels() -> Linear:
             given = scale.array() if isinstance(scale, Tensor) else np.float32(scale)
-            return Linear(np.reshape(given, shape), np.full(shape, zero_point))
+            return Linear(np.reshape(given, shape) if codes.size else np.ones(shape), np.full(shape, zero_point))
+
+        def for_each_value() -> Linear:
+            return Linear(*(spread(part, block, codes.shape) for part in levels()))
 
         def stored(new_codes: Array, new: Linear) -> list[Tensor]:
             tensors = [codes.replaced(codes.codec, codes.codec.encode(new_codes.astype(codes.dtype)))]
@@ -95,11 +106,11 @@ class Scaled(NamedTuple):
             return tensors
 
         return cls(
-            Tensor.lazy(codes.name, codes.shape, np.dtype("float32"), lambda: levels().values(codes.array())),
-            lambda: np.abs(levels().scale),
+            Tensor.lazy(codes.name, codes.shape, np.dtype("float32"), lambda: for_each_value().values(codes.array())),
+            lambda: np.abs(for_each_value().scale),
             [scale.name] if isinstance(scale, Tensor) else [],
-            lambda: Grid(levels(), Grid.block_along(codes.shape, axis), limits(codes.dtype), stored),
-            refusal="" if count == math.prod(shape) else f"it has {count:,} scales, not {math.prod(shape):,}",
+            lambda: Grid(levels(), block, limits(codes.dtype), stored),
+            refusal="" if fits else f"it has {count:,} scales, not {math.prod(shape):,}",
         )
 
 
@@ -272,7 +283,7 @@ class Format(Generic[P]):
                 # An encoded tensor keeps its drawn bytes, since few arrays would survive encoding.
                 arrays = {t.name: draw.array(t.dtype, t.shape) if t.is_view else t.array() for t in parsed.tensors}
                 break
-            except Error as error:
+            except (Error, construct.ConstructError) as error:
                 refusal = str(error)
         else:
             advice = "state the rule in the schema with `fields.Require`, or give the format an `example`"

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from tensorio import codecs
-from tensorio.adapter import casting, checksums, refusals, replacing
+from tensorio.adapter import casting, checksums, read_back, refusals, replacing
 from tensorio.adapter.format import Files, codes_and_scales
 from tensorio.adapter.options import CastOptions, made, names_of
 from tensorio.adapter.parsed import Changes, Parsed
@@ -91,6 +91,7 @@ def laid_out(
             raise refusals.of_dtypes(
                 error, changes.tensors, format.name, lambda t: write(Changes([t]), keep=None)
             ) from None
+        read_back.require_kept(format, files, changes, base)
         yield files
     except CastError as error:
         if options.get("dtype") is None:

@@ -210,8 +210,9 @@ class Function(Loader):
         self._read = read
 
     def _load(self, case: Case, entry: str, out: str, errors: IO[bytes], timeout: float, symbolize: bool) -> _Loaded:
-        if sys.platform != "win32" and case.fault:
-            return self._load_in_child(entry, errors, timeout), None
+        if sys.platform != "win32" and ((code := self._load_in_child(entry, errors, timeout)) != 0 or case.fault):
+            return code, None
+        # A valid file that the child survived is read here too, for its values. Later children inherit the imports.
         if (arrays := self._arrays(entry, errors)) is None:
             return 1, None
         return 0, None if case.fault else outputs.difference_of_result(arrays, case.tensors)
@@ -230,7 +231,7 @@ class Function(Loader):
             return None
 
     def _load_in_child(self, entry: str, errors: IO[bytes], timeout: float) -> int | None:
-        """A damaged file may crash native code or make it loop, which must not take the caller along."""
+        """A file may crash native code or make it loop, which must not take the caller along."""
         assert sys.platform != "win32"
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # about forking beside threads
             child = os.fork()

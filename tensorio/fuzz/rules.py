@@ -198,17 +198,21 @@ def _linked(g: Generation, field: fields.Linked, spot: Spot) -> object:
 
 @RULES.register(fields.Bounded)
 def _bounded(g: Generation, field: fields.Bounded, spot: Spot) -> object:
-    return g.value(
-        field.subcon, spot._replace(bounds=(max(field.low, spot.bounds[0]), min(field.high, spot.bounds[1])))
-    )
+    # The bounds so far may only be a wish for a small number, and give way to the field's own.
+    low, high = (min(max(bound, field.low), field.high) for bound in spot.bounds)
+    also = [n for n in spot.also if field.low <= n <= field.high]
+    return g.value(field.subcon, spot._replace(bounds=(low, high), also=also))
 
 
 @RULES.register(fields.Marked)
 def _marked(g: Generation, field: fields.Marked, spot: Spot) -> object:
-    if field.mark == "dimension" and (blocks := [n for n in (16, 32, 64, 128, 256) if n in g.constants]):
-        spot = spot._replace(also=blocks)  # quantized types may need whole blocks
-    small = field.mark in ("count", "length", "dimension", "offset")
-    return g.value(field.subcon, spot._replace(bounds=(0, 5)) if small else spot)
+    low, high = spot.bounds
+    if field.mark == "dimension":  # quantized types may need whole blocks
+        spot = spot._replace(also=[n for n in (16, 32, 64, 128, 256) if n in g.constants and low <= n <= high])
+    if field.mark in ("count", "length", "dimension", "offset"):
+        least = min(max(low, 0), high)
+        spot = spot._replace(bounds=(least, min(least + 5, high)))
+    return g.value(field.subcon, spot)
 
 
 @RULES.register(construct.NullTerminated, construct.NullStripped)

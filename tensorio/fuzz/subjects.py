@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from construct import Construct
+from construct import Construct, ConstructError
 
 from tensorio.adapter import checksums, registry
 from tensorio.adapter.format import parse
@@ -87,6 +87,11 @@ class FormatSubject(Subject):
                 specimen = self._drawn(draw)
             except OutOfSubset:
                 continue
+            except (Error, ConstructError):
+                if stretch is None:
+                    raise
+                stretch = None  # the format cannot hold so much, as when a long name outgrows an offset of 16 bits
+                continue
             if all(self.subset.allows(axis, label) for axis, labels in specimen.labels.items() for label in labels):
                 return specimen
         axes = ", ".join(dict(self.subset.named()))
@@ -130,7 +135,9 @@ class FormatSubject(Subject):
         return target
 
     def read(self, source: Source) -> None:
-        for _ in model_of(self.format, source).values():  # decoding finds faults too, such as a bad checksum
+        model = model_of(self.format, source)
+        checksums.verify(model.binding.parsed.reader)
+        for _ in model.values():  # decoding finds faults too
             pass
 
 
@@ -142,6 +149,7 @@ class ModelSubject(FormatSubject):
     def __init__(self, source: SourceLike, format: str | None = None) -> None:
         self.model = opening.open(source, format=format)
         super().__init__(self.model.format)
+        checksums.verify(self.model.binding.parsed.reader)  # it will be labelled as valid
         origin = self.model.binding.source
         if outside := [name for name in self.model.files if not paths.stays_inside(name)]:
             raise Error(f"the model's file {outside[0]!r} lies outside its folder, so it cannot be copied for a loader")

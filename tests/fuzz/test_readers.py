@@ -122,6 +122,12 @@ def test_a_reader_that_dies_on_damage_spares_the_caller(tmp_path, outcome, misha
     assert [finding.outcome for finding in results.findings] == [outcome]
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot fork")
+def test_a_reader_that_dies_on_a_valid_file_spares_the_caller(tmp_path):
+    results = fuzz.run(ROOT / "samples/tiny.nn", lambda path: os.abort(), count=1, out=tmp_path)
+    assert [finding.outcome for finding in results.findings] == ["crash"]
+
+
 def test_examples_carry_their_labels_and_an_axis_can_be_added_to_the_ordinary():
     def labels(axis, **subset):
         return {label for seed in range(12) for label in fuzz.example("onnx", seed, **subset).variant.get(axis, ())}
