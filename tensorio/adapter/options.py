@@ -61,6 +61,13 @@ class CastOptions:
 
 
 @dataclasses.dataclass
+class ShardOptions(CastOptions):
+    """The `WriteOptions` of a format whose models are cut into shards with an index."""
+
+    shard_size: int | None = option("bytes per file", parse=size, metavar="SIZE")
+
+
+@dataclasses.dataclass
 class QuantizeOptions(CastOptions):
     """The base of `WriteOptions` in a format that can be quantized. It restates `quantize` with its own types."""
 

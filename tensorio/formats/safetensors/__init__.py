@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from tensorio.adapter.format import Format, Scaled
+from tensorio.adapter.options import ShardOptions
 from tensorio.adapter.reader import Reader
 from tensorio.adapter.registry import register
 from tensorio.files.source import Source
 from tensorio.formats import SUFFIXES, hub_index, hub_quantization
-from tensorio.formats.safetensors import example, options, read, repair, rules, write
+from tensorio.formats.safetensors import example, read, repair, rules, write
 from tensorio.formats.safetensors.read import Safetensors
 from tensorio.schemas import safetensors
 
@@ -23,7 +24,7 @@ class SafetensorsFormat(Format[Safetensors]):
     schema = safetensors.File
     suffixes = SUFFIXES[name]
     signature = read.SIGNATURE
-    WriteOptions = options.WriteOptions
+    WriteOptions = ShardOptions
     weights_only = True
     metadata_editable = True
 

@@ -8,10 +8,10 @@ from typing import Any
 from tensorio.adapter import placing, registry, shards
 from tensorio.adapter.casting import with_dtype
 from tensorio.adapter.format import Files, build
+from tensorio.adapter.options import ShardOptions
 from tensorio.adapter.parsed import Changes
 from tensorio.errors import Error
 from tensorio.formats import hub_index
-from tensorio.formats.safetensors.options import WriteOptions
 from tensorio.formats.safetensors.read import BITS, CODECS, Safetensors, metadata_of
 from tensorio.schemas import safetensors
 from tensorio.tensor import Tensor
@@ -20,7 +20,7 @@ _CODES = {name: (rank, code) for rank, (code, name) in enumerate(safetensors.DTY
 _SUFFIX = ".safetensors"
 
 
-def write(name: str, changes: Changes, base: Safetensors | None, options: WriteOptions) -> Files:
+def write(name: str, changes: Changes, base: Safetensors | None, options: ShardOptions) -> Files:
     tensors = with_dtype(changes.tensors, options)
     if base is None:
         return _created(name, tensors, changes.metadata, options.shard_size)

@@ -10,12 +10,12 @@ from collections.abc import Collection, Mapping
 
 from tensorio.adapter.casting import cast_plan
 from tensorio.adapter.format import Files, Format, Scaled
-from tensorio.adapter.options import CastOptions
+from tensorio.adapter.options import CastOptions, ShardOptions
 from tensorio.adapter.reader import Reader
 from tensorio.adapter.registry import register
 from tensorio.files.source import Source
 from tensorio.formats import SUFFIXES, hub_quantization
-from tensorio.formats.torch import copying, describe, example, options, read, repair, rules, write
+from tensorio.formats.torch import copying, describe, example, read, repair, rules, write
 from tensorio.formats.torch.read import Checkpoint
 from tensorio.schemas import torch
 
@@ -27,7 +27,7 @@ class TorchFormat(Format[Checkpoint]):
     name = "torch"
     schema = torch.File
     suffixes = SUFFIXES[name]
-    WriteOptions = options.WriteOptions
+    WriteOptions = ShardOptions
     weights_only = True
     layout = "torch"
 

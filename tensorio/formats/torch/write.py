@@ -16,6 +16,7 @@ from tensorio import codecs
 from tensorio.adapter import refusals, registry, shards
 from tensorio.adapter.casting import with_dtype
 from tensorio.adapter.format import Files, build
+from tensorio.adapter.options import ShardOptions
 from tensorio.adapter.parsed import Changes
 from tensorio.codecs import zipped
 from tensorio.errors import CastError, Error
@@ -25,7 +26,6 @@ from tensorio.formats.torch import calls, describe, pickles, read, tree
 from tensorio.formats.torch.building import Builder, can_be_sparse, plain_value
 from tensorio.formats.torch.calls import Sparse, Window
 from tensorio.formats.torch.layouts import MAIN, Layout, Pickled, Streamed, Zipped, storages_of
-from tensorio.formats.torch.options import WriteOptions
 from tensorio.formats.torch.pickles import Emitted, Record, dictionary, emit, is_dict
 from tensorio.formats.torch.read import Checkpoint
 from tensorio.formats.torch.tree import Editor, Found
@@ -71,7 +71,7 @@ def _with_values(old: Tensor, array: codecs.Array) -> Tensor:
     return old.replaced(codec, codec.encode(array))
 
 
-def write(name: str, changes: Changes, base: Checkpoint | None, options: WriteOptions) -> Files:
+def write(name: str, changes: Changes, base: Checkpoint | None, options: ShardOptions) -> Files:
     tensors = with_dtype(changes.tensors, options)
     if base is None:
         return _created(name, tensors, changes.metadata, options.shard_size)
