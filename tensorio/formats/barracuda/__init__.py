@@ -6,7 +6,6 @@ from typing import Any
 
 from tensorio.adapter.format import GraphFormat
 from tensorio.adapter.options import CastOptions
-from tensorio.adapter.reader import Reader
 from tensorio.adapter.registry import register
 from tensorio.codecs import DType
 from tensorio.formats import SUFFIXES
@@ -33,13 +32,11 @@ class BarracudaFormat(GraphFormat[Barracuda]):
     model = BarracudaModel
 
     graph = staticmethod(graph.graph)
+    read = staticmethod(read.read)
     verify = staticmethod(rules.findings)
     repair = staticmethod(repair.repaired)
     write = staticmethod(write.write)
     example = staticmethod(example.example)
-
-    def read(self, reader: Reader, options: object) -> Barracuda:
-        return read.read(reader)
 
     def describe(self, parsed: Barracuda) -> dict[str, Any]:
         return read.described(parsed.container)

@@ -40,7 +40,7 @@ class Barracuda(Parsed):
         return _fault(self.reader, self.container, dataset_of(tensor), "shape", cause)
 
 
-def read(reader: Reader) -> Barracuda:
+def read(reader: Reader, options: object) -> Barracuda:
     try:
         file = reader.parse(barracuda.File)
     except FormatError as error:

@@ -6,7 +6,6 @@ from typing import Any
 
 from tensorio.adapter.format import Format
 from tensorio.adapter.parsed import Parsed
-from tensorio.adapter.reader import Reader
 from tensorio.adapter.registry import register
 from tensorio.formats import SUFFIXES
 from tensorio.formats.netpbm import example, options, read, rules, write
@@ -24,12 +23,10 @@ class NetpbmFormat(Format[Parsed]):
     WriteOptions = options.WriteOptions
     weights_only = True
 
+    read = staticmethod(read.read)
     verify = staticmethod(rules.findings)
     write = staticmethod(write.write)
     example = staticmethod(example.example)
-
-    def read(self, reader: Reader, options: object) -> Parsed:
-        return read.read(reader)
 
     def describe(self, parsed: Parsed) -> dict[str, Any]:
         return {"images": [read.facts_of(image) for image in parsed.container["images"]]}

@@ -17,7 +17,7 @@ from tensorio.tensor import Tensor
 _RASTERS = {"P1": rasters.Digits, "P2": rasters.DecimalSamples, "P3": rasters.DecimalSamples, "P4": rasters.BitRows}
 
 
-def read(reader: Reader) -> Parsed:
+def read(reader: Reader, options: object) -> Parsed:
     file = reader.parse(netpbm.File)
     tensors: list[Tensor] = []
     for number, (name, image) in enumerate(zip(names_of(len(file["images"])), file["images"], strict=True)):

@@ -8,7 +8,6 @@ from typing import Any
 from tensorio.adapter.format import Example, Format, Repaired, build
 from tensorio.adapter.options import CastOptions
 from tensorio.adapter.parsed import Parsed
-from tensorio.adapter.reader import Reader
 from tensorio.adapter.registry import register
 from tensorio.errors import Finding
 from tensorio.formats import SUFFIXES
@@ -27,10 +26,8 @@ class NpyFormat(Format[Parsed]):
     WriteOptions = CastOptions
     weights_only = True
 
+    read = staticmethod(read.read)
     write = staticmethod(write.write)
-
-    def read(self, reader: Reader, options: object) -> Parsed:
-        return read.read(reader)
 
     def describe(self, parsed: Parsed) -> dict[str, Any]:
         file = parsed.container

@@ -15,7 +15,7 @@ from tensorio.tensor import Tensor
 NAME = "array"
 
 
-def read(reader: Reader) -> Parsed:
+def read(reader: Reader, options: object) -> Parsed:
     file = reader.parse(npy.File)
     header = file["header"]
     storage = reader.storage(None, file["data_start"], npy.data_size(header))

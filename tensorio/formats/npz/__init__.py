@@ -6,7 +6,6 @@ from typing import Any
 
 from tensorio.adapter.format import Files, Format, Scaled
 from tensorio.adapter.parsed import Changes
-from tensorio.adapter.reader import Reader
 from tensorio.adapter.registry import register
 from tensorio.formats import SUFFIXES, hub_quantization
 from tensorio.formats.npz import example, options, read, repair, rules, write
@@ -25,13 +24,11 @@ class NpzFormat(Format[Npz]):
     WriteOptions = options.WriteOptions
     weights_only = True
 
+    read = staticmethod(read.read)
     verify = staticmethod(rules.findings)
     repair = staticmethod(repair.repaired)
     inner_files = staticmethod(example.inner_files)
     example = staticmethod(example.example)
-
-    def read(self, reader: Reader, options: object) -> Npz:
-        return read.read(reader)
 
     def describe(self, parsed: Npz) -> dict[str, Any]:
         comment = b"" if parsed.archive.is_cut else parsed.container["end"]["comment"]

@@ -58,7 +58,7 @@ class Npz(Parsed):
         return set(self.archive.members).difference(last.values())
 
 
-def read(reader: Reader) -> Npz:
+def read(reader: Reader, options: object) -> Npz:
     archive = Archive(reader)
     archive.prefetch_headers()
     archive.find_contents(npy.ALIGNMENT)

@@ -7,7 +7,6 @@ from typing import Any
 
 from tensorio.adapter.format import Format, Scaled
 from tensorio.adapter.options import ShardOptions
-from tensorio.adapter.reader import Reader
 from tensorio.adapter.registry import register
 from tensorio.files.source import Source
 from tensorio.formats import SUFFIXES, hub_index, hub_quantization
@@ -28,6 +27,7 @@ class SafetensorsFormat(Format[Safetensors]):
     weights_only = True
     metadata_editable = True
 
+    read = staticmethod(read.read)
     verify = staticmethod(rules.findings)
     repair = staticmethod(repair.repaired)
     write = staticmethod(write.write)
@@ -38,9 +38,6 @@ class SafetensorsFormat(Format[Safetensors]):
             return True
         shard = hub_index.first_shard(head, names)
         return shard is not None and not shard.lower().endswith((b".bin", b".pt", b".pth"))
-
-    def read(self, reader: Reader, options: object) -> Safetensors:
-        return read.read(reader)
 
     def describe(self, parsed: Safetensors) -> dict[str, Any]:
         if parsed.index:

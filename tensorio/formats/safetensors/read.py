@@ -49,7 +49,7 @@ class Safetensors(Parsed):
         return _fault(self.reader, tensor.file, tensor.name, cause)
 
 
-def read(reader: Reader) -> Safetensors:
+def read(reader: Reader, options: object) -> Safetensors:
     source, shards, untiled = reader.source, dict[str, Any](), set[str]()
 
     def read_file(name: str) -> list[Tensor]:

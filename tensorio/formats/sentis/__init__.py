@@ -7,7 +7,6 @@ import re
 from tensorio.adapter.format import Files, GraphFormat, needs_graph
 from tensorio.adapter.options import CastOptions
 from tensorio.adapter.parsed import Changes
-from tensorio.adapter.reader import Reader
 from tensorio.adapter.registry import register
 from tensorio.codecs import DType
 from tensorio.files.source import Source
@@ -31,6 +30,7 @@ class SentisFormat(GraphFormat[Sentis]):
     describe = staticmethod(metadata.describe)
     graph = staticmethod(graph.graph)
     scales = staticmethod(scales.scales)
+    read = staticmethod(read.read)
     verify = staticmethod(rules.findings)
     repair = staticmethod(repair.repaired)
     castable = staticmethod(precision.castable)
@@ -38,9 +38,6 @@ class SentisFormat(GraphFormat[Sentis]):
 
     def recognises(self, head: bytes, names: Source) -> bool:
         return re.match(read.LEGACY, head, re.DOTALL) is not None or read.starts_with_program(head)
-
-    def read(self, reader: Reader, options: object) -> Sentis:
-        return read.read(reader)
 
     def store(self, tensor: Tensor, old: Tensor | None, dtype: DType | None) -> Tensor:
         assert old is not None

@@ -69,7 +69,7 @@ def starts_with_program(head: bytes) -> bool:
         return False
 
 
-def read(reader: Reader) -> Sentis:
+def read(reader: Reader, options: object) -> Sentis:
     source = reader.source
     if re.match(LEGACY, source.head(), re.DOTALL):
         cause = "is a model of Sentis 1.3 or earlier, which Unity refuses since 1.4; import its ONNX file again"

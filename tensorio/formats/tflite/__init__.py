@@ -7,7 +7,6 @@ from collections.abc import Collection
 from tensorio.adapter.format import Files, GraphFormat, needs_graph
 from tensorio.adapter.graph import Graph
 from tensorio.adapter.parsed import Changes
-from tensorio.adapter.reader import Reader
 from tensorio.adapter.registry import register
 from tensorio.codecs import DType
 from tensorio.files.source import Source
@@ -43,6 +42,7 @@ class TFLiteFormat(GraphFormat[TFLite]):
     describe = staticmethod(metadata.describe)
     scales = staticmethod(scales.scales)
     runtime = staticmethod(runtime.runtime)
+    read = staticmethod(read.read)
     verify = staticmethod(rules.findings)
     repair = staticmethod(repair.repaired)
     castable = staticmethod(precision.castable)
@@ -50,9 +50,6 @@ class TFLiteFormat(GraphFormat[TFLite]):
 
     def recognises(self, head: bytes, names: Source) -> bool:
         return super().recognises(head, names) or read.is_bundle(head, names.entry)
-
-    def read(self, reader: Reader, options: object) -> TFLite:
-        return read.read(reader)
 
     def graph(self, parsed: TFLite) -> Graph:
         return graph.graph(parsed, parsed.parts)

@@ -66,7 +66,7 @@ def is_bundle(head: bytes, name: str) -> bool:
     return head.startswith(b"\0") or name.lower().endswith(".task") or tflite.File.identifier in head[:_TAIL]
 
 
-def read(reader: Reader) -> TFLite:
+def read(reader: Reader, options: object) -> TFLite:
     source = reader.source
     if len(source.data) <= _READ_WHOLE:
         fields.window_of(source.data, 0, len(source.data))

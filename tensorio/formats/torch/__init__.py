@@ -11,7 +11,6 @@ from collections.abc import Collection, Mapping
 from tensorio.adapter.casting import cast_plan
 from tensorio.adapter.format import Files, Format, Scaled
 from tensorio.adapter.options import CastOptions, ShardOptions
-from tensorio.adapter.reader import Reader
 from tensorio.adapter.registry import register
 from tensorio.files.source import Source
 from tensorio.formats import SUFFIXES, hub_quantization
@@ -33,6 +32,7 @@ class TorchFormat(Format[Checkpoint]):
 
     kind = staticmethod(describe.kind)
     describe = staticmethod(describe.metadata)
+    read = staticmethod(read.read)
     verify = staticmethod(rules.findings)
     repair = staticmethod(repair.repaired)
     store = staticmethod(write.stored)
@@ -41,9 +41,6 @@ class TorchFormat(Format[Checkpoint]):
 
     def recognises(self, head: bytes, names: Source) -> bool:
         return read.recognises(head, names)
-
-    def read(self, reader: Reader, options: object) -> Checkpoint:
-        return read.read(reader)
 
     def scales(self, parsed: Checkpoint) -> Mapping[str, Scaled]:
         own = read.scales(parsed)

@@ -113,7 +113,7 @@ def recognises(head: bytes, source: Source) -> bool:
     )
 
 
-def read(reader: Reader) -> Checkpoint:
+def read(reader: Reader, options: object) -> Checkpoint:
     layouts: dict[str, Layout] = {}
 
     def read_file(name: str) -> list[Tensor]:
