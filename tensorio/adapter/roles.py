@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tensorio.codecs import Array
 from tensorio.errors import Error
 from tensorio.tensor import Role, Tensor
 
 _KERNEL = ("kd", "kh", "kw")
-RECORD = "tensorio.layout"
-"""The key of the metadata that says in which layout a file was written."""
 
 
 class Transform(NamedTuple):
@@ -40,20 +38,6 @@ class Transform(NamedTuple):
             tuple(map(self.axes.index, range(len(split)))),
             None if self.before is None else shape,
         )
-
-
-def recorded_layout(model: Any) -> str | None:
-    """The layout that `layout_record` wrote into a model, if any."""
-    return "torch" if _metadata(model).get(RECORD) == "torch" else None
-
-
-def comes_from_torch(model: Any) -> bool:
-    """Whether the tensors are as PyTorch's modules held them. A module may hold a matrix either way round."""
-    return bool(model.binding.format.layout == "torch" or _metadata(model).get("format") == "pt")
-
-
-def _metadata(model: Any) -> dict[str, Any]:
-    return model.metadata if model.binding.parsed.weights_only and model.binding.format.metadata_editable else {}
 
 
 def require_known(layout: str | None) -> None:

@@ -16,6 +16,9 @@ from tensorio.ops import lora
 from tensorio.ops.renaming import Rules, new_names, renamed
 from tensorio.tensor import Tensor
 
+_RECORD = "tensorio.layout"
+"""The key of the metadata that says in which layout a file was written."""
+
 
 class Adjustments(NamedTuple):
     """What `load`, `convert`, `diff` and `update` do to a checkpoint first."""
@@ -132,13 +135,27 @@ def quantized_in(model: Model) -> dict[str, Scaled]:
     return dict(binding.format.scales(reread(binding, model.render()).binding.parsed))
 
 
+def recorded_layout(model: Model) -> str | None:
+    """The layout that `layout_record` wrote into a model, if any."""
+    return "torch" if _metadata(model).get(_RECORD) == "torch" else None
+
+
+def comes_from_torch(model: Model) -> bool:
+    """Whether the tensors are as PyTorch's modules held them. A module may hold a matrix either way round."""
+    return model.binding.format.layout == "torch" or _metadata(model).get("format") == "pt"
+
+
+def _metadata(model: Model) -> dict[str, Any]:
+    return model.metadata if model.binding.parsed.weights_only and model.binding.format.metadata_editable else {}
+
+
 def layout_record(format: Format[Any], layout: str | None, from_torch: bool = False) -> dict[str, str]:
     """The metadata that tells later readers the layout of a new file. transformers refuses one without `format`."""
     if layout is None:
         return {"format": "pt"} if from_torch and format.name == "safetensors" else {}
     if format.layout or not format.metadata_editable:
         return {}
-    return {"format": "pt", roles.RECORD: layout}
+    return {"format": "pt", _RECORD: layout}
 
 
 def _in_layout(model: Model, layout: str | None) -> list[Tensor]:

@@ -10,7 +10,7 @@ from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from tensorio import codecs
-from tensorio.adapter import casting, registry, roles, writing
+from tensorio.adapter import casting, registry, writing
 from tensorio.adapter.binding import Binding, entry_name
 from tensorio.adapter.format import Files, Scaled, codes_and_scales, needs_integers
 from tensorio.adapter.options import CastOptions, Patterns, names_of
@@ -118,7 +118,7 @@ def convert(
         origin: Binding | AnyFormat
         if is_new:
             tensors = _exported(model, tensors)
-            metadata = arranging.layout_record(target, layout, roles.comes_from_torch(model))
+            metadata = arranging.layout_record(target, layout, arranging.comes_from_torch(model))
             origin, files = target, _create(output, target, tensors, metadata, options, model)
         else:
             if rename and (fault := fault_in(model.binding.parsed, rename)):

@@ -12,14 +12,13 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from tensorio import codecs
-from tensorio.adapter import roles
 from tensorio.adapter.format import Scaled
 from tensorio.adapter.graph import Graph, Operator
 from tensorio.adapter.names import branch
 from tensorio.files.ranges import File
 from tensorio.files.source import SourceLike
 from tensorio.model import Model
-from tensorio.ops.arranging import Adjustments, adjusted, as_named, quantized_in
+from tensorio.ops.arranging import Adjustments, adjusted, as_named, comes_from_torch, quantized_in, recorded_layout
 from tensorio.ops.diffing.values import ARITHMETIC, Precision, Values, precision_of
 from tensorio.ops.opening import as_mapping, is_arrays, using
 from tensorio.ops.renaming import Rules, new_names
@@ -276,7 +275,7 @@ class Side:
         """ "torch" if the file records that it was put in that layout, or "modules" if PyTorch wrote it."""
         if self.model is None:
             return None
-        return roles.recorded_layout(self.model) or ("modules" if roles.comes_from_torch(self.model) else None)
+        return recorded_layout(self.model) or ("modules" if comes_from_torch(self.model) else None)
 
 
 class Listing(NamedTuple):
