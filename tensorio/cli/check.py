@@ -18,7 +18,7 @@ from tensorio.cli import common, options
 from tensorio.errors import Finding, MissingFileError, printable
 from tensorio.files import places
 from tensorio.model import counted
-from tensorio.ops.checking import Plan, Report, check_all, planned, planned_for_changes
+from tensorio.ops.checking import Report, Workload, check_all, planned, planned_for_changes
 from tensorio.ops.opening import checkpoint_prefix_error
 
 _PARTICULARS = re.compile(r"(?<!\w)'[^']*'|\([^)]*\)|\d[\d,]*")
@@ -92,7 +92,7 @@ def _grouped(findings: list[Finding]) -> Iterator[str]:
             yield from map(str, (first, *others))
 
 
-def _summary(plan: Plan, reports: list[Report]) -> str:
+def _summary(plan: Workload, reports: list[Report]) -> str:
     checked = len(plan.models) + sum(not report for report in plan.reports)
     unread = sum(len(report.notes) for report in plan.reports)
     skipped = [

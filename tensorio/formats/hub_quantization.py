@@ -17,7 +17,7 @@ from tensorio.codecs import Array
 from tensorio.codecs.grouped import Grouped
 from tensorio.errors import Error, FormatError
 from tensorio.files.source import Source
-from tensorio.formats.hub_schemes import SCHEMES, Layer, Packed, Scheme, Undecodable
+from tensorio.formats.hub_schemes import SCHEMES, CodedLayer, PackedWeight, Scheme, Undecodable
 from tensorio.tensor import Tensor
 
 _PARAMETER = re.compile(r"scale|zero|biases|absmax|quant|codebook|g_idx|weight_shape|SCB|^s[uv]?h?$", re.IGNORECASE)
@@ -119,7 +119,7 @@ def _scaled(
         stated = "no config.json beside it says so" if method is None else f"config.json says {method!r}"
         return _refused(codes, f"it may be {' or '.join(s.name for s, _ in alike)}, but {stated}") if alike else None
     scheme, stem = allowed[0]
-    layer = Layer(codes, stem, tensors, settings)
+    layer = CodedLayer(codes, stem, tensors, settings)
     name = codes.name if scheme.weight is None else stem + scheme.weight
     may_be_transposed = scheme.name in _REPLACE_LAYERS and _CONV1D.search(name)
     try:
@@ -216,16 +216,18 @@ class _Matrices:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._kept: OrderedDict[tuple[Packed, int], Grouped] = OrderedDict()
+        self._kept: OrderedDict[tuple[PackedWeight, int], Grouped] = OrderedDict()
 
-    def compute(self, packed: Packed, kernel: Callable[[Grouped, int, Array], None], first: int, out: Array) -> None:
+    def compute(
+        self, packed: PackedWeight, kernel: Callable[[Grouped, int, Array], None], first: int, out: Array
+    ) -> None:
         while len(out):
             number, row = divmod(first, packed.matrix[0])
             count = min(len(out), packed.matrix[0] - row)
             kernel(self._get(packed, number), row, out[:count])
             first, out = first + count, out[count:]
 
-    def _get(self, packed: Packed, number: int) -> Grouped:
+    def _get(self, packed: PackedWeight, number: int) -> Grouped:
         with self._lock:
             if (packed, number) not in self._kept:
                 if len(self._kept) == _MATRICES_KEPT:

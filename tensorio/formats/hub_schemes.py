@@ -29,7 +29,7 @@ class Undecodable(Exception):
     """Why a layer's values cannot be known."""
 
 
-class Layer:
+class CodedLayer:
     """The tensors around one tensor of codes. It notes which of them a scheme has asked for."""
 
     def __init__(self, codes: Tensor, stem: str, tensors: Mapping[str, Tensor], settings: Mapping[str, Any]) -> None:
@@ -55,7 +55,7 @@ class Layer:
         return _checked(tensor, dtypes, shape)
 
 
-class Packed(NamedTuple):
+class PackedWeight(NamedTuple):
     """A weight as a run of matrices, which hold its values in C order."""
 
     shape: tuple[int, ...]
@@ -126,7 +126,7 @@ def _groups(g_idx: Tensor, count: int, width: int) -> Array | None:
     return groups
 
 
-def _block(layer: Layer, size: tuple[int, int], grid: tuple[int, int]) -> tuple[int, int]:
+def _block(layer: CodedLayer, size: tuple[int, int], grid: tuple[int, int]) -> tuple[int, int]:
     """How many rows and columns of a matrix share a scale, given how many scales there are each way."""
     stated = [layer.settings.get("weight_block_size")]
     for weights in _compressed_weights(layer):
@@ -146,7 +146,7 @@ def _block(layer: Layer, size: tuple[int, int], grid: tuple[int, int]) -> tuple[
     return height, width
 
 
-def _compressed_weights(layer: Layer) -> list[dict[str, Any]]:
+def _compressed_weights(layer: CodedLayer) -> list[dict[str, Any]]:
     """compressed-tensors' settings for weights, one for each set of layers."""
     groups = layer.settings.get("config_groups")
     if not isinstance(groups, dict):
@@ -155,7 +155,7 @@ def _compressed_weights(layer: Layer) -> list[dict[str, Any]]:
     return [weights for weights in found if isinstance(weights, dict)]
 
 
-def _zero_points(layer: Layer, name: str, bits: int) -> Tensor | None:
+def _zero_points(layer: CodedLayer, name: str, bits: int) -> Tensor | None:
     """Early versions of compressed-tensors left them out even where the settings call for them."""
     symmetric = [w.get("symmetric", True) for w in _compressed_weights(layer) if w.get("num_bits") == bits]
     zero = layer.find(name)
@@ -163,7 +163,7 @@ def _zero_points(layer: Layer, name: str, bits: int) -> Tensor | None:
     return zero
 
 
-def _scaled_bytes(layer: Layer) -> Packed:
+def _scaled_bytes(layer: CodedLayer) -> PackedWeight:
     """One byte a value, and a scale for the tensor, each output or each block. Every spelling of it multiplies."""
     codes, leaf = layer.codes, layer.codes.name.removeprefix(layer.stem)
     scale = layer.find(f"{leaf}_scale_inv", f"{leaf}_scale", f"scale_{leaf}")
@@ -195,10 +195,10 @@ def _scaled_bytes(layer: Layer) -> Packed:
         assert scales is not None
         return Grouped(_byte_rows(codes, size[1], number * size[0]), table, block, scales, zeros)
 
-    return Packed(shape, size, load)
+    return PackedWeight(shape, size, load)
 
 
-def _compressed_integers(layer: Layer) -> Packed:
+def _compressed_integers(layer: CodedLayer) -> PackedWeight:
     """Signed numbers, moved up by half their range and packed along each row. Zero points are packed down columns."""
     rows, words = _matrix(layer.codes)
     scale, stated = layer.get("weight_scale", _FLOATS), layer.get("weight_shape", ("int64", "int32"), (2,))
@@ -225,10 +225,10 @@ def _compressed_integers(layer: Layer) -> Packed:
         groups = _groups(g_idx, grid[1], block[1]) if g_idx else None
         return Grouped(_byte_rows(layer.codes, words), table, block, _floats(scale).reshape(grid), zeros, None, groups)
 
-    return Packed((rows, columns), (rows, columns), load)
+    return PackedWeight((rows, columns), (rows, columns), load)
 
 
-def _gptq(layer: Layer) -> Packed:
+def _gptq(layer: CodedLayer) -> PackedWeight:
     """Inputs are packed down each column of `qweight`, and outputs along each row of `qzeros`."""
     settings, (words, outputs) = layer.settings, _matrix(layer.codes)
     form = settings.get("checkpoint_format") or settings.get("format") or "gptq"
@@ -261,10 +261,10 @@ def _gptq(layer: Layer) -> Packed:
         parameters = _transposed(_floats(scales)), _transposed(points)
         return Grouped(data.__getitem__, np.arange(1 << bits), (1, width), *parameters, None, groups)
 
-    return Packed((outputs, inputs), (outputs, inputs), load)
+    return PackedWeight((outputs, inputs), (outputs, inputs), load)
 
 
-def _awq(layer: Layer) -> Packed:
+def _awq(layer: CodedLayer) -> PackedWeight:
     """Outputs are packed along each row of both `qweight` and `qzeros`, the even ones of a word first."""
     settings, (inputs, words) = layer.settings, _matrix(layer.codes)
     form = str(settings.get("version") or settings.get("format") or "gemm").lower()
@@ -284,10 +284,10 @@ def _awq(layer: Layer) -> Packed:
         points = unpacked(_little(zeros.array()), 4).reshape(count, words, 8)[..., _AWQ_ORDER].reshape(count, outputs)
         return Grouped(read, np.arange(256) & 15, (1, inputs // count), _floats(scales).T, points.T)
 
-    return Packed((outputs, inputs), (outputs, inputs), load)
+    return PackedWeight((outputs, inputs), (outputs, inputs), load)
 
 
-def _mxfp4(layer: Layer) -> Packed:
+def _mxfp4(layer: CodedLayer) -> PackedWeight:
     """Experts' matrices as gpt-oss has them: 32 inputs in 16 bytes. transformers holds each with its inputs first."""
     shape = layer.codes.shape
     _require(len(shape) == 4 and shape[3] == 16 and layer.codes.size, "it is not in blocks of 16 bytes for each expert")
@@ -310,7 +310,7 @@ def _mxfp4(layer: Layer) -> Packed:
 
         return Grouped(read, _E2M1, (32, 1), scale)
 
-    return Packed((experts, inputs, outputs), (inputs, outputs), load)
+    return PackedWeight((experts, inputs, outputs), (inputs, outputs), load)
 
 
 def _json(tensor: Tensor) -> dict[str, Any]:
@@ -326,7 +326,7 @@ def _positive(value: object, what: str) -> int:
     return value
 
 
-def _bitsandbytes_4bit(layer: Layer) -> Packed:
+def _bitsandbytes_4bit(layer: CodedLayer) -> PackedWeight:
     """Blocks run on from row to row. With nested scales, the blocks' scales are codes of 8 bits themselves."""
     note = layer.find(".quant_state.bitsandbytes__nf4", ".quant_state.bitsandbytes__fp4")
     assert note is not None
@@ -355,10 +355,10 @@ def _bitsandbytes_4bit(layer: Layer) -> Packed:
         read = _byte_rows(codes, width // 2 // itemsize)
         return Grouped(read, _floats(table), (1, width), scale, high_bits_first=True, scale_step=step)
 
-    return Packed(shape, (count, width), load)
+    return PackedWeight(shape, (count, width), load)
 
 
-def _bitsandbytes_int8(layer: Layer) -> Packed:
+def _bitsandbytes_int8(layer: CodedLayer) -> PackedWeight:
     """`SCB` is the largest magnitude in each row."""
     rows, columns = _matrix(layer.codes)
     largest, order = layer.get("SCB", _FLOATS, (rows,)), layer.find("weight_format")
@@ -368,10 +368,10 @@ def _bitsandbytes_int8(layer: Layer) -> Packed:
         table = np.arange(256, dtype=np.uint8).view(np.int8)
         return Grouped(_byte_rows(layer.codes, columns), table, (1, columns), _floats(largest)[:, None] / 127)
 
-    return Packed((rows, columns), (rows, columns), load)
+    return PackedWeight((rows, columns), (rows, columns), load)
 
 
-def _mlx(layer: Layer) -> Packed:
+def _mlx(layer: CodedLayer) -> PackedWeight:
     """Codes are packed along the last axis. A layer may have settings of its own, under its name."""
     own = layer.settings.get(layer.stem.removesuffix("."))
     settings, codes = own if isinstance(own, dict) else layer.settings, layer.codes
@@ -393,7 +393,7 @@ def _mlx(layer: Layer) -> Packed:
         bias, step = biases.array().reshape(-1, count), np.abs(scale) / ((1 << bits) - 1)
         return Grouped(read, np.arange(1 << bits), (1, width), scale, bias=bias, scale_step=step)
 
-    return Packed((*grid[:-1], count * width), (math.prod(grid[:-1]), count * width), load)
+    return PackedWeight((*grid[:-1], count * width), (math.prod(grid[:-1]), count * width), load)
 
 
 class Scheme(NamedTuple):
@@ -407,7 +407,7 @@ class Scheme(NamedTuple):
     """The values of `quant_method` that allow it. None, for a model that states none, if no other scheme is like it."""
     weight: str | None
     """After the stem, the weight's name in the unquantized model. None if it is that of the codes."""
-    decode: Callable[[Layer], Packed]
+    decode: Callable[[CodedLayer], PackedWeight]
 
 
 _MODULE = r"((?:.*\.)?)"

@@ -20,7 +20,7 @@ from tensorio.model import Model
 from tensorio.ops import hollow, ignoring, renaming, scanning
 from tensorio.ops.diagnosis.advice import ADVICE
 from tensorio.ops.diagnosis.causes import Diagnosis
-from tensorio.ops.finding import Survey
+from tensorio.ops.finding import SearchResult
 from tensorio.ops.opening import checkpoint_prefix_error, opened, opener_for
 
 REPAIRABLE = "`tensorio repair` can fix this"
@@ -50,7 +50,7 @@ class Report(NamedTuple):
         return self.ok
 
 
-class Plan(NamedTuple):
+class Workload(NamedTuple):
     """What there is to check."""
 
     models: list[SourceLike]
@@ -93,7 +93,7 @@ def check(
 
 def planned(
     sources: Iterable[SourceLike], exclude: Patterns = (), storage_options: Mapping[str, Any] | None = None
-) -> Plan:
+) -> Workload:
     """The models among files and below folders. A file that belongs to another of them is checked with that one."""
     patterns, access = _listed(exclude), Access(storage_options=storage_options)
     excluded = ignoring.excluding(patterns, os.curdir)
@@ -102,7 +102,7 @@ def planned(
     reports, ignored, strangers = [], 0, 0
     for source in sources:
         if places.is_folder(source, storage_options):
-            survey = Survey(access)
+            survey = SearchResult(access)
             survey.add_tree(os.fspath(source), patterns)
             models += survey.models
             reports += _reports_on(survey, paths.shown(os.fspath(source)))
@@ -114,21 +114,21 @@ def planned(
         else:
             named.append(os.fspath(source))
     if len(named) > 1:
-        survey = Survey(access)
+        survey = SearchResult(access)
         survey.add_files(dict.fromkeys(named), named=True)
         named = [*survey.models, *(finding.file or "" for finding in (*survey.findings, *survey.unread))]
-    return Plan([*named, *models], reports, ignored, strangers)
+    return Workload([*named, *models], reports, ignored, strangers)
 
 
-def planned_for_changes(files: Iterable[str], exclude: Patterns = ()) -> Plan:
+def planned_for_changes(files: Iterable[str], exclude: Patterns = ()) -> Workload:
     """The models that any of these files belongs to, as a hook before a commit needs. Other files are left alone."""
     excluded = ignoring.excluding(_listed(exclude), os.curdir)
     changed = [path for path in files if not ignoring.ignores(excluded, path, is_folder=False)]
-    survey, unused = Survey(), set(map(os.path.abspath, changed))
+    survey, unused = SearchResult(), set(map(os.path.abspath, changed))
     for folder in sorted({folder for path in changed for folder in _folders_above(path)}, key=os.path.abspath):
         with suppress(PermissionError):
             survey.add_files(places.listing(folder)[0])
-    wanted, plan = frozenset(unused), Plan([], [], 0, 0)
+    wanted, plan = frozenset(unused), Workload([], [], 0, 0)
     for entry, own in survey.models.items():
         if touched := wanted.intersection(map(os.path.abspath, own)):
             plan.models.append(entry)
@@ -149,7 +149,7 @@ def _folders_above(path: str) -> Iterator[str]:
         folder = os.path.normpath(os.path.join(folder, os.pardir))
 
 
-def _reports_on(survey: Survey, top: str) -> list[Report]:
+def _reports_on(survey: SearchResult, top: str) -> list[Report]:
     reports = [Report(finding.file or top, None, [finding], []) for finding in survey.findings]
     if survey.models and survey.unread:
         reports.append(Report(top, None, [], survey.unread))
@@ -162,7 +162,7 @@ def _reports_on(survey: Survey, top: str) -> list[Report]:
 
 
 def check_all(
-    plan: Plan, *, float16: bool = False, jobs: int = 1, allow: Patterns = (), **options: Any
+    plan: Workload, *, float16: bool = False, jobs: int = 1, allow: Patterns = (), **options: Any
 ) -> Iterator[Report]:
     """A report for each model, in order, and then the plan's own."""
     work, allowing = partial(_check_one, float16=float16, **options), partial(_allowing, _known_kinds(allow, options))

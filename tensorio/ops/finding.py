@@ -14,7 +14,7 @@ from tensorio.ops import file_kinds, ignoring
 
 
 @dataclass
-class Survey:
+class SearchResult:
     """What a search found."""
 
     access: Access = field(default_factory=Access)
@@ -125,14 +125,14 @@ def _rank(path: str) -> tuple[int, str]:
 
 def model_naming(path: str) -> str | None:
     """The entry of a model in a file's folder that names the file, if there is one."""
-    survey = Survey()
+    survey = SearchResult()
     survey.add_files(places.listing(os.path.dirname(path))[0])
     return next((entry for entry, files in survey.models.items() if _key(path) in map(_key, files[1:])), None)
 
 
 def only_model(folder: str, access: Access | None = None) -> str:
     """The entry of the one model that lies directly in a folder."""
-    survey = Survey(access or Access())
+    survey = SearchResult(access or Access())
     files, subfolders = places.listing(folder, survey.access.storage_options)
     survey.add_files(files)
     if not survey.models and len(subfolders) == 1 and os.path.isfile(inner := os.path.join(subfolders[0], "data.pkl")):

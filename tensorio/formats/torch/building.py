@@ -23,7 +23,7 @@ _NAMES = {path: Global.named(path) for path in (torch.TENSOR_V2, torch.TENSOR_V3
 _MOST_LEVELS = 32
 
 
-class Builder:
+class CallWriter:
     """Makes calls, and gathers the bytes of their storages."""
 
     def __init__(
@@ -111,7 +111,7 @@ class Builder:
         return call(torch.SPARSE, kind, (*records, call("torch.Size", tensor.shape)))
 
 
-def can_be_sparse(old: calls.Sparse) -> bool:
+def can_be_sparse(old: calls.SparseCall) -> bool:
     """Whether `Builder.sparse` writes this kind. It has no blocks, batches or dense axes."""
     return len(old.values.shape) == 1 and (old.layout == "coo" or len(old.shape) == 2)
 

@@ -57,7 +57,7 @@ class Window(NamedTuple):
     quantizer: Quantizer | None = None
 
 
-class Sparse(NamedTuple):
+class SparseCall(NamedTuple):
     layout: str
     """coo, csr, csc, bsr or bsc."""
     indices: tuple[Window, ...]
@@ -75,7 +75,7 @@ class NumpyArray(NamedTuple):
     data: Blob | bytes
 
 
-Described: TypeAlias = Window | Sparse | NumpyArray
+Described: TypeAlias = Window | SparseCall | NumpyArray
 
 
 @cache
@@ -230,14 +230,14 @@ def _quantizer(value: Value, shape: tuple[int, ...]) -> Quantizer:
     raise wrong("neither a scale and a zero point, nor those for each index of an axis")
 
 
-def sparse(record: Record) -> Sparse:
+def sparse(record: Record) -> SparseCall:
     layout, data = record.arguments if len(record.arguments) == 2 else (None, None)
     name = layout.arguments[0] if is_call(layout, "torch.serialization._get_layout") and layout.arguments else None
     kind = name.removeprefix("torch.sparse_") if isinstance(name, str) else ""
     count = 1 if kind == "coo" else 2
     if kind not in ("coo", "csr", "csc", "bsr", "bsc") or type(data) is not tuple or len(data) < count + 2:
         raise wrong("an unknown sparse layout, or not all its parts")
-    return Sparse(kind, tuple(map(window, data[:count])), window(data[count]), sizes(data[count + 1]))
+    return SparseCall(kind, tuple(map(window, data[:count])), window(data[count]), sizes(data[count + 1]))
 
 
 def _array_parts(record: Record) -> tuple[Value, ...]:

@@ -7,10 +7,10 @@ from pathlib import PurePosixPath, PureWindowsPath
 
 from tensorio.errors import Error
 from tensorio.formats.torch import calls, describe, pickles, tree, write
-from tensorio.formats.torch.building import Builder
-from tensorio.formats.torch.layouts import Layout
+from tensorio.formats.torch.building import CallWriter
+from tensorio.formats.torch.layouts import CheckpointFile
 from tensorio.formats.torch.pickles import ORDERED_DICT, PERSISTENT, Blob, Global, Record, Value, call, dictionary
-from tensorio.formats.torch.read import Lister, followers
+from tensorio.formats.torch.read import TensorLister, followers
 from tensorio.schemas import fields, torch
 
 _DICTS = ("collections.defaultdict", ".AttributeDict")
@@ -22,12 +22,12 @@ class Copier:
     With `simplify`, other objects become plain values too where that loses nothing but their class.
     """
 
-    def __init__(self, layout: Layout, simplify: bool) -> None:
+    def __init__(self, layout: CheckpointFile, simplify: bool) -> None:
         self.changes: dict[str, None] = {}
         """A sentence for each kind of change."""
         self.untrusted: dict[str, None] = {}
         """The classes and functions that remain, and that `torch.load` refuses by default."""
-        self._pickled, self._lister, self._builder = layout.pickles[0], Lister(layout), Builder()
+        self._pickled, self._lister, self._builder = layout.pickles[0], TensorLister(layout), CallWriter()
         self._simplify = simplify
         self._copies: dict[object, Value] = {}
         """By the identity of a container, or by the window that a storage is."""
@@ -111,12 +111,12 @@ class Copier:
         return dictionary([entry for holder in (record, *record.states) for entry in holder.entries()])
 
 
-def extracted(layout: Layout, prefix: str, left_out: Collection[str]) -> fields.Rope:
+def extracted(layout: CheckpointFile, prefix: str, left_out: Collection[str]) -> fields.Rope:
     """A checkpoint of what lies under a prefix, without the tensors that are `left_out`."""
     program = layout.pickles[0].program
     walk = tree.walk(root := pickles.run(program).root, program)
     removed = [number for number, entry in enumerate(walk.found) if entry.name in left_out]
-    editor = tree.Editor(root, walk.shared)
+    editor = tree.TreeEditor(root, walk.shared)
     write.require_understood(editor, walk, dict.fromkeys(removed), "")
     editor.remove([walk.found[number].trail for number in removed])
     wanted = [entry for entry in walk.found if entry.name.startswith(prefix) and entry.name not in left_out]
@@ -130,7 +130,7 @@ def extracted(layout: Layout, prefix: str, left_out: Collection[str]) -> fields.
     return copier.archive(copier.copy(branch))
 
 
-def _branch(holder: Value, prefix: str, layout: Layout) -> Value:
+def _branch(holder: Value, prefix: str, layout: CheckpointFile) -> Value:
     """What a dict has under a prefix, which may span several keys and end within one."""
     if type(holder) in (list, tuple):  # its positions become keys, as in the names. None is where a tensor was
         holder = dictionary([(str(position), item) for position, item in enumerate(holder) if item is not None])

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tensorio.formats.torch import calls, pickles, tree
-from tensorio.formats.torch.layouts import Layout, Pickled
+from tensorio.formats.torch.layouts import CheckpointFile, Pickled
 from tensorio.formats.torch.pickles import DICT, PERSISTENT, Blob, Global, Record, Value, attribute, is_dict
 from tensorio.formats.torch.read import Checkpoint
 from tensorio.schemas import fields, pickle, torch
@@ -56,7 +56,7 @@ def weight_formats(parsed: Checkpoint) -> dict[str, Tensor]:
     return found
 
 
-def imports(layout: Layout) -> list[str]:
+def imports(layout: CheckpointFile) -> list[str]:
     """The names beyond those that rebuild tensors and plain containers. Those from outside torch come first."""
     names = [name for name in layout.names if not (layout.is_script and name.path.startswith(_OF_SCRIPT))]
     others = {str(name) for name in names if not calls.is_trusted(name)}

@@ -10,7 +10,7 @@ from tensorio.codecs import Array
 from tensorio.formats import hub_index
 from tensorio.formats.archive.example import style
 from tensorio.formats.torch import write
-from tensorio.formats.torch.building import Builder, array_call, window_call
+from tensorio.formats.torch.building import CallWriter, array_call, window_call
 from tensorio.formats.torch.calls import c_strides
 from tensorio.formats.torch.pickles import DICT, ORDERED_DICT, Global, Record, Value, call, dictionary, emit
 from tensorio.schemas import fields, torch
@@ -47,7 +47,7 @@ def _file(draw: fields.Draw, names: list[str], is_nested: bool) -> tuple[bytes, 
     is_stream = draw.variant("layout", ["zip", "zip", "stream"]) == "stream"
     # `weights_only=True` takes no other protocol, no class of the user's and no numpy array.
     protocol = draw.variant("version", [2, 2, 3, 4, 5] if draw.unusual else [2])
-    drawer = _Drawer(draw, Builder(is_stream=is_stream))
+    drawer = _Drawer(draw, CallWriter(is_stream=is_stream))
     root = drawer.holder(names, "", 2 if is_nested else 0, is_root=True)
     emitted, storages = emit(root, protocol), drawer.builder.storages
     if is_stream:
@@ -60,7 +60,7 @@ def _file(draw: fields.Draw, names: list[str], is_nested: bool) -> tuple[bytes, 
 
 
 class _Drawer:
-    def __init__(self, draw: fields.Draw, builder: Builder) -> None:
+    def __init__(self, draw: fields.Draw, builder: CallWriter) -> None:
         self.draw = draw
         self.builder = builder
         self.arrays: dict[str, Array] = {}

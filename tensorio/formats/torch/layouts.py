@@ -52,7 +52,7 @@ class StorageAt(NamedTuple):
     """Whether the file was cut before its end."""
 
 
-class Layout:
+class CheckpointFile:
     """One file of a checkpoint."""
 
     schema: fields.Schema
@@ -84,7 +84,7 @@ class Layout:
         return found
 
 
-class Zipped(Layout):
+class Zipped(CheckpointFile):
     schema = torch.File
 
     def __init__(self, reader: Reader, file: str) -> None:
@@ -188,7 +188,7 @@ class Zipped(Layout):
         return self._lost[name]
 
 
-class Streamed(Layout):
+class Streamed(CheckpointFile):
     schema = torch.Stream
 
     def __init__(self, reader: Reader, file: str) -> None:
@@ -273,7 +273,7 @@ def storages_of(persistent: list[Record]) -> dict[str, StorageId]:
     return storages
 
 
-def layout_of(reader: Reader, file: str) -> Layout:
+def layout_of(reader: Reader, file: str) -> CheckpointFile:
     head = reader.source.head(file)
     if re.match(torch.TAR_SIGNATURE, head):
         cause = (

@@ -23,8 +23,8 @@ from tensorio.errors import Error
 from tensorio.files.source import Source
 from tensorio.formats import hub_index
 from tensorio.formats.torch import calls, tree, values
-from tensorio.formats.torch.calls import Described, Sparse, Window, c_strides
-from tensorio.formats.torch.layouts import Layout, Pickled, layout_of
+from tensorio.formats.torch.calls import Described, SparseCall, Window, c_strides
+from tensorio.formats.torch.layouts import CheckpointFile, Pickled, layout_of
 from tensorio.formats.torch.pickles import Blob, Value, is_dict, wrong
 from tensorio.schemas import fields, pickle, safetensors, torch
 from tensorio.schemas import zip as pkzip
@@ -37,10 +37,10 @@ _MOST_SEARCHED = 1 << 22
 
 
 class Checkpoint(Parsed):
-    """A tensor's `site` is a `Site`."""
+    """A tensor's `site` is a `PickleSite`."""
 
     def __init__(
-        self, layouts: dict[str, Layout], tensors: Sequence[Tensor], index: hub_index.Sharded | None = None
+        self, layouts: dict[str, CheckpointFile], tensors: Sequence[Tensor], index: hub_index.Sharded | None = None
     ) -> None:
         if index:
             super().__init__(index.container, tensors, index.files)
@@ -82,7 +82,7 @@ class Checkpoint(Parsed):
         """Each entry of the dicts around the tensors: its name, its key if a text, and whether it is a tensor."""
         for layout in self.layouts.values():
             root, program = layout.pickles[0].loaded.root, layout.pickles[0].program
-            found, editor = tree.walk(root, program).found, tree.Editor(root, set())
+            found, editor = tree.walk(root, program).found, tree.TreeEditor(root, set())
             used = {trail[:depth] for _, _, trail in found for depth in range(2, len(trail) + 1)}
             dicts = {tree.ROOT: ""} if is_dict(root) else {}
             for name, _, trail in found:
@@ -114,11 +114,11 @@ def recognises(head: bytes, source: Source) -> bool:
 
 
 def read(reader: Reader, options: object) -> Checkpoint:
-    layouts: dict[str, Layout] = {}
+    layouts: dict[str, CheckpointFile] = {}
 
     def read_file(name: str) -> list[Tensor]:
         layouts[name] = layout = layout_of(reader, name)
-        lister = Lister(layout)
+        lister = TensorLister(layout)
         return [tensor for pickled in layout.pickles for tensor in lister.tensors(pickled)]
 
     head = reader.source.head()
@@ -162,7 +162,7 @@ _TOO_LARGE = (
 )
 
 
-class Site(NamedTuple):
+class PickleSite(NamedTuple):
     """Where a tensor is described: the `number`th that a walk of a pickle finds."""
 
     file: str
@@ -174,7 +174,7 @@ class Site(NamedTuple):
     """For a quantized tensor, what its integers stand for."""
 
 
-class Form(NamedTuple):
+class Geometry(NamedTuple):
     """What a dtype, a shape and strides come to. A model has few, however many tensors it has."""
 
     codec: Codec
@@ -186,7 +186,7 @@ class Form(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def form_of(dtype: str, shape: tuple[int, ...], strides: tuple[int, ...], is_big_endian: bool) -> Form:
+def form_of(dtype: str, shape: tuple[int, ...], strides: tuple[int, ...], is_big_endian: bool) -> Geometry:
     name = torch.STORED_AS.get(dtype, dtype)
     plain = codecs.plain(name)
     width = plain.size(1)
@@ -194,10 +194,10 @@ def form_of(dtype: str, shape: tuple[int, ...], strides: tuple[int, ...], is_big
         plain = codecs.plain(np.dtype("uint16" if name == "bfloat16" else name).newbyteorder(">"))
     size = math.prod(shape) * width
     if not size or all(count == 1 or a == b for count, a, b in zip(shape, strides, c_strides(shape), strict=True)):
-        return Form(plain, width, size, size)
+        return Geometry(plain, width, size, size)
     steps = tuple(0 if count == 1 else step * width for count, step in zip(shape, strides, strict=True))
     codec = Strided(plain.dtype, steps)
-    return Form(codec, width, codec.extent(shape), size)
+    return Geometry(codec, width, codec.extent(shape), size)
 
 
 def extent_of(window: Window) -> placing.Extent:
@@ -219,7 +219,7 @@ def overlapping(windows: Iterable[Window]) -> set[tuple[str, placing.Extent]]:
     return found
 
 
-def followers(found: list[tree.Found], described: list[Described]) -> dict[int, int]:
+def followers(found: list[tree.Leaf], described: list[Described]) -> dict[int, int]:
     """The number of each entry of a recurrent module's `_flat_weights`, and of the parameter that it repeats.
 
     They are not in `state_dict()`, so they are not listed. The module computes with them, so they follow edits.
@@ -236,10 +236,10 @@ def followers(found: list[tree.Found], described: list[Described]) -> dict[int, 
     return {n: owners[key] for n, key in keys.items() if key in owners and found[n].trail[-1][0] != "pairs"}
 
 
-class Lister:
+class TensorLister:
     """Makes the tensors of one file."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: CheckpointFile) -> None:
         self._layout = layout
         self._file = layout.reader.storage(layout.file, 0, len(layout.reader.source.read(layout.file)))
         self._room = torch.VALUE_ALLOWANCE + torch.VALUE_RATIO * layout.size
@@ -262,7 +262,9 @@ class Lister:
                 if number in unlisted:
                     continue
                 linear = self._linear(pickled, what) if type(what) is Window and what.quantizer else None
-                site = Site(layout.file, pickled.stem, number, what[:-1] if type(what) is Window else record, linear)
+                site = PickleSite(
+                    layout.file, pickled.stem, number, what[:-1] if type(what) is Window else record, linear
+                )
                 tensors.append(self._tensor(pickled.prefix + name, pickled, what, site))
         except fields.Malformed as error:
             raise layout.error(pickled, error, name) from None
@@ -275,14 +277,14 @@ class Lister:
         except fields.Malformed as error:
             raise self._layout.error(pickled, error) from None
 
-    def _tensor(self, name: str, pickled: Pickled, what: Described, site: Site | None = None) -> Tensor:
+    def _tensor(self, name: str, pickled: Pickled, what: Described, site: PickleSite | None = None) -> Tensor:
         if isinstance(what, Window):
             return self._window(name, pickled, what, site)
-        if isinstance(what, Sparse):
+        if isinstance(what, SparseCall):
             return self._sparse(name, pickled, what, site)
         return self._array(name, pickled, what, site)
 
-    def _window(self, name: str, pickled: Pickled, window: Window, site: Site | None) -> Tensor:
+    def _window(self, name: str, pickled: Pickled, window: Window, site: PickleSite | None) -> Tensor:
         identity, dtype, offset, shape, strides, conjugate, negative, _ = window
         codec, width, extent, size = form_of(dtype, shape, strides, self._layout.is_big_endian)
         start, stored_size, packed, is_lost = self._layout.place(pickled, identity)
@@ -298,7 +300,7 @@ class Lister:
         elif dtype in _UNLIKE_NUMPY or conjugate or negative:
             codec, shape = _derived(codec, window)
         if is_lost and not self._layout.reader.header_only:
-            return Tensor(name, shape, values.Lost(codec.dtype_name), self._file, self._file.size, 0, site)
+            return Tensor(name, shape, values.LostTensor(codec.dtype_name), self._file, self._file.size, 0, site)
         storage, is_shared = self._file, identity.key in self._as_one
         if (room := self._room - size) < 0:
             codec = values.Undecoded(codec.name, codec.dtype_name, _TOO_LARGE)
@@ -318,7 +320,7 @@ class Lister:
             self._as_one[identity.key] = own
         return Tensor(name, shape, codec, storage, start + skip, extent, site)
 
-    def _sparse(self, name: str, pickled: Pickled, sparse: Sparse, site: Site | None) -> Tensor:
+    def _sparse(self, name: str, pickled: Pickled, sparse: SparseCall, site: PickleSite | None) -> Tensor:
         indices = [self._window(name, pickled, part, None) for part in sparse.indices]
         if any(codecs.kind_of(part.codec.dtype_name) != "int" for part in indices):
             raise wrong("sparse indices that are no integers")
@@ -332,7 +334,7 @@ class Lister:
             codec = values.Derived(label, inner.dtype_name, inner, stored.shape, densify)
         return Tensor(name, sparse.shape, codec, stored.storage, stored.start, stored.nbytes, site)
 
-    def _array(self, name: str, pickled: Pickled, array: calls.NumpyArray, site: Site | None) -> Tensor:
+    def _array(self, name: str, pickled: Pickled, array: calls.NumpyArray, site: PickleSite | None) -> Tensor:
         dtype, shape, axes, blob = array
         size, codec = math.prod(shape) * dtype.itemsize, _ordered(dtype, shape, axes)
         data = pickled.program.arguments[blob.index] if isinstance(blob, Blob) else blob

@@ -12,7 +12,7 @@ from tensorio.formats.archive import repair as archive_repair
 from tensorio.formats.archive.write import Item
 from tensorio.formats.torch import describe, pickles, rules, tree, write
 from tensorio.formats.torch.copying import Copier
-from tensorio.formats.torch.layouts import Layout, Streamed, Zipped
+from tensorio.formats.torch.layouts import CheckpointFile, Streamed, Zipped
 from tensorio.formats.torch.read import Checkpoint
 from tensorio.schemas import fields, torch
 from tensorio.schemas import zip as pkzip
@@ -39,7 +39,7 @@ def repaired(name: str, parsed: Checkpoint) -> Repaired:
     return Repaired({name: index, **named}, actions)
 
 
-def _repaired_stream(layout: Layout, parsed: Checkpoint) -> tuple[fields.Rope, list[str]]:
+def _repaired_stream(layout: CheckpointFile, parsed: Checkpoint) -> tuple[fields.Rope, list[str]]:
     assert isinstance(layout, Streamed)
     body, surplus = layout.container["storages"], len(layout.surplus)
     data = build(torch.Stream, {**layout.container, "storages": body[: len(body) - surplus]})
@@ -70,7 +70,7 @@ def _repaired_archive(layout: Zipped) -> tuple[fields.Rope, list[str]]:
     return data, actions + dropped
 
 
-def _made_plain(layout: Layout) -> tuple[fields.Rope, list[str]] | None:
+def _made_plain(layout: CheckpointFile) -> tuple[fields.Rope, list[str]] | None:
     """A copy that `torch.load` takes with its defaults on any machine, unless the file is one already."""
     main, copier = layout.pickles[0], Copier(layout, simplify=True)
     root = copier.copy(main.loaded.root)

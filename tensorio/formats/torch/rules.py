@@ -11,7 +11,7 @@ from tensorio.formats import hub_index
 from tensorio.formats.archive import rules as archive_rules
 from tensorio.formats.archive.read import UNREADABLE
 from tensorio.formats.torch import calls, describe, tree
-from tensorio.formats.torch.layouts import Layout, Streamed, Zipped, storages_of
+from tensorio.formats.torch.layouts import CheckpointFile, Streamed, Zipped, storages_of
 from tensorio.formats.torch.pickles import Record
 from tensorio.formats.torch.read import Checkpoint
 from tensorio.schemas import pickle, torch
@@ -40,7 +40,7 @@ def untrusted_opcodes(program: pickle.Program) -> list[str]:
     return sorted({pickle.BY_CODE[code].name for code in set(program.codes)} - torch.WEIGHTS_ONLY_OPCODES)
 
 
-def _machine_findings(layout: Layout, label: str) -> Iterator[Finding]:
+def _machine_findings(layout: CheckpointFile, label: str) -> Iterator[Finding]:
     """What loads on the machine that saved it, and not on every other."""
     main = layout.pickles[0]
     storages = filter(calls.is_storage, main.loaded.persistent)
@@ -58,7 +58,7 @@ def _machine_findings(layout: Layout, label: str) -> Iterator[Finding]:
         )
 
 
-def _pickle_findings(layout: Layout, label: str) -> Iterator[Finding]:
+def _pickle_findings(layout: CheckpointFile, label: str) -> Iterator[Finding]:
     main = layout.pickles[0]
     if names := describe.imports(layout):
         message = f"names {', '.join(names)}. So torch.load refuses it unless told to trust it, and then runs those"

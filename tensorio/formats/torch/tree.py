@@ -26,14 +26,14 @@ _Child: TypeAlias = tuple[str | None, Slot, Value]
 """A step of the name, if the way adds one, a slot, and what is in it."""
 
 
-class Found(NamedTuple):
+class Leaf(NamedTuple):
     name: str
     record: Record
     trail: Trail
 
 
-class Walk(NamedTuple):
-    found: list[Found]
+class TreeWalk(NamedTuple):
+    found: list[Leaf]
     """In the pickle's order. A tensor that can be reached in several ways is listed under each name."""
     shared: set[int]
     """The identities of the containers that hold a tensor and are reached in more than one way."""
@@ -41,9 +41,9 @@ class Walk(NamedTuple):
     """The identities of the records that are keys of a dict, as parameters are in an optimizer's `state`."""
 
 
-def walk(root: Value, program: pickle.Program, more_room: int = 0) -> Walk:
+def walk(root: Value, program: pickle.Program, more_room: int = 0) -> TreeWalk:
     """Each container is entered once. Meeting it again repeats its names, and meeting it within itself adds none."""
-    found: list[Found] = []
+    found: list[Leaf] = []
     shared: set[int] = set()
     keys: set[int] = set()
     # For each container: where its tensors lie in `found`, and the lengths of the name and of the trail that led to it.
@@ -60,7 +60,7 @@ def walk(root: Value, program: pickle.Program, more_room: int = 0) -> Walk:
                 raise _too_many_names()
             is_tensor = type(value) is Record and calls.is_tensor(value)
             if is_tensor:
-                found.append(Found(inner[:-1] if inner else BARE_NAME, value, way))
+                found.append(Leaf(inner[:-1] if inner else BARE_NAME, value, way))
                 if value.path not in calls.WITH_ATTRIBUTES:
                     continue
             if (known := seen.get(id(value))) is None:
@@ -76,13 +76,13 @@ def walk(root: Value, program: pickle.Program, more_room: int = 0) -> Walk:
             for old in found[start:stop]:
                 shared.add(id(value))
                 name = f"{old.name}."[name_length:]
-                found.append(Found(f"{inner}{name}"[:-1], old.record, way + old.trail[depth:]))
+                found.append(Leaf(f"{inner}{name}"[:-1], old.record, way + old.trail[depth:]))
                 if (room := room - len(found[-1].name) - len(found[-1].trail) - _COST_OF_A_NAME) < 0:
                     raise _too_many_names()
         else:
             seen[identity] = first, len(found), len(prefix), len(trail)
             stack.pop()
-    return Walk(found, shared, keys)
+    return TreeWalk(found, shared, keys)
 
 
 def branches(root: Value, program: pickle.Program) -> list[str]:
@@ -134,7 +134,7 @@ def key_text(key: Value, position: int, program: pickle.Program) -> str:
     return str(position)
 
 
-class Editor:
+class TreeEditor:
     """Changes a tree in place, but copies what is shared first, so that a change is seen under one name alone."""
 
     def __init__(self, root: Value, shared: set[int]) -> None:

@@ -63,7 +63,7 @@ class Undecoded(Codec):
         raise fields.Malformed(self._cause, kind="undecodable")
 
 
-class Lost(Codec):
+class LostTensor(Codec):
     """A tensor whose storage lies past the end of a file that is cut off."""
 
     name = "lost"

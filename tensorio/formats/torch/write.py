@@ -23,12 +23,12 @@ from tensorio.errors import CastError, Error
 from tensorio.formats import hub_index
 from tensorio.formats.archive.write import Item, Style, laid_out, rewritten
 from tensorio.formats.torch import calls, describe, pickles, read, tree
-from tensorio.formats.torch.building import Builder, can_be_sparse, plain_value
-from tensorio.formats.torch.calls import Sparse, Window
-from tensorio.formats.torch.layouts import MAIN, Layout, Pickled, Streamed, Zipped, storages_of
+from tensorio.formats.torch.building import CallWriter, can_be_sparse, plain_value
+from tensorio.formats.torch.calls import SparseCall, Window
+from tensorio.formats.torch.layouts import MAIN, CheckpointFile, Pickled, Streamed, Zipped, storages_of
 from tensorio.formats.torch.pickles import Emitted, Record, dictionary, emit, is_dict
 from tensorio.formats.torch.read import Checkpoint
-from tensorio.formats.torch.tree import Editor, Found
+from tensorio.formats.torch.tree import Leaf, TreeEditor
 from tensorio.model import counted
 from tensorio.schemas import fields, torch
 from tensorio.schemas import zip as pkzip
@@ -139,7 +139,7 @@ def total_size(tensors: list[Tensor]) -> int:
 
 def _flat(tensors: list[Tensor], metadata: Mapping[str, Any]) -> fields.Rope:
     """One dict of the tensors, and of the metadata beside them."""
-    builder = Builder()
+    builder = CallWriter()
     entries = [(tensor.name, builder.tensor(tensor)) for tensor in tensors]
     if twice := next((tensor.name for tensor in tensors if tensor.name in metadata), None):
         raise Error(f"{twice!r} names both a tensor and a value of the metadata, which share one dict in a checkpoint")
@@ -196,7 +196,7 @@ def _edited_files(tensors: list[Tensor], base: Checkpoint) -> tuple[dict[str, fi
     return files, {tensor.name: tensor.site.file if tensor.site else last for tensor in tensors}
 
 
-def _edited_file(layout: Layout, container: Any, changed: _Changed, added: Sequence[Tensor]) -> fields.Rope:
+def _edited_file(layout: CheckpointFile, container: Any, changed: _Changed, added: Sequence[Tensor]) -> fields.Rope:
     if not (changed or added):
         return (
             fields.Rope([layout.reader.source.read(layout.file)]) if layout.is_cut else build(layout.schema, container)
@@ -207,7 +207,7 @@ def _edited_file(layout: Layout, container: Any, changed: _Changed, added: Seque
         return _edited_archive(layout, changed, added)
     assert isinstance(layout, Streamed)
     (pickled,) = layout.pickles
-    builder, data = Builder(layout.storages, is_stream=True), layout.reader.source.read(layout.file)
+    builder, data = CallWriter(layout.storages, is_stream=True), layout.reader.source.read(layout.file)
     patches, emitted = edited(pickled, changed.get(MAIN, {}), added, builder)
     storages = dict(builder.storages)
     for key, identity in layout.storages.items():
@@ -230,7 +230,7 @@ def _edited_archive(layout: Zipped, changed: _Changed, added: Sequence[Tensor]) 
                 "the constants of a model for PyTorch Mobile cannot be changed, since its bytecode repeats them"
             )
         taken = {name.removeprefix(folder) for name in layout.members}
-        builder = Builder(taken, is_script=layout.is_script, is_big_endian=layout.is_big_endian)
+        builder = CallWriter(taken, is_script=layout.is_script, is_big_endian=layout.is_big_endian)
         patches, emitted = edited(pickled, changed.get(pickled.stem, {}), new, builder)
         for key, over in patches.items():
             member = layout.members[folder + key]
@@ -259,14 +259,16 @@ def _with_members(layout: Zipped, files: Mapping[str, fields.Payload], dropped: 
     return rewritten(items, layout.archive)
 
 
-class Edited(NamedTuple):
+class Patched(NamedTuple):
     patches: Mapping[str, list[tuple[int, fields.Payload]]]
     """Bytes to lay over old storages, by key."""
     emitted: Emitted | None
     """The new pickle, if it has changed."""
 
 
-def edited(pickled: Pickled, changed: Mapping[int, Tensor | None], added: Sequence[Tensor], builder: Builder) -> Edited:
+def edited(
+    pickled: Pickled, changed: Mapping[int, Tensor | None], added: Sequence[Tensor], builder: CallWriter
+) -> Patched:
     """`changed` has, by `Site.number`, the new tensors, and None for those that were removed."""
     loaded = pickles.run(pickled.program)  # afresh, since it is about to be changed
     found, shared, _ = walk = tree.walk(loaded.root, pickled.program)
@@ -290,18 +292,20 @@ def edited(pickled: Pickled, changed: Mapping[int, Tensor | None], added: Sequen
                 continue
         replaced |= new
     if not (replaced or added):
-        return Edited(patches, None)
-    editor = Editor(loaded.root, shared)
+        return Patched(patches, None)
+    editor = TreeEditor(loaded.root, shared)
     require_understood(editor, walk, replaced, pickled.prefix)
     _replace(editor, found, replaced, builder)
     _add(editor, found, added, builder)
     editor.remove([found[number].trail for number, new in replaced.items() if new is None])
     kept = [entry.name for number, entry in enumerate(found) if replaced.get(number, entry) is not None]
     _require_names(editor, pickled, [*kept, *(tensor.name for tensor in added)])
-    return Edited(patches, emit(editor.root, loaded.protocol, pickled.program))
+    return Patched(patches, emit(editor.root, loaded.protocol, pickled.program))
 
 
-def require_understood(editor: Editor, walk: tree.Walk, replaced: Mapping[int, Tensor | None], prefix: str) -> None:
+def require_understood(
+    editor: TreeEditor, walk: tree.TreeWalk, replaced: Mapping[int, Tensor | None], prefix: str
+) -> None:
     """Refuse to replace or remove a tensor if what holds it may not work with the result."""
     numbers_of: dict[Record, list[int]] = defaultdict(list)
     for number, entry in enumerate(walk.found):
@@ -311,7 +315,7 @@ def require_understood(editor: Editor, walk: tree.Walk, replaced: Mapping[int, T
         entries, (new, *others) = [walk.found[n] for n in numbers_of[record]], map(replaced.get, numbers_of[record])
         what = calls.described(record)
         cause = "is a key of a dict, as in a pickled optimizer" if id(record) in walk.keys else None
-        if new and type(what) is Sparse and not can_be_sparse(what):
+        if new and type(what) is SparseCall and not can_be_sparse(what):
             cause = "is sparse, and neither plain COO nor one CSR or CSC matrix"
         # New values alone, under all its names, change nothing that a holder could depend on.
         if not (new and _has_form(new, what) and all(other is new for other in others)):
@@ -331,11 +335,11 @@ def _not_rewritable(names: list[str], cause: str) -> CastError:
 
 
 def _has_form(new: Tensor, what: calls.Described) -> bool:
-    dtype = str(what.values.dtype if isinstance(what, Sparse) else what.dtype)
+    dtype = str(what.values.dtype if isinstance(what, SparseCall) else what.dtype)
     return (new.shape, new.codec.dtype_name) == (what.shape, torch.STORED_AS.get(dtype, dtype))
 
 
-def _unknown_holder(editor: Editor, trail: tree.Trail) -> str | None:
+def _unknown_holder(editor: TreeEditor, trail: tree.Trail) -> str | None:
     """The class of the first object on a trail that is more than a container, a module or a parameter."""
     for holder, (part, _) in zip(editor.way(trail), trail, strict=False):
         if part in ("arguments", "states") and not (holder.path.endswith(_CONTAINERS) or pickles.is_module(holder)):
@@ -345,7 +349,7 @@ def _unknown_holder(editor: Editor, trail: tree.Trail) -> str | None:
 
 def _windows(what: calls.Described) -> Iterator[Window]:
     """Those that are a tensor's parts without being listed themselves."""
-    if type(what) is Sparse:
+    if type(what) is SparseCall:
         yield from (*what.indices, what.values)
     elif type(what) is Window and what.quantizer:
         yield from (calls.window(part) for part in what.quantizer[:2] if type(part) is Record)
@@ -394,7 +398,7 @@ def _fitted(window: Window, new: Tensor | None) -> Tensor | None:
     return Tensor.lazy(new.name, shape, new.dtype, lambda: np.transpose(new.array(), axes))
 
 
-def _replace(editor: Editor, found: list[Found], replaced: Mapping[int, Tensor | None], builder: Builder) -> None:
+def _replace(editor: TreeEditor, found: list[Leaf], replaced: Mapping[int, Tensor | None], builder: CallWriter) -> None:
     made: dict[tuple[Record, Tensor], Record] = {}
     # A tensor that is an attribute of another goes first, as the outer one then carries it along.
     for number in sorted(replaced, key=lambda number: -len(found[number].trail)):
@@ -405,7 +409,7 @@ def _replace(editor: Editor, found: list[Found], replaced: Mapping[int, Tensor |
             editor.put(trail, made[old, new])
 
 
-def _add(editor: Editor, found: list[Found], added: Sequence[Tensor], builder: Builder) -> None:
+def _add(editor: TreeEditor, found: list[Leaf], added: Sequence[Tensor], builder: CallWriter) -> None:
     """A new name goes into the dict whose tensors have the longest start in common with it."""
     homes: dict[str, tree.Trail] = {"": tree.ROOT} if is_dict(editor.root) else {}
     for name, _, trail in found if added else ():
@@ -422,7 +426,7 @@ def _add(editor: Editor, found: list[Found], added: Sequence[Tensor], builder: B
         home.pairs += tensor.name.removeprefix(prefix), builder.tensor(tensor)  # type: ignore[operator]
 
 
-def _require_names(editor: Editor, pickled: Pickled, names: list[str]) -> None:
+def _require_names(editor: TreeEditor, pickled: Pickled, names: list[str]) -> None:
     """Copying a shared object that lies on a cycle leaves the old one within reach, under names of its own."""
     grown = torch.NAME_RATIO * sum(map(len, names))
     now = [entry.name for entry in tree.walk(editor.root, pickled.program, grown).found]
