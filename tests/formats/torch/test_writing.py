@@ -127,7 +127,7 @@ def test_a_container_under_two_names_is_copied():
     assert flattened(loaded(resaved(model))) == contents(model)
 
 
-def test_an_edit_that_a_circle_would_undo_is_refused():
+def test_an_edit_that_a_cycle_would_undo_is_refused():
     shared = {"w": torch.ones(2)}
     shared["child"] = {"parent": shared}
     model = tensorio.open(saved({"a": shared, "b": shared}))
