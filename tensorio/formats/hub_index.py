@@ -43,6 +43,14 @@ def names_index(name: str) -> bool:
     return name.lower().endswith(".json")
 
 
+def require_same_form(name: str, parsed: Parsed, is_sharded: bool) -> None:
+    """A repair neither joins shards nor cuts them, so the copy's name must not promise that."""
+    is_hub_name = not {"safetensors", "torch"}.isdisjoint(registry.by_suffix(name))
+    if name != parsed.files[0] and is_hub_name and names_index(name) != is_sharded:
+        form, way = ("an index and its shards", "ends") if is_sharded else ("a single file", "does not end")
+        raise Error(f"the copy is {form}, which {name!r} is no name for; give one that {way} in .index.json")
+
+
 def first_shard(head: bytes, source: Source) -> bytes | None:
     """If the entry is an index: the name of a shard as its text spells it, which is empty if it has none."""
     if not re.match(rb"(\xef\xbb\xbf)?\s*\{", head):

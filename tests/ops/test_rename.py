@@ -87,11 +87,12 @@ def test_torch_loads_what_the_note_advises(tmp_path, cli, wrapper):
     assert not tensorio.check(tmp_path / "plain.pt").notes
 
 
-@pytest.mark.parametrize("form", ["key", "extra state", "module"])
+@pytest.mark.parametrize("form", ["key", "extra state", "sparse", "module"])
 def test_a_rename_that_would_tear_a_checkpoint_is_refused_and_not_advised(tmp_path, cli, form):
     torch = pytest.importorskip("torch")
     net = torch.nn.Sequential(torch.nn.Linear(2, 3))
-    state = net.state_dict() | ({"0._extra_state": {"mode": 1}} if form == "extra state" else {})
+    more = {"extra state": {"0._extra_state": {"mode": 1}}, "sparse": {"edges": torch.eye(2).to_sparse()}}
+    state = net.state_dict() | more.get(form, {})
     held = {"key": {"module": state, "step": 1}, "module": torch.nn.ModuleDict({"module": net})}
     torch.save(held.get(form) or {f"module.{key}": state[key] for key in state}, source := tmp_path / "last.pt")
     result = cli("convert", source, out := tmp_path / "out.pt", "--rename", "module.*=*")
@@ -147,6 +148,14 @@ def test_shapes_need_only_the_header(tmp_path):
         ("b.weight", None, "unexpected: only in the first"),
     ]
     assert tensorio.diff(source, model, shapes=True, subset=True, exclude=["a.1.*", "c.*"]).same
+
+
+@pytest.mark.parametrize("name", ["m.safetensors.index.json", "m.bin.index.json"])
+def test_shapes_are_not_compared_without_a_shard(tmp_path, name):
+    source = saved(tmp_path / name, PLAIN, shard_size=64)
+    next(tmp_path.glob("*-00002-of-*")).unlink()
+    with pytest.raises(tensorio.FormatError, match="00002-of-00003"):
+        tensorio.diff(PLAIN, source, shapes=True, subset=True)
 
 
 def test_shapes_by_url_fetch_little(tmp_path):

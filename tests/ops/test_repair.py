@@ -214,6 +214,16 @@ def test_a_second_copy_of_one_shard_is_not_taken_for_another(tmp_path):
     assert_refused(tmp_path, files)
 
 
+@pytest.mark.parametrize(
+    ("form", "name"),
+    [("safetensors-sharded", "m.safetensors"), ("safetensors", "m.index.json"), ("torch", "m.bin.index.json")],
+)
+def test_an_index_and_a_single_file_do_not_get_each_others_names(form, name, tmp_path):
+    with pytest.raises(tensorio.Error, match="is no name for"):
+        tensorio.repair(files_of(form), tmp_path / name)
+    assert snapshot(tmp_path) == {}
+
+
 def test_the_copy_keeps_its_format_and_a_folder_stands_for_its_model(tmp_path):
     _, first, *_, last = files = files_of("safetensors-sharded")
     write_files(tmp_path / "in", files | {first: files[last], last: files[first]})

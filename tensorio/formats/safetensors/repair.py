@@ -20,6 +20,7 @@ _SAMPLE = 1 << 12
 
 
 def repaired(name: str, parsed: Safetensors) -> Repaired:
+    hub_index.require_same_form(name, parsed, bool(parsed.index))
     actions: list[str] = []
     files = dict(parsed.shards)
     for shard, file in parsed.shards.items():

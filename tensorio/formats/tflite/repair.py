@@ -15,7 +15,7 @@ from tensorio.tensor import Tensor
 
 def repaired(name: str, parsed: TFLite) -> Repaired:
     actions: list[str] = []
-    entry = write.assembled(parsed, partial(_repaired_part, parsed, actions))
+    entry = write.assembled(name, parsed, partial(_repaired_part, parsed, actions))
     return Repaired({name: entry, **{file: parsed.reader.source.read(file) for file in parsed.files[1:]}}, actions)
 
 

@@ -83,6 +83,10 @@ _INPUT_COUNTS = {
 
 
 def findings(parsed: TFLite) -> Iterator[Finding]:
+    source = parsed.reader.source
+    if isinstance(parsed.whole, TaskBundle) and source.entry.lower().endswith(".tflite"):
+        message = "is named as one model, but is a bundle of models, which only MediaPipe's tasks load"
+        yield Note("runtime-rule", message, source.label(source.entry))
     yield from _archive_findings(parsed.whole)
     for part in parsed.parts:
         survey = flatbuffers.Survey(part.root)

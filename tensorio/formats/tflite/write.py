@@ -40,13 +40,15 @@ def write(name: str, changes: Changes, base: TFLite, options: WriteOptions) -> F
             edits[old.site.part].append((old, new))
     companions = {file: base.reader.source.read(file) for file in base.files[1:]}
     companions_edited = placing.overlaid(companions, Changes(external, base=base), base)
-    return {name: assembled(base, lambda draft: _model(draft, edits[draft.part], retyped)), **companions_edited}
+    return {name: assembled(name, base, lambda draft: _model(draft, edits[draft.part], retyped)), **companions_edited}
 
 
-def assembled(base: TFLite, model: Callable[[Draft], fields.Payload]) -> fields.Payload:
+def assembled(name: str, base: TFLite, model: Callable[[Draft], fields.Payload]) -> fields.Payload:
     """The whole file, given what makes the bytes of each model in it."""
     whole, container = base.whole, base.container
     if isinstance(whole, TaskBundle):
+        if name != base.files[0] and name.lower().endswith(".tflite"):
+            raise Error(f"this is a bundle of models, which LiteRT cannot load as {name!r}; unzip it, or name it .task")
         return _bundled(whole, model) or build(pkzip.File, container)
     if isinstance(container, flatbuffers.Record) and container.wire is whole.container.wire:
         return _with_archive(whole, model(Draft(whole, container)))

@@ -66,6 +66,8 @@ class Checkpoint(Parsed):
             branch, new = name.removesuffix(key), new_name(name)
             if new == name or new in self.named:
                 continue
+            if name in self.named and self.named[name].codec.name.startswith("sparse"):
+                return f"{name!r} is sparse, and would become dense"
             if is_tensor and not (key and new.startswith(branch)):
                 return f"{name!r} would leave the branch {branch.removesuffix('.')!r}"
             if not is_tensor and ("." in key or key == "_extra_state"):  # a module's, unlike `epoch`

@@ -20,6 +20,7 @@ from tensorio.tensor import end_of
 
 
 def repaired(name: str, parsed: Checkpoint) -> Repaired:
+    hub_index.require_same_form(name, parsed, bool(parsed.index))
     files, actions = {}, []
     for file, layout in parsed.layouts.items():
         if layout.is_cut:

@@ -81,6 +81,11 @@ def diff(
 
 
 def _by_shapes(checkpoint: Listing, model: Listing, subset: bool) -> Difference:
+    for opened in checkpoint.model, model.model:
+        if opened is not None and opened.binding.parsed.weights_only:
+            # Only a shard's own header lists its tensors, so one that is missing must be an error.
+            for file in opened.files:
+                opened.binding.source.file(file)
     given, needed = ({tensor.name: tensor.shape for tensor in side.tensors} for side in (checkpoint, model))
     result = Difference([], [], [])
     for name in needed | given:

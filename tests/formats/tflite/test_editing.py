@@ -214,3 +214,11 @@ def test_every_tensor_of_a_real_model_can_be_given_a_buffer_of_its_own(case):
     assert contents(tensorio.open(saved(model))) == before
     if case["case"] in ("basic-pitch", "kv-cache-two-signatures", "offset-buffers", "block-sparse"):
         np.testing.assert_equal(run(saved(model)), run(case["path"].read_bytes()))
+
+
+@pytest.mark.parametrize("job", [tensorio.convert, tensorio.repair])
+def test_a_bundle_does_not_pass_for_one_model(job, tmp_path):
+    bundle = zipped({"a.tflite": dense_net().packed()})
+    with pytest.raises(tensorio.Error, match="bundle of models"):
+        job({"m.task": bundle}, tmp_path / "m.tflite")
+    assert ["is a bundle" in note.message for note in tensorio.check({"m.tflite": bundle}).notes] == [True]
