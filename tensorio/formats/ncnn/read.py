@@ -17,7 +17,7 @@ from tensorio.codecs.lookup import Codebook
 from tensorio.errors import Error, FormatError, MissingFileError
 from tensorio.files import paths, places
 from tensorio.files.source import UNNAMED, Source, SourceLike
-from tensorio.formats.ncnn import misfit, names
+from tensorio.formats.ncnn import misfits, names
 from tensorio.formats.ncnn.layers import Layer, Record, edges_written, layers_of
 from tensorio.formats.ncnn.options import ReadOptions
 from tensorio.formats.ncnn.plan import BadLayer, Plan, layouts_with
@@ -205,7 +205,7 @@ def _read_weights(reader: Reader, name: str, plan: Plan, strict: bool, has_rest:
         weights: Record = reader.parse(ncnn.Weights, name, slots=plan.slots, strict=strict)
     except FormatError as error:
         if error.kind in ("truncated", "surplus-bytes"):
-            misfit.reword(error, plan, file.data, has_rest)
+            misfits.reword(error, plan, file.data, has_rest)
         raise
     return weights
 

@@ -8,7 +8,7 @@ from tensorio.adapter import padding
 from tensorio.adapter.format import Repaired
 from tensorio.compiler import compile
 from tensorio.errors import Error, FormatError
-from tensorio.formats.ncnn import misfit, rules, write
+from tensorio.formats.ncnn import misfits, rules, write
 from tensorio.formats.ncnn.layers import Record, layers_of
 from tensorio.formats.ncnn.options import WriteOptions
 from tensorio.formats.ncnn.plan import BadLayer, Plan
@@ -31,7 +31,7 @@ def repaired(name: str, parsed: Ncnn) -> Repaired:
     if len(surplus := file.pop("surplus", b"")):
         actions.append(padding.dropped(surplus, "after the last layer of the graph"))
     if len(surplus := parsed.weights["surplus"]):
-        if doubts := misfit.doubts(plan, parsed.weights["blobs"]):
+        if doubts := misfits.doubts(plan, parsed.weights["blobs"]):
             raise Error(f"{len(surplus):,} bytes are left over, but they may be weights. {doubts[0]}")
         actions.append(padding.dropped(surplus, "after the last weights", parsed.tensors))
     weights = write.weights_of(plan, parsed.tensors, WriteOptions(), {**parsed.weights, "surplus": b""})
