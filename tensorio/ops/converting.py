@@ -303,7 +303,7 @@ def _outcome(
     elif options.get("dtype") is not None:
         reason = _why_not_cast(tensors, options)
     elif options.get("quantize"):
-        reason = "each that can be quantized is so already"
+        reason = "each has the quantization that was asked for"
     else:
         reason = "none is quantized" if dequantize else "no other precision was asked for"
     if options.get("quantize"):  # the error is that of the values that the codes stand for

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import re
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
@@ -11,6 +13,8 @@ from tensorio.errors import Error, Finding, FormatError
 from tensorio.files import paths, places
 from tensorio.files.local import Access
 from tensorio.ops import file_kinds, ignoring
+
+_SHARD = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>\d{5,6})(?P<suffix>\.safetensors|\.bin)")
 
 
 @dataclass
@@ -58,7 +62,9 @@ class SearchResult:
             files = [path for path in files if not is_skipped(path, rules, is_folder=False)]
             subfolders = [path for path in subfolders if not is_skipped(path, rules, is_folder=True)]
             self.ignored -= len(files) + len(subfolders)
+            before = len(self.models)
             self.add_files(files)
+            self.findings += _incomplete_shards(list(self.models)[before:], self.models)
             # A folder that is also reached through a link is searched under its own name.
             fresh = []
             for path in sorted(subfolders, key=os.path.islink):
@@ -123,6 +129,20 @@ def _rank(path: str) -> tuple[int, str]:
     return 0 if suffix.endswith(".json") else 2 if suffix in ("", ".bin") else 1, path
 
 
+def _incomplete_shards(entries: list[str], models: dict[str, list[str]]) -> list[Finding]:
+    """A shard opens by itself, so with no index beside it only its name shows that the rest of its model is missing."""
+    groups = defaultdict(list)
+    for path in entries:
+        if len(models[path]) == 1 and (match := _SHARD.fullmatch(places.name_of(path))):
+            groups[match["stem"], match["suffix"], int(match["count"])].append(path)
+    cause = "is named as one of {} shards, but the folder has {} and no index of them. Download or copy the rest"
+    return [
+        Finding("missing-file", cause.format(count, len(found)), paths.shown(found[0]))
+        for (*_, count), found in groups.items()
+        if len(found) < count
+    ]
+
+
 def model_naming(path: str) -> str | None:
     """The entry of a model in a file's folder that names the file, if there is one."""
     survey = SearchResult()
@@ -137,6 +157,8 @@ def only_model(folder: str, access: Access | None = None) -> str:
     survey.add_files(files)
     if not survey.models and len(subfolders) == 1 and os.path.isfile(inner := os.path.join(subfolders[0], "data.pkl")):
         survey.add_files([inner])  # unzipping a checkpoint makes one folder within the one that was named
+    if len(survey.models) == 1 and (incomplete := _incomplete_shards(list(survey.models), survey.models)):
+        raise FormatError(incomplete[0].message, incomplete[0].file, kind="missing-file")
     lost = [finding.file for finding in (*survey.findings, *survey.unread) if finding.file]
     found = (
         [path for path in survey.models if registry.by_suffix(places.name_of(path))] or list(survey.models) or lost[:1]

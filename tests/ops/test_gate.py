@@ -297,3 +297,13 @@ def test_a_search_finds_what_git_lists(tmp_path):
         listed = subprocess.run(words, cwd=tmp_path, capture_output=True, check=True, text=True).stdout.split("\0")[:-1]
         models = [os.path.relpath(path, tmp_path).replace(os.sep, "/") for path in planned([tmp_path]).models]
         assert sorted(models) == sorted(listed), rules
+
+
+@pytest.mark.parametrize("kept", [1, 2, 3])
+def test_shards_with_no_index_must_all_be_there(kept, tmp_path):
+    _, *shards = files_of("safetensors-sharded").items()
+    first = write_files(tmp_path, dict(shards[:kept]))
+    assert [finding.kind for finding in tensorio.check(tmp_path).findings] == ["missing-file"] * (kept < 3)
+    assert tensorio.check(first).ok
+    with pytest.raises(tensorio.Error, match="one of 3 shards" if kept == 1 else f"holds {kept} models"):
+        tensorio.load(tmp_path)
