@@ -104,11 +104,11 @@ class Layout:
 
     def value(self, expression: str, values: Values) -> Any:
         """What an expression comes to for a layer with these params. Raises `Malformed`."""
-        return _Scope(self, values).value(expression)
+        return _Terms(self, values).value(expression)
 
     def slots(self, values: Values) -> list[Slot]:
         """The blobs that a layer with these params reads. Raises `Malformed`."""
-        value = _Scope(self, values).value
+        value = _Terms(self, values).value
         if not value(self.requires or "1"):
             raise Malformed(f"has params that break the rule `{self.requires}`")
         slots = {}
@@ -149,7 +149,7 @@ def _vocabulary(params: str, terms: str) -> tuple[dict[str, tuple[int, Param]], 
     return {param.name: (id, param) for id, param in declared(params).items()}, definitions(terms)
 
 
-class _Scope(dict[str, Any]):
+class _Terms(dict[str, Any]):
     """What each name stands for in one layer, worked out when it is first used."""
 
     def __init__(self, layout: Layout, values: Values) -> None:
@@ -183,13 +183,13 @@ class _Scope(dict[str, Any]):
             return given
         return self.value(param.default) if wanted is int else wanted()
 
-    def plus(self, name: str, value: Any) -> _Scope:
-        names = _Scope(self._layout, self._values)
+    def plus(self, name: str, value: Any) -> _Terms:
+        names = _Terms(self._layout, self._values)
         names.update(self | {name: value})
         return names
 
 
-_Expression: TypeAlias = Callable[[_Scope], Any]
+_Expression: TypeAlias = Callable[[_Terms], Any]
 _FUNCTIONS: dict[str, Callable[..., Any]] = {"len": len, "min": min, "max": max, "all": all}
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
