@@ -64,7 +64,7 @@ class ExternalOptions(NamedTuple):
         return layout if given else None
 
 
-class _Planned(NamedTuple):
+class _Outgoing(NamedTuple):
     """A `TensorProto` to be written, with the tensor that it states and the tensor that it is to hold."""
 
     record: protobuf.Record
@@ -91,7 +91,7 @@ class Mover:
         self._model = protobuf.copied(onnx.ModelProto, container)
         if "graph" not in self._model:
             raise BuildError("cannot build the model: it has no graph")
-        self._slots: list[_Planned] = []
+        self._slots: list[_Outgoing] = []
         self._files: dict[str, fields.Payload] = {}
         self._links: dict[int, tuple[str, int | None]] = {}
         """For the `id` of each slot that ends up external: its file, and its offset if that must be stated anew."""
@@ -109,10 +109,10 @@ class Mover:
                 old = stored[start]
             else:
                 continue
-            self._slots.append(_Planned(record, path, old, unplaced.pop(start, old)))
+            self._slots.append(_Outgoing(record, path, old, unplaced.pop(start, old)))
             if path[-1] == "values" and start in edited and "indices" not in parent:
                 parent.indices = indices = protobuf.copied(onnx.TensorProto, {})
-                self._slots.append(_Planned(indices, path, old, edited[start][1]))
+                self._slots.append(_Outgoing(indices, path, old, edited[start][1]))
         if unplaced:
             name = unplaced.popitem()[1].name
             raise Error(f"tensor {name!r} was assigned, but its message was then taken out of `container`")
@@ -125,7 +125,7 @@ class Mover:
 
     def in_place(self, name: str, keep_names: bool, compact: bool) -> Saved:
         """Every tensor stays in its file. With `compact`, an external file that has edits is laid out anew."""
-        by_file: dict[str, list[_Planned]] = {}
+        by_file: dict[str, list[_Outgoing]] = {}
         for slot in self._slots:
             if slot.is_external and (slot.new.nbytes or slot.new is slot.old):
                 by_file.setdefault(slot.old.file or "", []).append(slot)
@@ -142,7 +142,7 @@ class Mover:
                 self._patch(new_name, self._source.read(old_name), slots)
         return self._finish(name)
 
-    def _patch(self, name: str, data: fields.Payload, slots: list[_Planned]) -> None:
+    def _patch(self, name: str, data: fields.Payload, slots: list[_Outgoing]) -> None:
         """Lay edits over a file. One that has another size, or whose old bytes are shared, goes to the file's end."""
         shared = placing.shared(slot.old for slot in slots)
         patches, moved = [], []
@@ -159,7 +159,7 @@ class Mover:
         self._links |= {id(slot): (name, slot.old.offset if moved else None) for slot in slots}
         self._links |= {id(slot): (name, offset) for slot, offset in zip(moved, offsets, strict=True)}
 
-    def _fill(self, name: str, groups: list[list[_Planned]], alignment: int = 1) -> None:
+    def _fill(self, name: str, groups: list[list[_Outgoing]], alignment: int = 1) -> None:
         """Make a new file. The slots of a group share their bytes."""
         offsets, self._files[name] = placing.end_to_end([_raw(group[0].new) for group in groups], alignment)
         for group, offset in zip(groups, offsets, strict=True):
@@ -226,9 +226,9 @@ class Mover:
         return Saved({name: build(onnx.File, self._model), **self._files}, list(locations))
 
 
-def _by_place(slots: list[_Planned]) -> list[list[_Planned]]:
+def _by_place(slots: list[_Outgoing]) -> list[list[_Outgoing]]:
     """Slots that share their bytes, together. The main graph's initializers lead, as Unity expects them to."""
-    groups: dict[object, list[_Planned]] = {}
+    groups: dict[object, list[_Outgoing]] = {}
     for slot in sorted(slots, key=lambda slot: slot.path != _INITIALIZER):
         groups.setdefault(slot.place, []).append(slot)
     return list(groups.values())
@@ -262,7 +262,7 @@ def _clear(record: protobuf.Record, *names: str) -> None:
             del record[name]
 
 
-def _restate(slot: _Planned) -> None:
+def _restate(slot: _Outgoing) -> None:
     """A cast changes the type, and an edit of a sparse tensor the shapes of its parts."""
     record, tensor = slot.record, slot.new
     if tensor is not slot.old and tuple(record.dims) != tensor.shape:
@@ -271,7 +271,7 @@ def _restate(slot: _Planned) -> None:
         record.data_type = CODES[tensor.codec.dtype_name]
 
 
-def _inline(slot: _Planned) -> None:
+def _inline(slot: _Outgoing) -> None:
     """Put a tensor's values into its message: in the typed field if they were there, else as raw data."""
     record, tensor = slot.record, slot.new
     is_cast = "data_type" in record and record.data_type != CODES[tensor.codec.dtype_name]
