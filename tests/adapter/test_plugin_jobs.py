@@ -115,6 +115,12 @@ def test_scales_for_groups_of_values():
     assert (np.abs(stored["w"] * steps - REAL * 3) <= steps * 0.501).all()
 
 
+def test_codes_are_not_copied_without_their_scales():
+    tensorio.save("new.engw", {"w": -ARRAYS["w"], "scale": ARRAYS["scale"] * 2})
+    tensorio.update("good.engw", "new.engw", "out.engw", include="w")
+    assert np.allclose(tensorio.load("out.engw", dequantize=True)["w"], REAL * -2, atol=0.02)
+
+
 def test_codes_of_a_wider_type_are_stored_as_the_models():
     tensorio.update("good.engw", {"w": np.ones((2, 4), np.int64)}, "out.engw")
     assert tensorio.load("out.engw")["w"].tobytes() == b"\1" * 8

@@ -222,6 +222,24 @@ def test_floats_for_a_quantized_tensor_are_real_values_and_integers_are_codes(gi
     assert np.allclose(runtime.InferenceSession(out.getvalue()).run(None, {})[0], [1, 2, 2, 3])
 
 
+@pytest.mark.parametrize(("axis", "options"), [(0, {"include": "w"}), (1, {})], ids=["no scales", "another axis"])
+def test_codes_are_copied_only_if_they_keep_their_meaning(axis, options):
+    onnx = pytest.importorskip("onnx")
+    old, new = (
+        onnx.parser.parse_model(
+            '<ir_version: 9, opset_import: ["": 17]> g () => (float[2,2] y) '
+            f"<int8[2,2] w = {codes}, float[2] s = {scales}> {{ y = DequantizeLinear<axis = {along}>(w, s) }}"
+        ).SerializeToString()
+        for codes, scales, along in [("{9, 127, 127, 3}", "{1, 2}", 0), ("{127, 50, -20, 127}", "{4, 8}", axis)]
+    )
+    if axis:
+        with pytest.raises(tensorio.Error, match="has changed too"):
+            tensorio.update(old, new, io.BytesIO())
+    else:
+        tensorio.update(old, new, out := io.BytesIO(), **options)
+        assert np.allclose(tensorio.load(out.getvalue(), dequantize=True)["w"], [[508, 200], [-160, 1016]], atol=0.1)
+
+
 def test_a_square_matrix_of_a_checkpoint(tmp_path):
     onnx = pytest.importorskip("onnx")
     model = onnx.parser.parse_model(

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Set
 from functools import partial
 
 import numpy as np
 
 from tensorio.adapter import roles
+from tensorio.adapter.format import Scaled
 from tensorio.adapter.names import selected
 from tensorio.adapter.options import Patterns
 from tensorio.adapter.roles import Transform
@@ -31,8 +33,9 @@ def by_name(store: Store, new: Side, layout: str | None, include: Patterns | Non
     refuse(codes_for_values(new, store.side, (source.name for source in sources)))
     layout = layout or _stated_layout(store, new, [source for source in sources if source.name in targets])
     unknown = [source.name for source in sources if source.name not in targets and not source.is_counter]
-    pairs = [_pair(source, targets[source.name], new) for source in sources if source.name in targets]
-    pairs += [_pair(source, targets[name], new) for name, source in _tied_to(store, sources).items()]
+    given = {source.name for source in sources}
+    pairs = [_pair(source, targets[source.name], new, given) for source in sources if source.name in targets]
+    pairs += [_pair(source, targets[name], new, given) for name, source in _tied_to(store, sources).items()]
     undoings = {source: _undoing(source, target, layout) for source, target in pairs}
     fitting = [(source, target, undo) for source, target in pairs if isinstance(undo := undoings[source], Transform)]
     faults = [fault for fault in undoings.values() if isinstance(fault, str)]
@@ -129,12 +132,11 @@ def _stale_copies(store: Store, new: Side) -> list[str]:
     ]
 
 
-def _pair(source: Weight, target: Weight, new: Side) -> tuple[Weight, Weight]:
+def _pair(source: Weight, target: Weight, new: Side, given: Set[str] = frozenset()) -> tuple[Weight, Weight]:
     """Quantized tensors stand for their real values, unless it is their integers that are given."""
     if target.scaled and source.stored.size == target.stored.size:
         if source.scaled:
-            # If the scales are tensors of the same names, they are written too.
-            brings_scales = set(source.scaled.parameters) == set(target.scaled.parameters) != set()
+            brings_scales = _brings_scales(source.scaled, target.scaled, given)
             return (Weight(source.stored), Weight(target.stored)) if brings_scales else (source, target)
         if source.kind != "float" or source.stored.codec.dtype_name == target.stored.codec.dtype_name:
             return source, Weight(target.stored)
@@ -146,6 +148,22 @@ def _pair(source: Weight, target: Weight, new: Side) -> tuple[Weight, Weight]:
     if source.scaled and target.kind == "int":
         return Weight(source.stored), target
     return source, target
+
+
+def _brings_scales(source: Scaled, target: Scaled, given: Set[str]) -> bool:
+    """Whether codes keep their meaning if they are copied, along with the `given` tensors."""
+    if not set(source.parameters) == set(target.parameters) != set():
+        return False
+    if source.scheme and target.scheme:  # these depend on config.json too, so `_misread` judges the result
+        return True
+    if not given >= set(source.parameters):
+        return False
+    if not (source.grid and target.grid):
+        return True
+    new, old = source.grid(), target.grid()
+    # A lone parameter is the scale, so the zero point is not copied.
+    same_zero = len(source.parameters) > 1 or np.array_equal(new.linear.zero_point, old.linear.zero_point)
+    return new.block == old.block and same_zero
 
 
 def _resemble_codes(values: Array, target: Weight) -> bool:
