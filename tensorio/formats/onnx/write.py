@@ -103,9 +103,13 @@ class Save:
     def laid_out(self, wished: ExternalOptions) -> Saved:
         """Move the values as a layout says, and further out if the entry would be too large."""
         is_container_changed(self._base)
-        # With the usual threshold these are too small to leave anyway.
-        is_low = wished.threshold < ExternalOptions().threshold
-        wished = wished._replace(staying=frozenset(graph.needed_for_shapes(self._base.graph) if is_low else ()))
+        if wished.threshold < (usual := ExternalOptions().threshold):
+            # onnxruntime also computes shapes of small constants before it reads external data.
+            whole = self._base.graph
+            small = (
+                it for name in whole.constants() if (it := whole.tensors[name]).nbytes < usual and whole.uses(name)
+            )
+            wished = wished._replace(staying=frozenset((*graph.needed_for_shapes(whole), *small)))
         for must in (False,) if wished.external == "inline" else (False, True):
             saved = self._moved(self._parts(), partial(Mover.laid_out, name=self._name, layout=wished, must=must))
             if len(saved.files[self._name]) <= onnx.MAX_FILE_BYTES:

@@ -193,6 +193,17 @@ def test_a_shape_in_external_data_is_repaired_and_never_written(tmp_path):
     assert exactly(output(tmp_path / "apart.onnx")) == exactly(expected)
 
 
+def test_constants_that_a_shape_is_computed_of_stay_in_the_model(tmp_path):
+    proto = network()
+    del proto.graph.initializer[2]
+    proto.graph.initializer.extend([from_array(np.int64([-1]), "rows"), from_array(np.int64([8]), "columns")])
+    proto.graph.node.insert(0, helper.make_node("Concat", ["rows", "columns"], ["shape"], axis=0))
+    tensorio.convert(whole := saved(proto, tmp_path / "whole.onnx"), apart := tmp_path / "apart.onnx", threshold=0)
+    with tensorio.open(apart) as model:
+        assert model.tensors["rows"].file == "apart.onnx" and len(model.files) == 2
+    assert exactly(output(apart)) == exactly(output(whole))
+
+
 def test_surplus_bytes_are_dropped(tmp_path):
     expected = output(path := saved(network(), tmp_path / "in/m.onnx"))
     path.write_bytes(path.read_bytes() + bytes(9))
