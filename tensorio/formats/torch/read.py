@@ -85,7 +85,7 @@ class Checkpoint(Parsed):
         for layout in self.layouts.values():
             root, program = layout.pickles[0].loaded.root, layout.pickles[0].program
             found, editor = tree.walk(root, program).found, tree.TreeEditor(root, set())
-            used = {trail[:depth] for _, _, trail in found for depth in range(2, len(trail) + 1)}
+            with_tensors = {id(value) for entry in found for value in editor.way(entry.trail)}
             dicts = {tree.ROOT: ""} if is_dict(root) else {}
             for name, _, trail in found:
                 part, index = trail[-1]
@@ -94,8 +94,8 @@ class Checkpoint(Parsed):
                     dicts[trail[:-1]] = name.removesuffix(key)
                 yield name, key if type(key) is str else "", True
             for trail, branch in dicts.items():
-                for number, (key, _) in enumerate(editor.get(trail).entries()):
-                    if type(key) is str and (*trail, ("pairs", 2 * number + 1)) not in used:
+                for key, value in editor.get(trail).entries():
+                    if type(key) is str and id(value) not in with_tensors:
                         yield branch + key, key, False
 
 
