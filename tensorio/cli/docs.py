@@ -13,6 +13,8 @@ import os
 from argparse import ArgumentParser, Namespace
 
 from tensorio import docs
+from tensorio import formats as formats  # which makes the built-in suffixes known
+from tensorio.adapter import registry
 from tensorio.cli import common
 from tensorio.docs.reference.subject import page_names
 from tensorio.errors import Error
@@ -47,4 +49,6 @@ def run(args: Namespace) -> int:
 
 def write_page(text: str, path: str, force: bool) -> None:
     """Write UTF-8 to a file, or for `-` to standard output."""
+    if named := registry.by_suffix(os.path.basename(path)):
+        raise Error(f"the name {path!r} is that of a {named[0]} model, which a page or a script must not replace")
     saving.save_file(common.target(path), text.encode(), force)

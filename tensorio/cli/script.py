@@ -11,7 +11,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 
 import tensorio
 from tensorio.cli import common
-from tensorio.files import saving
+from tensorio.cli.docs import write_page
 from tensorio.formats import ncnn
 
 
@@ -30,7 +30,7 @@ def arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--input", action="append", metavar="EDGE", help="an edge to set; may be repeated")
     parser.add_argument("--output", action="append", metavar="EDGE", help="an edge to compute; may be repeated")
     parser.add_argument("--weights", metavar="FILE", help="the .bin, if it is not named like the graph")
-    parser.add_argument("-o", dest="to", type=common.target, default="-", metavar="FILE", help="default: print it")
+    parser.add_argument("-o", dest="to", default="-", metavar="FILE", help="default: print it")
     common.add_force(parser)
 
 
@@ -39,5 +39,5 @@ def run(args: Namespace) -> int:
         shapes, dtypes = [shape for shape, _ in args.shapes], [dtype for _, dtype in args.shapes]
         edges = {"inputs": args.input, "outputs": args.output}
         script = ncnn.inference_script(model, shapes, dtypes, batch_axis=args.batch_axis, **edges)
-    saving.save_file(args.to, script.encode(), args.force)
+    write_page(script, args.to, args.force)
     return 0

@@ -350,6 +350,8 @@ def _create(
     """Write a new model of tensors, which may come from the model `origin`."""
     if not isinstance(metadata, Mapping | None):
         raise Error(f"metadata maps names to values, but this is {metadata!r:.60}")
+    if options.get("verify"):
+        raise Error(f"`verify=` runs a model that keeps its graph, and this {format.name} file would hold only weights")
     name = entry_name(output.path) or "model" + "".join(format.suffixes[:1])
     fetching = nullcontext() if origin is None else origin.binding.source.scheduled(t.payload for t in tensors)
     changes, origins = Changes(tensors, lambda: metadata or {}), [] if origin is None else [origin.binding.parsed]

@@ -87,3 +87,14 @@ def test_loading_imports_nothing_heavy():
         [sys.executable, "-c", script], capture_output=True, text=True, check=True, cwd=ROOT
     ).stdout.split()
     assert not {"ml_dtypes", "rich", "hypothesis", "tensorio.formats.onnx", "tensorio.compiler.builder"} & set(modules)
+
+
+def test_a_page_never_replaces_a_model(cli, tmp_path):
+    (model := tmp_path / "m.nn").write_bytes(TINY.read_bytes())
+    assert cli("explain", model, "--html", model, "--force").code == 2
+    assert model.read_bytes() == TINY.read_bytes()
+
+
+def test_a_job_that_would_prove_nothing_is_refused(cli, tmp_path):
+    assert "no tensor to compare" in cli("diff", TINY, TINY, "--exclude", "*").err
+    assert "only weights" in cli("convert", TINY, tmp_path / "m.safetensors", "--verify").err

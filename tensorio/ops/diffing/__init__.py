@@ -117,6 +117,8 @@ class _Choice:
     def __init__(self, names: Collection[str], include: Patterns | None, exclude: Patterns | None) -> None:
         self._included = matching(names, include) if include else None
         self._excluded = matching(names, exclude or ())
+        if names and not any(map(self.takes, names)):
+            raise Error("`exclude=` leaves no tensor to compare")
 
     def takes(self, *names: str | None) -> bool:
         return self._excluded.isdisjoint(names) and (self._included is None or not self._included.isdisjoint(names))
