@@ -131,8 +131,11 @@ def check_update(design, cache, folder, outcomes):
         new = networks.moved(net, design.seed + 1, share, names)
         try:
             tensorio.update(path, arrays_of(new), out, like=old, overwrite=True)
-        except tensorio.Error:
-            outcomes[outcome(design, False)] += 1
+        except tensorio.Error as refusal:
+            # pnnx writes scalars into the graph's text, which `update` does not edit. No recipe could help there.
+            is_in_graph = design.exporter == "pnnx" and "wrote it into the graph" in str(refusal)
+            has_scalars = any(array.size <= 2 and array.dtype.kind == "f" for array in old.values())
+            outcomes["scalar in pnnx's graph" if is_in_graph and has_scalars else outcome(design, False)] += 1
             continue
         outcomes[outcome(design, True)] += 1
         error = distance(out, new)

@@ -409,3 +409,16 @@ def test_a_quantized_lstm(quantizer, both, tmp_path):
     assert tensorio.diff(old.state_dict(), path).same
     tensorio.update(path, new.state_dict(), out := tmp_path / "new.onnx", like=old.state_dict())
     assert_computes_like(out, new, path, old)
+
+
+@pytest.mark.parametrize(("exporter", "quantizer"), [("torchscript", ""), ("torchscript", "dynamic"), ("pnnx", "")])
+def test_the_scale_of_attention_is_applied_once(exporter, quantizer, tmp_path):
+    design = networks.Design(("attention_with_a_scaled_query", "attention"), 8, 1, True, exporter, quantizer)
+    net = design.network()
+    path, arrays = design.export(net, tmp_path), arrays_of(net)
+    assert tensorio.diff(arrays, path).same
+    q, k, v = np.split(arrays["1.layer.in_proj_weight"], 3)
+    root = 2  # of the size of a head
+    wrong = {"0.k.weight": arrays["0.k.weight"] * root, "1.layer.in_proj_weight": np.concatenate([q * root, k, v])}
+    for name, array in wrong.items():
+        assert name in named(tensorio.diff(arrays | {name: array}, path))

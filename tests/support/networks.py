@@ -167,9 +167,9 @@ def positions(n, pick):
     return Block(lambda m, x: x + m.table[:POSITIONS], table=matrix(pick(POSITIONS, 16), n))
 
 
-@supported
+@unsupported
 def token_that_equals_a_position(n, pick):
-    """As in DINOv2. `Design.network` makes the two equal."""
+    """As in DINOv2. `Design.network` makes the two equal, so that some exporters merge them."""
     table = matrix(POSITIONS + 1, n)[None]
     return Block(
         lambda m, x: (x + m.token).tanh() * m.table[:, :1] + m.table[:, 1:], table=table, token=torch.zeros(1, 1, n)

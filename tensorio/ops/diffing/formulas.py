@@ -91,10 +91,9 @@ class Formulas:
             return
         formulas, table = self._table(tuple(sources))
         fitting = [formulas[row] for row in np.flatnonzero(table.fit(found, self._pair.atol).all(axis=1))]
-        if np.ptp(values.numbers()):
-            # Near 1, a root is much like a copy. A tensor that starts as its source does is a spoiled copy of that.
-            heads = {it.name: Marks.of(first.head(first.weights[it.name], _SAMPLE)) for it in fitting}
-            fitting = [it for it in fitting if not heads[it.name].fit(found, self._pair.atol).all()]
+        # Near 1, a root is much like a copy. A tensor that starts as its source does is a copy, right or spoiled.
+        heads = {it.name: Marks.of(first.head(first.weights[it.name], _SAMPLE)) for it in fitting}
+        fitting = [it for it in fitting if not heads[it.name].fit(found, self._pair.atol).all()]
         for formula in [it for it in fitting if first.weights[it.name] in own] or fitting:
             yield reshaped(formula, first.weights[formula.name].shape, values.array.shape)
 

@@ -87,7 +87,7 @@ def _adders(graph: Graph, operator: Operator) -> list[Operator]:
 
 
 def head_size(side: Side, layer: Layer, size: int, outputs: int) -> bool:
-    """Whether a layer's `outputs` become heads of a `size`, whose scores reach a softmax with no other scale."""
+    """Whether a layer's `outputs` become queries in heads of a `size`, whose scores reach a softmax unscaled."""
     graph = side.graph
     if graph is None or layer.operator is None or size < 2 or outputs % size:
         return False
@@ -101,9 +101,12 @@ def head_size(side: Side, layer: Layer, size: int, outputs: int) -> bool:
             if use.kind.action != "transpose":
                 numbers.update(value for value in use.operator.attributes.values() if isinstance(value, int))
             return True
-        if use.kind.action == "multiply":  # by the scales of a dynamic quantization, or else by a constant
-            return not (use.operator.weights or use.operator.numbers)
-        return use.kind.action == "add" or (use.kind.action == "product" and len(use.operator.inputs) == 2)
+        if use.kind.action == "multiply":  # only dynamic quantization may, right after it has cast the product
+            producer = graph.producer(use.operator.operand(use.slot))
+            return bool(layer.weights[0].scaled and producer and producer.kind.decodes and not use.operator.weights)
+        # The scores are scaled once, so only the queries may be, which come first.
+        is_query = use.kind.action == "product" and use.slot == 0 and len(use.operator.inputs) == 2
+        return is_query or use.kind.action == "add"
 
     ends = [use for result in layer.operator.outputs for use in graph.consumers(result, keeps_scale)]
     if not any(use.kind.action == "softmax" for use in ends):

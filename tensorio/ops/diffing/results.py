@@ -101,8 +101,10 @@ def collected(pair: Pair, founds: list[Found], subset: bool) -> Difference:
         else:
             layer = layers.get(source.family) or source.family or source.name
             result.unexplained.append(Unexplained(source.name, None, "only in the first", layer=layer))
+    surely_read = sources_read([found for found in founds if not found.may_be_constant])
     for source, (axis, missing) in unread_parts(pair, founds).items() if not subset else ():
-        if first.values(source).array.take(missing, axis).any():
+        # Zeros change nothing, unless the rest is only a round number that any constant of the graph would match.
+        if first.values(source).array.take(missing, axis).any() or source.name not in surely_read:
             reason = f"part of it, from {missing[0]} along axis {axis}, is only in the first"
             result.unexplained.append(Unexplained(source.name, None, reason, layer=source.name))
     for scalar in computed_scalars(pair, founds) if result.same and _lacks_small_source(pair, founds) else ():

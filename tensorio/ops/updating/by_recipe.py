@@ -150,11 +150,12 @@ def _stale_scalars(pair: Pair, founds: Sequence[Found], tuned: _Tuned) -> list[s
     if not changed:
         return []
     export, stale = pair.second, results.computed_scalars(pair, founds)
-    # What is computed of a round scalar, such as a gate that starts at 0.5, is round too.
-    gates = [it for it in changed if aside.is_operand(export, it.target) and aside.is_round(export, it.target)]
-    modules = {found.layer.module for found in gates}
-    constants = [found for found in founds if found.may_be_constant and found.layer.module in modules]
-    stale += [found.target for found in constants if not found.proofs and aside.is_operand(export, found.target)]
+    # What is computed of a round scalar is round too, or a 1 that the exporter left out, as `2 * a` for 0.5.
+    for found in (found for found in changed if aside.is_operand(export, found.target)):
+        source = pair.first.weights[found.proofs[0].recipe.sources[0]]
+        if source.size == 1 and aside.is_round(pair.first, source):
+            doubt = f"{source.name!r} was a round number, so nothing shows what else the exporter worked out from it"
+            return [doubt, "Export once more from trained weights, and give those as `like=`"]
     if not stale:
         return []
     return [
