@@ -422,3 +422,40 @@ def test_the_scale_of_attention_is_applied_once(exporter, quantizer, tmp_path):
     wrong = {"0.k.weight": arrays["0.k.weight"] * root, "1.layer.in_proj_weight": np.concatenate([q * root, k, v])}
     for name, array in wrong.items():
         assert name in named(tensorio.diff(arrays | {name: array}, path))
+
+
+def exported_block(name, exporter, folder, is_trained=True):
+    design = networks.Design((name,), 8, 0, is_trained, exporter, "")
+    net = design.network()
+    return arrays_of(net), design.export(net, folder)
+
+
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_a_scalar_is_not_matched_by_a_recipe_that_any_value_fits(is_trained, tmp_path):
+    arrays, path = exported_block("gates", "pnnx", tmp_path, is_trained)
+    assert tensorio.diff(arrays, path).same
+    for value in (1, 2.345):
+        assert not tensorio.diff(arrays | {"0.a": np.array(value, "f4")}, path).same
+
+
+def test_a_bare_parameter_is_held_against_the_ncnn_layer_of_its_name(tmp_path):
+    net = networks.Block(lambda m, x: x * m.a + m.b, a=torch.rand(8), b=torch.rand(8)).eval()
+    arrays, path = arrays_of(net), exports.export(net, "pnnx", tmp_path, torch.rand(1, 8))
+    assert tensorio.diff(arrays, path).same
+    assert named(tensorio.diff({"a": arrays["b"], "b": arrays["a"]}, path)) >= {"a", "b"}
+
+
+def test_a_weight_that_kept_its_name_was_not_transposed(tmp_path):
+    arrays, path = exported_block("dense_with_norm", "torchscript", tmp_path)
+    assert tensorio.diff(arrays, path).same
+    assert not tensorio.diff(arrays | {"0.layers.0.weight": arrays["0.layers.0.weight"].T}, path).same
+
+
+@pytest.mark.parametrize(
+    ("block", "exporter", "name"),
+    [("norm_of_two_convolutions", "dynamo", "0.norm.bias"), ("bounds", "torchscript", "0.low")],
+)
+def test_zeros_that_left_no_trace_in_one_of_their_uses_cannot_be_updated(block, exporter, name, tmp_path):
+    old, path = exported_block(block, exporter, tmp_path, is_trained=False)
+    with pytest.raises(tensorio.Error, match=name):
+        tensorio.update(path, old | {name: np.linspace(0, 1, 8, dtype="f4")}, tmp_path / "new.onnx", like=old)

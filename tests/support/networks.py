@@ -225,6 +225,26 @@ def weighted_sum(n, pick):
     return Block(lambda m, x: m.w[0] * x + m.w[1] * x.tanh(), w=pick(torch.ones(2), torch.rand(2) + 0.5))
 
 
+@supported
+def norm_of_two_convolutions(n, pick):
+    def compute(m, x):
+        return (m.norm(m.one(x.mT)) + m.norm(m.other(x.mT)).tanh()).mT
+
+    return Block(compute, one=nn.Conv1d(n, n, 1), other=nn.Conv1d(n, n, 1, bias=False), norm=nn.BatchNorm1d(n))
+
+
+@supported
+def gates(n, pick):
+    """ncnn holds the scalars among its settings, and the open bound as the largest float."""
+    return Block(lambda m, x: (x * m.a).clamp(min=0.5) + x.tanh() * m.b, a=torch.tensor(0.718281), b=torch.tensor(0.0))
+
+
+@unsupported
+def bounds(n, pick):
+    buffers = {"low": torch.zeros(n), "high": torch.rand(n) + 1}
+    return Block(lambda m, x: m.low + x.sigmoid() * (m.high - m.low), buffers)
+
+
 @unsupported
 def unit_length(n, pick):
     return Block(lambda m, x: F.linear(x, m.w / m.w.norm() * 4), w=matrix(n, n))

@@ -107,13 +107,15 @@ class Formulas:
             is_divisor = (heads.values >= 0).all(axis=1)
             families = [source.family for source in sources]
             counts = [None, *(count.name for count in self._counts if count.family in families)][:_MOST_COUNTS]
+            # Zeros stay zeros whatever divides them, and a scalar divided by itself is 1.
+            shows_count = (heads.values > 0).any(axis=1) & (sources[0].size > 1)
             kinds: list[tuple[str, float, str | None]] = [(text, 0.0, None) for text in _PLAIN]
             kinds += [(text, epsilon, count) for count in counts for text in _DIVISORS for epsilon in _EPSILONS]
             formulas, parts = [], []
             for text, epsilon, count in kinds:
                 if not epsilon and (text in ("sqrt(x) + e", "1 / (sqrt(x) + e)") or (text == "x + e" and not count)):
                     continue  # the same as another formula, or as a copy
-                has_count = count is None or np.equal(families, first.weights[count].family)
+                has_count = count is None or shows_count & np.equal(families, first.weights[count].family)
                 if text == "x + e" and not self._pair.second.graph:
                     continue  # between bare arrays, that is a difference
                 rows = np.flatnonzero((is_divisor | (text in _PLAIN)) & has_count)

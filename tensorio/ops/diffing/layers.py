@@ -139,6 +139,7 @@ class Names:
             if weight.name in second.constants and first.differs_in_graph(second):  # exporters number their constants
                 continue
             plain = _QUANTIZED.sub("", weight.name) if weight.scaled else weight.name
+            plain = plain.removesuffix(".data") if second.graph else plain  # pnnx's `MemoryData` of a bare parameter
             names = weight.name, plain, self._translated(plain) if weight.family else ""
             if found := next((first.weights[name] for name in names if name in first.weights), None):
                 self._sources[weight] = found

@@ -34,6 +34,8 @@ _MOST_KEPT = 1 << 28
 """The bytes of larger tensors that one side keeps while a search may need them again."""
 _LARGEST_FAMILY = 64
 """More tensors than this under one prefix are a list, not the parameters of one layer."""
+_BOUNDLESS = 1e30
+"""A larger value is a mask or an open bound, and no result of arithmetic."""
 _STATISTIC = re.compile(r"(?:running|moving)_(mean|var)|(mean|var)(?:iance|_data)?$")
 
 
@@ -100,7 +102,8 @@ class Weight:
         values = Values.stored(tensor.array(), tensor.codec, self.scaled.step() if self.scaled else None)
         if self.is_recomputed and values.slack is None:
             # A folded bias is a difference, so its error goes with the size of the terms and not with its own.
-            slack = np.abs(values.numbers()).max() * 2 * ARITHMETIC if self.is_vector else None
+            sizes = np.abs(values.numbers())
+            slack = sizes.max(initial=0, where=sizes < _BOUNDLESS) * (2 * ARITHMETIC) if self.is_vector else None
             return Values(values.array, values.precision._replace(relative=2 * ARITHMETIC), slack)
         return values
 

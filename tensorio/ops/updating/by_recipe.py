@@ -6,7 +6,7 @@ the new ones. If they do not, or if a changed value is in no recipe, the update 
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 
@@ -19,7 +19,7 @@ from tensorio.ops.diffing import aside, results
 from tensorio.ops.diffing.formulas import Formula
 from tensorio.ops.diffing.pair import Found, Pair
 from tensorio.ops.diffing.proof import agreement, is_rounding_of
-from tensorio.ops.diffing.recipes import Cut, Move, Norm
+from tensorio.ops.diffing.recipes import Cut, Fold, FoldedBias, Move, Norm
 from tensorio.ops.diffing.search import search, with_duplicates
 from tensorio.ops.diffing.sides import Side, Weight
 from tensorio.ops.diffing.values import Precision, Values, precision_of
@@ -74,7 +74,8 @@ def by_recipe(
     unread = [source for source in pair.sources if source.name not in read and old.fill(source) is None]
     founds = with_duplicates(pair, founds, unread)
     kept = [found for found in founds if found.target.name not in excluded]
-    refuse(_Doubts(pair, kept, tuned).all() + _lost(pair, founds, tuned) + _stale_scalars(pair, kept, tuned))
+    stale = _stale_scalars(pair, kept, tuned) + _unseen_terms(pair, kept, tuned)
+    refuse(_Doubts(pair, kept, tuned).all() + _lost(pair, founds, tuned) + stale)
     recipes = {found.target: found.proofs[0].recipe for found in reversed(kept) if found.proofs}
     for target in export.weights.values():
         if target in recipes and tuned.changes(recipes[target]):
@@ -136,12 +137,24 @@ def _lost(pair: Pair, founds: Sequence[Found], tuned: _Tuned) -> list[str]:
         )
         if source.name not in lost and not is_rounding_of(after, before):
             lost.append(source.name)
+    lost += [name for name in _in_dropped_biases(stored) if name not in lost and tuned.has_changed(name)]
     if not lost:
         return []
     return [
         f"{listed(lost)} changed, but the model has no tensor for that: the exporter left it out or wrote it into "
         "the graph. Only if the model does not depend on it, name it in `exclude=`"
     ]
+
+
+def _in_dropped_biases(founds: Sequence[Found]) -> list[str]:
+    """The shifts and means of the norms that were folded into more weights than biases: exporters drop zeros."""
+
+    def norms(found: Found, kind: type[Fold | FoldedBias]) -> set[tuple[str | None, str]]:
+        steps = (proof.recipe.find(kind) for proof in found.proofs)
+        return {(step.norm.shift, step.norm.mean) for step in steps if step}
+
+    weights, biases = (Counter(it for found in founds for it in norms(found, kind)) for kind in (Fold, FoldedBias))
+    return [name for names in weights - biases for name in names if name]
 
 
 def _stale_scalars(pair: Pair, founds: Sequence[Found], tuned: _Tuned) -> list[str]:
@@ -163,6 +176,17 @@ def _stale_scalars(pair: Pair, founds: Sequence[Found], tuned: _Tuned) -> list[s
         f"the exporter may have worked out from weights (the first is {export.fill(stale[0]):.7g}). "
         "Only if the model's code has these as constants, name them in `exclude=`"
     ]
+
+
+def _unseen_terms(pair: Pair, founds: Sequence[Found], tuned: _Tuned) -> list[str]:
+    """Zeros and ones leave no trace in what an exporter computes of them: `high - low` looks like a copy of `high`."""
+    bare = [found for found in founds if pair.second.graph and found.proofs and not found.target.role]
+    changed = (pair.first.weights[name] for name in sorted(results.sources_read(bare)) if tuned.has_changed(name))
+    for term in (source.name for source in changed if pair.first.fill(source) in (0, 1)):
+        for found in bare:
+            if term not in found.sources and not pair.names.source(found.target):
+                return [f"{term!r} was all zeros or ones, and may be a term of {found.target.name!r}", _ADVICE]
+    return []
 
 
 class _Doubts:
