@@ -29,7 +29,7 @@ Types of fewer than 8 bits form one bit stream, lowest bits first, padded with z
 The wire format: <https://protobuf.dev/programming-guides/encoding/>.
 """
 
-from .dialects.protobuf import Package, Search, optional, packed, repeated, required
+from .dialects.protobuf import MessageFinder, Package, optional, packed, repeated, required
 from .fields import Limit, Table
 
 MAX_FILE_BYTES = (1 << 31) - 1
@@ -359,7 +359,7 @@ File = ModelProto
 FILES = {"The model": File}
 LIMITS = [Limit(MAX_FILE_BYTES, "bytes in a model file that is written; the rest goes into external data")]
 
-TENSORS = Search(ModelProto, TensorProto)
+TENSORS = MessageFinder(ModelProto, TensorProto)
 """Finds every tensor of a model."""
 
 

@@ -123,7 +123,7 @@ def _streamed_size(data: Data, start: int) -> int | None:
     return None
 
 
-class Gap(View):
+class BetweenMembers(View):
     """The bytes up to the next thing that the directory knows of."""
 
     mark = ""
@@ -169,7 +169,7 @@ Member = Header + Struct(
     "descriptor"
     / If(_DESCRIBED, Descriptor)
     * "From a writer that could not seek, and so left the CRC and sizes above as zero.",
-    "gap" / Gap() * "Normally empty. Padding, or a member that was deleted from the directory.",
+    "gap" / BetweenMembers() * "Normally empty. Padding, or a member that was deleted from the directory.",
 )
 
 Members = Repeat(Member, MEMBER, "while a member's signature follows")

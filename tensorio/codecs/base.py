@@ -88,7 +88,7 @@ class Plain(Codec):
         return bytes_of(array.astype(self.dtype, copy=False))
 
 
-class Packed(Codec):
+class BitPacked(Codec):
     """Values of 2, 4 or 6 bits in one stream, lowest bits first. They decode to one value per byte."""
 
     def __init__(self, dtype_name: str) -> None:
@@ -136,4 +136,4 @@ def plain(dtype: str | DType) -> Plain:
 @lru_cache(maxsize=64)
 def storage(dtype_name: str) -> Codec:
     """How most formats store a dtype: little-endian, and packed if it is narrower than a byte."""
-    return Packed(dtype_name) if BITS.get(dtype_name, 8) < 8 else plain(dtype_name)
+    return BitPacked(dtype_name) if BITS.get(dtype_name, 8) < 8 else plain(dtype_name)

@@ -35,7 +35,7 @@ _ITEM = "[]"
 _READ_LESS = "stream read less"
 """How construct's message for data that ends too early starts."""
 _EVERYTHING = fields.Detail()
-_current: ContextVar[Node] = ContextVar("the field being traced")
+_current: ContextVar[TraceNode] = ContextVar("the field being traced")
 _outermost: ContextVar[dict[int, Context]] = ContextVar("the contexts that are their own `_root`")
 
 
@@ -49,7 +49,7 @@ class FieldRun(NamedTuple):
     args: list[object]
 
 
-class Node:
+class TraceNode:
     """One field as it was parsed. If it failed, `error` is set and `stop` is how far it came."""
 
     def __init__(self, path: str, start: int, detail: fields.Detail, mark: str = "") -> None:
@@ -59,7 +59,7 @@ class Node:
         self.mark = mark
         self.value: object = None
         self.error: Exception | None = None
-        self.children: list[Node] = []
+        self.children: list[TraceNode] = []
         self.constructs: list[fields.Schema] = []
         """The constructs that ran for this field, outermost first."""
         self.inner: FieldRun | None = None
@@ -70,7 +70,7 @@ class Node:
         self.items = 0
         """For a list: how many items it has begun."""
 
-    def walk(self) -> Iterator[Node]:
+    def walk(self) -> Iterator[TraceNode]:
         pending = [self]
         while pending:
             node = pending.pop()
@@ -111,7 +111,7 @@ class Node:
             return None if leaf.fmtstr[1] in "efd?" else leaf.build
         return leaf.build if isinstance(leaf, construct.BytesInteger) or leaf is construct.VarInt else None
 
-    def broken(self) -> Node:
+    def broken(self) -> TraceNode:
         """Of a failed trace, the innermost field that failed, even if one around it raised another error."""
         node = self
         while node.children and node.children[-1].error:
@@ -145,18 +145,18 @@ class Node:
         return FormatError(cause, None, node.start, node.path, kind)
 
 
-def _is_no_block(node: Node) -> bool:
+def _is_no_block(node: TraceNode) -> bool:
     return not isinstance(node.constructs[-1], fields.Block)
 
 
 def trace(
     schema: fields.Schema, data: fields.Data, start: int = 0, detail: fields.Detail = _EVERYTHING, /, **params: object
-) -> Node:
+) -> TraceNode:
     """Parse `data` from `start` with the interpreter. A failure is recorded in the result, not raised.
 
     The items of a list that `detail` does not want are one node with the mark `fields.FOLDED`.
     """
-    root = Node("", start, detail)
+    root = TraceNode("", start, detail)
     cursor = fields.Cursor(data)
     cursor.position = start
     outer, contexts = _current.set(root), _outermost.set({})
@@ -207,7 +207,7 @@ def _instrumented(field: fields.Schema, label: str | None, mark: str = "") -> fi
             if parent.items > parent.detail.most and (passed := _passed_over(field, parent, stream, context)):
                 return passed[0]
             step = f"[{parent.items - 1}]"
-        node = Node((parent.path + step).removeprefix("."), stream.tell(), parent.detail, mark)
+        node = TraceNode((parent.path + step).removeprefix("."), stream.tell(), parent.detail, mark)
         parent.children.append(node)
         outer = _current.set(node)
         try:
@@ -269,7 +269,9 @@ def _parse_in_window(field: Any, stream: fields.Cursor, context: Context, path: 
     return field.subcon._parsereport(fields.Cursor(stream.data[:stop], first), context, path)
 
 
-def _passed_over(item: fields.Schema, parent: Node, stream: fields.Cursor, context: Context) -> tuple[object] | None:
+def _passed_over(
+    item: fields.Schema, parent: TraceNode, stream: fields.Cursor, context: Context
+) -> tuple[object] | None:
     """An item's value, from generated code, which is far quicker. None if it is to be traced after all."""
     if not isinstance(stream, fields.Cursor):
         return None
@@ -287,7 +289,7 @@ def _passed_over(item: fields.Schema, parent: Node, stream: fields.Cursor, conte
         stream.position = start
         return None
     if not parent.children or parent.children[-1].mark != fields.FOLDED:
-        parent.children.append(Node(parent.path, start, parent.detail, fields.FOLDED))
+        parent.children.append(TraceNode(parent.path, start, parent.detail, fields.FOLDED))
     stream.position = parent.children[-1].stop = stop
     return (value,)
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
 if TYPE_CHECKING:
-    from tensorio.files.stores import Store
+    from tensorio.files.stores import FsspecStore
 
 StorageOptions: TypeAlias = Mapping[str, Any] | None
 
@@ -20,11 +20,11 @@ def is_url(place: object) -> TypeGuard[str]:
     return isinstance(place, str) and _URL.match(place) is not None
 
 
-def store_of(url: str, options: StorageOptions) -> Store:
+def store_of(url: str, options: StorageOptions) -> FsspecStore:
     from tensorio.files import stores
 
     kinds = {"http": stores.WebStore, "https": stores.WebStore, "hf": stores.HubStore}
-    return kinds.get(url.partition("://")[0].lower(), stores.Store)(url, options)
+    return kinds.get(url.partition("://")[0].lower(), stores.FsspecStore)(url, options)
 
 
 def is_folder(place: object, options: StorageOptions = None) -> TypeGuard[str | os.PathLike[str]]:

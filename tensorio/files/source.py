@@ -20,7 +20,7 @@ from tensorio.host import threads
 from tensorio.schemas import fields
 
 if TYPE_CHECKING:
-    from tensorio.files.stores import Store
+    from tensorio.files.stores import FsspecStore
 
 PathLike: TypeAlias = str | os.PathLike[str]
 SourceLike: TypeAlias = PathLike | bytes | bytearray | memoryview | IO[bytes] | Mapping[str, Any]
@@ -52,7 +52,7 @@ class Source:
         """For a model that was laid out in memory: the source that it was read from, beside which its settings lie."""
         self._given: dict[str, Any] = {}
         self._shown = ""
-        self.store: Store | None = None
+        self.store: FsspecStore | None = None
         """The entry's folder, if it lies behind a URL."""
         self._failures: dict[str, FormatError] = {}
         """Why remote files could not be opened, so that they are asked for once."""
@@ -227,7 +227,7 @@ class Source:
 
             threads.spread(self.__contains__, list(dict.fromkeys(names)), remote.AT_ONCE)
 
-    def _companion(self, store: Store, name: str) -> File:
+    def _companion(self, store: FsspecStore, name: str) -> File:
         if name not in self._given and name not in self._failures:
             try:
                 self._given[name] = self._fetch(store, name, _FIRST_OF_COMPANION)
@@ -238,7 +238,7 @@ class Source:
         file: File = self._given[name]
         return file
 
-    def _fetch(self, store: Store, name: str, first: int) -> File:
+    def _fetch(self, store: FsspecStore, name: str, first: int) -> File:
         file = store.open(name, first)
         return Buffer(file.label, ranges.whole(file)) if self.access.in_memory else file
 

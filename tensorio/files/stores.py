@@ -51,7 +51,7 @@ class _Connection(NamedTuple):
     """For a file system with one connection or position, such as FTP's, which serves one thread at a time."""
 
 
-class Store:
+class FsspecStore:
     """The place of one file or folder, and the folder around it. Names in that folder must stay inside it."""
 
     def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
@@ -208,7 +208,7 @@ class Store:
         return remote
 
 
-class WebStore(Store):
+class WebStore(FsspecStore):
     """HTTP, where one request gives both bytes and size, and each response tells which version it is from."""
 
     async def _get(self, name: str, start: int = 0, stop: int = 0) -> Any:
@@ -266,7 +266,7 @@ class WebStore(Store):
             start, memory = start + count, memory[count:]
 
 
-class HubStore(Store):
+class HubStore(FsspecStore):
     """The Hugging Face Hub, whose API allows few calls. Files come over plain HTTP, all from one commit."""
 
     _web: WebStore | None = None

@@ -11,7 +11,7 @@ from tensorio.codecs import Array
 from tensorio.errors import Error
 from tensorio.fuzz.choices import LARGE, Drawing, Labels, Quantity, Stretch, Tape, labels_of
 from tensorio.fuzz.damage import CUT, KINDS, Fault, Files, Sort
-from tensorio.fuzz.subjects import Specimen, Subject
+from tensorio.fuzz.subjects import FuzzSubject, Specimen
 
 _FAULTS_PER_MODEL = 3
 _CUT_EVERY = 6
@@ -63,7 +63,7 @@ def fault_kinds(faults: Labels) -> Collection[str]:
     return kinds
 
 
-def cases(subject: Subject, seed: int = 0, kinds: Collection[str] = KINDS) -> Iterator[Case]:
+def cases(subject: FuzzSubject, seed: int = 0, kinds: Collection[str] = KINDS) -> Iterator[Case]:
     """Every fourth case is valid. Each other has one fault, of a sort that has come up least so far.
 
     A real model is valid only once, and its series ends when no new fault turns up.
@@ -97,7 +97,7 @@ class _FaultTurns:
         self._total += 1
 
 
-def _drawn_cases(subject: Subject, seed: int, kinds: Collection[str]) -> Iterator[Case]:
+def _drawn_cases(subject: FuzzSubject, seed: int, kinds: Collection[str]) -> Iterator[Case]:
     turns, swept, stretched = _FaultTurns(kinds), set[Quantity](), Counter[Quantity]()
     for turn in count():
         label = f"{seed}/{turn}"
@@ -138,7 +138,7 @@ def _next_stretch(specimen: Specimen, stretched: Counter[Quantity], draw: Drawin
     return Stretch((quantity,), draw.pick(specimen.quantities[quantity]), draw.choice(values) if fewest else values[-1])
 
 
-def _cases_of_one_model(subject: Subject, seed: int, kinds: Collection[str]) -> Iterator[Case]:
+def _cases_of_one_model(subject: FuzzSubject, seed: int, kinds: Collection[str]) -> Iterator[Case]:
     specimen, turns, made = subject.specimen(Tape()), _FaultTurns(kinds), set[Fault]()
     yield case_of("", specimen, None, None)
     target, repeats = subject.target(specimen), 0
@@ -162,7 +162,7 @@ _LEAST_EFFORT = 40
 
 
 def shrink(
-    case: Case, subject: Subject, still_fails: Callable[[Case], bool], runs: int, go_on: Callable[[], bool]
+    case: Case, subject: FuzzSubject, still_fails: Callable[[Case], bool], runs: int, go_on: Callable[[], bool]
 ) -> Case:
     """The smallest case found that `still_fails`, which is asked at most `runs` times and only about smaller ones."""
     effort, position, improved = _EFFORT, 0, False
@@ -190,7 +190,7 @@ def shrink(
     return case
 
 
-def _redrawn(case: Case, recording: Recording, subject: Subject) -> tuple[Case | None, int]:
+def _redrawn(case: Case, recording: Recording, subject: FuzzSubject) -> tuple[Case | None, int]:
     """The case with another model, if that is smaller and can take the same fault; and the picks it took."""
     try:
         specimen = subject.specimen(recording.tape, recording.stretch)

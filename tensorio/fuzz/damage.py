@@ -13,7 +13,7 @@ import construct
 from tensorio.adapter.format import Inner
 from tensorio.adapter.reader import Reading
 from tensorio.compiler import walk
-from tensorio.compiler.trace import Node, trace
+from tensorio.compiler.trace import TraceNode, trace
 from tensorio.files.source import Source
 from tensorio.fuzz.choices import Drawing, Pick
 from tensorio.schemas import dialects, fields
@@ -102,7 +102,7 @@ def _declared_names(schema: fields.Schema) -> set[str]:
     return names
 
 
-def _allowed_values(root: Node, size: int) -> Iterator[tuple[tuple[int, int], range]]:
+def _allowed_values(root: TraceNode, size: int) -> Iterator[tuple[tuple[int, int], range]]:
     """By the bytes of each number that the schema confines, the values that it may have."""
     # Inside a field that may be absent or something else, a bad value only makes the parser try another way.
     forgiving = construct.Select, construct.GreedyRange, construct.Peek, construct.Union, construct.Lazy

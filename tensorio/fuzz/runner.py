@@ -34,7 +34,7 @@ from tensorio.fuzz.loader import (
     ReadFunction,
     Sign,
 )
-from tensorio.fuzz.subjects import FormatSubject, Subject, names_a_path, subject_of
+from tensorio.fuzz.subjects import FormatSubject, FuzzSubject, names_a_path, subject_of
 from tensorio.host import threads
 from tensorio.schemas import fields
 
@@ -102,7 +102,7 @@ class Series(NamedTuple):
     cases: Iterator[Case]
     total: int | None
     format: str | None
-    subject: Subject | None = None
+    subject: FuzzSubject | None = None
     folder: str | None = None
     """Where saved cases lie. They have no `subject`."""
 
@@ -208,7 +208,7 @@ class _Campaign:
                 progress(self.runs, series.total or self.runs)
         return groups.bugs()
 
-    def finished(self, bugs: Sequence[Bug], subject: Subject | None) -> list[Bug]:
+    def finished(self, bugs: Sequence[Bug], subject: FuzzSubject | None) -> list[Bug]:
         """The bugs shrunk, each with the full output of its case."""
         groups = _Groups()  # a smaller case may leave a stack that shows two bugs to be one
         for bug in self._map(partial(self._finished, subject), bugs):
@@ -222,7 +222,7 @@ class _Campaign:
         some = [label for label in bug.labels if (self._with_label[label] / self.runs) ** bug.seen < chance]
         return sorted(some, key=lambda label: (self._loaded_with_label[label], self._with_label[label], label))
 
-    def _finished(self, subject: Subject | None, bug: Bug) -> Bug:
+    def _finished(self, subject: FuzzSubject | None, bug: Bug) -> Bug:
         first = best = bug.failure
 
         def is_same(failure: Failure | None) -> bool:

@@ -9,7 +9,7 @@ from tensorio.adapter.format import Example
 from tensorio.codecs import Array
 from tensorio.fuzz.choices import LARGE, Drawing, Labels, Pick, Stretch, Subset, Tape
 from tensorio.fuzz.damage import KINDS, Files
-from tensorio.fuzz.subjects import FormatSubject, Specimen, Subject
+from tensorio.fuzz.subjects import FormatSubject, FuzzSubject, Specimen
 from tensorio.fuzz.values import draw_value
 from tensorio.schemas import fields
 
@@ -46,7 +46,7 @@ def example(format: str, seed: int = 0, *, large: bool = False, **subset: Labels
     return example_of(stretched(subject, specimen, list(tape.picks), tape) if large else specimen)
 
 
-def stretched(subject: Subject, specimen: Specimen, picks: list[int], pick: Pick) -> Specimen:
+def stretched(subject: FuzzSubject, specimen: Specimen, picks: list[int], pick: Pick) -> Specimen:
     """A model drawn again from its picks, with one of the things that it has large."""
     draw = Drawing(pick)
     if not specimen.quantities:
@@ -64,7 +64,7 @@ def example_of(specimen: Specimen) -> Example:
     return example
 
 
-def with_fault(subject: Subject, specimen: Specimen, pick: Pick, kinds: Collection[str] = KINDS) -> Damaged | None:
+def with_fault(subject: FuzzSubject, specimen: Specimen, pick: Pick, kinds: Collection[str] = KINDS) -> Damaged | None:
     """None if the model has no place for a fault of these kinds."""
     fault = subject.fault(subject.target(specimen), pick, lambda sort: 0 if sort[0] in kinds else None)
     if fault is None:

@@ -13,7 +13,7 @@ from tensorio.fuzz import values
 from tensorio.fuzz.cases import fault_kinds
 from tensorio.fuzz.choices import Labels, Pick, Subset, Tape
 from tensorio.fuzz.samples import Damaged, example_of, stretched, with_fault
-from tensorio.fuzz.subjects import FormatSubject, Specimen, Subject, subject_of
+from tensorio.fuzz.subjects import FormatSubject, FuzzSubject, Specimen, subject_of
 from tensorio.schemas import fields
 
 try:
@@ -89,7 +89,7 @@ def models(format: str, *, large: bool = True, **subset: Labels) -> st.SearchStr
     return _picked(lambda pick, draw: example_of(_specimen(subject, pick, large)))
 
 
-def _specimen(subject: Subject, pick: Pick, large: bool) -> Specimen:
+def _specimen(subject: FuzzSubject, pick: Pick, large: bool) -> Specimen:
     """Hypothesis favours zeros and repeats, which alone would make half the models empty or alike.
 
     So a model without values is mostly drawn again. Nothing here comes from a seed, which would not shrink.

@@ -44,7 +44,7 @@ class Specimen(NamedTuple):
     """How many picks it took."""
 
 
-class Subject:
+class FuzzSubject:
     drawn = True
     """Whether its specimens differ, so that they can be made large and shrunk."""
 
@@ -70,7 +70,7 @@ class Subject:
         return fault
 
 
-class FormatSubject(Subject):
+class FormatSubject(FuzzSubject):
     def __init__(self, name: str, subset: Subset = EVERYTHING) -> None:
         self.format = registry.get(name)
         self.subset = subset
@@ -174,7 +174,7 @@ class ModelSubject(FormatSubject):
             parse(self.format, source)
 
 
-class SchemaSubject(Subject):
+class SchemaSubject(FuzzSubject):
     def __init__(self, schema: fields.Schema, subset: Subset = EVERYTHING, allow_gaps: bool = False) -> None:
         if subset.named() or subset.runnable:
             raise Error("a subset needs a format; narrow a schema by `overrides` in `fuzz.from_schema`")
@@ -208,7 +208,7 @@ def _target_of(files: Files, reader: Reader, tensors: Sequence[Tensor] = (), gue
 
 def subject_of(
     what: fields.Schema | SourceLike, subset: Subset = EVERYTHING, format: str | None = None, allow_gaps: bool = False
-) -> Subject:
+) -> FuzzSubject:
     """`what` is a schema, a format's name, `module:name` for either, or any source of a model of `format`."""
     if isinstance(what, str) and format is None and not names_a_path(what):
         named = registry.load(what) if ":" in what else registry.get(what)

@@ -19,7 +19,7 @@ import tensorio
 from tensorio.files.local import Descriptor
 from tensorio.host import threads
 from tests.support import ROOT, contents, posix_only, write_files
-from tests.support.small_models import MAKERS, files_of, weights
+from tests.support.small_models import FACTORIES, files_of, weights
 
 LARGE = weights(300)
 
@@ -56,7 +56,7 @@ def test_numpy_can_save_the_arrays_over_their_own_file(tmp_path):
         assert contents(saved) == contents(arrays) == contents(LARGE)
 
 
-@pytest.mark.parametrize("form", MAKERS)
+@pytest.mark.parametrize("form", FACTORIES)
 def test_a_changed_file_is_an_error_and_arrays_keep_their_values(form, tmp_path):
     files = files_of(form, weights(600))
     entry, expected = write_files(tmp_path, files), contents(tensorio.open(files))
@@ -120,7 +120,7 @@ def test_torch_can_write_through_a_view(path, options):
     assert np.array_equal(doubled.numpy(), LARGE["a"] * 2)
 
 
-@pytest.mark.parametrize("form", MAKERS)
+@pytest.mark.parametrize("form", FACTORIES)
 def test_opening_reads_under_2_percent(form, tmp_path, bytes_read):
     files = files_of(form, weights(600))
     with tensorio.open(write_files(tmp_path, files)) as model:
@@ -202,7 +202,7 @@ def test_more_shards_than_descriptors(tmp_path, mmap):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="looks at /proc")
-@pytest.mark.parametrize("form", MAKERS)
+@pytest.mark.parametrize("form", FACTORIES)
 def test_nothing_holds_the_file_afterwards(form, tmp_path):
     entry = write_files(tmp_path, files_of(form, LARGE))
 

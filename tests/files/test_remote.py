@@ -13,7 +13,7 @@ import pytest
 import tensorio
 from tensorio.files import paths, remote, stores
 from tests.support import contents, missing, write_files
-from tests.support.small_models import MAKERS, NAMED_TENSORS, SEVERAL_FILES, files_of, weights
+from tests.support.small_models import FACTORIES, NAMED_TENSORS, SEVERAL_FILES, files_of, weights
 from tests.support.web_server import WebServer
 
 pytest.importorskip("fsspec")
@@ -54,7 +54,7 @@ def layers(count, size):
     }
 
 
-@pytest.mark.parametrize("form", MAKERS)
+@pytest.mark.parametrize("form", FACTORIES)
 def test_listing_fetches_headers_and_loading_each_byte_once(form, server, tmp_path):
     url = served(server, tmp_path, files := files_of(form, LARGE))
     size, expected = sum(map(len, files.values())), contents(tensorio.load(files))

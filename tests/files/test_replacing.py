@@ -13,13 +13,13 @@ import pytest
 
 import tensorio
 from tests.support import ROOT, contents, posix_only, snapshot, write_files
-from tests.support.small_models import MAKERS, NAMED_TENSORS, files_of, weights
+from tests.support.small_models import FACTORIES, NAMED_TENSORS, files_of, weights
 
 LARGE = weights(300)
 
 
 @pytest.mark.parametrize("options", [{}, {"mmap": True}])
-@pytest.mark.parametrize("form", MAKERS)
+@pytest.mark.parametrize("form", FACTORIES)
 def test_saving_over_the_open_model_twice(form, tmp_path, options):
     entry = write_files(tmp_path, files := files_of(form, LARGE))
     with tensorio.open(entry, **options) as model:

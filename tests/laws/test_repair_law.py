@@ -19,7 +19,7 @@ import pytest
 import tensorio
 from tensorio.adapter import registry
 from tests.support import exactly, write_files
-from tests.support.small_models import MAKERS, saved, weights
+from tests.support.small_models import FACTORIES, saved, weights
 
 CASES = int(os.environ.get("TENSORIO_EXAMPLES", 50))
 
@@ -31,7 +31,7 @@ def torch_stream(arrays):
 
 
 FORMS = {
-    **MAKERS,
+    **FACTORIES,
     "gguf-split": lambda arrays: saved("m-00001-of-00003.gguf", lambda path: tensorio.save(path, arrays)),
     "torch-stream": torch_stream,
     "torch-sharded": lambda arrays: saved("m.bin.index.json", lambda path: tensorio.save(path, arrays, shard_size=1)),
@@ -191,7 +191,7 @@ def test_the_result_has_the_original_values_or_nothing_is_written(form, tmp_path
 
 
 def test_the_law_covers_every_format():
-    assert {tensorio.open(model(form, "dense")).format for form in MAKERS} == set(registry.built_in())
+    assert {tensorio.open(model(form, "dense")).format for form in FACTORIES} == set(registry.built_in())
 
 
 @pytest.mark.parametrize("form", ["tfjs-sharded", "safetensors-sharded", "torch-sharded"])

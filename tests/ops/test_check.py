@@ -18,7 +18,7 @@ from tensorio.adapter import registry
 from tensorio.ops.stats import statistics
 from tensorio.tensor import Tensor
 from tests.support import corpus_cases, write_files
-from tests.support.small_models import MAKERS, NAMED_TENSORS, SEVERAL_FILES, files_of, weights
+from tests.support.small_models import FACTORIES, NAMED_TENSORS, SEVERAL_FILES, files_of, weights
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"4d" * 32 + b"\nsize 12345\n"
 PAGE = b"\n<!DOCTYPE html>\n<html><head><title>404 Not Found</title></head></html>\n"
@@ -50,14 +50,14 @@ def kinds(source, **options):
     return [finding.kind for finding in tensorio.check(source, **options).findings]
 
 
-@pytest.mark.parametrize("form", MAKERS)
+@pytest.mark.parametrize("form", FACTORIES)
 def test_an_intact_model_is_ok(form, tmp_path):
     report = tensorio.check(write_files(tmp_path, files_of(form)))
     assert report.ok and report and report.format in registry.built_in()
 
 
 @pytest.mark.parametrize("kind", STAND_INS)
-@pytest.mark.parametrize(("form", "which"), [(form, 0) for form in MAKERS] + [(form, -1) for form in SEVERAL_FILES])
+@pytest.mark.parametrize(("form", "which"), [(form, 0) for form in FACTORIES] + [(form, -1) for form in SEVERAL_FILES])
 def test_failed_downloads(form, which, kind, tmp_path):
     files, name = damaged(form, STAND_INS[kind], which)
     finding = refused(write_files(tmp_path, files), kind, tmp_path / name)
@@ -83,7 +83,7 @@ def test_other_error_pages(form, which, page):
     refused(files, "html-page", name)
 
 
-@pytest.mark.parametrize("form", MAKERS)
+@pytest.mark.parametrize("form", FACTORIES)
 def test_an_empty_file(form):
     files, name = damaged(form, lambda data: b"")
     refused(files, "truncated", name)
@@ -98,7 +98,7 @@ def test_failed_downloads_that_are_long_enough(form, kind, spare):
 
 
 @pytest.mark.parametrize("strict", [True, False])
-@pytest.mark.parametrize("form", MAKERS)
+@pytest.mark.parametrize("form", FACTORIES)
 def test_decoded_as_text(form, strict):
     files, name = damaged(form, decoded)
     finding = refused(files, "utf-8-replacement", name, strict=strict)
@@ -114,7 +114,7 @@ def test_mangled_and_cut_to_size(form):
 
 
 @pytest.mark.parametrize("strict", [True, False])
-@pytest.mark.parametrize("form", MAKERS)
+@pytest.mark.parametrize("form", FACTORIES)
 def test_decoded_as_latin_1(form, strict):
     files, name = damaged(form, lambda data: data.decode("latin-1").encode())
     assert "Latin-1" in refused(files, "utf-8-replacement", name, strict=strict).message
@@ -133,7 +133,7 @@ def test_crlf_is_a_fault_in_a_raster_but_not_around_it():
 
 @pytest.mark.parametrize("strict", [True, False])
 @pytest.mark.parametrize("side", [6, 24, 200])
-@pytest.mark.parametrize("form", MAKERS)
+@pytest.mark.parametrize("form", FACTORIES)
 def test_lf_turned_into_crlf(form, side, strict):
     arrays = weights(side)
     arrays["c"].view(np.uint8)[-1, -8] = 10
@@ -158,7 +158,7 @@ def test_damage_that_starts_far_into_the_file(form, damage):
     refused(files, "utf-8-replacement" if damage is decoded else "line-endings", name, strict=False)
 
 
-@pytest.mark.parametrize("form", MAKERS)
+@pytest.mark.parametrize("form", FACTORIES)
 def test_crlf_turned_into_lf_in_a_large_file(form):
     files, name = damaged(
         form, lambda data: data.replace(b"\r\n", b"\n"), arrays=weights(1100 if "sharded" in form else 600)
@@ -190,7 +190,7 @@ def test_a_text_entry_may_have_crlf(form):
 
 @pytest.mark.parametrize("cut", [1, 2, 5, 500])
 @pytest.mark.parametrize("side", [24, 200])
-@pytest.mark.parametrize("form", MAKERS)
+@pytest.mark.parametrize("form", FACTORIES)
 def test_truncation_is_not_taken_for_anything_else(form, side, cut):
     files, name = damaged(form, lambda data: data[:-cut], arrays=weights(side))
     refused(files, "truncated", name)
@@ -210,7 +210,7 @@ def test_truncation_names_the_first_tensor_lost(form):
 
 
 @pytest.mark.parametrize(
-    "form", [form for form in MAKERS if form not in ("onnx-external", "tflite")]
+    "form", [form for form in FACTORIES if form not in ("onnx-external", "tflite")]
 )  # neither has an end
 def test_surplus(form):
     files, name = damaged(form, lambda data: data + b"\xff" * 99)
@@ -267,7 +267,7 @@ def test_other_formats_are_named(name):
         assert title in refused(files, "unsupported-format", *files).message
 
 
-@pytest.mark.parametrize("form", MAKERS)
+@pytest.mark.parametrize("form", FACTORIES)
 @pytest.mark.parametrize("start", [b"\x1f\x8b\x08\0", b"<p>?", b"\r\n\x80?", b"\x01\xef\xbf\xbd"])
 def test_weights_that_resemble_damage_are_fine(form, start):
     constant = np.frombuffer(start * 64, np.float32).reshape(8, 8)
@@ -320,7 +320,7 @@ def test_the_values_of_generated_models_are_judged_as_numpy_would(format):
         assert sorted((f.kind, f.tensor, f.amount) for f in of_values) == sorted(expected), seed
 
 
-@pytest.mark.parametrize("form", [form for form in MAKERS if form != "pgm"])
+@pytest.mark.parametrize("form", [form for form in FACTORIES if form != "pgm"])
 def test_nan_and_infinity_are_counted(form):
     arrays = weights()
     arrays["b"][5, :3] = np.nan, np.inf, -np.inf
@@ -415,14 +415,14 @@ def test_a_wrong_count_is_not_put_down_to_the_download():
     assert finding.file == name and "Download" not in finding.message
 
 
-@pytest.mark.parametrize("form", MAKERS)
+@pytest.mark.parametrize("form", FACTORIES)
 def test_a_file_of_zeros(form):
     files, name = damaged(form, lambda data: bytes(len(data)), which=0)
     refused(files, "zero-filled", name)
 
 
 @pytest.mark.parametrize(
-    "form", [form for form in MAKERS if form not in ("onnx", "npz", "npz-deflated", "pgm", "barracuda")]
+    "form", [form for form in FACTORIES if form not in ("onnx", "npz", "npz-deflated", "pgm", "barracuda")]
 )
 @pytest.mark.parametrize("share", [0.7, 0.5, 0.231])
 def test_a_tail_of_zeros(form, share):
@@ -527,7 +527,7 @@ def test_zeros_that_begin_with_a_tensor_and_cover_several():
     assert kinds(files_of("onnx-external", {name: array + 0.0 for name, array in arrays.items()})) == ["zero-filled"]
 
 
-@pytest.mark.parametrize("form", MAKERS)
+@pytest.mark.parametrize("form", FACTORIES)
 def test_five_missing_bytes_are_a_cut(form):
     assert kinds(damaged(form, lambda data: data[:-5])[0]) == ["truncated"]
 

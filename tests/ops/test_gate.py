@@ -17,7 +17,7 @@ from tensorio.adapter import registry
 from tensorio.adapter.reader import Reader
 from tensorio.ops.checking import KINDS, planned
 from tests.support import ROOT, posix_only, write_files
-from tests.support.small_models import MAKERS, SEVERAL_FILES, files_of, weights
+from tests.support.small_models import FACTORIES, SEVERAL_FILES, files_of, weights
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"4d" * 32 + b"\nsize 12345\n"
 HDF5 = b"\x89HDF\r\n\x1a\n" + bytes(64)
@@ -70,7 +70,7 @@ def test_strangers_are_left_alone(project, cli):
     assert tensorio.open(project).files == ["model.safetensors"]
 
 
-@pytest.mark.parametrize("form", MAKERS)
+@pytest.mark.parametrize("form", FACTORIES)
 def test_a_broken_model_of_each_form_is_found(form, project):
     write_files(project / "deep" / "er", files := cut(form))
     assert [file for _, file in found(project)] == [f"deep/er/{list(files)[-1]}"]

@@ -9,7 +9,7 @@ import pytest
 
 import tensorio
 from tests.support import contents, snapshot, write_files
-from tests.support.small_models import MAKERS, SEVERAL_FILES, files_of, weights
+from tests.support.small_models import FACTORIES, SEVERAL_FILES, files_of, weights
 
 
 def repaired(tmp_path, files):
@@ -41,14 +41,14 @@ def entry_at(start):
 
 
 @pytest.mark.parametrize("side", [24, 300])
-@pytest.mark.parametrize("form", MAKERS)
+@pytest.mark.parametrize("form", FACTORIES)
 def test_gzip(form, side, tmp_path):
     files = files_of(form, weights(side))
     assert repaired(tmp_path, {name: gzip.compress(data, 1) for name, data in files.items()}) == files
 
 
 @pytest.mark.parametrize("side", [24, 700])
-@pytest.mark.parametrize("form", MAKERS)
+@pytest.mark.parametrize("form", FACTORIES)
 def test_lf_turned_into_crlf(form, side, tmp_path):
     *_, last = files = files_of(form, weights(side))
     assert repaired(tmp_path, files | {last: files[last].replace(b"\n", b"\r\n")}) == files
@@ -103,7 +103,7 @@ def test_a_distributed_checkpoint_is_named_and_refused(tmp_path):
         assert not tensorio.check(source).ok
 
 
-@pytest.mark.parametrize("form", [form for form in MAKERS if form not in ("onnx-external", "pgm", "pfm")])
+@pytest.mark.parametrize("form", [form for form in FACTORIES if form not in ("onnx-external", "pgm", "pfm")])
 def test_lost_weights_are_never_made_up(form, tmp_path):
     *_, last = files = files_of(form)
     assert_refused(tmp_path / "cut", files | {last: files[last][: len(files[last]) // 2]})

@@ -8,14 +8,14 @@ import tensorio
 from tensorio.ops.diffing import streaming
 from tensorio.ops.updating import storing
 from tests.support import contents, corpus_cases, corpus_path, write_files
-from tests.support.small_models import MAKERS, NAMED_TENSORS, files_of, weights
+from tests.support.small_models import FACTORIES, NAMED_TENSORS, files_of, weights
 
 
 def snapshot(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("form", MAKERS)
+@pytest.mark.parametrize("form", FACTORIES)
 def test_only_the_named_tensor_changes(form, tmp_path):
     files = files_of(form)
     before = tensorio.load(files)

@@ -76,7 +76,7 @@ def _ours(entry, arrays, **options):
     return saved(entry, lambda path: tensorio.save(path, arrays, **options))
 
 
-MAKERS = {
+FACTORIES = {
     "barracuda": lambda arrays: _barracuda(arrays, 20),
     "ncnn": _ncnn,
     "tfjs": lambda arrays: _tfjs(arrays, 1),
@@ -96,9 +96,9 @@ MAKERS = {
     "sentis": flat_models.sentis_files,
 }
 SEVERAL_FILES = ["ncnn", "tfjs", "tfjs-sharded", "onnx-external", "safetensors-sharded"]
-NAMED_TENSORS = [form for form in MAKERS if form not in ("pfm", "pgm", "npy")]
+NAMED_TENSORS = [form for form in FACTORIES if form not in ("pfm", "pgm", "npy")]
 
 
 def files_of(form, arrays=None):
     """The files by name: the entry first, and last the one that holds the last weight."""
-    return MAKERS[form](weights() if arrays is None else arrays)
+    return FACTORIES[form](weights() if arrays is None else arrays)

@@ -1,4 +1,4 @@
-"""`Builder`: lays objects out from last to first, as the reference does, since a reference can only lead forward."""
+"""Laying objects out from last to first, as the reference does, since a reference can only lead forward."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def type_in(member: TableField, values: Mapping[str, Any]) -> Type:
     return member.type[values.get(member.selector) or 0] if isinstance(member.type, Union) else member.type
 
 
-class Builder:
+class FlatBufferBuilder:
     """Positions count from the end of what is built, so they are negative. Other bytes may follow it."""
 
     def __init__(self, alignment: int = 1) -> None:

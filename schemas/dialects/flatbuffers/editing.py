@@ -11,7 +11,7 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from ...fields.rope import Payload, Rope, patched
-from .building import Builder, is_leaf, leaf_bytes, packed, type_in
+from .building import FlatBufferBuilder, is_leaf, leaf_bytes, packed, type_in
 from .declarations import ANY_NUMBER, Scalar, String, Table, TableField, Type, Vector
 from .records import Record
 from .survey import Survey
@@ -50,7 +50,7 @@ class _Editor:
         survey = Survey(root)
         if survey.faults:
             raise survey.faults[0]
-        self.front = Builder(_ALIGNMENT)
+        self.front = FlatBufferBuilder(_ALIGNMENT)
         self.patches: list[tuple[int, Payload]] = []
         self.appended: list[Payload] = []
         self.end = root.wire.size

@@ -11,7 +11,7 @@ from ...fields.expressions import PARTIAL
 from ...fields.rope import Data, Payload
 from .. import Dialect, Member, RecordType
 from . import declarations
-from .building import Builder
+from .building import FlatBufferBuilder
 from .declarations import Scalar, Table, Union, tables_of
 from .editing import edited
 from .examples import drawn
@@ -84,7 +84,7 @@ class Root(Dialect):
     def write(self, value: Any, /, *args: Any) -> Payload:
         if isinstance(value, Record) and not value.path:
             return edited(value, self.identifier, self.prefixed).data
-        builder = Builder()
+        builder = FlatBufferBuilder()
         return builder.finish(builder.add(self.table, value), self.identifier, self.prefixed)
 
     def draw(self, draw: Draw, /, *args: Any) -> Any:

@@ -10,16 +10,16 @@ from .declarations import optional, packed, repeated, required
 from .examples import drawn, drawn_value, spelled
 from .messages import Message, Package
 from .records import Record, as_read, copied, encoded, is_changed, located, origin_of, position
-from .search import Found, Search
+from .search import MessageFinder, Occurrence
 from .wire import MAX_VARINT_BYTES, read_varint
 
 __all__ = [
     "MAX_VARINT_BYTES",
-    "Found",
     "Message",
+    "MessageFinder",
+    "Occurrence",
     "Package",
     "Record",
-    "Search",
     "as_read",
     "copied",
     "drawn",

@@ -21,14 +21,14 @@ _PLACE = attrgetter("record._extents")
 
 
 @dataclass(slots=True)
-class Found:
+class Occurrence:
     """A message, and the way to it."""
 
     record: Record
     field: str
     """The name of the field that holds it. The outermost message has none."""
     parent: Any
-    """The `Found` of the message that has this field."""
+    """The `Occurrence` of the message that has this field."""
     depth: int
 
     @property
@@ -41,7 +41,7 @@ class Found:
         return self.record._extents[-1][1] <= self.record._origin.size
 
 
-class Search:
+class MessageFinder:
     """Finds the `target` messages under a `root` message. Messages that cannot hold one are skipped."""
 
     def __init__(self, root: MessageType, target: MessageType) -> None:
@@ -68,7 +68,7 @@ class Search:
                 ways.setdefault(member.message, {})
         return ways
 
-    def find(self, record: Record, strict: bool = False) -> Iterator[Found]:
+    def find(self, record: Record, strict: bool = False) -> Iterator[Occurrence]:
         """The targets in a record's bytes as they were parsed, in file order.
 
         A wrong length can hide a target inside a message that is skipped. Reading out of step then usually meets an
@@ -127,8 +127,8 @@ class _Walk:
         self._target = target
         self.met_unknown_field = False
 
-    def targets(self, root: Record) -> Iterator[Found]:
-        origin, pending = root._origin, [Found(root, "", None, 0)]
+    def targets(self, root: Record) -> Iterator[Occurrence]:
+        origin, pending = root._origin, [Occurrence(root, "", None, 0)]
         while pending:
             found = pending.pop()
             record, depth = found.record, found.depth
@@ -147,9 +147,9 @@ class _Walk:
                 new = record_class(member.message)
                 if member.repeated or len(occurrences) == 1:
                     for field in occurrences:
-                        inner.append(Found(new(origin, [field[2:]]), name, found, depth + 1))
+                        inner.append(Occurrence(new(origin, [field[2:]]), name, found, depth + 1))
                 else:  # the parts of a single message make one
-                    inner.append(Found(new(origin, [field[2:] for field in occurrences]), name, found, depth + 1))
+                    inner.append(Occurrence(new(origin, [field[2:] for field in occurrences]), name, found, depth + 1))
             if len(inner) > 1:
                 inner.sort(key=_PLACE, reverse=True)
             pending += inner

@@ -11,7 +11,7 @@ from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
 from tensorio.adapter.reader import Reading
-from tensorio.compiler.trace import Node, trace
+from tensorio.compiler.trace import TraceNode, trace
 from tensorio.docs.explaining import paths
 from tensorio.docs.explaining.opened import Opened
 from tensorio.docs.explaining.spans import Span, innermost
@@ -85,14 +85,14 @@ class Fields:
             if turns[id(reading.schema)] > most and not focus.may_lie_in(reading):
                 self.shortened.update(reading.names)
                 continue
-            group = _Group(self._files, reading)
-            detail = fields.Detail(most, group.position(focus))
-            root = trace(reading.schema, group.data, 0, detail, **reading.params)
+            window = _Window(self._files, reading)
+            detail = fields.Detail(most, window.position(focus))
+            root = trace(reading.schema, window.data, 0, detail, **reading.params)
             if opened.error or not root.error:  # else the format tried this schema, and went on with another
-                total += self._add(reading, group, root)
+                total += self._add(reading, window, root)
             root.forget_errors()
 
-    def _add(self, reading: Reading, group: _Group, root: Node) -> int:
+    def _add(self, reading: Reading, window: _Window, root: TraceNode) -> int:
         """Take in the trace of one reading. Returns the number of its fields."""
         prefix = fields.spelled(reading.within) or (f"(at {reading.start})" if reading.start else "")
         meanings = self.meanings[reading.names[0]] if reading.names else Meanings()
@@ -100,26 +100,26 @@ class Fields:
         spans: list[Span] = []
         divided = list(_noted(root, prefix, meanings))
         texts = [range(start, node.stop) for start, node in divided if _is_text_dialect(node)]
-        for part in root.spans(group.data):
+        for part in root.spans(window.data):
             if type(part.value) is bytes and not part.mark and any(part.start in text for text in texts):
                 continue  # it is syntax, which is shown as a gap
             path = paths.joined(prefix, part.path) if prefix else part.path
             if part.mark == fields.FOLDED:
                 self.shortened.update(reading.names)
-                _fold(spans, Span(group.first, part.start, part.stop, paths.below(path, paths.MORE), None, "folded"))
+                _fold(spans, Span(window.first, part.start, part.stop, paths.below(path, paths.MORE), None, "folded"))
                 continue
             kind = _kind(part)
             if kind == "filler" and meanings.is_member(path):  # such as a null, or a string of bytes
                 kind = "value"
-            spans.append(Span(group.first, part.start, part.stop, path or "(unnamed)", part.value, kind))
+            spans.append(Span(window.first, part.start, part.stop, path or "(unnamed)", part.value, kind))
             if part.docs:
                 meanings.stated[path] = part.docs
         if root.error:
             node = root.broken()
             path = paths.joined(prefix, node.path) or "(unnamed)"
-            self.broken = group.at(node.start, path)
+            self.broken = window.at(node.start, path)
             if node.mark == "payload" and not node.children:  # what there is of it may hold whole tensors
-                spans.append(Span(group.first, node.start, len(group.data), path, group.data[node.start :], "data"))
+                spans.append(Span(window.first, node.start, len(window.data), path, window.data[node.start :], "data"))
         if any(node.unfinished for _, node in divided):
             self._unfinished.update(reading.names)
         # The extents come first, so that a field with the same bytes wins.
@@ -127,8 +127,8 @@ class Fields:
         extents = []
         for start, node in divided:
             stop = reached if node.error else node.stop
-            extents.append(Span(group.first, start, stop, paths.joined(prefix, node.path), None, _INSIDE))
-        for span in group.placed([*extents, *spans]):
+            extents.append(Span(window.first, start, stop, paths.joined(prefix, node.path), None, _INSIDE))
+        for span in window.placed([*extents, *spans]):
             if span.file not in self._shifted:
                 self._found[span.file].append(span)
         return len(spans)
@@ -176,11 +176,11 @@ def _kind(part: fields.Span) -> str:
     return "filler" if value is None else "text" if type(value) is str else "value"
 
 
-def _is_text_dialect(node: Node) -> bool:
+def _is_text_dialect(node: TraceNode) -> bool:
     return node.inner is not None and isinstance(node.inner.field, dialects.Dialect) and node.mark == "text"
 
 
-def _noted(root: Node, prefix: str, meanings: Meanings) -> Iterator[tuple[int, Node]]:
+def _noted(root: TraceNode, prefix: str, meanings: Meanings) -> Iterator[tuple[int, TraceNode]]:
     """Note every field's sentence. Yields the leaves that name their own parts, with their starts: these leave gaps."""
     seen = set()
     for node in root.walk():
@@ -197,7 +197,7 @@ def _noted(root: Node, prefix: str, meanings: Meanings) -> Iterator[tuple[int, N
             yield node.inner.start, node
 
 
-class _Group:
+class _Window:
     """The bytes that one reading saw: a window on some files end to end."""
 
     def __init__(self, files: dict[str, fields.Data], reading: Reading) -> None:

@@ -131,7 +131,7 @@ class Lister:
                 raise self._fault(tensor.name, f"has the dense shape {list(tensor.shape)}, which {cause}", start)
         return tensors
 
-    def _cut_off(self, found: protobuf.Found) -> Tensor | None:
+    def _cut_off(self, found: protobuf.Occurrence) -> Tensor | None:
         """The tensor in which a truncated file ends, if the cut came after its name, shape and size."""
         try:
             tensor = self._dense(found)
@@ -149,7 +149,7 @@ class Lister:
         self._forms[key] = form = code, shape, codec, codec.size(prod(shape)) if codec else 0
         return form
 
-    def _dense(self, found: protobuf.Found) -> Tensor:
+    def _dense(self, found: protobuf.Occurrence) -> Tensor:
         record, name, start = found.record, _name(found), found.start
         key = (record.data_type, *record.dims)
         code, shape, codec, size = self._forms.get(key) or self._form(name, key, start)
@@ -215,7 +215,7 @@ class Lister:
         return self._fault(name, cause, start)
 
 
-def _name(found: protobuf.Found) -> str:
+def _name(found: protobuf.Occurrence) -> str:
     """What the graph calls a tensor. One that has no name there is called after its node and attribute."""
     whole = found.parent if found.field in _SPARSE_PARTS else found
     if whole.field in {"initializer", "sparse_initializer", ""}:

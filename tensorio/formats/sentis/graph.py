@@ -23,7 +23,7 @@ from tensorio.adapter.graph import (
 )
 from tensorio.formats.flatbuffer_files import FlatBuffer
 from tensorio.formats.sentis import layers
-from tensorio.formats.sentis.read import Layer, Sentis, argument
+from tensorio.formats.sentis.read import Sentis, SentisLayer, argument
 from tensorio.schemas import sentis
 from tensorio.tensor import Role
 
@@ -76,7 +76,7 @@ def graph(parsed: Sentis) -> Graph:
     return Graph(operators, parsed.named, inputs, outputs)
 
 
-def _operator(parsed: Sentis, layer: Layer, names: Mapping[int, str], kind: OperatorKind) -> Operator:
+def _operator(parsed: Sentis, layer: SentisLayer, names: Mapping[int, str], kind: OperatorKind) -> Operator:
     name = layer.name
     operands = [None if index == -1 else names[index] for index in layer.chain["inputs"]]
     if layer.is_decoder:

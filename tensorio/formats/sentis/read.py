@@ -29,7 +29,7 @@ _DECODED_DTYPES = {layers.CAST: "float16", layers.DEQUANTIZE: "uint8"}
 _LAST_LIKELY_VERSION = 100
 
 
-class Layer(NamedTuple):
+class SentisLayer(NamedTuple):
     name: str
     """Its type, and how many of that type come before it. One that only decodes a constant is not counted."""
     type: str
@@ -49,7 +49,9 @@ class ValueId(NamedTuple):
 
 
 class Sentis(Parsed):
-    def __init__(self, container: Any, tensors: Sequence[Tensor], description: FlatBuffer, graph: list[Layer]) -> None:
+    def __init__(
+        self, container: Any, tensors: Sequence[Tensor], description: FlatBuffer, graph: list[SentisLayer]
+    ) -> None:
         super().__init__(container, tensors)
         self.description = description
         self.plan: flatbuffers.Record = description.root["execution_plan"]
@@ -139,7 +141,7 @@ def _present(record: flatbuffers.Record, member: str) -> Any:
     return record[member]
 
 
-def _layers(plan: flatbuffers.Record, dtypes: dict[int, str]) -> list[Layer]:
+def _layers(plan: flatbuffers.Record, dtypes: dict[int, str]) -> list[SentisLayer]:
     types = [operator["name"] for operator in plan["operators"]]
     sources, counts, found = {index: index for index in dtypes}, Counter[str](), []
     for chain in plan["chains"]:
@@ -156,12 +158,12 @@ def _layers(plan: flatbuffers.Record, dtypes: dict[int, str]) -> list[Layer]:
         is_decoder = type in _DECODED_DTYPES and len(inputs) == len(outputs) == 1
         if is_decoder := is_decoder and dtypes.get(inputs[0]) == _DECODED_DTYPES[type]:
             sources[outputs[0]] = inputs[0]
-        found.append(Layer(f"{type:.64}_{counts[type]}", type, chain, call, weights, is_decoder))
+        found.append(SentisLayer(f"{type:.64}_{counts[type]}", type, chain, call, weights, is_decoder))
         counts[type] += not is_decoder
     return found
 
 
-def _names(plan: flatbuffers.Record, graph: list[Layer]) -> dict[int, str]:
+def _names(plan: flatbuffers.Record, graph: list[SentisLayer]) -> dict[int, str]:
     """A constant is named for the first layer that computes with it, or else for the output that it is."""
     names = dict(zip(plan["outputs"], plan["outputs_name"], strict=False))
     for layer in reversed(graph):
@@ -180,7 +182,7 @@ def argument(plan: flatbuffers.Record, call: flatbuffers.Record, number: int, ki
     return value["value"]
 
 
-def _quantized_sites(plan: flatbuffers.Record, graph: list[Layer]) -> dict[int, ValueId]:
+def _quantized_sites(plan: flatbuffers.Record, graph: list[SentisLayer]) -> dict[int, ValueId]:
     stated: dict[int, set[ValueId]] = defaultdict(set)
     for layer in graph:
         if layer.is_decoder and layer.type == layers.DEQUANTIZE:

@@ -8,7 +8,7 @@ from tensorio.errors import Finding, Note
 from tensorio.formats.flatbuffer_files import FlatBuffer
 from tensorio.formats.sentis import layers
 from tensorio.formats.sentis.metadata import tensor_at
-from tensorio.formats.sentis.read import Layer, Sentis
+from tensorio.formats.sentis.read import Sentis, SentisLayer
 from tensorio.schemas import flatbuffers, sentis
 
 _EXPORT_AGAIN = "export the model from Unity again"
@@ -66,7 +66,7 @@ def _dangling(parsed: Sentis) -> Iterator[Finding]:
             yield description.finding(plan, "outputs", f"has the value {index}, which no layer writes; {_EXPORT_AGAIN}")
 
 
-def _layer(parsed: Sentis, layer: Layer, version: int) -> Iterator[Finding]:
+def _layer(parsed: Sentis, layer: SentisLayer, version: int) -> Iterator[Finding]:
     description, count = parsed.description, len(parsed.plan["values"])
     if layer.type not in layers.KNOWN and not (version == 1 and layer.type in layers.ONLY_IN_VERSION_1):
         cause = f"is the layer {layer.type!r:.80}, which Sentis {sentis.RELEASES[_LATEST]} lacks; {_EXPORT_AGAIN}"

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tensorio.schemas.dialects.protobuf import Package, Record, Search, optional, packed, repeated
+from tensorio.schemas.dialects.protobuf import MessageFinder, Package, Record, optional, packed, repeated
 from tensorio.schemas.dialects.protobuf.wire import varint
 
 import tensorio
@@ -154,7 +154,7 @@ def by_records(branch):
 
 
 def by_search(branch):
-    return [found.record.number for found in Search(Branch, Leaf).find(branch)]
+    return [found.record.number for found in MessageFinder(Branch, Leaf).find(branch)]
 
 
 @given(fuzz.from_schema(Branch), st.lists(st.tuples(st.integers(0), st.integers(0, 255)), max_size=2))
