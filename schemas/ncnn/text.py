@@ -26,7 +26,7 @@ def _names(count: int) -> re.Pattern[bytes]:
     return re.compile(rb"(?:\s++%s){%d}" % (NAME, count))
 
 
-class EdgeNames(Field):
+class Edges(Field):
     """`count` names, each after white space, as they are spelled: `split()` gives the names."""
 
     def read(self, data: memoryview, start: int, /, *args: Any) -> tuple[Any, int]:
@@ -75,9 +75,7 @@ Layer = Struct(
     "input_count" / _count(0) * "Edges that the layer reads.",
     "between_counts" / _Gap * "Usually one space.",
     "output_count" / _count(0) * "Edges that the layer makes.",
-    "edges"
-    / EdgeNames(this.input_count + this.output_count)
-    * 'The inputs, then the outputs. ncnn calls them "blobs".',
+    "edges" / Edges(this.input_count + this.output_count) * 'The inputs, then the outputs. ncnn calls them "blobs".',
     "params" / Params(this.type) * "An id that is absent has the layer's default.",
     "end" / _LineEnd * "LF or CRLF.",
 )

@@ -8,7 +8,7 @@ from tests.support.new_field import assert_found_everywhere
     ("file", "before", "field"),
     [
         ("ncnn/binary.py", '"edges" / Array', "Default(Int32ul, 7)"),
-        ("ncnn/text.py", '"edges" / EdgeNames', 'Token(rb" @[a-z]", "a flag", [b" @x", b" @y"], b" @a")'),
+        ("ncnn/text.py", '"edges" / Edges', 'Token(rb" @[a-z]", "a flag", [b" @x", b" @y"], b" @a")'),
         ("ncnn/weights.py", '"offset" / Tell', "Default(Int32ul, 7)"),
     ],
 )
