@@ -12,7 +12,7 @@ from tests.support import ROOT
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 OWN_PROCESS = "adding-a-format.md"  # it registers a format, so test_plugins.py runs it
 NEEDS = {"onnx.md": ["onnx"], "unreal.md": ["onnx"], "remote.md": ["distributed", "fsspec"]}
-NEEDS |= {"verify.md": ["ncnn"], "README.md": ["onnxruntime"]}
+NEEDS |= {"verify.md": ["ncnn"], "README.md": ["onnxruntime"], "precision.md": ["gguf"]}
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page.name != OWN_PROCESS], ids=lambda page: page.name)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -217,6 +218,18 @@ class Graph:
                 break
             edge = producer.operand(0)
         return None
+
+    def needs_no_input(self, operator: Operator) -> bool:
+        """Whether an operator computes with stored tensors alone."""
+        return self._from_stored.issuperset(operator.inputs)
+
+    @cached_property
+    def _from_stored(self) -> set[str]:
+        results: set[str] = set()
+        for operator in self.operators:
+            if results.issuperset(operator.inputs):
+                results.update(set(operator.outputs) - self.inputs)
+        return results
 
     def dangling(self, in_order: bool = False) -> Iterator[Use]:
         """The uses of edges that nothing produces or, `in_order`, that no earlier operator does."""

@@ -29,7 +29,7 @@ Target: TypeAlias = PathLike | IO[bytes]
 Progress: TypeAlias = Callable[[int, int], object]
 """Called with the bytes done and the bytes in all."""
 
-_BATCH = 1 << 20
+_BATCH = 1 << 22
 _STEP = 1 << 24
 
 

@@ -263,6 +263,15 @@ def test_integers_beside_a_scale(how, exported, tmp_path):
             tensorio.update(path, arrays | {name: arrays[name] * 2}, out, like=arrays, overwrite=True)
 
 
+def test_a_calibrated_result_of_weights_alone_pins_them(tmp_path):
+    """The scale of `u @ w @ v` ends at its old value, so the runtime would clip a larger one."""
+    design = networks.Design(("dense", "spectral_norm"), 8, 0, True, "torchscript", "QDQ")
+    path, old = design.export(net := design.network(), tmp_path), arrays_of(net)
+    assert tensorio.update(path, old | {"0.weight": old["0.weight"] * 1.05}, tmp_path / "new.onnx", like=old)
+    with pytest.raises(tensorio.Error, match=r"weight_orig.*scales of activations"):
+        tensorio.update(path, old | {"1.weight_orig": old["1.weight_orig"] * 1.05}, tmp_path / "no.onnx", like=old)
+
+
 def test_a_weight_that_the_export_has_twice(tmp_path):
     class Tied(torch.nn.Module):
         def __init__(self):

@@ -169,6 +169,7 @@ def test_many_rows_are_rounded_once_to_the_dtype_of_the_base(tmp_path, name):
 
 
 def test_blocks_need_dequantize(tmp_path):
+    pytest.importorskip("gguf")
     tensorio.save(tmp_path / "f.gguf", {"blk.0.ffn_up.weight": RNG.normal(size=(6, 256)).astype("f4")})
     tensorio.convert(tmp_path / "f.gguf", base := tmp_path / "q.gguf", quantize="Q8_0")
     down = RNG.normal(size=(2, 256)).astype("f4")

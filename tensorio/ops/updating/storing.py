@@ -12,6 +12,7 @@ import numpy as np
 
 from tensorio import codecs
 from tensorio.adapter.format import Format
+from tensorio.adapter.graph import moving
 from tensorio.adapter.grid import Grid
 from tensorio.codecs import Array
 from tensorio.codecs.linear import Linear
@@ -67,7 +68,7 @@ class Store:
         self._require_finite(target, values)
         are_real = codecs.kind_of(codecs.name_of(values.dtype)) == "float"
         if are_real and self._is_calibrated and target.name not in self.side.scale_parameters:
-            _require_similar(target, values.astype(np.float32, copy=False))
+            _require_similar(target, values.astype(np.float32, copy=False), self._is_pinned(target))
         if target.scaled and are_real:
             if target.scaled.grid and target.size:
                 return self._quantize(target, target.scaled.grid(), values.astype(np.float32, copy=False))
@@ -205,6 +206,17 @@ class Store:
         scales = (name for it in graph.operators if it.kind.decodes and it.inputs for name in it.weights)
         return any(map(_is_wide, weights.values())) or any(name not in self._scaled_by for name in scales)
 
+    def _is_pinned(self, target: Weight) -> bool:
+        """Whether a scale was calibrated on just this tensor's old values, which leaves them no room to move.
+
+        That is so for what the graph computes of weights alone, such as a norm, and for a few floats that it picks from.
+        """
+        graph = self.side.graph
+        assert graph
+        if target.size <= _FEW_FLOATS and not (target.scaled or target.role):
+            return True
+        return any(graph.needs_no_input(use.operator) for use in graph.consumers(target.name, moving))
+
 
 def _is_wide(weight: Weight) -> bool:
     return bool(weight.scaled and weight.scaled.grid) and weight.stored.dtype.itemsize >= 4
@@ -221,14 +233,12 @@ def _is_stored_alike(new: Tensor, old: Tensor) -> bool:
     )
 
 
-def _require_similar(target: Weight, new: Array) -> None:
+def _require_similar(target: Weight, new: Array, is_pinned: bool) -> None:
     """Activations that outgrow their scales are clipped, and those that shrink lose their precision."""
     old = target.read().numbers()
     # A bias may start near zero, so it is measured against activations of an ordinary size.
     length = max(float(np.linalg.norm(old)), math.sqrt(target.size) / 4 if target.is_vector else 0)
     growth, change = (float(np.linalg.norm(array)) / max(length, 1e-30) for array in (new, new - old))
-    # What the graph computes of a few floats alone was calibrated on just those values, with no room to move.
-    is_pinned = target.size <= _FEW_FLOATS and not (target.scaled or target.role)
     if change > (0 if is_pinned else _MOST_CHANGE) or growth > _MOST_GROWTH:
         raise CastError(
             f"tensor {target.name!r} has changed by {change:.0%}, too much for the scales of activations that the "
