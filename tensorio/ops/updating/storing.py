@@ -209,7 +209,7 @@ class Store:
     def _is_pinned(self, target: Weight) -> bool:
         """Whether a scale was calibrated on just this tensor's old values, which leaves them no room to move.
 
-        That is so for what the graph computes of weights alone, such as a norm, and for a few floats that it picks from.
+        That is so for what the graph computes of weights alone, such as a norm, and for a few loose floats.
         """
         graph = self.side.graph
         assert graph
