@@ -57,6 +57,10 @@ class Parsed:
         """Each group of names that stand for one tensor, such as a language model's embedding and its head."""
         return ()
 
+    def valueless(self) -> Sequence[str]:
+        """The names of tensors that were saved without values, and so are not listed."""
+        return ()
+
     def renaming_fault(self, new_name: Callable[[str], str]) -> str | None:
         """Why a model whose tensors got these names would no longer be whole in its own format, if so."""
         return None

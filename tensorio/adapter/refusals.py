@@ -57,7 +57,9 @@ def of_dtypes(error: Error, tensors: Sequence[Tensor], format: str, write_alone:
     if not names or (len(tensors) == 1 and refused != ["void16"]):  # then the format's own words say more
         return error
     message = f"{format} cannot hold {kinds}, as in {'tensors' if len(names) > 1 else 'tensor'} {_listed(names)}"
-    if len(names) < len(tensors):
+    if all(codecs.kind_of(name) == "float" for name in refused):
+        message += ". Pass `dtype='float32'`, with `dequantize=True` if they have scales"
+    elif len(names) < len(tensors):
         spared = {tensor.name for tensor in tensors}.difference(names)
         message += f". To convert the rest, pass `exclude={patterns_for(names, spared)!r}`"
     return Error(message)

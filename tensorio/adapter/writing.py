@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 from tensorio import codecs
-from tensorio.adapter import casting, checksums, read_back, refusals, replacing
-from tensorio.adapter.format import Files, codes_and_scales
+from tensorio.adapter import casting, checksums, hub_config, read_back, refusals, replacing
+from tensorio.adapter.format import Files, codes_and_scales, parse
 from tensorio.adapter.options import CastOptions, made, names_of
 from tensorio.adapter.parsed import Changes, Parsed
 from tensorio.adapter.registry import AnyFormat
 from tensorio.errors import CastError, Error, FormatError
+from tensorio.files.ranges import Composed
 from tensorio.files.saving import Progress, Target
+from tensorio.files.source import Source
 from tensorio.host.collector import Paused
 from tensorio.tensor import Tensor
 
@@ -40,8 +43,31 @@ def save(
         if origin is not base:
             checksums.verify(origin.reader)
     with laid_out(format, name, changes, base, options) as files:
+        if isinstance(output.path, str | os.PathLike) and hub_config.PRETRAINED.fullmatch(name):
+            folder, is_copy = os.path.dirname(output.path), not (changes.edits or changes.restructured)
+            _require_unhidden(folder, name, base if is_copy and options.get("dtype") is None else None)
+            if not (base and changes.in_place) or format.scales(base):
+                _require_fitting_config(folder, format, files)
         lay_out = partial(_files, format, changes=changes, base=base, options=options)
         return replacing.write(output.path, files, output.overwrite, output.progress, origins, lay_out=lay_out)
+
+
+def _require_unhidden(folder: str, name: str, copied: Parsed | None) -> None:
+    """Refuse shards that transformers would pass over for a whole file, unless they are only a copy of that."""
+    whole = os.path.join(folder, hub_config.WHOLE_FILES.get(name, ""))
+    if os.path.isfile(whole) and not (copied and replacing.is_entry_of(whole, copied)):
+        raise Error(f"transformers would load {whole!r} in place of these shards; move it, or choose another folder")
+
+
+def _require_fitting_config(folder: str, format: AnyFormat, files: Files) -> None:
+    """Refuse floats that transformers would take for codes."""
+    path, written = os.path.join(folder, "config.json"), Source({n: Composed(n, data) for n, data in files.items()})
+    with suppress(FormatError), closing(Source(path)) as written.original:
+        if hub_config.quantization(hub_config.read(written.original)) and not format.scales(parse(format, written)):
+            raise Error(
+                f"{path!r} says that the weights are quantized, and these are not. "
+                "Choose another folder, and give it a config.json without `quantization_config`"
+            )
 
 
 def _files(format: AnyFormat, name: str, changes: Changes, base: Parsed | None, options: Mapping[str, Any]) -> Files:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
-from tensorio.adapter import registry, shards
+from tensorio.adapter import hub_config, registry, shards
 from tensorio.adapter.format import build
 from tensorio.adapter.parsed import Changes, Parsed
 from tensorio.adapter.reader import Reader
@@ -23,7 +23,6 @@ T = TypeVar("T")
 
 DEFAULT_SHARD_SIZE = 5_000_000_000
 _AT_ONCE = 16
-_WHOLE_NAMES = ("model.safetensors", "pytorch_model.bin")
 _MOST_SEARCHED = 1 << 20
 """How far into a JSON file `weight_map` is looked for. Only the index's few `metadata` come before it."""
 
@@ -117,8 +116,8 @@ def findings(source: Source, sharded: Sharded) -> Iterator[Finding]:
         saved = "starts with a byte order mark" if encoding == "utf-8-sig" else f"is in {encoding.upper()}"
         message = f"{saved}, but transformers reads an index only as plain UTF-8"
         yield Finding("runtime-rule", message, source.label(source.entry), 0)
-    whole = source.entry.removesuffix(".index.json")
-    if whole in _WHOLE_NAMES and whole not in sharded.files and whole in (source.original or source).variant({}):
+    whole = hub_config.WHOLE_FILES.get(source.entry)
+    if whole and whole not in sharded.files and whole in (source.original or source).variant({}):
         message = f"transformers ignores these shards and loads {whole!r}, which lies beside them"
         yield Note("stale-copy", message, source.label(source.entry), 0)
     for tensor in sharded.stale:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import json
 import re
 import threading
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from tensorio import codecs
 from tensorio.adapter import hub_config
@@ -29,10 +32,6 @@ _OF_CODES = re.compile(
     r"(?:\b(?:weight_scale\w*|scale_weight|SCB|absmax|qzeros)|_scale_inv|_quantizer\.\w*scale)$", re.ASCII
 )
 """Names that only a quantized layer has, whatever has become of its codes."""
-_ACTIVATION_SCALE = re.compile(
-    r"(?:.*\.)?(?:(?:input|output|activation|[qkv]|kv)_(?:scale|zero_point|scale_ub)|scale_input|scaled_fp8)"
-)
-"""What only a runtime that computes on the codes reads."""
 _OWN_SCALE = re.compile(r"\b[qkv]_scale$")
 _QUANTIZE_ACTIVATIONS = ("FP8", "int8", "compressed-tensors")
 _CONV1D_MODELS = {"gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"}
@@ -51,7 +50,7 @@ def scales(tensors: Mapping[str, Tensor], source: Source) -> dict[str, Scaled]:
         return {}
     try:
         config = hub_config.read(source)
-        settings = _settings(config, source)
+        settings = hub_config.quantization(config) or _auto_gptq(source)
     except FormatError as error:
         return {
             name: item._replace(refusal=str(error))
@@ -67,19 +66,23 @@ def scales(tensors: Mapping[str, Tensor], source: Source) -> dict[str, Scaled]:
     return _accounting_for_all(found, narrow, tensors, settings)
 
 
+def comfy_notes(metadata: Mapping[str, Any]) -> dict[str, Tensor]:
+    """What ComfyUI's metadata says about each layer, as the tensor in which its other files say that."""
+    try:
+        layers = json.loads(metadata[hub_config.COMFY_LAYERS])["layers"].items()
+    except (KeyError, TypeError, AttributeError, ValueError, RecursionError):
+        return {}
+    notes = {f"{layer}.comfy_quant": json.dumps(note).encode() for layer, note in layers}
+    return {name: Tensor.of(name, np.frombuffer(text, np.uint8)) for name, text in notes.items()}
+
+
 def _is_narrow(tensor: Tensor) -> bool:
     name = tensor.codec.dtype_name
     return name in codecs.BITS.keys() - {"bfloat16"} or (codecs.kind_of(name) == "int" and name != "int64")
 
 
-def _settings(config: Mapping[str, Any], source: Source) -> dict[str, Any]:
-    if isinstance(config.get("quantization"), dict):
-        return {**config["quantization"], "quant_method": "mlx"}
-    for place in config, *config.values():  # those of a part, such as `text_config`
-        for key in "quantization_config", "compression_config":
-            if isinstance(place, dict) and isinstance(place.get(key), dict):
-                return dict(place[key])
-    own = hub_config.read(source, "quantize_config.json")  # AutoGPTQ's, which at first named no method
+def _auto_gptq(source: Source) -> dict[str, Any]:
+    own = hub_config.read(source, "quantize_config.json")  # which at first named no method
     return {"quant_method": "gptq", **own} if own else {}
 
 
@@ -169,10 +172,12 @@ def _accounting_for_all(
     layers = {scaled.values.name.removesuffix(".weight") for scaled in found.values() if scaled.scheme}
     for name in tensors:
         module, _, leaf = name.rpartition(".")
-        if name not in used and _ACTIVATION_SCALE.fullmatch(name):
+        if name not in used and hub_config.ACTIVATION_SCALE.fullmatch(name):
             activations.append(name)
         elif name not in used and (_PARAMETER.search(leaf) or (module in layers and not _OF_FLOATS.search(leaf))):
             unread[module].append(name)
+    # Among scaled floats, those with no scale may be another layer's codes, as a tied head is.
+    has_scaled_floats = any(scaled.scheme == "FP8" for scaled in found.values())
     for codes in narrow:
         module, _, leaf = codes.name.rpartition(".")
         beside = [name for name in (*unread.get(module, ()), *unread.get(codes.name, ())) if name != codes.name]
@@ -180,7 +185,7 @@ def _accounting_for_all(
             if beside:
                 refusal = scaled.refusal or f"{scaled.scheme} does not explain {beside[0]!r}"
                 found[codes.name] = _refused(codes, refusal)._replace(parameters=[*scaled.parameters, *beside])
-        elif codes.name not in used and _may_be_codes(codes, leaf, bool(beside), bool(settings)):
+        elif codes.name not in used and _may_be_codes(codes, leaf, bool(beside), bool(settings), has_scaled_floats):
             method = f" ({settings['quant_method']!r})" if "quant_method" in settings else ""
             found[codes.name] = _refused(codes, f"its scheme{method} is not known")._replace(parameters=beside)
     # AWQ divides some activations by scales of their own, for which the unquantized model has no place.
@@ -200,7 +205,7 @@ def _accounting_for_all(
     return found
 
 
-def _may_be_codes(tensor: Tensor, leaf: str, has_parameters: bool, is_quantized_model: bool) -> bool:
+def _may_be_codes(tensor: Tensor, leaf: str, has_parameters: bool, is_quantized: bool, has_scaled_floats: bool) -> bool:
     """Not a mask or a list of indices, nor 8-bit floats that were simply cast."""
     if _PARAMETER.search(leaf) or leaf == "bias" or tensor.size < 2:
         return False
@@ -208,7 +213,7 @@ def _may_be_codes(tensor: Tensor, leaf: str, has_parameters: bool, is_quantized_
     if has_parameters:
         return is_matrix or bool(_CODES.search(leaf))
     is_integer = codecs.kind_of(tensor.codec.dtype_name) == "int"
-    return is_matrix and (is_quantized_model or (is_integer and bool(_CODES.search(leaf))))
+    return is_matrix and (is_quantized or (bool(_CODES.search(leaf)) if is_integer else has_scaled_floats))
 
 
 class _Matrices:

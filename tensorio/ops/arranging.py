@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import copy
+import os
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
-from tensorio.adapter import roles
+from tensorio import codecs
+from tensorio.adapter import hub_config, roles
 from tensorio.adapter.format import Format, Scaled, codes_and_scales
 from tensorio.adapter.names import branch, selected
 from tensorio.adapter.options import Patterns
+from tensorio.adapter.refusals import patterns_for
 from tensorio.errors import Error
 from tensorio.model import Model, counted, reread
 from tensorio.ops import lora
 from tensorio.ops.renaming import Rules, new_names, renamed
-from tensorio.tensor import Tensor
+from tensorio.tensor import Storage, Tensor
 
+_NO_VALUES = Storage(b"")
 _RECORD = "tensorio.layout"
 """The key of the metadata that says in which layout a file was written."""
 
@@ -26,6 +31,8 @@ class Adjustments(NamedTuple):
     rename: Rules | None = None
     lora: lora.Adapters | None = None
     lora_scale: float | Sequence[float] | None = None
+    widens: bool = False
+    """Whether merged weights stay in float32, and are not rounded to the base's dtype."""
 
     @property
     def are_asked(self) -> bool:
@@ -43,12 +50,22 @@ def arranged(
     include: Patterns = (),
     exclude: Patterns = (),
     adjustments: Adjustments = UNADJUSTED,
+    valueless: Sequence[str] = (),
 ) -> list[Tensor]:
-    """Values are moved, decoded and merged when they are used. `include` and `exclude` see the new names."""
+    """Values are moved, decoded and merged when they are used. `include` and `exclude` see the new names.
+
+    `valueless` are the names of tensors that were saved without values, and must not be among those chosen.
+    """
     scaled = quantized_in(model) if dequantize else {}
     tensors = _dequantized(model, layout, scaled) if scaled else _in_layout(model, layout)
+    tensors += [Tensor(name, (0,), codecs.plain("float32"), _NO_VALUES) for name in valueless]
     tensors = adjusted(branch(tensors, select), model, adjustments, dequantize)
     tensors, scaled = selected(tensors, include, exclude), as_named(scaled, select, adjustments.rename)
+    if valueless and (lost := [tensor.name for tensor in tensors if tensor.storage is _NO_VALUES]):
+        raise Error(
+            f"tensor {lost[0]!r} is on the meta device, so it has no values to write. "
+            f"To convert the rest, pass `exclude={patterns_for(lost)!r}`"
+        )
     if refused := [tensor.name for tensor in tensors if tensor.name in scaled and scaled[tensor.name].refusal]:
         first, *rest = refused
         others = f". Nor can {counted(len(rest), 'other tensor')}, such as {rest[0]!r}" if rest else ""
@@ -75,28 +92,62 @@ def adjusted(
         return renamed(tensors, names)
     if model is not None and not dequantize and (quantized := quantized_in(model)):
         raise lora.needs_floats(next(iter(quantized)))
+    merged = partial(lora.merged, adapters=adapters, dequantize=dequantize, widens=adjustments.widens)
     try:
-        return renamed(lora.merged(tensors, adapters, dequantize), names)
+        return renamed(merged(tensors), names)
     except lora.NoPlaceError:
         if not names:
             raise
-    return lora.merged(renamed(tensors, names), adapters, dequantize)  # the adapter goes by the new names
+    return merged(renamed(tensors, names))  # the adapter goes by the new names
+
+
+def _names_in_branch(names: Iterable[str], select: str | None, rules: Rules | None) -> dict[str, str]:
+    """What those of a model's names that lie in the branch `select` are called there, after renaming."""
+    prefix = "" if select is None else select.removesuffix(".") + "."
+    inside = {name: name.removeprefix(prefix) for name in names if name.startswith(prefix)}
+    new = new_names(inside.values(), rules, every_rule=False)
+    return {name: new.get(short, short) for name, short in inside.items()}
 
 
 def as_named(scaled: dict[str, Scaled], select: str | None, rules: Rules | None) -> dict[str, Scaled]:
     """The quantized tensors of the branch `select`, and their parameters, by their names there after renaming."""
-    prefix = "" if select is None else select.removesuffix(".") + "."
-    names = new_names((name.removeprefix(prefix) for name in codes_and_scales(scaled)), rules, every_rule=False)
-
-    def called(name: str) -> str:
-        name = name.removeprefix(prefix)
-        return names.get(name, name)
-
+    names = _names_in_branch(codes_and_scales(scaled), select, rules)
     return {
-        called(name): item._replace(parameters=list(map(called, item.parameters)))
+        names[name]: item._replace(parameters=[names.get(other, other) for other in item.parameters])
         for name, item in scaled.items()
-        if name.startswith(prefix)
+        if name in names
     }
+
+
+def require_scales_along(
+    model: Model, written: Iterable[Tensor], is_new: bool, select: str | None = None, rules: Rules | None = None
+) -> None:
+    """Refuse to write codes without what decodes them. `is_new`: the new file gets nothing but these tensors."""
+    scaled = quantized_in(model) if model.binding.parsed.weights_only else {}
+    present, unrenamed = {tensor.name for tensor in written}, _names_in_branch(scaled, select, None)
+    names = _names_in_branch(codes_and_scales(scaled), select, rules)
+    for codes, item in scaled.items():
+        if names.get(codes) not in present:
+            continue
+        own = [name for name in item.parameters if not hub_config.ACTIVATION_SCALE.fullmatch(name)]
+        listed = [name for name in own if name in model]
+        lost = [repr(name) for name in listed if names.get(name) not in present]
+        # What decodes a tensor may lie in a pickle or in metadata, which no other name or file takes along.
+        if is_new or names[codes] != unrenamed[codes]:
+            lost += [repr(name) for name in own if name not in model] if own or item.refusal else ["its scale"]
+        if lost:
+            way = "" if item.refusal else "; `dequantize=True` makes floats of it"
+            raise Error(f"the quantized tensor {codes!r} would lose {lost[0]}, and be decoded wrongly{way}")
+        if rules and len(layer := [codes, *listed]) > 1 and _endings(layer) != _endings([names[it] for it in layer]):
+            raise Error(
+                f"renaming would part the quantized tensor {codes!r} from {listed[0]!r}, which is found by its name. "
+                "Rename the whole layer, or pass `dequantize=True`"
+            )
+
+
+def _endings(names: list[str]) -> list[str]:
+    start = len(os.path.commonprefix(names))  # noqa: RUF071 - these are no paths
+    return [name[start:] for name in names]
 
 
 def stored_name(tensor: Tensor, select: str | None) -> str:

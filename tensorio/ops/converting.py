@@ -10,7 +10,7 @@ from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from tensorio import codecs
-from tensorio.adapter import casting, registry, writing
+from tensorio.adapter import casting, hub_config, registry, writing
 from tensorio.adapter.binding import Binding, entry_name
 from tensorio.adapter.format import Files, Scaled, codes_and_scales, needs_integers
 from tensorio.adapter.options import CastOptions, Patterns, names_of
@@ -22,7 +22,7 @@ from tensorio.files.source import Source, SourceLike
 from tensorio.host.collector import Paused
 from tensorio.model import Model, counted, reread, write_model
 from tensorio.ops import arranging
-from tensorio.ops.arranging import Adjustments, arranged, as_named, quantized_in, stored_name
+from tensorio.ops.arranging import Adjustments, arranged, as_named, quantized_in, require_scales_along, stored_name
 from tensorio.ops.lora import Adapters
 from tensorio.ops.opening import as_mapping, open_taking
 from tensorio.ops.outcome import Outcome, precision, worst_error
@@ -56,7 +56,9 @@ def save(
             listed = [Tensor.of(*item) for item in tensors.items()]
         _create(output, target, listed, metadata, options, None)
     elif target.name != tensors.format:
-        listed = _exported(tensors, list(tensors.current().values()))
+        listed = arranged(tensors, None, None, False, valueless=tensors.binding.parsed.valueless())
+        require_scales_along(tensors, listed, is_new=True)
+        listed = _exported(tensors, listed)
         options = _sparing(options, listed, {} if dtype is None else quantized_in(tensors))
         _create(output, target, listed, metadata, options, tensors)
     else:
@@ -99,13 +101,19 @@ def convert(
         opened = copy.copy(source) if isinstance(source, Model) else open_taking(source, options)
         model = original = stack.enter_context(opened)
         target = _target_format(path, format, model.format)
-        adjustments = Adjustments(rename, lora, lora_scale)
-        # Adjustments need all tensors, so the choice among them then comes afterwards.
-        early, late = (((), ()), (include, exclude)) if adjustments.are_asked else ((include, exclude), ((), ()))
+        widens = dtype is not None and codecs.dtype_of(dtype).name in ("float32", "float64") and not options.get("keep")
+        adjustments = Adjustments(rename, lora, lora_scale, widens)
+        # Adjusting and dequantizing need all tensors, so the choice among them then comes afterwards.
+        choice, everything = (include, exclude), ((), ())
+        early, late = (everything, choice) if adjustments.are_asked or dequantize else (choice, everything)
+        stored_under = select
         if target.name == model.format and (part := _extracted(model, select, *early)) is not None:
-            model, select, (include, exclude) = stack.enter_context(part), None, late
-        tensors = arranged(model, layout, select, dequantize, include, exclude, adjustments)
+            model, select, choice = stack.enter_context(part), None, late
         is_new = target.name != model.format or bool(select)
+        valueless = model.binding.parsed.valueless() if is_new else ()
+        tensors = arranged(model, layout, select, dequantize, *choice, adjustments, valueless)
+        if not dequantize and (is_new or rename or include or exclude or stored_under):
+            require_scales_along(original, tensors, is_new, stored_under, rename)
         _require_use_for_keep(options, dequantize and not is_new and "dequantize" in names_of(target.WriteOptions))
         options = casting.keeping_by_module(options, tensors, model.binding.parsed)
         left = (
@@ -123,6 +131,8 @@ def convert(
         else:
             if rename and (fault := fault_in(model.binding.parsed, rename)):
                 raise Error(f"cannot rename: {fault}. Take a branch out with `select=`, or convert to .safetensors")
+            if dequantize and model.format == "safetensors":
+                model.metadata = {key: text for key, text in model.metadata.items() if key != hub_config.COMFY_LAYERS}
             if adjustments.are_asked:
                 _adopt(model, tensors)
             _narrow(model, tensors, layout, dequantize, options)
@@ -148,7 +158,7 @@ def _extracted(model: Model, select: str | None, include: Patterns, exclude: Pat
     chosen = {stored_name(tensor, select) for tensor in arranged(model, None, select, False, include, exclude)}
     left_out = {name for name in model if name.startswith(prefix)} - chosen
     files = model.binding.format.extract(model.binding.parsed, prefix, left_out)
-    return None if files is None else reread(model.binding.format, files)
+    return None if files is None else reread(model.binding, files)
 
 
 def _require_use_for_keep(options: Mapping[str, Any], is_dequantized_in_place: bool) -> None:
@@ -204,22 +214,8 @@ def _sparing(options: dict[str, Any], tensors: list[Tensor], scaled: Mapping[str
     return casting.sparing(options, names) if names else options
 
 
-def _require_scales_along(model: Model, moved: list[Tensor]) -> None:
-    """What decodes a tensor may lie in a checkpoint's pickle, which no other name or format takes along."""
-    stored, places = model.current(), {(tensor.storage, tensor.start) for tensor in moved}
-    for name, item in quantized_in(model).items():
-        if (stored[name].storage, stored[name].start) not in places:
-            continue
-        if not (item.parameters or item.refusal):
-            raise Error(f"moving the quantized tensor {name!r} would lose its scale; give `dequantize=True`")
-        if item.refusal and (lost := [other for other in item.parameters if other not in stored]):
-            raise Error(f"moving tensor {name!r} would lose {lost[0]!r}, without which it would be decoded wrongly")
-
-
 def _exported(model: Model, tensors: list[Tensor]) -> list[Tensor]:
     """Tensors with their true shapes, and without their notes of a place in this model."""
-    if model.binding.parsed.weights_only:
-        _require_scales_along(model, tensors)
     shapes = model.binding.format.exported_shapes(model.binding.parsed)
     exported = []
     for tensor in tensors:
@@ -231,7 +227,6 @@ def _exported(model: Model, tensors: list[Tensor]) -> list[Tensor]:
 def _adopt(model: Model, tensors: list[Tensor]) -> None:
     """Put renamed and merged tensors into a model, in their order."""
     stored = dict(model.current())
-    _require_scales_along(model, [tensor for tensor in tensors if tensor is not stored.get(tensor.name)])
     model.current().clear()
     for tensor in tensors:
         tensor.site = stored[tensor.name].site if tensor.name in stored else None

@@ -13,8 +13,6 @@ from tensorio.ops.diagnosis.advice import advised
 _ADAPTER = r"(?i)(?!.*(?:optim|sched|scaler|rng|args|config)).*(?:adapter|(?<![a-z])lora)"
 """The name of an adapter's file. A trainer's other files often hold no tensor, and rightly."""
 _WEIGHT = r"(?:.*\.)?(?:weight|lora_embedding_[AB])"
-_PRETRAINED = r"(?:pytorch_)?model(?:\.\w+)?\.(?:safetensors|bin)(?:\.index\.json)?"
-"""The names of the files that transformers loads with the `config.json` beside them."""
 _PER_TOKEN = r"(?:\w+\.)?(?:(?:decoder\.|embeddings\.)?(?:embed_tokens|word_embeddings)|wte|embed_in|shared)\.weight"
 
 
@@ -33,7 +31,7 @@ def findings(model: Model) -> Iterator[Finding]:
         yield Finding("no-weights", advised(cause, "no-weights"), entry, tensor=empty[0], amount=len(empty))
     embeddings = [tensor for name, tensor in tensors.items() if re.fullmatch(_PER_TOKEN, name)]
     config = {}
-    if embeddings and re.fullmatch(_PRETRAINED, source.entry):
+    if embeddings and hub_config.PRETRAINED.fullmatch(source.entry):
         try:
             config = hub_config.read(source)
         except FormatError as error:  # no finding, as the file may be another program's

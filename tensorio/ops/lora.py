@@ -41,6 +41,8 @@ _COMPONENT = re.compile(r"lora_[a-z]+\d*_|lycoris_|")
 """What kohya puts before a module's path, in which it writes `_` for each dot: `lora_unet_`, `lora_te1_`."""
 _EMBEDDING = re.compile(r"(?:.*\.)?(?:embed_tokens|word_embeddings|wte|embed_in|shared)\.weight")
 _HEAD = re.compile(r"(?:.*\.)?(?:lm_head|embed_out)\.(?:weight|bias)")
+_PER_TOKEN = re.compile(rf"{_EMBEDDING.pattern}|{_HEAD.pattern}|.*(?:logits_|predictions\.)bias")
+_SQUARE_OF_GPT2 = re.compile(r"(.*(?:attn|attention)\.)(?:c_proj|q_attn)\.weight")
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 _KNOWN_SETTINGS = {
@@ -190,7 +192,7 @@ def _entry(source: Any) -> Any:
     return next(filter(os.path.isfile, paths), source)
 
 
-def merged(tensors: list[Tensor], adapters: Sequence[Adapter], dequantize: bool) -> list[Tensor]:
+def merged(tensors: list[Tensor], adapters: Sequence[Adapter], dequantize: bool, widens: bool) -> list[Tensor]:
     """The tensors with all of the adapters in them. The sums are computed when they are used."""
     stored = {tensor.name: tensor for tensor in tensors}
     tied: dict[object, list[str]] = defaultdict(list)
@@ -212,6 +214,7 @@ def merged(tensors: list[Tensor], adapters: Sequence[Adapter], dequantize: bool)
             for alias in tied[_window(stored[name])]:
                 deltas[alias].append(delta)
     result = stored | replaced
+    _require_one_vocabulary(stored, result)
     for name in replaced | deltas:
         original = stored.get(name, result[name])
         dtype, encoding = precision(original)
@@ -219,9 +222,19 @@ def merged(tensors: list[Tensor], adapters: Sequence[Adapter], dequantize: bool)
             if not (dequantize and codecs.kind_of(original.codec.dtype_name) == "float"):
                 raise needs_floats(name)
             dtype = "float32"
-        codec = codecs.plain(original.codec.dtype_name if name not in deltas else dtype)
+        elif widens and dtype in ("float16", "bfloat16"):
+            dtype = "float32"
+        codec = codecs.plain(dtype)
         result[name] = _sum(result[name], deltas[name], codec) if name in deltas else result[name].encoded(codec)
     return list(result.values())
+
+
+def _require_one_vocabulary(stored: Mapping[str, Tensor], result: Mapping[str, Tensor]) -> None:
+    """PEFT saves an embedding that has grown, but not all that grew with it, such as BART's `final_logits_bias`."""
+    sizes = {old.shape[0]: name for name, old in stored.items() if old.shape[:1] != result[name].shape[:1]}
+    for name, tensor in result.items():
+        if _PER_TOKEN.fullmatch(name) and (size := max(tensor.shape, default=0)) in sizes:
+            raise Error(f"the adapter changes the number of tokens in {sizes[size]!r}, but {name!r} keeps {size:,}")
 
 
 def needs_floats(name: str) -> Error:
@@ -313,8 +326,12 @@ def _deltas(adapter: Adapter, weights: Mapping[str, str], tensors: Mapping[str, 
     deltas = {}
     for module, layer in adapter.layers.items():
         name, way = weights[module], ways[module]
-        if len(way) > 1:
-            way = seen or (way if name.endswith(("attn.c_proj.weight", "q_attn.weight")) else {False})
+        if len(way) > 1 and (of_gpt2 := _SQUARE_OF_GPT2.fullmatch(name)):
+            # An adapter that was trained on a quantized GPT-2 saw Linear layers, so the base is the better witness.
+            sibling = tensors.get(f"{of_gpt2[1]}c_attn.weight")
+            way = {sibling.shape[0] == len(layer.up) < sibling.shape[-1]} if sibling else seen or way
+        elif len(way) > 1:
+            way = seen or {False}
         if len(way) > 1:
             raise adapter.error(f"nothing shows whether the square {name!r} is transposed, as `fan_in_fan_out` means")
         up = layer.up.astype(np.float32).reshape(len(layer.up), -1) * np.float32(layer.factor)

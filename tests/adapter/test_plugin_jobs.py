@@ -121,6 +121,13 @@ def test_codes_are_not_copied_without_their_scales():
     assert np.allclose(tensorio.load("out.engw", dequantize=True)["w"], REAL * -2, atol=0.02)
 
 
+@pytest.mark.parametrize("output", ["out.engw", "out.npz"])
+@pytest.mark.parametrize("choice", [{"exclude": "scale"}, {"include": "w"}, {"rename": {"scale": "s"}}])
+def test_codes_are_not_converted_without_their_scales(output, choice):
+    with pytest.raises(tensorio.Error, match=r"'w' .*'scale'"):
+        tensorio.convert("good.engw", output, **choice)
+
+
 def test_codes_of_a_wider_type_are_stored_as_the_models():
     tensorio.update("good.engw", {"w": np.ones((2, 4), np.int64)}, "out.engw")
     assert tensorio.load("out.engw")["w"].tobytes() == b"\1" * 8

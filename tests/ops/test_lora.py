@@ -124,12 +124,36 @@ def merge(folder, adapter=PAIR, config=None, base=BASE, **options):
         ({"base": {"block.to_q.weight": WEIGHT[:5]}}, "does not fit"),
         ({"base": {"block.to_q.weight": WEIGHT.astype("i1")}}, "dequantize"),
         ({"base": {"ema.block.to_q.weight": WEIGHT, "net.block.to_q.weight": WEIGHT}}, "elsewhere too"),
+        (
+            {
+                "base": BASE | {"shared.weight": WEIGHT[:5], "final_logits_bias": np.ones((1, 5), "f4")},
+                "adapter": PAIR | {"shared.weight": WEIGHT},
+            },
+            "'final_logits_bias' keeps 5",
+        ),
         ({"lora_scale": [1, 2]}, "one for each"),
     ],
 )
 def test_refusals(tmp_path, given, cause):
     with pytest.raises(tensorio.Error, match=cause):
         merge(tmp_path, **given)
+
+
+@pytest.mark.parametrize("is_conv1d", [True, False])
+def test_the_base_shows_which_way_a_square_matrix_lies(tmp_path, is_conv1d):
+    """PEFT saves `fan_in_fan_out` as false for a GPT-2 that bitsandbytes has made Linear layers of."""
+    base = {"attn.c_attn.weight": np.ones((4, 12) if is_conv1d else (12, 4), "f4"), "attn.c_proj.weight": WEIGHT[:4]}
+    pair = {"attn.c_proj.lora_A.weight": DOWN, "attn.c_proj.lora_B.weight": UP[:4]}
+    delta = 2 * UP[:4] @ DOWN
+    found = merge(tmp_path, pair, {"fan_in_fan_out": False}, base)
+    assert_close(found, base | {"attn.c_proj.weight": WEIGHT[:4] + (delta.T if is_conv1d else delta)})
+
+
+@pytest.mark.parametrize("name", ["out.safetensors", "out.pt"])
+def test_a_wider_dtype_gets_the_sum_unrounded(tmp_path, name):
+    merge(tmp_path, base={"block.to_q.weight": WEIGHT.astype("f2")})
+    tensorio.convert(tmp_path / "base.safetensors", tmp_path / name, "float32", lora=tmp_path)
+    assert_close(tensorio.load(tmp_path / name), {"block.to_q.weight": WEIGHT.astype("f2") + 2 * UP @ DOWN})
 
 
 def test_a_new_head_is_added(tmp_path):

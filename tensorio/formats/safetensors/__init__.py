@@ -45,4 +45,5 @@ class SafetensorsFormat(Format[Safetensors]):
         return dict(read.metadata_of(parsed.container))
 
     def scales(self, parsed: Safetensors) -> Mapping[str, Scaled]:
-        return hub_quantization.scales(parsed.named, parsed.reader.source)
+        notes = hub_quantization.comfy_notes(self.describe(parsed))
+        return hub_quantization.scales(notes | parsed.named, parsed.reader.source)

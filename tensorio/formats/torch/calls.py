@@ -100,6 +100,10 @@ def is_tensor(record: Record) -> bool:
     return record.path in PLAIN or record.path in (torch.QUANTIZED, torch.SPARSE) or is_storage(record)
 
 
+def is_meta(record: Record) -> bool:
+    return unwrapped(record).path == torch.META
+
+
 def is_storage(value: Value) -> bool:
     if type(value) is not Record or value.how != PERSISTENT:
         return False

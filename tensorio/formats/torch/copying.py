@@ -125,6 +125,7 @@ def extracted(layout: CheckpointFile, prefix: str, left_out: Collection[str]) ->
         # A module gives what its `state_dict()` would.
         repeats = followers(wanted, [calls.described(entry.record) for entry in wanted])
         listed = [entry for number, entry in enumerate(wanted) if number not in repeats]
+        listed += [it for it in tree.walk(root, program, wanted=calls.is_meta).found if it.name.startswith(prefix)]
         branch = dictionary([(entry.name.removeprefix(prefix), calls.unwrapped(entry.record)) for entry in listed])
     copier = Copier(layout, simplify=False)
     return copier.archive(copier.copy(branch))

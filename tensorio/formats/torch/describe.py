@@ -41,15 +41,15 @@ def metadata(parsed: Checkpoint) -> dict[str, Any]:
 
 
 def weight_formats(parsed: Checkpoint) -> dict[str, Tensor]:
-    """Before it used a tensor, bitsandbytes named the order of a layer's codes in a text. Here 0 is "row", as now."""
+    """Before it used a tensor, bitsandbytes named the order of a layer's codes in a text. Only "row" needs no note."""
     if not any(name.endswith("SCB") for name in parsed.named):
         return {}
     found, roots = {}, [layout.pickles[0] for layout in parsed.layouts.values()]
     pending = [("", _Simplifier(pickled).of(pickled.loaded.root, 0)) for pickled in roots]
     while pending:
         name, value = pending.pop()
-        if name.endswith("weight_format."):
-            found[name[:-1]] = Tensor.of(name[:-1], np.uint8(value not in ("row", 0)))
+        if name.endswith("weight_format.") and value not in ("row", 0):
+            found[name[:-1]] = Tensor.of(name[:-1], np.uint8(1))
         elif isinstance(value, dict | list):
             entries = value.items() if isinstance(value, dict) else enumerate(value)
             pending += [(f"{name}{key}.", item) for key, item in entries]

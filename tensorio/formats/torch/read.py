@@ -60,6 +60,11 @@ class Checkpoint(Parsed):
             groups[tensor.site.file, tensor.site.stem, tensor.site.identity].append(tensor.name)
         return [names for names in groups.values() if len(names) > 1]
 
+    def valueless(self) -> list[str]:
+        mains = [it.pickles[0] for it in self.layouts.values() if any(name.path == torch.META for name in it.names)]
+        walks = (tree.walk(main.loaded.root, main.program, wanted=calls.is_meta) for main in mains)
+        return [leaf.name for walk in walks for leaf in walk.found]
+
     def renaming_fault(self, new_name: Callable[[str], str]) -> str | None:
         """Renaming gives a tensor another key in its dict. It moves no dict, and no entry that is not a tensor."""
         for name, key, is_tensor in self._entries():

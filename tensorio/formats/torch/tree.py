@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import accumulate, count, repeat
 from typing import NamedTuple, TypeAlias
 
@@ -41,7 +41,9 @@ class TreeWalk(NamedTuple):
     """The identities of the records that are keys of a dict, as parameters are in an optimizer's `state`."""
 
 
-def walk(root: Value, program: pickle.Program, more_room: int = 0) -> TreeWalk:
+def walk(
+    root: Value, program: pickle.Program, more_room: int = 0, wanted: Callable[[Record], bool] = calls.is_tensor
+) -> TreeWalk:
     """Each container is entered once. Meeting it again repeats its names, and meeting it within itself adds none."""
     found: list[Leaf] = []
     shared: set[int] = set()
@@ -58,8 +60,7 @@ def walk(root: Value, program: pickle.Program, more_room: int = 0) -> TreeWalk:
             inner, way = prefix if key is None else f"{prefix}{key}.", (*trail, slot)
             if (room := room - len(inner) - len(way)) < 0:
                 raise _too_many_names()
-            is_tensor = type(value) is Record and calls.is_tensor(value)
-            if is_tensor:
+            if type(value) is Record and wanted(value):
                 found.append(Leaf(inner[:-1] if inner else BARE_NAME, value, way))
                 if value.path not in calls.WITH_ATTRIBUTES:
                     continue

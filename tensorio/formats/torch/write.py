@@ -79,7 +79,7 @@ def write(name: str, changes: Changes, base: Checkpoint | None, options: ShardOp
         tensors = [new if is_castable(old) else old for old, new in zip(changes.tensors, tensors, strict=True)]
         _require_float32_biases(tensors, set(changes.tensors))
     if options.shard_size is not None or (bool(base.index) != hub_index.names_index(name) and name != base.files[0]):
-        _require_only_weights(base)
+        _require_only_weights(base, tensors)
         return _created(name, tensors, {}, options.shard_size)
     files, homes = _edited_files(tensors, base)
     if base.index is None:
@@ -109,9 +109,9 @@ def _require_float32_biases(tensors: list[Tensor], uncast: set[Tensor]) -> None:
         raise _not_rewritable(names, "is the bias of a quantized layer")
 
 
-def _require_only_weights(base: Checkpoint) -> None:
+def _require_only_weights(base: Checkpoint, tensors: list[Tensor]) -> None:
     """Cutting into shards, or joining them, writes flat dicts of plain tensors."""
-    if any(tensor.site.linear for tensor in base.tensors):
+    if any(map(_is_quantized, tensors)):
         raise Error("the scales of quantized tensors would be lost in other shards; pass `dequantize=True`")
     if base.index:
         base.require_flat_shards()

@@ -3,6 +3,7 @@
 import json
 import tracemalloc
 from functools import partial
+from itertools import product
 
 import ml_dtypes
 import numpy as np
@@ -136,6 +137,7 @@ UNKNOWN = {
     "may be MLX": changed("mlx-4", None),
     "no codes": changed("fp8-tensor", None, a__weight=np.ones((24, 40), ml_dtypes.bfloat16)),
     "_pre_quant_scale": changed("fp8-tensor", None, a__input_quantizer___pre_quant_scale=np.ones(40, np.float32)),
+    "'a.tied.weight'": changed("fp8-tensor", None, a__tied__weight=made("fp8-tensor").tensors["a.weight"]),
     "'fp8'": changed("fp8-block", without="a.weight_scale_inv"),
     "not saved": changed(
         "fp8-tensor", {"config_groups": {"group_0": {"weights": {"num_bits": 8, "symmetric": False}}}}
@@ -194,14 +196,87 @@ def test_the_scales_of_torch_are_not_lost_to_another_format(tmp_path):
     with pytest.raises(tensorio.Error, match="would lose its scale"):
         tensorio.convert(path, tmp_path / "out.safetensors")
     tensorio.convert(path, tmp_path / "out.safetensors", exclude="w")
+    tensorio.convert(path, tmp_path / "out.bin.index.json", dequantize=True)
     tensorio.convert(path, tmp_path / "out.safetensors", dequantize=True)
 
 
-def test_check_notes_a_file_that_transformers_prefers_to_the_shards(tmp_path):
-    index = made("nf4").saved(tmp_path, "model.safetensors.index.json")
-    assert not tensorio.check(index).notes
-    made("nf4").saved(tmp_path)
+@pytest.mark.parametrize("scheme", ["fp8-tensor", "fp8-block", "gptq-4", "compressed-zeros", "mxfp4", "nf4", "int8"])
+@pytest.mark.parametrize("suffixes", [(".safetensors", ".safetensors"), (".pt", ".safetensors"), (".pt", ".pt")])
+def test_codes_keep_their_values_through_any_choice_and_renaming(scheme, suffixes, tmp_path):
+    model, done = made(scheme), 0
+    codes = next(iter(model.tensors))
+    nested = model._replace(tensors={f"net.{name}": array for name, array in model.tensors.items()})
+    sources = {None: model.saved(tmp_path, "a" + suffixes[0]), "net": nested.saved(tmp_path, "b" + suffixes[0])}
+    choices = [{key: name} for name in model.tensors | model.weights for key in ("include", "exclude")]
+    choices += [{"rename": {name: "b" + name[1:]}} for name in model.tensors.keys() - NORM]
+    choices += [{"rename": {"a.*": "b.*"}}]
+    for choice, select, dequantize in product(choices, sources, (False, True)):
+        output = tmp_path / f"out{suffixes[1]}"
+        try:
+            tensorio.convert(sources[select], output, select=select, dequantize=dequantize, **choice)
+        except tensorio.Error:
+            continue
+        done += 1
+        if dequantize or any(name[1:] == codes[1:] for name in tensorio.load(output)):
+            for name, array in tensorio.load(output, dequantize=True).items():
+                wanted = model.weights[name if name in NORM else "a" + name[1:]]
+                assert_same({name: array}, {name: wanted})
+    assert done >= len(choices)
+
+
+def test_a_layer_can_be_taken_without_the_activation_scales_of_others(tmp_path):
+    model = made("fp8-tensor")
+    path = model._replace(tensors=model.tensors | {"b" + k[1:]: v for k, v in model.tensors.items()}).saved(tmp_path)
+    for name in "ab":
+        tensorio.convert(path, tmp_path / "out.pt", include=f"{name}.*")
+        assert list(tensorio.load(tmp_path / "out.pt", dequantize=True)) == [f"{name}.weight"]
+
+
+def test_shards_are_not_hidden_behind_a_file_that_transformers_prefers(tmp_path):
+    index, whole = tmp_path / "model.safetensors.index.json", made("nf4").saved(tmp_path)
+    for source, options in (made("int8").saved(tmp_path / "other"), {}), (whole, {"dtype": "float16"}):
+        with pytest.raises(tensorio.Error, match="in place of these shards"):
+            tensorio.convert(source, index, overwrite=True, **options)
+    tensorio.convert(whole, index)  # which has the same values
     assert [note.kind for note in tensorio.check(index).notes] == ["stale-copy"]
+    whole.unlink()
+    assert not tensorio.check(index).notes
+
+
+@pytest.mark.parametrize("scheme", ["fp8-block", "gptq-4", "mlx-4"])
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin.index.json"])
+def test_floats_are_not_put_under_a_config_for_codes(scheme, name, tmp_path):
+    path = made(scheme).saved(tmp_path)
+    with pytest.raises(tensorio.Error, match=r"config\.json"):
+        tensorio.convert(path, tmp_path / name, dequantize=True)
+    with pytest.raises(tensorio.Error, match=r"config\.json"):
+        tensorio.save(tmp_path / name, made(scheme).weights)
+    tensorio.convert(path, tmp_path / name, "bfloat16")
+
+
+def test_comfyui_describes_its_layers_in_the_metadata(tmp_path):
+    def described(**more):
+        text = json.dumps({"format_version": "1.0", "layers": {"a": {"format": "float8_e4m3fn", **more}}})
+        return made("fp8-tensor").saved(tmp_path, metadata={"_quantization_metadata": text, "title": "t"})
+
+    output = tmp_path / "out.safetensors"
+    with tensorio.open(described()) as model:
+        tensorio.convert(model, output, dequantize=True)
+        assert len(model.metadata) == 2
+        for options in {"rename": {"a.*": "b.*"}}, {"select": "a"}:
+            with pytest.raises(tensorio.Error, match="would lose"):
+                tensorio.convert(model, output, **options)
+    with tensorio.open(output) as model:
+        assert model.metadata == {"title": "t"}
+    for options in {"dequantize": True}, {}:
+        with pytest.raises(tensorio.Error, match="comfy_quant"):
+            tensorio.convert(described(convrot=True), tmp_path / "out.pt", **options)
+
+
+def test_advice_for_a_format_without_float8_works(tmp_path):
+    with pytest.raises(tensorio.Error, match=r"npz cannot hold.*`dequantize=True`") as caught:
+        tensorio.convert(made("fp8-tensor").saved(tmp_path), tmp_path / "out.npz")
+    assert "exclude" not in str(caught.value)
 
 
 def test_masks_indices_and_plain_float8_are_no_codes(tmp_path):

@@ -314,3 +314,16 @@ def test_safetensors_made_from_a_checkpoint_say_so_to_transformers(name, tmp_pat
     (path,) = tmp_path.glob("*.safetensors")
     with safetensors.safe_open(path, "numpy") as file:
         assert file.metadata() == {"format": "pt"}
+
+
+def test_a_tensor_on_the_meta_device_is_not_dropped_unasked(tmp_path):
+    net = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2, bias=False, device="meta"))
+    torch.save({"dict": net.state_dict(), "module": net}, path := tmp_path / "m.pt")
+    for branch in "dict", "module":
+        with pytest.raises(tensorio.Error, match=r"meta device.*exclude=\['1.weight'\]"):
+            tensorio.convert(path, tmp_path / "m.safetensors", select=branch)
+        tensorio.convert(path, tmp_path / "m.safetensors", select=branch, exclude="1.weight")
+        tensorio.convert(path, tmp_path / "out.pt", select=branch)
+        assert torch.load(tmp_path / "out.pt").keys() == net.state_dict().keys()
+    with tensorio.open(path) as model, pytest.raises(tensorio.Error, match="meta device"):
+        tensorio.save(tmp_path / "m.npz", model)
