@@ -7,14 +7,8 @@ import numpy as np
 from tensorio.codecs import denormals
 from tensorio.codecs.base import Array, Codec, bytes_of
 from tensorio.codecs.blocks import in_blocks, scratch
-from tensorio.codecs.dtypes import DType
 
 _SINGLE = np.dtype("float32")
-_VALUES: dict[str, DType] = {"float32": _SINGLE, "int32": np.dtype("int32")}
-_CODES: dict[str, tuple[str, DType, tuple[int, int]]] = {
-    "uint8": ("affine uint8", np.dtype("u1"), (1, 1)),
-    "uint16": ("affine uint16", np.dtype("<u2"), (1, 2)),
-}
 
 
 class Affine(Codec):
@@ -23,10 +17,11 @@ class Affine(Codec):
     def __init__(self, stored: str, dtype_name: str, minimum: float, scale: float) -> None:
         self.stored = stored
         self.dtype_name = dtype_name
-        self.dtype = _VALUES[dtype_name]
+        self.name = f"affine {stored}"
         self.minimum = float(minimum)
         self.scale = float(scale)
-        self.name, self._codes, self.unit = _CODES[stored]
+        self._codes = np.dtype(stored)
+        self.unit = 1, self._codes.itemsize
 
     @property
     def step(self) -> float:  # type: ignore[override]

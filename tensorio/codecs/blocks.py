@@ -29,16 +29,11 @@ scratch = _Scratch()
 
 def in_blocks(count: int, kernel: Callable[[slice], object], block: int = BLOCK) -> None:
     """Call `kernel` with slices that cover `range(count)`. Calls may run at the same time."""
-    if 0 < count <= block:
-        kernel(slice(0, count))
-        return
 
     def run(starts: range) -> None:
         for start in starts:
             kernel(slice(start, start + block))
 
     starts = range(0, count, block)
-    if len(starts) < 2 * _RUN:
-        run(starts)
-    else:
-        threads.spread(run, [starts[first : first + _RUN] for first in range(0, len(starts), _RUN)])
+    jobs = [starts[first : first + _RUN] for first in range(0, len(starts), _RUN)]
+    threads.spread(run, jobs, threads.CORES if len(starts) >= 2 * _RUN else 1)

@@ -10,7 +10,6 @@ from tensorio.codecs.base import Array, Codec, bytes_of, plain, storage
 from tensorio.codecs.dtypes import BITS
 from tensorio.schemas import fields, protobuf
 
-_FEW = 64
 _BLOCK = 1 << 16
 
 
@@ -65,14 +64,8 @@ def _encode(numbers: Array) -> bytes:
 
 def decode(raw: memoryview, dtype: np.dtype[np.unsignedinteger]) -> Array:
     """The low bits of each varint, as a new array of an unsigned dtype."""
-    if len(raw) <= _FEW:
-        numbers, position, mask = [], 0, (1 << 8 * dtype.itemsize) - 1
-        while position < len(raw):
-            number, position = protobuf.read_varint(raw, position, len(raw))
-            numbers.append(number & mask)
-        return np.array(numbers, dtype)
     stored = np.frombuffer(raw, np.uint8)
-    blocks, start = [], 0
+    blocks, start = [np.empty(0, dtype)], 0
     while start < len(stored):
         block = stored[start : start + _BLOCK]
         edges = np.flatnonzero(np.concatenate([[True], block < 128]))

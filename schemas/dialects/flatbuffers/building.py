@@ -128,7 +128,7 @@ class FlatBufferBuilder:
             raise Malformed(f"has {-self.head:,} bytes, over the limit of {MAX_SIZE:,} for a FlatBuffer")
         if prefixed:
             self._put(SIZE_PREFIX.pack(following - self.head))
-        return _merged(self._parts[::-1])
+        return Rope(reversed(self._parts))
 
 
 def packed(member: TableField, value: Any) -> bytes:
@@ -137,16 +137,3 @@ def packed(member: TableField, value: Any) -> bytes:
         return member.type.layout.pack(value)
     except (struct.error, OverflowError):
         raise Malformed(f"{member.name} is {value!r}, which is no {member.type.title}") from None
-
-
-def _merged(parts: list[Payload]) -> Rope:
-    """A rope in which each run of small parts is one."""
-    merged: list[Payload] = []
-    run: list[bytes | memoryview] = []
-    for part in parts:
-        if isinstance(part, Rope) or len(part) > _MAX_SLOT:
-            merged += b"".join(run), part
-            run = []
-        else:
-            run.append(part)
-    return Rope([*merged, b"".join(run)])

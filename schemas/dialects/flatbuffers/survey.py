@@ -78,8 +78,7 @@ class Survey:
         self.spans.sort(key=lambda span: span.start)
 
     def _found(self, start: int, size: int, alignment: int, path: Path) -> None:
-        if start + size > self.end:
-            self.end = start + size
+        self.end = max(self.end, start + size)
         if start % alignment:
             self.flaws.append(placed(self._wire.fault(f"is not aligned to {alignment} bytes", start), path))
 
@@ -92,8 +91,7 @@ class Survey:
     def _number(self, type: Scalar, position: int, path: Path, about: _About) -> Any:
         value = self._wire.unpack(type.layout, position)[0]
         self._found(position, type.size, type.size, path)
-        if self._names_bytes:
-            self._name(position, type.size, path, value, about, type)
+        self._name(position, type.size, path, value, about, type)
         return value
 
     def _is_new(self, position: int, kind: object) -> bool:

@@ -6,6 +6,7 @@ import struct
 from functools import lru_cache
 from typing import Any
 
+from ...fields import text_of
 from ...fields.base import Malformed, short
 from ...fields.rope import Data, Rope
 from .declarations import INT32, UINT8, UINT16, UINT32, UINT64, Scalar
@@ -98,14 +99,10 @@ class Wire:
     def follow(self, position: int) -> int:
         """Where the reference at `position` leads."""
         distance: int = self.unpack(REFERENCE, position)[0]
-        if not 0 < distance <= self.size - position - COUNT.size:
-            self._refuse_reference(position, distance)
-        return position + distance
-
-    def _refuse_reference(self, position: int, distance: int) -> None:
         if not 0 < distance <= MAX_SIZE:
             raise self.fault(f"is the reference {distance:,}, outside the limits 1 to {MAX_SIZE:,}", position)
         self.require(position + distance, COUNT.size, position)
+        return position + distance
 
     def slots(self, table: int, width: int) -> tuple[int, ...]:
         """How far from a table's start each member lies, by id, for at least `width` ids. 0 means absent."""
@@ -141,8 +138,7 @@ class Wire:
 
     def count(self, vector: int, item_size: int) -> int:
         count: int = self.unpack(COUNT, vector)[0]
-        if count * item_size > self.size - vector - COUNT.size:
-            self.require(vector + COUNT.size, count * item_size, vector)
+        self.require(vector + COUNT.size, count * item_size, vector)
         return count
 
     def extent(self, vector: int) -> tuple[int, int]:
@@ -155,20 +151,12 @@ class Wire:
         return self.unpack(run_of(item.code, count), vector + COUNT.size)
 
     def string(self, vector: int) -> str:
-        count, start = self.count(vector, 1), vector + COUNT.size
+        count = self.count(vector, 1)
         self._spend(count, vector)
-        buffer, first, last = self._window
-        if not first <= start <= last - count:
-            buffer, first = self._move(start, count)
-        # An invalid byte becomes a lone surrogate, and is written back as it was.
-        return str(buffer[start - first : start - first + count], "utf-8", "surrogateescape")
+        return text_of(self.unpack(run_of("s", count), vector + COUNT.size)[0])
 
     def targets(self, vector: int) -> list[int]:
         """Where the references of a vector lead."""
-        distances, start = self.scalars(UINT32, vector), vector + COUNT.size
-        self.spend_on_tables(len(distances), vector)
-        places = range(start, start + len(distances) * REFERENCE.size, REFERENCE.size)
-        targets = [place + distance for place, distance in zip(places, distances, strict=True)]
-        if targets and (0 in distances or max(targets) > self.size - COUNT.size):
-            return [self.follow(place) for place in places]  # which raises
-        return targets
+        count, start = self.count(vector, REFERENCE.size), vector + COUNT.size
+        self.spend_on_tables(count, vector)
+        return [self.follow(start + index * REFERENCE.size) for index in range(count)]

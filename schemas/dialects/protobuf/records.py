@@ -440,9 +440,6 @@ def _field(member: MessageField, value: Any, depth: int) -> Payload:
     if value is None:
         return b""
     try:
-        if scalar and not member.repeated:
-            body = scalar.encode(value)
-            return _delimited(key, body) if scalar.form == DELIMITED else varint(key) + bytes(body)
         if scalar and member.rule == "packed":
             run = value if isinstance(value, bytes | memoryview | Rope) else b"".join(map(scalar.encode, value))  # type: ignore[arg-type]
             return _delimited(member.run_key, run) if len(run) else b""

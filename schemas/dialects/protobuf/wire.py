@@ -25,7 +25,6 @@ SMALL = 4096
 
 _BUFFERS = {bytes, memoryview}
 _MASK = (1 << 64) - 1
-_ONE_BYTE = [bytes([number]) for number in range(128)]
 
 Extent = tuple[int, int]
 """Where some bytes start and stop."""
@@ -51,8 +50,6 @@ def read_varint(data: bytes | memoryview, start: int, stop: int) -> tuple[int, i
 
 def varint(number: int) -> bytes:
     """The shortest varint for a number. A negative one takes ten bytes."""
-    if 0 <= number < 128:
-        return _ONE_BYTE[number]
     number &= _MASK
     encoded = bytearray()
     while number > 127:

@@ -33,13 +33,10 @@ def graph(parsed: Ncnn) -> Graph:
     """A layer's own blobs are its last operands. The `site` of each operator is the index of its layer."""
     layers, operators = parsed.layers(), []
     edges = facts.edge_names({edge: edge for it in layers for edge in (*it.inputs, *it.outputs)}, parsed.named)
-    kinds: dict[tuple[int, int], OperatorKind] = {}
     for index, (layer, (_, step)) in enumerate(zip(layers, parsed.plan.steps, strict=True)):
-        form = id(step), len(layer.inputs)
-        if form not in kinds:
-            kinds[form] = _kind(layer, step)
+        kind = _kind(layer, step)
         operands, outputs = [*map(edges.get, layer.inputs), *layer.tensors], [edges[it] for it in layer.outputs]
-        others = {"numbers": layer.floats(), "attributes": _attributes(layer), "kind": kinds[form], "site": index}
+        others = {"numbers": layer.floats(), "attributes": _attributes(layer), "kind": kind, "site": index}
         operators.append(Operator.of(layer.name, layer.type, operands, outputs, **others))
     return Graph(operators, parsed.named)
 

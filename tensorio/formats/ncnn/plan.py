@@ -81,9 +81,7 @@ class Plan:
             self.steps.append((name, step))
         self.old_spelling = reader.old_spelling
         self.slots = [slot for _, step in self.steps for slot in step.slots]
-        self.names = [f"{name}.{slot.blob.member}" for name, step in self.steps for slot in step.slots]
-        if len(set(self.names)) < len(self.names):
-            self.names = unique_names(self.names)
+        self.names = unique_names([f"{name}.{slot.blob.member}" for name, step in self.steps for slot in step.slots])
 
     @cached_property
     def layers(self) -> list[Planned]:

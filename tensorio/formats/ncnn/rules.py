@@ -127,14 +127,10 @@ def _shared_edges(layers: Sequence[Layer]) -> Iterator[_Flaw]:
 
 
 def _params(layers: Sequence[Layer], parsed: Ncnn) -> Iterator[_Flaw]:
-    verdicts: dict[tuple[int, int, int], str | None] = {}
     for index, (layer, (_, step)) in enumerate(zip(layers, parsed.plan.steps, strict=True)):
-        if layer.type in ncnn.types.INDEXES and step.layout is ncnn.LAYOUTS.get(layer.type):
-            form = id(step), len(layer.inputs), len(layer.outputs)
-            if form not in verdicts:
-                verdicts[form] = _refusal(layer, is_binary(parsed.container))
-            if cause := verdicts[form]:
-                yield _Flaw(f"ncnn refuses layer {layer.name!r} ({layer.type}): {cause}", ("layers", index, "params"))
+        is_built_in = layer.type in ncnn.types.INDEXES and step.layout is ncnn.LAYOUTS.get(layer.type)
+        if is_built_in and (cause := _refusal(layer, is_binary(parsed.container))):
+            yield _Flaw(f"ncnn refuses layer {layer.name!r} ({layer.type}): {cause}", ("layers", index, "params"))
 
 
 def _refusal(layer: Layer, is_binary: bool) -> str | None:

@@ -26,9 +26,6 @@ _CODECS = {code: codecs.storage(name) for code, (_, name, _) in onnx.DATA_TYPES.
 _SPARSE_PARTS = {"values", "indices"}
 _varints = cache(Varints)
 
-_Form = tuple[int, tuple[int, ...], codecs.Codec | None, int]
-"""A data type, a shape, the codec for raw values (strings have none), and their size in bytes."""
-
 
 class SparseSite(NamedTuple):
     """The `site` of a sparse tensor. That of a dense one is where its message starts."""
@@ -99,7 +96,6 @@ class Lister:
         self._record = record
         self._storage = storage
         self._options = options
-        self._forms: dict[tuple[int, ...], _Form] = {}
         self._fault = partial(_fault, reader.source, record)
         self.linker = Linker(reader, self._fault)
 
@@ -140,19 +136,13 @@ class Lister:
         fits = tensor.storage is not self._storage or tensor.start + tensor.nbytes <= self._storage.size
         return tensor if fits and tensor.nbytes and (found.field == "t" or "name" in found.record) else None
 
-    def _form(self, name: str, key: tuple[int, ...], start: int) -> _Form:
-        """Checks a data type and dimensions. A model has few different ones."""
-        code, shape = key[0], self._shape(name, key[1:], start)
-        if code not in onnx.DATA_TYPES:
-            raise self._fault(name, f"has the unknown data type {code}", start)
-        codec = _CODECS.get(code)
-        self._forms[key] = form = code, shape, codec, codec.size(prod(shape)) if codec else 0
-        return form
-
     def _dense(self, found: protobuf.Occurrence) -> Tensor:
         record, name, start = found.record, _name(found), found.start
-        key = (record.data_type, *record.dims)
-        code, shape, codec, size = self._forms.get(key) or self._form(name, key, start)
+        code, shape = record.data_type, self._shape(name, tuple(record.dims), start)
+        if code not in onnx.DATA_TYPES:
+            raise self._fault(name, f"has the unknown data type {code}", start)
+        codec = _CODECS.get(code)  # strings have none
+        size = codec.size(prod(shape)) if codec else 0
         if "segment" in record and (record.segment.begin, record.segment.end) != (0, prod(shape)):
             raise self._fault(name, "is a segment of a tensor, which is not supported", start)
         if "data_location" in record and record.data_location == onnx.EXTERNAL:
@@ -165,15 +155,15 @@ class Lister:
             if last - first != size and (self._reader.strict or last - first < size):
                 raise self._wrong_size(name, shape, code, last - first, start)
             return Tensor(name, shape, codec, self._storage, first, size, start)
-        return self._typed(name, record, self._forms[key], start)
+        return self._typed(name, record, shape, size, start)
 
-    def _typed(self, name: str, record: protobuf.Record, form: _Form, start: int) -> Tensor:
+    def _typed(self, name: str, record: protobuf.Record, shape: tuple[int, ...], raw_size: int, start: int) -> Tensor:
         """A tensor whose values are in the repeated field for its type, in any number of runs."""
-        code, shape, codec, least = form
+        code, codec = record.data_type, _CODECS.get(record.data_type)
         _, dtype_name, field = onnx.DATA_TYPES[code]
         runs = protobuf.located(record, field)
-        lengths, most = [last - first for first, last in runs], least
-        size = sum(lengths)
+        lengths = [last - first for first, last in runs]
+        size, least, most = sum(lengths), raw_size, raw_size
         if not codec:
             if len(runs) != prod(shape):
                 raise self._fault(name, f"has {len(runs):,} strings, which is not the shape {list(shape)}", start)

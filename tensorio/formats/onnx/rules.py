@@ -210,16 +210,14 @@ class _Checker:
             self.foreign[node.op] = None
 
     def _dependencies(self) -> dict[int, set[int]]:
-        """For each node, those that must run before it. Empty if the file's order shows that there is no cycle."""
+        """For each node, those that must run before it."""
         edges: dict[int, set[int]] = {}
-        is_sorted = True
         for node in self._scopes.nodes:
             for value in node.inputs:
                 if value and value.producer is not None:
                     consumer = self._scopes.enclosing(node, value.scope).number
                     edges.setdefault(consumer, set()).add(value.producer)
-                    is_sorted = is_sorted and value.producer < consumer
-        return {} if is_sorted else edges
+        return edges
 
     def external_faults(self) -> Iterator[Finding]:
         links = self._parsed.links
