@@ -6,9 +6,23 @@ Each is a `Dialect`, which is all that the compiler, the fuzzer, the docs and `e
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from ..fields import Field, Table
+
+
+class Declared:
+    """A member that is declared as in a schema: `"name" / member * "doc"`."""
+
+    name = doc = ""
+
+    def __rtruediv__(self, name: str) -> Self:
+        self.name = name
+        return self
+
+    def __mul__(self, doc: str) -> Self:
+        self.doc = doc
+        return self
 
 
 class Member(NamedTuple):
@@ -34,7 +48,7 @@ class RecordType(NamedTuple):
 class Dialect(Field):
     """A field whose inside is declared as record types.
 
-    Besides `record_types`, it gives `read`, `write`, `draw` and `spans` as any `Field`, all from those declarations.
+    Besides `record_types`, it gives `read`, `write`, `draw` and `outline` as any `Field`, all from those declarations.
     `draw` makes each member's value through `Draw.member`, so that overrides reach it.
     """
 

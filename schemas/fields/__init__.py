@@ -38,7 +38,7 @@ from .control import (
 from .expressions import PARTIAL, STRICT, Calculated, Call, option, product
 from .linked import Block, BlockItem, BlockNumber, Checksum, Linked, Seal, linking, note_seal, renewed, seals_in
 from .rope import Data, Deferred, Payload, Region, Rope, gathered, joined, patched, window_of
-from .streams import Cursor, Sink, put
+from .streams import Continuation, Cursor, Sink, put
 from .text import Decimal, Token, Word, text_of, utf8
 
 __all__ = [
@@ -56,6 +56,7 @@ __all__ = [
     "Calculated",
     "Call",
     "Checksum",
+    "Continuation",
     "Counted",
     "Cursor",
     "Data",

@@ -199,8 +199,11 @@ class Field(Schema):
             return read_widening(self.read, data, start, *args)
         return self.read(data, start, *args)  # type: ignore[arg-type]
 
-    def spans_from(self, data: Data, start: int, stop: int, /, *args: Any) -> Iterable[Span]:
-        """`spans`, for data of any kind, of a field that came as far as `stop`."""
+    def outline(self, data: Data, start: int, stop: int, detail: Detail, /, *args: Any) -> Iterable[Span]:
+        """`spans`, for data of any kind, of a field that came as far as `stop`.
+
+        A field that can hold long lists gives this in place of `spans`, to pass quickly over unwanted items.
+        """
         if not isinstance(data, Rope) or self.takes_rope:
             yield from self.spans(data, start, *args)  # type: ignore[arg-type]
             return
@@ -208,10 +211,6 @@ class Field(Schema):
         for span in self.spans(buffer, start - first, *args):
             covers = span.covers and (span.covers[0] + first, span.covers[1] + first)
             yield span._replace(start=span.start + first, stop=span.stop + first, covers=covers)
-
-    def outline(self, data: Data, start: int, stop: int, detail: Detail, /, *args: Any) -> Iterable[Span]:
-        """As `spans_from`. A field that can hold long lists overrides it, to pass quickly over unwanted items."""
-        return self.spans_from(data, start, stop, *args)
 
     def arguments(self, context: Context) -> list[Any]:
         return [arg(context) if callable(arg) else arg for arg in self.args]

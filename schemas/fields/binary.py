@@ -72,18 +72,17 @@ class View(Field):
 
 
 class Filler(View):
-    """`size` bytes that mean nothing and are kept. If none are given, or the size has changed, `pattern` is used."""
+    """`size` bytes that mean nothing and are kept. If none are given, or the size has changed, they are zeros."""
 
     mark = ""
 
-    def __init__(self, size: Any, pattern: bytes = b"\0") -> None:
+    def __init__(self, size: Any) -> None:
         super().__init__(size)
-        self.pattern = pattern
         self.flagbuildnone = True
 
     def write(self, value: Any, /, *args: Any) -> Payload:
         size: int = args[0]
-        return _payload(value) if value is not None and len(value) == size else (self.pattern * size)[:size]
+        return _payload(value) if value is not None and len(value) == size else bytes(max(size, 0))
 
     def draw(self, draw: Draw, /, *args: Any) -> object:
         return draw.binary(args[0]) if draw.unusual else self.write(None, *args)
@@ -191,9 +190,6 @@ class Strings(Field):
     def describe(self) -> str:
         order = "big" if self.prefix.format[0] == ">" else "little"
         return f"{{0}} strings, each a uint{8 * self.prefix.size} ({order}-endian) byte count and then the bytes"
-
-    def spans(self, data: memoryview, start: int, /, *args: Any) -> Iterable[Span]:
-        return self.outline(data, start, start, Detail(), *args)
 
     def outline(self, data: Data, start: int, stop: int, detail: Detail, /, *args: Any) -> Iterator[Span]:
         """A span for each string with its length. A string that is cut off is a payload."""

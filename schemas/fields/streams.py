@@ -36,25 +36,32 @@ class Cursor:
         return self.position
 
 
-class Sink(io.BytesIO):
+class Continuation(io.BytesIO):
+    """Collects the bytes that will follow `start` others, so that `Tell` gives their true places."""
+
+    def __init__(self, start: int = 0) -> None:
+        super().__init__()
+        self._start = start
+
+    def tell(self) -> int:
+        return self._start + super().tell()
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return self._start + super().seek(offset - self._start if whence == io.SEEK_SET else offset, whence)
+
+
+class Sink(Continuation):
     """An output stream that keeps large payloads by reference instead of copying them."""
 
     def __init__(self) -> None:
         super().__init__()
         self._parts: list[Payload] = []
-        self._settled = 0
 
     def refer(self, payload: Payload) -> None:
         self._parts += self.getvalue(), payload
-        self._settled = self.tell() + len(payload)
-        super().seek(0)
+        self._start = self.tell() + len(payload)
+        self.seek(self._start)
         self.truncate()
-
-    def tell(self) -> int:
-        return self._settled + super().tell()
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        return self._settled + super().seek(offset - self._settled if whence == io.SEEK_SET else offset, whence)
 
     def rope(self) -> Rope:
         return Rope([*self._parts, self.getvalue()])

@@ -97,8 +97,10 @@ class Decimal(Token):
 
     decode = staticmethod(_integer)
 
-    def __init__(self, pattern: bytes = rb"[0-9]{1,20}", text: str = "a decimal integer") -> None:
-        super().__init__(pattern, text, range(10))
+    def __init__(
+        self, pattern: bytes = rb"[0-9]{1,20}", text: str = "a decimal integer", examples: Sequence[int] = range(10)
+    ) -> None:
+        super().__init__(pattern, text, examples)
 
     def encode(self, value: Any) -> bytes:
         return value.spelling if isinstance(value, _Spelled) else b"%d" % value.__index__()

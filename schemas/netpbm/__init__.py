@@ -35,6 +35,7 @@ Rows run from top to bottom, and the samples of a pixel lie together. A sample i
 The pbm, pgm, ppm, pam and pfm manual pages of Netpbm, <https://netpbm.sourceforge.net/doc/>.
 """
 
+import math
 from typing import Any
 
 from construct import If, IfThenElse, Struct, Switch, Tell, len_, this
@@ -56,7 +57,7 @@ def shape_of(magic: str, header: Any) -> tuple[int, ...]:
 
 
 def sample_count(magic: str, header: Any) -> int:
-    return int(header["height"] * header["width"] * (3 if magic in COLOUR else header.get("depth", 1)))
+    return math.prod(shape_of(magic, header))
 
 
 def raster_size(magic: str, header: Any) -> int | None:
@@ -78,9 +79,7 @@ def _gap(default: bytes) -> Token:
 
 
 def _positive(most: int, examples: Any) -> Bounded:
-    number = Decimal()
-    number.examples = examples
-    return Bounded(number, 1, most)
+    return Bounded(Decimal(examples=examples), 1, most)
 
 
 _Dimension = Marked("dimension", _positive(MAX_DIMENSION, [1, 2, 3, 5, 8, 9]))

@@ -67,9 +67,6 @@ class Delimiter(Token):
             return bytes(value)
         return super().write(value)
 
-    def describe(self) -> str:
-        return self.text
-
 
 def _ends_image(data: memoryview, position: int) -> bool:
     return position == len(data) or re.match(MAGIC + rb"[\s#]", bytes(data[position : position + 3])) is not None

@@ -204,9 +204,6 @@ class Opcodes(Field):
     def describe(self) -> str:
         return "a pickle: opcodes, each with its argument, up to `STOP`"
 
-    def spans(self, data: memoryview, start: int, /, *args: Any) -> Iterable[Span]:
-        return self.outline(data, start, len(data), Detail())
-
     def outline(self, data: Data, start: int, stop: int, detail: Detail, /, *args: Any) -> Iterator[Span]:
         program, failure = Program(), None
         # Scanning is the cost. Where no later byte is wanted, it ends about where the wanted opcodes do.

@@ -105,7 +105,7 @@ class Compiled(walk.Transparent):
 
     def _build(self, obj: Any, stream: IO[bytes], context: Context, path: str) -> Any:
         if type(stream) is io.BytesIO and not self._seeks:
-            output, build = _Continuation(stream.tell()), self._field_builder.function
+            output, build = fields.Continuation(stream.tell()), self._field_builder.function
             with suppress(Exception, HandOver):
                 result = build(obj, output, context)
                 stream.write(output.getvalue())
@@ -196,7 +196,7 @@ class Compiled(walk.Transparent):
 
         if not (self._own_build or self._seeks):
             start = stream.tell() if hasattr(stream, "seekable") and stream.seekable() else 0
-            stream.write(self._built(partial(_Continuation, start), value, params).getvalue())
+            stream.write(self._built(partial(fields.Continuation, start), value, params).getvalue())
             return
         try:
             self.schema.build_stream(value, stream, **params)
@@ -264,20 +264,6 @@ class _StreamWindows:
 
     def prefetch(self, ranges: Iterable[tuple[int, int]]) -> None:
         """A stream is read when its bytes are needed, since it has only one position."""
-
-
-class _Continuation(io.BytesIO):
-    """Collects the bytes that will follow `start` others, so that `Tell` gives their true places."""
-
-    def __init__(self, start: int) -> None:
-        super().__init__()
-        self._start = start
-
-    def tell(self) -> int:
-        return self._start + super().tell()
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        return self._start + super().seek(offset - self._start if whence == io.SEEK_SET else offset, whence)
 
 
 def _by_interpreter(parse: Callable[[], object]) -> object:

@@ -288,16 +288,12 @@ class Stream(File):
                 cause = "was closed before its values were read; keep it open, or pass `in_memory=True`"
                 raise FormatError(cause, self.label, kind="unreadable")
             stream.seek(self._origin + start)
-            while rest and (count := self._read_some(rest)):
-                rest = rest[count:]
+            while rest and (chunk := stream.read(min(len(rest), 1 << 22))):
+                rest[: len(chunk)] = chunk
+                rest = rest[len(chunk) :]
             stream.seek(0, 2)
             if rest or stream.tell() != self._origin + self.size:
                 raise self.changed()
-
-    def _read_some(self, memory: memoryview) -> int:
-        chunk = self._stream.read(min(len(memory), 1 << 22))
-        memory[: len(chunk)] = chunk
-        return len(chunk)
 
 
 def whole(file: File) -> Bytes:

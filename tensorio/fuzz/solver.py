@@ -140,7 +140,7 @@ class Solver:
             self._trials = _TRIALS
             viable = list(islice(self._viable(pending, test, hints), few))
             if not viable and self._trials <= 0:  # the first candidates, which may be hopeless, used up all trials
-                viable = list(islice(self._briefly_viable(pending, test, hints), few))
+                viable = list(islice(self._viable(pending, test, hints, briefly=True), few))
             pending.value = _OPEN
             if not viable:
                 return False
@@ -155,10 +155,10 @@ class Solver:
         outcome = self._try(test)
         return outcome if isinstance(outcome, Pending) else None
 
-    def possible(self, test: Callable[[], object], hints: Iterable[int] = ()) -> bool:
+    def possible(self, test: Callable[[], object]) -> bool:
         """Whether `satisfy` would succeed. Chooses nothing."""
         self._trials = _TRIALS
-        return self._search(self._try(test), test, hints)
+        return self._search(self._try(test), test, ())
 
     def _search(self, outcome: Pending | bool, test: Callable[[], object], hints: Iterable[int]) -> bool:
         if isinstance(outcome, bool):
@@ -168,23 +168,14 @@ class Solver:
         return found
 
     def _viable(
-        self, pending: Pending, test: Callable[[], object], hints: Iterable[int]
+        self, pending: Pending, test: Callable[[], object], hints: Iterable[int], briefly: bool = False
     ) -> Iterator[tuple[object, bool]]:
         """Each candidate with which `test` can hold, and whether it holds without another choice."""
         for candidate in pending.options(hints):
-            if self._trials <= 0:
+            if self._trials <= 0 and not briefly:
                 return
-            self._trials -= 1
+            self._trials = _BRIEF_TRIALS if briefly else self._trials - 1
             pending.value = candidate
-            if self._search(outcome := self._try(test), test, hints):
-                yield candidate, outcome is True
-
-    def _briefly_viable(
-        self, pending: Pending, test: Callable[[], object], hints: Iterable[int]
-    ) -> Iterator[tuple[object, bool]]:
-        """As `_viable`, with only a few trials for each candidate."""
-        for candidate in pending.options(hints):
-            pending.value, self._trials = candidate, _BRIEF_TRIALS
             if self._search(outcome := self._try(test), test, hints):
                 yield candidate, outcome is True
 

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
 from construct import Construct, ConstructError
 
 from tensorio.adapter import checksums, registry
@@ -229,21 +228,7 @@ def names_a_path(text: str) -> bool:
     return os.path.exists(text) or "/" in text or "\\" in text or ("." in text and ":" not in text)
 
 
-class _RopeFile(ranges.File):
-    """A large file, damaged or not, whose bytes stay where they are."""
-
-    def __init__(self, name: str, rope: fields.Rope) -> None:
-        super().__init__(name, len(rope))
-        self._rope = rope
-
-    def fill(self, start: int, memory: ranges.Bytes) -> None:
-        memory[:] = np.frombuffer(fields.joined(self._rope[start : start + len(memory)]), np.uint8)
-
-
 def _source_of(files: Files) -> Source:
-    def opened(name: str, data: fields.Payload) -> object:
-        if isinstance(data, fields.Rope):
-            return _RopeFile(name, data) if len(data) >= ranges.SMALL_FILE else bytes(data)
-        return data
-
-    return Source({name: opened(name, data) for name, data in files.items()})
+    return Source(
+        {name: ranges.Composed(name, it) if isinstance(it, fields.Rope) else it for name, it in files.items()}
+    )

@@ -5,7 +5,9 @@ from __future__ import annotations
 import struct
 from collections.abc import Mapping, MutableMapping
 from functools import cache
-from typing import Any, Self, TypeAlias
+from typing import Any, TypeAlias
+
+from .. import Declared
 
 
 class Scalar:
@@ -72,24 +74,14 @@ class Union:
         return next(number for number, other in self.tables.items() if other is table)
 
 
-class TableField:
+class TableField(Declared):
     """A field of a table. `mark` is as in `Span`."""
-
-    name = doc = ""
 
     def __init__(self, id: int, type: Type, default: float, mark: str) -> None:
         self.id = id
         self.type = type
         self.default = default
         self.mark = mark
-
-    def __rtruediv__(self, name: str) -> Self:
-        self.name = name
-        return self
-
-    def __mul__(self, doc: str) -> Self:
-        self.doc = doc
-        return self
 
     @property
     def selector(self) -> str:

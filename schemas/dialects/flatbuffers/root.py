@@ -95,9 +95,6 @@ class Root(Dialect):
         flatbuffer = f"a FlatBuffer with the root table `{self.table.title}`{identifier}"
         return f"an int32 size, then {flatbuffer}" if self.prefixed else f"{flatbuffer}, to the end"
 
-    def spans(self, data: Data, start: int, /, *args: Any) -> Iterator[Span]:
-        return self.outline(data, start, len(data), Detail())
-
     def outline(self, data: Data, start: int, stop: int, detail: Detail, /, *args: Any) -> Iterator[Span]:
         wire, first = Wire(data[start:], start), start + self._reference
         if self.prefixed:

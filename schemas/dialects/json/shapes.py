@@ -103,14 +103,15 @@ class Text(Shape):
 
 
 class Natural(Shape):
-    """An integer from 0 to `most`. `mark` is as `Span.mark`."""
+    """A non-negative int64. `mark` is as `Span.mark`."""
 
     types = frozenset({int})
 
-    def __init__(self, mark: str = "", most: int = 2**63 - 1) -> None:
+    text = "a non-negative integer"
+    most = 2**63 - 1
+
+    def __init__(self, mark: str = "") -> None:
         self.mark = mark
-        self.most = most
-        self.text = "a non-negative integer"
 
     def _accepts(self, values: list[Any]) -> bool:
         # With none negative, a small sum settles it at a third of the cost of `max`.

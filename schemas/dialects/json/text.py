@@ -154,9 +154,6 @@ class Json(Dialect):
     def limits(self) -> Iterable[Limit]:
         return [Limit(MAX_JSON_BYTES, "The longest JSON text.")]
 
-    def spans(self, data: memoryview, start: int, /, *args: Any) -> Iterable[Span]:
-        return self.outline(data, start, len(data), Detail())
-
     def outline(self, data: Data, start: int, stop: int, detail: Detail, /, *args: Any) -> Iterable[Span]:
         raw, detail = bytes(data[start:]), detail._replace(offset=detail.offset - start)
         if not _is_utf8(raw):

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import Self
 
-from .. import Member
+from .. import Declared, Member
 from .wire import DELIMITED, LONG, SCALARS, VARINT
 
 
-class MessageField:
+class MessageField(Declared):
     """A field of a message. `type` names a scalar type or a message of the same package."""
 
-    name = doc = ""
     package: Mapping[str, MessageType]
 
     def __init__(self, type: str, number: int, rule: str, mark: str) -> None:
@@ -27,14 +25,6 @@ class MessageField:
         self.key = number << 3 | (self.scalar.form if self.scalar else DELIMITED)
         self.run_key = number << 3 | DELIMITED if self.repeated else self.key
         """The key of a packed run, which any repeated number may come in."""
-
-    def __rtruediv__(self, name: str) -> Self:
-        self.name = name
-        return self
-
-    def __mul__(self, doc: str) -> Self:
-        self.doc = doc
-        return self
 
     @cached_property
     def message(self) -> MessageType:

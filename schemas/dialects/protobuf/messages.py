@@ -69,9 +69,6 @@ class Message(MessageType, Dialect):
     def describe(self) -> str:
         return f"the protobuf message `{self.title}`, to the end"
 
-    def spans(self, data: Data, start: int, /, *args: Any) -> Iterable[Span]:
-        return self.outline(data, start, len(data), Detail())
-
     def outline(self, data: Data, start: int, stop: int, detail: Detail, /, *args: Any) -> Iterable[Span]:
         return _Spans(Origin(self, data, start), detail).of(self, start, len(data))
 

@@ -193,8 +193,10 @@ def _noted(root: TraceNode, prefix: str, meanings: Meanings) -> Iterator[tuple[i
                     break
         if node.inner and isinstance(node.inner.field, dialects.Dialect):
             meanings.in_dialect[path] = node.inner.field
-        if node.inner and type(node.inner.field).spans is not fields.Field.spans:
-            yield node.inner.start, node
+        if node.inner:
+            kind = type(node.inner.field)
+            if kind.spans is not fields.Field.spans or kind.outline is not fields.Field.outline:
+                yield node.inner.start, node
 
 
 class _Window:

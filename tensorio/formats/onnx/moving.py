@@ -258,8 +258,7 @@ def _raw(tensor: Tensor) -> fields.Payload:
 
 def _clear(record: protobuf.Record, *names: str) -> None:
     for name in names:
-        if name in record:
-            del record[name]
+        del record[name]
 
 
 def _restate(slot: _Outgoing) -> None:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import re
 
-from tensorio.adapter.format import Files, GraphFormat, needs_graph
+from tensorio.adapter.format import GraphFormat
 from tensorio.adapter.options import CastOptions
-from tensorio.adapter.parsed import Changes
 from tensorio.adapter.registry import register
 from tensorio.codecs import DType
 from tensorio.files.source import Source
@@ -34,6 +33,7 @@ class SentisFormat(GraphFormat[Sentis]):
     verify = staticmethod(rules.findings)
     repair = staticmethod(repair.repaired)
     castable = staticmethod(precision.castable)
+    write = staticmethod(write.write)
     example = staticmethod(example.example)
 
     def recognises(self, head: bytes, names: Source) -> bool:
@@ -42,8 +42,3 @@ class SentisFormat(GraphFormat[Sentis]):
     def store(self, tensor: Tensor, old: Tensor | None, dtype: DType | None) -> Tensor:
         assert old is not None
         return write.stored(tensor, old)
-
-    def write(self, name: str, changes: Changes, base: Sentis | None, options: CastOptions) -> Files:
-        if base is None:
-            raise needs_graph(self.name)
-        return write.write(name, changes, base, options)

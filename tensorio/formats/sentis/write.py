@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorio import codecs
 from tensorio.adapter import placing
-from tensorio.adapter.format import Files, build
+from tensorio.adapter.format import Files, build, needs_graph
 from tensorio.adapter.options import CastOptions
 from tensorio.adapter.parsed import Changes
 from tensorio.codecs import Array
@@ -49,7 +49,9 @@ def _requantized(values: Array, old: Tensor) -> tuple[Array, ValueId]:
     return np.clip(codes, 0, _LAST_CODE).astype(old.dtype), site
 
 
-def write(name: str, changes: Changes, base: Sentis, options: CastOptions) -> Files:
+def write(name: str, changes: Changes, base: Sentis | None, options: CastOptions) -> Files:
+    if base is None:
+        raise needs_graph("sentis")
     if changes.restructured:
         raise Error("sentis models cannot be saved with tensors added, removed, resized or of another type")
     cast = float_casts(changes.tensors, options, "sentis", lambda dtype: precision.castable(base, dtype))

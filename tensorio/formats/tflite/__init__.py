@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from tensorio.adapter.format import Files, GraphFormat, needs_graph
+from tensorio.adapter.format import GraphFormat
 from tensorio.adapter.graph import Graph
-from tensorio.adapter.parsed import Changes
 from tensorio.adapter.registry import register
 from tensorio.codecs import DType
 from tensorio.files.source import Source
@@ -46,6 +45,7 @@ class TFLiteFormat(GraphFormat[TFLite]):
     verify = staticmethod(rules.findings)
     repair = staticmethod(repair.repaired)
     castable = staticmethod(precision.castable)
+    write = staticmethod(write.write)
     example = staticmethod(example.example)
 
     def recognises(self, head: bytes, names: Source) -> bool:
@@ -62,8 +62,3 @@ class TFLiteFormat(GraphFormat[TFLite]):
     def store(self, tensor: Tensor, old: Tensor | None, dtype: DType | None) -> Tensor:
         assert old is not None
         return scales.stored(tensor, old)
-
-    def write(self, name: str, changes: Changes, base: TFLite | None, options: options.WriteOptions) -> Files:
-        if base is None:
-            raise needs_graph(self.name)
-        return write.write(name, changes, base, options)

@@ -38,7 +38,7 @@ def _described(part: Part) -> dict[str, Any]:
             "subgraphs": len(root["subgraphs"]),
             "inputs": [_port(main, "inputs", index) for index in main["inputs"]],
             "outputs": [_port(main, "outputs", index) for index in main["outputs"]],
-            "signatures": {table["signature_key"]: _signature(part, table) for table in root["signature_defs"]},
+            "signatures": {table["signature_key"]: _signature(table) for table in root["signature_defs"]},
             "operators": dict(sorted(Counter(type for type, _ in graph.types_in(part)).items())),
             "operator_versions": tuple(
                 sorted({f"{graph.type_of(code)} v{code['version']}" for code in root["operator_codes"]})
@@ -62,7 +62,7 @@ def _port(subgraph: flatbuffers.Record, member: str, index: int) -> dict[str, An
     return port
 
 
-def _signature(part: Part, table: flatbuffers.Record) -> dict[str, Any]:
+def _signature(table: flatbuffers.Record) -> dict[str, Any]:
     """Its subgraph, and the index of the tensor for each of its names."""
     ports = {side: {port["name"]: port["tensor_index"] for port in table[side]} for side in ("inputs", "outputs")}
     return {"subgraph": table["subgraph_index"], **ports}

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from tensorio import codecs
 from tensorio.adapter import placing
-from tensorio.adapter.format import Files, build
+from tensorio.adapter.format import Files, build, needs_graph
 from tensorio.adapter.parsed import Changes
 from tensorio.codecs import zipped
 from tensorio.errors import Error
@@ -25,10 +25,12 @@ from tensorio.tensor import Tensor
 _STYLE = archives.Style(alignment=16)
 
 
-def write(name: str, changes: Changes, base: TFLite, options: WriteOptions) -> Files:
+def write(name: str, changes: Changes, base: TFLite | None, options: WriteOptions) -> Files:
+    if base is None:
+        raise needs_graph("tflite")
     if changes.restructured:
         raise Error("tflite models cannot be saved with tensors added, removed, resized or of another type")
-    _refuse_stale_codes(changes, base)
+    _refuse_stale_codes(changes)
     retyped = precision.planned(base, changes.tensors, options)
     edits: dict[Part, list[tuple[Tensor, Tensor]]] = defaultdict(list)
     external = []
@@ -88,7 +90,7 @@ def _repacked(bundle: TaskBundle, member: Archived, data: fields.Payload) -> zip
     return zipped.pack([(data, False)])[0]
 
 
-def _refuse_stale_codes(changes: Changes, base: TFLite) -> None:
+def _refuse_stale_codes(changes: Changes) -> None:
     edited = {old.site[:3]: old.name for old, _ in changes.edits}
     for old, new in changes.edits:
         scheme = scales.scheme_of(old) if new.site and new.site.scaled else None

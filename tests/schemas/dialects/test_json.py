@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tensorio.schemas.dialects.json import text as json_text
 from tensorio.schemas.dialects.json.shapes import ANYTHING, Items, Natural, Number, Object
 from tensorio.schemas.dialects.json.text import Document, Json
-from tensorio.schemas.fields import Malformed
+from tensorio.schemas.fields import Detail, Malformed
 
 import tensorio
 
@@ -114,7 +114,7 @@ def test_the_size_limit(monkeypatch):
 def spans_before_the_fault(data):
     found = []
     with pytest.raises(Malformed):
-        for span in Json(Object("Sizes", "sizes" / Items(Natural()))).spans(memoryview(data), 0):
+        for span in Json(Object("Sizes", "sizes" / Items(Natural()))).outline(memoryview(data), 0, len(data), Detail()):
             found.append((span.path, data[span.start : span.stop]))
     return [pair for pair in found if not pair[0].endswith("(key)")]
 

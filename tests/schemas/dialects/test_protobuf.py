@@ -93,7 +93,7 @@ def test_bad_framing_is_refused_as_by_the_reference(data):
 def test_spans_of_damaged_bytes_reach_the_fault():
     spans = []
     with pytest.raises(fields.Malformed):
-        spans.extend(Tree.spans(memoryview(unhex("08 01  32 09 08 02 12 05 61")), 0))
+        spans.extend(Tree.outline(memoryview(unhex("08 01  32 09 08 02 12 05 61")), 0, 9, fields.Detail()))
     assert [(span.start, span.path) for span in spans][2:] == [
         (2, ".children[0].tag"),
         (3, ".children[0].length"),
