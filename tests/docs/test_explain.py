@@ -120,7 +120,7 @@ def test_a_checkpoint_is_named_down_to_its_opcodes_and_shared_bytes_go_to_one_te
 
 
 def test_a_model_is_read_once(monkeypatch):
-    format, calls = type(registry.get("barracuda")), []
+    format, calls = registry.get("barracuda"), []
     read = format.read
     monkeypatch.setattr(format, "read", lambda *args: calls.append(args) or read(*args))
     spans = docs.explain(TINY)
