@@ -7,7 +7,7 @@ from itertools import islice
 from types import MappingProxyType
 from typing import Any, Self, TypeAlias
 
-from tensorio.adapter import registry
+from tensorio.adapter import checksums, read_back, registry
 from tensorio.adapter.binding import Binding, entry_name
 from tensorio.adapter.format import Files, parse
 from tensorio.adapter.parsed import Parsed
@@ -39,7 +39,7 @@ class Model(MutableMapping[str, Array]):
         self._binding: Binding | None = binding
         self.is_edited = False
         """Whether a tensor has been assigned or removed."""
-        self._has_roles = False
+        self._has_roles = self._is_verified = False
         self._metadata: dict[str, Any] | None = None
         """Kept here too, so that it outlasts `close`."""
 
@@ -59,11 +59,14 @@ class Model(MutableMapping[str, Array]):
     @property
     def container(self) -> Any:
         """What `schema` parsed. Changes to it are saved."""
-        return self._binding and self._binding.parsed.container
+        if self._binding is None:
+            return None
+        self._binding.parsed.is_lent = True
+        return self._binding.parsed.container
 
     @container.setter
     def container(self, value: Any) -> None:
-        self.binding.parsed.container = value
+        self.binding.parsed.container, self.binding.parsed.is_lent = value, True
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -86,6 +89,9 @@ class Model(MutableMapping[str, Array]):
         return MappingProxyType(named)
 
     def __getitem__(self, name: str) -> Array:
+        if not self._is_verified:
+            checksums.verify(self.binding.parsed.reader)
+            self._is_verified = True
         return self.current()[name].view()
 
     def __iter__(self) -> Iterator[str]:
@@ -169,7 +175,7 @@ class Model(MutableMapping[str, Array]):
         if not (address and (self.header_only or binding.is_as_read())):
             headers = source.files.items() if self.header_only else ()
             files = {name: bytes(file.data) for name, file in headers} or self.to_bytes()
-        options = binding.parsed.reopening(dict(binding.options), files)
+        options = binding.parsed.reopening(dict(binding.parsed.options), files)
         place = (address, source.root, source.access) if files is None else (files, None, Access())
         versions = source.versions() if files is None else {}
         return _reopened, (binding.format, place, self.strict, self.header_only, options, versions)
@@ -211,7 +217,7 @@ def model_of(
         raise
     if len(source.stamps) > 1:
         source.require_one_version()
-    model: Model = (format.model or Model)(Binding(format, parsed, options or {}))
+    model: Model = (format.model or Model)(Binding(parsed))
     return model
 
 
@@ -223,12 +229,10 @@ def model_in_memory(format: str, files: Files, **options: Any) -> Model:
 
 def reread(origin: Binding | AnyFormat, files: Files) -> Model:
     """The model of files that have been laid out but not written. `origin` is the model that they are of, if any."""
-    composed = {name: Composed(name, payload) for name, payload in files.items()}
     if not isinstance(origin, Binding):
-        return model_of(origin, Source(composed))
-    source = Source(composed)
-    source.original = origin.source
-    return model_of(origin.format, source, options=origin.parsed.reopening(dict(origin.options), composed))
+        return model_of(origin, Source({name: Composed(name, payload) for name, payload in files.items()}))
+    model: Model = (origin.format.model or Model)(Binding(read_back.reparsed(origin.parsed, files)))
+    return model
 
 
 def write_model(

@@ -291,6 +291,8 @@ def end_of(tensor: Tensor) -> int:
 
 def as_array(name: str, values: Any, dtype: Any = None) -> Array:
     """`values` as an array, with no copy if they are one."""
+    if isinstance(values, Tensor):
+        raise Error(f"{name!r} is the description of a tensor; give the model itself, or its arrays")
     torch = sys.modules.get("torch")  # whoever has a torch tensor has imported it
     try:
         if torch is not None and isinstance(values, torch.Tensor):

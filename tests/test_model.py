@@ -276,3 +276,25 @@ def test_assigned_strings_keep_their_last_bytes_and_a_source_may_hold_text():
     model = tensorio.open({"model.json": manifest, "w": bytes(8)})
     model["s"] = [b"x\0", "é"]
     assert model.to_bytes()["w"] == b"\2\0\0\0x\0\2\0\0\0\xc3\xa9"
+
+
+@pytest.mark.parametrize("suffix", ["safetensors", "npy"])
+def test_no_job_uses_values_that_were_replaced_through_the_container(suffix, tmp_path):
+    tensorio.save(path := tmp_path / f"m.{suffix}", {"array": np.float32([1, 2])})
+    with tensorio.open(path) as model:
+        model.container["data"] = np.float32([3, 4]).tobytes()
+        assert tensorio.load(model.to_bytes())["array"].tolist() == [3, 4]
+        for job in (
+            tensorio.load,
+            tensorio.check,
+            lambda model: tensorio.diff(model, path),
+            lambda model: model.to_bytes(dtype="float16"),
+            lambda model: tensorio.convert(model, tmp_path / "out.npz"),
+        ):
+            with pytest.raises(tensorio.Error, match="changed through `container`"):
+                job(model)
+
+
+def test_descriptions_of_tensors_are_not_taken_for_values(tmp_path):
+    with tensorio.open(ROOT / "samples/tiny.nn") as model, pytest.raises(tensorio.Error, match="give the model itself"):
+        tensorio.save(tmp_path / "m.npz", model.tensors)

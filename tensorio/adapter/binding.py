@@ -9,10 +9,9 @@ from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
 
-from tensorio.adapter import metadata, registry
-from tensorio.adapter.format import Files, build
+from tensorio.adapter import metadata, read_back, registry
+from tensorio.adapter.format import Files
 from tensorio.adapter.parsed import Changes, Parsed
-from tensorio.adapter.registry import AnyFormat
 from tensorio.errors import Error, UnknownTensorError
 from tensorio.files.saving import Progress, Target
 from tensorio.schemas import fields
@@ -27,11 +26,10 @@ class _Named(dict[str, Tensor]):
 
 
 class Binding:
-    def __init__(self, format: AnyFormat, parsed: Parsed, options: Mapping[str, Any]) -> None:
-        self.format = format
+    def __init__(self, parsed: Parsed) -> None:
+        self.format: registry.AnyFormat = parsed.format
         self.parsed = parsed
         self.source = parsed.reader.source
-        self.options = options
         self.tensors = _Named(parsed.named)
         """The tensors with the edits."""
         self.metadata: dict[str, Any] | None = None
@@ -131,22 +129,9 @@ class Binding:
             raise Error(f"the name {name!r} says {suggested[0]} but this model is {format}; use `tensorio.convert`")
 
     def is_as_read(self) -> bool:
-        """Whether nothing was edited, the container included. Payloads that still lie in the file are not read."""
         changes = self.changes()
-        if changes.edits or changes.restructured or changes.metadata_changed:
-            return False
-        data, rebuilt = self.source.data, build(self.parsed.schema or self.format.schema, self.parsed.container)
-        return len(rebuilt) == len(data) and all(
-            _lies_at(part, data, start) for start, part in zip(rebuilt.ends, rebuilt.parts, strict=False)
-        )
-
-
-def _lies_at(part: object, data: fields.Data, start: int) -> bool:
-    if isinstance(part, fields.Region) and isinstance(data, fields.Region):
-        return part.file is data.file and part.start == start
-    if isinstance(part, memoryview) and isinstance(data, memoryview) and part.obj is data.obj:
-        return True
-    return isinstance(part, bytes | memoryview) and bytes(part) == bytes(data[start : start + len(part)])
+        is_edited = changes.edits or changes.restructured or changes.metadata_changed
+        return not (is_edited or read_back.is_container_edited(self.parsed))
 
 
 def entry_name(target: object) -> str | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache, lru_cache
 from typing import Any
 
@@ -10,6 +10,8 @@ import construct
 
 from tensorio.adapter.reader import Reader, Reading
 from tensorio.compiler import walk
+from tensorio.errors import FormatError
+from tensorio.files.source import Source
 from tensorio.schemas import fields
 
 
@@ -79,13 +81,19 @@ def renewed(reading: Reading, files: Mapping[str, fields.Payload]) -> dict[str, 
     return {name: fields.patched(files[name], [(reading.start + start, raw) for start, raw in patches])}
 
 
-def verify(reader: Reader) -> None:
-    """Raise for a wrong `fields.Checksum` in what has been parsed. construct's own were verified then."""
-    for reading in reader.readings:
-        if reader.header_only or not declared(reading.schema, fields.Checksum):
+def first_wrong(readings: Iterable[Reading], source: Source) -> FormatError | None:
+    """The error for a wrong `fields.Checksum` in what has been parsed. construct's own were verified then."""
+    for reading in readings:
+        if not declared(reading.schema, fields.Checksum):
             continue
-        data = reading.data(reader.source)
+        data = reading.data(source)
         for start, right in fields.renewed(data, seals_in(reading.schema, data, **reading.params)):
             if (stored := bytes(data[start : start + len(right)])) != right:
                 cause = f"is damaged: its checksum is stored as {stored.hex()}, but its bytes give {right.hex()}"
-                raise reader.source.error(cause, reading.names[0], reading.start + start, kind="checksum")
+                return source.error(cause, reading.names[0], reading.start + start, kind="checksum")
+    return None
+
+
+def verify(reader: Reader) -> None:
+    if not reader.header_only and (error := first_wrong(reader.readings, reader.source)):
+        raise error

@@ -328,7 +328,7 @@ def parse(
     try:
         with Paused():
             parsed = format.read(reader, given)
-            parsed.settle(reader, format.weights_only, format.graph)
+            parsed.settle(reader, format, options or {})
     except FormatError as error:
         error.format = format.name
         raise

@@ -29,7 +29,11 @@ class Parsed:
     """
 
     reader: Reader
-    """Set by the core, like everything that `settle` touches, once `read` has returned."""
+    format: Any
+    options: Mapping[str, Any]
+    """The `Format`, and the options given for opening. The core sets these three once `read` has returned."""
+    is_lent = False
+    """Whether the user has had the container, and so may have edited it."""
     schema: fields.Schema | None = None
     """The entry's schema, if it is not the format's usual one."""
     weights_only: bool
@@ -47,7 +51,8 @@ class Parsed:
     def graph(self) -> Graph:
         """What the format's `graph` gives."""
         with Paused():
-            return self._make_graph(self)
+            graph: Graph = self.format.graph(self)
+        return graph
 
     def fault(self, tensor: Tensor, cause: str) -> FormatError:
         """The error for a tensor whose description is wrong. Override it to point at that description."""
@@ -69,11 +74,10 @@ class Parsed:
         """The read options with which a pickled model is opened again: from its path, or else from `files`."""
         return options
 
-    def settle(self, reader: Reader, weights_only: bool, make_graph: Callable[[Any], Graph]) -> None:
+    def settle(self, reader: Reader, format: Any, options: Mapping[str, Any]) -> None:
         """Name the files and the tensors, and refuse a tensor that does not fit its bytes."""
-        self.reader = reader
-        self._make_graph = make_graph
-        vars(self).setdefault("weights_only", weights_only)
+        self.reader, self.format, self.options = reader, format, options
+        vars(self).setdefault("weights_only", format.weights_only)
         self.files = list(dict.fromkeys([reader.entry, *(self.files or reader.source.files)]))
         self.named = {tensor.name: tensor for tensor in self.tensors}
         if len(self.named) < len(self.tensors):

@@ -41,7 +41,7 @@ def save(
     origins = list(origins)
     for origin in origins:
         if origin is not base:
-            checksums.verify(origin.reader)
+            read_back.require_sound(origin)
     with laid_out(format, name, changes, base, options) as files:
         if isinstance(output.path, str | os.PathLike) and hub_config.PRETRAINED.fullmatch(name):
             folder, is_copy = os.path.dirname(output.path), not (changes.edits or changes.restructured)
@@ -117,7 +117,9 @@ def laid_out(
             raise refusals.of_dtypes(
                 error, changes.tensors, format.name, lambda t: write(Changes([t]), keep=None)
             ) from None
-        read_back.require_kept(format, files, changes, base)
+        read_back.require_kept(format, files, changes, base, options)
+        if base is not None and (changes.edits or changes.restructured or any(options.values())):
+            read_back.require_container_edits(base, files)
         yield files
     except CastError as error:
         if options.get("dtype") is None:

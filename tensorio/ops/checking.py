@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tensorio.adapter import registry
+from tensorio.adapter import read_back, registry
 from tensorio.adapter.options import Patterns
 from tensorio.errors import Error, Finding, FormatError, Note
 from tensorio.files import paths, places
@@ -208,6 +208,7 @@ def _check_one(
     **options: Any,
 ) -> Report:
     if isinstance(source, Model):
+        read_back.require_container_edits(source.binding.parsed)
         return _report_on(source, float16, progress)
     try:
         files = Source(source, root, Access(in_memory, mmap, storage_options, everything=True))

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeGuard, cast
 
-from tensorio.adapter import checksums, registry
+from tensorio.adapter import checksums, read_back, registry
 from tensorio.adapter.options import names_of
 from tensorio.adapter.registry import AnyFormat
 from tensorio.errors import Error, FormatError
@@ -78,7 +78,7 @@ def using(source: SourceLike | Model, **options: Any) -> Iterator[Model]:
     Its checksums are verified first. `options` are those of `open`.
     """
     if isinstance(source, Model):
-        checksums.verify(source.binding.parsed.reader)
+        read_back.require_sound(source.binding.parsed)
         yield source
         return
     files = source_of(source, options.pop("root", None), _access_taking(options))

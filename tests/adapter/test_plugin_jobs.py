@@ -1,6 +1,7 @@
 """Every job on a plugin that has a string table, grouped scales, a checksum and a `write` that ignores its base."""
 
 import copy
+import dataclasses
 import struct
 import zlib
 
@@ -94,7 +95,23 @@ def test_no_job_takes_values_from_under_a_wrong_checksum(command, capsys):
     assert "its checksum is stored as" in capsys.readouterr().err
 
 
-def test_a_save_is_refused_if_the_plugin_would_lose_something(tmp_path):
+def test_values_and_explain_show_a_wrong_checksum():
+    with tensorio.open("bad.engw") as model, pytest.raises(tensorio.FormatError, match="checksum"):
+        tensorio.save("out.engw", dict(model))
+    for how in {}, {"schema": File}:
+        assert tensorio.docs.explain("good.engw", **how).error is None
+        spans = tensorio.docs.explain("bad.engw", **how)
+        assert spans.error.kind == "checksum" and spans.at(4).kind == "fault"
+
+
+@dataclasses.dataclass
+class Prefix:
+    prefix: str = ""
+
+
+@pytest.mark.parametrize("options", [Engine.ReadOptions, Prefix])
+def test_a_save_is_refused_if_the_plugin_would_lose_something(options, tmp_path, monkeypatch):
+    monkeypatch.setattr(Engine, "ReadOptions", options)
     with pytest.raises(tensorio.Error, match=r"would lose tensor 'a\\x00b'"):
         tensorio.save("out.engw", {"a\0b": REAL})
     with pytest.raises(tensorio.Error, match="would lose the metadata 'author'"):

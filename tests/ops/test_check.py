@@ -686,3 +686,11 @@ def test_a_tail_of_zeros_that_begins_in_a_mask():
     arrays = {"causal": np.tri(100, dtype="f4")} | {f"layer{n}": weights(100, n)["a"] for n in range(3)}
     files, _ = damaged("gguf", lambda data: data[:20_000].ljust(len(data), b"\0"), arrays=arrays)
     assert kinds(files) == ["zero-filled"]
+
+
+@pytest.mark.parametrize("form", ["tfjs", "onnx-external"])
+def test_opening_bare_weights_names_their_model(form, tmp_path):
+    entry, *_, weights = files = files_of(form)
+    write_files(tmp_path, files)
+    with pytest.raises(tensorio.FormatError, match=f"holds weights of {entry!r}"):
+        tensorio.open(tmp_path / weights)

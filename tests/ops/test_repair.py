@@ -115,7 +115,6 @@ def test_lost_weights_are_never_made_up(form, tmp_path):
 
 TWICE = b'{"__metadata__": {"k": "v"}, "__metadata__": {"k": "%s"}, "a": %s}'
 SAFETENSORS = {
-    "surplus": (header_file({"a": entry_at(0)}, b"\1\2<!-- served by a proxy -->"), {"a": b"\1\2"}, None),
     "metadata": (
         header_file({"__metadata__": {"n": 3, "l": [True], "none": None}, "a": entry_at(0)}, b"AB"),
         {"a": b"AB"},
@@ -198,13 +197,13 @@ def test_a_download_that_began_again(form, tmp_path):
 
 @pytest.mark.parametrize("form", ["safetensors", "gguf", "npy", "ncnn", "tfjs"])
 @pytest.mark.parametrize("count", [2, 500])
-def test_surplus_is_dropped_only_if_it_cannot_be_weights(form, count, tmp_path):
+def test_surplus_after_weights_is_never_dropped(form, count, tmp_path):
+    """It cannot be told from the end of a model in which as many bytes were inserted."""
     *_, last = files = files_of(form)
     data, floats = files[last], weights(40, seed=1)["a"].ravel()[:count].tobytes()
-    assert_refused(tmp_path / "unknown", files | {last: data + np.random.default_rng(0).bytes(333)})
     assert_refused(tmp_path / "shifted", files | {last: data[:-400] + floats + data[-400:]})
     for number, junk in enumerate([b"spare\n" * count, b"\xff" * 40, bytes(50)]):
-        assert repaired(tmp_path / str(number), files | {last: data + junk}) == files
+        assert_refused(tmp_path / str(number), files | {last: data + junk})
 
 
 def test_a_second_copy_of_one_shard_is_not_taken_for_another(tmp_path):

@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import accumulate
 from typing import NamedTuple
 
-from tensorio.adapter import registry
+from tensorio.adapter import checksums, registry
 from tensorio.adapter.binding import Binding
 from tensorio.adapter.format import parse
 from tensorio.adapter.reader import Reader, Reading
@@ -70,7 +70,7 @@ def by_schema(source: Source, schema: fields.Schema, strict: bool, keywords: Map
     except FormatError as error:
         error.file = error.file or source.label(source.entry)
         return Opened("file", source, [reading], error.with_traceback(None))
-    return Opened("file", source, [reading])
+    return Opened("file", source, [reading], checksums.first_wrong([reading], source))
 
 
 def by_format(source: Source, name: str | None, strict: bool, options: Mapping[str, object]) -> Opened:
@@ -81,7 +81,7 @@ def by_format(source: Source, name: str | None, strict: bool, options: Mapping[s
         reader = Reader(files, strict, header_only)
         if files is source:  # and not a copy on which the diagnosis tries a repair
             readers.append(reader)
-        return Model(Binding(format, parse(format, reader, options=options), options))
+        return Model(Binding(parse(format, reader, options=options)))
 
     try:
         model = opening.diagnosed(source, opener, strict)
@@ -89,7 +89,8 @@ def by_format(source: Source, name: str | None, strict: bool, options: Mapping[s
         error = fault.with_traceback(None)
     else:
         _open_companions(model, source)
-        return Opened(format.name, source, readers[0].readings, None, model.binding.parsed.tensors, model)
+        wrong = checksums.first_wrong(readers[0].readings, source)
+        return Opened(format.name, source, readers[0].readings, wrong, model.binding.parsed.tensors, model)
 
     if error.kind == "missing-file" and not readers[0].readings:
         raise error  # the file itself may be sound, and nothing says what its bytes are

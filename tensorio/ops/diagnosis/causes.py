@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from codecs import BOM_UTF8
 from collections import Counter
@@ -74,6 +75,7 @@ class Diagnosis:
             [self._zeroed(present)] if present else [],
             [foreign_error(source)] if may_be_foreign else [],
             [self._archived()] if error.kind == "unknown-format" else [],
+            [self._companion(error)] if error.kind in ("unknown-format", "missing-file") and names == [failed] else [],
             (self._decoded(name) for name in as_text if name != source.entry or not self._is_text(name)),
             (self._marked(name) for name in names),
             self._lengthened(as_text) if present else [],
@@ -119,6 +121,19 @@ class Diagnosis:
     def _archived(self) -> FormatError | None:
         cause = impostors.models_in_archive(self.source) if self.source.head().startswith(b"PK") else None
         return self.source.error(cause, offset=0, kind="unsupported-format") if cause else None
+
+    def _companion(self, error: FormatError) -> FormatError | None:
+        """Bare weights have no signature, and their suffix may suggest the wrong format."""
+        from tensorio.ops.finding import model_naming
+
+        source = self.source
+        if source.path is not None and source.store is None and (entry := model_naming(source.path)):
+            cause = f"holds weights of {os.path.basename(entry)!r}; open that"
+        elif re.search(r"shard\d+of\d+(\.bin)?$", source.entry):
+            cause = "is named as a TensorFlow.js shard; open the model.json that lists it"
+        else:
+            return None
+        return source.error(cause, offset=0, kind=error.kind)
 
     def _is_text(self, name: str) -> bool:
         return text_damage.is_text(self._sample(name))

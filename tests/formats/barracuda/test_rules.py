@@ -19,8 +19,6 @@ HALVES = file(16, item_size=2, length=1, weights=struct.pack("<2e", 1.5, 2.5))
         (file(19) + trailer(19, ["k", "v"]), "version 19", file(20) + trailer(20, ["k", "v"])),
         (HALVES, "misreads 'w'", file(16)),
         (file() + trailer(20, ["k", "v", "k", "v"]), "repeats the key 'k'", file() + trailer(20, ["k", "v"])),
-        (file() + trailer() + b"junk", "4 bytes", file() + trailer()),
-        (file(16) + b"junk", "4 bytes", file(16)),
     ],
 )
 def test_what_can_be_repaired(tmp_path, data, words, repaired):

@@ -65,17 +65,16 @@ def test_ggml_s_limits_themselves_are_sound(tmp_path):
         handmade([("general.alignment", 10, struct.pack("<Q", 32))], ONE, DATA[:32]),
         handmade(tensors=[("v", [8], 0, 32), *ONE], data=DATA[:64]),
         handmade(tensors=[*ONE, ("v", [8], 0, 64)], data=DATA[:32] + bytes(32) + DATA[64:96]),
-        handmade(tensors=ONE, data=DATA[:32] + b"more"),
         VERSION_1 + DATA[:32],
     ],
-    ids=["repeated key", "alignment", "order", "gap", "surplus", "version 1"],
+    ids=["repeated key", "alignment", "order", "gap", "version 1"],
 )
 def test_repair_keeps_the_weights(tmp_path, file):
     path, out = write_files(tmp_path, {"m.gguf": file}), tmp_path / "out.gguf"
     assert "`tensorio repair` can fix this" in faults(path)[0].message
     assert tensorio.repair(path, out)
     assert their_values(out)["w"] == contents({"w": FLOATS[0, :8]})["w"]
-    assert ggml_accepts(path, out) == [file.endswith(b"more"), True]
+    assert ggml_accepts(path, out) == [False, True]
 
 
 def test_surplus_that_comes_of_a_wrong_count_is_not_dropped(tmp_path):

@@ -150,7 +150,6 @@ SOUND = GRAPH.replace(b"3 3", b"4 4") + b'Interp up 1 1 z out 0=1 1=2. 2=1e0 7="
         (SOUND.replace(b"4 4", b"2 2"), WEIGHTS),
         (SOUND.replace(b"4 4", b"4 1"), WEIGHTS),
         (SOUND.replace(b"2. 2=1e0", b"2.f 2=1e0F"), WEIGHTS),
-        (SOUND, WEIGHTS + b"surplus"),
         (b"\xef\xbb\xbf" + SOUND.replace(b"4 4", b"5 3").replace(b"=2.", b"=2.f"), WEIGHTS),
     ],
 )

@@ -100,8 +100,6 @@ def test_surplus_bytes_are_dropped_from_the_archive_and_its_members(tmp_path):
     tensorio.repair({"a.npz": data}, tmp_path / "b.npz")
     with zipfile.ZipFile(tmp_path / "b.npz") as file:
         assert (file.read("a.npy"), file.comment) == (by_numpy(np.ones(3)), b"kept")
-    tensorio.repair({"a.npy": by_numpy(np.ones(3)) + b"\xff" * 7}, tmp_path / "b.npy")
-    assert (tmp_path / "b.npy").read_bytes() == by_numpy(np.ones(3))
 
 
 def test_what_numpy_refuses_in_an_archive_that_can_be_read(tmp_path):

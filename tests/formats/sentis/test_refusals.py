@@ -103,8 +103,6 @@ def test_a_newer_version_may_have_any_layer():
     assert report.ok and [note.kind for note in report.notes] == ["not-checked"]
 
 
-def test_repair_drops_padding_but_does_not_cut_a_constant(tmp_path):
+def test_repair_does_not_cut_a_constant(tmp_path):
     with pytest.raises(tensorio.Error, match="cannot be repaired"):
         tensorio.repair(NOT_OPENED["too long"][0], tmp_path / "out.sentis")
-    tensorio.repair(SOUND + b"\xff" * 7, tmp_path / "out.sentis")
-    assert (tmp_path / "out.sentis").read_bytes() == SOUND

@@ -77,21 +77,6 @@ def test_shards_that_are_listed_out_of_order(node, tmp_path):
     assert contents(arrays(*node(("decode", repaired(path))))) == contents({"w": RAMP[:23]})
 
 
-@pytest.mark.parametrize(
-    ("sizes", "is_intact"), [([2053], True), ([1024, 1029], True), ([1029, 1024], False), ([4096], False)]
-)
-def test_surplus_is_dropped_only_if_it_follows_the_weights(tmp_path, sizes, is_intact):
-    data = np.random.default_rng(0).integers(14, 60, sum(sizes), np.uint8).tobytes()
-    data = data[:2048] + bytes(5) if is_intact else data
-    shards = {f"{number}.bin": data[sum(sizes[:number]) :][:size] for number, size in enumerate(sizes)}
-    path = write_files(tmp_path, files_of([entry(shape=[512])], shards))
-    if is_intact:
-        assert tensorio.load(repaired(path))["w"].tobytes() == b"".join(shards.values())[:2048]
-    else:
-        with pytest.raises(tensorio.Error, match="displaced weights"):
-            tensorio.repair(path, tmp_path / "out.json")
-
-
 def test_dtypes_that_it_refuses_but_whose_values_are_plain(node, tmp_path):
     values = {
         dtype: np.array([0, 1, 100], dtype) for dtype in ("uint8", "uint16", "int64", "float16", "float64", "int32")

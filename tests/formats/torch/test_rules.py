@@ -50,14 +50,14 @@ def test_what_torch_refuses_is_found_and_repaired(data, tmp_path):
 
 @pytest.mark.parametrize("data", [SOUND, saved(STATE, **STREAM)], ids=["zip", "stream"])
 @pytest.mark.parametrize("surplus", [b"x" * 17, b"x" * 200_000], ids=len)
-def test_surplus_bytes_are_dropped(data, surplus, tmp_path):
+def test_surplus_bytes_are_kept_or_dropped_from_an_archive(data, surplus, tmp_path):
     assert [finding.kind for finding in tensorio.check(data + surplus).findings] == ["surplus-bytes"]
     assert tensorio.open({"a.pt": data + surplus}, strict=False).to_bytes() == {"a.pt": data + surplus}
-    tensorio.repair(data + surplus, tmp_path / "b.pt")
+    tensorio.repair(SOUND + surplus, tmp_path / "b.pt")
     assert flattened(torch.load(tmp_path / "b.pt")) == flattened(STATE)
 
 
-@pytest.mark.parametrize("surplus", [b"\x81", saved(STATE, **STREAM)], ids=["a byte", "a second save"])
+@pytest.mark.parametrize("surplus", [b"x" * 17, saved(STATE, **STREAM)], ids=["text", "a second save"])
 def test_what_may_be_weights_after_a_stream_is_not_dropped(surplus, tmp_path):
     with pytest.raises(tensorio.Error, match="nothing was written"):
         tensorio.repair(saved(STATE, **STREAM) + surplus, tmp_path / "b.pt")
