@@ -120,23 +120,28 @@ class AssetLibrary:
 
     def _converted(self, name: str, format: str) -> Array:
         with self._image(name) as model:
-            facts, image = model.metadata["images"][0], next(iter(model.values()))
-        maxval, dtype = facts.get("maxval", 0), np.dtype(FORMATS[format])
-        if facts["depth"] == 3 and maxval == 255:
-            return image if format == "rgb888" else luminance(image).astype(dtype, copy=False)
-        if facts["depth"] == 1 and 255 <= maxval <= np.iinfo(dtype).max:
-            return np.stack([image] * 3, axis=-1) if format == "rgb888" else image.astype(dtype, copy=False)
-        found = f"{facts['magic']} with depth {facts['depth']}" + (f" and maxval {maxval}" if maxval else "")
-        raise Error(
-            f"{name!r} is {found}, which does not convert to {format}: that takes colour with maxval 255, or grey "
-            f"with a maxval from 255 up that {dtype} holds. `tensorio.load` gives the samples as they are"
-        )
+            return converted(model, format)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.root, self.seed)
 
     def __repr__(self) -> str:
         return f"AssetLibrary({self.root!r}, seed={self.seed})"
+
+
+def converted(model: Model, format: str) -> Array:
+    """The first image of a Netpbm file in one of the `FORMATS`."""
+    facts, image = model.metadata["images"][0], next(iter(model.values()))
+    maxval, dtype = facts.get("maxval", 0), np.dtype(FORMATS[format])
+    if facts["depth"] == 3 and maxval == 255:
+        return image if format == "rgb888" else luminance(image).astype(dtype, copy=False)
+    if facts["depth"] == 1 and 255 <= maxval <= np.iinfo(dtype).max:
+        return np.stack([image] * 3, axis=-1) if format == "rgb888" else image.astype(dtype, copy=False)
+    found = f"{facts['magic']} with depth {facts['depth']}" + (f" and maxval {maxval}" if maxval else "")
+    raise Error(
+        f"{model.files[0]!r} is {found}, which does not convert to {format}: that takes colour with maxval 255, or "
+        f"grey with a maxval from 255 up that {dtype} holds. `tensorio.load` gives the samples as they are"
+    )
 
 
 def luminance(rgb: Array) -> Array:

@@ -92,6 +92,12 @@ def test_an_image_is_given_as_it_is_stored(tmp_path):
     assert tensorio.verify(as_onnx(tmp_path / "m"), tmp_path / "cat.ppm", convolved(pixels.transpose(2, 0, 1)[None])).ok
 
 
+def test_a_grey_image_is_repeated_for_a_model_of_colour(tmp_path):
+    pixels = np.arange(30, dtype=np.uint8).reshape(5, 6)
+    (tmp_path / "cat.pgm").write_bytes(b"P5 6 5 255\n" + pixels.tobytes())
+    assert tensorio.verify(as_onnx(tmp_path / "m"), tmp_path / "cat.pgm", convolved(np.tile(pixels, (1, 3, 1, 1)))).ok
+
+
 def test_quantized_ports_take_and_give_real_values(tmp_path):
     from tests.formats.tflite.reference import Net, litert, scales
 
@@ -122,7 +128,8 @@ def test_the_tolerance_follows_the_coarser_side(tmp_path):
 def test_an_open_model_runs_with_its_edits(tmp_path):
     with tensorio.open(as_onnx(tmp_path / "m")) as model:
         model["w"] = STALE
-        assert tensorio.verify(model, X, convolved(X, STALE)).ok
+        model.container.graph.output.append({"name": "x"})
+        assert tensorio.verify(model, X, {"y": convolved(X, STALE), "x": X}).ok
 
 
 def test_an_unreal_bundle_runs(tmp_path):
@@ -138,6 +145,38 @@ def test_outputs_that_ignore_the_inputs_prove_nothing(tmp_path, cli):
     dead = onnx_model(tmp_path / "dead.onnx", nodes, {"bias": np.float32([1, 2, 3])}, [("x", "float32", [3])])
     result = cli("verify", dead, "--against", dead)
     assert result.code == 2 and "proves nothing" in result.out
+    assert kinds(tensorio.verify(dead, np.float32([4, 5, 6]), np.float32([1, 2, 3]))) == ["inconclusive"]
+
+
+def test_a_model_need_not_take_zeros(tmp_path):
+    inputs = [("x", "float32", [4]), ("to", "int64", [2])]
+    path, x = onnx_model(tmp_path / "m.onnx", [("Reshape", "x to", "y")], {}, inputs), np.float32([1, 2, 3, 4])
+    assert tensorio.verify(path, [x, [2, 2]], x.reshape(2, 2)).ok
+
+
+def test_every_signature_is_run():
+    from tests.formats.tflite.reference import Net, make, normal
+
+    def two_signatures(weight):
+        first, second = Net(1, 4), Net(1, 4)
+        first.add("RELU", [first.input], (1, 4))
+        second.model = first.model
+        second.dense(second.input, second.constant("w", weight))
+        first.model.subgraphs.append(second.graph)
+        first.model.signatureDefs = []
+        for number, net in enumerate((first, second)):
+            x, y = (
+                make("TensorMap", name="x", tensorIndex=0),
+                make("TensorMap", name="y", tensorIndex=net.graph.outputs[0]),
+            )
+            signature = make("SignatureDef", signatureKey="ab"[number], subgraphIndex=number, inputs=[x], outputs=[y])
+            first.model.signatureDefs.append(signature)
+        return first.packed()
+
+    weight, x = normal(3, 4), normal(1, 4, seed=1)
+    assert tensorio.verify(two_signatures(weight), {"b/x": x}, {"b/y": x @ weight.T}).ok
+    assert kinds(tensorio.verify(two_signatures(weight * np.nan))) == ["non-finite"]
+    assert kinds(tensorio.verify(two_signatures(weight * 2), against=two_signatures(weight))) == ["mismatch"]
 
 
 def test_drawn_indices_are_valid_and_reach_past_the_first_rows(tmp_path):

@@ -39,4 +39,3 @@ class Runtime(NamedTuple):
     """False if an input of the wrong size gives garbage instead of an error. No size is then guessed."""
     channels_last: bool = False
     """True if exporters move the channels of outputs to the last axis."""
-    note: str = ""

@@ -12,14 +12,26 @@ import numpy as np
 
 from tensorio import codecs
 from tensorio.adapter import replacing
+from tensorio.adapter.runtime import Port
 from tensorio.codecs import Array
 from tensorio.errors import Error, Finding, FormatError
 from tensorio.files.source import PathLike, SourceLike
-from tensorio.model import Model
+from tensorio.model import Model, reread
 from tensorio.ops.loading import load
 from tensorio.ops.opening import SOURCE_OPTIONS, is_arrays, using
 from tensorio.tensor import as_array
-from tensorio.verifying.inputs import drawn, fitted, in_shape, matched, real, shapes_to_try, spelled, with_channels
+from tensorio.verifying.inputs import (
+    drawn,
+    fitted,
+    image_for,
+    in_shape,
+    is_mask,
+    matched,
+    real,
+    shapes_to_try,
+    spelled,
+    with_channels,
+)
 from tensorio.verifying.judging import Verdict, judge, tolerance_for, tolerance_of
 from tensorio.verifying.running import MissingRuntimeError, Run, Subject, run
 
@@ -65,9 +77,9 @@ def verify(
             subjects.append(_subject(stack, against, {key: options[key] for key in SOURCE_OPTIONS if key in options}))
         ports, expected = subjects[0].runtime.outputs, _arrays(expect, "expect")
         targets = matched(expected, ports, "outputs")
-        verdict = Verdict(notes=[subject.runtime.note for subject in subjects if subject.runtime.note])
-        interpreter = None if python is None else os.fspath(python)
-        runs = _runs(verdict, subjects, _arrays(inputs, "inputs"), shape or {}, bool(expected), interpreter, timeout)
+        verdict, interpreter = Verdict(), None if python is None else os.fspath(python)
+        given = _arrays(inputs, "inputs", subjects[0].runtime.inputs)
+        runs = _runs(verdict, subjects, given, shape or {}, bool(expected), interpreter, timeout)
         verdict.runtimes = [item.version for item in runs]
         if verdict.findings:
             return verdict
@@ -102,6 +114,8 @@ def _subject(stack: ExitStack, source: SourceLike | Model, options: Mapping[str,
         from tensorio import unreal
 
         source = stack.enter_context(unreal.read(source).open())
+    if isinstance(source, Model):  # edits of its container may have changed its inputs and outputs
+        source = reread(source.binding, source.render())
     model = stack.enter_context(using(source, **options))
     format, files = model.binding.format, model.binding.source
     runtime = format.runtime(model.binding.parsed)
@@ -111,7 +125,7 @@ def _subject(stack: ExitStack, source: SourceLike | Model, options: Mapping[str,
         if port.dtype in codecs.BITS:
             raise Error(f"{port.name!r} is {port.dtype}, which runtimes cannot exchange with numpy")
     paths = [os.path.join(files.folder or "", name) for name in model.files]
-    if isinstance(source, Model) or files.folder is None or not all(map(os.path.isfile, paths)):
+    if files.folder is None or not all(map(os.path.isfile, paths)):
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tensorio-", ignore_cleanup_errors=True))
         rendered = model.render(model.files[0] if os.path.splitext(model.files[0])[1] else "model" + format.suffixes[0])
         paths = [os.path.join(folder, name) for name in rendered]
@@ -124,17 +138,20 @@ def _is_bundle(path: str) -> bool:
     return os.path.isfile(os.path.join(folder, "OnnxExternalDataDescriptor"))
 
 
-def _arrays(given: Any, keyword: str) -> dict[str, Array]:
+def _arrays(given: Any, keyword: str, ports: Sequence[Port] = ()) -> dict[str, Array]:
     if given is None:
         return {}
     if isinstance(given, list | tuple):
         given = {f"array {number}": item for number, item in enumerate(given)}
     elif hasattr(given, "dtype") or isinstance(given, int | float):
         given = {"array": given}
-    named = given if is_arrays(given) else load(given)
-    if not named:
+    if not is_arrays(given):
+        with using(given) as model:
+            is_image = model.format == "netpbm" and len(model) == len(ports) == 1
+            given = {"image": image_for(model, ports[0])} if is_image else load(model)
+    if not given:
         raise Error(f"`{keyword}=` holds no arrays")
-    return {name: as_array(name, values) for name, values in named.items()}
+    return {name: as_array(name, values) for name, values in given.items()}
 
 
 def _runs(
@@ -169,24 +186,24 @@ def _runs(
             raise
         verdict.findings.append(loading.failure)
         return [loading]
-    # A second draw shows whether the outputs depend on the inputs at all.
-    seeds = 2 if missing and not values and (has_expectation or len(subjects) > 1) else 1
     is_guess = len(attempts) > 1 or any(port.hint and port.name not in known for port in missing)
     is_guess |= any(codecs.kind_of(port.dtype or "") != "float" and not port.scale for port in missing)
     first_failure = None
     for shapes in attempts:
-        randoms = map(np.random.RandomState, range(seeds))  # unlike `default_rng`, the same in every numpy
-        draws = [values | {p.name: drawn(leader.model, p, shapes[p.name], r) for p in missing} for r in randoms]
+        random = np.random.RandomState(0)  # unlike `default_rng`, the same in every numpy
+        inputs = values | {port.name: drawn(leader.model, port, shapes[port.name], random) for port in missing}
         runs = []
-        for number, (subject, side) in enumerate(zip(subjects, sides, strict=True)):
-            names = {port.name: name for name, port in side.items()}
-            feeds = [[fitted(draw[names[port.name]], port) for port in subject.runtime.inputs] for draw in draws]
+        for subject, side in zip(subjects, sides, strict=True):
+            by_name = {port.name: inputs[name] for name, port in side.items()}
+            feed, is_reference = [fitted(by_name[port.name], port) for port in subject.runtime.inputs], bool(runs)
+            is_probed = feed and not is_reference and (has_expectation or len(subjects) > 1)
+            feeds = [feed, _zeros(feed, subject.runtime.inputs)] if is_probed else [feed]
             try:
-                runs.append(run(subject, feeds[:1] if number else feeds, python, timeout))
+                runs.append(run(subject, feeds, python, timeout))
             except MissingRuntimeError:
-                if python is None or not number:
+                if python is None or not is_reference:
                     raise
-                runs.append(run(subject, feeds[:1], None, timeout))  # `python` need only have the runtime under test
+                runs.append(run(subject, feeds, None, timeout))  # `python` need only have the runtime under test
         ours, theirs = runs[0].failure, runs[-1].failure
         # A failure says nothing of the model if the inputs were guessed, and no reference shows that they are valid.
         may_be_inputs = is_guess and runs[0].stage == "run" and (theirs or not subjects[-1].runtime.checks_shapes)
@@ -205,6 +222,12 @@ def _runs(
     if missing and runs[0].stage != "load":
         verdict.notes.append("drawn inputs: " + ", ".join(f"{p.name} {spelled(shapes[p.name])}" for p in missing))
     return runs
+
+
+def _zeros(feed: list[Array], ports: Sequence[Port]) -> list[Array]:
+    """Inputs that carry no signal. An output that is the same for these is only a bias."""
+    pairs = zip(feed, ports, strict=True)
+    return [array if is_mask(port) else np.full_like(array, port.zero_point) for array, port in pairs]
 
 
 def _vagueness(subject: Subject) -> tuple[bool, int]:

@@ -32,6 +32,7 @@ def main() -> None:
             with np.load(f"inputs-{number}.npz") as inputs:
                 outputs = run([inputs[f"arr_{index}"] for index in range(len(inputs.files))])
             np.savez(f"outputs-{number}.npz", *[item.astype(str) if item.dtype == object else item for item in outputs])
+            tell(finished=str(number + 1))
         tell(stage="done")
     except Exception as error:
         tell(error=str(error) or repr(error))

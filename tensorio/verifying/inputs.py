@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from tensorio import codecs
+from tensorio import assets, codecs
 from tensorio.adapter.graph import Through, decoding, moving
 from tensorio.adapter.runtime import Port
 from tensorio.codecs import Array
@@ -74,6 +74,18 @@ def fitted(array: Array, port: Port) -> Array:
     return np.asarray(codecs.cast(np.asarray(values), codecs.dtype_of(port.dtype), port.name), order="C")
 
 
+def image_for(image: Model, port: Port) -> Array:
+    """An image as it is stored. If the port has other channels, grey is repeated or colour becomes luminance."""
+    (samples,) = image.values()
+    if in_shape(samples, port.shape) is not None:
+        return samples
+    return assets.converted(image, "rgb888" if samples.ndim == 2 else "u8")
+
+
+def is_mask(port: Port) -> bool:
+    return "mask" in port.name.lower() or port.dtype == "bool"
+
+
 def with_channels(model: Model, port: Port) -> Port:
     """An input whose second axis may change, but which a convolution reads, has that convolution's channels."""
     if port.shape is None or len(port.shape) < 3 or isinstance(port.shape[1], int):
@@ -116,7 +128,7 @@ def drawn(model: Model, port: Port, shape: Sequence[int], random: np.random.Rand
         raise Error(f"cannot draw values for input {port.name!r}, which is no tensor of numbers; give `inputs=`")
     if math.prod(shape) > _MOST_DRAWN:
         raise Error(f"input {port.name!r} of {spelled(shape)} is over the {_MOST_DRAWN:,} values that are drawn")
-    if "mask" in port.name.lower() or kind == "bool":
+    if is_mask(port):
         return np.ones(shape, np.float32 if port.scale else port.dtype)
     if kind == "float":
         return np.asarray(random.random_sample(shape), np.float32)

@@ -41,12 +41,12 @@ class Run(NamedTuple):
     stage: str
     """How far the child came: `load`, `run` or `done`."""
     outputs: list[list[Array]]
-    """For each set of inputs."""
+    """For each set of inputs, up to the first that failed."""
     failure: Finding | None = None
 
 
 def run(subject: Subject, feeds: Sequence[Sequence[Array]], python: str | None, timeout: float) -> Run:
-    """Load the model once, and run it on each set of inputs."""
+    """Load the model once, and run it on each set of inputs. It must take the first, and may fail on any other."""
     program = sys.executable if python is None else shutil.which(python)
     if program is None:
         raise Error(f"{python!r} is no program; `python=` takes the path of a Python interpreter")
@@ -68,8 +68,10 @@ def run(subject: Subject, feeds: Sequence[Sequence[Array]], python: str | None, 
             report: Mapping[str, str] = json.loads((folder / "report.json").read_text())
         except (OSError, ValueError):
             report = {"stage": "start"}
+        if finished := int(report.get("finished", 0)):
+            return Run(report["version"], "done", [_arrays(folder / f"outputs-{n}.npz") for n in range(finished)])
         if report["stage"] == "done":
-            return Run(report["version"], "done", [_arrays(folder / f"outputs-{n}.npz") for n in range(len(feeds))])
+            return Run(report["version"], "done", [])
         printed = (folder / "log").read_text("utf-8", "replace")[-_SHOWN_LOG:]
     words = " ".join(f"{report.get('error', '')} {printed}".split())
     if report["stage"] == "start":

@@ -6,10 +6,10 @@ import subprocess
 import warnings
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from tests.support import missing
+from tests.support.runtimes import runner
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -119,21 +119,5 @@ def run(path, x):
 
 
 def run_all(path, inputs):
-    if path.suffix == ".onnx":
-        runtime = pytest.importorskip("onnxruntime")
-        options = runtime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = 1, 4
-        session = runtime.InferenceSession(path, options)
-        return [session.run(None, {session.get_inputs()[0].name: x.numpy()})[0].ravel() for x in inputs]
-    ncnn = pytest.importorskip("ncnn")
-    net = ncnn.Net()
-    for shortcut in ("use_fp16_packed", "use_fp16_storage", "use_fp16_arithmetic", "use_bf16_storage"):
-        setattr(net.opt, shortcut, False)
-    assert net.load_param(str(path)) == 0 and net.load_model(str(path.with_suffix(".bin"))) == 0
-    outputs = []
-    for x in inputs:
-        unbatched = np.ascontiguousarray(x.numpy().squeeze(x.shape.index(1)))
-        with net.create_extractor() as extractor:
-            extractor.input("in0", ncnn.Mat(unbatched).clone())
-            outputs.append(np.array(extractor.extract("out0")[1]).ravel())
-    return outputs
+    run = runner(path)
+    return [run(x.numpy())[0].ravel() for x in inputs]

@@ -11,7 +11,11 @@ from tensorio.verifying.inputs import fitted
 
 
 def outputs(path, *inputs):
-    """What the format's own runtime computes. Skips the test if that is not installed."""
+    return runner(path)(*inputs)
+
+
+def runner(path):
+    """A function from inputs to what the format's own runtime computes. Skips the test if that is not installed."""
     with tensorio.open(path) as model:
         runtime = model.binding.format.runtime(model.binding.parsed)
         paths = [os.path.join(os.path.dirname(path), name) for name in model.files]
@@ -20,5 +24,5 @@ def outputs(path, *inputs):
         driver["start"]()
     except ModuleNotFoundError as error:
         pytest.skip(str(error))
-    feed = [fitted(np.asarray(array), port) for array, port in zip(inputs, runtime.inputs, strict=True)]
-    return driver["load"](paths, runtime.settings)(feed)
+    run = driver["load"](paths, runtime.settings)
+    return lambda *inputs: run([fitted(np.asarray(x), port) for x, port in zip(inputs, runtime.inputs, strict=True)])

@@ -36,8 +36,8 @@ def _described(part: Part) -> dict[str, Any]:
             "version": root["version"],
             "description": root["description"],
             "subgraphs": len(root["subgraphs"]),
-            "inputs": [_port(main, "inputs", index) for index in main["inputs"]],
-            "outputs": [_port(main, "outputs", index) for index in main["outputs"]],
+            "inputs": [port(main, "inputs", index) for index in main["inputs"]],
+            "outputs": [port(main, "outputs", index) for index in main["outputs"]],
             "signatures": {table["signature_key"]: _signature(table) for table in root["signature_defs"]},
             "operators": dict(sorted(Counter(type for type, _ in graph.types_in(part)).items())),
             "operator_versions": tuple(
@@ -48,18 +48,18 @@ def _described(part: Part) -> dict[str, Any]:
         }
 
 
-def _port(subgraph: flatbuffers.Record, member: str, index: int) -> dict[str, Any]:
+def port(subgraph: flatbuffers.Record, member: str, index: int) -> dict[str, Any]:
     """An input or output. A size that may change is -1."""
     if not 0 <= index < len(subgraph["tensors"]):
         raise subgraph.fault(member, f"has the index {index:,}, but there are {len(subgraph['tensors']):,} tensors")
     tensor = subgraph["tensors"][index]
     type = tflite.DTYPES[tensor["type"]] if 0 <= tensor["type"] < len(tflite.DTYPES) else f"type {tensor['type']}"
     shape = tensor["shape_signature"] or tensor["shape"]
-    port = {"name": tensor["name"] or unnamed(0, index), "dtype": type, "shape": shape}
+    facts = {"name": tensor["name"] or unnamed(0, index), "dtype": type, "shape": shape}
     quantization = tensor["quantization"]
     if quantization is not None and len(quantization["scale"]) == len(quantization["zero_point"]) == 1:
-        port |= {"scale": quantization["scale"][0], "zero_point": quantization["zero_point"][0]}
-    return port
+        facts |= {"scale": quantization["scale"][0], "zero_point": quantization["zero_point"][0]}
+    return facts
 
 
 def _signature(table: flatbuffers.Record) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import product
 from typing import Any
 
 from tensorio.adapter.runtime import Port, Runtime
@@ -13,18 +14,29 @@ from tensorio.formats.tflite.read import TaskBundle, TFLite
 def runtime(parsed: TFLite) -> Runtime:
     if isinstance(parsed.whole, TaskBundle):
         raise Error("LiteRT does not run a bundle. It is a ZIP archive: unpack it, and verify each model")
-    facts, main = metadata.describe(parsed), parsed.whole.root["subgraphs"][0]
-    signature: dict[str, Any] = next((item for item in facts["signatures"].values() if item["subgraph"] == 0), {})
-    ports, indices = {}, {}
-    for side in ("inputs", "outputs"):
-        tensors = dict(zip(main[side], facts[side], strict=True))
-        # The converter shuffles and renames the tensors. The signature has the names and order that the author gave.
-        names = {index: name for name, index in signature.get(side, {}).items() if index in tensors}
-        indices[side] = list(dict.fromkeys([*names, *tensors]))
-        ports[side] = [_port(tensors[index], names.get(index)) for index in indices[side]]
-    note = "only the first of the model's signatures was run" if len(facts["signatures"]) > 1 else ""
+    facts, subgraphs = metadata.describe(parsed), parsed.whole.root["subgraphs"]
+    signatures = facts["signatures"]
+    ports: dict[str, list[Port]] = {"inputs": [], "outputs": []}
+    settings: dict[str, Any] = {}
+    if len(signatures) > 1:  # each is a program of its own, and all of them are run
+        settings["signatures"] = signatures
+        for (key, signature), side in product(signatures.items(), ports):
+            with parsed.whole.reading():
+                if not 0 <= signature["subgraph"] < len(subgraphs):
+                    raise parsed.whole.root.fault("signature_defs", f"{key!r} names a subgraph that does not exist")
+                for name, index in signature[side].items():
+                    tensor = metadata.port(subgraphs[signature["subgraph"]], side, index)
+                    ports[side].append(_port(tensor, f"{key}/{name}"))
+    else:
+        signature = next((item for item in signatures.values() if item["subgraph"] == 0), {})
+        for side in ports:
+            tensors = dict(zip(subgraphs[0][side], facts[side], strict=True))
+            # The converter shuffles and renames the tensors. The signature has the author's names and order.
+            names = {index: name for name, index in signature.get(side, {}).items() if index in tensors}
+            settings[side] = list(dict.fromkeys([*names, *tensors]))
+            ports[side] = [_port(tensors[index], names.get(index)) for index in settings[side]]
     install = "tensorio-formats[litert]"
-    return Runtime(driver.__file__, install, ports["inputs"], ports["outputs"], indices, channels_last=True, note=note)
+    return Runtime(driver.__file__, install, ports["inputs"], ports["outputs"], settings, channels_last=True)
 
 
 def _port(tensor: dict[str, Any], name: str | None) -> Port:
