@@ -192,7 +192,7 @@ def _runs(
     for shapes in attempts:
         random = np.random.RandomState(0)  # unlike `default_rng`, the same in every numpy
         inputs = values | {port.name: drawn(leader.model, port, shapes[port.name], random) for port in missing}
-        runs = []
+        runs: list[Run] = []
         for subject, side in zip(subjects, sides, strict=True):
             by_name = {port.name: inputs[name] for name, port in side.items()}
             feed, is_reference = [fitted(by_name[port.name], port) for port in subject.runtime.inputs], bool(runs)

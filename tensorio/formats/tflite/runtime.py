@@ -15,7 +15,7 @@ def runtime(parsed: TFLite) -> Runtime:
     if isinstance(parsed.whole, TaskBundle):
         raise Error("LiteRT does not run a bundle. It is a ZIP archive: unpack it, and verify each model")
     facts, subgraphs = metadata.describe(parsed), parsed.whole.root["subgraphs"]
-    signatures = facts["signatures"]
+    signatures: dict[str, dict[str, Any]] = facts["signatures"]
     ports: dict[str, list[Port]] = {"inputs": [], "outputs": []}
     settings: dict[str, Any] = {}
     if len(signatures) > 1:  # each is a program of its own, and all of them are run
