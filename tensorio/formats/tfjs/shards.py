@@ -71,6 +71,8 @@ def first_misread(sizes: list[int], tensors: list[Tensor]) -> Tensor | None:
 
 
 def _members(groups: list[ShardSet], tensors: list[Tensor]) -> list[list[Tensor]]:
+    if len(groups) == 1:  # which may be new, and have no entries yet
+        return [tensors]
     homes = {id(entry): number for number, group in enumerate(groups) for entry in group.entries}
     members: list[list[Tensor]] = [[] for _ in groups]
     for tensor in tensors:
