@@ -47,7 +47,7 @@ def save(
             folder, is_copy = os.path.dirname(output.path), not (changes.edits or changes.restructured)
             _require_unhidden(folder, name, base if is_copy and options.get("dtype") is None else None)
             if not (base and changes.in_place) or format.scales(base):
-                _require_fitting_config(folder, format, files)
+                _require_fitting_config(folder, format, files, origins)
         lay_out = partial(_files, format, changes=changes, base=base, options=options)
         return replacing.write(output.path, files, output.overwrite, output.progress, origins, lay_out=lay_out)
 
@@ -59,22 +59,27 @@ def _require_unhidden(folder: str, name: str, copied: Parsed | None) -> None:
         raise Error(f"transformers would load {whole!r} in place of these shards; move it, or choose another folder")
 
 
-def _require_fitting_config(folder: str, format: AnyFormat, files: Files) -> None:
-    """Refuse floats that transformers would take for codes."""
+def _require_fitting_config(folder: str, format: AnyFormat, files: Files, origins: list[Parsed]) -> None:
+    """Refuse floats that transformers would take for codes, and codes that it would take for floats."""
     path, written = os.path.join(folder, "config.json"), Source({n: Composed(n, data) for n, data in files.items()})
     with suppress(FormatError), closing(Source(path)) as written.original:
-        if hub_config.quantization(hub_config.read(written.original)) and not format.scales(parse(format, written)):
-            raise Error(
-                f"{path!r} says that the weights are quantized, and these are not. "
-                "Choose another folder, and give it a config.json without `quantization_config`"
-            )
+        says_quantized = bool(hub_config.quantization(hub_config.read(written.original)))
+        # Some tools state their quantization elsewhere, so a config may be silent if that of the source was too.
+        if says_quantized or any(hub_config.quantization(hub_config.read(it.reader.source)) for it in origins):
+            has_codes = bool(format.scales(parse(format, written)))
+            if says_quantized != has_codes:
+                cause = "has no" if has_codes else "has a"
+                raise Error(
+                    f"{path!r} {cause} `quantization_config`, so transformers would misread these "
+                    f"{'quantized' if has_codes else 'unquantized'} weights; choose another folder, or another config"
+                )
 
 
 def _files(format: AnyFormat, name: str, changes: Changes, base: Parsed | None, options: Mapping[str, Any]) -> Files:
     if base is not None and format.weights_only and options.get("dtype") is not None:
         # Cast, codes would pass for weights, and scales would be rounded.
-        unedited = {tensor.name for tensor in changes.tensors if base.named.get(tensor.name) is tensor}
-        if spared := unedited & codes_and_scales(format.scales(base)):
+        decoded = {new.name for old, new in changes.edits if (old.dtype, old.shape) != (new.dtype, new.shape)}
+        if spared := ({tensor.name for tensor in changes.tensors} - decoded) & codes_and_scales(format.scales(base)):
             options = casting.sparing(options, spared)
     options = options if base is None else casting.keeping_by_module(options, changes.tensors, base)
     if format.dtypes or (format.weights_only and "dtype" not in names_of(format.WriteOptions)):
@@ -114,8 +119,9 @@ def laid_out(
         except Error as error:
             if base is not None or isinstance(error, CastError | FormatError):
                 raise
+            kept = casting.kept(changes.tensors, CastOptions(keep=options.get("keep") or ()))
             raise refusals.of_dtypes(
-                error, changes.tensors, format.name, lambda t: write(Changes([t]), keep=None)
+                error, changes.tensors, format.name, lambda t: write(Changes([t]), keep=list({t.name} & kept) or None)
             ) from None
         read_back.require_kept(format, files, changes, base, options)
         if base is not None and (changes.edits or changes.restructured or any(options.values())):

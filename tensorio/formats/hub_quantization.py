@@ -78,7 +78,13 @@ def comfy_notes(metadata: Mapping[str, Any]) -> dict[str, Tensor]:
 
 def _is_narrow(tensor: Tensor) -> bool:
     name = tensor.codec.dtype_name
-    return name in codecs.BITS.keys() - {"bfloat16"} or (codecs.kind_of(name) == "int" and name != "int64")
+    if name == "int64":  # nearly always positions or a shape
+        return tensor.name.endswith(("qweight", "_packed", "Qidxs"))
+    return name in codecs.BITS.keys() - {"bfloat16"} or codecs.kind_of(name) == "int"
+
+
+def _is_float(tensor: Tensor) -> bool:
+    return codecs.kind_of(tensor.codec.dtype_name) == "float"
 
 
 def _auto_gptq(source: Source) -> dict[str, Any]:
@@ -170,6 +176,7 @@ def _accounting_for_all(
     unread, activations = defaultdict[str, list[str]](list), []
     # Such a layer has a weight and a bias. Whatever else it has, such as smoothing factors, is part of the scheme.
     layers = {scaled.values.name.removesuffix(".weight") for scaled in found.values() if scaled.scheme}
+    layers |= {t.name.removesuffix(".weight") for t in narrow if len(t.shape) > 1 and _is_float(t)}
     for name in tensors:
         module, _, leaf = name.rpartition(".")
         if name not in used and hub_config.ACTIVATION_SCALE.fullmatch(name):
@@ -212,8 +219,7 @@ def _may_be_codes(tensor: Tensor, leaf: str, has_parameters: bool, is_quantized:
     is_matrix = len(tensor.shape) > 1
     if has_parameters:
         return is_matrix or bool(_CODES.search(leaf))
-    is_integer = codecs.kind_of(tensor.codec.dtype_name) == "int"
-    return is_matrix and (is_quantized or (bool(_CODES.search(leaf)) if is_integer else has_scaled_floats))
+    return is_matrix and (is_quantized or (has_scaled_floats if _is_float(tensor) else bool(_CODES.search(leaf))))
 
 
 class _Matrices:

@@ -285,7 +285,9 @@ def _outcome(
         scaled = model.binding.format.scales(model.binding.parsed)
         stored = stored | {item.values.name: stored[name] for name, item in scaled.items()}
     pairs = [(old, now) for old, now in zip(tensors, new, strict=True) if now is not None]
-    changed = [(old, now) for old, now in pairs if _differ(stored.get(stored_name(old, select), old), now)]
+    changed = [
+        (old, now) for old, now in pairs if _differ(old, now) or _differ(stored.get(stored_name(old, select), old), now)
+    ]
     quantized += sum(precision(now)[1] is not None for old, now in pairs if precision(old) == precision(now))
     if quantized and options.get("dtype") is not None:
         reason = f"{counted(quantized, 'quantized tensor')} stayed so"

@@ -144,7 +144,9 @@ class Adapter:
         if self._setting(module, "r", "rank_pattern") not in (None, rank):
             raise self.error(f"{module!r} has the rank {rank}, which is not what {_CONFIG} says")
         alpha = self._setting(module, "lora_alpha", "alpha_pattern")
-        if "alpha" in parts and parts["alpha"].size == 1:
+        if "alpha" in parts:
+            if parts["alpha"].size != 1:
+                raise self.error(f"the alpha of {module!r} is not one number")
             alpha = float(parts["alpha"].item()) or rank  # kohya reads 0 as no scaling
         if alpha is None and scale is None:
             raise self.error(

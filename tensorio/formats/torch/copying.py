@@ -71,6 +71,9 @@ class Copier:
         new.callee, new.path = self.copy(source.callee, depth), source.path
         for part in "arguments", "pairs", "items", "states":
             setattr(new, part, [self.copy(item, depth) for item in getattr(source, part)])
+        texts = [key for key in new.pairs[::2] if type(key) is str]
+        if self._simplify and len(set(texts)) < len(texts):
+            raise Error("cannot be repaired, since two keys of a dict would become the same text")
         return new
 
     def _leaf(self, record: Record) -> Value:

@@ -138,6 +138,7 @@ UNKNOWN = {
     "no codes": changed("fp8-tensor", None, a__weight=np.ones((24, 40), ml_dtypes.bfloat16)),
     "_pre_quant_scale": changed("fp8-tensor", None, a__input_quantizer___pre_quant_scale=np.ones(40, np.float32)),
     "'a.tied.weight'": changed("fp8-tensor", None, a__tied__weight=made("fp8-tensor").tensors["a.weight"]),
+    "'a.weight' cannot": changed("fp8-tensor", None, "a.weight_scale", a__amax=ONE),
     "'fp8'": changed("fp8-block", without="a.weight_scale_inv"),
     "not saved": changed(
         "fp8-tensor", {"config_groups": {"group_0": {"weights": {"num_bits": 8, "symmetric": False}}}}
@@ -151,6 +152,7 @@ UNKNOWN = {
         "fp8-tensor", None, a__comfy_quant=np.frombuffer(b'{"format": "float8_e4m3fn", "convrot": true}', np.uint8)
     ),
     "were rotated": made("fp8-tensor")._replace(config={"llm_config": packing.stating(transform_config={"u": {}})}),
+    "'a.qweight'": Quantized({"a.qweight": np.ones((4, 8), np.int64), "a.scales": ONE}, None, {}),
     "'hqq'": Quantized({"a.W_q": np.ones((4, 8), np.uint8), "a.scale": ONE}, packing.stating(quant_method="hqq"), {}),
     "scheme is not known": Quantized({"a.B": np.ones((4, 8), np.int32), "a.s": ONE}, None, {}),
     "not known": Quantized({"a.weight._data": np.ones((4, 8), np.int8), "a.weight._scale": ONE}, None, {}),
@@ -245,12 +247,17 @@ def test_shards_are_not_hidden_behind_a_file_that_transformers_prefers(tmp_path)
 
 @pytest.mark.parametrize("scheme", ["fp8-block", "gptq-4", "mlx-4"])
 @pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin.index.json"])
-def test_floats_are_not_put_under_a_config_for_codes(scheme, name, tmp_path):
+def test_weights_are_not_put_under_a_config_that_misdescribes_them(scheme, name, tmp_path):
     path = made(scheme).saved(tmp_path)
     with pytest.raises(tensorio.Error, match=r"config\.json"):
         tensorio.convert(path, tmp_path / name, dequantize=True)
     with pytest.raises(tensorio.Error, match=r"config\.json"):
         tensorio.save(tmp_path / name, made(scheme).weights)
+    (plain := tmp_path / "plain").mkdir()
+    (plain / "config.json").write_text('{"model_type": "llama"}')
+    with pytest.raises(tensorio.Error, match=r"config\.json"):
+        tensorio.convert(path, plain / name)
+    tensorio.convert(path, plain / name, dequantize=True)
     tensorio.convert(path, tmp_path / name, "bfloat16")
 
 
@@ -273,9 +280,10 @@ def test_comfyui_describes_its_layers_in_the_metadata(tmp_path):
             tensorio.convert(described(convrot=True), tmp_path / "out.pt", **options)
 
 
-def test_advice_for_a_format_without_float8_works(tmp_path):
+@pytest.mark.parametrize("dtype", [None, "float32"])
+def test_advice_for_a_format_without_float8_works(dtype, tmp_path):
     with pytest.raises(tensorio.Error, match=r"npz cannot hold.*`dequantize=True`") as caught:
-        tensorio.convert(made("fp8-tensor").saved(tmp_path), tmp_path / "out.npz")
+        tensorio.convert(made("fp8-tensor").saved(tmp_path), tmp_path / "out.npz", dtype)
     assert "exclude" not in str(caught.value)
 
 
@@ -369,6 +377,26 @@ def test_an_edited_model_keeps_its_config(tmp_path):
     with tensorio.open(model.saved(tmp_path)) as edited:
         edited["a.scales"] = model.tensors["a.scales"] * 2
         assert_same(tensorio.load(edited, dequantize=True), NORM | {"a.weight": model.weights["a.weight"] * 2})
+
+
+def test_a_cast_leaves_edited_codes_and_scales_alone(tmp_path):
+    model = made("fp8-tensor")
+    with tensorio.open(model.saved(tmp_path)) as edited:
+        edited.update(model.tensors)
+        edited.save(tmp_path / "half.safetensors", dtype="float16")
+    assert_same(
+        tensorio.load(tmp_path / "half.safetensors", dequantize=True, select="a"), {"weight": model.weights["a.weight"]}
+    )
+
+
+def test_the_error_of_values_that_get_the_dtype_of_their_codes_is_stated(tmp_path):
+    model, path, outcomes = made("fp8-tensor"), tmp_path / "out.pt", []
+    tensorio.convert(
+        model.saved(tmp_path), path, "float8_e4m3fn", dequantize=True, include="a.*", outcome=outcomes.append
+    )
+    weight = model.weights["a.weight"]
+    error = np.abs(weight.astype(ml_dtypes.float8_e4m3fn).astype(np.float32) - weight).max() / np.abs(weight).max()
+    assert outcomes[0].worst_error == pytest.approx(error)
 
 
 def test_the_commands_name_the_scheme_and_count_the_changes(tmp_path, cli):

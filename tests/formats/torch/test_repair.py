@@ -146,3 +146,9 @@ def test_the_shard_of_a_dtensor_is_called_so_and_is_not_cast(cli, tmp_path):
     assert all("shard of" in cli(job, path).out for job in ("inspect", "check"))
     refusal = cli("convert", path, tmp_path / "b.pt", "--dtype", "bfloat16")
     assert refusal.code == 2 and "DTensor" in refusal.err and "--keep w.1._local_tensor" in refusal.err
+
+
+def test_keys_that_would_become_one_are_refused(tmp_path):
+    torch.save({"w": torch.ones(2), "seen": {pathlib.PurePosixPath("a"): 1, "a": 2}}, tmp_path / "m.pt")
+    with pytest.raises(tensorio.Error, match="two keys"):
+        tensorio.repair(tmp_path / "m.pt", tmp_path / "out.pt")
