@@ -95,10 +95,8 @@ def alignment_of(entries: Any) -> int:
 
 def _data_size(tensors: Any) -> int | None:
     """None if the last tensor is of an unknown type."""
-    ends: list[int] = [tensor["offset"] + size for tensor in tensors if (size := tensor["size"]) is not None]
-    end = max(ends, default=0)
-    unknown = [tensor for tensor in tensors if tensor["size"] is None] if len(ends) < len(tensors) else []
-    return None if any(tensor["offset"] >= end for tensor in unknown) else end
+    end: int = max((tensor["offset"] + tensor["size"] for tensor in tensors if tensor["size"] is not None), default=0)
+    return None if any(tensor["size"] is None and tensor["offset"] >= end for tensor in tensors) else end
 
 
 def _count(number: Schema, limit: int, items: Any) -> Schema:

@@ -12,9 +12,6 @@ from tensorio.compiler.parser import Parser
 from tensorio.compiler.traits import encoding_of, fixed_size, numeric, plain_bitwise_size, stops_early, strips_bytes
 from tensorio.schemas import fields
 
-_UNROLLED = 16
-
-
 RULES: walk.Rules[str | None] = walk.Rules()
 
 
@@ -309,9 +306,6 @@ def _trailing(g: Parser, field: fields.Trailing, hint: str) -> str:
 def _array(g: Parser, field: construct.Array[object, object], hint: str) -> str | None:
     if field.discard:
         return None
-    if type(field.count) is int and 0 <= field.count <= _UNROLLED and numeric(field.subcon) and not g.scope.live:
-        items = [g.parse(field.subcon, f"{hint}_item") for _ in range(field.count)]
-        return g.assign(hint, f"ListContainer([{', '.join(items)}])")
     count = g.assign("count", f"as_index({g.evaluate(field.count, 'count')})")
     return g.array(count, f"{count} < 0", field.subcon, hint)
 

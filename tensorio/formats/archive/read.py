@@ -29,8 +29,7 @@ class Archived:
     def __init__(self, entry: Mapping[str, Any], origin: int) -> None:
         """`origin` is where the entry's offset counts from. Raises `Malformed` for sizes that cannot be."""
         size, stored_size, offset, method = entry["size"], entry["compressed_size"], entry["offset"], entry["method"]
-        if pkzip.IN_ZIP64 in (size, stored_size, offset):
-            size, stored_size, offset = pkzip.extras.widened(entry["extra"], size, stored_size, offset)
+        size, stored_size, offset = pkzip.extras.widened(entry["extra"], size, stored_size, offset)
         self.name = name_of(entry)
         self.entry = entry
         """A value of `Entry`. In an archive that is cut off, what the member says of itself."""

@@ -181,8 +181,6 @@ def _spelled(name: str) -> bytes:
 
 def _extra(old: bytes, wide: list[int]) -> bytes:
     """The foreign records of an `extra`, after a zip64 record for these numbers, if there are any."""
-    if not (old or wide):
-        return b""
     ours = pkzip.extras.ZIP64, pkzip.extras.PADDING, pkzip.extras.TORCH_PADDING
     foreign = {key: body for key, body in pkzip.extras.records(old).items() if key not in ours}
     return pkzip.extras.extra_of((pkzip.extras.zip64_record(wide) if wide else {}) | foreign)

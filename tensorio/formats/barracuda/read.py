@@ -65,11 +65,10 @@ def _place(dataset: Record) -> tuple[str, int]:
 
 
 def _tensor(reader: Reader, file: Record, dataset: Record, weights: Storage) -> Tensor:
-    unit, offset, length, shape = file["unit"], dataset["offset"], dataset["length"], tuple(dataset["shape"])
+    unit, offset, length = file["unit"], dataset["offset"], dataset["length"]
     codec, width = (HALF, 2) if unit == 2 or dataset["item_size"] == 2 else (SINGLE, 4)
     least = 1 if length else 0  # Unity takes an entry below 1 as 1
-    if shape and min(shape) < least:
-        shape = tuple(max(size, least) for size in shape)
+    shape = tuple(max(size, least) for size in dataset["shape"])
     size = math.prod(shape) * width
     if -(-size // unit) != length:
         raise _fault(reader, file, dataset, "length", f"has {length:,} units, but the shape {list(dataset['shape'])}")

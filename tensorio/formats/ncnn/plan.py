@@ -9,12 +9,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 from tensorio.adapter.names import unique_names
 from tensorio.errors import Error
-from tensorio.formats.ncnn.layers import Record, Value, is_binary, layers_of
+from tensorio.formats.ncnn.layers import Record, is_binary, layers_of
 from tensorio.schemas import fields, ncnn
 
 Slot: TypeAlias = ncnn.notation.Slot
 Layouts: TypeAlias = Mapping[str, ncnn.notation.Layout]
-_Pairs: TypeAlias = tuple[tuple[int, Value], ...]
 
 
 class BadLayer(fields.Malformed):
@@ -26,7 +25,7 @@ class BadLayer(fields.Malformed):
 
 
 class Stage(NamedTuple):
-    """A layer's type with its params applied. Layers that are alike share one."""
+    """A layer's type with its params applied."""
 
     type: str
     layout: ncnn.notation.Layout | None
@@ -59,26 +58,22 @@ class Plan:
     @classmethod
     def of(cls, file: Record, layouts: Layouts) -> Plan:
         if is_binary(file):
-            return cls([(it.type, it.name, tuple(it.params.items())) for it in layers_of(file)], layouts)
+            return cls([(it.type, it.name, it.params) for it in layers_of(file)], layouts)
         return cls(map(itemgetter("type", "name", "params"), file["layers"]), layouts)
 
-    def __init__(self, layers: Iterable[tuple[str, str, bytes | _Pairs]], layouts: Layouts) -> None:
+    def __init__(self, layers: Iterable[tuple[str, str, bytes | ncnn.notation.Values]], layouts: Layouts) -> None:
         """Each layer is its type, its name, and its params: as a text graph spells them, or as ids with values."""
         self.layouts = layouts
         self.steps: list[tuple[str, Stage]] = []
         """Each layer's name and step."""
         reader = ncnn.params.PairParser()
-        known: dict[tuple[str, object], Stage] = {}
         for type, name, spelled in layers:
-            step = known.get((type, spelled))
-            if step is None:
-                try:
-                    params = dict(reader.pairs(spelled) if isinstance(spelled, bytes) else spelled)
-                    layout = layouts.get(type)
-                    step = known[type, spelled] = Stage(type, layout, params, layout.slots(params) if layout else [])
-                except fields.Malformed as error:
-                    raise BadLayer(f"layer {name!r} ({type}): {error}", len(self.steps)) from None
-            self.steps.append((name, step))
+            try:
+                params = dict(reader.pairs(spelled)) if isinstance(spelled, bytes) else spelled
+                layout = layouts.get(type)
+                self.steps.append((name, Stage(type, layout, params, layout.slots(params) if layout else [])))
+            except fields.Malformed as error:
+                raise BadLayer(f"layer {name!r} ({type}): {error}", len(self.steps)) from None
         self.old_spelling = reader.old_spelling
         self.slots = [slot for _, step in self.steps for slot in step.slots]
         self.names = unique_names([f"{name}.{slot.blob.member}" for name, step in self.steps for slot in step.slots])

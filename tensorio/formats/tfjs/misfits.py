@@ -72,8 +72,6 @@ def numbers_in(name: str) -> list[int]:
 
 def disorder(files: list[str]) -> str | None:
     """Why shards that are numbered in their names seem to be listed in the wrong order, if they do."""
-    if len(files) < 2:
-        return None
     numbers = list(map(numbers_in, files))
     if numbers == sorted(numbers) or len({re.sub(_NUMBER, "0", file) for file in files}) > 1:
         return None
