@@ -26,9 +26,10 @@ VECTOR = Role("other", ("out",))
 MATRIX = Role("dense", ("out", "in"))
 TABLE = Role("other", ("rows", "columns"))
 
-_NOTHING: Mapping[Any, Any] = MappingProxyType({})
-_NEUTRAL = {"bias": 0, "scale": 1}
+NEUTRAL = {"bias": 0, "scale": 1, "mean": 0, "variance": 1}
 """The value with which a parameter has no effect."""
+
+_NOTHING: Mapping[Any, Any] = MappingProxyType({})
 _TORCH_NAMES = {"bias": "bias", "mean": "running_mean", "variance": "running_var"}
 _MASKED = -1e4
 """Added to a score, this or anything lower takes it out of a softmax."""
@@ -285,6 +286,10 @@ class Graph:
                     found[name].append(f"{use.operator.module}.{_TORCH_NAMES.get(parameter.name, 'weight')}")
         return found
 
+    def parameters(self, name: str) -> set[str]:
+        """The names of the parameters that a tensor serves as."""
+        return self._trained_as(self.consumers(name, moving))
+
     def _trained_as(self, uses: Iterable[Use]) -> set[str]:
         """The names of the parameters among some uses. A lookup alone does not show that its table was trained."""
         return {parameter.name for use in uses if (parameter := self.parameter(use))} - {"table"}
@@ -297,10 +302,10 @@ class Graph:
         uses = self.consumers(tensor.name, moving)
         if not tensor.size:
             return True
-        if parameters := self._trained_as(uses):
+        if parameters := self.parameters(tensor.name):
             # Exporters spell out a bias or a norm's scale that the layer does not have.
-            neutral = _NEUTRAL.get(parameters.pop())
-            return neutral is not None and not parameters and has_only(tensor, lambda values: values == neutral)
+            is_optional = parameters in ({"bias"}, {"scale"})
+            return is_optional and has_only(tensor, lambda values: values == NEUTRAL[min(parameters)])
         if not tensor.shape:
             return True
         if not uses:

@@ -60,10 +60,14 @@ def wrong_values(arrays, choose):
     for spoil in (
         lambda array: array * np.float32(choose([2, 255, 0.5, 1.1, -1, 0])),
         lambda array: array + noise(array.shape, np.float32) * np.abs(array).max() / 4,
-        lambda array: np.where(np.arange(array.size).reshape(array.shape) == array.size // 2, array + 1, array),
+        lambda array: np.where(np.arange(array.size).reshape(array.shape) == array.size // 2, array + 0.7, array),
     ):
         name = choose(floats)
         yield {name: spoil(arrays[name])}
+    # Zeros and ones are in every graph, so it is easy to find them in the wrong place.
+    if fills := [name for name in floats if np.isin(np.unique(arrays[name]), (0, 1)).all()]:
+        name = choose(fills)
+        yield {name: 1 - arrays[name]}
 
 
 def wrong_places(arrays, choose):

@@ -263,6 +263,15 @@ def test_integers_beside_a_scale(how, exported, tmp_path):
             tensorio.update(path, arrays | {name: arrays[name] * 2}, out, like=arrays, overwrite=True)
 
 
+@pytest.mark.parametrize("exporter", exports.EXPORTERS)
+def test_zeros_and_ones_of_the_graph_do_not_stand_for_other_tensors(exporter, tmp_path):
+    design = networks.Design(("dense_with_norm", "normalizer", "weighted_sum"), 8, 3, False, exporter, "")
+    path, arrays = design.export(net := design.network(), tmp_path), arrays_of(net)
+    fills = [name for name, array in arrays.items() if array.dtype.kind == "f" and set(array.flat) <= {0, 1}]
+    assert len(fills) >= 6
+    assert [name for name in fills if tensorio.diff(arrays | {name: 1 - arrays[name]}, path).same] == []
+
+
 def test_a_calibrated_result_of_weights_alone_pins_them(tmp_path):
     """The scale of `u @ w @ v` ends at its old value, so the runtime would clip a larger one."""
     design = networks.Design(("dense", "spectral_norm"), 8, 0, True, "torchscript", "QDQ")

@@ -6,10 +6,10 @@ import math
 
 import numpy as np
 
-from tensorio.adapter.graph import moving
+from tensorio.adapter.graph import NEUTRAL, moving
 from tensorio.ops.diffing.sides import Side, Weight
 
-_NEUTRAL = (0.0, 1.0)
+_TRIVIAL = (0.0, 1.0)
 _LEAST_POSITIONS = 4
 _LARGEST_GRID = 1 << 20
 _CONSTANT = "a constant of the graph"
@@ -39,7 +39,7 @@ def of_target(side: Side, weight: Weight) -> str | None:
     if weight.role is not None:
         if weight.gates:
             return _CONSTANT if fill == 0 and "in" not in weight.role.axes else None
-        return _CONSTANT if fill in _NEUTRAL and weight.is_vector else None
+        return _CONSTANT if fill in _TRIVIAL and weight.is_vector and not is_reversed(side, weight) else None
     if fill is not None:
         return _CONSTANT
     if _is_mask(side, weight):
@@ -65,6 +65,12 @@ def reason(side: Side, weight: Weight, other: Side) -> str | None:
     if _is_mask(side, weight):
         return "a mask"
     return "changes nothing" if _changes_nothing(side, weight) else None
+
+
+def is_reversed(side: Side, weight: Weight) -> bool:
+    """Whether it is all zeros where ones would change nothing, or the reverse: a gain of zeros, or a bias of ones."""
+    parameters = side.graph.parameters(weight.name) if side.graph else {weight.parameter}
+    return weight.is_vector and any(1 - NEUTRAL[name] == side.fill(weight) for name in parameters & NEUTRAL.keys())
 
 
 def is_operand(side: Side, weight: Weight) -> bool:
@@ -143,7 +149,7 @@ def _encodes_positions(side: Side, weight: Weight) -> bool:
     sizes = [size for size in weight.shape if size > 1]
     if weight.kind != "float" or not 1 <= len(sizes) <= 2 or sizes[0] < _LEAST_POSITIONS:
         return False
-    if side.head(weight, 1).numbers()[0] not in _NEUTRAL:
+    if side.head(weight, 1).numbers()[0] not in _TRIVIAL:
         return False
     table = side.values(weight).numbers().astype(np.float64).reshape(sizes)
     # Angles are computed in float32, so their error grows with the position.
@@ -154,23 +160,11 @@ def _encodes_positions(side: Side, weight: Weight) -> bool:
     # In any wave, the neighbours of each value add up to one multiple of it.
     middle, neighbours = table[1:-1], table[2:] + table[:-2]
     multiple = np.nan_to_num((neighbours * middle).sum(axis=0) / (middle * middle).sum(axis=0))
-    is_bounded = np.isin(table[0], _NEUTRAL).all() and np.abs(table).max() <= 1
+    is_bounded = np.isin(table[0], _TRIVIAL).all() and np.abs(table).max() <= 1
     return bool(is_bounded and np.abs(neighbours - multiple * middle).max() <= error)
 
 
 def _changes_nothing(side: Side, weight: Weight) -> bool:
-    """A layer's bias of zeros, or part of a batch norm as it is before training."""
-    if not weight.is_vector or side.fill(weight) not in _NEUTRAL:
-        return False
-    layer = [other for other in (weight, *side.siblings(weight)) if not other.is_counter]
-    if any(other.statistic == "var" for other in layer) and side.fill(weight) == 1:
-        return all(
-            side.fill(other) == (other.statistic == "var" or other.name.endswith(("weight", "gamma")))
-            for other in layer
-        )
-    return (
-        side.fill(weight) == 0
-        and weight.statistic != "var"
-        and not weight.name.endswith(("weight", "gamma"))
-        and len(layer) > 1
-    )
+    """A layer's bias of zeros, or part of a norm as it is before training."""
+    is_in_layer = any(not other.is_counter for other in side.siblings(weight))
+    return bool(weight.parameter) and is_in_layer and side.fill(weight) == NEUTRAL[weight.parameter]

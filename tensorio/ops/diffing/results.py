@@ -84,6 +84,7 @@ def collected(pair: Pair, founds: list[Found], subset: bool) -> Difference:
     unread = [source for source in pair.sources if source in needed and source.name not in read]
     # Of equal sources, the search reads the first.
     founds = with_duplicates(pair, founds, [it for it in unread if pair.index.equals(it)[0].name not in read])
+    founds = _without_chance(pair, founds)
     read = sources_read(founds)
     result = Difference(list(_matches(pair, founds, read, needed)), [], [])
     read |= {match.a for match in result.matches}
@@ -191,7 +192,7 @@ def _matches(pair: Pair, founds: Sequence[Found], read: set[str], needed: set[We
         recipe, gap, names = proof.recipe, proof.gap, proof.recipe.sources
         source, placed = pair.first.weights[names[0]], _is_placed(pair, found, proof)
         if recipe.is_copy and not (placed or source.family in found.families or source in pair.names.named):
-            equals = pair.index.equals(source)  # they take turns
+            equals = _stand_ins(pair, source)  # they take turns
             names = (equals[(equals.index(source) + turns[source]) % len(equals)].name,)
             turns[source] += 1
         match = Match(
@@ -210,9 +211,39 @@ def _matches(pair: Pair, founds: Sequence[Found], read: set[str], needed: set[We
     yield from matches.values()
     for source in pair.sources:
         is_open = source in needed and not (source.name in listed or source.name in read or source in pair.names.named)
-        if is_open and (equal := next((it for it in pair.index.equals(source) if it.name in listed), None)):
+        if is_open and (equal := next((it for it in _stand_ins(pair, source) if it.name in listed), None)):
             told = f"equal to {equal.name}, and stored once"
             yield listed[equal.name]._replace(a=source.name, recipe=told, sources=(source.name,), placed=False)
+
+
+def _stand_ins(pair: Pair, source: Weight) -> list[Weight]:
+    """The sources that equal one, itself included. A bias of zeros does not stand in for a gain of zeros."""
+    equals = pair.index.equals(source)
+    if not pair.second.graph or pair.first.fill(source) not in (0, 1):
+        return equals
+    return [it for it in equals if aside.is_reversed(pair.first, it) == aside.is_reversed(pair.first, source)]
+
+
+def _without_chance(pair: Pair, founds: list[Found]) -> list[Found]:
+    """Every graph has zeros and ones. With no name to go by, they stand only for a tensor of their size and kind."""
+
+    def is_shown(found: Found, proof: Proof) -> bool:
+        recipe, target = proof.recipe, found.target
+        source, fill = pair.first.weights[recipe.sources[0]], pair.second.fill(target)
+        if fill is None or recipe.find(Norm) or pair.names.source(target) is source:
+            return True
+        if source.parameter and aside.is_reversed(pair.first, source) != aside.is_reversed(pair.second, target):
+            return False
+        if fill not in (0, 1) or not found.may_be_constant or _is_placed(pair, found, proof):
+            return True
+        # A lone 0 or 1 will do if no constant is left over that could be the source's stale value.
+        is_telling = target.size > 1 or has_every_constant
+        return is_telling and source.size == target.size and (recipe.is_copy or not target.role)
+
+    if not pair.second.graph:
+        return founds
+    has_every_constant = all(any(proof.recipe.is_copy for proof in it.proofs) for it in founds if it.may_be_constant)
+    return [found._replace(proofs=tuple(it for it in found.proofs if is_shown(found, it))) for found in founds]
 
 
 def _is_placed(pair: Pair, found: Found, proof: Proof) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 
 from tensorio.adapter.roles import Transform
 from tensorio.codecs import Array
+from tensorio.ops.diffing import aside
 from tensorio.ops.diffing.norms import Norms
 from tensorio.ops.diffing.pair import Found, Pair
 from tensorio.ops.diffing.recipes import (
@@ -169,9 +170,8 @@ class Scaling:
             if channels.total == 1 and is_exact:
                 recipes += self.constant_factors(target, move)
             if self._norms.has_size(channels.total):
-                # A gain of ones changes nothing, so nothing shows that it was applied here.
-                gains = [it for it in self._norms.vectors_near(scale) if self._pair.first.fill(it) not in (0, 1)]
-                recipes += [Product(move.of, channels, gain.name) for gain in gains if gain is not source]
+                gains = [gain for gain in self._norms.vectors_near(scale) if self._could_scale(gain, source)]
+                recipes += [Product(move.of, channels, gain.name) for gain in gains]
             if move.is_copy and channels.total > 1 and channels.groups == 1 and channels.length > 1 and scale.any():
                 lengths = self._norms.vectors_near(scale * channel_lengths(values, channels))
                 recipes += [WeightNorm(move.of, channels, length.name) for length in lengths]
@@ -181,6 +181,14 @@ class Scaling:
                     norms = self._norms.with_epsilons(norm, scale, source, fitting) if is_exact else [norm]
                     recipes += [Fold(move.of, channels, norm) for norm in norms]
             yield from (Move(recipe, move.shape, move.transform) for recipe in recipes)
+
+    def _could_scale(self, gain: Weight, source: Weight) -> bool:
+        """Ones change nothing, and a round number from some other module would explain a stray factor by chance."""
+        first = self._pair.first
+        is_stranger = not source.name.startswith(gain.family)
+        if gain is source or first.fill(gain) in (0, 1):
+            return False
+        return not (is_stranger and first.fill(gain) is not None and aside.is_round(first, gain))
 
     def constant_factors(self, target: Weight, move: Move) -> list[Times]:
         """A recipe times the simplest constant that gives a target, and times an attention's scale if that does."""

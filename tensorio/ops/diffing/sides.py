@@ -88,6 +88,15 @@ class Weight:
         return self._leaf.startswith(("weight", "kernel", "gamma", "original"))
 
     @property
+    def parameter(self) -> str:
+        """For a vector of a layer or a norm: bias, scale, mean or variance."""
+        if not self.is_vector:
+            return ""
+        if self.statistic:
+            return "mean" if self.statistic == "mean" else "variance"
+        return "bias" if self.is_bias else "scale" if self.is_kernel and len(self.shape) == 1 else ""
+
+    @property
     def is_counter(self) -> bool:
         return self.size == 1 and self.name.endswith("num_batches_tracked")
 
