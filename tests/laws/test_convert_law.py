@@ -33,7 +33,7 @@ FLOATS = ["float16", "float16", "bfloat16", "float32"]
 
 def holds_for(law, folder, most_refused, share=1.0):
     """`law` takes a source of choices and an empty folder, and returns whether the conversion was done."""
-    count = int(settings().max_examples * share)
+    count = max(int(settings().max_examples * share), 10)  # fewer would not show a share of refusals
     first = 0 if settings().derandomize else random.randrange(1 << 30)
     refused = 0
     for seed in range(first, first + count):

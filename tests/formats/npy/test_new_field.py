@@ -10,7 +10,7 @@ ADDITIONS = {
     "a field": ('"header_start" / Tell', '"probe_field" / Default(Int16ul, 7) * "Added by a test.",\n    '),
     "a key": (
         'Key(\n        "fortran_order"',
-        'Key("probe_field", "an int", "Added by a test.", lambda value: True, lambda draw: 1, default=7),\n    ',
+        'Key("probe_field", "an int", "Added by a test.", lambda _: True, lambda _: 1, lambda it: it or 7),\n    ',
     ),
 }
 
