@@ -49,11 +49,16 @@ def selected(tensors: list[Tensor], include: Patterns | None, exclude: Patterns 
     return [tensor for tensor in tensors if tensor.name in kept]
 
 
+def prefix_of(select: str | None) -> str:
+    """What the names in a branch start with."""
+    return "" if select is None else select.removesuffix(".") + "."
+
+
 def branch(tensors: list[Tensor], select: str | None) -> list[Tensor]:
     """The tensors under one key of a nested checkpoint, such as `state_dict`, without that prefix."""
     if select is None:
         return tensors
-    prefix = select.removesuffix(".") + "."
+    prefix = prefix_of(select)
     found = [tensor for tensor in tensors if tensor.name.startswith(prefix)]
     if not found:
         branches = dict.fromkeys(tensor.name.partition(".")[0] for tensor in tensors if "." in tensor.name)

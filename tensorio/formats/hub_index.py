@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
@@ -21,7 +21,7 @@ from tensorio.tensor import Tensor
 
 T = TypeVar("T")
 
-DEFAULT_SHARD_SIZE = 5_000_000_000
+_DEFAULT_SHARD_SIZE = 5_000_000_000
 _AT_ONCE = 16
 _MOST_SEARCHED = 1 << 20
 """How far into a JSON file `weight_map` is looked for. Only the index's few `metadata` come before it."""
@@ -136,10 +136,14 @@ def absent_dropped(sharded: Sharded, total_size: int) -> list[str]:
     return [f"removed {name!r} from the index, since no shard has it" for name in sharded.absent]
 
 
-def shard_names(index_name: str, count: int, suffix: str) -> list[str]:
-    return shards.numbered(
-        "{stem}-{number:05}-of-{count:05}{suffix}", count, stem=registry.stem(index_name), suffix=suffix
-    )
+def cut(tensors: list[Tensor], size_of: Callable[[Tensor], int], shard_size: int | None) -> list[list[Tensor]]:
+    return shards.cut(tensors, size_of, _DEFAULT_SHARD_SIZE if shard_size is None else shards.checked_size(shard_size))
+
+
+def named(index_name: str, items: Collection[T], suffix: str) -> dict[str, T]:
+    """One item for each shard, by the name that the shard has beside this index."""
+    pattern, stem = "{stem}-{number:05}-of-{count:05}{suffix}", registry.stem(index_name)
+    return dict(zip(shards.numbered(pattern, len(items), stem=stem, suffix=suffix), items, strict=True))
 
 
 def built(groups: Mapping[str, Sequence[Tensor]], metadata: Mapping[str, Any], total_size: int) -> fields.Rope:
@@ -173,7 +177,7 @@ def updated(
             "total_size": total_size
         }
     if not changes.keeps_names(name):
-        names = dict(zip(shards, shard_names(name, len(shards), suffix), strict=True))
+        names = {old: new for new, old in named(name, shards, suffix).items()}
         stated = {key: names[paths.normal(shard)] for key, shard in stated.items()}
         shards = {names[shard]: file for shard, file in shards.items()}
     if stated != index.value["weight_map"]:

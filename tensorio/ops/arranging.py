@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from tensorio import codecs
 from tensorio.adapter import hub_config, roles
 from tensorio.adapter.format import Format, Scaled, codes_and_scales
-from tensorio.adapter.names import branch, selected
+from tensorio.adapter.names import branch, prefix_of, selected
 from tensorio.adapter.options import Patterns
 from tensorio.adapter.refusals import patterns_for
 from tensorio.errors import Error
@@ -103,7 +103,7 @@ def adjusted(
 
 def _names_in_branch(names: Iterable[str], select: str | None, rules: Rules | None) -> dict[str, str]:
     """What those of a model's names that lie in the branch `select` are called there, after renaming."""
-    prefix = "" if select is None else select.removesuffix(".") + "."
+    prefix = prefix_of(select)
     inside = {name: name.removeprefix(prefix) for name in names if name.startswith(prefix)}
     new = new_names(inside.values(), rules, every_rule=False)
     return {name: new.get(short, short) for name, short in inside.items()}
@@ -148,11 +148,6 @@ def require_scales_along(
 def _endings(names: list[str]) -> list[str]:
     start = len(os.path.commonprefix(names))  # noqa: RUF071 - these are no paths
     return [name[start:] for name in names]
-
-
-def stored_name(tensor: Tensor, select: str | None) -> str:
-    """The name that a tensor of the branch `select` has in its model."""
-    return tensor.name if select is None else f"{select.removesuffix('.')}.{tensor.name}"
 
 
 def _dequantized(model: Model, layout: str | None, scaled: dict[str, Scaled]) -> list[Tensor]:

@@ -13,6 +13,7 @@ from tensorio import codecs
 from tensorio.adapter import casting, hub_config, registry, writing
 from tensorio.adapter.binding import Binding, entry_name
 from tensorio.adapter.format import Files, Scaled, codes_and_scales, needs_integers
+from tensorio.adapter.names import prefix_of
 from tensorio.adapter.options import CastOptions, Patterns, names_of
 from tensorio.adapter.parsed import Changes
 from tensorio.adapter.registry import AnyFormat
@@ -22,7 +23,7 @@ from tensorio.files.source import Source, SourceLike
 from tensorio.host.collector import Paused
 from tensorio.model import Model, counted, reread, write_model
 from tensorio.ops import arranging
-from tensorio.ops.arranging import Adjustments, arranged, as_named, quantized_in, require_scales_along, stored_name
+from tensorio.ops.arranging import Adjustments, arranged, as_named, quantized_in, require_scales_along
 from tensorio.ops.lora import Adapters
 from tensorio.ops.opening import as_mapping, open_taking
 from tensorio.ops.outcome import Outcome, precision, worst_error
@@ -154,8 +155,8 @@ def _extracted(model: Model, select: str | None, include: Patterns, exclude: Pat
         return None
     if select and model.is_edited:
         model = reread(model.binding, model.render())
-    prefix = "" if select is None else select.removesuffix(".") + "."
-    chosen = {stored_name(tensor, select) for tensor in arranged(model, None, select, False, include, exclude)}
+    prefix = prefix_of(select)
+    chosen = {prefix + tensor.name for tensor in arranged(model, None, select, False, include, exclude)}
     left_out = {name for name in model if name.startswith(prefix)} - chosen
     files = model.binding.format.extract(model.binding.parsed, prefix, left_out)
     return None if files is None else reread(model.binding, files)
@@ -225,7 +226,7 @@ def _exported(model: Model, tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _adopt(model: Model, tensors: list[Tensor]) -> None:
-    """Put renamed and merged tensors into a model, in their order."""
+    """Put renamed, merged and dequantized tensors into a model, in their order."""
     stored = dict(model.current())
     model.current().clear()
     for tensor in tensors:
@@ -243,14 +244,10 @@ def _narrow(model: Model, tensors: list[Tensor], layout: str | None, dequantize:
         )
     if dequantize and "dequantize" in names_of(format.WriteOptions):
         options["dequantize"] = True
-    elif dequantize:
-        current = model.current()
-        floats = [tensor for tensor in tensors if tensor is not current.get(tensor.name)]
-        if floats and not format.weights_only:
+    elif dequantize and any(tensor is not model.current().get(tensor.name) for tensor in tensors):
+        if not format.weights_only:
             raise needs_integers(format.name)
-        for tensor in floats:
-            tensor.site = current[tensor.name].site if tensor.name in current else None
-            model.put(tensor)
+        _adopt(model, tensors)
     for name in model.keys() - {tensor.name for tensor in tensors}:
         del model[name]
 
@@ -285,8 +282,9 @@ def _outcome(
         scaled = model.binding.format.scales(model.binding.parsed)
         stored = stored | {item.values.name: stored[name] for name, item in scaled.items()}
     pairs = [(old, now) for old, now in zip(tensors, new, strict=True) if now is not None]
+    prefix = prefix_of(select)
     changed = [
-        (old, now) for old, now in pairs if _differ(old, now) or _differ(stored.get(stored_name(old, select), old), now)
+        (old, now) for old, now in pairs if _differ(old, now) or _differ(stored.get(prefix + old.name, old), now)
     ]
     quantized += sum(precision(now)[1] is not None for old, now in pairs if precision(old) == precision(now))
     if quantized and options.get("dtype") is not None:

@@ -90,8 +90,7 @@ def _created(name: str, tensors: list[Tensor], metadata: Mapping[str, Any], shar
 
 
 def cut(tensors: list[Tensor], shard_size: int | None) -> list[list[Tensor]]:
-    size = hub_index.DEFAULT_SHARD_SIZE if shard_size is None else shards.checked_size(shard_size)
-    return shards.cut(tensors, lambda tensor: CODECS[_code(tensor)[1]].size(tensor.size), size)
+    return hub_index.cut(tensors, lambda tensor: CODECS[_code(tensor)[1]].size(tensor.size), shard_size)
 
 
 def sharded(
@@ -101,7 +100,7 @@ def sharded(
     shard_metadata: Mapping[str, Any] | None,
     entries: Mapping[str, Any] | None = None,
 ) -> Files:
-    named = dict(zip(hub_index.shard_names(name, len(groups), _SUFFIX), groups, strict=True))
+    named = hub_index.named(name, groups, _SUFFIX)
     files = {shard: laid_out(in_reference_order(group), shard_metadata, entries) for shard, group in named.items()}
     return {name: hub_index.built(named, metadata, _total_size(files)), **_built(files)}
 

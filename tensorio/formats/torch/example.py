@@ -30,13 +30,7 @@ def example(draw: fields.Draw) -> Example:
     cut = draw.integer(1, len(names))
     groups = [group for group in (names[:cut], names[cut:]) if group]
     index = "pytorch_model" + _INDEX
-    shards = dict(
-        zip(
-            hub_index.shard_names(index, len(groups), write.SHARD_SUFFIX),
-            (_file(draw, g, False) for g in groups),
-            strict=True,
-        )
-    )
+    shards = hub_index.named(index, [_file(draw, group, False) for group in groups], write.SHARD_SUFFIX)
     homes = {shard: [Tensor.of(*item) for item in arrays.items()] for shard, (_, arrays) in shards.items()}
     text = hub_index.built(homes, {}, sum(map(write.total_size, homes.values())))
     files = {index: bytes(text), **{shard: data for shard, (data, _) in shards.items()}}

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorio import codecs
-from tensorio.adapter import refusals, registry, shards
+from tensorio.adapter import refusals, registry
 from tensorio.adapter.casting import with_dtype
 from tensorio.adapter.format import Files, build
 from tensorio.adapter.options import ShardOptions
@@ -124,9 +124,7 @@ def _created(name: str, tensors: list[Tensor], metadata: Mapping[str, Any], shar
         if shard_size is not None:
             raise Error(f"to write shards, name the output {registry.stem(name) + '.bin.index.json'!r}")
         return {name: _flat(tensors, metadata)}
-    size = hub_index.DEFAULT_SHARD_SIZE if shard_size is None else shards.checked_size(shard_size)
-    groups = shards.cut(tensors, lambda tensor: total_size([tensor]), size)
-    named = dict(zip(hub_index.shard_names(name, len(groups), SHARD_SUFFIX), groups, strict=True))
+    named = hub_index.named(name, hub_index.cut(tensors, lambda t: total_size([t]), shard_size), SHARD_SUFFIX)
     return {
         name: hub_index.built(named, metadata, total_size(tensors)),
         **{shard: _flat(g, {}) for shard, g in named.items()},
