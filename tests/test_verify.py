@@ -148,6 +148,27 @@ def test_outputs_that_ignore_the_inputs_prove_nothing(tmp_path, cli):
     assert kinds(tensorio.verify(dead, np.float32([4, 5, 6]), np.float32([1, 2, 3]))) == ["inconclusive"]
 
 
+def test_a_large_bias_does_not_hide_wrong_weights(tmp_path):
+    def model(name, kernel):
+        arrays = {"w": kernel, "bias": np.float32([1, 2, 3, 4]) * 1e4}
+        return onnx_model(tmp_path / name, [("Conv", "x w bias", "y")], arrays, [("x", "float32", X.shape)])
+
+    right, wrong = model("right.onnx", KERNEL), model("wrong.onnx", KERNEL / 2)
+    assert kinds(tensorio.verify(wrong, against=right)) == ["inconclusive"]
+    assert tensorio.verify(right, against=right).ok and tensorio.verify(wrong, against=right, rtol=1e-4).ok
+
+
+def test_noise_and_silence_are_not_held_against_the_model(tmp_path):
+    inputs = [("x", "float32", [8])]
+    noisy = onnx_model(tmp_path / "noisy.onnx", [("RandomNormalLike", "x", "y")], {}, inputs)
+    assert kinds(tensorio.verify(noisy, against=noisy)) == ["inconclusive"]
+    a, b = (
+        onnx_model(tmp_path / f"{n}.onnx", [("Mul", "x k", "y")], {"k": np.float32(n / 1e6)}, inputs) for n in (1, 2)
+    )
+    assert kinds(tensorio.verify(a, against=b)) == ["inconclusive"]
+    assert kinds(tensorio.verify(a, np.arange(8.0), against=b)) == ["mismatch"]
+
+
 def test_a_model_need_not_take_zeros(tmp_path):
     inputs = [("x", "float32", [4]), ("to", "int64", [2])]
     path, x = onnx_model(tmp_path / "m.onnx", [("Reshape", "x to", "y")], {}, inputs), np.float32([1, 2, 3, 4])

@@ -32,7 +32,7 @@ from tensorio.verifying.inputs import (
     spelled,
     with_channels,
 )
-from tensorio.verifying.judging import Verdict, judge, tolerance_for, tolerance_of
+from tensorio.verifying.judging import Verdict, excuse_randomness, judge, tolerance_for, tolerance_of
 from tensorio.verifying.running import MissingRuntimeError, Run, Subject, run
 
 __all__ = ["Verdict", "verify"]
@@ -83,11 +83,9 @@ def verify(
         verdict.runtimes = [item.version for item in runs]
         if verdict.findings:
             return verdict
-        first, *others = runs[0].outputs
-        verdict.outputs = {port.name: real(array, port) for port, array in zip(ports, first, strict=True)}
+        verdict.outputs, *for_zeros = _named(runs[0], ports)
         if against is not None:
-            pairs = zip(subjects[1].runtime.outputs, runs[1].outputs[0], strict=True)
-            expected = {port.name: real(array, port) for port, array in pairs}
+            (expected,) = _named(runs[1], subjects[1].runtime.outputs)
             try:
                 targets = matched(expected, ports, "outputs")
             except Error as error:
@@ -99,13 +97,18 @@ def verify(
         for name, array in expected.items():
             fit = in_shape(array, verdict.outputs[name].shape, any(item.runtime.channels_last for item in subjects))
             expected[name] = array if fit is None else fit
-        unmoved = [
-            p.name for other in others for p, a, b in zip(ports, first, other, strict=True) if np.array_equal(a, b)
-        ]
         usual = [tolerance_of(subject.model) for subject in subjects if expected]
         usual += [tolerance_for(array.dtype.name) for array in expected.values()]
-        judge(verdict, expected, unmoved, rtol, max(usual, default=0))
+        judge(verdict, expected, for_zeros[0] if for_zeros else {}, rtol, max(usual, default=0), are_drawn=not given)
+        if any(finding.kind == "mismatch" for finding in verdict.findings):
+            for again in _named(run(subjects[0], runs[0].inputs[:1], interpreter, timeout), ports):
+                excuse_randomness(verdict, again)
         return verdict
+
+
+def _named(done: Run, ports: Sequence[Port]) -> list[dict[str, Array]]:
+    """For each set of inputs, the values that the outputs stand for."""
+    return [{p.name: real(array, p) for p, array in zip(ports, arrays, strict=True)} for arrays in done.outputs]
 
 
 def _subject(stack: ExitStack, source: SourceLike | Model, options: Mapping[str, Any]) -> Subject:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -18,6 +18,10 @@ _FLOAT32, _16_BITS, _QUANTIZED = 1e-4, 1e-2, 0.1
 _MASKED = -9e3
 """Masks fill in or add -1e4 or less."""
 _LEAST_COORDINATE, _LEAST_SCORES = 16, 8
+_LEAST_SIGNAL = 0.1
+"""An output that its inputs hardly move still has this share of the tolerance, for the rounding of its bias."""
+_SILENT = 1e-4
+"""A detector that finds nothing in noise gives less. So far out on a sigmoid, relative errors mean nothing."""
 
 
 @dataclass
@@ -62,9 +66,14 @@ def tolerance_for(dtype: str) -> float:
 
 
 def judge(
-    verdict: Verdict, expected: Mapping[str, Array], unmoved: Collection[str], rtol: float | None, usual: float
+    verdict: Verdict,
+    expected: Mapping[str, Array],
+    for_zeros: Mapping[str, Array],
+    rtol: float | None,
+    usual: float,
+    are_drawn: bool,
 ) -> None:
-    """Complete a verdict that has its outputs. Those named in `unmoved` were the same for other inputs."""
+    """Complete a verdict that has its outputs. `for_zeros` are the outputs for inputs of zeros, if it took those."""
     verdict.rtol = (usual if rtol is None else rtol) if expected else None
     constant = []
     for name, output in verdict.outputs.items():
@@ -76,32 +85,38 @@ def judge(
             if not np.array_equal(output.astype(str), wanted.astype(str)):
                 _fail(verdict, "mismatch", name, "has other text than expected")
             continue
-        wide = np.complex128 if "c" in (output.dtype.kind, wanted.dtype.kind) else np.float64
-        ours, theirs = output.astype(wide).ravel(), wanted.astype(wide).ravel()
-        scales = _scales(theirs.reshape(wanted.shape)).ravel()
-        if not (finite := np.isfinite(ours) & np.isfinite(theirs)).all():
-            # An infinity that was expected, as in masked logits, is right. NaN equals nothing.
-            if wrong := np.count_nonzero(~finite & (ours != theirs) if name in expected else ~finite):
-                if name in expected and np.isnan(theirs).any():
-                    _fail(verdict, "inconclusive", name, "is expected to hold NaN; the inputs may not suit the model")
-                else:
-                    _fail(verdict, "non-finite", name, f"has NaN or infinity in {wrong:,} of {ours.size:,} values")
-                continue
-            ours, theirs, scales = ours[finite], theirs[finite], scales[finite]
+        ours, theirs = _wide(output), _wide(wanted)
+        finite = np.isfinite(ours) & np.isfinite(theirs)
+        # An infinity that was expected, as in masked logits, is right. NaN equals nothing.
+        if wrong := np.count_nonzero(~finite & (ours != theirs) if name in expected else ~finite):
+            if name in expected and np.isnan(theirs).any():
+                _fail(verdict, "inconclusive", name, "is expected to hold NaN; the inputs may not suit the model")
+            else:
+                _fail(verdict, "non-finite", name, f"has NaN or infinity in {wrong:,} of {ours.size:,} values")
+            continue
+        error, signal = _error(output, wanted), _error(for_zeros[name], output) if name in for_zeros else np.inf
+        ours, theirs = ours[finite], theirs[finite]
         # Labels and counts are right or wrong, but 8-bit pixels are rounded.
         is_exact = rtol is None and output.dtype.kind in "biu" and output.dtype.name not in ("int8", "uint8")
         limit = 0.0 if is_exact else verdict.rtol or 0.0
         largest = float(np.abs(theirs).max(initial=0))
         # Values this close together would be matched by a constant.
         is_flat = theirs.size > 1 and np.abs(theirs - theirs[0]).max() <= min(limit, usual) * largest
-        if not largest or is_flat or name in unmoved:
+        if not largest or is_flat or not signal:
             constant.append(name)
-        if name in expected:
-            error = verdict.errors[name] = float((np.abs(ours - theirs) / scales).max(initial=0, where=ours != theirs))
-            lengths = np.linalg.norm(ours) * np.linalg.norm(theirs)
-            verdict.cosines[name] = float(np.vdot(ours, theirs).real / lengths) if lengths else np.nan
-            if not error <= limit:
-                _fail(verdict, "mismatch", name, f"has a relative error of {error:.3g}, above {limit:g}")
+        if name not in expected:
+            continue
+        lengths = np.linalg.norm(ours) * np.linalg.norm(theirs)
+        verdict.errors[name] = error
+        verdict.cosines[name] = float(np.vdot(ours, theirs).real / lengths) if lengths else np.nan
+        has_error = f"has a relative error of {error:.3g}"
+        if error > limit and are_drawn and max(largest, np.abs(ours).max()) < _SILENT:
+            _fail(verdict, "inconclusive", name, "is nearly zero for drawn inputs; give `inputs=`")
+        elif error > limit:
+            _fail(verdict, "mismatch", name, f"{has_error}, above {limit:g}")
+        elif rtol is None and error > limit * max(2 * signal, _LEAST_SIGNAL):
+            advice = "give other `inputs=`, or the `rtol=` that you accept"
+            _fail(verdict, "inconclusive", name, f"{has_error}, and its inputs move it by only {signal:.3g}; {advice}")
     verdict.notes += [f"output {name!r} is constant or all zero, which proves nothing" for name in constant]
     verdict.notes += [
         f"output {name!r} was not compared" for name in verdict.outputs if expected and name not in expected
@@ -109,6 +124,29 @@ def judge(
     if expected and verdict.ok and expected.keys() <= set(constant):
         message = "all that was compared is constant within the tolerance; give other `inputs=`, or a lower `rtol=`"
         verdict.findings.append(Finding("inconclusive", message))
+
+
+def excuse_randomness(verdict: Verdict, again: Mapping[str, Array]) -> None:
+    """An output that is not the same in a second run, as in a speech synthesizer, cannot match anything."""
+    for number, finding in enumerate(verdict.findings):
+        name = finding.tensor or ""
+        is_numeric = finding.kind == "mismatch" and codecs.kind_of(again[name].dtype.name)
+        if is_numeric and _error(again[name], verdict.outputs[name]) > max(verdict.rtol or 0, _FLOAT32):
+            message = f"output {name!r} differs from run to run; give `inputs=` that switch its noise off"
+            verdict.findings[number] = finding._replace(kind="inconclusive", message=message)
+
+
+def _wide(array: Array) -> Array:
+    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+
+
+def _error(output: Array, expected: Array) -> float:
+    """The largest relative difference. It is infinite for another shape, or for NaN."""
+    if output.shape != expected.shape:
+        return np.inf
+    ours, theirs = _wide(output), _wide(expected)
+    error = float(np.max(np.abs(ours - theirs) / _scales(theirs), initial=0, where=ours != theirs))
+    return np.inf if np.isnan(error) else error
 
 
 def _scales(expected: Array) -> Array:

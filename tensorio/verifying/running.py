@@ -43,6 +43,7 @@ class Run(NamedTuple):
     outputs: list[list[Array]]
     """For each set of inputs, up to the first that failed."""
     failure: Finding | None = None
+    inputs: Sequence[Sequence[Array]] = ()
 
 
 def run(subject: Subject, feeds: Sequence[Sequence[Array]], python: str | None, timeout: float) -> Run:
@@ -68,10 +69,9 @@ def run(subject: Subject, feeds: Sequence[Sequence[Array]], python: str | None, 
             report: Mapping[str, str] = json.loads((folder / "report.json").read_text())
         except (OSError, ValueError):
             report = {"stage": "start"}
-        if finished := int(report.get("finished", 0)):
-            return Run(report["version"], "done", [_arrays(folder / f"outputs-{n}.npz") for n in range(finished)])
-        if report["stage"] == "done":
-            return Run(report["version"], "done", [])
+        if (finished := int(report.get("finished", 0))) or report["stage"] == "done":
+            outputs = [_arrays(folder / f"outputs-{number}.npz") for number in range(finished)]
+            return Run(report["version"], "done", outputs, inputs=feeds)
         printed = (folder / "log").read_text("utf-8", "replace")[-_SHOWN_LOG:]
     words = " ".join(f"{report.get('error', '')} {printed}".split())
     if report["stage"] == "start":
