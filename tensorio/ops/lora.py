@@ -42,7 +42,7 @@ _COMPONENT = re.compile(r"lora_[a-z]+\d*_|lycoris_|")
 _EMBEDDING = re.compile(r"(?:.*\.)?(?:embed_tokens|word_embeddings|wte|embed_in|shared)\.weight")
 _HEAD = re.compile(r"(?:.*\.)?(?:lm_head|embed_out)\.(?:weight|bias)")
 _PER_TOKEN = re.compile(rf"{_EMBEDDING.pattern}|{_HEAD.pattern}|.*(?:logits_|predictions\.)bias")
-_SQUARE_OF_GPT2 = re.compile(r"(.*(?:attn|attention)\.)(?:c_proj|q_attn)\.weight")
+_OF_GPT2 = re.compile(r"(.*\.|)\w+\.(?:c_proj|c_fc|q_attn)\.weight")
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 _KNOWN_SETTINGS = {
@@ -169,6 +169,10 @@ class Adapter:
             raise self.error(f"{key!r} in {_CONFIG} is {value!r:.60}, which is no number")
         return value
 
+    def has_head(self, name: str) -> bool:
+        """As `saves`, for a module at the top of the model. Only such a one may be new to the base."""
+        return any(re.match(rf"[^.]*{re.escape(str(it))}\.", name) for it in self.config.get("modules_to_save") or ())
+
     def saves(self, name: str) -> bool:
         """Whether a tensor is of a module that was trained as a copy of its own, such as a new head."""
         return any(f"{module}." in name for module in self.config.get("modules_to_save") or ())
@@ -293,6 +297,7 @@ def _places(adapter: Adapter, names: Collection[str]) -> tuple[dict[str, str], C
 def _replacements(adapter: Adapter, stored: Mapping[str, Tensor], shift: Callable[[str], str]) -> dict[str, Array]:
     """Trained biases, `modules_to_save`, and embeddings that have grown, under the base's names."""
     whole = {shift(name): array for name, array in adapter.whole.items()}
+    heads = {shift(name) for name in adapter.whole if adapter.has_head(name)}
     embeddings = [name for name in whole if _EMBEDDING.fullmatch(name)]
     for name, array in list(whole.items()):
         if name in stored:
@@ -301,7 +306,7 @@ def _replacements(adapter: Adapter, stored: Mapping[str, Tensor], shift: Callabl
                 raise adapter.error(f"has {name!r} as {list(array.shape)}, and the base as {list(stored[name].shape)}")
         elif _HEAD.fullmatch(name) and any(np.array_equal(array, whole[other]) for other in embeddings):
             del whole[name]  # still tied, so the base's one tensor serves for both
-        elif not adapter.saves(name):
+        elif name not in heads or any(_is_other_name(other, name) for other in stored.keys() - whole.keys()):
             raise adapter.error(f"the base has no tensor {name!r}", NoPlaceError)
     predicts_tokens = re.search(
         "LM|Generation", f"{adapter.config.get('task_type')} {adapter.config.get('auto_mapping')}"
@@ -310,6 +315,12 @@ def _replacements(adapter: Adapter, stored: Mapping[str, Tensor], shift: Callabl
     if predicts_tokens and not has_head and any(map(adapter.saves, embeddings)):
         raise adapter.error(f"{embeddings[0]!r} was trained apart from the head, which the base has tied to it")
     return whole
+
+
+def _is_other_name(stored: str, name: str) -> bool:
+    """transformers renames some tensors as it loads them, and would take the base's in place of an added one."""
+    is_head = all(_HEAD.fullmatch(it) and it.endswith(".weight") for it in (stored, name))
+    return is_head or stored.endswith(f".{name}")
 
 
 def _deltas(adapter: Adapter, weights: Mapping[str, str], tensors: Mapping[str, Tensor]) -> dict[str, _Delta]:
@@ -328,9 +339,9 @@ def _deltas(adapter: Adapter, weights: Mapping[str, str], tensors: Mapping[str, 
     deltas = {}
     for module, layer in adapter.layers.items():
         name, way = weights[module], ways[module]
-        if len(way) > 1 and (of_gpt2 := _SQUARE_OF_GPT2.fullmatch(name)):
+        if len(way) > 1 and (of_gpt2 := _OF_GPT2.fullmatch(name)):
             # An adapter that was trained on a quantized GPT-2 saw Linear layers, so the base is the better witness.
-            sibling = tensors.get(f"{of_gpt2[1]}c_attn.weight")
+            sibling = tensors.get(f"{of_gpt2[1]}attn.c_attn.weight")
             way = {sibling.shape[0] == len(layer.up) < sibling.shape[-1]} if sibling else seen or way
         elif len(way) > 1:
             way = seen or {False}

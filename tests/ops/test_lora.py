@@ -141,13 +141,14 @@ def test_refusals(tmp_path, given, cause):
 
 
 @pytest.mark.parametrize("is_conv1d", [True, False])
-def test_the_base_shows_which_way_a_square_matrix_lies(tmp_path, is_conv1d):
+@pytest.mark.parametrize("layer", ["attn.c_proj", "mlp.c_fc"])
+def test_the_base_shows_which_way_a_square_matrix_lies(tmp_path, layer, is_conv1d):
     """PEFT saves `fan_in_fan_out` as false for a GPT-2 that bitsandbytes has made Linear layers of."""
-    base = {"attn.c_attn.weight": np.ones((4, 12) if is_conv1d else (12, 4), "f4"), "attn.c_proj.weight": WEIGHT[:4]}
-    pair = {"attn.c_proj.lora_A.weight": DOWN, "attn.c_proj.lora_B.weight": UP[:4]}
+    base = {"attn.c_attn.weight": np.ones((4, 12) if is_conv1d else (12, 4), "f4"), f"{layer}.weight": WEIGHT[:4]}
+    pair = {f"{layer}.lora_A.weight": DOWN, f"{layer}.lora_B.weight": UP[:4]}
     delta = 2 * UP[:4] @ DOWN
     found = merge(tmp_path, pair, {"fan_in_fan_out": False}, base)
-    assert_close(found, base | {"attn.c_proj.weight": WEIGHT[:4] + (delta.T if is_conv1d else delta)})
+    assert_close(found, base | {f"{layer}.weight": WEIGHT[:4] + (delta.T if is_conv1d else delta)})
 
 
 @pytest.mark.parametrize("name", ["out.safetensors", "out.pt"])
@@ -155,6 +156,22 @@ def test_a_wider_dtype_gets_the_sum_unrounded(tmp_path, name):
     merge(tmp_path, base={"block.to_q.weight": WEIGHT.astype("f2")})
     tensorio.convert(tmp_path / "base.safetensors", tmp_path / name, "float32", lora=tmp_path)
     assert_close(tensorio.load(tmp_path / name), {"block.to_q.weight": WEIGHT.astype("f2") + 2 * UP @ DOWN})
+
+
+@pytest.mark.parametrize(
+    ("stored", "saved", "module"),
+    [
+        ("embed_out.weight", "lm_head.weight", "lm_head"),
+        ("language_model.score.weight", "score.weight", "score"),
+        ("block.block_sparse_moe.gate.weight", "block.mlp.gate.weight", "gate"),
+        ("block.LayerNorm.gamma", "block.LayerNorm.weight", "LayerNorm"),
+    ],
+)
+def test_a_tensor_that_transformers_renames_is_not_added_beside_the_old(tmp_path, stored, saved, module):
+    adapter, config, base = PAIR | {saved: UP}, {"modules_to_save": [module]}, BASE | {stored: -UP}
+    with pytest.raises(tensorio.Error, match="the base has no tensor"):
+        merge(tmp_path, adapter, config, base)
+    assert (merge(tmp_path, adapter, config, base, rename={stored: saved})[saved] == UP).all()
 
 
 def test_a_new_head_is_added(tmp_path):
