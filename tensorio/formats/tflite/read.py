@@ -23,7 +23,6 @@ from tensorio.tensor import Tensor
 SIGNATURE = rb".{4}" + tflite.File.identifier
 _BUNDLE = rb"\0{0,4}PK\x03\x04"
 """Zeros before the first header align its member."""
-_ARCHIVE_END = b"PK\5\6"
 _TAIL = 512
 """How many of a model's last bytes are searched for the end of an archive."""
 _READ_WHOLE = 1 << 20
@@ -96,7 +95,7 @@ def _part(reader: Reader, start: int, stop: int | None, within: fields.Path, pre
 def _appended(reader: Reader, start: int, stop: int | None) -> Archive | None:
     """The archive that a model ends in. LiteRT ignores a damaged one, so that is left to `check`."""
     data = reader.source.data[start:stop]
-    if _ARCHIVE_END not in bytes(data[-_TAIL:]):
+    if schemas.zip.END not in bytes(data[-_TAIL:]):
         return None
     readings = len(reader.readings)
     try:
