@@ -27,6 +27,7 @@ from tensorio.model import COLUMNS, Model, cells, totals
 from tensorio.tensor import Tensor
 
 _FIGURES = ("min", "max", "mean", "std")
+_LAYER_KEYS = ("name", "type", "inputs", "outputs", "weights", "numbers", "module")
 _SHOWN_ITEMS = 8
 _SHOWN_CHARACTERS = 160
 _SHOWN_NAMES = 1000
@@ -70,7 +71,9 @@ def run(args: Namespace) -> int:
             records = [_record(tensor) | more for tensor, more in zip(tensors, extras, strict=True)]
             facts = {"format": model.format, "files": model.files, "metadata": model.metadata, **_kind(model)}
             facts["tensors"] = records
-            common.print_json(facts if layers is None else facts | {"layers": layers})
+            if layers is not None:
+                facts["layers"] = [{key: getattr(layer, key) for key in _LAYER_KEYS} for layer in layers]
+            common.print_json(facts)
             return 0
         _print_head(model)
         if layers is not None:

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import tensorio
+from tensorio import fuzz
 from tensorio.cli import COMMANDS
-from tests.support import ROOT, contents
+from tests.support import ROOT, contents, write_files
 
 TINY = ROOT / "samples/tiny.nn"
 COMMAND = [sys.executable, "-m", "tensorio"]
@@ -20,6 +21,14 @@ def test_inspect_prints_a_summary_and_a_table(cli):
     assert (result.code, result.out.splitlines()[0]) == (0, "tiny.nn: barracuda, 4 tensors, 178 values, 712 B")
     assert ["hidden/kernel", "float32", "8x1x1x16", "512", "B", "raw"] in lines
     assert ["outputs", "action"] in lines
+
+
+@pytest.mark.parametrize("form", ["barracuda", "onnx", "tflite", "sentis", "ncnn"])
+def test_layers_as_json_leave_out_the_facts_about_operators(form, cli, tmp_path):
+    files = fuzz.example(form, 1).files
+    write_files(tmp_path, files)
+    layers = json.loads(cli("inspect", tmp_path / next(iter(files)), "--layers", "--json").out)["layers"]
+    assert {tuple(layer) for layer in layers} == {("name", "type", "inputs", "outputs", "weights", "numbers", "module")}
 
 
 def test_inspect_as_json(cli):
