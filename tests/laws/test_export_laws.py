@@ -58,7 +58,7 @@ def wrong_values(arrays, choose):
     floats = [name for name, array in arrays.items() if array.dtype.kind == "f"]
     noise = np.random.default_rng(0).standard_normal
     for spoil in (
-        lambda array: array * np.float32(choose([2, 255, 0.5, 1.1, -1, 0])),
+        lambda array: array * np.float32(choose([2, 255, 0.6, 1.1, -1, 0])),
         lambda array: array + noise(array.shape, np.float32) * np.abs(array).max() / 4,
         lambda array: np.where(np.arange(array.size).reshape(array.shape) == array.size // 2, array + 0.7, array),
     ):

@@ -272,6 +272,29 @@ def test_zeros_and_ones_of_the_graph_do_not_stand_for_other_tensors(exporter, tm
     assert [name for name in fills if tensorio.diff(arrays | {name: 1 - arrays[name]}, path).same] == []
 
 
+def test_a_change_in_one_direction_outgrows_the_calibration(tmp_path):
+    """Both changes have the same L2 norm, but the one that training could make adds up in every activation."""
+    design = networks.Design(("perceptron",), 32, 0, True, "torchscript", "QDQ")
+    path, old = design.export(net := design.network(), tmp_path), arrays_of(net)
+    weight = old["0.2.weight"]
+    step = np.full_like(weight, weight.std() * 0.15)
+    noise = step * np.random.default_rng(0).choice(np.float32([-1, 1]), weight.shape)
+    assert tensorio.update(path, old | {"0.2.weight": weight + noise}, tmp_path / "new.onnx", like=old)
+    with pytest.raises(tensorio.Error, match="scales of activations"):
+        tensorio.update(path, old | {"0.2.weight": weight + step}, tmp_path / "no.onnx", like=old)
+
+
+@pytest.mark.parametrize("exporter", exports.EXPORTERS)
+@pytest.mark.parametrize("norm", [torch.nn.BatchNorm2d, functools.partial(torch.nn.GroupNorm, 2)])
+def test_a_subset_does_not_excuse_a_norm_that_was_never_loaded(norm, exporter, tmp_path):
+    fresh = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), norm(8), torch.nn.ReLU(), torch.nn.Conv2d(8, 4, 1)).eval()
+    x, net = torch.randn(1, 3, 6, 6), trained(fresh, 1)
+    arrays = arrays_of(net) | {f"head.{name}": array for name, array in arrays_of(torch.nn.Linear(4, 8)).items()}
+    assert tensorio.diff(arrays, exports.export(net, exporter, tmp_path / "right", x), subset=True).same
+    net[1] = fresh[1]
+    assert "1.weight" in named(tensorio.diff(arrays, exports.export(net, exporter, tmp_path / "bad", x), subset=True))
+
+
 def test_a_calibrated_result_of_weights_alone_pins_them(tmp_path):
     """The scale of `u @ w @ v` ends at its old value, so the runtime would clip a larger one."""
     design = networks.Design(("dense", "spectral_norm"), 8, 0, True, "torchscript", "QDQ")

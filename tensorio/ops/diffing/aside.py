@@ -96,22 +96,20 @@ def is_round(side: Side, weight: Weight) -> bool:
         return abs(number - wanted) <= number * share * times
 
     def is_size(number: float, times: float) -> bool:
-        """In 16 bits every large number is near a whole one, so only the usual sizes of layers count."""
+        """In 16 bits every large number is near a whole one, so only what divides an axis of some tensor counts."""
         whole = round(number)
-        return (
-            0 < whole <= 1 << 14 and is_near(number, whole, times) and not (is_coarse and whole // (whole & -whole) > 5)
-        )
+        if not (0 < whole <= 1 << 14 and is_near(number, whole, times)):
+            return False
+        return not is_coarse or any(extent % whole == 0 for extent in side.extents)
 
     for number in (size, 1 / size):
-        if is_near(number, float(f"{number:.{0 if is_coarse else 3}e}")) or any(
-            is_near(number, it) for it in _WELL_KNOWN
-        ):
+        shortened = float(f"{number:.{0 if is_coarse else 3}e}")
+        if any(is_near(number, known) for known in (shortened, *_WELL_KNOWN)):
             return True
-        if any(is_size(number**power, power) for power in (1, 2, 4)) or (
-            number < 10 and is_size(math.exp(number), number)
-        ):
+        if is_size(number, 1) or is_size(number**2, 2) or (number < 10 and is_size(math.exp(number), number)):
             return True
-    return False
+    # Attention may multiply its queries and its keys each by the root of its scale.
+    return is_size(size**-4, 4)
 
 
 def _is_range(side: Side, weight: Weight) -> bool:

@@ -18,6 +18,8 @@ from tensorio.ops.diffing.sides import Side, Weight
 
 FEW_VALUES = 16
 """A tensor of no more values may have been worked into the scalars of a graph."""
+_LONGEST_SHAPE = 8
+"""Every graph has lists of so few integers."""
 
 
 class Match(NamedTuple):
@@ -80,7 +82,7 @@ class Difference(NamedTuple):
 def collected(pair: Pair, founds: list[Found], subset: bool) -> Difference:
     first, second = pair.first, pair.second
     read = sources_read(founds)
-    needed = _in_exported_layers(first, read) if subset else set(pair.sources)
+    needed = _in_exported_layers(first, read) | _left_initial(pair, founds, read) if subset else set(pair.sources)
     unread = [source for source in pair.sources if source in needed and source.name not in read]
     # Of equal sources, the search reads the first.
     founds = with_duplicates(pair, founds, [it for it in unread if pair.index.equals(it)[0].name not in read])
@@ -172,6 +174,31 @@ def _in_exported_layers(first: Side, read: set[str]) -> set[Weight]:
         if not layers.isdisjoint(_modules(source.name)) or (adapted >= 0 and (not parent or parent in modules)):
             needed.add(source)
     return needed
+
+
+def _left_initial(pair: Pair, founds: Sequence[Found], read: set[str]) -> set[Weight]:
+    """The sources that a graph seems to lack, but may have at their initial values, because they were never loaded.
+
+    Zeros or ones pass for a constant of the graph, and an untrained batch norm is folded without a trace.
+    A whole branch with layers of its own, such as a head or an optimizer, would have left more.
+    """
+    if not pair.second.graph:
+        return set()
+    constants = (found.target for found in founds if found.may_be_constant and not found.proofs)
+    spare = {
+        (target.size, target.kind) for target in constants if target.size > _LONGEST_SHAPE or target.kind == "float"
+    }
+    exported = {module for name in read for module in _modules(name)}
+    branches = defaultdict(list)
+    for source in (source for source in pair.sources if source.name not in read and source.size > 1):
+        branches[next((it for it in _modules(source.name) if it not in exported), source.name)].append(source)
+    return {
+        source
+        for branch in branches.values()
+        if len(branch) == 1 or all(source.is_vector for source in branch)
+        for source in branch
+        if (source.size, source.kind) in spare or (len(branch) > 2 and any(it.statistic for it in branch))
+    }
 
 
 def _modules(name: str) -> list[str]:

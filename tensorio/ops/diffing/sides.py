@@ -249,6 +249,11 @@ class Side:
         """The relative precision of the coarsest of some weights."""
         return max((precision_of(weight.tensor.codec).share for weight in weights), default=0.0)
 
+    @cached_property
+    def extents(self) -> set[int]:
+        """The lengths of all axes."""
+        return {extent for weight in self.weights.values() for extent in weight.shape}
+
     # Names and graph
 
     @cached_property

@@ -27,8 +27,8 @@ from tensorio.tensor import PART, Tensor
 
 _MOST_HELD = 1 << 27
 """The bytes of changed tensors that wait in memory. Any more are made a second time, as they are written."""
-_MOST_CHANGE, _MOST_GROWTH = 0.5, 1.25
-"""In a statically quantized model: how far a weight may move and how large it may get, as shares of its length."""
+_MOST_CHANGE = 0.25
+"""How far a weight of a statically quantized model may move, as a share of its spectral norm."""
 _FEW_FLOATS = 4
 
 
@@ -237,13 +237,28 @@ def _require_similar(target: Weight, new: Array, is_pinned: bool) -> None:
     """Activations that outgrow their scales are clipped, and those that shrink lose their precision."""
     old = target.read().numbers()
     # A bias may start near zero, so it is measured against activations of an ordinary size.
-    length = max(float(np.linalg.norm(old)), math.sqrt(target.size) / 4 if target.is_vector else 0)
-    growth, change = (float(np.linalg.norm(array)) / max(length, 1e-30) for array in (new, new - old))
-    if change > (0 if is_pinned else _MOST_CHANGE) or growth > _MOST_GROWTH:
+    least = math.sqrt(target.size) / 4 if target.is_vector else 1e-30
+    change = _spectral_norm(new - old) / max(_spectral_norm(old), least)
+    if change > (0 if is_pinned else _MOST_CHANGE):
         raise CastError(
             f"tensor {target.name!r} has changed by {change:.0%}, too much for the scales of activations that the "
             "model was calibrated with. Update the model as it was before quantizing, and quantize that again"
         )
+
+
+def _spectral_norm(weight: Array) -> float:
+    """The most by which a weight stretches an input. Training moves all its values one way, which the L2 norm hides.
+
+    By power iteration, since a decomposition of each matrix would take seconds.
+    """
+    if not weight.any():
+        return 0.0
+    matrix = weight.reshape(next((size for size in weight.shape if size > 1), 1), -1).astype(np.float64)
+    direction = np.random.default_rng(0).standard_normal(matrix.shape[1])
+    for _ in range(8):
+        direction = matrix @ direction @ matrix
+        direction /= np.linalg.norm(direction)
+    return float(np.linalg.norm(matrix @ direction))
 
 
 def _outgrown(target: Weight) -> CastError:
