@@ -33,8 +33,6 @@ class Access(NamedTuple):
     in_memory: bool = False
     mmap: bool = False
     storage_options: Mapping[str, Any] | None = None
-    everything: bool = False
-    """Whether all values are about to be read."""
 
 
 class Stamp(NamedTuple):
@@ -225,7 +223,6 @@ def opened(label: str, path: str | None, descriptor: Descriptor, access: Access)
     stamp = Stamp.of(status)
     _outwait(max(status.st_mtime_ns, status.st_ctime_ns))
     file = (MappedFile if access.mmap else Local)(label, path, descriptor, status)
-    file.will_be_read = access.everything
     return Buffer(label, ranges.whole(file)) if access.in_memory else file, stamp
 
 

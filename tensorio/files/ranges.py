@@ -91,8 +91,6 @@ class File:
         self.label = label
         """The file's name in messages."""
         self.size = size
-        self.will_be_read = False
-        """Whether the job at hand needs all of the file, and not only its headers."""
         self._lock = threading.RLock()
         self._starts: list[int] = []
         self._windows: list[memoryview] = []
@@ -174,8 +172,6 @@ class File:
         last = self._last_read
         if not last:
             return _PAGE
-        if self.will_be_read and len(self._starts) > 2 and self.size - start <= self.most_kept // 2:
-            return self.size - start  # headers lie all through it, and one read is quicker than many
         if last.start <= start <= last.stop + self.small:
             return min(len(last) + min(len(last), _BLOCK), 1 << 20)
         return self.least_window

@@ -42,6 +42,19 @@ class Adjustments(NamedTuple):
 UNADJUSTED = Adjustments()
 
 
+def placeholders(valueless: Sequence[str]) -> list[Tensor]:
+    """Stand-ins for tensors that were saved without values, so that they can be renamed and excluded like others."""
+    return [Tensor(name, (0,), codecs.plain("float32"), _NO_VALUES) for name in valueless]
+
+
+def require_values(tensors: Sequence[Tensor]) -> None:
+    if lost := [tensor.name for tensor in tensors if tensor.storage is _NO_VALUES]:
+        raise Error(
+            f"tensor {lost[0]!r} is on the meta device, so it has no values. "
+            f"To go on without it, pass `exclude={patterns_for(lost)!r}`"
+        )
+
+
 def arranged(
     model: Model,
     layout: str | None,
@@ -58,14 +71,10 @@ def arranged(
     """
     scaled = quantized_in(model) if dequantize else {}
     tensors = _dequantized(model, layout, scaled) if scaled else _in_layout(model, layout)
-    tensors += [Tensor(name, (0,), codecs.plain("float32"), _NO_VALUES) for name in valueless]
+    tensors += placeholders(valueless)
     tensors = adjusted(branch(tensors, select), model, adjustments, dequantize)
     tensors, scaled = selected(tensors, include, exclude), as_named(scaled, select, adjustments.rename)
-    if valueless and (lost := [tensor.name for tensor in tensors if tensor.storage is _NO_VALUES]):
-        raise Error(
-            f"tensor {lost[0]!r} is on the meta device, so it has no values to write. "
-            f"To convert the rest, pass `exclude={patterns_for(lost)!r}`"
-        )
+    require_values(tensors)
     if refused := [tensor.name for tensor in tensors if tensor.name in scaled and scaled[tensor.name].refusal]:
         first, *rest = refused
         others = f". Nor can {counted(len(rest), 'other tensor')}, such as {rest[0]!r}" if rest else ""

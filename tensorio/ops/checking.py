@@ -211,7 +211,7 @@ def _check_one(
         read_back.require_container_edits(source.binding.parsed)
         return _report_on(source, float16, progress)
     try:
-        files = Source(source, root, Access(in_memory, mmap, storage_options, everything=True))
+        files = Source(source, root, Access(in_memory, mmap, storage_options))
     except FormatError as error:
         error = (error.kind == "missing-file" and checkpoint_prefix_error(source)) or error
         return Report(error.file or "", None, [scanning.finding_of(error)], [])

@@ -65,10 +65,7 @@ def open_taking(source: SourceLike, options: dict[str, Any]) -> Model:
 
 
 def _access_taking(options: dict[str, Any]) -> Access:
-    """For a job that goes on to read the values."""
-    return Access(
-        options.pop("in_memory", False), options.pop("mmap", False), options.pop("storage_options", None), True
-    )
+    return Access(options.pop("in_memory", False), options.pop("mmap", False), options.pop("storage_options", None))
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from tensorio.adapter.options import Patterns
 from tensorio.adapter.roles import Transform
 from tensorio.errors import Error
 from tensorio.host.collector import Paused
-from tensorio.ops.arranging import Adjustments
+from tensorio.ops.arranging import Adjustments, require_values
 from tensorio.ops.diffing.pair import Pair
 from tensorio.ops.diffing.results import Difference, Match, SetAside, Unexplained, collected, in_order_of
 from tensorio.ops.diffing.search import search
@@ -61,10 +61,10 @@ def diff(
         listings = listings_of(stack, [a, b], select, options, Adjustments(rename, lora, lora_scale))
         if shapes:
             names = dict.fromkeys(tensor.name for listing in listings for tensor in listing.tensors)
-            return _Choice(names, include, exclude).of(_by_shapes(listings[0], listings[1], subset))
+            return _Choice(names, include, exclude, listings).of(_by_shapes(listings[0], listings[1], subset))
         first, second = (Side(*listing) for listing in listings)
         names = dict.fromkeys([*first.weights, *second.weights])
-        choice, factors = _Choice(names, include, exclude), matching(names, scaled or ())
+        choice, factors = _Choice(names, include, exclude, listings), matching(names, scaled or ())
 
         def compared(sources: Side, targets: Side) -> Difference:
             pair = Pair(sources, targets, atol, factors, choice.same_on(sources, targets))
@@ -114,11 +114,14 @@ def _misfits_first(result: Difference) -> Difference:
 
 
 class _Choice:
-    def __init__(self, names: Collection[str], include: Patterns | None, exclude: Patterns | None) -> None:
+    def __init__(
+        self, names: Collection[str], include: Patterns | None, exclude: Patterns | None, listings: list[Listing]
+    ) -> None:
         self._included = matching(names, include) if include else None
         self._excluded = matching(names, exclude or ())
         if names and not any(map(self.takes, names)):
             raise Error("`exclude=` leaves no tensor to compare")
+        require_values([tensor for listing in listings for tensor in listing.tensors if self.takes(tensor.name)])
 
     def takes(self, *names: str | None) -> bool:
         return self._excluded.isdisjoint(names) and (self._included is None or not self._included.isdisjoint(names))

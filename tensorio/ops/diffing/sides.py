@@ -18,7 +18,15 @@ from tensorio.adapter.names import branch
 from tensorio.files.ranges import File
 from tensorio.files.source import SourceLike
 from tensorio.model import Model
-from tensorio.ops.arranging import Adjustments, adjusted, as_named, comes_from_torch, quantized_in, recorded_layout
+from tensorio.ops.arranging import (
+    Adjustments,
+    adjusted,
+    as_named,
+    comes_from_torch,
+    placeholders,
+    quantized_in,
+    recorded_layout,
+)
 from tensorio.ops.diffing.values import ARITHMETIC, Precision, Values, precision_of
 from tensorio.ops.opening import as_mapping, is_arrays, using
 from tensorio.ops.renaming import Rules, new_names
@@ -340,7 +348,7 @@ def _opened(stack: ExitStack, source: Any, options: Mapping[str, Any]) -> tuple[
     if is_arrays(source):
         return [Tensor.of(*item) for item in source.items()], None
     model = stack.enter_context(using(source, **options))
-    return list(model.tensors.values()), model
+    return [*model.tensors.values(), *placeholders(model.binding.parsed.valueless())], model
 
 
 def _form(tensor: Tensor) -> tuple[int, str]:

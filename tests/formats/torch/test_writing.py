@@ -325,5 +325,11 @@ def test_a_tensor_on_the_meta_device_is_not_dropped_unasked(tmp_path):
         tensorio.convert(path, tmp_path / "m.safetensors", select=branch, exclude="1.weight")
         tensorio.convert(path, tmp_path / "out.pt", select=branch)
         assert torch.load(tmp_path / "out.pt").keys() == net.state_dict().keys()
+        for shapes in False, True:
+            with pytest.raises(tensorio.Error, match="meta device"):
+                tensorio.diff(path, tmp_path / "m.safetensors", select=branch, shapes=shapes)
+        assert tensorio.diff(path, tmp_path / "m.safetensors", select=branch, exclude="1.weight").same
+        with pytest.raises(tensorio.Error, match=r"1\.weight"):
+            tensorio.update(tmp_path / "m.safetensors", path, tmp_path / "new.safetensors", select=branch)
     with tensorio.open(path) as model, pytest.raises(tensorio.Error, match="meta device"):
         tensorio.save(tmp_path / "m.npz", model)
