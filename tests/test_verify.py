@@ -169,6 +169,15 @@ def test_noise_and_silence_are_not_held_against_the_model(tmp_path):
     assert kinds(tensorio.verify(a, np.arange(8.0), against=b)) == ["mismatch"]
 
 
+def test_saturation_does_not_hide_wrong_weights(tmp_path):
+    def model(name, gain):
+        nodes = [("Mul", "x gain", "b"), ("Tanh", "b", "c"), ("Mul", "c x", "y")]
+        arrays = {"gain": np.float32(gain)}
+        return onnx_model(tmp_path / name, nodes, arrays, [("x", "float32", [4])])
+
+    assert kinds(tensorio.verify(model("a.onnx", 20), against=model("b.onnx", 40))) == ["inconclusive"]
+
+
 def test_a_model_need_not_take_zeros(tmp_path):
     inputs = [("x", "float32", [4]), ("to", "int64", [2])]
     path, x = onnx_model(tmp_path / "m.onnx", [("Reshape", "x to", "y")], {}, inputs), np.float32([1, 2, 3, 4])

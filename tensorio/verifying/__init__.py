@@ -75,40 +75,65 @@ def verify(
             return Verdict(findings=[Finding.of(error)])
         if against is not None:
             subjects.append(_subject(stack, against, {key: options[key] for key in SOURCE_OPTIONS if key in options}))
-        ports, expected = subjects[0].runtime.outputs, _arrays(expect, "expect")
-        targets = matched(expected, ports, "outputs")
+        expected = _arrays(expect, "expect")
+        matched(expected, subjects[0].runtime.outputs, "outputs")  # a wrong call is refused before the run
         verdict, interpreter = Verdict(), None if python is None else os.fspath(python)
         given = _arrays(inputs, "inputs", subjects[0].runtime.inputs)
         runs = _runs(verdict, subjects, given, shape or {}, bool(expected), interpreter, timeout)
         verdict.runtimes = [item.version for item in runs]
-        if verdict.findings:
-            return verdict
-        verdict.outputs, *for_zeros = _named(runs[0], ports)
-        if against is not None:
-            (expected,) = _named(runs[1], subjects[1].runtime.outputs)
-            try:
-                targets = matched(expected, ports, "outputs")
-            except Error as error:
-                verdict.findings.append(Finding("mismatch", str(error)))
-                return verdict
-        if not ports or (against is not None and not expected):
-            raise Error("a model without outputs computes nothing to verify")
-        expected = {port.name: real(expected[name], port) for name, port in targets.items()}
-        for name, array in expected.items():
-            fit = in_shape(array, verdict.outputs[name].shape, any(item.runtime.channels_last for item in subjects))
-            expected[name] = array if fit is None else fit
-        usual = [tolerance_of(subject.model) for subject in subjects if expected]
-        usual += [tolerance_for(array.dtype.name) for array in expected.values()]
-        judge(verdict, expected, for_zeros[0] if for_zeros else {}, rtol, max(usual, default=0), are_drawn=not given)
-        if any(finding.kind == "mismatch" for finding in verdict.findings):
-            for again in _named(run(subjects[0], runs[0].inputs[:1], interpreter, timeout), ports):
-                excuse_randomness(verdict, again)
+        if verdict.ok:
+            _compare(verdict, subjects, runs, expected, rtol, are_drawn=not given)
+        if any(finding.kind == "mismatch" and finding.tensor for finding in verdict.findings):
+            again = run(subjects[0], {"main": runs[0].inputs["main"]}, interpreter, timeout)
+            if not again.failure:
+                excuse_randomness(verdict, _named(again, subjects[0])["main"])
         return verdict
 
 
-def _named(done: Run, ports: Sequence[Port]) -> list[dict[str, Array]]:
-    """For each set of inputs, the values that the outputs stand for."""
-    return [{p.name: real(array, p) for p, array in zip(ports, arrays, strict=True)} for arrays in done.outputs]
+def _compare(
+    verdict: Verdict,
+    subjects: list[Subject],
+    runs: list[Run],
+    expected: Mapping[str, Array],
+    rtol: float | None,
+    are_drawn: bool,
+) -> None:
+    ports, ours = subjects[0].runtime.outputs, _named(runs[0], subjects[0])
+    theirs = _named(runs[1], subjects[1]) if len(runs) > 1 else {"main": dict(expected)}
+    if not all(subject.runtime.outputs for subject in subjects):
+        raise Error("a model without outputs computes nothing to verify")
+    verdict.outputs = ours["main"]
+    try:
+        targets = matched(theirs["main"], ports, "outputs")
+    except Error as error:
+        verdict.findings.append(Finding("mismatch", str(error)))
+        return
+    usual = [tolerance_of(subject.model) for subject in subjects if targets]
+    usual += [tolerance_for(array.dtype.name) for array in theirs["main"].values()]
+    channels_move = any(subject.runtime.channels_last for subject in subjects)
+
+    def judged(result: Verdict, feed: str, for_zeros: Mapping[str, Array]) -> Verdict:
+        wanted = {port.name: real(theirs[feed][name], port) for name, port in targets.items()}
+        for name, array in wanted.items():
+            fit = in_shape(array, result.outputs[name].shape, channels_move)
+            wanted[name] = array if fit is None else fit
+        judge(result, wanted, for_zeros, rtol, max(usual, default=0), are_drawn)
+        return result
+
+    if judged(verdict, "main", ours.get("zeros", {})) and "weak" in ours and "weak" in theirs:
+        for finding in judged(Verdict(ours["weak"]), "weak", {}).findings:
+            if finding.kind == "mismatch":
+                message = f"for drawn inputs of a tenth the size, {finding.message}; give `inputs=`"
+                verdict.findings.append(finding._replace(kind="inconclusive", message=message))
+
+
+def _named(done: Run, subject: Subject) -> dict[str, dict[str, Array]]:
+    """For each feed, the values that the outputs stand for."""
+    ports = subject.runtime.outputs
+    return {
+        feed: {port.name: real(array, port) for port, array in zip(ports, arrays, strict=True)}
+        for feed, arrays in done.outputs.items()
+    }
 
 
 def _subject(stack: ExitStack, source: SourceLike | Model, options: Mapping[str, Any]) -> Subject:
@@ -185,7 +210,7 @@ def _runs(
         attempts = shapes_to_try(leader, known)
     except Error:
         # Whether the runtime takes the model at all can be told without inputs.
-        if not (loading := run(subjects[0], [], python, timeout)).failure:
+        if not (loading := run(subjects[0], {}, python, timeout)).failure:
             raise
         verdict.findings.append(loading.failure)
         return [loading]
@@ -197,10 +222,13 @@ def _runs(
         inputs = values | {port.name: drawn(leader.model, port, shapes[port.name], random) for port in missing}
         runs: list[Run] = []
         for subject, side in zip(subjects, sides, strict=True):
-            by_name = {port.name: inputs[name] for name, port in side.items()}
-            feed, is_reference = [fitted(by_name[port.name], port) for port in subject.runtime.inputs], bool(runs)
-            is_probed = feed and not is_reference and (has_expectation or len(subjects) > 1)
-            feeds = [feed, _zeros(feed, subject.runtime.inputs)] if is_probed else [feed]
+            by_name, own_ports = {port.name: inputs[name] for name, port in side.items()}, subject.runtime.inputs
+            feeds, is_reference = {"main": [fitted(by_name[port.name], port) for port in own_ports]}, bool(runs)
+            if len(subjects) > 1 and not values and any(port.dtype == "float32" for port in ports):
+                # Full-scale noise can saturate a model of sound, which then gives the same whatever its weights.
+                feeds["weak"] = _scaled(feeds["main"], own_ports, 0.1)
+            if ports and not is_reference and (has_expectation or len(subjects) > 1):
+                feeds["zeros"] = _scaled(feeds["main"], own_ports, 0)  # what stays the same for these is only a bias
             try:
                 runs.append(run(subject, feeds, python, timeout))
             except MissingRuntimeError:
@@ -227,10 +255,15 @@ def _runs(
     return runs
 
 
-def _zeros(feed: list[Array], ports: Sequence[Port]) -> list[Array]:
-    """Inputs that carry no signal. An output that is the same for these is only a bias."""
-    pairs = zip(feed, ports, strict=True)
-    return [array if is_mask(port) else np.full_like(array, port.zero_point) for array, port in pairs]
+def _scaled(feed: list[Array], ports: Sequence[Port], factor: float) -> list[Array]:
+    """Inputs with less signal, or none. Masks stay, and so do integers unless the factor is 0."""
+
+    def scaled(array: Array, port: Port) -> Array:
+        if not factor:
+            return np.full_like(array, port.zero_point)
+        return np.asarray(array * factor) if array.dtype.kind == "f" else array
+
+    return [array if is_mask(port) else scaled(array, port) for array, port in zip(feed, ports, strict=True)]
 
 
 def _vagueness(subject: Subject) -> tuple[bool, int]:

@@ -20,6 +20,8 @@ from tensorio.errors import Error, Finding
 from tensorio.model import Model
 from tensorio.verifying import child
 
+Feeds = Mapping[str, Sequence[Array]]
+"""Sets of arrays, each with one for every port, by what the set is for."""
 _SHOWN_LOG = 1000
 """How many of the last characters that a runtime printed go into a finding."""
 
@@ -40,14 +42,14 @@ class Run(NamedTuple):
     version: str
     stage: str
     """How far the child came: `load`, `run` or `done`."""
-    outputs: list[list[Array]]
-    """For each set of inputs, up to the first that failed."""
+    inputs: Feeds
+    outputs: Feeds
+    """For each feed, up to the first that failed."""
     failure: Finding | None = None
-    inputs: Sequence[Sequence[Array]] = ()
 
 
-def run(subject: Subject, feeds: Sequence[Sequence[Array]], python: str | None, timeout: float) -> Run:
-    """Load the model once, and run it on each set of inputs. It must take the first, and may fail on any other."""
+def run(subject: Subject, feeds: Feeds, python: str | None, timeout: float) -> Run:
+    """Load the model once, and run it on each feed. It must take the first, and may fail on any other."""
     program = sys.executable if python is None else shutil.which(python)
     if program is None:
         raise Error(f"{python!r} is no program; `python=` takes the path of a Python interpreter")
@@ -56,7 +58,7 @@ def run(subject: Subject, feeds: Sequence[Sequence[Array]], python: str | None, 
         folder = Path(name)
         job = {"driver": runtime.driver, "settings": runtime.settings, "paths": subject.paths, "runs": len(feeds)}
         (folder / "job.json").write_text(json.dumps(job))
-        for number, feed in enumerate(feeds):
+        for number, feed in enumerate(feeds.values()):
             np.savez(folder / f"inputs-{number}.npz", *feed)
         with open(folder / "log", "wb") as log:
             command, nothing = [os.path.abspath(program), child.__file__], subprocess.DEVNULL
@@ -70,8 +72,8 @@ def run(subject: Subject, feeds: Sequence[Sequence[Array]], python: str | None, 
         except (OSError, ValueError):
             report = {"stage": "start"}
         if (finished := int(report.get("finished", 0))) or report["stage"] == "done":
-            outputs = [_arrays(folder / f"outputs-{number}.npz") for number in range(finished)]
-            return Run(report["version"], "done", outputs, inputs=feeds)
+            outputs = {feed: _arrays(folder / f"outputs-{n}.npz") for n, feed in enumerate(list(feeds)[:finished])}
+            return Run(report["version"], "done", feeds, outputs)
         printed = (folder / "log").read_text("utf-8", "replace")[-_SHOWN_LOG:]
     words = " ".join(f"{report.get('error', '')} {printed}".split())
     if report["stage"] == "start":
@@ -82,7 +84,7 @@ def run(subject: Subject, feeds: Sequence[Sequence[Array]], python: str | None, 
         kind, event = "refused", "failed"
     doing = "loading" if report["stage"] == "load" else "running"
     message = f"{report['version']} {event} while {doing} the model" + (f": {words}" if words else "")
-    return Run(report["version"], report["stage"], [], Finding(kind, message, subject.model.files[0]))
+    return Run(report["version"], report["stage"], feeds, {}, Finding(kind, message, subject.model.files[0]))
 
 
 def _arrays(path: Path) -> list[Array]:
