@@ -141,6 +141,35 @@ def test_the_graph_names_the_module_of_a_weight_without_a_bias(exporter, tmp_pat
         assert {item.a for item in tensorio.diff(wrong, path).unexplained} == {f"{prefix}0.{n}.weight" for n in (0, 1)}
 
 
+def test_a_wrapper_may_hold_the_model_under_another_name(tmp_path):
+    net = torch.nn.Sequential(torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(3)))).eval()
+    path = exports.export(net, "torchscript", tmp_path, torch.ones(1, 2, 4))
+    arrays = {f"bert.{name}": array for name, array in arrays_of(net[0]).items()}
+    assert tensorio.diff(arrays, path).same and not tensorio.diff(arrays, path).unplaced
+    swapped = {name.translate(str.maketrans("01", "10")): array for name, array in arrays.items()}
+    assert not tensorio.diff(swapped, path).same
+
+
+def test_small_variances_and_a_bias_that_has_a_bound_among_its_values(tmp_path):
+    layers = torch.nn.Conv2d(3, 32, 3, bias=False), torch.nn.BatchNorm2d(32, eps=1e-3), torch.nn.ReLU6()
+    old, x = trained(torch.nn.Sequential(*layers), 1), torch.randn(1, 3, 5, 5) / 30
+    old.shape = x.shape
+    old[1].running_var.copy_(torch.logspace(-7, -4, 32))
+    old[1].bias.data[0] = 0
+    path, new = exports.export(old, "torchscript", tmp_path, x), trained(old, 2)
+    tensorio.update(path, new.state_dict(), tmp_path / "new.onnx", like=old.state_dict())
+    assert_computes_like(tmp_path / "new.onnx", new, path, old)
+
+
+def test_a_subset_does_not_excuse_a_buffer_that_the_exporter_worked_into_a_grid(tmp_path):
+    block = networks.Block(lambda m, x: m.layer(x) * (m.anchors * 8).expand(6, 4), {"anchors": torch.arange(4) / 8})
+    block.layer = torch.nn.Linear(4, 4)
+    net = torch.nn.Sequential(block).eval()
+    path = exports.export(net, "dynamo", tmp_path, torch.ones(6, 4))
+    stale = arrays_of(net) | {"0.anchors": np.float32([0.3, 0.7, 1.1, 2.3])}
+    assert named(tensorio.diff(stale, path, subset=True)) == {"0.anchors", None}
+
+
 def test_encodings_of_positions_are_no_weights(tmp_path):
     class Rotary(torch.nn.Linear):
         frequencies = 1e4 ** -(torch.arange(8) / 8)

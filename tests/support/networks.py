@@ -264,7 +264,7 @@ def spectral_norm(n, pick):
 
 @unsupported
 def constant_factor(n, pick):
-    factor = pick(2, 0.25, n**-0.5)
+    factor = pick(3, 0.25, n**-0.5)
     return Block(lambda m, x: F.linear(x, m.w * factor), w=matrix(n, n))
 
 

@@ -14,6 +14,8 @@ _QUANTIZED = re.compile(r"_(quantized|Q\d)$")
 """What onnxruntime's quantizers append to the name of a weight."""
 _FARTHEST = 8
 """How many operators back a tensor is sought."""
+_MOST_BRANCHES = 4
+"""The end of a name that more modules share, such as `dense`, does not tell which is meant."""
 
 
 class Layer(NamedTuple):
@@ -181,9 +183,30 @@ def _prefixes(paths: set[str], families: set[str]) -> tuple[str, str] | None:
         return "", ""
     votes = Counter((start, "") for path in paths for start, end in _splits(path) if end in families)
     votes.update(("", start) for family in families for start, end in _splits(family) if start and end in paths)
+    least = min(len(paths), len(families)) / 2
+    return _winner(votes, least) or _winner(_exchanged_prefixes(paths, families), least)
+
+
+def _exchanged_prefixes(paths: set[str], families: set[str]) -> Counter[tuple[str, str]]:
+    """Votes for a wrapper that holds a model under another name than the checkpoint does, as `net.` for `bert.`."""
+    starts = defaultdict(list)
+    for family in families:
+        for start, end in _splits(family):
+            starts[end].append(start)
+    return Counter(
+        (theirs, ours)
+        for path in paths
+        for theirs, end in _splits(path)
+        if len(starts[end]) <= _MOST_BRANCHES
+        for ours in starts[end]
+        if theirs.split(".")[-2:] != ours.split(".")[-2:]  # or else the longer end has voted
+    )
+
+
+def _winner(votes: Counter[tuple[str, str]], least: float) -> tuple[str, str] | None:
     ranked = [*votes.most_common(2), (None, 0), (None, 0)]
     (best, count), (_, runner_up) = ranked[:2]
-    return best if count > runner_up and 2 * count >= min(len(paths), len(families)) else None
+    return best if count > runner_up and count >= least else None
 
 
 def _splits(name: str) -> Iterator[tuple[str, str]]:

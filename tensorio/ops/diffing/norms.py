@@ -41,7 +41,7 @@ class Norms:
         self._spare: dict[int, list[Weight]] = defaultdict(list)
         self._variances: dict[int, list[Weight]] = defaultdict(list)
         self._tables: dict[int, Array] = {}
-        self._named: dict[int, tuple[list[Norm], Array]] = {}
+        self._named: dict[tuple[int, float], tuple[list[Norm], Array]] = {}
         self._distinct: dict[int, list[int]] = {}
         for source in spare:
             if source.kind == "float" and source.size and source.is_vector:
@@ -68,9 +68,13 @@ class Norms:
 
     def near(self, scale: Array, biases: Sequence[Weight], families: frozenset[str]) -> list[Norm]:
         """The norms that could multiply by about `scale`. One of the targets `biases` may be what the norm adds."""
-        norms, table = self.named(len(scale))
         if not self._variances:
             return list(self._unnamed(scale, biases))
+        # Where variances are small, the epsilon decides the scale.
+        return next(filter(None, (self._named_near(scale, families, it) for it in _USUAL_EPSILONS[:2])), [])
+
+    def _named_near(self, scale: Array, families: frozenset[str], epsilon: float) -> list[Norm]:
+        norms, table = self.named(len(scale), epsilon)
         rows = [row for row, norm in enumerate(norms) if self._first.weights[norm.variance].family in families]
         if own := [norms[rows[row]] for row in nearest(table[rows], scale)]:
             return own
@@ -87,13 +91,14 @@ class Norms:
             self._distinct[size] = list(rows.values())
         return self._distinct[size]
 
-    def named(self, size: int) -> tuple[list[Norm], Array]:
+    def named(self, size: int, epsilon: float = _USUAL_EPSILONS[0]) -> tuple[list[Norm], Array]:
         """The norms of a size that names show, and the first values of their scales."""
-        if size not in self._named:
-            norms = [norm for variance in self._variances.get(size, ()) for norm in self._with_variance(variance)]
+        if (size, epsilon) not in self._named:
+            variances = self._variances.get(size, ())
+            norms = [replace(norm, epsilon=epsilon) for it in variances for norm in self._with_variance(it)]
             table = np.array([norm.make(self._first.named).array[:_SAMPLE] for norm in norms])
-            self._named[size] = norms, table.reshape(len(norms), min(size, _SAMPLE))
-        return self._named[size]
+            self._named[size, epsilon] = norms, table.reshape(len(norms), min(size, _SAMPLE))
+        return self._named[size, epsilon]
 
     def _with_variance(self, variance: Weight) -> Iterator[Norm]:
         parts = [it for it in self._first.siblings(variance) if it.size == variance.size and it.kind == "float"]

@@ -184,7 +184,7 @@ class Pair:
         if times and not (self.is_scaled(target, recipe) or self._scales_attention(layer, times.factor)):
             return (
                 f"the values are {times.factor:.7g} times as large. "
-                f"If the model's code does that, give --scaled '{recipe.sources[0]}'"
+                f"Only if the model's code has that constant, give --scaled '{recipe.sources[0]}'"
             )
         return ""
 

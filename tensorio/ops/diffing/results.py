@@ -179,7 +179,7 @@ def _in_exported_layers(first: Side, read: set[str]) -> set[Weight]:
 def _left_initial(pair: Pair, founds: Sequence[Found], read: set[str]) -> set[Weight]:
     """The sources that a graph seems to lack, but may have at their initial values, because they were never loaded.
 
-    Zeros or ones pass for a constant of the graph, and an untrained batch norm is folded without a trace.
+    Zeros or ones pass for a constant of the graph, and an optimizer of graphs removes them without a trace.
     A whole branch with layers of its own, such as a head or an optimizer, would have left more.
     """
     if not pair.second.graph:
@@ -192,13 +192,15 @@ def _left_initial(pair: Pair, founds: Sequence[Found], read: set[str]) -> set[We
     branches = defaultdict(list)
     for source in (source for source in pair.sources if source.name not in read and source.size > 1):
         branches[next((it for it in _modules(source.name) if it not in exported), source.name)].append(source)
-    return {
-        source
-        for branch in branches.values()
-        if len(branch) == 1 or all(source.is_vector for source in branch)
-        for source in branch
-        if (source.size, source.kind) in spare or (len(branch) > 2 and any(it.statistic for it in branch))
-    }
+    needed = set()
+    for branch in (it for it in branches.values() if len(it) == 1 or all(source.is_vector for source in it)):
+        is_norm = len(branch) > 1 and any(source.statistic for source in branch)
+        for source in branch:
+            # Models often keep what only training masks with, such as DINOv2's `mask_token`.
+            is_beside_layers = source.family in exported and "mask" not in source.name
+            if is_norm or is_beside_layers or (source.size, source.kind) in spare:
+                needed.add(source)
+    return needed
 
 
 def _modules(name: str) -> list[str]:
@@ -334,7 +336,8 @@ def _lacks_small_source(pair: Pair, founds: Sequence[Found]) -> bool:
     placed = sources_read([found for found in founds if not (found.may_be_constant and found.target.size == 1)])
     placed -= {source.name for source in unread_parts(pair, founds)}
     small = (source for source in pair.sources if source.kind == "float" and 0 < source.size <= FEW_VALUES)
-    return any(source.name not in placed and not aside.reason(pair.first, source, pair.second) for source in small)
+    unplaced = (source for source in small if source.name not in placed | pair.first.scale_parameters)
+    return any(source.size == 1 or not aside.reason(pair.first, source, pair.second) for source in unplaced)
 
 
 def _difference(pair: Pair, target: Weight, recipe: Move, objection: str) -> Unexplained:

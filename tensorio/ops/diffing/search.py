@@ -211,8 +211,12 @@ class _Deriving:
 
     def _alone(self, found: Found) -> Found:
         """Try one kind of recipe after another on a target that is no copy."""
-        found = found._replace(proofs=())
-        if found.target.kind == "float" and found.target.size:
+        found, second = found._replace(proofs=()), self._pair.second
+        # A bound of 0 or 6 would match any tensor that has such an element.
+        is_setting = (
+            second.graph and second.graph.is_setting(found.target.name) and aside.is_round(second, found.target)
+        )
+        if found.target.kind == "float" and found.target.size and not (is_setting and found.target.size == 1):
             for recipes, within in self._proposals(found):
                 found = found.or_else(self._pair.tried(found.layer, found.target, recipes, within))
                 if found.proofs:
