@@ -10,7 +10,7 @@ import numpy as np
 from tensorio.adapter import roles
 from tensorio.adapter.roles import Transform
 from tensorio.ops.diffing.pair import Found, Miss, Pair
-from tensorio.ops.diffing.recipes import Join, Move, Repeat, Take
+from tensorio.ops.diffing.recipes import Broadcast, Join, Move, Take
 from tensorio.ops.diffing.sides import Side, Weight
 from tensorio.ops.diffing.transforms import Shape, moved, spaced
 
@@ -91,7 +91,7 @@ def _both_state(pair: Pair, found: Found, recipe: Move) -> bool:
 
 def _order(pair: Pair, target: Weight, recipe: Move) -> _Order:
     source, shape = pair.first.weights[recipe.sources[0]], recipe.shape
-    keeps_axes = recipe.find(Take) and not (recipe.find(Repeat) or recipe.find(Join))
+    keeps_axes = recipe.find(Take) and not (recipe.find(Broadcast) or recipe.find(Join))
     if target.is_vector or not keeps_axes or (shape != source.shape and source.role):
         return _Order.UNKNOWN
     if source.role and target.role and (source.role.kind == "transposed") != (target.role.kind == "transposed"):

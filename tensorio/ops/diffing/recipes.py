@@ -118,7 +118,7 @@ class Cut(Step):
 
 
 @dataclass(frozen=True)
-class Repeat(Step):
+class Broadcast(Step):
     """What an exporter makes of a row that is looked up for every position."""
 
     shape: Shape

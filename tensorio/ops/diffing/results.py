@@ -12,7 +12,7 @@ from tensorio.ops.diffing import aside
 from tensorio.ops.diffing.formulas import Formula
 from tensorio.ops.diffing.pair import NEAR, Found, Pair, Proof
 from tensorio.ops.diffing.proof import worst
-from tensorio.ops.diffing.recipes import Cut, Join, Move, Norm, Repeat, Times
+from tensorio.ops.diffing.recipes import Broadcast, Cut, Join, Move, Norm, Times
 from tensorio.ops.diffing.search import with_duplicates
 from tensorio.ops.diffing.sides import Side, Weight
 
@@ -278,7 +278,7 @@ def _without_chance(pair: Pair, founds: list[Found]) -> list[Found]:
 def _is_placed(pair: Pair, found: Found, proof: Proof) -> bool:
     recipe, names = proof.recipe, pair.names
     # Nothing shows which piece belongs where, or that the model's code computes such a function.
-    if not proof.is_oriented or any(isinstance(it, Cut | Join | Repeat | Formula | Times) for it in recipe.chain()):
+    if not proof.is_oriented or any(isinstance(it, Cut | Join | Broadcast | Formula | Times) for it in recipe.chain()):
         return False
     named = {names.source(weight) for weight in found.layer.weights if weight is found.target or pair.uses[weight] == 1}
     stated = {names.module(found.layer), *(source.family for source in named if source)} - {""}

@@ -72,7 +72,7 @@ class _Directions:
             yield float(scores[row]), self.recipes[start + row]
 
 
-class Scaling:
+class ChannelFactors:
     """`spare` are the sources that no target is a copy of. None is read before a target of its size is looked up."""
 
     def __init__(self, pair: Pair, spare: Sequence[Weight], norms: Norms) -> None:

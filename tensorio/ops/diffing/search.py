@@ -23,6 +23,7 @@ from tensorio.ops.diffing.norms import Norms, nearest
 from tensorio.ops.diffing.pair import NEAR, Found, Miss, Pair, Proof, keeps_gates
 from tensorio.ops.diffing.pieces import Pieces
 from tensorio.ops.diffing.recipes import (
+    Broadcast,
     Channels,
     Cut,
     Fold,
@@ -32,14 +33,13 @@ from tensorio.ops.diffing.recipes import (
     Norm,
     Product,
     Recipe,
-    Repeat,
     Take,
     Times,
     WeightNorm,
     along,
     reshaped,
 )
-from tensorio.ops.diffing.scaling import Scaling
+from tensorio.ops.diffing.scaling import ChannelFactors
 from tensorio.ops.diffing.sides import Weight
 
 _MOST_NORMS = 64
@@ -138,7 +138,7 @@ class _Deriving:
         spare = [source for source in pair.sources if source.name not in copied and not source.is_counter]
         self._spare = dict.fromkeys(spare)
         self._norms, self._pieces, self._formulas = Norms(pair, spare), Pieces(pair, spare), Formulas(pair, spare)
-        self._scaling = Scaling(pair, spare, self._norms)
+        self._scaling = ChannelFactors(pair, spare, self._norms)
         self._gates = gates.Search(pair, spare)
         self._loose: dict[int, list[Found]] = defaultdict(list)
         """By size, the unexplained vectors that neither a graph nor a name gives to a layer."""
@@ -279,7 +279,7 @@ class _Deriving:
         recipes = [*pair.index.copies(once, once.array.size), *self._pieces.split(once)]
         for recipe in chain(recipes, self._formulas.of(once, found.families)):
             if self._could_show(target, recipe):
-                yield recipe if target.size == 1 else Move(Repeat(recipe, target.shape), target.shape, Transform())
+                yield recipe if target.size == 1 else Move(Broadcast(recipe, target.shape), target.shape, Transform())
 
     def _norm_scales(self, found: Found, biases: Sequence[Weight]) -> Iterator[Move]:
         """For a batch norm that became a scale and a bias."""
