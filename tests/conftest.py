@@ -14,8 +14,9 @@ settings.load_profile("long" if "TENSORIO_EXAMPLES" in os.environ else "quick")
 
 
 @pytest.fixture
-def cli(capsys):
+def cli(capsys, monkeypatch):
     """Runs the command in this process: `cli("inspect", path)` has `.code`, `.out` and `.err`."""
+    monkeypatch.setenv("COLUMNS", "120")
 
     def run(*words):
         try:

@@ -7,13 +7,12 @@ Left out are whole matrices of zeros under the name of a trained one, which a fa
 import os
 import random
 import shutil
-import subprocess
 
 import numpy as np
 import pytest
 
 import tensorio
-from tests.support import contents, missing
+from tests.support import contents
 
 CASES = int(os.environ.get("TENSORIO_EXAMPLES", 30))
 SHAPES = [(5000,), (300, 64), (2000, 7), (1500, 17), (64, 64, 1, 1), (48, 32, 3, 3), (40, 24, 24), (4, 200, 16), (9,)]
@@ -127,9 +126,8 @@ def test_sound_weights_have_no_finding(write, tmp_path):
 @pytest.mark.slow
 def test_all_that_pnnx_writes_has_no_finding(tmp_path):
     torch = pytest.importorskip("torch")
-    if not shutil.which("pnnx"):
-        missing("pnnx")
+    from tests.support.exports import export
+
     net = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.ReLU()).eval()
-    torch.jit.trace(net, torch.rand(1, 3, 8, 8)).save(tmp_path / "m.pt")
-    subprocess.run(["pnnx", "m.pt", "inputshape=[1,3,8,8]"], cwd=tmp_path, capture_output=True, check=True)
-    assert (tmp_path / "m.pnnx.onnx").exists() and tensorio.check(tmp_path).findings == []
+    export(net, "pnnx", tmp_path, torch.rand(1, 3, 8, 8))
+    assert (tmp_path / "net.pnnx.onnx").exists() and tensorio.check(tmp_path).findings == []
