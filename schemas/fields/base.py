@@ -49,10 +49,10 @@ class Malformed(ConstructError):
 
 
 class PastLimit(Malformed):
-    """A list with too many items."""
+    """A list with too many items. Its kind spares it the trials of a diagnosis, each of which would read it again."""
 
     def __init__(self, limit: int, items: str = "records", offset: int | None = None) -> None:
-        super().__init__(f"has more {items} in one list than the limit of {limit:,}", offset)
+        super().__init__(f"has more {items} in one list than the limit of {limit:,}", offset, kind="limit")
         self.is_long = limit > 1 << 16
         """Whether reading the list a second time, to name its field, would take seconds."""
 

@@ -155,7 +155,7 @@ class Compiled(walk.Transparent):
             if isinstance(error, FormatError) and error.file:  # the file could not be read, which is no field's fault
                 raise
             if isinstance(error, fields.PastLimit) and error.is_long:
-                raise FormatError(str(error), offset=error.offset or start) from None
+                raise FormatError(str(error), offset=error.offset or start, kind=error.kind) from None
             root = trace(self.schema, data, start, **params)
             if root.error:
                 raise caught_as(root.error, root.failure()) from root.error
