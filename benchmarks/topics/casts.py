@@ -1,4 +1,4 @@
-"""Casts, copies and statistics of a model shaped like GPT-2, and the command's start."""
+"""Casts, copies and statistics of a model shaped like GPT-2; the command's start, and every reference page."""
 
 import shutil
 import subprocess
@@ -53,3 +53,5 @@ def cases(folder):
     yield Case("statistics of 500 MB", partial(our_statistics, path), {"numpy": partial(numpy_statistics, path)}, "2x")
     start = python("-m", "tensorio", "inspect", "samples/tiny.nn")
     yield Case("the command's start", start, {"import numpy": python("-c", "import numpy")}, "0.66x")
+    pages = python("-m", "tensorio", "docs", "--all", "-o", out)
+    yield Case("docs --all", pages, {}, "1 s", reset)
