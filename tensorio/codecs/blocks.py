@@ -26,6 +26,10 @@ class _Scratch(threading.local):
 
 scratch = _Scratch()
 
+# Until glibc has freed something large, it hands a kernel's temporaries back to the system after each block and pages
+# them in again for the next, which doubles a job's time. See M_MMAP_THRESHOLD in mallopt(3).
+np.empty(8 << 20, np.uint8)
+
 
 def in_blocks(count: int, kernel: Callable[[slice], object], block: int = BLOCK) -> None:
     """Call `kernel` with slices that cover `range(count)`. Calls may run at the same time."""

@@ -89,8 +89,8 @@ class BlockCodec(Encoded):
         blocks = np.empty(len(rows), self._block)
 
         def fill(cut: slice) -> None:
-            with np.errstate(all="ignore"):
-                made = package.quantize(rows[cut], package.GGMLQuantizationType[self.name])
+            with np.errstate(all="ignore"):  # as one long row, since gguf-py takes only 16 rows at a time
+                made = package.quantize(rows[cut].reshape(1, -1), package.GGMLQuantizationType[self.name])
             blocks[cut] = np.frombuffer(bytes_of(made), self._block.newbyteorder("<"))
 
         in_blocks(len(rows), fill, _AT_A_TIME // self._values)
