@@ -8,6 +8,8 @@ import argparse
 import compileall
 import importlib
 import pkgutil
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -27,6 +29,17 @@ def report(cases, only):
             print_row([case.name, duration(ours) + rate, f"{peak / 1e6:.1f} MB", peers, case.target])
 
 
+def run(topic, only):
+    module = importlib.import_module(f"benchmarks.topics.{topic}")
+    title, _, method = module.__doc__.strip().partition("\n\n")
+    print(f"\n## {title.rstrip('.')}\n" + f"\n{method}\n" * bool(method))
+    with tempfile.TemporaryDirectory() as folder:
+        if hasattr(module, "report"):
+            module.report(Path(folder), only)
+        else:
+            report(module.cases(Path(folder)), only)
+
+
 def main():
     known = [module.name for module in pkgutil.iter_modules(topics.__path__)]
     parser = argparse.ArgumentParser(description=__doc__)
@@ -35,15 +48,12 @@ def main():
     args = parser.parse_args()
     for package in (tensorio, tensorio.schemas):  # as an installer would; else each new process compiles the source
         compileall.compile_dir(Path(package.__file__).parent, quiet=1)
+    if len(args.topics) == 1:
+        run(args.topics[0], args.only)
+        return
+    # Each in a new process: the heap that one topic leaves behind would spare the next one its page faults.
     for topic in args.topics or known:
-        module = importlib.import_module(f"benchmarks.topics.{topic}")
-        title, _, method = module.__doc__.strip().partition("\n\n")
-        print(f"\n## {title.rstrip('.')}\n" + f"\n{method}\n" * bool(method))
-        with tempfile.TemporaryDirectory() as folder:
-            if hasattr(module, "report"):
-                module.report(Path(folder), args.only)
-            else:
-                report(module.cases(Path(folder)), args.only)
+        subprocess.run([sys.executable, "-m", "benchmarks", topic, "--only", args.only], check=True)
 
 
 main()

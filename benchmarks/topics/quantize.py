@@ -6,6 +6,7 @@ Memory is the peak resident size of `tensorio convert`, with the pass that finds
 
 import logging
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -87,9 +88,30 @@ def streaming(folder):
         print_row([name, duration(seconds), f"{peak / 1e6:.0f} MB", "300 MB"])
 
 
+def ggml_blocks(folder):
+    sizes = {"block_count": 12, "context_length": 8, "embedding_length": 4096, "feed_forward_length": 4096}
+    sizes |= {"attention.head_count": 32, "attention.layer_norm_rms_epsilon": 1e-5}
+    metadata = {"general.architecture": "llama"} | {f"llama.{key}": value for key, value in sizes.items()}
+    source, out = folder / "llama.gguf", folder / "blocks.gguf"
+    arrays = {f"blk.{n}.ffn_up.weight": weights((4096, 4096), n) for n in range(12)}
+    tensorio.save(source, arrays, metadata=metadata)
+    run, reset = partial(subprocess.run, check=True, capture_output=True), partial(out.unlink, missing_ok=True)
+    print_row(["805 MB of GGUF", "The library", "The command", "llama-quantize --pure"], heading=True)
+    for type in "Q8_0", "Q4_0":
+        others = {
+            "command": partial(run, [sys.executable, "-m", "tensorio", "convert", source, out, "--quantize", type]),
+            "peer": partial(run, ["llama-quantize", "--pure", source, out, type]),
+        }
+        times, _ = measure(Case("", partial(tensorio.convert, source, out, quantize=type), others, reset=reset))
+        print_row([type, *map(duration, times.values())])
+
+
 def report(folder, only):
     if only in "all-MiniLM-L6-v2" and (source := downloaded("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")):
         minilm(source, folder)
+        print()
+    if only in "GGUF" and shutil.which("llama-quantize"):
+        ggml_blocks(folder)
         print()
     if only in "3 GB":
         streaming(folder)
