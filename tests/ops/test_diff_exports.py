@@ -475,7 +475,8 @@ def test_a_quantized_lstm(quantizer, both, tmp_path):
     old = networks.Block(lambda m, x: m.layer(x)[0], layer=torch.nn.LSTM(8, 6, bidirectional=both)).eval()
     old.shape = (5, 1, 8)
     path, new = exports.export(old, "torchscript", tmp_path), networks.moved(old, 1, 0.5)
-    networks.quantize(path, quantizer, old)
+    # An LSTM's codes are always signed, and 8 such bits overflow onnxruntime's sums on processors without VNNI.
+    networks.quantize(path, quantizer, old, reduce_range=True)
     assert tensorio.diff(old.state_dict(), path).same
     tensorio.update(path, new.state_dict(), out := tmp_path / "new.onnx", like=old.state_dict())
     assert_computes_like(out, new, path, old)
@@ -529,3 +530,56 @@ def test_zeros_that_left_no_trace_in_one_of_their_uses_cannot_be_updated(block, 
     old, path = exported_block(block, exporter, tmp_path, is_trained=False)
     with pytest.raises(tensorio.Error, match=name):
         tensorio.update(path, old | {name: np.linspace(0, 1, 8, dtype="f4")}, tmp_path / "new.onnx", like=old)
+
+
+@pytest.mark.parametrize(
+    ("block", "exporter", "name"),
+    [
+        ("gate_and_its_complement", "torchscript", "0.gate"),
+        ("deviation_and_its_logarithm", "dynamo", "0.log_std"),
+        ("guarded_normalizer", "torchscript", "0.std"),
+        ("order_and_its_inverse", "dynamo", "0.order"),
+        ("symmetric_bounds", "torchscript", "0.high"),
+    ],
+)
+def test_what_was_worked_out_from_a_changed_tensor_is_not_left_stale(block, exporter, name, tmp_path):
+    old, path = exported_block(block, exporter, tmp_path, is_trained=False)
+    new = np.roll(old[name], 1) + (0.5 if old[name].dtype.kind == "f" else 0)
+    with pytest.raises(tensorio.Error, match=f"'{name}' changed, and the exporter may have"):
+        tensorio.update(path, old | {name: new}, tmp_path / "new.onnx", like=old)
+
+
+def test_a_constant_of_the_size_of_a_changed_tensor_can_be_vouched_for(tmp_path):
+    keep = torch.arange(8) % 3 > 0
+    old = networks.Block(lambda m, x: torch.where(keep, x * m.gain, x), gain=torch.rand(8)).eval()
+    old.shape = (2, 8)
+    path, new, out = exports.export(old, "torchscript", tmp_path), networks.moved(old, 1, 0.5), tmp_path / "new.onnx"
+    with pytest.raises(tensorio.Error, match="worked out") as refusal:
+        tensorio.update(path, new.state_dict(), out, like=old.state_dict())
+    tensorio.update(path, new.state_dict(), out, like=old.state_dict(), exclude=str(refusal.value).split("'")[3])
+    assert_computes_like(out, new, path, old)
+
+
+@pytest.mark.parametrize("width", [3, 16])
+def test_positions_are_no_match_for_another_order(width, tmp_path):
+    net = networks.Block(lambda m, x: x[:, m.order], {"order": torch.arange(width).flip(0)}).eval()
+    path = exports.export(net, "dynamo", tmp_path, torch.rand(2, width))
+    assert tensorio.diff(arrays_of(net), path).same
+    assert "order" in named(tensorio.diff({"order": np.arange(width)}, path))
+
+
+def test_a_subset_does_not_excuse_a_slope_that_became_a_setting(tmp_path):
+    net = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.PReLU(init=0.6123), torch.nn.Linear(8, 4)).eval()
+    arrays, path = arrays_of(net), exports.export(net, "pnnx", tmp_path, torch.rand(1, 8))
+    assert tensorio.diff(arrays, path, subset=True).same
+    assert named(tensorio.diff(arrays | {"1.weight": np.float32([0.1137])}, path, subset=True)) >= {"1.weight"}
+
+
+@pytest.mark.parametrize("shape", [(), (8,), (2, 8)])
+def test_a_subset_does_not_excuse_a_tensor_beside_the_layers(shape, tmp_path):
+    """An optimizer of graphs removes `+ zeros`, so this is also the export of a model that never loaded `offset`."""
+    net = torch.nn.Sequential(torch.nn.Linear(8, 8)).eval()
+    arrays = arrays_of(net) | {"offset": np.full(shape, 0.4321, "f4")}
+    path = exports.export(net, "torchscript", tmp_path, torch.rand(2, 8))
+    assert named(tensorio.diff(arrays, path, subset=True)) == {"offset", None}
+    assert tensorio.diff(arrays, path, subset=True, exclude="offset").same

@@ -246,6 +246,35 @@ def bounds(n, pick):
 
 
 @unsupported
+def symmetric_bounds(n, pick):
+    high = torch.rand(n) + 1
+    return Block(lambda m, x: x.tanh() * ((m.high - m.low) / 2) + (m.high + m.low) / 2, {"low": -high, "high": high})
+
+
+@unsupported
+def gate_and_its_complement(n, pick):
+    return Block(lambda m, x: x * m.gate + x.tanh() * (1 - m.gate), gate=torch.ones(n))
+
+
+@unsupported
+def deviation_and_its_logarithm(n, pick):
+    return Block(lambda m, x: x * m.log_std.exp() + (x.tanh() - m.log_std), log_std=torch.zeros(n))
+
+
+@unsupported
+def guarded_normalizer(n, pick):
+    return Block(lambda m, x: torch.where(m.std > 1, x / m.std, x), {"std": torch.rand(n) + 0.5})
+
+
+@unsupported
+def order_and_its_inverse(n, pick):
+    def compute(m, x):
+        return m.layer(x[..., m.order])[..., m.order.argsort()]
+
+    return Block(compute, {"order": torch.randperm(n)}, layer=nn.Linear(n, n))
+
+
+@unsupported
 def unit_length(n, pick):
     return Block(lambda m, x: F.linear(x, m.w / m.w.norm() * 4), w=matrix(n, n))
 
@@ -377,7 +406,9 @@ def moved(net, seed, share, names=None):
         if name.endswith("mask") or not (names is None or name in names):
             continue
         noise = torch.randn(values.shape, generator=generator) * share
-        if not values.is_floating_point():
+        if name.endswith("order"):
+            values.copy_(torch.randperm(len(values), generator=generator))
+        elif not values.is_floating_point():
             values.add_(3)
         elif name.endswith("running_var"):
             values.mul_(noise.exp())
@@ -386,7 +417,7 @@ def moved(net, seed, share, names=None):
     return net
 
 
-def quantize(path, quantizer, net):
+def quantize(path, quantizer, net, **options):
     """Replace an ONNX model with what one of onnxruntime's tools makes of it."""
     onnx, tools = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime.quantization")
     model, per_channel = onnx.load(path), quantizer.endswith("per channel")
@@ -403,7 +434,7 @@ def quantize(path, quantizer, net):
             tool.process()
             onnx.save(tool.model.model, path)
         elif quantizer.startswith("dynamic"):
-            tools.quantize_dynamic(model, path, per_channel=per_channel, weight_type=tools.QuantType.QUInt8)
+            tools.quantize_dynamic(model, path, per_channel=per_channel, weight_type=tools.QuantType.QUInt8, **options)
         else:
             feeds = ({model.graph.input[0].name: x.numpy()} for x in inputs(net, 16) * 1.3)
             reader = type("Reader", (), {"get_next": lambda _: next(feeds, None)})()

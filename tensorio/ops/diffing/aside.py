@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from tensorio.ops.diffing.sides import Side, Weight
 
 _TRIVIAL = (0.0, 1.0)
 _LEAST_POSITIONS = 4
+_LONGEST_SHAPE = 8
 _LARGEST_GRID = 1 << 20
 _CONSTANT = "a constant of the graph"
 _WELL_KNOWN = (
@@ -49,8 +51,11 @@ def of_target(side: Side, weight: Weight) -> str | None:
     return "an encoding of positions" if _encodes_positions(side, weight) else None
 
 
-def reason(side: Side, weight: Weight, other: Side) -> str | None:
-    """Why a tensor that nothing on the `other` side accounts for is no weight, or None if it may be one."""
+def reason(side: Side, weight: Weight, other: Side, spare: Sequence[Weight] = ()) -> str | None:
+    """Why a tensor that nothing on the `other` side accounts for is no weight, or None if it may be one.
+
+    `spare` are the constants there that nothing on this side accounts for.
+    """
     if weight.name in side.scale_parameters or weight.name in other.scale_parameters:
         return "a scale or zero point"
     if weight.is_counter:
@@ -59,11 +64,11 @@ def reason(side: Side, weight: Weight, other: Side) -> str | None:
         return of_target(side, weight)
     if not other.graph or not weight.size or weight.kind in ("", "complex"):
         return None
-    # An exporter works such buffers into the graph, or leaves them out.
-    if weight.kind != "float" and _is_range(side, weight):
-        return "positions"
-    if _is_mask(side, weight):
-        return "a mask"
+    # An exporter works such buffers into the graph, or leaves them out. It does not put other values in their place.
+    for told, is_such in (("positions", _is_range), ("a mask", _is_mask)):
+        if is_such(side, weight):
+            rivals = (it for it in spare if (it.size, it.kind) == (weight.size, weight.kind))
+            return told if all(is_such(other, rival) for rival in rivals) else None
     return "changes nothing" if _changes_nothing(side, weight) else None
 
 
@@ -71,6 +76,13 @@ def is_reversed(side: Side, weight: Weight) -> bool:
     """Whether it is all zeros where ones would change nothing, or the reverse: a gain of zeros, or a bias of ones."""
     parameters = side.graph.parameters(weight.name) if side.graph else {weight.parameter}
     return weight.is_vector and any(1 - NEUTRAL[name] == side.fill(weight) for name in parameters & NEUTRAL.keys())
+
+
+def is_shape(side: Side, weight: Weight) -> bool:
+    """Whether a constant is a few integers that look nothing up, as the shapes and axes are that every graph has."""
+    if weight.kind != "int" or weight.size > _LONGEST_SHAPE:
+        return False
+    return side.graph is None or not any(use.kind.parameters for use in side.graph.consumers(weight.name))
 
 
 def is_operand(side: Side, weight: Weight) -> bool:
@@ -114,7 +126,8 @@ def is_round(side: Side, weight: Weight) -> bool:
 
 def _is_range(side: Side, weight: Weight) -> bool:
     return (
-        weight.size > 1
+        weight.kind != "float"
+        and weight.size > 1
         and weight.is_vector
         and np.array_equal(side.values(weight).array.ravel(), np.arange(weight.size))
     )

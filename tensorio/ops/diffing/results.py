@@ -18,8 +18,6 @@ from tensorio.ops.diffing.sides import Side, Weight
 
 FEW_VALUES = 16
 """A tensor of no more values may have been worked into the scalars of a graph."""
-_LONGEST_SHAPE = 8
-"""Every graph has lists of so few integers."""
 
 
 class Match(NamedTuple):
@@ -97,9 +95,10 @@ def collected(pair: Pair, founds: list[Found], subset: bool) -> Difference:
     accounted = read | {item.a for item in result.unexplained}
     unread = [source for source in first.weights.values() if source.name not in accounted]
     layers = _layers_by_family(pair, founds, result.unexplained, unread)
+    spare = _spare_constants(pair, founds)
     for source in unread:
         is_needed = source in needed or source.family in layers
-        if reason := aside.reason(first, source, second) or (None if is_needed else "not in the second"):
+        if reason := aside.reason(first, source, second, spare) or (None if is_needed else "not in the second"):
             result.set_aside.append(SetAside(source.name, None, reason))
         else:
             layer = layers.get(source.family) or source.family or source.name
@@ -179,28 +178,37 @@ def _in_exported_layers(first: Side, read: set[str]) -> set[Weight]:
 def _left_initial(pair: Pair, founds: Sequence[Found], read: set[str]) -> set[Weight]:
     """The sources that a graph seems to lack, but may have at their initial values, because they were never loaded.
 
-    Zeros or ones pass for a constant of the graph, and an optimizer of graphs removes them without a trace.
+    Zeros or ones pass for a constant of the graph, and an optimizer of graphs removes them without a trace, as it
+    works a scalar of any value into an operator.
     A whole branch with layers of its own, such as a head or an optimizer, would have left more.
     """
     if not pair.second.graph:
         return set()
-    constants = (found.target for found in founds if found.may_be_constant and not found.proofs)
-    spare = {
-        (target.size, target.kind) for target in constants if target.size > _LONGEST_SHAPE or target.kind == "float"
-    }
+    spare = {(target.size, target.kind) for target in _spare_constants(pair, founds) if target.size > 1}
     exported = {module for name in read for module in _modules(name)}
     branches = defaultdict(list)
-    for source in (source for source in pair.sources if source.name not in read and source.size > 1):
-        branches[next((it for it in _modules(source.name) if it not in exported), source.name)].append(source)
+    for source in (source for source in pair.sources if source.name not in read):
+        if source.size > 1 or source.kind == "float":  # a lone integer counts steps
+            branches[next((it for it in _modules(source.name) if it not in exported), source.name)].append(source)
+    # Where names have modules, the model itself is one too.
+    if exported and not pair.first.graph:
+        exported.add("")
     needed = set()
     for branch in (it for it in branches.values() if len(it) == 1 or all(source.is_vector for source in it)):
         is_norm = len(branch) > 1 and any(source.statistic for source in branch)
         for source in branch:
             # Models often keep what only training masks with, such as DINOv2's `mask_token`.
             is_beside_layers = source.family in exported and "mask" not in source.name
-            if is_norm or is_beside_layers or (source.size, source.kind) in spare:
+            is_scalar = source.size == 1 and not pair.first.graph
+            if is_norm or is_beside_layers or is_scalar or (source.size, source.kind) in spare:
                 needed.add(source)
     return needed
+
+
+def _spare_constants(pair: Pair, founds: Sequence[Found]) -> list[Weight]:
+    """The constants of the second side that no recipe gives, apart from its shapes."""
+    constants = dict.fromkeys(found.target for found in founds if found.may_be_constant and not found.proofs)
+    return [target for target in constants if not aside.is_shape(pair.second, target)]
 
 
 def _modules(name: str) -> list[str]:

@@ -74,7 +74,7 @@ def by_recipe(
     unread = [source for source in pair.sources if source.name not in read and old.fill(source) is None]
     founds = with_duplicates(pair, founds, unread)
     kept = [found for found in founds if found.target.name not in excluded]
-    stale = _stale_scalars(pair, kept, tuned) + _unseen_terms(pair, kept, tuned)
+    stale = _stale_scalars(pair, kept, tuned) + _unseen_terms(pair, kept, tuned, excluded)
     refuse(_Doubts(pair, kept, tuned).all() + _lost(pair, founds, tuned) + stale)
     recipes = {found.target: found.proofs[0].recipe for found in reversed(kept) if found.proofs}
     for target in export.weights.values():
@@ -178,14 +178,35 @@ def _stale_scalars(pair: Pair, founds: Sequence[Found], tuned: _Tuned) -> list[s
     ]
 
 
-def _unseen_terms(pair: Pair, founds: Sequence[Found], tuned: _Tuned) -> list[str]:
-    """Zeros and ones leave no trace in what an exporter computes of them: `high - low` looks like a copy of `high`."""
+def _unseen_terms(pair: Pair, founds: Sequence[Found], tuned: _Tuned, excluded: set[str]) -> list[str]:
+    """What else an exporter may have computed of a changed tensor that is no layer's, and left no recipe for."""
+    old = pair.first
     bare = [found for found in founds if pair.second.graph and found.proofs and not found.target.role]
-    changed = (pair.first.weights[name] for name in sorted(results.sources_read(bare)) if tuned.has_changed(name))
-    for term in (source.name for source in changed if pair.first.fill(source) in (0, 1)):
-        for found in bare:
-            if term not in found.sources and not pair.names.source(found.target):
-                return [f"{term!r} was all zeros or ones, and may be a term of {found.target.name!r}", _ADVICE]
+    renamed = [found for found in bare if not pair.names.source(found.target)]
+    changed = [old.weights[name] for name in sorted(results.sources_read(bare)) if tuned.has_changed(name)]
+    # Zeros and ones leave no trace in the result: `high - low` looks like a copy of `high`.
+    for term in (source.name for source in changed if old.fill(source) in (0, 1)):
+        if found := next((found for found in renamed if term not in found.sources), None):
+            return [f"{term!r} was all zeros or ones, and may be a term of {found.target.name!r}", _ADVICE]
+    # Nor does a term that cancels: `(high - low) / 2` looks like one too, if `low` is `-high`.
+    accounted, copied = results.sources_read(founds) | excluded, results.sources_read(renamed)
+    unread = {(it.family, it.shape): it for it in pair.sources if it.name not in accounted and it.size > 1}
+    for source in (source for source in changed if source.name in copied):
+        if (term := unread.get((source.family, source.shape))) and not pair.are_equal(source, term):
+            return [
+                f"{source.name!r} changed, and the exporter may have combined it with {term.name!r}, which no recipe "
+                "reads. Only if the model does not depend on that, name it in `exclude=`"
+            ]
+    # A result may pass for a constant: `1 - gate` is zeros, `std > 0` a mask, and `argsort(order)` indices.
+    by_size = {source.size: source for source in changed if source.size > 1}
+    for found in (found for found in founds if found.may_be_constant and found.target.size in by_size):
+        constant, operator, name = found.target, found.layer.operator, by_size[found.target.size].name
+        is_parameter = constant.role and operator and operator.kind.parameters
+        if not (is_parameter or name in found.sources or aside.is_shape(pair.second, constant)):
+            return [
+                f"{name!r} changed, and the exporter may have worked out {constant.name!r} from it. "
+                "Only if the model's code has that as a constant, name it in `exclude=`"
+            ]
     return []
 
 
