@@ -174,14 +174,15 @@ class _FolderSave:
 
     def _renamed(self, files: Files, lay_out: Callable[[str], Files]) -> Files | None:
         """The model with free names for its companions. None if they follow from the entry's name, as in ncnn."""
-        entry = next(iter(files))
+        entry, tried = next(iter(files)), set[str]()
         for number in count(2):
             (_, contents), *companions = lay_out(f"v{number}.{entry}").items()
             renamed = {entry: contents, **dict(companions)}
-            if len(renamed) != len(files) or renamed.keys() == files.keys() or _named_by(renamed) != renamed.keys():
+            if len(renamed) != len(files) or renamed.keys() == tried or _named_by(renamed) != renamed.keys():
                 return None
             if all(map(self._is_free, self._companions(renamed))):
                 break
+            tried = set(renamed)
         return renamed
 
     def _is_free(self, path: str) -> bool:

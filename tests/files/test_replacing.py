@@ -127,6 +127,18 @@ def test_shards_that_another_model_names_are_not_removed(tmp_path):
     assert contents(tensorio.load(tmp_path / "backup.json")) == contents(tensorio.load(path)) == contents(LARGE)
 
 
+@pytest.mark.parametrize("form", ["onnx-external", "tfjs-sharded", "safetensors-sharded"])
+def test_each_of_several_backups_keeps_its_values(form, tmp_path):
+    entry = write_files(tmp_path, files_of(form, LARGE))
+    for number in range(1, 5):
+        with tensorio.open(entry) as model:
+            model["a"] = np.full_like(LARGE["a"], number)
+            model.save(entry)
+        shutil.copy(entry, tmp_path / f"{number}.{entry.name}")
+    for number in range(1, 5):
+        assert (tensorio.load(tmp_path / f"{number}.{entry.name}")["a"] == number).all()
+
+
 def test_a_file_object_whose_write_returns_nothing():
     class Sink:
         def __init__(self):
