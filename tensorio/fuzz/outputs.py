@@ -119,7 +119,10 @@ def difference_of_result(got: Mapping[str, Array], expected: Mapping[str, Array]
 
 
 def _equal(ours: Array, theirs: Array) -> bool:
-    """Exactly, in whatever dtype the loader holds them. Any NaN equals any other."""
+    """Exactly, in whatever dtype the loader holds them. Any NaN equals any other, and text its UTF-8."""
+    if ours.dtype.hasobject:
+        values = [it.encode(errors="surrogatepass") if isinstance(it, str) else it for it in theirs.tolist()]
+        return bool(ours.tolist() == values)
     if ours.dtype == theirs.dtype and raw_values(ours) == raw_values(theirs):
         return True
     if ours.dtype.names or theirs.dtype.names:

@@ -69,6 +69,19 @@ def test_the_reference_reads_ordinary_models(tmp_path, format, module, reader):
     assert (results.cases, results.findings) == (COUNT, [])
 
 
+@pytest.mark.parametrize(("spoil", "outcomes"), [(lambda text: text, []), (lambda text: None, ["wrong-values"])])
+def test_a_reader_may_give_strings_as_text(tmp_path, spoil, outcomes):
+    onnx = pytest.importorskip("onnx")
+    strings = onnx.numpy_helper.from_array(np.array(["José", "b"], object), "words")
+    onnx.save(onnx.helper.make_model(onnx.helper.make_graph([], "g", [], [], [strings])), tmp_path / "m.onnx")
+
+    def reader(path):
+        return {name: np.frompyfunc(spoil, 1, 1)(array) for name, array in with_onnx(path).items()}
+
+    results = fuzz.run(tmp_path / "m.onnx", reader, count=1, out=tmp_path / "out")
+    assert [finding.outcome for finding in results.findings] == outcomes
+
+
 def in_c_order_only(path):
     array = np.load(path)
     return {"weight": array.ravel("K").reshape(array.shape)}
