@@ -51,7 +51,7 @@ def arguments(parser: ArgumentParser) -> None:
     for flag, text in [
         ("--dtype", "only these dtypes, such as float32,int8"),
         ("--version", "only these versions of the format"),
-        ("--entry", "only entry files with these suffixes, such as .param"),
+        ("--entry", "only entry files with these endings, such as .param"),
         ("--faults", f"only these faults: {', '.join(KINDS)}, all, or none"),
     ]:
         subset.add_argument(flag, metavar="LIST", type=_split, action="extend", help=text)

@@ -75,17 +75,19 @@ class Subset(NamedTuple):
         only = {axis: labels_of(labels) for axis, labels in axes.items() if axis != "large" or labels is not True}
         if axes.get("large") is False:
             only["large"] = []
-        for by_axis in only, without:
-            if "entry" in by_axis:  # a suffix, with or without its dot
-                by_axis["entry"] = ["." + label.removeprefix(".") for label in by_axis["entry"]]
         return cls(**flags, only=only, without=without)
 
     def allows(self, axis: str, label: str) -> bool:
-        return label in self.only.get(axis, [label]) and label not in self.without.get(axis, ())
+        return is_among(label, self.only.get(axis, [label])) and not is_among(label, self.without.get(axis, ()))
 
     def named(self) -> list[tuple[str, str]]:
         """Each axis and label that the user has named."""
         return [(axis, label) for axis, labels in [*self.only.items(), *self.without.items()] for label in labels]
+
+
+def is_among(label: str, named: Collection[str]) -> bool:
+    """Whether the user has named a label. A suffix may be named without its dot."""
+    return label in named or label.removeprefix(".") in named
 
 
 def labels_by_axis(settings: Iterable[str]) -> dict[str, list[str]]:

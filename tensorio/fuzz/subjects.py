@@ -17,7 +17,7 @@ from tensorio.errors import Error, FormatError
 from tensorio.files import paths, ranges
 from tensorio.files.source import UNNAMED, Source, SourceLike
 from tensorio.fuzz import values
-from tensorio.fuzz.choices import EVERYTHING, OutOfSubset, Pick, Quantity, Stretch, Subset, Tape
+from tensorio.fuzz.choices import EVERYTHING, OutOfSubset, Pick, Quantity, Stretch, Subset, Tape, is_among
 from tensorio.fuzz.damage import Fault, Files, Sort, Target, field_places, tensor_places
 from tensorio.fuzz.values import SchemaDrawing
 from tensorio.model import model_of
@@ -117,7 +117,11 @@ class FormatSubject(FuzzSubject):
                 known.setdefault(axis, set()).update(labels)
             if self.subset.runnable and not draw.asked_runnable:
                 raise Error(f"{self.format.name} models cannot be made runnable; leave out `runnable=True`")
-            unknown = [(axis, label) for axis, label in self.subset.named() if label not in known.get(axis, ())]
+            unknown = [
+                (axis, named)
+                for axis, named in self.subset.named()
+                if not any(is_among(label, [named]) for label in known.get(axis, ()))
+            ]
             if not unknown:
                 return
         axis, label = min(unknown)

@@ -260,3 +260,12 @@ def test_the_command_takes_a_plugin(tmp_path):
     command = [sys.executable, "-m", "tensorio", "fuzz", "plugin:Mine", "--count", "8", "--out", "cases", "--json"]
     ended = subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True)
     assert [record["format"] for record in json.loads(ended.stdout)] == ["mine"] * 8, ended.stderr
+
+
+@pytest.mark.parametrize(
+    ("format", "ending"), [("tfjs", "weights_manifest.json"), ("gguf", "-00001-of-00002.gguf"), ("ncnn", "param.bin")]
+)
+def test_any_entry_can_be_asked_for_or_left_out(format, ending):
+    for seed in range(5):
+        assert next(iter(fuzz.example(format, seed, entry=ending).files)).endswith(ending)
+        assert not next(iter(fuzz.example(format, seed, without=f"entry={ending}").files)).endswith(ending)
