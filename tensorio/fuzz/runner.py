@@ -6,7 +6,7 @@ import math
 import os
 import tempfile
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
@@ -18,7 +18,7 @@ from tensorio.errors import Error, printable
 from tensorio.files.source import PathLike, SourceLike
 from tensorio.fuzz import corpus
 from tensorio.fuzz.cases import Case, cases, fault_kinds, shrink
-from tensorio.fuzz.choices import EVERYTHING, Labels, Subset
+from tensorio.fuzz.choices import EVERYTHING, Labels, Subset, labels_by_axis
 from tensorio.fuzz.damage import CUT, MISSING
 from tensorio.fuzz.loader import (
     ACCEPTED,
@@ -45,6 +45,8 @@ USUAL_COUNT = 1000
 STDERR, COMMAND = "stderr.txt", "command.txt"
 _SHRINK_RUNS, _SHRINK_RUNS_FOR_A_HANG = 60, 6
 _BY_CHANCE = 0.01
+_PER_LABEL = 2
+"""A list of labels is the likelier cause if, for each further label, it spares more than this many loaded models."""
 _SEARCH_SHARE = 0.8
 """Of a budget of time. The rest is for shrinking."""
 
@@ -57,7 +59,10 @@ class Bug(NamedTuple):
     seen: int
     signs: frozenset[Sign]
     labels: Sequence[str]
-    """Those that all its cases have and some other case lacks, such as `storage=typed`, the likeliest cause first."""
+    """Those that all its cases have and some other case lacks, such as `storage=typed`, the likeliest cause first.
+
+    The first may be a list, such as `dtype=int8,uint8`, of which each case has one.
+    """
     known: bool = False
 
     @property
@@ -185,8 +190,11 @@ class _Campaign:
         self.loader = loader
         self.runs = 0
         """How many cases `search` has judged."""
+        self._loaded = 0
         self._with_label: Counter[str] = Counter()
         self._loaded_with_label: Counter[str] = Counter()
+        self._failed_labels: defaultdict[Sign, set[frozenset[str]]] = defaultdict(set)
+        """The labels of each valid case that was refused or misread, under one sign of its failure."""
         self._jobs = jobs
         started = time.monotonic()
         self._search_until, self._shrink_until = started + _SEARCH_SHARE * seconds, started + seconds
@@ -202,7 +210,10 @@ class _Campaign:
             self._with_label.update(labels := _labels(case))
             if failure:
                 groups.add(Bug(failure, 1, failure.signs, labels))
+                if failure.outcome in (REFUSED, WRONG):
+                    self._failed_labels[min(failure.signs)].add(frozenset(labels))
             elif not case.fault:
+                self._loaded += 1
                 self._loaded_with_label.update(labels)
             if progress:
                 progress(self.runs, series.total or self.runs)
@@ -220,7 +231,26 @@ class _Campaign:
         # Only a refusal or wrong values point to an unsupported form. Other findings may share a label by chance.
         chance = 1 if bug.outcome in (REFUSED, WRONG) else _BY_CHANCE
         some = [label for label in bug.labels if (self._with_label[label] / self.runs) ** bug.seen < chance]
-        return sorted(some, key=lambda label: (self._loaded_with_label[label], self._with_label[label], label))
+        some.sort(key=lambda label: (self._loaded_with_label[label], self._with_label[label], label))
+        if bug.outcome not in (REFUSED, WRONG):
+            return some
+        # A cause may have several labels, as "any float8" has. A long list fits by chance, so each label has a cost.
+        best, lists = self._loaded_with_label[some[0]] if some else self._loaded, []
+        for axis, labels in sorted(self._covering(bug).items()):
+            cost = sum(self._loaded_with_label[f"{axis}={label}"] for label in labels) + _PER_LABEL * (len(labels) - 1)
+            if len(labels) > 1 and cost < best:
+                best, lists = cost, [f"{axis}={','.join(sorted(labels))}"]
+        return lists + some
+
+    def _covering(self, bug: Bug) -> dict[str, set[str]]:
+        """For each axis that all its cases have: the label of each case that the fewest loaded models have."""
+        cases = [
+            labels_by_axis(sorted(labels, key=lambda label: (self._loaded_with_label[label], label)))
+            for sign in bug.signs
+            for labels in self._failed_labels.get(sign, ())
+        ]
+        axes = set(cases[0]).intersection(*cases) if cases else set()
+        return {axis: {case[axis][0] for case in cases} for axis in axes}
 
     def _finished(self, subject: FuzzSubject | None, bug: Bug) -> Bug:
         first = best = bug.failure

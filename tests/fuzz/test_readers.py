@@ -99,6 +99,14 @@ def test_a_finding_names_its_cause_and_is_shrunk_and_replayed(tmp_path):
     assert not fuzz.run(results.folder, in_c_order_only).ok and fuzz.run(tmp_path / "old", with_numpy).ok
 
 
+def test_a_cause_with_several_labels_is_named_by_all_of_them(tmp_path):
+    pytest.importorskip("gguf")  # which reads only the part that it is given
+    options = {"count": 30, "faults": "none", "dtype": "float32", "seed": 5}
+    (finding,) = fuzz.run("gguf", with_gguf, out=tmp_path, **options).findings
+    assert finding.flag == "--without entry=-00001-of-00002.gguf,-00001-of-00003.gguf"
+    assert fuzz.run("gguf", with_gguf, without=finding.labels[0], **options).findings == []
+
+
 def test_an_exception_is_a_refusal():
     def single_quotes_only(path):
         with open(path, "rb") as file:
