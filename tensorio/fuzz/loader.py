@@ -18,8 +18,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import IO, Any, NamedTuple
 
-import numpy as np
-
 from tensorio.codecs import Array
 from tensorio.errors import Error
 from tensorio.fuzz import crashes, outputs
@@ -27,6 +25,7 @@ from tensorio.fuzz.cases import Case
 from tensorio.fuzz.corpus import write_files
 from tensorio.fuzz.damage import CUT, MISSING, Fault
 from tensorio.schemas import fields
+from tensorio.tensor import as_array
 
 CRASH, HANG, REFUSED, WRONG, ACCEPTED = OUTCOMES = "crash", "hang", "valid-refused", "wrong-values", "fault-accepted"
 ENTRY, OUT = "{}", "{out}"
@@ -221,7 +220,7 @@ class Function(Loader):
         try:
             result = self._read(entry)
             named = result if hasattr(result, "items") else {} if result is None else {"": result}
-            return {name: np.asarray(value) for name, value in named.items()}
+            return {name: as_array(name, value) for name, value in named.items()}
         except KeyboardInterrupt:
             raise
         except BaseException as error:  # a panic in a Rust extension is no `Exception`

@@ -82,6 +82,12 @@ def test_a_reader_may_give_strings_as_text(tmp_path, spoil, outcomes):
     assert [finding.outcome for finding in results.findings] == outcomes
 
 
+def test_a_reader_may_give_torch_tensors_that_numpy_refuses(tmp_path):
+    pytest.importorskip("torch")
+    subset = {"storage": ["parameter", "sparse"], "dtype": ["float32", "bfloat16"]}
+    assert fuzz.run("torch", with_torch, count=10, ordinary=True, out=tmp_path, **subset).findings == []
+
+
 def in_c_order_only(path):
     array = np.load(path)
     return {"weight": array.ravel("K").reshape(array.shape)}
