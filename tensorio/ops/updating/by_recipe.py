@@ -192,9 +192,9 @@ def _unseen_terms(pair: Pair, founds: Sequence[Found], tuned: _Tuned, excluded: 
     accounted, copied = results.sources_read(founds) | excluded, results.sources_read(renamed)
     unread = {(it.family, it.shape): it for it in pair.sources if it.name not in accounted and it.size > 1}
     for source in (source for source in changed if source.name in copied):
-        if (term := unread.get((source.family, source.shape))) and not pair.are_equal(source, term):
+        if (other := unread.get((source.family, source.shape))) and not pair.are_equal(source, other):
             return [
-                f"{source.name!r} changed, and the exporter may have combined it with {term.name!r}, which no recipe "
+                f"{source.name!r} changed, and the exporter may have combined it with {other.name!r}, which no recipe "
                 "reads. Only if the model does not depend on that, name it in `exclude=`"
             ]
     # A result may pass for a constant: `1 - gate` is zeros, `std > 0` a mask, and `argsort(order)` indices.
