@@ -583,3 +583,56 @@ def test_a_subset_does_not_excuse_a_tensor_beside_the_layers(shape, tmp_path):
     path = exports.export(net, "torchscript", tmp_path, torch.rand(2, 8))
     assert named(tensorio.diff(arrays, path, subset=True)) == {"offset", None}
     assert tensorio.diff(arrays, path, subset=True, exclude="offset").same
+    assert not tensorio.diff(arrays_of(net) | {"positions.table": arrays["offset"]}, path, subset=True).same
+    assert tensorio.diff(arrays_of(net) | {"head.weight": np.eye(3, 8, dtype="f4") / 3}, path, subset=True).same
+
+
+@pytest.mark.parametrize("exporter", exports.EXPORTERS)
+def test_a_subset_does_not_excuse_the_rows_that_a_head_has_gained(exporter, tmp_path):
+    net = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.ReLU(), torch.nn.Linear(16, 10)).eval()
+    path = exports.export(net, exporter, tmp_path, torch.rand(1, 4, 8))
+    grown = {name: torch.cat([part, torch.rand_like(part[:2])]) for name, part in net[2].named_parameters("2")}
+    assert "2.weight" in named(tensorio.diff(net.state_dict() | grown, path, subset=True))
+
+
+@pytest.mark.parametrize(("exported", "stale"), [(0.312345, 2 * 0.312345), (1.5, 0.5)])
+def test_a_scalar_does_not_pass_for_a_function_of_it(exported, stale, tmp_path):
+    net = networks.Block(lambda m, x: m.a * x + (m.a * 2) * x.tanh(), a=torch.tensor(exported)).eval()
+    path = exports.export(net, "pnnx", tmp_path, torch.rand(1, 8))
+    assert not tensorio.diff({"a": np.float32(stale)}, path).same
+
+
+@pytest.mark.parametrize("exporter", ["torchscript", "dynamo"])
+@pytest.mark.parametrize(
+    ("compute", "shape"),
+    [
+        (lambda m, x: m.layer(x * m.w + x.tanh() * (1 - m.w)), (8,)),
+        (lambda m, x: m.layer(x * m.w + x.tanh() * (1 - m.w)), ()),
+        (lambda m, x: m.layer(m.w[(x @ m.w.T - m.w.norm(dim=1)).argmax(-1)]), (5, 8)),
+    ],
+    ids=["complement", "scalar", "codebook"],
+)
+def test_plain_update_is_right_or_refuses_what_was_computed_of_a_tensor(compute, shape, exporter, tmp_path):
+    torch.manual_seed(0)
+    old = networks.Block(compute, w=torch.rand(shape), layer=torch.nn.Linear(8, 4)).eval()
+    old.shape = (12, 8)
+    path, out = exports.export(old, exporter, tmp_path), tmp_path / "new.onnx"
+    new = networks.moved(old, 1, 0.5, ["w"])
+    try:
+        tensorio.update(path, {"w": new.w}, out)
+    except tensorio.Error as refusal:
+        assert "like=" in str(refusal)
+    else:
+        assert_computes_like(out, new, path, old)
+    new = networks.moved(old, 1, 0.5, ["layer.bias"])
+    tensorio.update(path, {"layer.bias": new.layer.bias}, out, overwrite=True)
+    assert_computes_like(out, new, path, old)
+
+
+@pytest.mark.parametrize("exporter", ["torchscript", "dynamo"])
+def test_the_initial_state_of_a_recurrent_layer_is_no_result_of_a_normalizer(exporter, tmp_path):
+    old = networks.Block(lambda m, x: m.layer(x - m.mean)[0], {"mean": torch.rand(8)}, layer=torch.nn.LSTM(8, 8)).eval()
+    old.shape = (5, 1, 8)
+    path, new = exports.export(old, exporter, tmp_path), networks.moved(old, 1, 0.5)
+    tensorio.update(path, new.state_dict(), out := tmp_path / "new.onnx", like=old.state_dict())
+    assert_computes_like(out, new, path, old)

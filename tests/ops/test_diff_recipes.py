@@ -77,7 +77,7 @@ def test_split_and_join(sizes, axis):
     spoiled = parts | {"k": parts["k"] + np.eye(*parts["k"].shape, dtype="f4")[::-1]}
     assert unexplained(spoiled, whole) >= {"k", "qkv"} and unexplained(whole, spoiled) == {"k", "qkv"}
     del parts["k"]
-    assert unexplained(whole, parts) == {"qkv"} and not unexplained(whole, parts, subset=True)
+    assert unexplained(whole, parts) == {"qkv"} == unexplained(whole, parts, subset=True)
 
 
 def test_halves_that_changed_places_are_no_recipe():

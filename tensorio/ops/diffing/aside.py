@@ -85,6 +85,21 @@ def is_shape(side: Side, weight: Weight) -> bool:
     return side.graph is None or not any(use.kind.parameters for use in side.graph.consumers(weight.name))
 
 
+def is_loose(side: Side, weight: Weight) -> bool:
+    """Whether a graph does more with a tensor than hand it to layers, as their weight, bias or initial state."""
+    for use in side.graph.consumers(weight.name, moving) if side.graph else ():
+        is_layer = any(parameter.name != "table" for parameter in use.kind.parameters.values())
+        if not is_layer:
+            return True
+    return False
+
+
+def may_be_result(side: Side, weight: Weight) -> bool:
+    """Whether an exporter may have computed a tensor of a loose one, although it looks like a constant."""
+    is_pattern = side.fill(weight) is None and (_is_grid(side, weight) or _encodes_positions(side, weight))
+    return is_loose(side, weight) and not (is_pattern or is_shape(side, weight))
+
+
 def is_operand(side: Side, weight: Weight) -> bool:
     """Whether a constant is one real number that the graph computes with, and no scale of a quantized result."""
     if side.graph is None or weight.kind != "float" or weight.role or side.fill(weight) is None:

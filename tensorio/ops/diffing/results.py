@@ -104,7 +104,7 @@ def collected(pair: Pair, founds: list[Found], subset: bool) -> Difference:
             layer = layers.get(source.family) or source.family or source.name
             result.unexplained.append(Unexplained(source.name, None, "only in the first", layer=layer))
     surely_read = sources_read([found for found in founds if not found.may_be_constant])
-    for source, (axis, missing) in unread_parts(pair, founds).items() if not subset else ():
+    for source, (axis, missing) in unread_parts(pair, founds).items():
         # Zeros change nothing, unless the rest is only a round number that any constant of the graph would match.
         if first.values(source).array.take(missing, axis).any() or source.name not in surely_read:
             reason = f"part of it, from {missing[0]} along axis {axis}, is only in the first"
@@ -197,10 +197,10 @@ def _left_initial(pair: Pair, founds: Sequence[Found], read: set[str]) -> set[We
     for branch in (it for it in branches.values() if len(it) == 1 or all(source.is_vector for source in it)):
         is_norm = len(branch) > 1 and any(source.statistic for source in branch)
         for source in branch:
+            is_layer = source.size > 1 and (len(branch) > 1 or (source.is_kernel and not source.is_vector))
             # Models often keep what only training masks with, such as DINOv2's `mask_token`.
-            is_beside_layers = source.family in exported and "mask" not in source.name
-            is_scalar = source.size == 1 and not pair.first.graph
-            if is_norm or is_beside_layers or is_scalar or (source.size, source.kind) in spare:
+            is_loose = "mask" not in source.name and (source.family in exported or ("" in exported and not is_layer))
+            if is_norm or is_loose or (source.size, source.kind) in spare:
                 needed.add(source)
     return needed
 
@@ -341,7 +341,14 @@ def computed_scalars(pair: Pair, founds: Sequence[Found]) -> list[Weight]:
 
 def _lacks_small_source(pair: Pair, founds: Sequence[Found]) -> bool:
     """Whether some tensor of few values has no sure place in the second side."""
-    placed = sources_read([found for found in founds if not (found.may_be_constant and found.target.size == 1)])
+
+    def is_sure(found: Found) -> bool:
+        """A scalar that is matched by value alone may be what the exporter computed of the true one."""
+        target = found.target
+        is_loose = found.may_be_constant or target in pair.second.numbers or aside.is_loose(pair.second, target)
+        return target.size > 1 or not is_loose or pair.names.source(target) is not None
+
+    placed = sources_read(list(filter(is_sure, founds)))
     placed -= {source.name for source in unread_parts(pair, founds)}
     small = (source for source in pair.sources if source.kind == "float" and 0 < source.size <= FEW_VALUES)
     unplaced = (source for source in small if source.name not in placed | pair.first.scale_parameters)

@@ -16,7 +16,7 @@ import numpy as np
 
 from tensorio.adapter.roles import Transform
 from tensorio.ops.diffing import aside, axes, gates
-from tensorio.ops.diffing.formulas import Formulas
+from tensorio.ops.diffing.formulas import Formula, Formulas
 from tensorio.ops.diffing.index import Index
 from tensorio.ops.diffing.layers import Layer
 from tensorio.ops.diffing.norms import Norms, nearest
@@ -265,6 +265,8 @@ class _Deriving:
         """A round number throughout is no sign of a source that the export holds elsewhere."""
         source, second = self._pair.first.weights[recipe.sources[0]], self._pair.second
         is_round = second.fill(target) is not None and aside.is_round(second, target)
+        if is_round and target.size == 1 and recipe.find(Formula) and second.fill(target) not in (0, 1):
+            return False  # among so many formulas, one turns 0.5 into 1.5 by chance
         return source.kind == "float" and (source in self._spare or not is_round)
 
     def _repeated(self, found: Found) -> Iterator[Move]:

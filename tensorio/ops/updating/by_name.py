@@ -9,18 +9,19 @@ import numpy as np
 
 from tensorio.adapter import roles
 from tensorio.adapter.format import Scaled
-from tensorio.adapter.names import selected
+from tensorio.adapter.names import matching
 from tensorio.adapter.options import Patterns
 from tensorio.adapter.roles import Transform
 from tensorio.codecs import Array
 from tensorio.errors import Error
 from tensorio.ops.arranging import scales_of
+from tensorio.ops.diffing import aside
 from tensorio.ops.diffing.pair import Pair
 from tensorio.ops.diffing.proof import is_rounding_of
 from tensorio.ops.diffing.search import search
 from tensorio.ops.diffing.sides import Side, Weight
 from tensorio.ops.updating import folded
-from tensorio.ops.updating.refusals import UnknownTensorsError, codes_for_values, listed, refuse
+from tensorio.ops.updating.refusals import UnknownTensorsError, codes_for_values, listed, refuse, worked_out
 from tensorio.ops.updating.storing import Store
 from tensorio.tensor import PART
 
@@ -28,8 +29,10 @@ from tensorio.tensor import PART
 def by_name(store: Store, new: Side, layout: str | None, include: Patterns | None, exclude: Patterns | None) -> None:
     roles.require_known(layout)
     targets = store.side.weights
-    chosen = selected([weight.stored for weight in new.weights.values()], include, exclude)
-    sources = [new.weights[tensor.name] for tensor in chosen]
+    # `exclude` may also name tensors of the model that are to stay.
+    excluded = matching(dict.fromkeys([*new.weights, *targets]), exclude or ())
+    chosen = (matching(new.weights, include) if include else new.weights.keys()) - excluded
+    sources = [source for source in new.weights.values() if source.name in chosen]
     refuse(codes_for_values(new, store.side, (source.name for source in sources)))
     layout = layout or _stated_layout(store, new, [source for source in sources if source.name in targets])
     unknown = [source.name for source in sources if source.name not in targets and not source.is_counter]
@@ -52,7 +55,8 @@ def by_name(store: Store, new: Side, layout: str | None, include: Patterns | Non
         for source, target, undo in fitting:
             if not _is_held(source, target, undo):
                 store.put(target, partial(_values, source, undo))
-    refuse(_stale_copies(store, new) + _merged(store) + _misread(store, sources))
+    stale = _stale_copies(store, new) or _stale_results(store, {*new.weights, *excluded})
+    refuse(stale + _merged(store) + _misread(store, sources))
 
 
 def _misread(store: Store, sources: list[Weight]) -> list[str]:
@@ -130,6 +134,27 @@ def _stale_copies(store: Store, new: Side) -> list[str]:
         # Layers that start out equal are no copies.
         if found.proofs and found.proofs[0].recipe.steps() and pair.second.fill(found.target) is None
     ]
+
+
+def _stale_results(store: Store, known: set[str]) -> list[str]:
+    """PyTorch's exporters may keep a loose tensor under its name, and what they computed of it under one of theirs."""
+    model = store.side
+    if not (model.graph and any(operator.module for operator in model.graph.operators)):
+        return []
+    known = {*known, *store.changed, *model.scale_parameters}
+    changed = [it for it in map(model.weights.__getitem__, store.changed) if it.name not in model.scale_parameters]
+    # A result has a value for each of the tensor's, or for each row, as the norms of a codebook do.
+    loose = [it for it in changed if aside.is_loose(model, it) and model.graph.parameters(it.name) != {"bias"}]
+    by_size = {size: it for it in loose for size in (it.size, *it.shape) if size > 1 or it.size == 1}
+    for other in (it for it in model.weights.values() if it.size in by_size and it.name not in known):
+        source, has_module = by_size[other.size], "." in other.name and not other.name.startswith("/")
+        if has_module or not aside.may_be_result(model, other):
+            continue
+        # What is computed of a trained scalar is no round number.
+        is_telling = aside.is_round(model, source) or not aside.is_round(model, other)
+        if other.size > 1 or (aside.is_operand(model, other) and is_telling):
+            return [worked_out(source.name, other.name), "If it does, give the exported weights as `like=`"]
+    return []
 
 
 def _pair(source: Weight, target: Weight, new: Side, given: Set[str] = frozenset()) -> tuple[Weight, Weight]:

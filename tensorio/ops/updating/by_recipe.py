@@ -23,7 +23,7 @@ from tensorio.ops.diffing.recipes import Cut, Fold, FoldedBias, Move, Norm
 from tensorio.ops.diffing.search import search, with_duplicates
 from tensorio.ops.diffing.sides import Side, Weight
 from tensorio.ops.diffing.values import Precision, Values, precision_of
-from tensorio.ops.updating.refusals import codes_for_values, listed, refuse
+from tensorio.ops.updating.refusals import codes_for_values, listed, refuse, worked_out
 from tensorio.ops.updating.storing import Store
 
 _HARMLESS, _QUANTIZED = 2e-5, 2e-3
@@ -200,13 +200,9 @@ def _unseen_terms(pair: Pair, founds: Sequence[Found], tuned: _Tuned, excluded: 
     # A result may pass for a constant: `1 - gate` is zeros, `std > 0` a mask, and `argsort(order)` indices.
     by_size = {source.size: source for source in changed if source.size > 1}
     for found in (found for found in founds if found.may_be_constant and found.target.size in by_size):
-        constant, operator, name = found.target, found.layer.operator, by_size[found.target.size].name
-        is_parameter = constant.role and operator and operator.kind.parameters
-        if not (is_parameter or name in found.sources or aside.is_shape(pair.second, constant)):
-            return [
-                f"{name!r} changed, and the exporter may have worked out {constant.name!r} from it. "
-                "Only if the model's code has that as a constant, name it in `exclude=`"
-            ]
+        name = by_size[found.target.size].name
+        if name not in found.sources and aside.may_be_result(pair.second, found.target):
+            return [worked_out(name, found.target.name)]
     return []
 
 

@@ -59,3 +59,10 @@ def refuse(faults: Sequence[str]) -> None:
         faults[_MOST_NAMED:-1] = [f"There are {len(faults) - _MOST_NAMED - 1:,} more faults"]
     if faults:
         raise Error(". ".join(faults))
+
+
+def worked_out(source: str, result: str) -> str:
+    return (
+        f"{source!r} changed, and the exporter may have worked out {result!r} from it. "
+        "Only if that does not depend on it, name it in `exclude=`"
+    )
