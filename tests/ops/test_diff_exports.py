@@ -636,3 +636,11 @@ def test_the_initial_state_of_a_recurrent_layer_is_no_result_of_a_normalizer(exp
     path, new = exports.export(old, exporter, tmp_path), networks.moved(old, 1, 0.5)
     tensorio.update(path, new.state_dict(), out := tmp_path / "new.onnx", like=old.state_dict())
     assert_computes_like(out, new, path, old)
+
+
+def test_a_complement_is_no_match_for_a_gain_of_the_wrong_sign(tmp_path):
+    net = networks.Block(lambda m, x: x * (1 + m.gain), gain=torch.randn(8)).eval()
+    path = exports.export(net, "torchscript", tmp_path / "gain", torch.rand(2, 8))
+    assert tensorio.diff({"gain": net.gain}, path).same and not tensorio.diff({"gain": -net.gain}, path).same
+    arrays, path = exported_block("gate_and_its_complement", "torchscript", tmp_path)
+    assert tensorio.diff(arrays, path).same

@@ -105,6 +105,7 @@ class Formulas:
             heads = Marks.stacked(Marks.of(first.head(source, _SAMPLE)) for source in sources)
             table = Values(heads.values, Precision(), heads.reach)
             is_divisor = (heads.values >= 0).all(axis=1)
+            is_held = np.array([source not in self._spare for source in sources])
             families = [source.family for source in sources]
             counts = [None, *(count.name for count in self._counts if count.family in families)][:_MOST_COUNTS]
             # Zeros stay zeros whatever divides them, and a scalar divided by itself is 1.
@@ -118,7 +119,9 @@ class Formulas:
                 has_count = count is None or shows_count & np.equal(families, first.weights[count].family)
                 if text == "x + e" and not self._pair.second.graph:
                     continue  # between bare arrays, that is a difference
-                rows = np.flatnonzero((is_divisor | (text in _PLAIN)) & has_count)
+                # A blend holds `x` too. On its own, `1 - x` may as well be `1 + x` of a tensor with the wrong sign.
+                is_usable = is_held if text == "1 - x" else is_divisor | (text in _PLAIN)
+                rows = np.flatnonzero(is_usable & has_count)
                 parts.append(Marks.of(Formula(text, "", epsilon, count).applied(table, first.named)).at(rows))
                 formulas += [Formula(text, sources[row].name, epsilon, count) for row in rows]
             self._tables[sources] = formulas, Marks(*map(np.concatenate, zip(*parts, strict=True)))

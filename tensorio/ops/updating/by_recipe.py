@@ -92,8 +92,9 @@ def _without_recipe(unexplained: Sequence[results.Unexplained]) -> list[str]:
     names = dict.fromkeys(item.b or "" for item in unexplained)
     factors = [f" For {item.b!r}, {item.reason}." for item in unexplained if "--scaled" in item.reason]
     return [
-        f"no recipe makes {listed(names)} of the old weights, so they may not be what the model was exported from."
-        f"{''.join(factors[:1])} `tensorio.diff` shows how they differ; `exclude=` leaves a tensor as it is"
+        f"no recipe makes {listed(names)} of the old weights.{''.join(factors[:1])} `tensorio.diff` shows how they "
+        "differ. If the model was exported from just these, update it as it was before any optimizer, or export "
+        "again. Only if a tensor does not depend on the weights, name it in `exclude=`"
     ]
 
 
