@@ -42,7 +42,7 @@ class Grid(NamedTuple):
         codes, (low, high) = self.codes(old, self.linear), self.limits
         middle = (low + high + 1) // 2
         is_symmetric = bool((self.linear.zero_point == middle).all())
-        if high - low == 255 and max(codes.max(), -codes.min()) in ((63, 64) if low else (127,)):
+        if high - low == 255 and max(codes.max(), -codes.min()) in ((0, 63, 64) if low else (127,)):  # 0 shows nothing
             low, high = low // 2, max(high // 2, int(codes.max()))  # 7 bits, since some processors overflow on 8
         elif low == -128 and is_symmetric and codes.min() > low:
             low += 1  # as do kernels for symmetric weights on -128

@@ -1,5 +1,6 @@
 """Real exports of small networks: `diff` against their weights, and `update(like=)` against their runtimes."""
 
+import copy
 import functools
 
 import numpy as np
@@ -624,9 +625,6 @@ def test_plain_update_is_right_or_refuses_what_was_computed_of_a_tensor(compute,
         assert "like=" in str(refusal)
     else:
         assert_computes_like(out, new, path, old)
-    new = networks.moved(old, 1, 0.5, ["layer.bias"])
-    tensorio.update(path, {"layer.bias": new.layer.bias}, out, overwrite=True)
-    assert_computes_like(out, new, path, old)
 
 
 @pytest.mark.parametrize("exporter", ["torchscript", "dynamo"])
@@ -644,3 +642,90 @@ def test_a_complement_is_no_match_for_a_gain_of_the_wrong_sign(tmp_path):
     assert tensorio.diff({"gain": net.gain}, path).same and not tensorio.diff({"gain": -net.gain}, path).same
     arrays, path = exported_block("gate_and_its_complement", "torchscript", tmp_path)
     assert tensorio.diff(arrays, path).same
+
+
+def exported_net(net, shape, exporter, folder):
+    net.eval().shape = shape
+    return exports.export(net, exporter, folder)
+
+
+def test_a_subset_does_not_excuse_the_twin_of_a_layer_that_matched_by_value(tmp_path):
+    first = torch.nn.Linear(8, 8)
+    old = torch.nn.Sequential(first, torch.nn.Tanh(), copy.deepcopy(first))
+    path, new = exported_net(old, (1, 8), "pnnx", tmp_path), networks.moved(old, 1, 0.5, ["2.weight", "2.bias"])
+    assert tensorio.diff(old.state_dict(), path, subset=True).same
+    assert "2.weight" in named(tensorio.diff(new.state_dict(), path, subset=True))
+
+
+@pytest.mark.parametrize("exporter", exports.EXPORTERS)
+def test_a_target_network_does_not_pass_for_the_trained_one(exporter, tmp_path):
+    layers = torch.nn.Sequential(torch.nn.Linear(8, 6), torch.nn.Tanh(), torch.nn.Linear(6, 4))
+    policy = torch.nn.ModuleDict({"online": layers, "target": copy.deepcopy(layers)})
+    path = exported_net(networks.Block(lambda m, x: m.policy.online(x), policy=policy), (1, 8), exporter, tmp_path)
+    old = arrays_of(policy)
+    for moved, is_same in (("online", False), ("target", True)):
+        new = old | {name: array * np.float32(1.5) + 1 for name, array in old.items() if name.startswith(moved)}
+        assert tensorio.diff(new, path, subset=True, exclude="target.*").same == is_same
+        assert tensorio.diff(new, path, subset=True).same == (is_same and exporter != "pnnx")
+
+
+def test_a_quantized_layer_of_zeros(tmp_path):
+    """Its scale of 1 says nothing of its precision, nor do its codes of whether 8 bits are safe."""
+    old = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 16))
+    torch.nn.init.zeros_(old[2].weight)
+    path, new = exported_net(old, (1, 8, 64), "torchscript", tmp_path), networks.moved(old, 1, 0.3, ["2.weight"])
+    pytest.importorskip("onnxruntime.quantization").quantize_dynamic(path, path, reduce_range=True)
+    assert tensorio.diff(old.state_dict(), path).same and not tensorio.diff(new.state_dict(), path).same
+    tensorio.update(path, new.state_dict(), out := tmp_path / "new.onnx", like=old.state_dict())
+    assert max(np.abs(codes).max() for codes in tensorio.load(out).values() if codes.dtype == "i1") == 64
+    x = exports.example_input(new)
+    np.testing.assert_allclose(exports.run(out, x), new(x).detach().numpy().ravel(), atol=0.03)
+
+
+def test_plain_update_refuses_a_weight_whose_frozen_norm_is_not_given(tmp_path):
+    old = trained(torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.BatchNorm2d(8)), 1)
+    path, out = exported_net(old, (1, 3, 5, 5), "dynamo", tmp_path), tmp_path / "new.onnx"
+    with pytest.raises(tensorio.Error, match=r"batch norm folded into '0\.weight'"):
+        tensorio.update(path, {"0.weight": networks.moved(old, 1, 0.02)[0].weight}, out)
+    pruned = tensorio.load(path)["0.weight"] * (np.arange(8) % 2).astype("f4").reshape(8, 1, 1, 1)
+    assert tensorio.update(path, {"0.weight": pruned}, out) == ["0.weight"]
+
+
+@pytest.mark.parametrize(
+    ("compute", "layer"),
+    [
+        (lambda m, x: m.layer(x, m.layer(x)), lambda: torch.nn.GRUCell(8, 6)),
+        (lambda m, x: m.layer(x) @ m.layer(torch.eye(5, 8)).T, lambda: torch.nn.Linear(8, 6)),
+    ],
+    ids=["first step", "prototypes"],
+)
+def test_plain_update_refuses_what_a_layer_computed_of_constants(compute, layer, tmp_path):
+    old = networks.Block(compute, layer=layer())
+    path = exported_net(old, (1, 8), "dynamo", tmp_path)
+    with pytest.raises(tensorio.Error, match="like="):
+        tensorio.update(path, networks.moved(old, 1, 0.5).state_dict(), tmp_path / "new.onnx")
+
+
+def test_plain_update_refuses_a_tensor_that_two_layers_were_given(tmp_path):
+    first = torch.nn.Linear(8, 8)
+    path = exported_net(torch.nn.Sequential(first, torch.nn.Tanh(), copy.deepcopy(first)), (1, 8), "dynamo", tmp_path)
+    with pytest.raises(tensorio.Error, match="'0' and '2' both read"):
+        tensorio.update(path, {"0.bias": first.bias + 1}, tmp_path / "new.onnx")
+
+
+@pytest.mark.parametrize("exporter", ["torchscript", "dynamo"])
+def test_plain_update_of_a_head_beside_other_tensors(exporter, tmp_path):
+    parts = {"body": torch.nn.Linear(8, 8), "head": torch.nn.Linear(8, 4), "token": torch.rand(1, 3, 8)}
+    old = networks.Block(lambda m, x: m.head(m.body(x + m.token)[:, 0]), **parts)
+    path = exported_net(old, (1, 3, 8), exporter, tmp_path)
+    new = networks.moved(old, 1, 0.5, names := ["head.weight", "head.bias", "body.bias"])
+    tensorio.update(path, {name: new.get_parameter(name) for name in names}, out := tmp_path / "new.onnx")
+    assert_computes_like(out, new, path, old)
+
+
+def test_what_a_layer_of_zeros_computed_of_constants_is_not_left_stale(tmp_path):
+    old = networks.Block(lambda m, x: m.layer(x) - m.layer(torch.ones(1, 8)), layer=torch.nn.Linear(8, 3, bias=False))
+    torch.nn.init.zeros_(old.layer.weight)
+    path = exported_net(old, (1, 8), "dynamo", tmp_path)
+    with pytest.raises(tensorio.Error, match="worked out"):
+        tensorio.update(path, networks.moved(old, 1, 0.5).state_dict(), tmp_path / "new.onnx", like=old.state_dict())

@@ -42,7 +42,7 @@ def oriented(pair: Pair, founds: Sequence[Found]) -> list[Found]:
                 order = _Order.OPPOSITE
             if order is _Order.OPPOSITE or (order is _Order.STATED and not _is_square(whole[:2])):
                 shown.setdefault(_kind(pair, found, proof.recipe), set()).add(order)
-    results, has_modules = [], any(layer.module for layer in pair.layers)
+    results = []
     for found, each in zip(founds, orders, strict=True):
         kept, rejected = [], []
         for proof, order in zip(found.proofs, each, strict=True):
@@ -57,7 +57,7 @@ def oriented(pair: Pair, founds: Sequence[Found]) -> list[Found]:
                 is_sure = is_sure and _both_state(pair, found, recipe)
             if named and recipe.shape == found.target.shape and not (is_untouched or found.target.scaled):
                 # PyTorch's exporters rename what they rearrange, whatever kind of tensor it is.
-                is_sure |= has_modules and not pair.first.graph and order is not _Order.STATED
+                is_sure |= pair.second.has_modules and not pair.first.graph and order is not _Order.STATED
             is_tied = recipe.of in upright and _Order.STATED not in each  # another layer reads its transpose
             if is_sure and order is not _Order.STATED and not is_tied:
                 rejected.append(recipe)

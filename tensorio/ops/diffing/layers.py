@@ -135,7 +135,11 @@ class Names:
         weights = [(layer, weight) for layer in layers for weight in layer.weights]
         trained = [(layer, weight) for layer, weight in weights if weight.name not in second.constants]
         paths = {path for layer, weight in trained for path in (layer.module, weight.family) if path}
+        # An operator's path lacks the modules that were passed over, as in `self.policy.net(x)`. A weight's does not.
+        families = {weight.family for _, weight in trained if weight.family}
         self._prefixes = _prefixes(paths, set(first.families))
+        if self._prefixes is None and families:
+            self._prefixes = _prefixes(families, set(first.families))
         self._sources: dict[Weight, Weight] = {}
         for _, weight in weights:
             if weight.name in second.constants and first.differs_in_graph(second):  # exporters number their constants

@@ -80,7 +80,9 @@ class Difference(NamedTuple):
 def collected(pair: Pair, founds: list[Found], subset: bool) -> Difference:
     first, second = pair.first, pair.second
     read = sources_read(founds)
-    needed = _in_exported_layers(first, read) | _left_initial(pair, founds, read) if subset else set(pair.sources)
+    needed = set(pair.sources)
+    if subset:
+        needed = _in_exported_layers(first, read) | _left_initial(pair, founds, read) | _twins(pair, founds, read)
     unread = [source for source in pair.sources if source in needed and source.name not in read]
     # Of equal sources, the search reads the first.
     founds = with_duplicates(pair, founds, [it for it in unread if pair.index.equals(it)[0].name not in read])
@@ -173,6 +175,27 @@ def _in_exported_layers(first: Side, read: set[str]) -> set[Weight]:
         if not layers.isdisjoint(_modules(source.name)) or (adapted >= 0 and (not parent or parent in modules)):
             needed.add(source)
     return needed
+
+
+def _twins(pair: Pair, founds: Sequence[Found], read: set[str]) -> set[Weight]:
+    """The sources that a graph may be meant to have in place of one that only its values chose.
+
+    Their names differ in one step, as those of two blocks do, or of a network and its average or its target network.
+    """
+
+    def patterns(source: Weight) -> list[object]:
+        steps = source.name.split(".")
+        return [(source.shape, tuple(steps[:place]), tuple(steps[place + 1 :])) for place in range(len(steps) - 1)]
+
+    if pair.first.graph or not pair.second.graph:
+        return set()
+    by_value: set[object] = set()
+    for found in (found for found in founds if not found.may_be_constant):
+        stated = {pair.names.module(found.layer), *map(pair.names.family, found.layer.weights)} - {""}
+        sources = [pair.first.weights[name] for name in found.sources]
+        if not (pair.names.source(found.target) or any(source.family in stated for source in sources)):
+            by_value.update(pattern for source in sources if not source.is_vector for pattern in patterns(source))
+    return {it for it in pair.sources if it.name not in read and not by_value.isdisjoint(patterns(it))}
 
 
 def _left_initial(pair: Pair, founds: Sequence[Found], read: set[str]) -> set[Weight]:

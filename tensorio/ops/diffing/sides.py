@@ -116,7 +116,10 @@ class Weight:
             record = np.empty((), object)
             record[()] = tensor.encoding, tensor.shape, bytes(tensor.payload)
             return Values(np.broadcast_to(record, ()), Precision())
-        values = Values.stored(tensor.array(), tensor.codec, self.scaled.step() if self.scaled else None)
+        array, step = tensor.array(), self.scaled.step() if self.scaled else None
+        if step is not None and np.any(step == 1):  # the scale that quantizers give zeros, which are exact
+            step = np.where((step == 1) & (array == 0), np.float32(0), step)
+        values = Values.stored(array, tensor.codec, step)
         if self.is_recomputed and values.slack is None:
             # A folded bias is a difference, so its error goes with the size of the terms and not with its own.
             sizes = np.abs(values.numbers())
@@ -285,6 +288,11 @@ class Side:
                 scalar.is_recomputed = True
                 found[scalar] = operator
         return found
+
+    @cached_property
+    def has_modules(self) -> bool:
+        """Whether the graph says which of PyTorch's modules its operators come from."""
+        return self.graph is not None and any(operator.module for operator in self.graph.operators)
 
     def differs_in_graph(self, other: Side) -> bool:
         """Whether both have graphs and those differ, as two exporters' do. A change of precision only adds casts."""

@@ -15,13 +15,10 @@ from tensorio.adapter.roles import Transform
 from tensorio.codecs import Array
 from tensorio.errors import Error
 from tensorio.ops.arranging import scales_of
-from tensorio.ops.diffing import aside
-from tensorio.ops.diffing.pair import Pair
 from tensorio.ops.diffing.proof import is_rounding_of
-from tensorio.ops.diffing.search import search
 from tensorio.ops.diffing.sides import Side, Weight
-from tensorio.ops.updating import folded
-from tensorio.ops.updating.refusals import UnknownTensorsError, codes_for_values, listed, refuse, worked_out
+from tensorio.ops.updating import folded, shared
+from tensorio.ops.updating.refusals import UnknownTensorsError, codes_for_values, listed, refuse
 from tensorio.ops.updating.storing import Store
 from tensorio.tensor import PART
 
@@ -44,7 +41,7 @@ def by_name(store: Store, new: Side, layout: str | None, include: Patterns | Non
     faults = [fault for fault in undoings.values() if isinstance(fault, str)]
     if suspects := folded.suspects(new, store, fitting):
         faults.append(
-            f"the model has a batch norm folded into {listed(suspects)}, and the new weights have it apart, so writing "
+            f"the model has a batch norm folded into {listed(suspects)}, and the new weights do not, so writing "
             "them would ruin the model. Give the weights that it was exported from as `like=`"
         )
     if unknown and not faults:
@@ -55,8 +52,7 @@ def by_name(store: Store, new: Side, layout: str | None, include: Patterns | Non
         for source, target, undo in fitting:
             if not _is_held(source, target, undo):
                 store.put(target, partial(_values, source, undo))
-    stale = _stale_copies(store, new) or _stale_results(store, {*new.weights, *excluded})
-    refuse(stale + _merged(store) + _misread(store, sources))
+    refuse(shared.faults(store, new, excluded) + _misread(store, sources))
 
 
 def _misread(store: Store, sources: list[Weight]) -> list[str]:
@@ -104,57 +100,6 @@ def _rescaled(fitting: list[tuple[Weight, Weight, Transform]]) -> list[str]:
         for name in target.scaled.parameters
         if name in given and not _is_held(*given[name])
     ]
-
-
-def _merged(store: Store) -> list[str]:
-    """Exporters store equal constants once, so an untrained norm's gain may serve other layers and the graph too."""
-    model = store.side
-    shared = [name for name in store.changed if store.uses[model.weights[name]] > 1]
-    return [
-        f"{name!r} is one value throughout and several operators read it, so the exporter may have merged it with "
-        "equal tensors that must not change with it. Export once more, from trained weights"
-        for name in shared
-        if model.weights[name].kind == "float" and model.fill(model.weights[name]) is not None
-    ]
-
-
-def _stale_copies(store: Store, new: Side) -> list[str]:
-    """An exporter may keep a weight under its name for one use, and a transposed or scaled copy for another."""
-    model = store.side
-    changed = [weight for weight in map(model.weights.__getitem__, store.changed) if not weight.is_vector]
-    sizes, given = {weight.size for weight in changed}, {*new.weights, *store.changed}
-    others = [weight for weight in model.weights.values() if weight.size in sizes and weight.name not in given]
-    if not (model.graph and others):
-        return []
-    pair = Pair(Side([it.tensor for it in changed]), Side([it.tensor for it in others]), scaled=store.changed)
-    return [
-        f"the model also has {found.proofs[0].recipe.sources[0]!r} as {found.target.name!r}, which would keep its "
-        "old values. Give the weights that the model was exported from as `like=`"
-        for found in search(pair)
-        # Layers that start out equal are no copies.
-        if found.proofs and found.proofs[0].recipe.steps() and pair.second.fill(found.target) is None
-    ]
-
-
-def _stale_results(store: Store, known: set[str]) -> list[str]:
-    """PyTorch's exporters may keep a loose tensor under its name, and what they computed of it under one of theirs."""
-    model = store.side
-    if not (model.graph and any(operator.module for operator in model.graph.operators)):
-        return []
-    known = {*known, *store.changed, *model.scale_parameters}
-    changed = [it for it in map(model.weights.__getitem__, store.changed) if it.name not in model.scale_parameters]
-    # A result has a value for each of the tensor's, or for each row, as the norms of a codebook do.
-    loose = [it for it in changed if aside.is_loose(model, it) and model.graph.parameters(it.name) != {"bias"}]
-    by_size = {size: it for it in loose for size in (it.size, *it.shape) if size > 1 or it.size == 1}
-    for other in (it for it in model.weights.values() if it.size in by_size and it.name not in known):
-        source, has_module = by_size[other.size], "." in other.name and not other.name.startswith("/")
-        if has_module or not aside.may_be_result(model, other):
-            continue
-        # What is computed of a trained scalar is no round number.
-        is_telling = aside.is_round(model, source) or not aside.is_round(model, other)
-        if other.size > 1 or (aside.is_operand(model, other) and is_telling):
-            return [worked_out(source.name, other.name), "If it does, give the exported weights as `like=`"]
-    return []
 
 
 def _pair(source: Weight, target: Weight, new: Side, given: Set[str] = frozenset()) -> tuple[Weight, Weight]:

@@ -204,6 +204,12 @@ def _unseen_terms(pair: Pair, founds: Sequence[Found], tuned: _Tuned, excluded: 
         name = by_size[found.target.size].name
         if name not in found.sources and aside.may_be_result(pair.second, found.target):
             return [worked_out(name, found.target.name)]
+    # A layer of zeros turns any constant into zeros, as in `f(x) - f(0)`.
+    constants = (found.target for found in founds if found.may_be_constant and not found.proofs)
+    zeros = [it for it in constants if it.size > 1 and it.kind == "float" and pair.second.fill(it) == 0]
+    for result in [it for it in zeros if aside.is_loose(pair.second, it)][:1]:
+        for name in (it.name for it in pair.sources if old.fill(it) == 0 and tuned.has_changed(it.name)):
+            return [worked_out(name, result.name)]
     return []
 
 

@@ -35,9 +35,12 @@ def suspects(new: Side, store: Store, pairs: Sequence[tuple[Weight, Weight, Tran
             normed.update(operator.inputs)
             if not set(operator.weights) & new.weights.keys():
                 norms[model.weights[operator.weights[0]].size] -= 1
-    if not any(count > 0 for count in norms.values()):
-        return []
     written = {target.name: (source, undo) for source, target, undo in pairs}
+    if not any(count > 0 for count in norms.values()):
+        # Weights that hold only what was trained lack a frozen norm. PyTorch's default exporter folds it unannounced.
+        layers_written = [it for it in store.layers if it.weights[0].name in written] if model.has_modules else []
+        kernels = (it.weights[0] for it in layers_written if it.weights[0].outputs and it.bias)
+        return [it.name for it in dict.fromkeys(kernels) if _is_scaled_by_channel(it, *written[it.name])]
     layers: dict[int, list[tuple[Layer, bool | None]]] = defaultdict(list)
     for layer in store.layers:
         target = layer.weights[0]
@@ -63,9 +66,13 @@ def _is_folded(new: Side, model: Side, layer: Layer, written: tuple[Weight, Tran
         return True if target.role and target.role.kind != "dense" else None
     if any(model.fill(bias) != 0 for bias in biases) and not any(other.is_vector for other in new.siblings(source)):
         return True  # a layer that has no bias of its own got one from somewhere
-    if not (source.kind == target.kind == "float" and (written or source.shape == target.shape)):
+    return _is_scaled_by_channel(target, source, undo) if written or source.shape == target.shape else None
+
+
+def _is_scaled_by_channel(target: Weight, source: Weight, undo: Transform) -> bool | None:
+    """Training moves values every way, while folding scales whole channels. None if nothing tells."""
+    if not source.kind == target.kind == "float":
         return None
-    # Training moves values every way, while folding scales whole channels.
     axes = target.role.axes if target.role else ("out",)
     axis = axes.index("out" if "out" in axes else "in")
     x, y = (
@@ -75,7 +82,7 @@ def _is_folded(new: Side, model: Side, layer: Layer, written: tuple[Weight, Tran
     lengths = (x * x).sum(axis=1, keepdims=True)
     factors = np.nan_to_num((x * y).sum(axis=1, keepdims=True) / lengths)
     plain, scaled, whole = (float(np.square(rest).sum()) for rest in (y - x, y - factors * x, y))
-    if not plain:
+    if not plain or ((x == y).all(axis=1) & x.any(axis=1)).any():  # unlike pruning, a fold leaves no channel as it was
         return False
     if scaled > whole / 2:  # the new values say nothing of the old
         return None
