@@ -6,6 +6,7 @@
 import copy
 import os
 import random
+import shutil
 from collections import Counter
 from pathlib import Path
 
@@ -112,7 +113,7 @@ def check_diff(design, cache, folder, outcomes):
     outcomes[outcome(design, diff(arrays).same)] += 1
     for spoils in (wrong_values, wrong_places):
         for spoiled in spoils(arrays, choose):
-            result = diff(arrays | spoiled)
+            result = diff(arrays | spoiled, subset=True)  # which passes whatever passes without it
             outcomes["spoiled"] += 1
             if result.same and distance(path, with_weights(net, arrays | spoiled)) > allowed:
                 unplaced = {name for match in result.unplaced for name in match.sources}
@@ -146,7 +147,26 @@ def check_update(design, cache, folder, outcomes):
         assert error <= allowed or error <= 4 * distance(design.export(new, folder / str(names)), new), names
 
 
-@pytest.mark.parametrize("check", [check_diff, check_update])
+def check_update_by_name(design, cache, folder, outcomes):
+    """Each tensor that kept its name, alone and all together. Any may be refused, so nothing bounds that."""
+    net, path, allowed = right_export(design, cache)
+    with tensorio.open(path) as model:
+        kept = [name for name in arrays_of(net) if name in model.tensors]
+    for names in [kept, *([name] for name in kept)] if kept and not design.quantizer.startswith("Q") else ():
+        new = networks.moved(net, design.seed + 1, 0.3, names)
+        given = {name: array for name, array in arrays_of(new).items() if name in names}
+        try:
+            tensorio.update(path, given, folder / path.name, overwrite=True)
+        except tensorio.Error:
+            outcomes["refused"] += 1
+            continue
+        outcomes[outcome(design, True)] += 1
+        error = distance(folder / path.name, new)
+        assert error <= allowed or error <= 4 * distance(design.export(new, folder / "again"), new), names
+        shutil.rmtree(folder / "again", ignore_errors=True)
+
+
+@pytest.mark.parametrize("check", [check_diff, check_update, check_update_by_name])
 def test_no_wrong_yes(check, cache, tmp_path_factory):
     outcomes = Counter()
 

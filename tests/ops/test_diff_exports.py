@@ -729,3 +729,20 @@ def test_what_a_layer_of_zeros_computed_of_constants_is_not_left_stale(tmp_path)
     path = exported_net(old, (1, 8), "dynamo", tmp_path)
     with pytest.raises(tensorio.Error, match="worked out"):
         tensorio.update(path, networks.moved(old, 1, 0.5).state_dict(), tmp_path / "new.onnx", like=old.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("exporter", "name"), [("pnnx", "layers.0.norm1.weight"), ("dynamo", "layers.1.self_attn.out_proj.bias")]
+)
+def test_a_subset_does_not_excuse_what_was_dropped_from_an_untrained_encoder(exporter, name, tmp_path):
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    old = torch.nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
+    path = exported_net(old, (1, 6, 8), exporter, tmp_path)
+    assert tensorio.diff(old.state_dict(), path, subset=True).same
+    assert name in named(tensorio.diff(networks.moved(old, 1, 0.5, [name]).state_dict(), path, subset=True))
+
+
+def test_a_subset_excuses_a_head_with_one_output(tmp_path):
+    policy = torch.nn.ModuleDict({"action": torch.nn.Linear(8, 4), "value": torch.nn.Linear(8, 1)})
+    path = exported_net(networks.Block(lambda m, x: m.policy.action(x), policy=policy), (1, 8), "torchscript", tmp_path)
+    assert tensorio.diff(policy.state_dict(), path, subset=True).same

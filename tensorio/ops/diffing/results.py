@@ -15,6 +15,7 @@ from tensorio.ops.diffing.proof import worst
 from tensorio.ops.diffing.recipes import Broadcast, Cut, Join, Move, Norm, Times
 from tensorio.ops.diffing.search import with_duplicates
 from tensorio.ops.diffing.sides import Side, Weight
+from tensorio.ops.diffing.subset import needed_sources, spare_constants
 
 FEW_VALUES = 16
 """A tensor of no more values may have been worked into the scalars of a graph."""
@@ -80,9 +81,7 @@ class Difference(NamedTuple):
 def collected(pair: Pair, founds: list[Found], subset: bool) -> Difference:
     first, second = pair.first, pair.second
     read = sources_read(founds)
-    needed = set(pair.sources)
-    if subset:
-        needed = _in_exported_layers(first, read) | _left_initial(pair, founds, read) | _twins(pair, founds, read)
+    needed = needed_sources(pair, founds, read) if subset else set(pair.sources)
     unread = [source for source in pair.sources if source in needed and source.name not in read]
     # Of equal sources, the search reads the first.
     founds = with_duplicates(pair, founds, [it for it in unread if pair.index.equals(it)[0].name not in read])
@@ -97,7 +96,7 @@ def collected(pair: Pair, founds: list[Found], subset: bool) -> Difference:
     accounted = read | {item.a for item in result.unexplained}
     unread = [source for source in first.weights.values() if source.name not in accounted]
     layers = _layers_by_family(pair, founds, result.unexplained, unread)
-    spare = _spare_constants(pair, founds)
+    spare = spare_constants(pair, founds)
     for source in unread:
         is_needed = source in needed or source.family in layers
         if reason := aside.reason(first, source, second, spare) or (None if is_needed else "not in the second"):
@@ -161,82 +160,6 @@ def _is_table(pair: Pair, source: Weight, targets: list[Weight], axis: int, miss
         return False
     rows = pair.first.values(source).numbers().take(missing, axis).swapaxes(0, axis).reshape(len(missing), -1)
     return bool((rows != rows[:, :1]).any(axis=1).all())
-
-
-def _in_exported_layers(first: Side, read: set[str]) -> set[Weight]:
-    """The sources that the second side may not lack even as a subset: the rest of a layer that it has, or its LoRA."""
-    exported = [first.weights[name] for name in read]
-    layers = {source.family for source in exported if source.is_kernel or source.statistic}
-    modules = {module for source in exported for module in _modules(source.name)}
-    needed = set()
-    for source in first.weights.values():
-        adapted = source.name.lower().find("lora")
-        parent = source.name[:adapted].rpartition(".")[0]
-        if not layers.isdisjoint(_modules(source.name)) or (adapted >= 0 and (not parent or parent in modules)):
-            needed.add(source)
-    return needed
-
-
-def _twins(pair: Pair, founds: Sequence[Found], read: set[str]) -> set[Weight]:
-    """The sources that a graph may be meant to have in place of one that only its values chose.
-
-    Their names differ in one step, as those of two blocks do, or of a network and its average or its target network.
-    """
-
-    def patterns(source: Weight) -> list[object]:
-        steps = source.name.split(".")
-        return [(source.shape, tuple(steps[:place]), tuple(steps[place + 1 :])) for place in range(len(steps) - 1)]
-
-    if pair.first.graph or not pair.second.graph:
-        return set()
-    by_value: set[object] = set()
-    for found in (found for found in founds if not found.may_be_constant):
-        stated = {pair.names.module(found.layer), *map(pair.names.family, found.layer.weights)} - {""}
-        sources = [pair.first.weights[name] for name in found.sources]
-        if not (pair.names.source(found.target) or any(source.family in stated for source in sources)):
-            by_value.update(pattern for source in sources if not source.is_vector for pattern in patterns(source))
-    return {it for it in pair.sources if it.name not in read and not by_value.isdisjoint(patterns(it))}
-
-
-def _left_initial(pair: Pair, founds: Sequence[Found], read: set[str]) -> set[Weight]:
-    """The sources that a graph seems to lack, but may have at their initial values, because they were never loaded.
-
-    Zeros or ones pass for a constant of the graph, and an optimizer of graphs removes them without a trace, as it
-    works a scalar of any value into an operator.
-    A whole branch with layers of its own, such as a head or an optimizer, would have left more.
-    """
-    if not pair.second.graph:
-        return set()
-    spare = {(target.size, target.kind) for target in _spare_constants(pair, founds) if target.size > 1}
-    exported = {module for name in read for module in _modules(name)}
-    branches = defaultdict(list)
-    for source in (source for source in pair.sources if source.name not in read):
-        if source.size > 1 or source.kind == "float":  # a lone integer counts steps
-            branches[next((it for it in _modules(source.name) if it not in exported), source.name)].append(source)
-    # Where names have modules, the model itself is one too.
-    if exported and not pair.first.graph:
-        exported.add("")
-    needed = set()
-    for branch in (it for it in branches.values() if len(it) == 1 or all(source.is_vector for source in it)):
-        is_norm = len(branch) > 1 and any(source.statistic for source in branch)
-        for source in branch:
-            is_layer = source.size > 1 and (len(branch) > 1 or (source.is_kernel and not source.is_vector))
-            # Models often keep what only training masks with, such as DINOv2's `mask_token`.
-            is_loose = "mask" not in source.name and (source.family in exported or ("" in exported and not is_layer))
-            if is_norm or is_loose or (source.size, source.kind) in spare:
-                needed.add(source)
-    return needed
-
-
-def _spare_constants(pair: Pair, founds: Sequence[Found]) -> list[Weight]:
-    """The constants of the second side that no recipe gives, apart from its shapes."""
-    constants = dict.fromkeys(found.target for found in founds if found.may_be_constant and not found.proofs)
-    return [target for target in constants if not aside.is_shape(pair.second, target)]
-
-
-def _modules(name: str) -> list[str]:
-    steps = name.replace("/", ".").split(".")
-    return [".".join(steps[:count]) for count in range(1, len(steps))]
 
 
 # Matches
