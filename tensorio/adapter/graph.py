@@ -120,6 +120,8 @@ class Operator(NamedTuple):
     kind: OperatorKind = UNKNOWN
     site: Any = None
     """The format's own note of where it is described."""
+    call: str = ""
+    """The function of PyTorch that it stands for, if the model says. That of a fused operator is the last one."""
 
     @classmethod
     def of(

@@ -43,9 +43,10 @@ def right_export(design, cache):
         error = distance(path, net)
     except Exception:
         reject()
-    if error > (0.2 if design.quantizer else 0.01):
+    is_rounded = design.quantizer in networks.QUANTIZERS
+    if error > (0.2 if is_rounded else 0.01):
         reject()
-    return net, path, 4 * error + (2e-3 if design.quantizer or design.exporter == "pnnx" else 2e-5)
+    return net, path, 4 * error + (2e-3 if is_rounded or design.exporter == "pnnx" else 2e-5)
 
 
 def with_weights(net, arrays):

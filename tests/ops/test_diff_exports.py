@@ -688,7 +688,8 @@ def test_plain_update_refuses_a_weight_whose_frozen_norm_is_not_given(tmp_path):
     with pytest.raises(tensorio.Error, match=r"batch norm folded into '0\.weight'"):
         tensorio.update(path, {"0.weight": networks.moved(old, 1, 0.02)[0].weight}, out)
     pruned = tensorio.load(path)["0.weight"] * (np.arange(8) % 2).astype("f4").reshape(8, 1, 1, 1)
-    assert tensorio.update(path, {"0.weight": pruned}, out) == ["0.weight"]
+    assert tensorio.update(path, {"0.weight": pruned}, out, like=path, include="0.weight") == ["0.weight"]
+    assert tensorio.update(path, out, tmp_path / "again.onnx") == ["0.weight"]
 
 
 @pytest.mark.parametrize(
@@ -746,3 +747,17 @@ def test_a_subset_excuses_a_head_with_one_output(tmp_path):
     policy = torch.nn.ModuleDict({"action": torch.nn.Linear(8, 4), "value": torch.nn.Linear(8, 1)})
     path = exported_net(networks.Block(lambda m, x: m.policy.action(x), policy=policy), (1, 8), "torchscript", tmp_path)
     assert tensorio.diff(policy.state_dict(), path, subset=True).same
+
+
+@pytest.mark.parametrize("exporter", ["torchscript", "dynamo"])
+def test_plain_update_refuses_a_weight_whose_layer_reads_its_transpose(exporter, tmp_path):
+    old, path = exported_block("tied_decoder", exporter, tmp_path)
+    with pytest.raises(tensorio.Error, match="like="):
+        tensorio.update(path, {"0.encode.weight": old["0.encode.weight"] + 1}, tmp_path / "new.onnx")
+
+
+def test_a_subset_does_not_excuse_what_only_chance_had_matched(tmp_path):
+    design = networks.Design(("gates", "weighted_sum"), 8, 0, False, "pnnx", "")
+    net = design.network()
+    arrays = arrays_of(net) | {"0.b": np.array(1, "f4")}
+    assert "0.b" in named(tensorio.diff(arrays, design.export(net, tmp_path), subset=True))

@@ -351,8 +351,11 @@ class Design(NamedTuple):
 
     @property
     def is_supported(self):
-        """An untrained network has many equal tensors, which `update` may be unable to tell apart."""
-        return self.is_trained and all(name in SUPPORTED for name in self.blocks)
+        """An untrained network has many equal tensors, which `update` may be unable to tell apart.
+
+        An optimizer of graphs merges weights in ways that have no recipe.
+        """
+        return self.is_trained and self.quantizer not in OPTIMIZERS and all(name in SUPPORTED for name in self.blocks)
 
     def network(self):
         torch.manual_seed(self.seed)
@@ -379,6 +382,7 @@ class Design(NamedTuple):
 
 
 QUANTIZERS = ("float16", "dynamic", "dynamic per channel", "QDQ", "QDQ per channel", "QOperator", "4 bits", "4 bits ±")
+OPTIMIZERS = ("optimized basic", "optimized extended")
 
 
 @st.composite
@@ -390,7 +394,7 @@ def designs(draw):
     if random.random() < 0.3:
         blocks[random.randrange(len(blocks))] = random.choice(list(UNSUPPORTED))
     (exporter,) = random.choices(exports.EXPORTERS, [6, 2, 2])
-    quantizer = random.choice(QUANTIZERS) if exporter != "pnnx" and random.random() < 0.5 else ""
+    quantizer = random.choice(QUANTIZERS + OPTIMIZERS) if exporter != "pnnx" and random.random() < 0.6 else ""
     width = random.choice([8, 16, 32])
     return Design(tuple(blocks), width, random.randrange(1 << 16), random.random() < 0.85, exporter, quantizer)
 
@@ -427,6 +431,13 @@ def quantize(path, quantizer, net, **options):
             from onnxruntime.transformers.float16 import convert_float_to_float16
 
             onnx.save(convert_float_to_float16(model, keep_io_types=True), path)
+        elif quantizer.startswith("optimized"):
+            import onnxruntime
+
+            settings, levels = onnxruntime.SessionOptions(), onnxruntime.GraphOptimizationLevel
+            settings.graph_optimization_level = getattr(levels, f"ORT_ENABLE_{quantizer.split()[1].upper()}")
+            settings.optimized_model_filepath = str(path)
+            onnxruntime.InferenceSession(model.SerializeToString(), settings)
         elif quantizer.startswith("4 bits"):
             from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 

@@ -107,6 +107,7 @@ def _operators(nodes: list[Node]) -> Iterator[Operator]:
             operands + [tensor.name for tensor in node.held],
             [value.edge for value in node.outputs if value],
             module=node.module,
+            call="".join(node.torch_scopes[-1:]),
             attributes=_Attributes(node),
             kind=_cast_kind(node.integer("to")) if node.op == "Cast" else _kind(node.op),
             site=node,

@@ -86,6 +86,8 @@ def collected(pair: Pair, founds: list[Found], subset: bool) -> Difference:
     # Of equal sources, the search reads the first.
     founds = with_duplicates(pair, founds, [it for it in unread if pair.index.equals(it)[0].name not in read])
     founds = _without_chance(pair, founds)
+    if subset and sources_read(founds) != read:
+        needed |= needed_sources(pair, founds, sources_read(founds))
     read = sources_read(founds)
     result = Difference(list(_matches(pair, founds, read, needed)), [], [])
     read |= {match.a for match in result.matches}

@@ -41,7 +41,7 @@ def by_name(store: Store, new: Side, layout: str | None, include: Patterns | Non
     faults = [fault for fault in undoings.values() if isinstance(fault, str)]
     if suspects := folded.suspects(new, store, fitting):
         faults.append(
-            f"the model has a batch norm folded into {listed(suspects)}, and the new weights do not, so writing "
+            f"the model has a batch norm folded into {listed(suspects)}, and the new weights have it apart, so writing "
             "them would ruin the model. Give the weights that it was exported from as `like=`"
         )
     if unknown and not faults:
@@ -52,6 +52,11 @@ def by_name(store: Store, new: Side, layout: str | None, include: Patterns | Non
         for source, target, undo in fitting:
             if not _is_held(source, target, undo):
                 store.put(target, partial(_values, source, undo))
+    if suspects := folded.recorded(new, store):
+        raise Error(
+            f"the model may have a batch norm folded into {listed(suspects)}. Give the weights that it was exported "
+            "from as `like=`, or the model itself if the new values have that norm folded in too"
+        )
     refuse(shared.faults(store, new, excluded) + _misread(store, sources))
 
 

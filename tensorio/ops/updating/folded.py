@@ -10,6 +10,7 @@ import numpy as np
 from tensorio.adapter.roles import Transform
 from tensorio.ops.diffing.layers import Layer
 from tensorio.ops.diffing.sides import Side, Weight
+from tensorio.ops.updating.shared import MADE_UP
 from tensorio.ops.updating.storing import Store
 
 
@@ -35,12 +36,9 @@ def suspects(new: Side, store: Store, pairs: Sequence[tuple[Weight, Weight, Tran
             normed.update(operator.inputs)
             if not set(operator.weights) & new.weights.keys():
                 norms[model.weights[operator.weights[0]].size] -= 1
-    written = {target.name: (source, undo) for source, target, undo in pairs}
     if not any(count > 0 for count in norms.values()):
-        # Weights that hold only what was trained lack a frozen norm. PyTorch's default exporter folds it unannounced.
-        layers_written = [it for it in store.layers if it.weights[0].name in written] if model.has_modules else []
-        kernels = (it.weights[0] for it in layers_written if it.weights[0].outputs and it.bias)
-        return [it.name for it in dict.fromkeys(kernels) if _is_scaled_by_channel(it, *written[it.name])]
+        return []
+    written = {target.name: (source, undo) for source, target, undo in pairs}
     layers: dict[int, list[tuple[Layer, bool | None]]] = defaultdict(list)
     for layer in store.layers:
         target = layer.weights[0]
@@ -58,6 +56,26 @@ def suspects(new: Side, store: Store, pairs: Sequence[tuple[Weight, Weight, Tran
     return list(dict.fromkeys(found))
 
 
+def recorded(new: Side, store: Store) -> list[str]:
+    """Of the tensors that have changed, those that PyTorch's default exporter may have folded under their own names.
+
+    Weights that hold only what was trained lack a frozen norm, so nothing but the model's record shows it.
+    """
+    model = store.side
+    # Another export, or what was converted from this one, has the norms folded in too.
+    if new.graph or not model.has_modules or any(MADE_UP.fullmatch(it) for it in new.weights if it in model.weights):
+        return []
+    changed, is_quantized = set(store.changed), bool(model.scale_parameters)
+    found = []
+    for layer in store.layers:
+        for weight in (weight for weight in layer.weights if weight.name in changed):
+            is_fused = layer.weights[0].outputs and layer.operator and "batch_norm" in layer.operator.call
+            # A quantizer that replaces an operator drops its record, and renames its weight but not its bias.
+            if is_fused or (is_quantized and weight.is_bias and weight.family and layer.operator and not layer.module):
+                found.append(weight.name)
+    return list(dict.fromkeys(found))
+
+
 def _is_folded(new: Side, model: Side, layer: Layer, written: tuple[Weight, Transform] | None) -> bool | None:
     """None if nothing tells."""
     target, *biases = layer.weights
@@ -66,13 +84,9 @@ def _is_folded(new: Side, model: Side, layer: Layer, written: tuple[Weight, Tran
         return True if target.role and target.role.kind != "dense" else None
     if any(model.fill(bias) != 0 for bias in biases) and not any(other.is_vector for other in new.siblings(source)):
         return True  # a layer that has no bias of its own got one from somewhere
-    return _is_scaled_by_channel(target, source, undo) if written or source.shape == target.shape else None
-
-
-def _is_scaled_by_channel(target: Weight, source: Weight, undo: Transform) -> bool | None:
-    """Training moves values every way, while folding scales whole channels. None if nothing tells."""
-    if not source.kind == target.kind == "float":
+    if not (source.kind == target.kind == "float" and (written or source.shape == target.shape)):
         return None
+    # Training moves values every way, while folding scales whole channels.
     axes = target.role.axes if target.role else ("out",)
     axis = axes.index("out" if "out" in axes else "in")
     x, y = (
@@ -82,7 +96,7 @@ def _is_scaled_by_channel(target: Weight, source: Weight, undo: Transform) -> bo
     lengths = (x * x).sum(axis=1, keepdims=True)
     factors = np.nan_to_num((x * y).sum(axis=1, keepdims=True) / lengths)
     plain, scaled, whole = (float(np.square(rest).sum()) for rest in (y - x, y - factors * x, y))
-    if not plain or ((x == y).all(axis=1) & x.any(axis=1)).any():  # unlike pruning, a fold leaves no channel as it was
+    if not plain:
         return False
     if scaled > whole / 2:  # the new values say nothing of the old
         return None

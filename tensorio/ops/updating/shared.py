@@ -16,7 +16,7 @@ from tensorio.ops.diffing.sides import Side, Weight
 from tensorio.ops.updating.refusals import worked_out
 from tensorio.ops.updating.storing import Store
 
-_MADE_UP = re.compile(r"/.*|onnx::.*|(\w+_)?\d+")
+MADE_UP = re.compile(r"/.*|onnx::.*|(\w+_)?\d+|.*\.weight_bias")
 """The names that PyTorch's exporters give what they computed, but for a first `exp` or `sub`, which has no number."""
 
 
@@ -77,22 +77,24 @@ def _results(model: Side, graph: Graph, changed: list[Weight], known: Set[str]) 
     loose = [it for it in changed if aside.is_loose(model, it) and graph.parameters(it.name) != {"bias"}]
     by_size = {size: it for it in loose for size in (it.size, *it.shape) if size > 1 or it.size == 1}
     # Or it may be anything that a module computes with its own layers, of constants alone.
-    by_module = {module: it for it in changed for module in _around(it.family)}
+    biases_first = sorted(changed, key=lambda it: not it.is_bias)
+    by_module = {module: it for it in biases_first for module in _around(it.family)}
     others = [it for it in model.weights.values() if it.name not in known]
-    unnamed = [it for it in others if "." not in it.name or _MADE_UP.fullmatch(it.name)]
+    unnamed = [it for it in others if "." not in it.name or MADE_UP.fullmatch(it.name)]
     # If all the layers' tensors are given, so would be one of the model's own, such as `cls_token`.
-    is_complete = len(unnamed) == len(others) and not any(it.outputs and _MADE_UP.fullmatch(it.name) for it in others)
+    is_complete = len(unnamed) == len(others) and not any(it.outputs and MADE_UP.fullmatch(it.name) for it in others)
     for other in unnamed:
         if (source := by_size.get(other.size)) and aside.may_be_result(model, other):
             # What is computed of a trained scalar is no round number.
             is_telling = aside.is_round(model, source) or not aside.is_round(model, other)
             if other.size > 1 or (aside.is_operand(model, other) and is_telling):
                 yield source, other
-        if (is_complete or _MADE_UP.fullmatch(other.name)) and not aside.of_target(model, other):
+        if (is_complete or MADE_UP.fullmatch(other.name)) and not aside.of_target(model, other):
             for operator, slot in graph.consumers(other.name, moving):
                 source = by_module.get(operator.module)
-                is_own_weight = source and source.family == operator.module and slot in operator.kind.parameters
-                if source and not is_own_weight:
+                # A layer's renamed weight does not depend on its bias.
+                is_beside = source and source.is_bias and source.family == operator.module
+                if source and not (is_beside and slot in operator.kind.parameters):
                     yield source, other
 
 
