@@ -118,7 +118,9 @@ def check_diff(design, cache, folder, outcomes):
             outcomes["spoiled"] += 1
             if result.same and distance(path, with_weights(net, arrays | spoiled)) > allowed:
                 unplaced = {name for match in result.unplaced for name in match.sources}
-                assert spoils is wrong_places and not unplaced.isdisjoint(spoiled), list(spoiled)
+                # exp(zeros) is ones, so a gain of ones is in the export, though in another place.
+                has_ones = "deviation_and_its_logarithm" in design.blocks and not design.is_trained
+                assert (spoils is wrong_places or has_ones) and not unplaced.isdisjoint(spoiled), list(spoiled)
                 outcomes["spoiled, counted as unplaced"] += 1
     if layers := [name for name, array in arrays.items() if array.ndim == 2 and name.endswith(".weight")]:
         layer = choose(layers)

@@ -761,3 +761,13 @@ def test_a_subset_does_not_excuse_what_only_chance_had_matched(tmp_path):
     net = design.network()
     arrays = arrays_of(net) | {"0.b": np.array(1, "f4")}
     assert "0.b" in named(tensorio.diff(arrays, design.export(net, tmp_path), subset=True))
+
+
+@pytest.mark.parametrize(
+    ("block", "name"), [("tied_decoder", "0.encode.weight"), ("convolutions_with_norms", "0.layers.0.weight")]
+)
+def test_plain_update_refuses_without_the_exporter_s_records(block, name, tmp_path):
+    design = networks.Design((block,), 8, 0, True, "dynamo", "optimized basic")
+    net = design.network()
+    with pytest.raises(tensorio.Error, match="like="):
+        tensorio.update(design.export(net, tmp_path), {name: arrays_of(net)[name] + 1}, tmp_path / "new.onnx")

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 
+from tensorio.adapter.graph import Operator
 from tensorio.adapter.roles import Transform
 from tensorio.ops.diffing.layers import Layer
 from tensorio.ops.diffing.sides import Side, Weight
 from tensorio.ops.updating.shared import MADE_UP
 from tensorio.ops.updating.storing import Store
+
+_REWRITTEN = re.compile(r"node_(Conv|ConvTranspose|Gemm)_\d")
+"""How PyTorch's default exporter names a layer that it rewrote. onnxruntime's tools keep that, but not the `call`."""
 
 
 def suspects(new: Side, store: Store, pairs: Sequence[tuple[Weight, Weight, Transform]]) -> list[str]:
@@ -63,17 +68,17 @@ def recorded(new: Side, store: Store) -> list[str]:
     """
     model = store.side
     # Another export, or what was converted from this one, has the norms folded in too.
-    if new.graph or not model.has_modules or any(MADE_UP.fullmatch(it) for it in new.weights if it in model.weights):
+    if new.graph or any(MADE_UP.fullmatch(name) for name in new.weights if name in model.weights):
         return []
-    changed, is_quantized = set(store.changed), bool(model.scale_parameters)
-    found = []
-    for layer in store.layers:
-        for weight in (weight for weight in layer.weights if weight.name in changed):
-            is_fused = layer.weights[0].outputs and layer.operator and "batch_norm" in layer.operator.call
-            # A quantizer that replaces an operator drops its record, and renames its weight but not its bias.
-            if is_fused or (is_quantized and weight.is_bias and weight.family and layer.operator and not layer.module):
-                found.append(weight.name)
-    return list(dict.fromkeys(found))
+    changed = set(store.changed)
+    fused = (layer for layer in store.layers if layer.operator and _is_fused(layer, layer.operator))
+    return list(dict.fromkeys(weight.name for layer in fused for weight in layer.weights if weight.name in changed))
+
+
+def _is_fused(layer: Layer, operator: Operator) -> bool:
+    if operator.call:
+        return bool(layer.weights[0].outputs) and "batch_norm" in operator.call
+    return bool(_REWRITTEN.search(operator.name))
 
 
 def _is_folded(new: Side, model: Side, layer: Layer, written: tuple[Weight, Transform] | None) -> bool | None:

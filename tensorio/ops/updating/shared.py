@@ -8,9 +8,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Set
 
-from tensorio.adapter.graph import Graph, moving
+from tensorio.adapter.graph import Graph, Operator, moving
 from tensorio.ops.diffing import aside
-from tensorio.ops.diffing.pair import Pair
+from tensorio.ops.diffing.pair import Found, Pair
+from tensorio.ops.diffing.recipes import Move
 from tensorio.ops.diffing.search import search
 from tensorio.ops.diffing.sides import Side, Weight
 from tensorio.ops.updating.refusals import worked_out
@@ -25,12 +26,17 @@ def faults(store: Store, new: Side, excluded: Set[str]) -> list[str]:
     model = store.side
     changed = [model.weights[name] for name in store.changed if name not in model.scale_parameters]
     stale = _stale_copies(store, new)
-    if not stale and model.graph and model.has_modules:
+    # onnxruntime's optimizer drops the modules that PyTorch's default exporter records, but keeps its names.
+    if not stale and model.graph and (model.has_modules or any(map(_is_named_by_torch, model.graph.operators))):
         known = {*new.weights, *excluded, *store.changed, *model.scale_parameters}
         for source, result in _results(model, model.graph, changed, known):
             stale = [worked_out(source.name, result.name), "If it does, give the exported weights as `like=`"]
             break
     return stale + [fault for weight in changed if (fault := _merged(store, weight))]
+
+
+def _is_named_by_torch(operator: Operator) -> bool:
+    return operator.name.startswith("node_")
 
 
 def _merged(store: Store, weight: Weight) -> str | None:
@@ -63,12 +69,19 @@ def _stale_copies(store: Store, new: Side) -> list[str]:
         return []
     pair = Pair(Side([it.tensor for it in changed]), Side([it.tensor for it in others]), scaled=store.changed)
     return [
-        f"the model also has {found.proofs[0].recipe.sources[0]!r} as {found.target.name!r}, which would keep its "
+        f"the model also has {recipe.sources[0]!r} as {found.target.name!r}, which would keep its "
         "old values. Give the weights that the model was exported from as `like=`"
         for found in search(pair)
         # Layers that start out equal are no copies.
-        if found.proofs and found.proofs[0].recipe.steps() and pair.second.fill(found.target) is None
+        if (recipe := _fitting(found)) and recipe.steps() and pair.second.fill(found.target) is None
     ]
+
+
+def _fitting(found: Found) -> Move | None:
+    """A recipe whose values fit, even if the two layers state other axes: a tied decoder reads the transpose."""
+    if found.proofs:
+        return found.proofs[0].recipe
+    return found.miss.recipe if found.miss and found.miss.objection else None
 
 
 def _results(model: Side, graph: Graph, changed: list[Weight], known: Set[str]) -> Iterator[tuple[Weight, Weight]]:
