@@ -771,3 +771,12 @@ def test_plain_update_refuses_without_the_exporter_s_records(block, name, tmp_pa
     net = design.network()
     with pytest.raises(tensorio.Error, match="like="):
         tensorio.update(design.export(net, tmp_path), {name: arrays_of(net)[name] + 1}, tmp_path / "new.onnx")
+
+
+def test_plain_update_of_a_head_after_a_folded_convolution(tmp_path):
+    nn = torch.nn
+    old = trained(nn.Sequential(nn.Conv2d(3, 8, 3, bias=False), nn.BatchNorm2d(8), nn.Flatten(), nn.Linear(8, 4)), 1)
+    path, new = exported_net(old, (1, 3, 3, 3), "dynamo", tmp_path), networks.moved(old, 1, 0.5, ["3.weight"])
+    networks.quantize(path, "optimized basic", old)
+    tensorio.update(path, {"3.weight": new[3].weight}, out := tmp_path / "new.onnx")
+    assert_computes_like(out, new, path, old)

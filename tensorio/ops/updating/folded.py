@@ -68,7 +68,8 @@ def recorded(new: Side, store: Store) -> list[str]:
     """
     model = store.side
     # Another export, or what was converted from this one, has the norms folded in too.
-    if new.graph or any(MADE_UP.fullmatch(name) for name in new.weights if name in model.weights):
+    common = new.weights.keys() & model.weights.keys()
+    if new.graph or any(MADE_UP.fullmatch(name) or name.endswith(".weight_bias") for name in common):
         return []
     changed = set(store.changed)
     fused = (layer for layer in store.layers if layer.operator and _is_fused(layer, layer.operator))

@@ -61,8 +61,8 @@ def refuse(faults: Sequence[str]) -> None:
         raise Error(". ".join(faults))
 
 
-def worked_out(source: str, result: str) -> str:
+def worked_out(source: str, *results: str) -> str:
     return (
-        f"{source!r} changed, and the exporter may have worked out {result!r} from it. "
+        f"{source!r} changed, and the exporter may have worked out {listed(results)} from it. "
         "Only if that does not depend on it, name it in `exclude=`"
     )

@@ -17,7 +17,7 @@ from tensorio.ops.diffing.sides import Side, Weight
 from tensorio.ops.updating.refusals import worked_out
 from tensorio.ops.updating.storing import Store
 
-MADE_UP = re.compile(r"/.*|onnx::.*|(\w+_)?\d+|.*\.weight_bias")
+MADE_UP = re.compile(r"/.*|onnx::.*|(\w+_)?\d+")
 """The names that PyTorch's exporters give what they computed, but for a first `exp` or `sub`, which has no number."""
 
 
@@ -29,9 +29,9 @@ def faults(store: Store, new: Side, excluded: Set[str]) -> list[str]:
     # onnxruntime's optimizer drops the modules that PyTorch's default exporter records, but keeps its names.
     if not stale and model.graph and (model.has_modules or any(map(_is_named_by_torch, model.graph.operators))):
         known = {*new.weights, *excluded, *store.changed, *model.scale_parameters}
-        for source, result in _results(model, model.graph, changed, known):
-            stale = [worked_out(source.name, result.name), "If it does, give the exported weights as `like=`"]
-            break
+        if results := list(_results(model, model.graph, changed, known)):
+            names = dict.fromkeys(result.name for _, result in results)
+            stale = [worked_out(results[0][0].name, *names), "If it does, give the exported weights as `like=`"]
     return stale + [fault for weight in changed if (fault := _merged(store, weight))]
 
 
