@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from tensorio.adapter.options import Patterns
 from tensorio.errors import Error, UnknownTensorError
@@ -38,6 +38,14 @@ def matching(names: Collection[str], patterns: Patterns, paths: Mapping[str, Seq
             raise UnknownTensorError(pattern, names)
         found.update(matched)
     return found
+
+
+def chosen_and_excluded(
+    names: Collection[str], others: Iterable[str], include: Patterns | None, exclude: Patterns | None
+) -> tuple[set[str], set[str]]:
+    """The `names` that match any of `include`, if given, and none of `exclude`. That may also match the `others`."""
+    excluded = matching(dict.fromkeys([*names, *others]), exclude or ())
+    return (matching(names, include) if include else set(names)) - excluded, excluded
 
 
 def selected(tensors: list[Tensor], include: Patterns | None, exclude: Patterns | None) -> list[Tensor]:

@@ -101,13 +101,14 @@ def _operators(nodes: list[Node]) -> Iterator[Operator]:
         # A name that nothing defines stays as it is.
         pairs = zip(node.inputs, node.record.input, strict=True)
         operands = [value.edge if value else name or None for value, name in pairs]
+        module, call = node.origin
         yield Operator.of(
             node.name,
             node.op.rpartition(":")[2],
             operands + [tensor.name for tensor in node.held],
             [value.edge for value in node.outputs if value],
-            module=node.module,
-            call="".join(node.torch_scopes[-1:]),
+            module=module,
+            call=call,
             attributes=_Attributes(node),
             kind=_cast_kind(node.integer("to")) if node.op == "Cast" else _kind(node.op),
             site=node,

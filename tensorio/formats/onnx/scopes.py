@@ -57,22 +57,16 @@ class Node:
         return str(self.record.name or next(iter(self.record.output), ""))
 
     @property
-    def torch_scopes(self) -> list[str]:
-        """As in `['', 'layers', 'layers.0', 'linear_1']`: each module around it, then the call that it stands for."""
+    def origin(self) -> tuple[str, str]:
+        """The path of the PyTorch module that it came from, and the call there, if the exporter records them."""
         for entry in self.record.metadata_props:
-            if entry.key == "pkg.torch.onnx.name_scopes":
-                return re.findall(r"'([^']*)'", entry.value)
-        return []
-
-    @property
-    def module(self) -> str:
-        """The path of the PyTorch module that it came from, as either of torch's exporters records it."""
-        if scopes := self.torch_scopes:
-            return scopes[-2] if len(scopes) > 1 else ""
+            # As in "['', 'layers', 'layers.0', 'linear_1']": each module around it, and then the call.
+            if entry.key == "pkg.torch.onnx.name_scopes" and (scopes := re.findall(r"'([^']*)'", entry.value)):
+                return scopes[-2] if len(scopes) > 1 else "", scopes[-1]
         # As in "/layers/layers.0/query/MatMul", where an item of a list repeats the name of the list.
         name = self.name
         steps = name.split("/")[1:-1] if name.startswith("/") else []
-        return ".".join(step for step, inner in pairwise([*steps, ""]) if not inner.startswith(f"{step}."))
+        return ".".join(step for step, inner in pairwise([*steps, ""]) if not inner.startswith(f"{step}.")), ""
 
     def input(self, slot: int) -> Value | None:
         return self.inputs[slot] if slot < len(self.inputs) else None

@@ -86,9 +86,9 @@ def collected(pair: Pair, founds: list[Found], subset: bool) -> Difference:
     # Of equal sources, the search reads the first.
     founds = with_duplicates(pair, founds, [it for it in unread if pair.index.equals(it)[0].name not in read])
     founds = _without_chance(pair, founds)
-    if subset and sources_read(founds) != read:
-        needed |= needed_sources(pair, founds, sources_read(founds))
-    read = sources_read(founds)
+    read_before, read = read, sources_read(founds)
+    if subset and read != read_before:  # a source that only chance had matched may be needed too
+        needed |= needed_sources(pair, founds, read)
     result = Difference(list(_matches(pair, founds, read, needed)), [], [])
     read |= {match.a for match in result.matches}
     result.unexplained.extend(unexplained_targets(pair, founds, read))
@@ -293,8 +293,9 @@ def _lacks_small_source(pair: Pair, founds: Sequence[Found]) -> bool:
     def is_sure(found: Found) -> bool:
         """A scalar that is matched by value alone may be what the exporter computed of the true one."""
         target = found.target
-        is_loose = found.may_be_constant or target in pair.second.numbers or aside.is_loose(pair.second, target)
-        return target.size > 1 or not is_loose or pair.names.source(target) is not None
+        if target.size > 1 or pair.names.source(target):
+            return True
+        return not (found.may_be_constant or target in pair.second.numbers or aside.is_loose(pair.second, target))
 
     placed = sources_read(list(filter(is_sure, founds)))
     placed -= {source.name for source in unread_parts(pair, founds)}

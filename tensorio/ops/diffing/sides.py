@@ -363,6 +363,12 @@ def _form(tensor: Tensor) -> tuple[int, str]:
     return tensor.size, tensor.codec.dtype_name
 
 
+def modules_around(name: str) -> list[str]:
+    """For `a.b.weight`: `a` and `a.b`."""
+    steps = name.replace("/", ".").split(".")
+    return [".".join(steps[:count]) for count in range(1, len(steps))]
+
+
 def _split(name: str) -> tuple[str, str]:
     # PyTorch keeps the parts of a weight under weight norm two levels below its layer.
     family, _, last = name.replace(".parametrizations.weight.", ".").replace("/", ".").rpartition(".")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from tensorio.ops.diffing import aside
 from tensorio.ops.diffing.pair import Found, Pair
-from tensorio.ops.diffing.sides import Side, Weight
+from tensorio.ops.diffing.sides import Side, Weight, modules_around
 
 
 def needed_sources(pair: Pair, founds: Sequence[Found], read: set[str]) -> set[Weight]:
@@ -24,12 +24,12 @@ def _in_exported_layers(first: Side, read: set[str]) -> set[Weight]:
     """The rest of each layer that the second side has, and its LoRA."""
     exported = [first.weights[name] for name in read]
     layers = {source.family for source in exported if source.is_kernel or source.statistic}
-    modules = {module for source in exported for module in _modules(source.name)}
+    modules = {module for source in exported for module in modules_around(source.name)}
     needed = set()
     for source in first.weights.values():
         adapted = source.name.lower().find("lora")
         parent = source.name[:adapted].rpartition(".")[0]
-        if not layers.isdisjoint(_modules(source.name)) or (adapted >= 0 and (not parent or parent in modules)):
+        if not layers.isdisjoint(modules_around(source.name)) or (adapted >= 0 and (not parent or parent in modules)):
             needed.add(source)
     return needed
 
@@ -65,11 +65,11 @@ def _left_initial(pair: Pair, founds: Sequence[Found], read: set[str]) -> set[We
     works a scalar of any value into an operator. A branch with a matrix, such as a head, would have left more.
     """
     spare = {(target.size, target.kind) for target in spare_constants(pair, founds) if target.size > 1}
-    exported = {module for name in read for module in _modules(name)}
+    exported = {module for name in read for module in modules_around(name)}
     branches = defaultdict(list)
     for source in (source for source in pair.sources if source.name not in read):
         if source.size > 1 or source.kind == "float":  # a lone integer counts steps
-            branches[next((it for it in _modules(source.name) if it not in exported), source.name)].append(source)
+            branches[next((it for it in modules_around(source.name) if it not in exported), source.name)].append(source)
     has_modules = bool(exported) and not pair.first.graph
     needed = set()
     for branch in branches.values():
@@ -84,11 +84,6 @@ def _left_initial(pair: Pair, founds: Sequence[Found], read: set[str]) -> set[We
             if is_norm or is_loose or (source.size, source.kind) in spare:
                 needed.add(source)
     return needed
-
-
-def _modules(name: str) -> list[str]:
-    steps = name.replace("/", ".").split(".")
-    return [".".join(steps[:count]) for count in range(1, len(steps))]
 
 
 def spare_constants(pair: Pair, founds: Sequence[Found]) -> list[Weight]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorio.adapter import roles
 from tensorio.adapter.format import Scaled
-from tensorio.adapter.names import matching
+from tensorio.adapter.names import chosen_and_excluded
 from tensorio.adapter.options import Patterns
 from tensorio.adapter.roles import Transform
 from tensorio.codecs import Array
@@ -27,8 +27,7 @@ def by_name(store: Store, new: Side, layout: str | None, include: Patterns | Non
     roles.require_known(layout)
     targets = store.side.weights
     # `exclude` may also name tensors of the model that are to stay.
-    excluded = matching(dict.fromkeys([*new.weights, *targets]), exclude or ())
-    chosen = (matching(new.weights, include) if include else new.weights.keys()) - excluded
+    chosen, excluded = chosen_and_excluded(new.weights, targets, include, exclude)
     sources = [source for source in new.weights.values() if source.name in chosen]
     refuse(codes_for_values(new, store.side, (source.name for source in sources)))
     layout = layout or _stated_layout(store, new, [source for source in sources if source.name in targets])

@@ -12,7 +12,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from tensorio.adapter.names import matching
+from tensorio.adapter.names import chosen_and_excluded, matching
 from tensorio.adapter.options import Patterns
 from tensorio.codecs import Array
 from tensorio.ops.diffing import aside, results
@@ -22,6 +22,7 @@ from tensorio.ops.diffing.proof import agreement, is_rounding_of
 from tensorio.ops.diffing.recipes import Cut, Fold, FoldedBias, Move, Norm
 from tensorio.ops.diffing.search import search, with_duplicates
 from tensorio.ops.diffing.sides import Side, Weight
+from tensorio.ops.diffing.subset import spare_constants
 from tensorio.ops.diffing.values import Precision, Values, precision_of
 from tensorio.ops.updating.refusals import codes_for_values, listed, refuse, worked_out
 from tensorio.ops.updating.storing import Store
@@ -62,8 +63,7 @@ def by_recipe(
     export = store.side
     # `exclude` may also name tensors of the export that are to stay, such as a table that the checkpoint lacks.
     names = dict.fromkeys([*new.weights, *old.weights, *export.weights, *(number.name for number in export.numbers)])
-    excluded = matching(names, exclude or ())
-    chosen = (matching(new.weights, include) if include else set(new.weights)) - excluded
+    chosen, excluded = chosen_and_excluded(new.weights, names, include, exclude)
     pair = Pair(old, export, scaled=matching(names, scaled or ()))
     founds = search(pair)
     read = results.sources_read(founds)
@@ -74,7 +74,7 @@ def by_recipe(
     unread = [source for source in pair.sources if source.name not in read and old.fill(source) is None]
     founds = with_duplicates(pair, founds, unread)
     kept = [found for found in founds if found.target.name not in excluded]
-    stale = _stale_scalars(pair, kept, tuned) + _unseen_terms(pair, kept, tuned, excluded)
+    stale = _stale_scalars(pair, kept, tuned) + _untraced(pair, kept, tuned, excluded)
     refuse(_Doubts(pair, kept, tuned).all() + _lost(pair, founds, tuned) + stale)
     recipes = {found.target: found.proofs[0].recipe for found in reversed(kept) if found.proofs}
     for target in export.weights.values():
@@ -179,18 +179,26 @@ def _stale_scalars(pair: Pair, founds: Sequence[Found], tuned: _Tuned) -> list[s
     ]
 
 
-def _unseen_terms(pair: Pair, founds: Sequence[Found], tuned: _Tuned, excluded: set[str]) -> list[str]:
-    """What else an exporter may have computed of a changed tensor that is no layer's, and left no recipe for."""
-    old = pair.first
+def _untraced(pair: Pair, founds: Sequence[Found], tuned: _Tuned, excluded: set[str]) -> list[str]:
+    """What else an exporter may have computed of a changed tensor, and left no recipe for."""
     bare = [found for found in founds if pair.second.graph and found.proofs and not found.target.role]
+    changed = [pair.first.weights[name] for name in sorted(results.sources_read(bare)) if tuned.has_changed(name)]
     renamed = [found for found in bare if not pair.names.source(found.target)]
-    changed = [old.weights[name] for name in sorted(results.sources_read(bare)) if tuned.has_changed(name)]
-    # Zeros and ones leave no trace in the result: `high - low` looks like a copy of `high`.
-    for term in (source.name for source in changed if old.fill(source) in (0, 1)):
-        if found := next((found for found in renamed if term not in found.sources), None):
-            return [f"{term!r} was all zeros or ones, and may be a term of {found.target.name!r}", _ADVICE]
+    return (
+        _unseen_terms(pair, changed, renamed, results.sources_read(founds) | excluded)
+        or _results_like_constants(pair, changed, founds)
+        or _results_of_zeros(pair, founds, tuned)
+    )
+
+
+def _unseen_terms(pair: Pair, changed: list[Weight], renamed: list[Found], accounted: set[str]) -> list[str]:
+    """Zeros and ones leave no trace in what an exporter computes of them: `high - low` looks like a copy of `high`."""
+    for term in (source.name for source in changed if pair.first.fill(source) in (0, 1)):
+        for found in renamed:
+            if term not in found.sources:
+                return [f"{term!r} was all zeros or ones, and may be a term of {found.target.name!r}", _ADVICE]
     # Nor does a term that cancels: `(high - low) / 2` looks like one too, if `low` is `-high`.
-    accounted, copied = results.sources_read(founds) | excluded, results.sources_read(renamed)
+    copied = results.sources_read(renamed)
     unread = {(it.family, it.shape): it for it in pair.sources if it.name not in accounted and it.size > 1}
     for source in (source for source in changed if source.name in copied):
         if (other := unread.get((source.family, source.shape))) and not pair.are_equal(source, other):
@@ -198,19 +206,28 @@ def _unseen_terms(pair: Pair, founds: Sequence[Found], tuned: _Tuned, excluded: 
                 f"{source.name!r} changed, and the exporter may have combined it with {other.name!r}, which no recipe "
                 "reads. Only if the model does not depend on that, name it in `exclude=`"
             ]
-    # A result may pass for a constant: `1 - gate` is zeros, `std > 0` a mask, and `argsort(order)` indices.
+    return []
+
+
+def _results_like_constants(pair: Pair, changed: list[Weight], founds: Sequence[Found]) -> list[str]:
+    """A result may pass for a constant: `1 - gate` is zeros, `std > 0` a mask, and `argsort(order)` indices."""
     by_size = {source.size: source for source in changed if source.size > 1}
     for found in (found for found in founds if found.may_be_constant and found.target.size in by_size):
         name = by_size[found.target.size].name
         if name not in found.sources and aside.may_be_result(pair.second, found.target):
             return [worked_out(name, found.target.name)]
-    # A layer of zeros turns any constant into zeros, as in `f(x) - f(0)`.
-    constants = (found.target for found in founds if found.may_be_constant and not found.proofs)
-    zeros = [it for it in constants if it.size > 1 and it.kind == "float" and pair.second.fill(it) == 0]
-    for result in [it for it in zeros if aside.is_loose(pair.second, it)][:1]:
-        for name in (it.name for it in pair.sources if old.fill(it) == 0 and tuned.has_changed(it.name)):
-            return [worked_out(name, result.name)]
     return []
+
+
+def _results_of_zeros(pair: Pair, founds: Sequence[Found], tuned: _Tuned) -> list[str]:
+    """A layer of zeros turns any constant into zeros, as in `f(x) - f(0)`."""
+    export = pair.second
+    floats = (it for it in spare_constants(pair, founds) if it.size > 1 and it.kind == "float")
+    result = next((it for it in floats if export.fill(it) == 0 and aside.is_loose(export, it)), None)
+    if result is None:
+        return []
+    source = next((it for it in pair.sources if pair.first.fill(it) == 0 and tuned.has_changed(it.name)), None)
+    return [worked_out(source.name, result.name)] if source else []
 
 
 class _Doubts:

@@ -13,7 +13,7 @@ from tensorio.ops.diffing import aside
 from tensorio.ops.diffing.pair import Found, Pair
 from tensorio.ops.diffing.recipes import Move
 from tensorio.ops.diffing.search import search
-from tensorio.ops.diffing.sides import Side, Weight
+from tensorio.ops.diffing.sides import Side, Weight, modules_around
 from tensorio.ops.updating.refusals import worked_out
 from tensorio.ops.updating.storing import Store
 
@@ -91,7 +91,7 @@ def _results(model: Side, graph: Graph, changed: list[Weight], known: Set[str]) 
     by_size = {size: it for it in loose for size in (it.size, *it.shape) if size > 1 or it.size == 1}
     # Or it may be anything that a module computes with its own layers, of constants alone.
     biases_first = sorted(changed, key=lambda it: not it.is_bias)
-    by_module = {module: it for it in biases_first for module in _around(it.family)}
+    by_module = {module: it for it in biases_first for module in ("", *modules_around(it.family), it.family)}
     others = [it for it in model.weights.values() if it.name not in known]
     unnamed = [it for it in others if "." not in it.name or MADE_UP.fullmatch(it.name)]
     # If all the layers' tensors are given, so would be one of the model's own, such as `cls_token`.
@@ -109,9 +109,3 @@ def _results(model: Side, graph: Graph, changed: list[Weight], known: Set[str]) 
                 is_beside = source and source.is_bias and source.family == operator.module
                 if source and not (is_beside and slot in operator.kind.parameters):
                     yield source, other
-
-
-def _around(module: str) -> list[str]:
-    """For `a.b`: the whole model, `a` and `a.b`."""
-    steps = module.split(".")
-    return [".".join(steps[:count]) for count in range(len(steps) + 1)]
