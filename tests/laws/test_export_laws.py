@@ -119,7 +119,7 @@ def check_diff(design, cache, folder, outcomes):
             if result.same and distance(path, with_weights(net, arrays | spoiled)) > allowed:
                 unplaced = {name for match in result.unplaced for name in match.sources}
                 # exp(zeros) is ones, so a gain of ones is in the export, though in another place.
-                has_ones = "deviation_and_its_logarithm" in design.blocks and not design.is_trained
+                has_ones = not design.is_trained and all(name.endswith("log_std") for name in spoiled)
                 assert (spoils is wrong_places or has_ones) and not unplaced.isdisjoint(spoiled), list(spoiled)
                 outcomes["spoiled, counted as unplaced"] += 1
     if layers := [name for name, array in arrays.items() if array.ndim == 2 and name.endswith(".weight")]:
