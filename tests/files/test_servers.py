@@ -19,6 +19,7 @@ import pytest
 
 import tensorio
 from tensorio.files import stores
+from tensorio.host import threads
 from tests.support import contents, write_files
 from tests.support.small_models import files_of, weights
 from tests.support.web_server import Hub, WebServer
@@ -88,6 +89,23 @@ def test_cancelling_a_stalled_load_leaves_the_event_loop_running(answered, serve
         if thread.name.endswith("(run)"):  # the thread that was waiting for the server
             thread.join(20)
     assert time.monotonic() - start < 20  # the server would have been silent for a minute
+
+
+def test_the_answer_to_a_cancelled_request_goes_to_no_other(server, tmp_path):
+    tensorio.save(tmp_path / "other.safetensors", other := {"x": np.arange(5.0)})
+    model, asked = tensorio.open(server.model), threading.Event()  # on this thread, whose connections come next
+
+    def answer_late(path):
+        if path == "/m.safetensors":
+            asked.set()
+            time.sleep(1)
+
+    server.redirect = answer_late
+    reading = threads.started(lambda: model["b"])
+    assert asked.wait(30)
+    reading.cancel()
+    time.sleep(0.3)  # for the connection to be given up
+    assert contents(tensorio.load(f"{server.url}/other.safetensors")) == contents(other)
 
 
 @pytest.mark.parametrize("name", ["a b.safetensors", "é.safetensors", "a::b.safetensors"])
