@@ -42,7 +42,8 @@ _COMPONENT = re.compile(r"lora_[a-z]+\d*_|lycoris_|")
 _EMBEDDING = re.compile(r"(?:.*\.)?(?:embed_tokens|word_embeddings|wte|embed_in|shared)\.weight")
 _HEAD = re.compile(r"(?:.*\.)?(?:lm_head|embed_out)\.(?:weight|bias)")
 _PER_TOKEN = re.compile(rf"{_EMBEDDING.pattern}|{_HEAD.pattern}|.*(?:logits_|predictions\.)bias")
-_OF_GPT2 = re.compile(r"(.*\.|)\w+\.(?:c_proj|c_fc|q_attn)\.weight")
+_OF_GPT2 = re.compile(r"(.*?)(?:\w+\.)?\b(?:c_attn|c_proj|c_fc|q_attn)\.weight")
+"""The names that transformers gives a Conv1D, after the path of their block. Other models give them a Linear."""
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 _KNOWN_SETTINGS = {
@@ -323,33 +324,45 @@ def _is_other_name(stored: str, name: str) -> bool:
     return is_head or stored.endswith(f".{name}")
 
 
-def _deltas(adapter: Adapter, weights: Mapping[str, str], tensors: Mapping[str, Tensor]) -> dict[str, _Delta]:
-    """GPT-2's Conv1D holds its matrix transposed. PEFT asks each module, and saves only the last one's answer."""
-    ways: dict[str, set[bool]] = {}
+def _transposed(adapter: Adapter, weights: Mapping[str, str], tensors: Mapping[str, Tensor]) -> dict[str, bool]:
+    """By module, whether the base holds the matrix transposed, as an embedding and GPT-2's Conv1D do."""
+    known: dict[str, bool] = {}
     for module, layer in adapter.layers.items():
         shape, product = tensors[weights[module]].shape, (len(layer.up), *layer.down.shape[1:])
         fits = {False: _squeezed(shape) == _squeezed(product), True: len(shape) == 2 and shape == product[::-1]}
-        ways[module] = {way for way in ([True] if layer.is_table else fits) if fits[way]}
-        if not ways[module]:
+        ways = [way for way in ([True] if layer.is_table else fits) if fits[way]]
+        if not ways:
             cause = f"{module!r} gives {list(product)}, which does not fit {weights[module]!r}, {list(shape)}"
             raise adapter.error(f"{cause}. It may be for another base")
-    seen = {way for it, own in ways.items() if len(own) == 1 and not adapter.layers[it].is_table for way in own}
-    if "fan_in_fan_out" in adapter.config:
-        seen.add(bool(adapter.config["fan_in_fan_out"]))
-    deltas = {}
-    for module, layer in adapter.layers.items():
-        name, way = weights[module], ways[module]
-        if len(way) > 1 and (of_gpt2 := _OF_GPT2.fullmatch(name)):
+        block = _OF_GPT2.fullmatch(weights[module])
+        sibling = tensors.get(f"{block[1]}attn.c_attn.weight") if block else None
+        if len(ways) == 1:
+            known[module] = ways[0]
+        elif sibling and len(set(sibling.shape)) > 1:
             # An adapter that was trained on a quantized GPT-2 saw Linear layers, so the base is the better witness.
-            sibling = tensors.get(f"{of_gpt2[1]}attn.c_attn.weight")
-            way = {sibling.shape[0] == len(layer.up) < sibling.shape[-1]} if sibling else seen or way
-        elif len(way) > 1:
-            way = seen or {False}
-        if len(way) > 1:
-            raise adapter.error(f"nothing shows whether the square {name!r} is transposed, as `fan_in_fan_out` means")
+            known[module] = sibling.shape[0] == len(layer.up) < sibling.shape[-1]
+    # PEFT asks each module for its kind, and saves only the last one's answer as `fan_in_fan_out`.
+    matrices = [module for module, layer in adapter.layers.items() if not layer.is_table]
+    flag = adapter.config.get("fan_in_fan_out")
+    if len(matrices) == 1 and flag is not None:
+        known.setdefault(matrices[0], bool(flag))
+    of_gpt2 = {module for module in matrices if _OF_GPT2.fullmatch(weights[module])}
+    conv1d = {module for module in matrices if known.get(module)}
+    has_other_conv1d = bool(conv1d - of_gpt2 or (flag and not conv1d))
+    for module in matrices:
+        if module not in known and (has_other_conv1d or module in of_gpt2):
+            cause = f"nothing shows whether the square {weights[module]!r} is transposed, as `fan_in_fan_out` means"
+            raise adapter.error(cause)
+    return dict.fromkeys(matrices, False) | known
+
+
+def _deltas(adapter: Adapter, weights: Mapping[str, str], tensors: Mapping[str, Tensor]) -> dict[str, _Delta]:
+    transposed, deltas = _transposed(adapter, weights, tensors), {}
+    for module, layer in adapter.layers.items():
+        name = weights[module]
         up = layer.up.astype(np.float32).reshape(len(layer.up), -1) * np.float32(layer.factor)
         down = layer.down.astype(np.float32).reshape(len(layer.down), -1)
-        deltas[name] = _Delta(down.T, up.T) if True in way else _Delta(up, down)
+        deltas[name] = _Delta(down.T, up.T) if transposed[module] else _Delta(up, down)
         if layer.bias is not None:
             bias = tensors.get(name.removesuffix("weight") + "bias")
             if bias is None or bias.shape != layer.bias.shape:

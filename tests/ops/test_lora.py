@@ -151,6 +151,34 @@ def test_the_base_shows_which_way_a_square_matrix_lies(tmp_path, layer, is_conv1
     assert_close(found, base | {f"{layer}.weight": WEIGHT[:4] + (delta.T if is_conv1d else delta)})
 
 
+@pytest.mark.parametrize(
+    ("conv1d", "order"), [("gpt2", 1), ("gpt2", -1), ("attn.c_proj", 1), ("attn.c_proj", -1), ("other", 1)]
+)
+def test_one_flag_does_not_turn_the_square_layers_of_both_kinds(tmp_path, conv1d, order):
+    """As in a BERT that feeds a GPT-2. Only a whole GPT-2 shows which of its layers are Conv1D."""
+    torch, gpt2 = pytest.importorskip("torch"), network("gpt2")
+    layer = type(gpt2.transformer.h[0].attn.c_proj)(8, 8)
+    parts = {"gpt2": gpt2.transformer, "attn.c_proj": torch.nn.ModuleDict({"c_proj": layer}), "other": layer}
+    modules = [("query", torch.nn.Linear(8, 8)), (conv1d.partition(".")[0], parts[conv1d])]
+    net = torch.nn.ModuleDict(modules[::order])
+    torch.save(net.state_dict(), base := tmp_path / "base.pt")
+    merged = tuned(net, adapter := tmp_path / "adapter", target_modules=["query", "c_attn", "c_proj", "other"])
+    if conv1d == "gpt2":
+        assert_close(tensorio.load(base, lora=adapter), merged.state_dict())
+    else:
+        with pytest.raises(tensorio.Error, match="nothing shows whether the square"):
+            tensorio.load(base, lora=adapter)
+
+
+def test_update_rounds_the_sum_only_to_the_dtype_of_the_model(tmp_path):
+    merge(tmp_path, base={"block.to_q.weight": (half := WEIGHT.astype("f2"))})
+    tensorio.save(export := tmp_path / "export.npz", {"q": half.T.astype("f4")})
+    base = tmp_path / "base.safetensors"
+    tensorio.update(export, base, export, like=base, lora=tmp_path, overwrite=True)
+    assert_close(tensorio.load(export), {"q": (half + 2 * UP @ DOWN).T})
+    assert tensorio.diff(base, export, lora=tmp_path).same
+
+
 @pytest.mark.parametrize("name", ["out.safetensors", "out.pt"])
 def test_a_wider_dtype_gets_the_sum_unrounded(tmp_path, name):
     merge(tmp_path, base={"block.to_q.weight": WEIGHT.astype("f2")})

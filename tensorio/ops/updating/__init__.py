@@ -61,7 +61,8 @@ def update(
         original = stack.enter_context(using(model, **opening))
         target = Side(list(original.tensors.values()), original)
         store = Store(stack.enter_context(copy.copy(original)), target, dtype)
-        sources, adjustments = [weights] if like is None else [weights, like], Adjustments(rename, lora, lora_scale)
+        sources = [weights] if like is None else [weights, like]
+        adjustments = Adjustments(rename, lora, lora_scale, widens=True)  # the model's own dtype does the rounding
         sides = [Side(*listing) for listing in listings_of(stack, sources, select, opening, adjustments, True)]
         _require_no_prefix(sides[0], target if like is None else sides[1], like is not None)
         if like is None:
