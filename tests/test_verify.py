@@ -209,6 +209,27 @@ def test_every_signature_is_run():
     assert kinds(tensorio.verify(two_signatures(weight * 2), against=two_signatures(weight))) == ["mismatch"]
 
 
+def test_a_model_with_state_is_compared_over_several_steps(tmp_path):
+    from tests.formats.tflite.reference import Net, normal
+
+    kernel, x = normal(3, 4), normal(1, 4, seed=1)
+
+    def recurrent(seed):
+        net = Net(1, 4)
+        weights = {"kernel": kernel, "recurrent": normal(3, 3, seed=seed) / 4, "bias": np.zeros(3, "f4")}
+        constants = [net.constant(name, values) for name, values in weights.items()]
+        net.add("RNN", [net.input, *constants, net.tensor("state", (1, 3), isVariable=True)], (1, 3), "RNNOptions")
+        return net.packed()
+
+    for inputs in x, None:
+        assert tensorio.verify(recurrent(2), inputs, against=recurrent(2)).ok
+        (finding,) = tensorio.verify(recurrent(3), inputs, against=recurrent(2)).findings
+        assert finding.kind == "mismatch" and "at step 2" in finding.message
+    # A reference without state, as for a layer that takes a whole sequence, gives only the first step.
+    first = onnx_model(tmp_path / "m.onnx", [("MatMul", "x w", "y")], {"w": kernel.T}, [("x", "float32", (1, 4))])
+    assert tensorio.verify(recurrent(2), against=first).ok
+
+
 def test_drawn_indices_are_valid_and_reach_past_the_first_rows(tmp_path):
     nodes = [("Gather", "table ids", "rows"), ("Mul", "rows mask", "y")]
     inputs = [("ids", "int64", ["batch", "length"]), ("mask", "float32", ["batch", "length", 1])]

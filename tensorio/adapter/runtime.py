@@ -39,3 +39,5 @@ class Runtime(NamedTuple):
     """False if an input of the wrong size gives garbage instead of an error. No size is then guessed."""
     channels_last: bool = False
     """True if exporters move the channels of outputs to the last axis."""
+    keeps_state: bool = False
+    """True if a run's outputs may depend on the runs before it, as in a model for a stream of sound."""

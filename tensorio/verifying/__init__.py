@@ -37,6 +37,9 @@ from tensorio.verifying.running import MissingRuntimeError, Run, Subject, run
 
 __all__ = ["Verdict", "verify"]
 
+_LATER_STEPS = [f"step {number}" for number in range(2, 17)]
+"""Further runs of two models that keep state. In the first, the weights for the state multiply zeros."""
+
 
 def verify(
     model: SourceLike | Model,
@@ -120,7 +123,12 @@ def _compare(
         judge(result, wanted, for_zeros, rtol, max(usual, default=0), are_drawn)
         return result
 
-    if judged(verdict, "main", ours.get("zeros", {})) and "weak" in ours and "weak" in theirs:
+    judged(verdict, "main", ours.get("zeros", {}))
+    for step in _LATER_STEPS:
+        if verdict.ok and step in ours and step in theirs:
+            failures = [item for item in judged(Verdict(ours[step]), step, {}).findings if item.kind != "inconclusive"]
+            verdict.findings += [item._replace(message=f"at {step}, {item.message}") for item in failures]
+    if verdict.ok and "weak" in ours and "weak" in theirs:
         for finding in judged(Verdict(ours["weak"]), "weak", {}).findings:
             if finding.kind == "mismatch":
                 message = f"for drawn inputs of a tenth the size, {finding.message}; give `inputs=`"
@@ -216,6 +224,8 @@ def _runs(
         return [loading]
     is_guess = len(attempts) > 1 or any(port.hint and port.name not in known for port in missing)
     is_guess |= any(codecs.kind_of(port.dtype or "") != "float" and not port.scale for port in missing)
+    keep_state = [subject.runtime.keeps_state for subject in subjects]
+    are_alike = keep_state in ([False, False], [True, True])  # or else they agree in their first run only
     first_failure = None
     for shapes in attempts:
         random = np.random.RandomState(0)  # unlike `default_rng`, the same in every numpy
@@ -224,7 +234,9 @@ def _runs(
         for subject, side in zip(subjects, sides, strict=True):
             by_name, own_ports = {port.name: inputs[name] for name, port in side.items()}, subject.runtime.inputs
             feeds, is_reference = {"main": [fitted(by_name[port.name], port) for port in own_ports]}, bool(runs)
-            if len(subjects) > 1 and not values and any(port.dtype == "float32" for port in ports):
+            if keep_state == [True, True]:
+                feeds |= dict.fromkeys(_LATER_STEPS, feeds["main"])
+            if are_alike and not values and any(port.dtype == "float32" for port in ports):
                 # Full-scale noise can saturate a model of sound, which then gives the same whatever its weights.
                 feeds["weak"] = _scaled(feeds["main"], own_ports, 0.1)
             if ports and not is_reference and (has_expectation or len(subjects) > 1):

@@ -35,8 +35,17 @@ def runtime(parsed: TFLite) -> Runtime:
             names = {index: name for name, index in signature.get(side, {}).items() if index in tensors}
             settings[side] = list(dict.fromkeys([*names, *tensors]))
             ports[side] = [_port(tensors[index], names.get(index)) for index in settings[side]]
-    install = "tensorio-formats[litert]"
-    return Runtime(driver.__file__, install, ports["inputs"], ports["outputs"], settings, channels_last=True)
+    with parsed.whole.reading():
+        has_variables = any(tensor["is_variable"] for subgraph in subgraphs for tensor in subgraph["tensors"])
+    return Runtime(
+        driver.__file__,
+        "tensorio-formats[litert]",
+        ports["inputs"],
+        ports["outputs"],
+        settings,
+        channels_last=True,
+        keeps_state=has_variables or "ASSIGN_VARIABLE" in facts["operators"],
+    )
 
 
 def _port(tensor: dict[str, Any], name: str | None) -> Port:
