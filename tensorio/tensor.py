@@ -125,8 +125,9 @@ class Tensor:
         return cls(name, array.shape, codecs.plain(array.dtype), Storage(codecs.bytes_of(array)))
 
     @classmethod
-    def lazy(cls, name: str, shape: tuple[int, ...], dtype: DType, make: Callable[[], Array]) -> Tensor:
+    def lazy(cls, name: str, shape: tuple[int, ...], dtype: DType | str, make: Callable[[], Array]) -> Tensor:
         """A tensor whose values `make` gives each time they are needed."""
+        dtype = codecs.dtype_of(dtype)
         return cls(name, shape, _Computed(dtype, make), Storage(b""), nbytes=math.prod(shape) * dtype.itemsize)
 
     @property

@@ -7,15 +7,15 @@ import math
 import numpy as np
 
 from tensorio.codecs.base import Array, Codec, bytes_of
-from tensorio.codecs.dtypes import DType, name_of
+from tensorio.codecs.dtypes import DType, dtype_of, name_of
 
 
 class _StridedCodec(Codec):
     is_view = True
 
-    def __init__(self, dtype: DType) -> None:
-        self.dtype = dtype
-        self.dtype_name = name_of(dtype)
+    def __init__(self, dtype: DType | str) -> None:
+        self.dtype = dtype_of(dtype)
+        self.dtype_name = name_of(self.dtype)
 
 
 class Strided(_StridedCodec):
@@ -23,7 +23,7 @@ class Strided(_StridedCodec):
 
     name = "strided"
 
-    def __init__(self, dtype: DType, strides: tuple[int, ...]) -> None:
+    def __init__(self, dtype: DType | str, strides: tuple[int, ...]) -> None:
         super().__init__(dtype)
         self._strides = strides
 

@@ -199,7 +199,7 @@ def test_a_shard_size_merges_groups():
 
 def test_values_that_span_shards_are_computed_once():
     calls = []
-    tensor = Tensor.lazy("w", RAMP.shape, RAMP.dtype, lambda: calls.append(1) or RAMP)
+    tensor = Tensor.lazy("w", RAMP.shape, RAMP.dtype.name, lambda: calls.append(1) or RAMP)
     _, *shards = tfjs.TfjsFormat().write("model.json", Changes([tensor]), None, WriteOptions(shard_size=7)).values()
     assert (b"".join(map(bytes, shards)), len(calls)) == (RAMP.tobytes(), 1)
 
