@@ -550,6 +550,51 @@ def test_what_was_worked_out_from_a_changed_tensor_is_not_left_stale(block, expo
         tensorio.update(path, old | {name: new}, tmp_path / "new.onnx", like=old)
 
 
+@pytest.mark.parametrize("exporter", ["torchscript", "dynamo"])
+@pytest.mark.parametrize("has_like", [True, False])
+@pytest.mark.parametrize(
+    ("compute", "values"),
+    [
+        (lambda m, x: x * m.w * 0.7 + x.tanh() * (1 - m.w), 0.60005),
+        (lambda m, x: x * m.w / (m.w.sum() + 1e-4), [1.0313, 0.9686]),
+    ],
+    ids=["complement", "sum"],
+)
+def test_a_result_that_float16_made_round_is_no_constant(compute, values, has_like, exporter, tmp_path):
+    old = networks.Block(compute, w=torch.tensor(values)).eval()
+    old.shape = (4, 2)
+    path, new, out = exports.export(old, exporter, tmp_path), networks.moved(old, 1, 0.3), tmp_path / "new.onnx"
+    networks.quantize(path, "float16", old)
+    try:
+        tensorio.update(path, new.state_dict(), out, like=old.state_dict() if has_like else None)
+    except tensorio.Error as refusal:
+        assert "worked out" in str(refusal) and not (has_like and old.w.ndim == 0)
+    else:
+        assert_computes_like(out, new, path, old)
+
+
+@pytest.mark.parametrize("quantizer", ["QDQ", "QDQ per channel"])
+def test_floats_that_the_graph_quantizes_may_not_outgrow_their_scale(quantizer, tmp_path):
+    torch.manual_seed(0)
+    net = torch.nn.Sequential(torch.nn.Conv2d(8, 4, 3)).eval()
+    net.shape = (1, 8, 5, 5)
+    path, old, out = exports.export(net, "torchscript", tmp_path), arrays_of(net), tmp_path / "new.onnx"
+    networks.quantize(path, quantizer, net, extra_options={"AddQDQPairToWeight": True})
+    assert tensorio.update(path, {"0.weight": old["0.weight"] * 0.9}, out) == ["0.weight"]
+    with pytest.raises(tensorio.Error, match=r"'0\.weight' has outgrown"):
+        tensorio.update(path, {"0.weight": old["0.weight"] * 1.1}, out)
+
+
+def test_a_frozen_bias_is_rounded_once_when_its_scale_changes(tmp_path):
+    torch.manual_seed(0)
+    net = torch.nn.Sequential(torch.nn.Conv2d(8, 64, 3)).eval()
+    net.shape = (1, 8, 5, 5)
+    path, old, out = exports.export(net, "torchscript", tmp_path), arrays_of(net), tmp_path / "new.onnx"
+    networks.quantize(path, "QDQ per channel", net)
+    tensorio.update(path, new := old | {"0.weight": old["0.weight"] * 1.1}, out, like=old)
+    assert tensorio.diff(new, out).same
+
+
 def test_a_constant_of_the_size_of_a_changed_tensor_can_be_vouched_for(tmp_path):
     keep = torch.arange(8) % 3 > 0
     old = networks.Block(lambda m, x: torch.where(keep, x * m.gain, x), gain=torch.rand(8)).eval()
@@ -610,8 +655,9 @@ def test_a_scalar_does_not_pass_for_a_function_of_it(exported, stale, tmp_path):
         (lambda m, x: m.layer(x * m.w + x.tanh() * (1 - m.w)), (8,)),
         (lambda m, x: m.layer(x * m.w + x.tanh() * (1 - m.w)), ()),
         (lambda m, x: m.layer(m.w[(x @ m.w.T - m.w.norm(dim=1)).argmax(-1)]), (5, 8)),
+        (lambda m, x: m.layer(x * m.w / m.w.sum()), (8,)),
     ],
-    ids=["complement", "scalar", "codebook"],
+    ids=["complement", "scalar", "codebook", "sum"],
 )
 def test_plain_update_is_right_or_refuses_what_was_computed_of_a_tensor(compute, shape, exporter, tmp_path):
     torch.manual_seed(0)
@@ -705,6 +751,13 @@ def test_plain_update_refuses_what_a_layer_computed_of_constants(compute, layer,
     path = exported_net(old, (1, 8), "dynamo", tmp_path)
     with pytest.raises(tensorio.Error, match="like="):
         tensorio.update(path, networks.moved(old, 1, 0.5).state_dict(), tmp_path / "new.onnx")
+
+
+def test_plain_update_refuses_a_weight_whose_norm_became_a_scalar(tmp_path):
+    net = networks.Block(lambda m, x: m.layer(x) / m.layer.weight.norm(), layer=torch.nn.Linear(8, 4)).eval()
+    path = exports.export(net, "dynamo", tmp_path, torch.rand(2, 8))
+    with pytest.raises(tensorio.Error, match="worked out"):
+        tensorio.update(path, networks.moved(net, 1, 0.5).state_dict(), tmp_path / "new.onnx")
 
 
 def test_plain_update_refuses_a_tensor_that_two_layers_were_given(tmp_path):

@@ -451,7 +451,7 @@ def quantize(path, quantizer, net, **options):
             reader = type("Reader", (), {"get_next": lambda _: next(feeds, None)})()
             form = tools.QuantFormat[quantizer.split()[0]]
             tools.quantize_static(
-                model, path, reader, form, per_channel=per_channel, activation_type=tools.QuantType.QUInt8
+                model, path, reader, form, per_channel=per_channel, activation_type=tools.QuantType.QUInt8, **options
             )
     finally:
         logging.disable(logging.NOTSET)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -111,6 +112,11 @@ def is_operand(side: Side, weight: Weight) -> bool:
     return any(not use.kind.decodes and 0 not in use.kind.exact for use in side.graph.consumers(weight.name, moving))
 
 
+def is_literal(weight: Weight) -> bool:
+    """Whether its name is what PyTorch's exporters give a number of the model's code, and not a result."""
+    return bool(re.search(r"\bConstant|^val_\d|^scalar_tensor", weight.name))
+
+
 def is_round(side: Side, weight: Weight) -> bool:
     """False for a tensor of one value that no programmer would write: it was trained, or computed from weights."""
     size = abs(side.fill(weight) or 0.0)
@@ -118,6 +124,9 @@ def is_round(side: Side, weight: Weight) -> bool:
         return True
     share = max(side.share([weight]) / 2, 6e-7 if weight.is_recomputed else 1.5e-7)
     is_coarse = share > 1e-5
+    # In 16 bits, one number in thirty is round by chance.
+    if is_coarse and side.is_named_by_torch and not is_literal(weight):
+        return False
 
     def is_near(number: float, wanted: float, times: float = 1) -> bool:
         return abs(number - wanted) <= number * share * times

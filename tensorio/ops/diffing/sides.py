@@ -294,6 +294,13 @@ class Side:
         """Whether the graph says which of PyTorch's modules its operators come from."""
         return self.graph is not None and any(operator.module for operator in self.graph.operators)
 
+    @cached_property
+    def is_named_by_torch(self) -> bool:
+        """onnxruntime's optimizer drops the modules that PyTorch's default exporter records, but keeps its names."""
+        operators = self.graph.operators if self.graph else ()
+        has_names = any(operator.name.startswith("node_") for operator in operators)
+        return self.has_modules or has_names or (bool(operators) and any("onnx::" in name for name in self.weights))
+
     def differs_in_graph(self, other: Side) -> bool:
         """Whether both have graphs and those differ, as two exporters' do. A change of precision only adds casts."""
         return bool(self.graph and other.graph) and self._outline != other._outline

@@ -73,6 +73,7 @@ def update(
             from tensorio.ops.updating.by_recipe import by_recipe
 
             by_recipe(store, sides[0], sides[1], include, exclude, scaled)
+        store.require_unclipped()
         if dtype is not None and not store.has_blocks:
             options["dtype"] = dtype
         others = [side.model.binding.parsed for side in sides if side.model is not None]

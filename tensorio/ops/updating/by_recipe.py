@@ -80,6 +80,10 @@ def by_recipe(
     for target in export.weights.values():
         if target in recipes and tuned.changes(recipes[target]):
             store.put(target, partial(_made, recipes[target], tuned))
+    # A bias that followed its weight's scale would otherwise be rounded twice.
+    for target in map(export.weights.__getitem__, store.changed):
+        if target.scaled and target in recipes and not tuned.changes(recipes[target]):
+            store.put(target, partial(_made, recipes[target], tuned))
 
 
 def _made(recipe: Move, tuned: _Tuned) -> Array:

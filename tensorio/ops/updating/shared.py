@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Set
 
-from tensorio.adapter.graph import Graph, Operator, moving
+from tensorio.adapter.graph import Graph, moving
 from tensorio.ops.diffing import aside
 from tensorio.ops.diffing.pair import Found, Pair
 from tensorio.ops.diffing.recipes import Move
@@ -26,17 +26,12 @@ def faults(store: Store, new: Side, excluded: Set[str]) -> list[str]:
     model = store.side
     changed = [model.weights[name] for name in store.changed if name not in model.scale_parameters]
     stale = _stale_copies(store, new)
-    # onnxruntime's optimizer drops the modules that PyTorch's default exporter records, but keeps its names.
-    if not stale and model.graph and (model.has_modules or any(map(_is_named_by_torch, model.graph.operators))):
+    if not stale and model.graph and model.is_named_by_torch:
         known = {*new.weights, *excluded, *store.changed, *model.scale_parameters}
         if results := list(_results(model, model.graph, changed, known)):
             names = dict.fromkeys(result.name for _, result in results)
             stale = [worked_out(results[0][0].name, *names), "If it does, give the exported weights as `like=`"]
     return stale + [fault for weight in changed if (fault := _merged(store, weight))]
-
-
-def _is_named_by_torch(operator: Operator) -> bool:
-    return operator.name.startswith("node_")
 
 
 def _merged(store: Store, weight: Weight) -> str | None:
@@ -102,7 +97,11 @@ def _results(model: Side, graph: Graph, changed: list[Weight], known: Set[str]) 
             is_telling = aside.is_round(model, source) or not aside.is_round(model, other)
             if other.size > 1 or (aside.is_operand(model, other) and is_telling):
                 yield source, other
-        if (is_complete or MADE_UP.fullmatch(other.name)) and not aside.of_target(model, other):
+        # A scalar may come from a tensor of any size, as a sum does.
+        is_odd = aside.is_operand(model, other) and not (aside.is_literal(other) or aside.is_round(model, other))
+        if is_odd and loose:
+            yield loose[0], other
+        if (is_complete or MADE_UP.fullmatch(other.name)) and (is_odd or not aside.of_target(model, other)):
             for operator, slot in graph.consumers(other.name, moving):
                 source = by_module.get(operator.module)
                 # A layer's renamed weight does not depend on its bias.

@@ -12,7 +12,7 @@ import numpy as np
 
 from tensorio import codecs
 from tensorio.adapter.format import Format
-from tensorio.adapter.graph import moving
+from tensorio.adapter.graph import Use, decoding, moving
 from tensorio.adapter.grid import Grid
 from tensorio.codecs import Array
 from tensorio.codecs.linear import Linear
@@ -130,6 +130,18 @@ class Store:
             place = [int(index) for index in np.argwhere(bad)[0]]
             raise Error(f"tensor {target.name!r} would get NaN or infinity: {values[bad].flat[0]} at {place}")
 
+    def require_unclipped(self) -> None:
+        """A graph may quantize floats as it runs. Its scale is known to reach only as far as their old values."""
+        if (graph := self.side.graph) is None:
+            return
+        for target in map(self.side.weights.__getitem__, self._changed):
+            for use in () if target.scaled else graph.consumers(target.name, _converts):
+                scale = graph.source(use.operator.operand(1)) if decoding(use) else None
+                if scale and scale.name not in self._changed:
+                    axis = use.operator.attributes.get("axis", 1)
+                    if _exceeds(self.model.tensors[target.name].array(), target.tensor.array(), scale.array(), axis):
+                        raise _outgrown(target)
+
     # Integers beside a scale
 
     def _quantize(self, target: Weight, grid: Grid, values: Array) -> None:
@@ -216,6 +228,21 @@ class Store:
         if target.size <= _FEW_FLOATS and not (target.scaled or target.role):
             return True
         return any(graph.needs_no_input(use.operator) for use in graph.consumers(target.name, moving))
+
+
+def _converts(use: Use) -> bool:
+    """Whether an operator hands a tensor on with no scale, as a cast does."""
+    return decoding(use) and (use.operator.operand(1) is None or 1 in use.kind.settings)
+
+
+def _exceeds(new: Array, old: Array, scale: Array, axis: int) -> bool:
+    """Whether a value lies more than a step beyond the old ones that share its scale: all, or an index of `axis`."""
+    if scale.ndim > 1:  # of blocks, which are held to each value's own place
+        axes: tuple[int, ...] = ()
+    else:
+        axes = tuple(other for other in range(old.ndim) if scale.size == 1 or other != axis % old.ndim)
+    beyond = np.maximum(new - old.max(axes, keepdims=True), old.min(axes, keepdims=True) - new)
+    return bool(beyond.max() > np.abs(scale).min())
 
 
 def _is_wide(weight: Weight) -> bool:
