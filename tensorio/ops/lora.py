@@ -37,13 +37,15 @@ _PARTS = {
 }
 _PART = re.compile(rf"(.+)\.(?:{'|'.join(f'(?P<{part}>{name})' for part, name in _PARTS.items())})")
 _VARIANT = re.compile(r"\.(?:lora_|dora_|hada_|lokr_|oft_|trainable_tokens_)")
+_SECOND_COPY = re.compile(r"\.(?:modules_to_save|original_module)\.")
+"""With `bias="all"`, PEFT also saves the biases of a trained module under the names of its wrapper's parts."""
 _COMPONENT = re.compile(r"lora_[a-z]+\d*_|lycoris_|")
 """What kohya puts before a module's path, in which it writes `_` for each dot: `lora_unet_`, `lora_te1_`."""
 _EMBEDDING = re.compile(r"(?:.*\.)?(?:embed_tokens|word_embeddings|wte|embed_in|shared)\.weight")
 _HEAD = re.compile(r"(?:.*\.)?(?:lm_head|embed_out)\.(?:weight|bias)")
 _PER_TOKEN = re.compile(rf"{_EMBEDDING.pattern}|{_HEAD.pattern}|.*(?:logits_|predictions\.)bias")
-_OF_GPT2 = re.compile(r"(.*?)(?:\w+\.)?\b(?:c_attn|c_proj|c_fc|q_attn)\.weight")
-"""The names that transformers gives a Conv1D, after the path of their block. Other models give them a Linear."""
+_OF_GPT2 = re.compile(r"(.*\.|)(?:c_attn|c_proj|c_fc|q_attn)\.weight")
+"""The names that transformers gives a Conv1D, after the path of their module. Other models give them a Linear."""
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 _KNOWN_SETTINGS = {
@@ -105,7 +107,7 @@ class Adapter:
                     raise self.error(f"holds several adapters for {match[1]!r}")
             elif _VARIANT.search(name):
                 raise self.error(f"tensor {key!r} belongs to DoRA or another variant; only plain LoRA can be merged")
-            else:
+            elif not _SECOND_COPY.search(name):
                 self.whole[name.replace(".base_layer.", ".")] = array
         if not modules:
             raise self.error("holds no LoRA matrices")
@@ -334,8 +336,8 @@ def _transposed(adapter: Adapter, weights: Mapping[str, str], tensors: Mapping[s
         if not ways:
             cause = f"{module!r} gives {list(product)}, which does not fit {weights[module]!r}, {list(shape)}"
             raise adapter.error(f"{cause}. It may be for another base")
-        block = _OF_GPT2.fullmatch(weights[module])
-        sibling = tensors.get(f"{block[1]}attn.c_attn.weight") if block else None
+        parent = _OF_GPT2.fullmatch(weights[module])
+        sibling = tensors.get(re.sub(r"\bmlp\.$", "attn.", parent[1]) + "c_attn.weight") if parent else None
         if len(ways) == 1:
             known[module] = ways[0]
         elif sibling and len(set(sibling.shape)) > 1:
@@ -349,8 +351,11 @@ def _transposed(adapter: Adapter, weights: Mapping[str, str], tensors: Mapping[s
     of_gpt2 = {module for module in matrices if _OF_GPT2.fullmatch(weights[module])}
     conv1d = {module for module in matrices if known.get(module)}
     has_other_conv1d = bool(conv1d - of_gpt2 or (flag and not conv1d))
+    attentions = {name for name in weights.values() if name.endswith("in_proj_weight")}
     for module in matrices:
-        if module not in known and (has_other_conv1d or module in of_gpt2):
+        # MultiheadAttention takes over the answer of the module before it, for its `out_proj`.
+        may_inherit = conv1d and weights[module].replace("out_proj.weight", "in_proj_weight") in attentions
+        if module not in known and (has_other_conv1d or module in of_gpt2 or may_inherit):
             cause = f"nothing shows whether the square {weights[module]!r} is transposed, as `fan_in_fan_out` means"
             raise adapter.error(cause)
     return dict.fromkeys(matrices, False) | known

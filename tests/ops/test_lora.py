@@ -51,6 +51,7 @@ def assert_close(found, expected):
         ("layers", {"target_modules": ["square", "conv"], "use_rslora": True, "modules_to_save": ["head"]}),
         ("layers", {"target_modules": ["square", "wide"], "rank_pattern": {"wide": 3}, "alpha_pattern": {"s.*e": 7}}),
         ("layers", {"target_modules": ["square", "conv"], "bias": "all"}),
+        ("layers", {"target_modules": ["square"], "bias": "all", "modules_to_save": ["head"]}),
         ("layers", {"target_modules": ["square", "conv"], "lora_bias": True}),
         *(("layers", {"target_modules": ["wide"], "init_lora_weights": it}) for it in ("orthogonal", "mica", "nora")),
         ("gpt2", {"target_modules": ["attn.c_proj"]}),
@@ -168,6 +169,18 @@ def test_one_flag_does_not_turn_the_square_layers_of_both_kinds(tmp_path, conv1d
     else:
         with pytest.raises(tensorio.Error, match="nothing shows whether the square"):
             tensorio.load(base, lora=adapter)
+
+
+@pytest.mark.parametrize("target", ["pool", "added.c_proj"])
+def test_a_square_layer_beside_those_of_gpt2_is_not_guessed(tmp_path, target):
+    """PEFT turns an attention's `out_proj` if a Conv1D came before it."""
+    torch, net = pytest.importorskip("torch"), network("gpt2")
+    net.pool = torch.nn.MultiheadAttention(8, 2)
+    net.transformer.h[0].added = torch.nn.ModuleDict({"c_proj": torch.nn.Linear(8, 8)})
+    torch.save(net.state_dict(), base := tmp_path / "base.pt")
+    tuned(net, tmp_path / "adapter", target_modules=["c_attn", target])
+    with pytest.raises(tensorio.Error, match="nothing shows whether the square"):
+        tensorio.load(base, lora=tmp_path / "adapter")
 
 
 def test_update_rounds_the_sum_only_to_the_dtype_of_the_model(tmp_path):
