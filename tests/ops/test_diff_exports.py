@@ -573,6 +573,36 @@ def test_a_result_that_float16_made_round_is_no_constant(compute, values, has_li
         assert_computes_like(out, new, path, old)
 
 
+def blend(m, x):
+    return x * m.w + x.tanh() * (1 - m.w)
+
+
+@pytest.mark.parametrize(
+    ("compute", "value", "exporter", "cause"),
+    [
+        (blend, 0.500107, "torchscript", "round number"),
+        (blend, 0.999884, "torchscript", "round number"),
+        (blend, 0.0002130029, "dynamo", "round number"),
+        (lambda m, x: (x * 0.25).tanh() * m.w, 0.250033, "dynamo", "round number"),
+        (lambda m, x: (x * m.other).tanh() * m.w, 0.913113, "torchscript", "were alike and now differ"),
+        (lambda m, x: x * m.w.tanh(), 0.0213, "dynamo", "with tanh"),
+        (lambda m, x: x * m.w.clamp(max=0.7), 0.613, "dynamo", "with clamp"),
+    ],
+)
+def test_a_scalar_that_16_bits_cannot_tell_from_another_is_not_updated(compute, value, exporter, cause, tmp_path):
+    net = networks.Block(compute, w=torch.tensor(value), other=torch.tensor(0.913213)).eval()
+    old = arrays_of(copy.deepcopy(net))
+    path = exports.export(net.half(), exporter, tmp_path, torch.rand(2, 8).half())
+    with pytest.raises(tensorio.Error, match=cause):
+        tensorio.update(path, old | {"w": np.float32(0.8123)}, tmp_path / "new.onnx", like=old)
+
+
+def test_zeros_are_not_one_more_than_a_tensor(tmp_path):
+    design = networks.Design(("normalizer", "gain", "gate_and_its_complement"), 8, 0, False, "pnnx", "")
+    arrays, path = arrays_of(net := design.network()), design.export(net, tmp_path)
+    assert not tensorio.diff(arrays | {"0.running_var": -arrays["0.running_var"]}, path).same
+
+
 @pytest.mark.parametrize("quantizer", ["QDQ", "QDQ per channel"])
 def test_floats_that_the_graph_quantizes_may_not_outgrow_their_scale(quantizer, tmp_path):
     torch.manual_seed(0)

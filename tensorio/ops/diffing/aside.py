@@ -12,6 +12,8 @@ from tensorio.adapter.graph import NEUTRAL, moving
 from tensorio.ops.diffing.sides import Side, Weight
 
 _TRIVIAL = (0.0, 1.0)
+_FINE = 2e-5
+"""The relative precision of any type of 16 bits is worse."""
 _LEAST_POSITIONS = 4
 _LONGEST_SHAPE = 8
 _LARGEST_GRID = 1 << 20
@@ -119,14 +121,23 @@ def is_literal(weight: Weight) -> bool:
 
 def is_round(side: Side, weight: Weight) -> bool:
     """False for a tensor of one value that no programmer would write: it was trained, or computed from weights."""
-    size = abs(side.fill(weight) or 0.0)
-    if not 1e-4 < size < 1e4:  # an epsilon, or what masks a score
-        return True
-    share = max(side.share([weight]) / 2, 6e-7 if weight.is_recomputed else 1.5e-7)
-    is_coarse = share > 1e-5
     # In 16 bits, one number in thirty is round by chance.
-    if is_coarse and side.is_named_by_torch and not is_literal(weight):
-        return False
+    is_result = side.share([weight]) > _FINE and side.is_named_by_torch and not is_literal(weight)
+    return _is_extreme(side, weight) or (not is_result and looks_round(side, weight))
+
+
+def _is_extreme(side: Side, weight: Weight) -> bool:
+    """Whether it is an epsilon, or what masks a score."""
+    return not 1e-4 < abs(side.fill(weight) or 0.0) < 1e4
+
+
+def looks_round(side: Side, weight: Weight) -> bool:
+    """As `is_round`, going by the value alone."""
+    if _is_extreme(side, weight):
+        return True
+    size = abs(side.fill(weight) or 0.0)
+    share = max(side.share([weight]) / 2, 6e-7 if weight.is_recomputed else 1.5e-7)
+    is_coarse = side.share([weight]) > _FINE
 
     def is_near(number: float, wanted: float, times: float = 1) -> bool:
         return abs(number - wanted) <= number * share * times

@@ -265,8 +265,11 @@ class _Deriving:
         """A round number throughout is no sign of a source that the export holds elsewhere."""
         source, second = self._pair.first.weights[recipe.sources[0]], self._pair.second
         is_round = second.fill(target) is not None and aside.is_round(second, target)
-        if is_round and target.size == 1 and recipe.find(Formula) and second.fill(target) not in (0, 1):
-            return False  # among so many formulas, one turns 0.5 into 1.5 by chance
+        if is_round and (formula := recipe.find(Formula)):
+            if target.size == 1 and second.fill(target) not in (0, 1):
+                return False  # among so many formulas, one turns 0.5 into 1.5 by chance
+            if second.fill(target) == 0 and formula.text != "1 - x":
+                return False  # no gain or divisor is zero, but the complement of a gate may be
         return source.kind == "float" and (source in self._spare or not is_round)
 
     def _repeated(self, found: Found) -> Iterator[Move]:

@@ -6,6 +6,7 @@ the new ones. If they do not, or if a changed value is in no recipe, the update 
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
@@ -30,6 +31,11 @@ from tensorio.ops.updating.storing import Store
 _HARMLESS, _QUANTIZED = 2e-5, 2e-3
 """The share by which an unknown epsilon may move a tensor: in any model, and in one with weights of 8 bits."""
 _ADVICE = "Export once more from weights in which these differ, and give those as `like=`"
+_MAY_KEEP_VALUES = re.compile(
+    r"(abs|asinh?|atanh?|clamp|clamp_m(?:in|ax)|clip|elu|expm1|gelu|hardtanh|(?:leaky_)?relu6?|log1p|m(?:ax|in)imum"
+    r"|silu|sinh?|softplus|tanh?|where)(?:_\d+)?(?:_quantized)?"
+)
+"""Functions that are the identity, or nearly so, on a part of their range."""
 
 
 class _Tuned:
@@ -70,9 +76,9 @@ def by_recipe(
     unexplained = [item for item in results.unexplained_targets(pair, founds, read) if item.b not in excluded]
     refuse(_without_recipe(unexplained) + _misfits(pair, new, read, chosen, None if include else excluded))
     tuned = _Tuned(old, new, chosen)
-    # Any zeros equal any others, so an unread source is no rival for a tensor that is one value and has one use.
-    unread = [source for source in pair.sources if source.name not in read and old.fill(source) is None]
-    founds = with_duplicates(pair, founds, unread)
+    # Any zeros equal any others, so an unread source that is a round number throughout is no rival.
+    unread = (source for source in pair.sources if source.name not in read)
+    founds = with_duplicates(pair, founds, [it for it in unread if old.fill(it) is None or not aside.is_round(old, it)])
     kept = [found for found in founds if found.target.name not in excluded]
     stale = _stale_scalars(pair, kept, tuned) + _untraced(pair, kept, tuned, excluded)
     refuse(_Doubts(pair, kept, tuned).all() + _lost(pair, founds, tuned) + stale)
@@ -171,7 +177,7 @@ def _stale_scalars(pair: Pair, founds: Sequence[Found], tuned: _Tuned) -> list[s
     # What is computed of a round scalar is round too, or a 1 that the exporter left out, as `2 * a` for 0.5.
     for found in (found for found in changed if aside.is_operand(export, found.target)):
         source = pair.first.weights[found.proofs[0].recipe.sources[0]]
-        if source.size == 1 and aside.is_round(pair.first, source):
+        if source.size == 1 and (aside.is_round(pair.first, source) or _became_round(export, found.target)):
             doubt = f"{source.name!r} was a round number, so nothing shows what else the exporter worked out from it"
             return [doubt, "Export once more from trained weights, and give those as `like=`"]
     if not stale:
@@ -183,6 +189,28 @@ def _stale_scalars(pair: Pair, founds: Sequence[Found], tuned: _Tuned) -> list[s
     ]
 
 
+def _became_round(export: Side, scalar: Weight) -> bool:
+    """Whether rounding may have hidden what was computed of a scalar, or merged it with a constant of the graph."""
+    size, error = abs(export.fill(scalar) or 0), export.share([scalar])
+    is_shared = export.graph is not None and len(export.graph.consumers(scalar.name)) > 1
+    return any(abs(size - number) <= error for number in (0, 0.5, 1, 2)) or (
+        is_shared and aside.looks_round(export, scalar)
+    )
+
+
+def _unseen_functions(pair: Pair, founds: Sequence[Found], tuned: _Tuned) -> list[str]:
+    """PyTorch's default exporter names a result after its last function, which may have left the old values alone."""
+    for found in founds if pair.second.is_named_by_torch else ():
+        function = _MAY_KEEP_VALUES.fullmatch(found.target.name)
+        if function and found.proofs and not pair.names.source(found.target):
+            for name in filter(tuned.has_changed, found.proofs[0].recipe.sources):
+                return [
+                    f"{name!r} changed, and the exporter computed {found.target.name!r} of it with {function[1]}",
+                    "Export again",
+                ]
+    return []
+
+
 def _untraced(pair: Pair, founds: Sequence[Found], tuned: _Tuned, excluded: set[str]) -> list[str]:
     """What else an exporter may have computed of a changed tensor, and left no recipe for."""
     bare = [found for found in founds if pair.second.graph and found.proofs and not found.target.role]
@@ -192,6 +220,7 @@ def _untraced(pair: Pair, founds: Sequence[Found], tuned: _Tuned, excluded: set[
         _unseen_terms(pair, changed, renamed, results.sources_read(founds) | excluded)
         or _results_like_constants(pair, changed, founds)
         or _results_of_zeros(pair, founds, tuned)
+        or _unseen_functions(pair, founds, tuned)
     )
 
 
