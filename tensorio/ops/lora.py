@@ -37,8 +37,8 @@ _PARTS = {
 }
 _PART = re.compile(rf"(.+)\.(?:{'|'.join(f'(?P<{part}>{name})' for part, name in _PARTS.items())})")
 _VARIANT = re.compile(r"\.(?:lora_|dora_|hada_|lokr_|oft_|trainable_tokens_)")
-_SECOND_COPY = re.compile(r"\.(?:modules_to_save|original_module)\.")
-"""With `bias="all"`, PEFT also saves the biases of a trained module under the names of its wrapper's parts."""
+_WRAPPED = re.compile(r"\.(?:modules_to_save|original_module)(?=\.)")
+"""The parts of PEFT's wrapper of a trained module. With `bias="all"` it saves their biases beside the module's own."""
 _COMPONENT = re.compile(r"lora_[a-z]+\d*_|lycoris_|")
 """What kohya puts before a module's path, in which it writes `_` for each dot: `lora_unet_`, `lora_te1_`."""
 _EMBEDDING = re.compile(r"(?:.*\.)?(?:embed_tokens|word_embeddings|wte|embed_in|shared)\.weight")
@@ -107,8 +107,10 @@ class Adapter:
                     raise self.error(f"holds several adapters for {match[1]!r}")
             elif _VARIANT.search(name):
                 raise self.error(f"tensor {key!r} belongs to DoRA or another variant; only plain LoRA can be merged")
-            elif not _SECOND_COPY.search(name):
+            elif not _WRAPPED.search(name):
                 self.whole[name.replace(".base_layer.", ".")] = array
+            elif _WRAPPED.sub("", key) not in arrays:
+                raise self.error(f"tensor {key!r} is named as in a running PEFT model; use its `save_pretrained`")
         if not modules:
             raise self.error("holds no LoRA matrices")
         self.layers = {

@@ -121,6 +121,7 @@ def merge(folder, adapter=PAIR, config=None, base=BASE, **options):
         ({"adapter": PAIR | {"block.to_q.dora_scale": UP}}, "DoRA"),
         ({"adapter": PAIR | {"stray.weight": UP}}, "no tensor 'stray.weight'"),
         ({"adapter": PAIR | {"block.to_q.alpha": UP}}, "not one number"),
+        ({"adapter": PAIR | {"head.modules_to_save.default.weight": UP}}, "save_pretrained"),
         ({"adapter": BASE}, "no LoRA matrices"),
         ({"base": {"other.weight": WEIGHT}}, "no weight for 1 layer"),
         ({"base": {"block.to_q.weight": WEIGHT[:5]}}, "does not fit"),
