@@ -287,10 +287,10 @@ def test_update_writes_only_what_gives_the_expected_outputs(tmp_path, cli):
 def toy(tmp_path, monkeypatch):
     """Makes a model whose runtime does what some code says. It needs no real runtime."""
 
-    def make(load, start="'toy 1.0'"):
+    def make(load, start="'toy 1.0'", **facts):
         driver = tmp_path / "driver.py"
         driver.write_text(f"import os, time\ndef start(): return {start}\ndef load(paths, settings): return {load}\n")
-        runtime = Runtime(str(driver), "toy", [Port("a"), Port("b")], [Port("first"), Port("second")])
+        runtime = Runtime(str(driver), "toy", [Port("a"), Port("b")], [Port("first"), Port("second")], **facts)
         monkeypatch.setattr(NpyFormat, "runtime", lambda self, parsed: runtime)
         np.save(tmp_path / "m.npy", X)
         return tmp_path / "m.npy"
@@ -302,6 +302,15 @@ def test_a_crash_and_a_hang_are_findings(toy):
     (finding,) = tensorio.verify(toy("os.write(2, b'last words') and os._exit(3)"), [X, X]).findings
     assert finding.kind == "crash" and "toy 1.0" in finding.message and "last words" in finding.message
     assert kinds(tensorio.verify(toy("time.sleep(60)"), [X, X], timeout=4)) == ["timeout"]
+
+
+def test_a_model_with_state_must_run_each_step_that_its_reference_does(toy, tmp_path):
+    load = "lambda inputs, left=[*range(1 if 'm.npy' in paths[0] else 99)]: [left.pop(), inputs][1]"
+    path = toy(load, keeps_state=True)
+    np.save(sound := tmp_path / "sound.npy", X)
+    assert tensorio.verify(sound, [X, X], against=sound).ok
+    (finding,) = tensorio.verify(path, [X, X], against=sound).findings
+    assert finding.kind == "refused" and "at step 2" in finding.message
 
 
 def test_a_missing_runtime_is_named_with_its_install_command(toy):

@@ -125,7 +125,13 @@ def _compare(
 
     judged(verdict, "main", ours.get("zeros", {}))
     for step in _LATER_STEPS:
-        if verdict.ok and step in ours and step in theirs:
+        if not verdict.ok or step not in theirs:
+            break
+        if step not in ours:
+            verdict.findings.append(
+                Finding("refused", f"at {step}, the model fails to run, and the reference does not")
+            )
+        else:
             failures = [item for item in judged(Verdict(ours[step]), step, {}).findings if item.kind != "inconclusive"]
             verdict.findings += [item._replace(message=f"at {step}, {item.message}") for item in failures]
     if verdict.ok and "weak" in ours and "weak" in theirs:
