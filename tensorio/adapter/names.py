@@ -44,16 +44,16 @@ def chosen_and_excluded(
     names: Collection[str], others: Iterable[str], include: Patterns | None, exclude: Patterns | None
 ) -> tuple[set[str], set[str]]:
     """The `names` that match any of `include`, if given, and none of `exclude`. That may also match the `others`."""
+    included = matching(names, include) if include else set(names)
     excluded = matching(dict.fromkeys([*names, *others]), exclude or ())
-    return (matching(names, include) if include else set(names)) - excluded, excluded
+    return included - excluded, excluded
 
 
 def selected(tensors: list[Tensor], include: Patterns | None, exclude: Patterns | None) -> list[Tensor]:
     """The tensors that match any of `include`, if given, and none of `exclude`."""
     if not (include or exclude):
         return tensors
-    names = dict.fromkeys(tensor.name for tensor in tensors)
-    kept = (matching(names, include) if include else names.keys()) - matching(names, exclude or ())
+    kept, _ = chosen_and_excluded(dict.fromkeys(tensor.name for tensor in tensors), (), include, exclude)
     return [tensor for tensor in tensors if tensor.name in kept]
 
 

@@ -6,7 +6,6 @@ the new ones. If they do not, or if a changed value is in no recipe, the update 
 
 from __future__ import annotations
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
@@ -23,44 +22,14 @@ from tensorio.ops.diffing.proof import agreement, is_rounding_of
 from tensorio.ops.diffing.recipes import Cut, Fold, FoldedBias, Move, Norm
 from tensorio.ops.diffing.search import search, with_duplicates
 from tensorio.ops.diffing.sides import Side, Weight
-from tensorio.ops.diffing.subset import spare_constants
 from tensorio.ops.diffing.values import Precision, Values, precision_of
-from tensorio.ops.updating.refusals import codes_for_values, listed, refuse, worked_out
+from tensorio.ops.updating import stale
+from tensorio.ops.updating.refusals import EXPORT_ONCE_MORE, codes_for_values, listed, refuse
 from tensorio.ops.updating.storing import Store
+from tensorio.ops.updating.tuned import Tuned
 
 _HARMLESS, _QUANTIZED = 2e-5, 2e-3
 """The share by which an unknown epsilon may move a tensor: in any model, and in one with weights of 8 bits."""
-_ADVICE = "Export once more from weights in which these differ, and give those as `like=`"
-_MAY_KEEP_VALUES = re.compile(
-    r"(abs|asinh?|atanh?|clamp|clamp_m(?:in|ax)|clip|elu|expm1|gelu|hardtanh|(?:leaky_)?relu6?|log1p|m(?:ax|in)imum"
-    r"|silu|sinh?|softplus|tanh?|where)(?:_\d+)?(?:_quantized)?"
-)
-"""Functions that are the identity, or nearly so, on a part of their range."""
-
-
-class _Tuned:
-    """The old weights with the `chosen` new ones in their place."""
-
-    def __init__(self, old: Side, new: Side, chosen: set[str]) -> None:
-        self._old, self._new, self._chosen = old, new, chosen
-        self._changed: dict[str, bool] = {}
-
-    def read(self, name: str) -> Values:
-        return (self._new if name in self._chosen else self._old).named(name)
-
-    def has_changed(self, name: str) -> bool:
-        if name not in self._changed:
-            self._changed[name] = name in self._chosen and not is_rounding_of(self.read(name), self._old.named(name))
-        return self._changed[name]
-
-    def changes(self, *recipes: Move) -> bool:
-        return any(self.has_changed(name) for recipe in recipes for name in recipe.sources)
-
-    def are_equal(self, one: Weight, other: Weight) -> bool:
-        """For two tensors that were equal, whether they still are."""
-        if not (self.has_changed(one.name) or self.has_changed(other.name)):
-            return True
-        return agreement(self.read(one.name), self.read(other.name)) is not None
 
 
 def by_recipe(
@@ -75,13 +44,12 @@ def by_recipe(
     read = results.sources_read(founds)
     unexplained = [item for item in results.unexplained_targets(pair, founds, read) if item.b not in excluded]
     refuse(_without_recipe(unexplained) + _misfits(pair, new, read, chosen, None if include else excluded))
-    tuned = _Tuned(old, new, chosen)
+    tuned = Tuned(old, new, chosen)
     # Any zeros equal any others, so an unread source that is a round number throughout is no rival.
     unread = (source for source in pair.sources if source.name not in read)
     founds = with_duplicates(pair, founds, [it for it in unread if old.fill(it) is None or not aside.is_round(old, it)])
     kept = [found for found in founds if found.target.name not in excluded]
-    stale = _stale_scalars(pair, kept, tuned) + _untraced(pair, kept, tuned, excluded)
-    refuse(_Doubts(pair, kept, tuned).all() + _lost(pair, founds, tuned) + stale)
+    refuse(_Doubts(pair, kept, tuned).all() + _lost(pair, founds, tuned) + stale.faults(pair, kept, tuned, excluded))
     recipes = {found.target: found.proofs[0].recipe for found in reversed(kept) if found.proofs}
     for target in export.weights.values():
         if target in recipes and tuned.changes(recipes[target]):
@@ -92,7 +60,7 @@ def by_recipe(
             store.put(target, partial(_made, recipes[target], tuned))
 
 
-def _made(recipe: Move, tuned: _Tuned) -> Array:
+def _made(recipe: Move, tuned: Tuned) -> Array:
     return recipe.make(tuned.read).array
 
 
@@ -128,7 +96,7 @@ def _misfits(pair: Pair, new: Side, read: set[str], chosen: set[str], optional: 
     return faults
 
 
-def _lost(pair: Pair, founds: Sequence[Found], tuned: _Tuned) -> list[str]:
+def _lost(pair: Pair, founds: Sequence[Found], tuned: Tuned) -> list[str]:
     """The changed values that would not reach the result."""
     old, numbers = pair.first, pair.second.numbers
     stored = [found for found in founds if found.target not in numbers]
@@ -168,105 +136,10 @@ def _in_dropped_biases(founds: Sequence[Found]) -> list[str]:
     return [name for names in weights - biases for name in names if name]
 
 
-def _stale_scalars(pair: Pair, founds: Sequence[Found], tuned: _Tuned) -> list[str]:
-    """The scalars of the graph that the exporter may have computed of weights, as in `x * w.norm()`."""
-    changed = [found for found in founds if found.proofs and tuned.changes(found.proofs[0].recipe)]
-    if not changed:
-        return []
-    export, stale = pair.second, results.computed_scalars(pair, founds)
-    # What is computed of a round scalar is round too, or a 1 that the exporter left out, as `2 * a` for 0.5.
-    for found in (found for found in changed if aside.is_operand(export, found.target)):
-        source = pair.first.weights[found.proofs[0].recipe.sources[0]]
-        if source.size == 1 and (aside.is_round(pair.first, source) or _became_round(export, found.target)):
-            doubt = f"{source.name!r} was a round number, so nothing shows what else the exporter worked out from it"
-            return [doubt, "Export once more from trained weights, and give those as `like=`"]
-    if not stale:
-        return []
-    return [
-        f"the graph computes with {listed(dict.fromkeys(it.name for it in stale))}, which no recipe gives, and which "
-        f"the exporter may have worked out from weights (the first is {export.fill(stale[0]):.7g}). "
-        "Only if the model's code has these as constants, name them in `exclude=`"
-    ]
-
-
-def _became_round(export: Side, scalar: Weight) -> bool:
-    """Whether rounding may have hidden what was computed of a scalar, or merged it with a constant of the graph."""
-    size, error = abs(export.fill(scalar) or 0), export.share([scalar])
-    is_shared = export.graph is not None and len(export.graph.consumers(scalar.name)) > 1
-    return any(abs(size - number) <= error for number in (0, 0.5, 1, 2)) or (
-        is_shared and aside.looks_round(export, scalar)
-    )
-
-
-def _unseen_functions(pair: Pair, founds: Sequence[Found], tuned: _Tuned) -> list[str]:
-    """PyTorch's default exporter names a result after its last function, which may have left the old values alone."""
-    for found in founds if pair.second.is_named_by_torch else ():
-        function = _MAY_KEEP_VALUES.fullmatch(found.target.name)
-        if function and found.proofs and not pair.names.source(found.target):
-            for name in filter(tuned.has_changed, found.proofs[0].recipe.sources):
-                return [
-                    f"{name!r} changed, and the exporter computed {found.target.name!r} of it with {function[1]}",
-                    "Export again",
-                ]
-    return []
-
-
-def _untraced(pair: Pair, founds: Sequence[Found], tuned: _Tuned, excluded: set[str]) -> list[str]:
-    """What else an exporter may have computed of a changed tensor, and left no recipe for."""
-    bare = [found for found in founds if pair.second.graph and found.proofs and not found.target.role]
-    changed = [pair.first.weights[name] for name in sorted(results.sources_read(bare)) if tuned.has_changed(name)]
-    renamed = [found for found in bare if not pair.names.source(found.target)]
-    return (
-        _unseen_terms(pair, changed, renamed, results.sources_read(founds) | excluded)
-        or _results_like_constants(pair, changed, founds)
-        or _results_of_zeros(pair, founds, tuned)
-        or _unseen_functions(pair, founds, tuned)
-    )
-
-
-def _unseen_terms(pair: Pair, changed: list[Weight], renamed: list[Found], accounted: set[str]) -> list[str]:
-    """Zeros and ones leave no trace in what an exporter computes of them: `high - low` looks like a copy of `high`."""
-    for term in (source.name for source in changed if pair.first.fill(source) in (0, 1)):
-        for found in renamed:
-            if term not in found.sources:
-                return [f"{term!r} was all zeros or ones, and may be a term of {found.target.name!r}", _ADVICE]
-    # Nor does a term that cancels: `(high - low) / 2` looks like one too, if `low` is `-high`.
-    copied = results.sources_read(renamed)
-    unread = {(it.family, it.shape): it for it in pair.sources if it.name not in accounted and it.size > 1}
-    for source in (source for source in changed if source.name in copied):
-        if (other := unread.get((source.family, source.shape))) and not pair.are_equal(source, other):
-            return [
-                f"{source.name!r} changed, and the exporter may have combined it with {other.name!r}, which no recipe "
-                "reads. Only if the model does not depend on that, name it in `exclude=`"
-            ]
-    return []
-
-
-def _results_like_constants(pair: Pair, changed: list[Weight], founds: Sequence[Found]) -> list[str]:
-    """A result may pass for a constant: `1 - gate` is zeros, `std > 0` a mask, and `argsort(order)` indices."""
-    by_size = {source.size: source for source in changed if source.size > 1}
-    for found in (found for found in founds if found.may_be_constant and found.target.size in by_size):
-        name = by_size[found.target.size].name
-        if name not in found.sources and aside.may_be_result(pair.second, found.target):
-            return [worked_out(name, found.target.name)]
-    return []
-
-
-def _results_of_zeros(pair: Pair, founds: Sequence[Found], tuned: _Tuned) -> list[str]:
-    """A layer of zeros turns any constant into zeros, as in `f(x) - f(0)`."""
-    export = pair.second
-    floats = (it for it in spare_constants(pair, founds) if it.size > 1 and it.kind == "float")
-    result = next((it for it in floats if export.fill(it) == 0 and aside.is_loose(export, it)), None)
-    if result is None:
-        return []
-    source = next((it for it in pair.sources if pair.first.fill(it) == 0 and tuned.has_changed(it.name)), None)
-    return [worked_out(source.name, result.name)] if source else []
-
-
 class _Doubts:
     """Finds the targets whose recipes disagree on the new weights."""
 
-    def __init__(self, pair: Pair, founds: Sequence[Found], tuned: _Tuned) -> None:
+    def __init__(self, pair: Pair, founds: Sequence[Found], tuned: Tuned) -> None:
         self._pair, self._tuned = pair, tuned
         self._founds: dict[Weight, list[Found]] = defaultdict(list)
         self._by_layer: dict[int, list[Found]] = defaultdict(list)
@@ -278,7 +151,7 @@ class _Doubts:
 
     def all(self) -> list[str]:
         doubts = [doubt for target in self._founds if (doubt := next(self._of_target(target), None))]
-        return [*doubts, _ADVICE] if doubts else []
+        return [*doubts, EXPORT_ONCE_MORE] if doubts else []
 
     def _of_target(self, target: Weight) -> Iterator[str]:
         founds, tuned = self._founds[target], self._tuned
@@ -354,7 +227,7 @@ def _either(target: Weight, one: str, other: str) -> str:
     return f"{target.name!r} could come from {one!r} or from {other!r}, which were alike and now differ"
 
 
-def _disagreement(target: Weight, one: Move, other: Move, tuned: _Tuned) -> str:
+def _disagreement(target: Weight, one: Move, other: Move, tuned: Tuned) -> str:
     if set(one.sources) != set(other.sources):
         pairs = ((one, other), (other, one))
         own = ([name for name in a.sources if name not in b.sources] or [a.sources[0]] for a, b in pairs)

@@ -8,6 +8,7 @@ from itertools import islice
 from tensorio.errors import Error, UnknownTensorError
 from tensorio.ops.diffing.sides import Side
 
+EXPORT_ONCE_MORE = "Export once more from weights in which these differ, and give those as `like=`"
 _MOST_NAMED = 4
 """The first few show the pattern, and the rest are counted."""
 _ADVICE = "Leave them out with `exclude=`. If an exporter renamed them, give what it exported as `like=`"
