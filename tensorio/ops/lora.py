@@ -36,8 +36,9 @@ _PARTS = {
     "alpha": r"alpha",
 }
 _PART = re.compile(rf"(.+)\.(?:{'|'.join(f'(?P<{part}>{name})' for part, name in _PARTS.items())})")
+_ADAPTER_NAME = re.compile(r"\.lora_(?:embedding_)?[AB]\.(?!weight$|bias$)(\w+)")
 _VARIANT = re.compile(r"\.(?:lora_|dora_|hada_|lokr_|oft_|trainable_tokens_)")
-_WRAPPED = re.compile(r"\.(?:modules_to_save|original_module)(?=\.)")
+_WRAPPED = re.compile(r"\.(?:modules_to_save(?:\.default)?|original_module)(?=\.)")
 """The parts of PEFT's wrapper of a trained module. With `bias="all"` it saves their biases beside the module's own."""
 _COMPONENT = re.compile(r"lora_[a-z]+\d*_|lycoris_|")
 """What kohya puts before a module's path, in which it writes `_` for each dot: `lora_unet_`, `lora_te1_`."""
@@ -98,6 +99,8 @@ class Adapter:
                 if not any(".lora_down." in name for name in arrays):
                     self.config = hub_config.read(files, _CONFIG)
         self._require_plain_lora()
+        if len(names := {name for key in arrays for name in _ADAPTER_NAME.findall(key)}) > 1:
+            raise self.error(f"holds several adapters, {sorted(names)}, and does not say which is active")
         self.whole: dict[str, Array] = {}
         modules: dict[str, dict[str, Array]] = defaultdict(dict)
         for key, array in arrays.items():

@@ -122,6 +122,7 @@ def merge(folder, adapter=PAIR, config=None, base=BASE, **options):
         ({"adapter": PAIR | {"stray.weight": UP}}, "no tensor 'stray.weight'"),
         ({"adapter": PAIR | {"block.to_q.alpha": UP}}, "not one number"),
         ({"adapter": PAIR | {"head.modules_to_save.default.weight": UP}}, "save_pretrained"),
+        ({"adapter": {"a.lora_A.default.weight": DOWN, "b.lora_A.other.weight": DOWN}}, "several adapters"),
         ({"adapter": BASE}, "no LoRA matrices"),
         ({"base": {"other.weight": WEIGHT}}, "no weight for 1 layer"),
         ({"base": {"block.to_q.weight": WEIGHT[:5]}}, "does not fit"),
@@ -182,6 +183,15 @@ def test_a_square_layer_beside_those_of_gpt2_is_not_guessed(tmp_path, target):
     tuned(net, tmp_path / "adapter", target_modules=["c_attn", target])
     with pytest.raises(tensorio.Error, match="nothing shows whether the square"):
         tensorio.load(base, lora=tmp_path / "adapter")
+
+
+def test_the_further_copies_of_a_trained_head_s_biases_are_left_out(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 30, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    net = transformers.RobertaForSequenceClassification(transformers.RobertaConfig(**sizes))
+    net.save_pretrained(base := tmp_path / "base")
+    merged = tuned(net, tmp_path / "adapter", task_type="SEQ_CLS", bias="all", target_modules=["dense", "query"])
+    assert_close(tensorio.load(base, lora=tmp_path / "adapter"), merged.state_dict())
 
 
 def test_update_rounds_the_sum_only_to_the_dtype_of_the_model(tmp_path):
